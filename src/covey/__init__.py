@@ -1,0 +1,71 @@
+"""Multi-agent reinforcement learning: a batched 2D simulator, and trainers that respect action masks.
+
+The names in ``__all__`` are the public interface. Each loads on first use, so that ``import covey``
+costs neither torch nor Warp.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from covey.algos.ppo import MAPPO, PPO
+    from covey.api.envs import make
+    from covey.api.evaluation import evaluate
+    from covey.api.loading import load
+    from covey.api.training import train
+    from covey.core.env import Env
+    from covey.core.step import Frame, Group, Step
+    from covey.sim import Blueprint, Box, Controls, Disc, Lidar, Line, Scenario, World, option
+    from covey.training.evaluation import Result
+    from covey.training.policy import Policy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MAPPO",
+    "PPO",
+    "Blueprint",
+    "Box",
+    "Controls",
+    "Disc",
+    "Env",
+    "Frame",
+    "Group",
+    "Lidar",
+    "Line",
+    "Policy",
+    "Result",
+    "Scenario",
+    "Step",
+    "World",
+    "evaluate",
+    "load",
+    "make",
+    "option",
+    "train",
+]
+
+_MODULES = {
+    "algos.ppo": ("MAPPO", "PPO"),
+    "api.envs": ("make",),
+    "api.evaluation": ("evaluate",),
+    "api.loading": ("load",),
+    "api.training": ("train",),
+    "core.env": ("Env",),
+    "core.step": ("Frame", "Group", "Step"),
+    "sim": ("Blueprint", "Box", "Controls", "Disc", "Lidar", "Line", "Scenario", "World", "option"),
+    "training.evaluation": ("Result",),
+    "training.policy": ("Policy",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"covey.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'covey' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,128 @@
+"""Checking a group's actions against its space and mask, and drawing random legal ones."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from covey.core.heads import Head
+from covey.core.nested import Nested
+from covey.core.step import Frame, Group, heads_of
+
+
+class Bounds:
+    """The range of a Box, as float32 tensors of its shape."""
+
+    def __init__(self, box: Box, device: torch.device) -> None:
+        self.low = torch.tensor(box.low, dtype=torch.float32, device=device)
+        self.high = torch.tensor(box.high, dtype=torch.float32, device=device)
+        self.finite = self.low.isfinite() & self.high.isfinite()
+        uniform = np.unique(box.low).size == np.unique(box.high).size == 1
+        self._scalars = (float(self.low.min()), float(self.high.max())) if uniform else None
+
+    def clamp(self, value: Tensor) -> Tensor:
+        # Scalar bounds are several times faster than tensors broadcast along a short axis.
+        return value.clamp(*self._scalars) if self._scalars else value.clamp(self.low, self.high)
+
+
+class ActionRules:
+    """The rules that one group's actions must follow."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group = group
+        self._device = device
+        self.heads = heads_of(group)
+        self._bounds = [None if head.box is None else Bounds(head.box, device) for head in self.heads]
+        self._pairs = list(zip(self.heads, self._bounds, strict=True))
+        self._name = f"group {group.name!r}: action"
+
+    def read(self, action: Nested, acting: Tensor, *, clamp: bool = True) -> list[Tensor]:
+        """`action` as one fresh or unchanged tensor per head, with Box values clamped to their range.
+
+        A fault raises a ValueError, unless the agent is not `acting`: then its value becomes harmless.
+        """
+        values = self.heads.read(action, acting.shape, self._device, self._name)
+        for i, (head, bounds) in enumerate(self._pairs):
+            value = values[i]
+            if bounds is None:
+                lowest, highest = torch.aminmax(value)
+                if lowest.item() < 0 or highest.item() >= head.n:
+                    bad = (value < 0) | (value >= head.n)
+                    value = self._excuse(head, value, bad, acting, f"one of {head.n} choices")
+            else:
+                value = bounds.clamp(value) if clamp else value
+                if not math.isfinite(value.sum().item()):
+                    value = self._excuse(head, value, ~value.isfinite(), acting, "a finite number")
+            values[i] = value
+        return values
+
+    def count_illegal(self, values: Sequence[Tensor], frame: Frame, *, refuse: bool) -> int:
+        """How many acting agents break their mask. With `refuse`, the first of them raises a ValueError."""
+        offenders = torch.zeros_like(frame.acting)
+        for head, value, mask in zip(self.heads, values, self.heads.masks(frame.mask), strict=True):
+            if (legal := head.legal(mask, values)) is None:
+                continue
+            illegal = _among(~legal.gather(-1, value[..., None]).squeeze(-1), frame.acting)
+            if refuse and illegal.any():
+                self._require_choice(head, legal, frame.acting)
+                at = tuple(illegal.nonzero()[0].tolist())
+                choices = legal[at].nonzero().flatten().tolist()
+                raise ValueError(
+                    f"{self._locate(head, at)} is choice {value[at].item()}, which is illegal. "
+                    f"Its mask allows {choices[:20]}{' and more' if len(choices) > 20 else ''}"
+                )
+            offenders |= illegal.reshape(*frame.acting.shape, -1).any(-1)
+        return int(offenders.sum())
+
+    def require_choices(self, values: Sequence[Tensor], mask: Nested, acting: Tensor) -> None:
+        """Refuse a mask that leaves an acting agent nothing to choose."""
+        for head, part in zip(self.heads, self.heads.masks(mask), strict=True):
+            if (legal := head.legal(part, values)) is not None:
+                self._require_choice(head, legal, acting)
+
+    def clamp(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return [v if bounds is None else bounds.clamp(v) for v, bounds in zip(values, self._bounds, strict=True)]
+
+    def sample(self, frame: Frame, key: Sequence[int]) -> Nested:
+        """Uniformly random legal actions. An env's draws depend on `key` and its index, not on the batch."""
+        values: list[Tensor] = []
+        masks = self.heads.masks(frame.mask)
+        for i, (head, bounds, mask) in enumerate(zip(self.heads, self._bounds, masks, strict=True)):
+            shape = (*frame.acting.shape, *head.shape, *([head.n] if head.n else []))
+            draws = np.random.default_rng([*key, i]).random(shape, dtype=np.float32)
+            noise = torch.from_numpy(draws).to(self._device)
+            if bounds is None:
+                legal = head.legal(mask, values)
+                values.append((noise if legal is None else noise.where(legal, -1.0)).argmax(-1))
+            else:
+                value = torch.lerp(bounds.low, bounds.high, noise)
+                if not bounds.finite.all():  # No uniform distribution exists: take a standard normal one.
+                    value = value.where(bounds.finite, torch.special.ndtri(noise.clamp_min(1e-7)))
+                values.append(bounds.clamp(value))
+        self.require_choices(values, frame.mask, frame.acting)
+        return self.heads.join(values)
+
+    def _excuse(self, head: Head, value: Tensor, bad: Tensor, acting: Tensor, expected: str) -> Tensor:
+        if (faults := _among(bad, acting)).any():
+            at = tuple(faults.nonzero()[0].tolist())
+            found = "NaN" if value[at].isnan() else value[at].item()
+            counted = ", counted from 0" if head.n else ""
+            raise ValueError(f"{self._locate(head, at)} must be {expected}{counted}, got {found}")
+        return value.masked_fill(bad, 0)
+
+    def _require_choice(self, head: Head, legal: Tensor, acting: Tensor) -> None:
+        if (stuck := _among(~legal.any(-1), acting)).any():
+            at = tuple(stuck.nonzero()[0].tolist())
+            raise ValueError(f"{self._locate(head, at)} has no legal choice: its mask is all false")
+
+    def _locate(self, head: Head, at: tuple[int, ...]) -> str:
+        env, agent, *entry = at
+        return f"env {env}, agent {self._group.name}_{agent}: {head.name}{entry or ''}"
+
+
+def _among(flags: Tensor, acting: Tensor) -> Tensor:
+    """`flags` ``[env, agent, ...]``, cleared for agents that are not `acting`."""
+    return flags & acting.reshape(*acting.shape, *[1] * (flags.ndim - 2))

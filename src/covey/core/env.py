@@ -1,0 +1,254 @@
+"""The environment contract: input checks, the one auto-reset rule, partial resets and snapshots."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from covey.core import nested, options
+from covey.core.actions import ActionRules
+from covey.core.nested import Nested, Tensors
+from covey.core.spaces import Space
+from covey.core.step import Frame, Group, Step
+
+
+class Env(ABC):
+    """A batch of environments, stepped together. `covey.make` builds one.
+
+    A `Step` that was handed out is never overwritten, and the caller's actions are never changed.
+    """
+
+    def __init__(
+        self,
+        groups: Mapping[str, Group],
+        *,
+        num_envs: int,
+        seed: int,
+        device: torch.device,
+        state_space: Space | None = None,
+        auto_reset: bool = True,
+        illegal: Literal["raise", "pass"] = "raise",
+    ) -> None:
+        self.groups = dict(groups)
+        self.num_envs = num_envs
+        self.device = device
+        self.state_space = state_space
+        self.auto_reset: bool = options.read("auto_reset", auto_reset, bool)
+        self.illegal_actions = 0
+        """How many illegal actions ``illegal="pass"`` has let through."""
+        self._refuse_illegal = options.read("illegal", illegal, Literal["raise", "pass"]) == "raise"
+        self._rules = {name: ActionRules(group, device) for name, group in self.groups.items()}
+        self._seed = seed
+        self._samples = 0  # calls of sample_actions so far
+        self._last: Step | None = None
+
+    def reset(self, where: Any = None, *, seed: int | None = None) -> Step:
+        """Start a new episode in every env, or in those `where` (bool ``[env]``) is true.
+
+        Returns the full batch, with zero rewards. With `seed`, every env starts over as if just made with it.
+        """
+        if where is None:
+            if seed is not None:
+                self._seed, self._samples = options.read_seed(seed), 0
+                self._reseed(self._seed)
+            everywhere = torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
+            self._last = self._restart(everywhere, asked=True)
+            return self._last
+        if seed is not None:
+            raise ValueError("reset takes where or seed, not both: a seed restarts every env")
+        where = self._read_where(where)
+        if self._last is None and where.all():
+            return self.reset()
+        step = self.observe()
+        if where.any():
+            step = self._restarted(step, where, step.done & ~where, None)
+        self._last = step
+        return step
+
+    def step(self, actions: Mapping[str, Nested]) -> Step:
+        """Apply each group's actions, ``[env, agent, ...]``. A lone group's may be given bare.
+
+        With `auto_reset`, a finished env restarts within the same step, and `Step.final` keeps its last
+        frames. Without it, the env stays `done`, with no agent alive and no rewards, until it is reset.
+        """
+        last = self._current("step")
+        checked, illegal = self._read_actions(actions, last)
+        step, some_done = self._advance(checked)
+        self.illegal_actions += illegal
+        if not self.auto_reset:
+            step = _hold_finished(step, last.done)
+        elif some_done:
+            step = self._restarted(step, step.done, step.done, step)
+        self._last = step
+        return step
+
+    def observe(self) -> Step:
+        """The envs as they are now, with zero rewards. Call it after editing a world by hand."""
+        last = self._current("observe")
+        step = self._look()
+        self._last = step if self.auto_reset else _hold_finished(step, last.done)
+        return self._last
+
+    def sample_actions(self) -> dict[str, Nested]:
+        """Uniformly random legal actions for every group, from the env's own seeded stream."""
+        last = self._current("sample_actions")
+        self._samples += 1
+        return {
+            name: rules.sample(last[name], (self._seed, self._samples, i))
+            for i, (name, rules) in enumerate(self._rules.items())
+        }
+
+    def snapshot(self) -> Tensors:
+        """A copy of everything that decides what happens next, as named tensors."""
+        saved = nested.flatten(self._saved(self._current("snapshot")))
+        return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in saved.items()}
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> Step:
+        """Go back to a `snapshot` of this env, or of one made alike. Returns its step, with zero rewards."""
+        if not isinstance(snapshot, Mapping):
+            raise ValueError(f"restore needs what snapshot() returned, got a {type(snapshot).__name__}")
+        try:
+            saved = nested.unflatten(snapshot, like=self._saved(self._last or self._look()))
+        except ValueError as error:
+            raise ValueError(f"this snapshot is not from an env like this one: {error}") from None
+        self._load(saved["inner"])
+        self._seed, self._samples, self.illegal_actions = saved["counters"].tolist()
+        frames = {name: Frame.start(**saved["frames"][name]) for name in self.groups}
+        self._last = Step(frames, saved["waiting"], state=saved["state"])
+        return self._last
+
+    def close(self) -> None:  # noqa: B027 (most envs hold nothing to release)
+        """Release what the env holds."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
+        """Take one step with checked actions, restarting nothing. Also say whether any env is done."""
+
+    @abstractmethod
+    def _restart(self, where: Tensor, *, asked: bool) -> Step:
+        """Start the next episode in the envs `where`, because they finished or the user `asked`.
+
+        The full-batch step that comes back need be valid only there.
+        """
+
+    @abstractmethod
+    def _look(self) -> Step:
+        """Observe every env without changing it."""
+
+    @abstractmethod
+    def _reseed(self, seed: int) -> None:
+        """Make the next episodes the first ones of `seed`."""
+
+    @abstractmethod
+    def _state(self) -> Nested:
+        """The tensors that `_load` needs to bring the envs back to this moment."""
+
+    @abstractmethod
+    def _load(self, state: Nested) -> None: ...
+
+    def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
+        """`new` in the envs `where`, and `old` in the others."""
+        return torch.where(where.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+    def _current(self, caller: str) -> Step:
+        if self._last is None:
+            raise ValueError(f"call env.reset() for the whole batch before env.{caller}()")
+        return self._last
+
+    def _read_where(self, where: Any) -> Tensor:
+        expected = f"where must be a bool tensor of shape [{self.num_envs}]"
+        try:
+            flags = torch.as_tensor(where, device=self.device)
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"{expected}, got a {type(where).__name__}") from None
+        if flags.dtype != torch.bool or flags.shape != (self.num_envs,):
+            raise ValueError(f"{expected}, got {flags.dtype} {list(flags.shape)}")
+        return flags.contiguous()
+
+    def _read_actions(self, actions: Any, last: Step) -> tuple[dict[str, Nested], int]:
+        if not isinstance(actions, Mapping):
+            if len(self.groups) > 1:
+                found = type(actions).__name__
+                raise ValueError(f"actions must be a dict with keys {list(self.groups)}, got a {found}")
+            actions = dict.fromkeys(self.groups, actions)
+        for name in actions:
+            if name not in self.groups:
+                raise options.unknown("group", name, self.groups)
+        checked, illegal = {}, 0
+        for name, rules in self._rules.items():
+            if name not in actions:
+                raise ValueError(f"actions must have an entry for group {name!r}, got only {list(actions)}")
+            frame = last.frames[name]
+            values = rules.read(actions[name], frame.acting)
+            if frame.mask is not None:
+                illegal += rules.count_illegal(values, frame, refuse=self._refuse_illegal)
+            checked[name] = rules.heads.join(values)
+        return checked, illegal
+
+    def _restarted(self, step: Step, where: Tensor, done: Tensor, final: Step | None) -> Step:
+        """`step`, with what the agents see replaced by the start of a new episode in the envs `where`."""
+        fresh = self._restart(where, asked=final is None)
+
+        def merge(old: Nested, new: Nested) -> Nested:
+            return nested.apply(partial(self._merge, where), new, old)
+
+        frames = {}
+        for name, old in step.frames.items():
+            new = fresh.frames[name]
+            alive = merge(old.alive, new.alive)
+            no_turns = old.acting is old.alive and new.acting is new.alive
+            frames[name] = Frame(
+                obs=merge(old.obs, new.obs),
+                mask=merge(old.mask, new.mask),
+                alive=alive,
+                acting=alive if no_turns else merge(old.acting, new.acting),
+                reward=old.reward,
+                terminated=old.terminated,
+                truncated=old.truncated,
+                reward_terms=old.reward_terms,
+            )
+        return Step(frames, done, state=merge(step.state, fresh.state), info=step.info, final=final)
+
+    def _saved(self, step: Step) -> dict[str, Any]:
+        # The step is saved, not observed again: torch may round differently in a batch of another size.
+        return {
+            "inner": self._state(),
+            "counters": torch.tensor([self._seed, self._samples, self.illegal_actions]),
+            "frames": {
+                name: {"obs": frame.obs, "mask": frame.mask, "alive": frame.alive, "acting": frame.acting}
+                for name, frame in step.items()
+            },
+            "state": step.state,
+            "waiting": step.done & (not self.auto_reset),
+        }
+
+
+def _hold_finished(step: Step, finished: Tensor) -> Step:
+    """Without auto-reset, silence the envs that `finished` earlier, and keep them `done`."""
+    done = step.done | finished
+    if not done.any():
+        return step
+    ran, runs = ~finished[:, None], ~done[:, None]
+    frames = {
+        name: replace(
+            frame,
+            alive=frame.alive & runs,
+            acting=frame.acting & runs,
+            reward=frame.reward.where(ran, 0.0),
+            terminated=frame.terminated & ran,
+            truncated=frame.truncated & ran,
+            reward_terms={term: value.where(ran, 0.0) for term, value in frame.reward_terms.items()},
+        )
+        for name, frame in step.items()
+    }
+    return replace(step, frames=frames, done=done)

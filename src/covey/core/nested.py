@@ -1,0 +1,64 @@
+"""Nested values: a tensor, or dicts and tuples of them. `None` stands for a part that is absent."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import optree
+from torch import Tensor
+
+Nested: TypeAlias = Any
+Path: TypeAlias = tuple[str | int, ...]
+Tensors: TypeAlias = dict[str, Tensor]
+"""Saved state. Names are paths joined by slashes, so it can go straight into a safetensors file."""
+
+
+def apply(function: Callable[..., Any], value: Nested, *others: Nested) -> Nested:
+    """`function` of each tensor in `value` and its counterparts in `others`. Dicts are matched by key."""
+    if isinstance(value, Tensor):  # The common cases skip optree's overhead.
+        return function(value, *others)
+    return None if value is None else optree.tree_map(function, value, *others)
+
+
+def tensors(value: Nested) -> list[Tensor]:
+    return optree.tree_leaves(value)
+
+
+def size_in_bytes(value: Nested) -> int:
+    return sum(tensor.nbytes for tensor in tensors(value))
+
+
+def label(root: str, path: Path) -> str:
+    """How a user would index a part, such as ``action['move'][0]``."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def flatten(value: Nested) -> Tensors:
+    """Every tensor in `value`, named by its path."""
+    paths, leaves, _ = optree.tree_flatten_with_path(value)
+    return {"/".join(map(str, path)): leaf for path, leaf in zip(paths, leaves, strict=True)}
+
+
+def unflatten(saved: Mapping[str, Tensor], like: Nested) -> Nested:
+    """The inverse of `flatten`: copies of the saved tensors, nested, shaped and placed as in `like`."""
+    expected = flatten(like)
+    if odd := sorted(set(saved) ^ set(expected)):
+        raise ValueError(f"the saved state {'lacks' if odd[0] in expected else 'has an unknown'} {odd[0]!r}")
+    for name, tensor in expected.items():
+        found = saved[name]
+        if (found.shape, found.dtype) != (tensor.shape, tensor.dtype):
+            raise ValueError(
+                f"the saved {name!r} must be {tensor.dtype} {list(tensor.shape)}, "
+                f"got {found.dtype} {list(found.shape)}"
+            )
+    copies = [saved[name].to(tensor.device, copy=True) for name, tensor in expected.items()]
+    return optree.tree_unflatten(optree.tree_structure(like), copies)
+
+
+def prefixed(prefix: str, saved: Mapping[str, Tensor]) -> Tensors:
+    return {f"{prefix}/{name}": tensor for name, tensor in saved.items()}
+
+
+def under(prefix: str, saved: Mapping[str, Tensor]) -> Tensors:
+    """The inverse of `prefixed`."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in saved.items() if name.startswith(start)}

@@ -1,0 +1,181 @@
+"""Checked options: one reader for values from Python, the command line and saved runs."""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import math
+import numbers
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+_NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+def option(
+    default: T, doc: str, *, above: float | None = None, least: float | None = None, most: float | None = None
+) -> T:
+    """A dataclass field with a line of help and, for numbers, a range that `validate` enforces."""
+    limits = {"above": above, "least": least, "most": most}
+    return dataclasses.field(default=default, metadata={"doc": doc, "limits": limits})
+
+
+class UnknownNameError(KeyError, ValueError):
+    """Bad input, like any other ValueError; and a KeyError, so that a mapping may raise it."""
+
+    __str__ = ValueError.__str__
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    """The error for a name that is not among `known`, with the nearest valid ones first."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(name), names, n=3)
+    hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+    return UnknownNameError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names) or '(none)'}")
+
+
+def read(
+    name: str,
+    value: Any,
+    hint: Any,
+    *,
+    above: float | None = None,
+    least: float | None = None,
+    most: float | None = None,
+) -> Any:
+    """`value` as the type `hint`, within the limits, or a ValueError that names the option.
+
+    Text is parsed: ``500k``, ``5e5`` and ``500_000`` are one number, ``TRUE`` is true, ``64,64`` is a tuple.
+    """
+    try:
+        result = _convert(value, hint)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"{name} must be {_describe(hint)}, got {value!r}") from None
+    for number in result if isinstance(result, tuple) else (result,):
+        if number is None:
+            continue
+        if above is not None and number <= above:
+            raise ValueError(f"{name} must be above {above}, got {value}")
+        if least is not None and number < least:
+            raise ValueError(f"{name} must be at least {least}, got {value}")
+        if most is not None and number > most:
+            raise ValueError(f"{name} must be at most {most}, got {value}")
+    return result
+
+
+def read_seed(seed: Any) -> int:
+    return int(read("seed", seed, int, least=0, most=2**63 - 1))
+
+
+def fields(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+    """The options of a dataclass or its instance, by name."""
+    return {f.name: f for f in dataclasses.fields(cls) if f.init} if dataclasses.is_dataclass(cls) else {}
+
+
+def values(instance: Any) -> dict[str, Any]:
+    return {name: getattr(instance, name) for name in fields(instance)}
+
+
+def validate(instance: Any) -> None:
+    """Check every option of a dataclass against its annotation and range, converting it in place."""
+    for name, value in _read_all(type(instance), values(instance)).items():
+        object.__setattr__(instance, name, value)
+
+
+def build(cls: type[T], given: Mapping[str, Any]) -> T:
+    """An instance of the dataclass `cls`, refusing unknown, missing and ill-typed options."""
+    for name, field in fields(cls).items():
+        if name not in given and field.default is field.default_factory is dataclasses.MISSING:
+            raise ValueError(f"{cls.__name__} needs the option {name!r}, which has no default")
+    return cls(**_read_all(cls, given))
+
+
+def _read_all(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    known, hints = fields(cls), _hints(cls)
+    for name in given:
+        if name not in known:
+            raise unknown(f"{cls.__name__} option", name, known)
+    return {
+        name: read(name, value, hints.get(name, Any), **known[name].metadata.get("limits", {}))
+        for name, value in given.items()
+    }
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(cls)
+    except NameError:  # An annotation names something local or imported only for type checkers.
+        plain = {kind.__name__: kind for kind in _EXPECTED}
+        written = {k: v for base in reversed(cls.__mro__) for k, v in inspect.get_annotations(base).items()}
+        return {name: plain.get(hint, hint) for name, hint in written.items()}
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return _convert_union(value, arguments)
+    if origin is Literal:
+        return arguments[arguments.index(value)]
+    if origin in (tuple, list) and arguments:
+        if isinstance(value, str):
+            value = value.strip("()[] ").replace(",", " ").split()
+        items = list(value)
+        repeated = origin is list or arguments[-1] is ...
+        hints = [arguments[0]] * len(items) if repeated else arguments
+        return origin(_convert(item, each) for item, each in zip(items, hints, strict=True))
+    if hint in (bool, int, float) and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if hint is bool:
+        if str(value).strip().lower() not in _BOOLEANS:
+            raise ValueError
+        return _BOOLEANS[str(value).strip().lower()]
+    if hint in (int, float):
+        return _convert_number(value, hint)
+    if hint is str and not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def _convert_union(value: Any, choices: tuple[Any, ...]) -> Any:
+    is_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
+    if is_none and types.NoneType in choices:
+        return None
+    others = [choice for choice in choices if choice is not types.NoneType]
+    for choice in sorted(others, key=lambda choice: choice is not type(value)):  # Its own type goes first.
+        try:
+            return _convert(value, choice)
+        except (TypeError, ValueError):
+            continue
+    raise ValueError
+
+
+def _convert_number(value: Any, kind: type[int] | type[float]) -> float:
+    if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip().lower())):
+        value = Decimal(match[1]) * _SUFFIXES[match[2]]  # Decimal keeps 1.1k and 19-digit seeds exact.
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
+        raise TypeError
+    if not math.isfinite(value) or (kind is int and value % 1):
+        raise ValueError
+    return kind(value)
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return ", or ".join(map(_describe, arguments))
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if origin in (tuple, list) and arguments:
+        count = "a list of" if origin is list or arguments[-1] is ... else len(arguments)
+        return f"{count} values, each {_describe(arguments[0])}"
+    return "None" if hint is types.NoneType else _EXPECTED.get(hint, str(hint))

@@ -1,0 +1,42 @@
+"""What this machine has: devices and memory."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_ALWAYS_FITS = 2**24  # bytes
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    """The torch device called `name`, with its index filled in."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise ValueError(f"device {name!r} is not available: torch finds {found} CUDA devices. Use 'cpu'")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def require_memory(size: int, what: str, device: torch.device) -> None:
+    """Refuse an allocation of `size` bytes that cannot fit, before the system kills the process for it."""
+    if size > _ALWAYS_FITS and size > (free := _free_memory(device)):
+        raise ValueError(
+            f"{what} would need about {size / 2**30:,.1f} GiB of memory, "
+            f"but {free / 2**30:,.1f} GiB is free on {device}"
+        )
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(int(n) - used for n in limits if n.isdigit())])

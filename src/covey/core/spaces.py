@@ -1,0 +1,134 @@
+"""Gymnasium spaces: walking them, checking values against them, and saving them as JSON."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from torch import Tensor
+
+from covey.core.nested import Nested, Path, label
+
+Space: TypeAlias = gymnasium.Space[Any]
+Leaf: TypeAlias = "Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary"
+
+
+def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    """The parts of `space` that hold one tensor each, with their paths, in the space's own order."""
+    if isinstance(space, Dict | Tuple):
+        for key, part in _parts(space):
+            yield from leaves(part, (*path, key))
+    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        yield path, space
+    else:
+        raise ValueError(
+            f"{label('space', path)} is a {type(space).__name__}, which is not supported. "
+            "Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
+        )
+
+
+def assemble(space: Space, make: Callable[[Path, Any], Any], path: Path = ()) -> Nested:
+    """A value nested like `space`, with `make(path, leaf)` for each leaf, called in order."""
+    if isinstance(space, Dict):
+        return {key: assemble(part, make, (*path, key)) for key, part in _parts(space)}
+    if isinstance(space, Tuple):
+        return tuple(assemble(part, make, (*path, key)) for key, part in _parts(space))
+    return make(path, space)
+
+
+def split(space: Space, value: Nested, name: str, path: Path = ()) -> list[Any]:
+    """The part of `value` for each leaf of `space`. Parts are looked up by key, never by position."""
+    if isinstance(space, Dict):
+        if not isinstance(value, Mapping) or set(value) != set(space.spaces):
+            found = f"keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+            raise ValueError(f"{label(name, path)} must be a dict with keys {list(space)}, got {found}")
+    elif isinstance(space, Tuple):
+        if not isinstance(value, tuple | list) or len(value) != len(space):
+            found = f"{len(value)} parts" if isinstance(value, tuple | list) else f"a {type(value).__name__}"
+            raise ValueError(f"{label(name, path)} must be a tuple of {len(space)} parts, got {found}")
+    else:
+        return [value]
+    return [leaf for key, part in _parts(space) for leaf in split(part, value[key], name, (*path, key))]
+
+
+def as_tensor(value: Any, shape: tuple[int, ...], device: torch.device, name: str) -> Tensor:
+    """`value` as a tensor on `device`. `shape` is ``[env, agent, ...]``, and must match exactly."""
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.from_numpy(np.array(value, order="C"))
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"{name} must be a tensor or array, got a {type(value).__name__}") from None
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)} ([env, agent, ...]), got {list(value.shape)}")
+    tensor: Tensor = value if value.device == device else value.to(device)
+    return tensor
+
+
+def conform(space: Space, value: Nested, batch: tuple[int, ...], device: torch.device, name: str) -> Nested:
+    """`value` as tensors of shape ``[*batch, ...]``, nested like `space`."""
+    parts = iter(split(space, value, name))
+    return assemble(
+        space, lambda path, leaf: as_tensor(next(parts), (*batch, *leaf.shape), device, label(name, path))
+    )
+
+
+def space_of(value: Nested, batch_axes: int) -> Space:
+    """The widest space that holds `value`, without its leading `batch_axes` axes."""
+    if isinstance(value, Mapping):
+        return Dict([(key, space_of(part, batch_axes)) for key, part in value.items()])
+    if isinstance(value, tuple):
+        return Tuple([space_of(part, batch_axes) for part in value])
+    shape, dtype = tuple(value.shape[batch_axes:]), torch.empty(0, dtype=value.dtype).numpy().dtype
+    if dtype.kind == "f":
+        return Box(-np.inf, np.inf, shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return Box(low, high, shape, dtype.type)
+
+
+def to_json(space: Space) -> dict[str, Any]:
+    kind = type(space).__name__
+    if isinstance(space, Dict):
+        return {"type": "Dict", "parts": [[key, to_json(part)] for key, part in _parts(space)]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "parts": [to_json(part) for part in space.spaces]}
+    if isinstance(space, Box):
+        low, high = _bound_to_json(space.low), _bound_to_json(space.high)
+        return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), "low": low, "high": high}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    raise ValueError(f"a {kind} space cannot be saved")
+
+
+def from_json(data: Mapping[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return Dict([(key, from_json(part)) for key, part in data["parts"]])
+        case "Tuple":
+            return Tuple([from_json(part) for part in data["parts"]])
+        case "Box":
+            shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
+            low, high = (np.resize(np.array(data[end], dtype), shape) for end in ("low", "high"))
+            return Box(low, high, shape, dtype.type)
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["nvec"], start=data["start"])
+        case "MultiBinary":
+            return MultiBinary(data["n"])
+    raise ValueError(f"unknown space type {data['type']!r}")
+
+
+def _parts(space: Dict | Tuple) -> Iterator[tuple[Any, Space]]:
+    return iter(space.spaces.items()) if isinstance(space, Dict) else enumerate(space.spaces)
+
+
+def _bound_to_json(bound: np.ndarray[Any, Any]) -> list[float | str]:
+    """Flat, and one entry if all are equal. JSON has no infinity, so that becomes text."""
+    entries = bound.flat[:1] if np.unique(bound).size == 1 else bound.ravel()
+    return [str(entry) if np.isinf(entry) else entry for entry in entries.tolist()]

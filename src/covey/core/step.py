@@ -1,0 +1,108 @@
+"""What an environment hands out: groups of agents, and a frame for each group at every step."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import options
+from covey.core.heads import Heads
+from covey.core.nested import Nested, Path
+from covey.core.spaces import Space
+
+
+@dataclass(frozen=True)
+class Group:
+    """A team of agents that share spaces. The spaces describe one agent."""
+
+    name: str
+    size: int
+    observation_space: Space
+    action_space: Space
+    parents: Mapping[Path, Path] = field(default_factory=dict, kw_only=True)
+    """For each conditional action head, the earlier head whose choice picks the row of its mask.
+
+    Heads are named by their path in the action: ``{(1,): (0,)}``, or ``{("order",): ("unit",)}``.
+    """
+
+    def __post_init__(self) -> None:
+        options.read(f"the size of group {self.name!r}", self.size, int, least=1)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(f"{self.name}_{i}" for i in range(self.size))
+
+    @cached_property
+    def _heads(self) -> Heads:
+        return Heads(self.action_space, self.parents)
+
+
+def heads_of(group: Group) -> Heads:
+    return group._heads
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Frame:
+    """One group's part of a step. Every tensor leads with ``[env, agent]``."""
+
+    obs: Nested
+    """Nested like the observation space."""
+    mask: Nested
+    """True where an action is legal, mirroring the action space; None if all are."""
+    alive: Tensor
+    """False for an agent that has not joined yet, or has left."""
+    acting: Tensor
+    """Alive, and its turn. The action of any other agent is ignored."""
+    reward: Tensor
+    terminated: Tensor
+    """The agent's life ended in this step, and nothing follows it."""
+    truncated: Tensor
+    """The agent's life was cut short in this step, by a time limit for example."""
+    reward_terms: Mapping[str, Tensor] = field(default_factory=dict)
+    """The named parts of `reward`, if it has any."""
+
+    @classmethod
+    def start(cls, obs: Nested, mask: Nested, alive: Tensor, acting: Tensor) -> "Frame":
+        """A frame that no action led to: it has no reward and no endings."""
+        return cls(
+            obs=obs,
+            mask=mask,
+            alive=alive,
+            acting=acting,
+            reward=torch.zeros_like(alive, dtype=torch.float32),
+            terminated=torch.zeros_like(alive),
+            truncated=torch.zeros_like(alive),
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step(Mapping[str, Frame]):
+    """A batch of envs at one moment: a mapping from each group's name to its `Frame`."""
+
+    frames: Mapping[str, Frame]
+    done: Tensor
+    """``[env]``: the episode is over."""
+    state: Nested = field(default=None, kw_only=True)
+    """``[env, ...]``: the whole env as a critic may see it, or None."""
+    info: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Facts about the step just taken. ``info["success"]``, if present, is ``[env]`` and set where `done`."""
+    final: "Step | None" = field(default=None, kw_only=True)
+    """The full batch as it was before finished envs restarted, valid where `done`; None if none did."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __getitem__(self, group: str) -> Frame:
+        try:
+            return self.frames[group]
+        except KeyError:
+            raise options.unknown("group", group, self.frames) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.frames)
+
+    def __len__(self) -> int:
+        return len(self.frames)

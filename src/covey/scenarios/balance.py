@@ -1,0 +1,72 @@
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from covey.sim import Blueprint, Box, Controls, Disc, Line, Scenario, World, option
+
+AGENT_RADIUS = 0.03  # m
+PACKAGE_RADIUS = 0.05  # m
+BEAM_LENGTH = 0.8  # m
+BEAM_HEIGHT = -1 + 2 * AGENT_RADIUS  # m, at the start
+PROGRESS_REWARD = 100.0  # per metre
+FALL_REWARD = -10.0
+
+
+@dataclass(kw_only=True)
+class Balance(Scenario):
+    """Robots lift a beam against gravity, and carry the package that rolls on it to a goal.
+
+    Observation: position, velocity, position minus the package's and minus the beam's, the package's
+    position minus the goal's, its velocity, and the beam's velocity, spin and angle (modulo pi).
+    The episode ends in success when the package touches the goal, and in failure when it or the beam falls.
+    """
+
+    n_agents: int = option(3, "how many robots", least=2)
+    package_mass: float = option(5.0, "kg", above=0)
+    random_package_pos_on_line: bool = option(True, "the package starts anywhere along the beam")
+    stop_at_bounds: bool = option(False, "a body at the top or bottom edge loses its vertical speed")
+
+    def build(self, world: Blueprint) -> None:
+        world.configure(gravity=(0, -0.05), y_bounds=(-1, 1), stop_at_bounds=self.stop_at_bounds)
+        reach = (BEAM_LENGTH - AGENT_RADIUS) / 2
+        row = [(x, -1.0) for x in torch.linspace(-reach, reach, self.n_agents).tolist()]
+        world.add_agents("agents", self.n_agents, Disc(AGENT_RADIUS), pos=row, controls=Controls(scale=0.7))
+        world.add_bodies("goal", 1, Disc(0.05), collide=False)
+        on_beam = (0, BEAM_HEIGHT + PACKAGE_RADIUS)
+        world.add_bodies("package", 1, Disc(PACKAGE_RADIUS), pos=on_beam, mass=self.package_mass, movable=True)
+        world.add_bodies("line", 1, Line(BEAM_LENGTH), pos=(0, BEAM_HEIGHT), mass=5, movable=True, rotatable=True)
+        world.add_bodies("floor", 1, Box(10, 1), pos=(0, -1.5 - AGENT_RADIUS))
+
+    def reset(self, world: World) -> None:
+        world.scatter("goal", within=((-1, 1), (0, 1)))
+        room = 1 - BEAM_LENGTH / 2
+        shift = world.uniform(1, low=-room, high=room)  # [env, 1]
+        for team in ("agents", "line", "package"):
+            world[team].pos[..., 0] += shift
+        if self.random_package_pos_on_line:
+            reach = BEAM_LENGTH / 2 - PACKAGE_RADIUS
+            world["package"].pos[..., 0] += world.uniform(1, low=-reach, high=reach)
+
+    def observe(self, world: World) -> Tensor:
+        me, package, line = world["agents"], world["package"], world["line"]
+        tilt = torch.stack([line.spin, line.angle % math.pi], -1)
+        common = torch.cat([world.offset("goal", "package"), package.vel, line.vel, tilt], -1)  # [env, 1, 8]
+        relative = [-world.offset("agents", "package"), -world.offset("agents", "line")]
+        return torch.cat([me.pos, me.vel, *relative, common.expand(-1, self.n_agents, -1)], -1)
+
+    def reward(self, world: World) -> dict[str, Tensor]:
+        return {
+            "progress": PROGRESS_REWARD * world.progress("package", "goal"),
+            "fall": FALL_REWARD * self.fallen(world),
+        }
+
+    def terminated(self, world: World) -> Tensor:
+        return self.fallen(world) | self.success(world)
+
+    def success(self, world: World) -> Tensor:
+        return world.touching("package", "goal")[:, 0] > 0
+
+    def fallen(self, world: World) -> Tensor:
+        return (world.touching("line", "floor") + world.touching("package", "floor"))[:, 0] > 0

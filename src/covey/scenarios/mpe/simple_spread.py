@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from covey.sim import Blueprint, Disc, Scenario, World, option
+
+
+@dataclass(kw_only=True)
+class SimpleSpread(Scenario):
+    """Robots spread out to cover as many landmarks, without bumping into each other.
+
+    Observation: position, velocity, then the offset to each landmark and to each other robot.
+    Only the time limit ends an episode.
+    """
+
+    n_agents: int = option(3, "how many robots, and how many landmarks", least=1)
+    obs_agents: bool = option(True, "observe the other robots")
+
+    def build(self, world: Blueprint) -> None:
+        world.add_agents("agents", self.n_agents, Disc(0.15))
+        world.add_bodies("landmarks", self.n_agents, Disc(0.05), collide=False)
+
+    def reset(self, world: World) -> None:
+        world.scatter("agents", "landmarks", within=(-1, 1))
+
+    def observe(self, world: World) -> Tensor:
+        me = world["agents"]
+        seen = ("landmarks", "agents") if self.obs_agents else ("landmarks",)
+        offsets = [world.offset("agents", team, all_pairs=True).flatten(2) for team in seen]
+        return torch.cat([me.pos, me.vel, *offsets], -1)
+
+    def reward(self, world: World) -> dict[str, Tensor]:
+        return {
+            "distance": -self.n_agents * world.nearest("landmarks", "agents").sum(-1),
+            "collision": -world.touching("agents").sum(-1),  # Both robots of a pair count it.
+        }

@@ -1,0 +1,90 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from covey.sim import Blueprint, Disc, Lidar, Scenario, World, option
+
+GOAL_RADIUS = 0.05  # m
+SPAWN_CLEARANCE = 0.05  # m between two robots as an episode starts
+NEAR_MISS = 0.005  # m: a gap this small counts as a collision
+
+
+@dataclass(kw_only=True)
+class Navigation(Scenario):
+    """Each robot drives to its own goal without hitting the others.
+
+    Observation: position, velocity, position minus the goal's, then range minus each lidar reading.
+    The episode ends, as a success, when every robot covers the centre of its goal.
+    """
+
+    n_agents: int = option(4, "how many robots", least=1)
+    agent_radius: float = option(0.1, "m", above=0)
+    collisions: bool = option(True, "robots collide, are penalised for it, and carry a lidar")
+    world_spawning_x: float = option(1.0, "m: robots and goals start within +/- this", above=0)
+    world_spawning_y: float = option(1.0, "m: robots and goals start within +/- this", above=0)
+    enforce_bounds: bool = option(False, "robots cannot leave the starting area")
+    stop_at_bounds: bool = option(False, "with enforce_bounds, a robot at the edge loses its speed")
+    agents_with_same_goal: int = option(1, "this many robots share the first goal", least=1)
+    split_goals: bool = option(False, "each half of the team shares a goal")
+    observe_all_goals: bool = option(False, "observe every robot's goal, not just its own")
+    lidar_range: float = option(0.35, "m", above=0)
+    n_lidar_rays: int = option(12, "over a full turn", least=1)
+    shared_rew: bool = option(True, "reward each robot for the whole team's progress")
+    pos_shaping_factor: float = option(1.0, "reward per metre of progress")
+    final_reward: float = option(0.01, "reward in a step when all are within 0.05 m of their goals")
+    agent_collision_penalty: float = option(-1.0, "reward per step for each robot touched")
+
+    def __post_init__(self) -> None:
+        sharing = self.agents_with_same_goal
+        if sharing > 1 and (self.collisions or sharing > self.n_agents):
+            raise ValueError(f"agents_with_same_goal={sharing} needs collisions=False and that many agents")
+        if self.split_goals and 2 * sharing != self.n_agents:
+            raise ValueError(f"split_goals needs agents_with_same_goal to be half of n_agents, got {sharing}")
+        if self.stop_at_bounds and not self.enforce_bounds:
+            raise ValueError("stop_at_bounds needs enforce_bounds=True: without it there are no bounds")
+
+    @property
+    def area(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        return (-self.world_spawning_x, self.world_spawning_x), (-self.world_spawning_y, self.world_spawning_y)
+
+    def build(self, world: Blueprint) -> None:
+        world.configure(substeps=2, stop_at_bounds=self.stop_at_bounds)
+        if self.enforce_bounds:
+            world.configure(x_bounds=self.area[0], y_bounds=self.area[1])
+        lidar = Lidar(self.n_lidar_rays, self.lidar_range, sees="agents", proximity=True)
+        robot = Disc(self.agent_radius)
+        world.add_agents("agents", self.n_agents, robot, collide=self.collisions, sensors={"lidar": lidar})
+        world.add_bodies("goals", self.n_agents, Disc(GOAL_RADIUS), collide=False)
+
+    def reset(self, world: World) -> None:
+        world.scatter("agents", "goals", within=self.area, gap=2 * self.agent_radius + SPAWN_CLEARANCE)
+        if (sharing := self.agents_with_same_goal) > 1:
+            goals = world["goals"].pos
+            if self.split_goals:
+                goals[:, sharing:] = goals[:, 1:2].clone()
+            goals[:, :sharing] = goals[:, :1].clone()
+
+    def observe(self, world: World) -> Tensor:
+        me = world["agents"]
+        if self.observe_all_goals:
+            from_goals = -world.offset("agents", "goals", all_pairs=True).flatten(2)
+        else:
+            from_goals = world.offset("goals", "agents")
+        lidar = [me.sense("lidar")] if self.collisions else []
+        return torch.cat([me.pos, me.vel, from_goals, *lidar], -1)
+
+    def reward(self, world: World) -> dict[str, Tensor]:
+        progress = world.progress("agents", "goals")
+        terms = {
+            "progress": self.pos_shaping_factor * (progress.sum(-1) if self.shared_rew else progress),
+            "arrival": self.final_reward * world.all_within("agents", "goals", GOAL_RADIUS),
+        }
+        if self.collisions:
+            terms["collision"] = self.agent_collision_penalty * world.touching("agents", margin=NEAR_MISS)
+        return terms
+
+    def terminated(self, world: World) -> Tensor:
+        return world.all_within("agents", "goals", self.agent_radius)
+
+    success = terminated

@@ -1,0 +1,179 @@
+"""A `Scenario` run as an `Env`."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from covey.core import nested, options, spaces
+from covey.core.env import Env
+from covey.core.nested import Nested
+from covey.core.resources import require_memory
+from covey.core.step import Frame, Group, Step
+from covey.sim.blueprint import draw_up
+from covey.sim.controls import Decoder
+from covey.sim.engine import Engine
+from covey.sim.hooks import Hooks
+from covey.sim.kernels import episode
+from covey.sim.nursery import Nursery, start_episodes
+from covey.sim.scenario import Scenario
+from covey.sim.storage import Layout
+from covey.sim.world import World
+
+_STATE_COPIES = 3  # the world, its nursery, and the kernels' scratch space
+_OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the nursery's, a hook's temporaries
+
+
+class SimEnv(Env):
+    """Besides the `Env` contract, it has `scenario`, `max_steps`, and a `world` to read and edit."""
+
+    @torch.inference_mode(False)  # The state must stay writable outside the caller's mode.
+    def __init__(
+        self,
+        scenario: Scenario,
+        *,
+        num_envs: int,
+        seed: int,
+        device: torch.device,
+        max_steps: int | None = None,
+        continuous_actions: bool = True,
+        auto_reset: bool = True,
+        illegal: Literal["raise", "pass"] = "raise",
+    ) -> None:
+        self.scenario = scenario
+        self.device = device
+        limit = scenario.max_steps if max_steps is None else max_steps
+        self.max_steps: int = options.read("max_steps", limit, int, least=1, most=2**31 - 1)
+        self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
+        self._hooks = Hooks(scenario)
+        self._plan = draw_up(scenario.build)
+        self._layout = Layout(self._plan, device)
+        self._decoders = {
+            name: Decoder(team.controls, continuous=self.continuous_actions, device=device)
+            for name, team in self._plan.teams.items()
+            if team.controls is not None
+        }
+        groups, state_space = self._rehearse(seed, num_envs)
+        super().__init__(
+            groups,
+            num_envs=num_envs,
+            seed=seed,
+            device=device,
+            state_space=state_space,
+            auto_reset=auto_reset,
+            illegal=illegal,
+        )
+        self.world = self._new_world(num_envs, seed)
+        self._engine = engine = self.world._engine
+        self._nursery = Nursery(self.world, self._new_world(num_envs, seed), self._hooks, self._see)
+        edges = list(itertools.accumulate((group.size for group in groups.values()), initial=0))
+        self._columns = dict(zip(groups, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        self._finish = engine.launch(episode.finish, engine.team_array(groups), self.max_steps, engine.flags)
+        self._per_env = engine.allocator((), torch.bool)
+        self._per_agent = engine.allocator((edges[-1],), torch.bool)
+        self._never = self._per_env().zero_()
+
+    def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
+        world, engine, hooks = self.world, self._engine, self._hooks
+        if self.auto_reset:
+            self._move(actions)
+        else:
+            waiting = self._current("step").done
+            held = engine.rows[waiting]
+            self._move(actions)
+            engine.rows[waiting] = held
+
+        rewards = hooks.rewards(world)
+        over = hooks.flags("terminated", world)
+        done, lives = self._per_env(), (self._per_agent(), self._per_agent(), self._per_agent())
+        self._finish(self._never if over is None else over, done, *lives)
+        some_done, some_absent = engine.take_flags()
+        obs, masks = hooks.observe(world), hooks.masks(world)
+
+        frames = {}
+        for name, columns in self._columns.items():
+            alive, terminated, truncated = lives if len(obs) == 1 else (x[:, columns] for x in lives)
+            reward, terms = rewards[name]
+            if some_absent:
+                took_part = engine.fields["prev_active"][:, self._plan.teams[name].bodies]
+                reward = reward.where(took_part, 0.0)
+                terms = {term: value.where(took_part, 0.0) for term, value in terms.items()}
+            frames[name] = Frame(
+                obs=obs[name],
+                mask=masks[name],
+                alive=alive,
+                acting=alive,
+                reward=reward,
+                terminated=terminated,
+                truncated=truncated,
+                reward_terms=terms,
+            )
+        info = hooks.info(world)
+        if hooks.has_success:
+            success = hooks.flags("success", world) if some_done else None
+            info["success"] = done if success is None else success & done
+        return Step(frames, done, state=hooks.state(world), info=info), bool(some_done)
+
+    def _move(self, actions: Mapping[str, Nested]) -> None:
+        self._engine.begin_step()
+        for name, decode in self._decoders.items():
+            self.world[name].force.copy_(decode(actions[name]))
+        self._hooks.call("before_step", self.world)
+        self._engine.simulate()
+        self._hooks.call("after_step", self.world)
+
+    def _restart(self, where: Tensor, *, asked: bool) -> Step:
+        return self._nursery.deliver(where, afresh=asked)
+
+    def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
+        return self._nursery.merge(where, new, old)
+
+    def _look(self) -> Step:
+        return self._see(self.world)
+
+    def _see(self, world: World) -> Step:
+        obs, masks = self._hooks.observe(world), self._hooks.masks(world)
+        frames = {}
+        for name in self.groups:
+            alive = world[name].active.clone(memory_format=torch.contiguous_format)
+            frames[name] = Frame.start(obs[name], masks[name], alive, alive)
+        return Step(frames, self._never.clone(), state=self._hooks.state(world))
+
+    def _reseed(self, seed: int) -> None:
+        self._engine.fields["seed"].fill_(seed)
+        self._engine.fields["episode"].zero_()
+
+    def _state(self) -> Nested:
+        return self._engine.fields
+
+    def _load(self, state: Nested) -> None:
+        for name, field in self._engine.fields.items():
+            field.copy_(state[name])
+
+    def _new_world(self, num_envs: int, seed: int) -> World:
+        engine = Engine(self._plan, self._layout, num_envs, self.device)
+        engine.fields["seed"].fill_(seed)
+        engine.fields["env_id"].copy_(torch.arange(num_envs))
+        return World(engine)
+
+    def _rehearse(self, seed: int, num_envs: int) -> tuple[dict[str, Group], spaces.Space | None]:
+        """Run the hooks on a tiny batch: this finds the spaces, and most mistakes, before anything is built."""
+        counts = {team.count for team in self._plan.teams.values()}
+        size = min(set(range(3, 4 + len(counts))) - counts)  # So that [env] cannot pass for [agent].
+        world, hooks = self._new_world(size, seed), self._hooks
+        attributes = dict(vars(self.scenario))
+        start_episodes(world, hooks)
+        groups = hooks.meet(world, {name: decoder.space for name, decoder in self._decoders.items()})
+        for name, value in vars(self.scenario).items():
+            if isinstance(value, Tensor) and value.shape[:1] == (size,) and value is not attributes.get(name):
+                raise ValueError(
+                    f"{type(self.scenario).__name__} keeps per-env values in self.{name}, where resets cannot "
+                    f"reach them. Call world.remember({name!r}, ...) in build, and use world.memory[{name!r}]"
+                )
+        state = hooks.state(world)
+        seen = nested.size_in_bytes((hooks.observe(world), state)) // size
+        per_env = _STATE_COPIES * self._layout.row_bytes + _OBSERVATION_COPIES * seen
+        require_memory(num_envs * per_env, f"num_envs={num_envs:,}", self.device)
+        return groups, None if state is None else spaces.space_of(state, 1)

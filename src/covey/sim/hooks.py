@@ -1,0 +1,165 @@
+"""Calling a scenario's hooks, and turning what they return into the contract's shapes or a clear error."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import nested, spaces
+from covey.core.nested import Nested
+from covey.core.step import Group, heads_of
+from covey.sim.bodies import unshared
+from covey.sim.scenario import Scenario
+from covey.sim.world import World
+
+_REQUIRED = ("build", "reset", "observe", "reward")
+_OPTIONAL = ("terminated", "success", "action_mask", "before_step", "after_step", "state", "info")
+
+
+class Terms(Mapping[str, Tensor]):
+    """Named reward terms, ``[env, agent]``. One that is the same for all is expanded only if asked for."""
+
+    def __init__(self, terms: dict[str, Tensor], shape: tuple[int, int]) -> None:
+        self._terms = terms
+        self._shape = shape
+
+    def __getitem__(self, name: str) -> Tensor:
+        term = self._terms[name]
+        return term if term.shape == self._shape else term.reshape(-1, 1).expand(self._shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._terms)
+
+    def __len__(self) -> int:
+        return len(self._terms)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def total(self) -> Tensor:
+        # Adding along a short last axis is slow, so the terms that are [env] are summed first.
+        shared, *own = sorted(self._terms.values(), key=Tensor.dim)
+        while own and own[0].ndim == 1:
+            shared = shared + own.pop(0)
+        total = sum(own, shared.unsqueeze(1) if shared.ndim == 1 else shared)
+        return total if total.shape == self._shape else total.expand(self._shape).contiguous()
+
+
+class Hooks:
+    """Nothing that these methods return shares memory with the world."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self._owner = type(scenario).__name__
+        self._defined = {
+            hook for hook in _REQUIRED + _OPTIONAL if getattr(type(scenario), hook) is not getattr(Scenario, hook)
+        }
+        for hook in _REQUIRED:
+            if hook not in self._defined:
+                raise ValueError(f"{self._owner} must define {hook}(self, world)")
+        self.has_success = "success" in self._defined
+        self._sizes: dict[str, int] = {}
+        self._groups: dict[str, Group] = {}
+
+    def meet(self, world: World, action_spaces: Mapping[str, spaces.Space]) -> dict[str, Group]:
+        """Learn the groups' spaces from what the hooks return, and try every hook that has no side effects."""
+        self._sizes = {name: len(world[name]) for name in action_spaces}
+        for name, obs in self.observe(world).items():
+            self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
+        self.masks(world)
+        self.rewards(world)
+        self.flags("terminated", world)
+        self.flags("success", world)
+        self.info(world)
+        return self._groups
+
+    def call(self, hook: str, world: World) -> Any:
+        return getattr(self.scenario, hook)(world._enter(hook)) if hook in self._defined else None
+
+    def observe(self, world: World) -> dict[str, Nested]:
+        return {
+            group: self._tensors("observe", obs, world, (world.num_envs, self._sizes[group]))
+            for group, obs in self._by_group("observe", self.call("observe", world)).items()
+        }
+
+    def state(self, world: World) -> Nested:
+        state = self.call("state", world)
+        return None if state is None else self._tensors("state", state, world, (world.num_envs,))
+
+    def info(self, world: World) -> dict[str, Any]:
+        if (info := self.call("info", world)) is None:
+            return {}
+        if not isinstance(info, Mapping):
+            raise ValueError(f"{self._owner}.info must return a dict, got {_describe(info)}")
+        return {key: self._tensors("info", value, world, (world.num_envs,)) for key, value in info.items()}
+
+    def masks(self, world: World) -> dict[str, Nested]:
+        if (masks := self.call("action_mask", world)) is None:
+            return dict.fromkeys(self._groups)
+        result = {}
+        for name, mask in self._by_group("action_mask", masks).items():
+            batch, label = (world.num_envs, self._sizes[name]), f"{self._owner}.action_mask for {name!r}"
+            mask = heads_of(self._groups[name]).conform_mask(mask, batch, world.device, label)
+            result[name] = nested.apply(lambda part: unshared(part, world._engine.rows), mask)
+        return result
+
+    def rewards(self, world: World) -> dict[str, tuple[Tensor, Mapping[str, Tensor]]]:
+        """For each group, the total and the named terms, all ``[env, agent]``."""
+        result: dict[str, tuple[Tensor, Mapping[str, Tensor]]] = {}
+        for group, value in self._by_group("reward", self.call("reward", world)).items():
+            shape = (world.num_envs, self._sizes[group])
+            named = isinstance(value, dict) and len(value) > 0
+            given = value if named else {"": value}
+            terms = Terms({name: self._term(name, term, world, shape) for name, term in given.items()}, shape)
+            result[group] = (terms.total(), terms if named else {})
+        return result
+
+    def flags(self, hook: str, world: World) -> Tensor | None:
+        """What `terminated` or `success` returns: bool ``[env]``, or None."""
+        if (value := self.call(hook, world)) is None:
+            return None
+        if isinstance(value, Tensor) and value.dtype == torch.bool and value.device == world.device:
+            if value.shape == (world.num_envs,):
+                return unshared(value, world._engine.rows).contiguous()
+            if value.shape == (world.num_envs, 1):
+                return value[:, 0].clone(memory_format=torch.contiguous_format)
+        raise ValueError(
+            f"{self._owner}.{hook} must return a bool tensor [env] = [{world.num_envs}] on {world.device}, "
+            f"got {_describe(value)}"
+        )
+
+    def _by_group(self, hook: str, value: Any) -> Mapping[str, Any]:
+        if isinstance(value, dict) and value.keys() == self._sizes.keys():
+            return value
+        if len(self._sizes) > 1:
+            expected = f"a dict with the keys {list(self._sizes)}"
+            raise ValueError(f"{self._owner}.{hook} must return {expected}, got {_describe(value)}")
+        return dict.fromkeys(self._sizes, value)
+
+    def _tensors(self, hook: str, value: Any, world: World, batch: tuple[int, ...]) -> Nested:
+        if isinstance(value, Tensor) and value.shape[: len(batch)] == batch and value.device == world.device:
+            return unshared(value.float() if value.dtype == torch.float64 else value, world._engine.rows)
+        if isinstance(value, dict) and value:
+            return {key: self._tensors(f"{hook}[{key!r}]", part, world, batch) for key, part in value.items()}
+        if isinstance(value, tuple) and value:
+            return tuple(self._tensors(f"{hook}[{i}]", part, world, batch) for i, part in enumerate(value))
+        axes = ", ".join(["env", "agent"][: len(batch)])
+        raise ValueError(
+            f"{self._owner}.{hook} must give a tensor on {world.device} whose shape starts "
+            f"[{axes}] = {list(batch)}, got {_describe(value)}"
+        )
+
+    def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> Tensor:
+        if not isinstance(value, Tensor) or value.shape not in (shape, shape[:1], (shape[0], 1)):
+            raise ValueError(
+                f"{self._owner}.reward{[name] if name else ''} must be a tensor [env, agent] = {list(shape)}, "
+                f"or [env] for all agents alike, got {_describe(value)}"
+            )
+        return unshared(value, world._engine.rows) if value.dtype == torch.float32 else value.float()
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)}"
+    return f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__

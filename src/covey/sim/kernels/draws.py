@@ -1,0 +1,125 @@
+"""Random numbers and random placement.
+
+A draw is a hash of (seed, env, episode, step, stream, counter), so there is no generator state to share or
+to save. The hash is the SplitMix64 generator of Steele, Lea and Flood.
+"""
+
+import warp as wp
+
+from covey.sim.kernels.geometry import contains, farther_than, outline_of, point_outline, project
+from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of
+
+wp.set_module_options(FORWARD_ONLY)
+
+TRIES = 4096  # for one body, before the whole placement starts again
+
+
+@wp.func
+def _mix(key: wp.uint64, counter: wp.uint64) -> wp.uint64:
+    z = key + (counter + wp.uint64(1)) * wp.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> wp.uint64(30))) * wp.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> wp.uint64(27))) * wp.uint64(0x94D049BB133111EB)
+    return z ^ (z >> wp.uint64(31))
+
+
+@wp.func
+def stream_key(state: State, env: int, stream: wp.int64) -> wp.uint64:
+    key = _mix(wp.uint64(0), wp.uint64(state.seed[env]))
+    key = _mix(key, wp.uint64(state.env_id[env]))
+    key = _mix(key, wp.uint64(state.episode[env]))
+    key = _mix(key, wp.uint64(state.steps[env]))
+    return _mix(key, wp.uint64(stream))
+
+
+@wp.func
+def uniform_pair(key: wp.uint64, counter: int) -> wp.vec2:
+    """Two independent numbers in [0, 1), of 24 bits each."""
+    bits = _mix(key, wp.uint64(counter))
+    high = float(int(bits >> wp.uint64(40)))
+    return wp.vec2(high, float(int(bits & wp.uint64(0xFFFFFF)))) / 16777216.0
+
+
+@wp.func
+def normal(key: wp.uint64, counter: int) -> float:
+    """Box and Muller's transform."""
+    u = uniform_pair(key, counter)
+    return wp.sqrt(-2.0 * wp.log(1.0 - u[0])) * wp.cos(2.0 * wp.pi * u[1])
+
+
+@wp.kernel
+def sample(first: int, state: State, gaussian: wp.bool, stream: wp.int64, out: wp.array2d[float]) -> None:
+    env = first + wp.tid()
+    key = stream_key(state, env, stream)
+    for k in range(out.shape[1]):
+        if gaussian:
+            out[env, k] = normal(key, k)
+        else:
+            out[env, k] = uniform_pair(key, k)[0]
+
+
+@wp.func
+def _too_close(bodies: Bodies, point: wp.vec2, team: Team, gap: float) -> bool:
+    """Whether `point` is inside one of the team's active bodies, or within `gap` of its outline."""
+    spot = point_outline(point)
+    for j in range(team.first, team.last):
+        body = outline_of(bodies, j, team.kind)
+        if farther_than(body, spot, gap) or not bodies.active[j]:
+            continue
+        if team.kind == DISC or (team.kind == BOX and contains(body, spot)):
+            return True
+        if wp.length(project(body, point) - point) < gap:
+            return True
+    return False
+
+
+@wp.func
+def _is_free(
+    bodies: Bodies, point: wp.vec2, order: wp.array[int], placed: int, avoid: wp.array[Team], gap: float
+) -> bool:
+    if gap > 0.0:
+        for k in range(placed):
+            if wp.length_sq(bodies.pos[order[k]] - point) < gap * gap:
+                return False
+    for t in range(avoid.shape[0]):  # noqa: SIM110 (Warp has no all())
+        if _too_close(bodies, point, avoid[t], gap):
+            return False
+    return True
+
+
+@wp.kernel
+def scatter(
+    first: int,
+    state: State,
+    order: wp.array[int],
+    avoid: wp.array[Team],
+    rounds: int,
+    flags: wp.array[int],
+    left: float,  # m
+    bottom: float,  # m
+    width: float,  # m
+    height: float,  # m
+    gap: float,  # m
+    stream: wp.int64,
+) -> None:
+    """Place the bodies in order, redrawing each until it is free. Flags an env that used up its `rounds`."""
+    env = first + wp.tid()
+    key = stream_key(state, env, stream)
+    bodies = bodies_of(state, env)
+    counter = int(0)
+    placed = int(0)
+    tries = int(0)
+    rounds_left = int(rounds)
+    while placed < order.shape[0] and flags[0] == 0:
+        point = wp.vec2(left, bottom) + wp.cw_mul(wp.vec2(width, height), uniform_pair(key, counter))
+        counter += 1
+        tries += 1
+        if _is_free(bodies, point, order, placed, avoid, gap):
+            bodies.pos[order[placed]] = point
+            placed += 1
+            tries = 0
+        elif tries == TRIES:
+            placed = 0
+            tries = 0
+            rounds_left -= 1
+            if rounds_left == 0:
+                flags[0] = 1

@@ -1,0 +1,104 @@
+"""Forces on bodies, and one substep of semi-implicit Euler. A load is (force x, force y, torque)."""
+
+import warp as wp
+
+from covey.sim.kernels.geometry import Outline, cross, nearest_points, thickness
+from covey.sim.kernels.types import BOX, DISC, LINE, Model, Team
+
+MIN_DISTANCE = 1.0e-6  # m: points closer than this give a force no direction
+
+
+@wp.func
+def inertia(kind: int, mass: float, size: wp.vec2) -> float:
+    """kg m^2, about the centre."""
+    if kind == DISC:
+        return 0.5 * mass * size[0] * size[0]
+    if kind == LINE:
+        return mass * size[0] * size[0] / 12.0
+    return mass * wp.length_sq(size) / 12.0
+
+
+@wp.func
+def limit(v: wp.vec2, max_norm: float, max_axis: float) -> wp.vec2:
+    scale = 1.0
+    if wp.length_sq(v) > max_norm * max_norm:
+        scale = max_norm / wp.length(v)
+    return wp.vec2(wp.clamp(scale * v[0], -max_axis, max_axis), wp.clamp(scale * v[1], -max_axis, max_axis))
+
+
+@wp.func
+def own_force(team: Team, applied: wp.vec2, vel: wp.vec2, mass: float, h: float) -> wp.vec2:
+    """The applied force, friction and gravity. Friction can stop a body but never reverse it."""
+    if not team.limited:
+        return applied + mass * team.gravity
+    friction = wp.vec2(0.0, 0.0)
+    if team.linear_friction > 0.0:
+        most = wp.min(wp.vec2(team.linear_friction), wp.abs(vel) / h)
+        friction = -mass * wp.cw_mul(wp.normalize(vel), most)
+    return limit(applied, team.max_force, team.max_axis_force) + friction + mass * team.gravity
+
+
+@wp.func
+def own_torque(team: Team, applied: float, spin: float, moment: float, h: float) -> float:
+    if not team.limited:
+        return applied
+    friction = -moment * wp.clamp(spin / h, -team.angular_friction, team.angular_friction)
+    return wp.clamp(applied, -team.max_torque, team.max_torque) + friction
+
+
+@wp.func
+def spring(stretch: float, stiffness: float, margin: float) -> float:
+    """stiffness * margin * softplus(stretch / margin) for stretch >= 0, in a form that cannot overflow."""
+    return stiffness * (stretch + margin * wp.log(1.0 + wp.exp(-stretch / margin)))
+
+
+@wp.func
+def _depth(a: Outline, surface: wp.vec2, towards_a: wp.vec2) -> float:
+    """How far to move from a solid box's surface to draw level with its centre; 0 for other shapes."""
+    return wp.where(a.kind == BOX, wp.dot(a.centre - surface, towards_a), 0.0)
+
+
+@wp.func
+def contact(a: Outline, b: Outline, stiffness: float, margin: float) -> tuple[wp.vec3, wp.vec3]:
+    """The loads that a contact puts on a and on b. Needs a.kind >= b.kind.
+
+    A solid box pushes from a point deep inside it, so that it also expels what is past its outline.
+    """
+    on_a, on_b = nearest_points(a, b)
+    gap = wp.length(on_a - on_b)
+    if gap == 0.0:
+        return wp.vec3(), wp.vec3()
+    towards_a = (on_a - on_b) / gap
+    depth_a = _depth(a, on_a, towards_a)
+    depth_b = _depth(b, on_b, -towards_a)
+    apart = gap + depth_a + depth_b  # between the two inner points, along towards_a
+    overlap = thickness(a, b) + wp.abs(depth_a) + wp.abs(depth_b) - wp.abs(apart)
+    if overlap < 0.0 or wp.abs(apart) < MIN_DISTANCE:
+        return wp.vec3(), wp.vec3()
+    force = wp.sign(apart) * spring(overlap, stiffness, margin) * towards_a
+    load_a = wp.vec3(force[0], force[1], cross(on_a - a.centre, force))
+    return load_a, -wp.vec3(force[0], force[1], cross(on_b - b.centre, force))
+
+
+@wp.func
+def move(
+    model: Model, team: Team, pos: wp.vec2, vel: wp.vec2, force: wp.vec2, mass: float, kept: float
+) -> tuple[wp.vec2, wp.vec2]:
+    """The next position and velocity. `kept` is the share of the velocity that drag leaves."""
+    v = kept * vel + (model.h / mass) * force
+    if team.limited:
+        v = limit(v, team.max_speed, team.max_axis_speed)
+    free = pos + model.h * v
+    if not model.bounded:
+        return free, v
+    p = wp.min(wp.max(free, model.low), model.high)
+    if model.stop_at_bounds:
+        return p, wp.vec2(wp.where(p[0] == free[0], v[0], 0.0), wp.where(p[1] == free[1], v[1], 0.0))
+    return p, v
+
+
+@wp.func
+def turn(h: float, angle: float, spin: float, torque: float, moment: float, kept: float) -> tuple[float, float]:
+    """The next angle and spin."""
+    w = kept * spin + h * torque / moment
+    return angle + h * w, w

@@ -1,0 +1,139 @@
+"""Running kernels on torch memory: recorded once, replayed cheaply, shared between CPU cores when large."""
+
+import ctypes
+import functools
+import itertools
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import warp as wp
+from torch import Tensor
+
+from covey.sim.kernels.threads import run_together
+
+_SECONDS_PER_THREAD = 60e-6  # With less work than this each, waking threads costs more than it saves.
+_TIMED_CALLS = 3
+
+
+class Launch:
+    """A kernel ``(first, *fixed, *varying)`` over `num_envs` envs.
+
+    Tensors among `varying` must be contiguous, and keep their shape and dtype from call to call. Where a
+    tensor has more axes than the kernel's array, the kernel sees those after the first as one.
+    """
+
+    def __init__(self, kernel: Any, num_envs: int, device: torch.device, *fixed: Any) -> None:
+        self._kernel = kernel
+        self._num_envs = num_envs
+        self._device = device
+        self._fixed = fixed
+        self._slots: list[Any] = []  # For each varying argument, the memory that the next launch reads.
+        self._run: Callable[[], None] = self._run_timed
+        self._timings: list[float] = []  # s
+        self._recorded: Any = None
+
+    def __call__(self, *varying: Any) -> None:
+        if self._recorded is None:
+            self._record(varying)
+        for slot, value in zip(self._slots, varying):  # noqa: B905 (strict is slow)
+            if type(value) in (int, float):
+                slot.value = value
+            else:
+                slot.data = value.data_ptr()
+        self._run()
+
+    def _record(self, varying: Sequence[Any]) -> None:
+        values = [0, *self._fixed, *varying]
+        inputs = [_as_array(v, arg.type) for v, arg in zip(values, self._kernel.adj.args, strict=True)]
+        recorded = wp.launch(self._kernel, self._num_envs, inputs, device=str(self._device), record_cmd=True)
+        recorded.fwd_args = None  # Do not keep the first call's tensors alive.
+        self._recorded, self._inputs = recorded, inputs[: len(values) - len(varying)]
+        bounds, *params = recorded.params
+        if self._device.type == "cuda":  # A CUDA launch reads each parameter where it lies.
+            self._run = lambda: recorded.launch(stream=wp.stream_from_torch(self._device))
+        else:  # Warp would pack the parameters anew for each launch, which takes longer than a small kernel.
+            fields = [(f"p{i}", type(param)) for i, param in enumerate(params)]
+            self._packet = type("Packet", (ctypes.Structure,), {"_fields_": fields})(*params)
+            params = [kind.from_buffer(self._packet, getattr(type(self._packet), n).offset) for n, kind in fields]
+            self._whole = self._bind(bounds, self._packet)
+        self._slots = params[len(params) - len(varying) :]
+
+    def _bind(self, bounds: Any, packet: Any) -> Callable[[], None]:
+        return functools.partial(self._recorded.hooks.forward, ctypes.byref(bounds), ctypes.byref(packet))
+
+    def _run_timed(self) -> None:
+        # Envs are independent, so the split that follows from these timings cannot change any result.
+        start = time.perf_counter()
+        self._whole()
+        self._timings.append(time.perf_counter() - start)
+        if len(self._timings) == _TIMED_CALLS:
+            self._threads = min(int(min(self._timings) / _SECONDS_PER_THREAD), self._num_envs)
+            self._run = self._run_shared if self._threads > 1 else self._whole
+            self._bounds: dict[int, Any] = {}
+
+    def _run_shared(self) -> None:
+        threads = min(self._threads, torch.get_num_threads())
+        if threads == 1:
+            self._whole()
+            return
+        parts = []
+        for start, stop in itertools.pairwise(self._num_envs * i // threads for i in range(threads + 1)):
+            if stop - start not in self._bounds:
+                self._recorded.set_dim(stop - start)
+                self._bounds[stop - start] = self._recorded.bounds
+            packet = type(self._packet).from_buffer_copy(self._packet)
+            packet.p0 = start
+            parts.append(self._bind(self._bounds[stop - start], packet))
+        run_together(parts)
+
+
+def struct(kind: Any, fields: Mapping[str, Any]) -> Any:
+    """An instance of the Warp struct `kind`. Tensors are shared, not copied."""
+    instance = kind()
+    for name, variable in kind.vars.items():
+        setattr(instance, name, _as_array(fields[name], variable.type))
+    return instance
+
+
+def struct_array(kind: Any, items: Sequence[Any], device: torch.device, *inner: int) -> Any:
+    """A Warp array of structs, of shape ``[-1, *inner]``."""
+    if not items:
+        return wp.empty((0, *inner), dtype=kind, device=str(device))
+    return wp.array(items, dtype=kind, device=str(device)).reshape((-1, *inner))
+
+
+@functools.cache
+def start_warp() -> None:
+    """Start Warp without its banner, or its warning to CPU users that there is no CUDA driver."""
+    if wp.config.log_level == wp.LOG_INFO:
+        wp.config.log_level = wp.LOG_WARNING
+    # The warning comes from native code, so it has to be caught at the file descriptor.
+    with tempfile.TemporaryFile() as caught:
+        original = os.dup(2)
+        os.dup2(caught.fileno(), 2)
+        try:
+            wp.init()
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+        caught.seek(0)
+        for line in caught.read().decode(errors="replace").splitlines():
+            if "CUDA" not in line or torch.cuda.is_available():
+                print(line, file=sys.stderr)
+
+
+def _as_array(value: Any, kind: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    inner = getattr(kind.dtype, "_shape_", ())
+    if kind.dtype is wp.uint8:  # Rows of anything, as bytes.
+        value = value.view(len(value), value[0].numel()).view(torch.uint8)
+    elif value.ndim != kind.ndim + len(inner):
+        value = value.view(len(value), value[0].numel() // math.prod(inner), *inner)
+    return wp.from_torch(value, dtype=kind.dtype, requires_grad=False)

@@ -1,0 +1,58 @@
+"""The lidar kernel."""
+
+import warp as wp
+
+from covey.sim.kernels import rays
+from covey.sim.kernels.geometry import farther_than, heading, outline_of, point_outline, seen_from
+from covey.sim.kernels.types import DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, fill, row
+
+wp.set_module_options(FORWARD_ONLY)
+
+
+@wp.struct
+class Beams:
+    directions: wp.array2d[float]  # [2, ray]: unit vectors in the carrier's frame
+    reach: float  # m
+    proximity: wp.bool  # Read reach - distance, not the distance.
+
+
+@wp.func(inline=True)
+def _scan_team(bodies: Bodies, team: Team, seen: Team, kind: int, beams: Beams, readings: wp.array[float]) -> None:
+    count = beams.directions.shape[1]
+    xs = row(beams.directions, 0)
+    ys = row(beams.directions, 1)
+    j = seen.first
+    while j < seen.last:
+        body = outline_of(bodies, j, kind)
+        i = team.first
+        while i < team.last:
+            near = j != i and not farther_than(body, point_outline(bodies.pos[i]), beams.reach)
+            if near and bodies.active[i] and bodies.active[j]:
+                target = seen_from(body, bodies.pos[i], heading(bodies.angle[i]))
+                start = (i - team.first) * count
+                k = int(0)
+                while k < count:
+                    distance = rays.hit(target, wp.vec2(xs[k], ys[k]))
+                    old = readings[start + k]
+                    if beams.proximity:
+                        readings[start + k] = wp.where(beams.reach - distance > old, beams.reach - distance, old)
+                    else:
+                        readings[start + k] = wp.where(distance < old, distance, old)
+                    k += 1
+            i += 1
+        j += 1
+
+
+@wp.kernel
+def scan(first: int, state: State, team: Team, seen: wp.array[Team], beams: Beams, out: wp.array2d[float]) -> None:
+    """`out` is ``[env, body * ray]``, in metres."""
+    env = first + wp.tid()
+    bodies = bodies_of(state, env)
+    readings = row(out, env)
+    fill(readings, out.shape[1], wp.where(beams.proximity, 0.0, beams.reach))
+    for t in range(seen.shape[0]):
+        other = seen[t]
+        if other.kind == DISC:
+            _scan_team(bodies, team, other, DISC, beams, readings)
+        else:
+            _scan_team(bodies, team, other, other.kind, beams, readings)

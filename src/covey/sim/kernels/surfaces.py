@@ -1,0 +1,74 @@
+"""Queries between the surfaces of bodies."""
+
+import warp as wp
+
+from covey.sim.kernels import geometry
+from covey.sim.kernels.geometry import Outline, outline_of
+from covey.sim.kernels.types import DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, fill, row
+
+wp.set_module_options(FORWARD_ONLY)
+
+
+@wp.func
+def _ordered(a: Outline, b: Outline) -> tuple[Outline, Outline]:
+    if a.kind >= b.kind:
+        return a, b
+    return b, a
+
+
+@wp.kernel
+def clearance(first: int, state: State, pairs: wp.array2d[wp.vec2i], kinds: wp.vec2i, out: wp.array2d[float]) -> None:
+    env = first + wp.tid()
+    bodies = bodies_of(state, env)
+    for k in range(pairs.shape[1]):
+        pair = pairs[0, k]
+        a, b = _ordered(outline_of(bodies, pair[0], kinds[0]), outline_of(bodies, pair[1], kinds[1]))
+        out[env, k] = geometry.clearance(a, b)
+
+
+@wp.kernel
+def clearance_at(
+    first: int,
+    state: State,
+    team: Team,
+    points: wp.array2d[wp.vec2],  # [env, point]
+    out: wp.array3d[float],  # [env, point, body]
+) -> None:
+    env = first + wp.tid()
+    bodies = bodies_of(state, env)
+    for i in range(team.first, team.last):
+        a = outline_of(bodies, i, team.kind)
+        for k in range(points.shape[1]):
+            out[env, k, i - team.first] = geometry.clearance(a, geometry.point_outline(points[env, k]))
+
+
+@wp.func(inline=True)
+def _count_touching(
+    bodies: Bodies, one: Team, other: Team, kinds: wp.vec2i, margin: float, counts: wp.array[float]
+) -> None:
+    same = one.first == other.first  # Then each pair is tested once, and counts for both.
+    i = one.first
+    while i < one.last:
+        me = outline_of(bodies, i, kinds[0])
+        j = wp.where(same, i + 1, other.first)
+        while j < other.last:
+            a, b = _ordered(me, outline_of(bodies, j, kinds[1]))
+            near = not geometry.farther_than(a, b, wp.abs(margin)) and bodies.active[i] and bodies.active[j]
+            if near and geometry.clearance(a, b) <= margin:
+                counts[i - one.first] = counts[i - one.first] + 1.0
+                if same:
+                    counts[j - one.first] = counts[j - one.first] + 1.0
+            j += 1
+        i += 1
+
+
+@wp.kernel
+def touching(first: int, state: State, one: Team, other: Team, margin: float, out: wp.array2d[float]) -> None:
+    env = first + wp.tid()
+    bodies = bodies_of(state, env)
+    counts = row(out, env)
+    fill(counts, out.shape[1], 0.0)
+    if one.kind == DISC and other.kind == DISC:
+        _count_touching(bodies, one, other, wp.vec2i(DISC, DISC), margin, counts)
+    else:
+        _count_touching(bodies, one, other, wp.vec2i(one.kind, other.kind), margin, counts)

@@ -1,0 +1,127 @@
+"""What the kernels read: a fixed model, and plain per-env state. Units are m, s, kg and rad."""
+
+import warp as wp
+
+# Module options. Without fused multiply-adds, results do not depend on how a loop was vectorised.
+FORWARD_ONLY = {"enable_backward": False, "fuse_fp": False}
+
+# Kinds of shape. Where order matters, a pair of bodies is given with the greater kind first.
+DISC = 0
+LINE = 1
+BOX = 2
+HOLLOW_BOX = 3
+
+
+@wp.struct
+class Team:
+    """Bodies `first` to `last` - 1, which share a kind of shape and these constants."""
+
+    first: int
+    last: int
+    kind: int
+    movable: wp.bool
+    rotatable: wp.bool
+    drag: float  # share of the velocity lost per step
+    linear_friction: float  # m/s^2
+    angular_friction: float  # rad/s^2
+    gravity: wp.vec2  # m/s^2
+    limited: wp.bool  # whether it has any friction or limit
+    max_speed: float  # m/s; this and the other limits are infinite when unset
+    max_axis_speed: float  # m/s
+    max_force: float  # N
+    max_axis_force: float  # N
+    max_torque: float  # N m
+
+
+@wp.struct
+class Model:
+    dynamic: wp.array[Team]  # the teams that can move or turn
+    contacts: wp.array2d[Team]  # [pair, 2]: the teams that can collide, the greater kind first
+    substeps: int
+    h: float  # s: the length of a substep
+    stiffness: float  # N/m
+    margin: float  # m
+    bounded: wp.bool
+    low: wp.vec2  # m: the bounds on every centre
+    high: wp.vec2
+    stop_at_bounds: wp.bool
+
+
+@wp.struct
+class State:
+    bodies: int
+    pos: wp.array2d[wp.vec2]  # [env, body] m
+    vel: wp.array2d[wp.vec2]  # [env, body] m/s
+    angle: wp.array2d[float]  # [env, body] rad
+    spin: wp.array2d[float]  # [env, body] rad/s
+    force: wp.array2d[wp.vec2]  # [env, body] N: applied in every substep
+    torque: wp.array2d[float]  # [env, body] N m
+    active: wp.array2d[wp.bool]  # [env, body]
+    prev_pos: wp.array2d[wp.vec2]  # [env, body] m: as the step began
+    prev_active: wp.array2d[wp.bool]  # [env, body]
+    mass: wp.array2d[float]  # [env, body] kg
+    size: wp.array2d[wp.vec2]  # [env, body] m: (radius, -), (length, -) or (length, width)
+    steps: wp.array[int]  # [env]: taken in this episode
+    episode: wp.array[wp.int64]  # [env]
+    env_id: wp.array[wp.int64]  # [env]: its index in the whole batch
+    seed: wp.array[wp.int64]  # [env]
+
+
+@wp.struct
+class Bodies:
+    """One env's part of the `State`: the same arrays, ``[body]``."""
+
+    pos: wp.array[wp.vec2]
+    vel: wp.array[wp.vec2]
+    angle: wp.array[float]
+    spin: wp.array[float]
+    force: wp.array[wp.vec2]
+    torque: wp.array[float]
+    active: wp.array[wp.bool]
+    prev_pos: wp.array[wp.vec2]
+    prev_active: wp.array[wp.bool]
+    mass: wp.array[float]
+    size: wp.array[wp.vec2]
+
+
+# Warp indexes with run-time strides and wraps negative indices, which costs a CPU more than our maths does.
+# A row has constants in those places, so the compiler folds both away.
+_ROW = """
+    auto row = array;
+    row.data = (decltype(row.data))((char*)array.data + (size_t)index * array.strides[0]);
+    row.ndim = 1;
+    row.shape[0] = 0;
+    row.strides[0] = sizeof(*row.data);
+    return row;
+"""
+
+for _element in (float, wp.bool, wp.uint8, wp.vec2, wp.vec2i, wp.vec3):
+
+    @wp.func_native(_ROW)
+    def row(array: wp.array2d[_element], index: int) -> wp.array[_element]:
+        """``array[index]``, cheap to index. The row must be contiguous; it has no shape and no gradient."""
+
+
+@wp.func
+def bodies_of(state: State, env: int) -> Bodies:
+    return Bodies(
+        row(state.pos, env),
+        row(state.vel, env),
+        row(state.angle, env),
+        row(state.spin, env),
+        row(state.force, env),
+        row(state.torque, env),
+        row(state.active, env),
+        row(state.prev_pos, env),
+        row(state.prev_active, env),
+        row(state.mass, env),
+        row(state.size, env),
+    )
+
+
+@wp.func
+def fill(values: wp.array[float], count: int, value: float) -> None:
+    k = int(0)
+    while k < count:
+        values[k] = value
+        k += 1

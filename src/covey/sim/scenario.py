@@ -1,0 +1,66 @@
+"""The interface that every task implements."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from covey.core.nested import Nested
+from covey.sim.blueprint import Blueprint
+from covey.sim.world import World
+
+
+class Scenario:
+    """A task: subclass it as a dataclass whose fields are its options, and write its hooks in plain torch.
+
+    `build`, `reset`, `observe` and `reward` are required. A step runs `before_step`, the physics,
+    `after_step`, `reward`, `terminated` and `observe`, in that order.
+
+    Hooks work on whole teams in every env they are handed, and never see an env index. Only `reset` and the
+    two step hooks may change the world, and anything an episode must remember goes in ``world.memory``.
+    With several groups of agents, `observe`, `reward` and `action_mask` return a dict keyed by group.
+    """
+
+    max_steps: ClassVar[int] = 100
+    """Episodes are truncated after this many steps, unless `covey.make` is told otherwise."""
+
+    def build(self, world: Blueprint) -> None:
+        """Declare the teams, the constants, and what episodes remember."""
+        raise NotImplementedError
+
+    def reset(self, world: World) -> None:
+        """Start an episode. Bodies are at rest where `build` put them, and memory is as declared."""
+        raise NotImplementedError
+
+    def observe(self, world: World) -> Nested:
+        """``[env, agent, ...]``: a tensor, or dicts and tuples of them."""
+        raise NotImplementedError
+
+    def reward(self, world: World) -> Any:
+        """``[env, agent]``, or ``[env]`` for all alike; or a dict of such terms, to be summed and logged."""
+        raise NotImplementedError
+
+    def terminated(self, world: World) -> Tensor | None:
+        """Bool ``[env]``: the episode is over. By default only the time limit ends it."""
+        return None
+
+    def success(self, world: World) -> Tensor | None:
+        """Bool ``[env]``: an episode that ended now would count as a success."""
+        return None
+
+    def action_mask(self, world: World) -> Nested:
+        """True where a discrete action is legal: bool ``[env, agent, n]``. By default, all are."""
+        return None
+
+    def before_step(self, world: World) -> None:
+        """Change the world after the actions became forces, and before the physics."""
+
+    def after_step(self, world: World) -> None:
+        """Change the world after the physics, and before rewards and observations."""
+
+    def state(self, world: World) -> Nested:
+        """``[env, ...]``: what a central critic sees. By default it sees every agent's observation."""
+        return None
+
+    def info(self, world: World) -> dict[str, Tensor]:
+        """``[env, ...]`` tensors to hand out in `Step.info`."""
+        return {}

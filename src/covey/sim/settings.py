@@ -1,0 +1,49 @@
+"""The physical constants of a world and of its teams."""
+
+from dataclasses import dataclass
+
+from covey.core.options import option, validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorldSettings:
+    """The keywords of `Blueprint.configure`."""
+
+    dt: float = option(0.1, "s: the length of a step", above=0)
+    substeps: int = option(1, "physics updates per step", least=1, most=10_000)
+    drag: float = option(0.25, "share of velocity and spin lost per step, whatever dt is", least=0, most=1)
+    linear_friction: float = option(0.0, "m/s^2 of braking", least=0)
+    angular_friction: float = option(0.0, "rad/s^2 of braking", least=0)
+    gravity: tuple[float, float] = option((0.0, 0.0), "m/s^2")
+    contact_stiffness: float = option(100.0, "N/m of overlap", least=0)
+    contact_margin: float = option(1e-3, "m over which the contact force bends in", above=0)
+    x_bounds: tuple[float, float] | None = option(None, "m: the lowest and highest x of any centre")
+    y_bounds: tuple[float, float] | None = option(None, "m: the lowest and highest y of any centre")
+    stop_at_bounds: bool = option(False, "a body held at a bound loses its velocity along that axis")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        for name, bounds in (("x_bounds", self.x_bounds), ("y_bounds", self.y_bounds)):
+            if bounds and bounds[0] > bounds[1]:
+                raise ValueError(f"{name} must be (low, high), got {bounds}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamSettings:
+    """The keywords of `Blueprint.add_bodies` and `Blueprint.add_agents`."""
+
+    mass: float = option(1.0, "kg", above=0)
+    movable: bool = option(False, "forces move it (true by default for agents)")
+    rotatable: bool = option(False, "torques turn it (true by default for agents)")
+    collide: bool | str | tuple[str, ...] = option(True, "with everything, nothing, or the teams named")
+    drag: float | None = option(None, "replaces the world's", least=0, most=1)
+    linear_friction: float | None = option(None, "m/s^2; replaces the world's", least=0)
+    angular_friction: float | None = option(None, "rad/s^2; replaces the world's", least=0)
+    gravity: tuple[float, float] = option((0.0, 0.0), "m/s^2; adds to the world's")
+    max_speed: float | None = option(None, "m/s: limits the velocity's length", least=0)
+    max_axis_speed: float | None = option(None, "m/s: limits each of its components", least=0)
+    max_force: float | None = option(None, "N: limits the applied force's length", least=0)
+    max_axis_force: float | None = option(None, "N: limits each of its components", least=0)
+    max_torque: float | None = option(None, "N m: limits the applied torque", least=0)
+
+    __post_init__ = validate

@@ -1,0 +1,48 @@
+"""Random placement that either succeeds or is refused within seconds."""
+
+import math
+from typing import Any
+
+import torch
+
+from covey.core import options
+from covey.sim.engine import Engine
+from covey.sim.kernels import draws
+from covey.sim.kernels.launch import Launch
+
+Interval = tuple[float, float]
+
+
+def scatter(
+    engine: Engine, teams: tuple[str, ...], within: Any, gap: float, avoid: tuple[str, ...], stream: int
+) -> None:
+    """See `World.scatter`."""
+    area = options.read("within", within, Interval | tuple[Interval, Interval])
+    x, y = area if isinstance(area[0], tuple) else (area, area)
+    width, height = x[1] - x[0], y[1] - y[0]
+    if width < 0 or height < 0:
+        raise ValueError(f"within must give the low end of each axis first, got {within}")
+    gap = options.read("gap", gap, float, least=0)
+    launch, count = engine.prepared(_prepare, teams, avoid)
+    if count <= _most_points(width, height, gap):
+        launch(x[0], y[0], width, height, gap, stream)
+        if not engine.take_flags()[0]:
+            return
+    raise ValueError(
+        f"cannot place {count} bodies ({', '.join(teams)}) {gap:g} m apart in an area of {width:g} x {height:g} m"
+        f"{' clear of ' + ', '.join(avoid) if avoid else ''}. Use fewer or smaller bodies, or a larger area"
+    )
+
+
+def _prepare(engine: Engine, teams: tuple[str, ...], avoid: tuple[str, ...]) -> tuple[Launch, int]:
+    if not teams or len({*teams, *avoid}) != len(teams) + len(avoid):
+        raise ValueError(f"scatter needs at least one team, and each only once; got {teams}, avoid={avoid}")
+    order = torch.cat([engine.indices(team) for team in teams])
+    # Starting again rescues an unlucky small layout. A large one that jams would only jam again.
+    rounds = max(1, min(64, 4096 // len(order)))
+    return engine.launch(draws.scatter, order, engine.team_array(avoid), rounds, engine.flags), len(order)
+
+
+def _most_points(width: float, height: float, gap: float) -> float:
+    """Oler's bound on how many points fit in a rectangle at least `gap` apart."""
+    return 2 / math.sqrt(3) * width * height / gap**2 + (width + height) / gap + 1 if gap else math.inf

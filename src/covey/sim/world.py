@@ -1,0 +1,144 @@
+"""What a scenario's hooks receive: the bodies, queries about them, and random numbers."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import options
+from covey.sim import queries, spawning
+from covey.sim.bodies import Bodies, Memory
+from covey.sim.engine import Engine
+from covey.sim.plan import as_names
+
+
+class World:
+    """A batch of worlds. The library may hand a hook only some of the envs, so never store its size.
+
+    Queries between teams `a` and `b` pair body i of `a` with body i of `b` (or with its only body), giving
+    ``[env, a]``. With ``all_pairs=True`` they give ``[env, a, b]``; if `a` is `b`, each body skips itself,
+    giving ``[env, a, a - 1]``. Every query returns a fresh tensor.
+    """
+
+    __slots__ = ("_bodies", "_draws", "_engine", "_hook", "_memory", "_prepared")
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._bodies = {name: Bodies(engine, team) for name, team in engine.plan.teams.items()}
+        self._memory = Memory(engine)
+        self._prepared: Callable[..., queries.Query] = engine.prepared
+        self._hook = ""
+        self._draws = 0  # made by the current hook
+
+    def __getitem__(self, team: str) -> Bodies:
+        if team not in self._bodies:
+            raise options.unknown("team", team, self._bodies)
+        return self._bodies[team]
+
+    @property
+    def teams(self) -> tuple[str, ...]:
+        return self._engine.teams
+
+    @property
+    def memory(self) -> Memory:
+        return self._memory
+
+    @property
+    def num_envs(self) -> int:
+        return self._engine.num_envs
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.device
+
+    @property
+    def dt(self) -> float:
+        """s: the length of a step."""
+        return self._engine.plan.settings.dt
+
+    @property
+    def steps(self) -> Tensor:
+        """``[env]``: the steps taken in this episode. It goes up as the physics runs."""
+        return self._engine.fields["steps"]
+
+    def offset(self, a: str, b: str, *, all_pairs: bool = False) -> Tensor:
+        """m: from the centre of `a` to the centre of `b`, with a last axis of 2."""
+        return self._prepared(queries.offset, a, b, all_pairs)()
+
+    def distance(self, a: str, b: str, *, all_pairs: bool = False) -> Tensor:
+        """m, between centres."""
+        return self._prepared(queries.distance, a, b, all_pairs)()
+
+    def progress(self, a: str, b: str, *, all_pairs: bool = False) -> Tensor:
+        """m: how much `distance` fell in the latest step."""
+        return self._prepared(queries.progress, a, b, all_pairs)()
+
+    def clearance(self, a: str, b: str, *, all_pairs: bool = False) -> Tensor:
+        """m, between surfaces; negative when the bodies overlap."""
+        return self._prepared(queries.clearance, a, b, all_pairs)()
+
+    def clearance_at(self, points: Tensor, team: str) -> Tensor:
+        """m, ``[env, point, body]``: from `points` ``[env, point, 2]`` to each surface; negative inside."""
+        if not isinstance(points, Tensor) or points.ndim != 3 or points.shape[::2] != (self.num_envs, 2):
+            found = list(points.shape) if isinstance(points, Tensor) else type(points).__name__
+            raise ValueError(f"points must be a tensor of shape [{self.num_envs}, point, 2], got {found}")
+        points = points.detach().to(self.device, torch.float32).contiguous()
+        return self._prepared(queries.clearance_at, team, points.shape[1])(points)
+
+    def all_within(self, a: str, b: str, distance: float) -> Tensor:
+        """Bool ``[env]``: every active body of `a` has its centre less than `distance` m from its partner's."""
+        return self._prepared(queries.all_within, a, b)(float(distance))
+
+    def nearest(self, a: str, b: str | None = None) -> Tensor:
+        """m, ``[env, a]``: the `distance` to the nearest other active body of `b` (by default, of `a`)."""
+        return self._prepared(queries.nearest, a, b or a)()
+
+    def touching(self, a: str, b: str | None = None, *, margin: float = 0.0) -> Tensor:
+        """``[env, a]``, as floats: how many other bodies of `b` (by default, of `a`) each body touches.
+
+        That means a `clearance` of `margin` metres or less, with both active, whether they collide or not.
+        """
+        return self._prepared(queries.touching, a, b or a)(float(margin))
+
+    def uniform(self, *shape: int, low: Any = 0.0, high: Any = 1.0, stream: str | None = None) -> Tensor:
+        """``[env, *shape]``: uniform between `low` and `high`.
+
+        Draws follow from the seed, env, episode, step, hook, and their order within the hook. Give a draw
+        that is made only sometimes its own `stream` name, which takes the place of hook and order.
+        """
+        draw = self._prepared(queries.draw, shape, False)(self._stream(stream))
+        result: Tensor = low + (high - low) * draw
+        return result
+
+    def normal(self, *shape: int, mean: Any = 0.0, std: Any = 1.0, stream: str | None = None) -> Tensor:
+        """``[env, *shape]``: Gaussian. See `uniform`."""
+        result: Tensor = mean + std * self._prepared(queries.draw, shape, True)(self._stream(stream))
+        return result
+
+    def scatter(
+        self,
+        *teams: str,
+        within: Any,
+        gap: float = 0.0,
+        avoid: str | Sequence[str] = (),
+        stream: str | None = None,
+    ) -> None:
+        """Place the teams' bodies uniformly at random, in order, with centres at least `gap` metres apart.
+
+        `within` is ``(low, high)`` for both axes, or ``((x_low, x_high), (y_low, y_high))``, in metres.
+        Centres also stay `gap` from the outlines of the teams in `avoid`, which keep their places.
+        """
+        spawning.scatter(self._engine, teams, within, gap, as_names(avoid), self._stream(stream))
+
+    def _enter(self, hook: str) -> "World":
+        """Start the draws of `hook` from their beginning."""
+        self._hook, self._draws = hook, 0
+        return self
+
+    def _stream(self, name: str | None) -> int:
+        if name is not None:
+            return zlib.crc32(name.encode())
+        self._draws += 1
+        return self._draws << 32 | zlib.crc32(self._hook.encode())

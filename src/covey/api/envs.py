@@ -1,6 +1,7 @@
 """`make`: from any way of naming an environment to an `Env`."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -55,21 +56,41 @@ def make(
     )
 
 
-def make_with(env: Any, env_args: Mapping[str, Any] | None, **fixed: Any) -> Env:
-    """`make` for a caller that chooses some keywords itself, and takes the rest from the user."""
+@contextlib.contextmanager
+def opened(
+    env: Any,
+    env_args: Mapping[str, Any] | None,
+    *,
+    num_envs: int | None,
+    usual_num_envs: int,
+    seed: int,
+    device: str | torch.device | None,
+) -> Iterator[Env]:
+    """An auto-resetting env to train or evaluate on: `env` if it is one already, or else made and closed."""
     if not isinstance(env_args, Mapping | None):
         raise ValueError(f"env_args must be a dict, got {env_args!r}")
+    if isinstance(env, Env):
+        moved = device is not None and find_device(device) != env.device
+        if env_args or moved or num_envs not in (None, env.num_envs):
+            raise ValueError("env_args, num_envs and device cannot change an env that is already made")
+        if not env.auto_reset:
+            raise ValueError("training and evaluation need an env with auto_reset=True")
+        yield env
+        return
     for name in env_args or {}:
-        if name in (*fixed, "auto_reset"):
-            where = "" if name == "auto_reset" else ": it is an option of its own"
-            raise ValueError(f"{name} cannot be set in env_args{where}")
-    return make(env, **fixed, **(env_args or {}))
+        if name in ("num_envs", "seed", "device", "auto_reset"):
+            reason = "it is always on" if name == "auto_reset" else "it is an option of its own"
+            raise ValueError(f"{name} cannot be among the env's arguments here: {reason}")
+    count = usual_num_envs if num_envs is None else num_envs
+    with make(env, count, seed=seed, device=device or "cpu", **(env_args or {})) as made:
+        yield made
 
 
 def name_of(env: Any) -> str:
     """A built-in scenario's name, or else how the command line would name `env`."""
     if isinstance(env, str):
         return env
+    env = env.scenario if isinstance(env, SimEnv) else env
     kind = env if isinstance(env, type) else type(env)
     return next((name for name, built_in in BUILT_IN.items() if kind is built_in), code.reference_to(kind))
 

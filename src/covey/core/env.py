@@ -12,6 +12,7 @@ from torch import Tensor
 from covey.core import nested, options
 from covey.core.actions import ActionRules
 from covey.core.nested import Nested, Tensors
+from covey.core.resources import keep_freed_memory
 from covey.core.spaces import Space
 from covey.core.step import Frame, Group, Step
 
@@ -33,6 +34,7 @@ class Env(ABC):
         auto_reset: bool = True,
         illegal: Literal["raise", "pass"] = "raise",
     ) -> None:
+        keep_freed_memory()
         self.groups = dict(groups)
         self.num_envs = num_envs
         self.device = device

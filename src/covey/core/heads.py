@@ -1,6 +1,6 @@
 """An action space as a flat list of heads: the one place that knows how masks mirror actions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,12 +33,18 @@ class Head:
     def name(self) -> str:
         return label("action", self.path)
 
+    def row(self, table: Tensor, chosen: Sequence[Tensor]) -> Tensor:
+        """For a conditional head, the row of ``[..., n_parent, n]`` that the values `chosen` so far pick."""
+        if self.parent is None:
+            return table
+        index = chosen[self.parent][..., None, None].expand(*table.shape[:-2], 1, self.n)
+        return table.gather(-2, index).squeeze(-2)
+
     def legal(self, mask: Tensor | None, chosen: Sequence[Tensor]) -> Tensor | None:
         """Which choices are legal, ``[..., *shape, n]``, given the values `chosen` for earlier heads."""
-        if mask is not None and self.parent is not None:
-            row = chosen[self.parent][..., None, None].expand(*mask.shape[:-2], 1, self.n)
-            mask = mask.gather(-2, row).squeeze(-2)
-        return self.fall_back(mask) if mask is not None and self.may_be_empty else mask
+        if mask is None:
+            return None
+        return self.fall_back(self.row(mask, chosen)) if self.may_be_empty else self.row(mask, chosen)
 
     @staticmethod
     def fall_back(legal: Tensor) -> Tensor:
@@ -46,7 +52,7 @@ class Head:
         return torch.cat([legal[..., :1] | ~legal.any(-1, keepdim=True), legal[..., 1:]], -1)
 
 
-class Heads(Sequence[Head]):
+class Heads:
     """The heads of an action space, and conversion between nested actions and one tensor per head."""
 
     def __init__(self, space: spaces.Space, parents: Mapping[Path, Path]) -> None:
@@ -67,13 +73,7 @@ class Heads(Sequence[Head]):
             at = paths.index(child)
             self._heads[at] = replace(self._heads[at], parent=paths.index(parent))
 
-    def __len__(self) -> int:
-        return len(self._heads)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._heads[index]
-
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Head]:
         return iter(self._heads)
 
     def read(self, action: Nested, batch: Sequence[int], device: torch.device, name: str) -> list[Tensor]:
@@ -113,6 +113,11 @@ class Heads(Sequence[Head]):
             found.append(part)
         return found
 
+    def mask_shape(self, head: Head) -> tuple[int, ...]:
+        """The axes of a head's mask after ``[env, agent]``."""
+        rows = () if head.parent is None else (self._heads[head.parent].n,)
+        return (*rows, *head.shape, head.n)
+
     def conform_mask(self, mask: Nested, batch: tuple[int, ...], device: torch.device, name: str) -> Nested:
         """`mask` as bool tensors that mirror the action space, or a ValueError that says how it does not."""
         by_path = {head.path: head for head in self._heads}
@@ -124,8 +129,7 @@ class Heads(Sequence[Head]):
             if head := by_path.get(path):
                 if head.box is not None:
                     raise ValueError(f"{where} must be None, because a Box action cannot be masked")
-                rows = () if head.parent is None else (self._heads[head.parent].n,)
-                return spaces.as_tensor(part, (*batch, *rows, *head.shape, head.n), device, where).bool()
+                return spaces.as_tensor(part, (*batch, *self.mask_shape(head)), device, where).bool()
             if isinstance(space, Dict):
                 if not isinstance(part, Mapping) or not set(part) <= set(space):
                     raise ValueError(f"{where} must be a dict with keys among {list(space)}")

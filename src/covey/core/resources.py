@@ -1,5 +1,6 @@
 """What this machine has: devices and memory."""
 
+import functools
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,15 @@ def require_memory(size: int, what: str, device: torch.device) -> None:
             f"{what} would need about {size / 2**30:,.1f} GiB of memory, "
             f"but {free / 2**30:,.1f} GiB is free on {device}"
         )
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from handing mid-sized blocks back to the system, only to fault them in again next step.
+
+    It raises its thresholds to the largest block it has seen freed, up to 32 MiB. Elsewhere this does nothing.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
 def _free_memory(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """Gymnasium spaces: walking them, checking values against them, and saving them as JSON."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -61,7 +62,7 @@ def as_tensor(value: Any, shape: tuple[int, ...], device: torch.device, name: st
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"{name} must be a tensor or array, got a {type(value).__name__}") from None
     if value.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)} ([env, agent, ...]), got {list(value.shape)}")
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
     tensor: Tensor = value if value.device == device else value.to(device)
     return tensor
 
@@ -72,6 +73,16 @@ def conform(space: Space, value: Nested, batch: tuple[int, ...], device: torch.d
     return assemble(
         space, lambda path, leaf: as_tensor(next(parts), (*batch, *leaf.shape), device, label(name, path))
     )
+
+
+def batch_shape(space: Space, value: Nested, name: str) -> tuple[int, int]:
+    """The ``[env, agent]`` that `value` leads with."""
+    (path, leaf), part = next(leaves(space)), split(space, value, name)[0]
+    shape = tuple(part.shape if isinstance(part, Tensor) else np.shape(part))
+    if len(shape) != 2 + len(leaf.shape or ()):
+        expected = ", ".join(["env", "agent", *map(str, leaf.shape or ())])
+        raise ValueError(f"{label(name, path)} must have shape [{expected}], got {list(shape)}")
+    return shape[0], shape[1]
 
 
 def space_of(value: Nested, batch_axes: int) -> Space:
@@ -85,6 +96,27 @@ def space_of(value: Nested, batch_axes: int) -> Space:
         return Box(-np.inf, np.inf, shape, dtype.type)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return Box(low, high, shape, dtype.type)
+
+
+def features(space: Space, value: Nested) -> Tensor:
+    """`value` as float32 ``[..., feature]``: choices become one-hot, and everything is flattened and joined."""
+    if isinstance(space, Box) and len(space.shape) == 1:
+        flat: Tensor = value.float()
+        return flat
+    columns = []
+    for (_, leaf), part in zip(leaves(space), split(space, value, "obs"), strict=True):
+        part = part.reshape(*part.shape[: part.ndim - len(leaf.shape or ())], math.prod(leaf.shape or ()))
+        if isinstance(leaf, Discrete | MultiDiscrete):
+            sizes = np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec)
+            offsets = torch.as_tensor(sizes.cumsum() - sizes - np.ravel(leaf.start), device=part.device)
+            hot = torch.zeros(*part.shape[:-1], int(sizes.sum()), device=part.device)
+            part = hot.scatter_(-1, part.long() + offsets, 1.0)
+        columns.append(part.float())
+    return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
+
+
+def feature_count(space: Space) -> int:
+    return int(gymnasium.spaces.flatdim(space))
 
 
 def to_json(space: Space) -> dict[str, Any]:

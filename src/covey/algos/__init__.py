@@ -1,0 +1,6 @@
+"""Learning algorithms, one family per file. Each plugs into the one training loop through `base`."""
+
+from covey.algos.base import Algorithm
+from covey.algos.ppo import MAPPO, PPO
+
+ALGORITHMS: dict[str, type[Algorithm]] = {algorithm.name: algorithm for algorithm in (PPO, MAPPO)}

@@ -1,0 +1,104 @@
+"""What the training loop needs from an algorithm: settings that build an actor and its learner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from covey.core.heads import Heads
+from covey.core.nested import Nested
+from covey.core.options import option, validate
+from covey.core.spaces import Space
+
+
+@dataclass(frozen=True)
+class Task:
+    """The problem that one actor faces."""
+
+    observation_space: Space
+    """After the connectors."""
+    heads: Heads
+    agents: int
+    device: torch.device
+
+
+class Inputs(NamedTuple):
+    """What a team has to go on at one moment. Every tensor leads with ``[env, agent]``, but for `state`."""
+
+    obs: Nested
+    mask: Nested
+    alive: Tensor
+    acting: Tensor
+    state: Tensor | None = None
+    """``[env, feature]``: the rest of the env, if the algorithm is `centralized` and there is any."""
+
+
+class Outcome(NamedTuple):
+    """What came of a team's actions, ``[env, agent]``."""
+
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    final: Inputs | None
+    """What the agents saw before their envs restarted. It is there whenever a life was truncated."""
+
+
+class Actor(nn.Module, ABC):
+    """The part of an algorithm that acts. It is all that a loaded policy keeps."""
+
+    copies: int
+    """1 if the team shares its weights, or else the number of agents."""
+
+    @abstractmethod
+    def act(self, obs: Nested, mask: Nested, generator: torch.Generator | None) -> list[Tensor]:
+        """One legal value per action head: drawn with `generator`, or the best if that is None."""
+
+    @abstractmethod
+    def log_prob(self, obs: Nested, mask: Nested, values: Sequence[Tensor]) -> Tensor:
+        """``[env, agent]``: how likely `act` is to draw `values`."""
+
+
+class Learner(nn.Module, ABC):
+    """Trains an actor. The loop calls `act` then `record` up to `horizon` times, and then `update`.
+
+    Between one `update` and the next `act`, `state_dict` must hold all that it needs to go on.
+    """
+
+    horizon: int
+
+    @abstractmethod
+    def act(self, inputs: Inputs) -> list[Tensor]:
+        """Exploring actions: one legal value per head."""
+
+    @abstractmethod
+    def record(self, outcome: Outcome) -> None: ...
+
+    @abstractmethod
+    def update(self, following: Inputs, progress: float) -> dict[str, float]:
+        """Learn, and return figures to log. `progress` runs from 0 to 1 over the whole of training."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(ABC):
+    """An algorithm's settings."""
+
+    name: ClassVar[str]
+
+    normalize_obs: bool = option(True, "scale observations by their running mean and deviation")
+
+    __post_init__ = validate
+
+    @property
+    def centralized(self) -> bool:
+        """Whether the learner wants `Inputs.state`."""
+        return False
+
+    @abstractmethod
+    def actor(self, task: Task) -> Actor: ...
+
+    @abstractmethod
+    def learner(self, task: Task, actor: Actor, example: Inputs, generator: torch.Generator) -> Learner:
+        """A learner for `actor`, whose inputs will be shaped like `example`."""

@@ -1,0 +1,83 @@
+"""Showing a run's settings and progress: a live bar on a terminal, and occasional lines anywhere else."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from covey.core import options
+from covey.training.config import RunConfig
+from covey.training.metrics import Row
+from covey.training.run import Run
+
+_SECONDS_PER_LINE = 2.0
+
+
+def plain_console() -> Console:
+    """Names come from users, so nothing printed is read as markup."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+class ProgressDisplay:
+    def __init__(self, config: RunConfig, run: Run | None, *, preset: bool) -> None:
+        self._config = config
+        self._run = run
+        self._preset = preset
+        self._console = plain_console()
+        self._bar = Progress(
+            BarColumn(20),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(compact=True),
+            console=self._console,
+            transient=True,
+            refresh_per_second=5,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=config.steps)
+        self._latest = ""  # not yet printed
+        self._printed_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+        if self._latest:
+            self._console.print(self._latest, soft_wrap=True)
+
+    def start(self, steps: int) -> None:
+        config, say = self._config, self._console.print
+        teams = ", ".join(f"{group.size} {name}" for name, group in config.groups.items())
+        say(
+            f"Training {config.env} ({teams}) with {config.algo.name}: "
+            f"{config.steps:,} steps over {config.num_envs:,} envs, seed {config.seed}",
+            style="bold",
+            soft_wrap=True,
+        )
+        settings = " ".join(f"{k}={format_value(v)}" for k, v in options.values(config.algo).items())
+        say(f"{'Settings, from its preset' if self._preset else 'Settings'}: {settings}", style="dim")
+        say(f"Action masks: {', '.join(config.masked) or 'none'}", style="dim")
+        if self._run is not None:
+            state = "Already finished in" if steps >= config.steps else f"Resuming at {steps:,} steps in"
+            say(f"{state if steps else 'Saving to'} {self._run.path}", soft_wrap=True)
+        self._bar.update(self._task, completed=steps)
+        self._bar.start()
+
+    def report(self, row: Row) -> None:
+        parts = [f"{row['steps']:>{len(f'{self._config.steps:,}')},} steps", f"{row['seconds']:.1f} s"]
+        if row["return_mean"] is not None:
+            parts.append(f"return {row['return_mean']:.2f}")
+        if row.get("success_rate") is not None:
+            parts.append(f"success {row['success_rate']:.0%}")
+        self._latest = "  ".join(parts)
+        self._bar.update(self._task, completed=row["steps"], description=self._latest)
+        if not self._console.is_terminal and time.monotonic() > self._printed_at + _SECONDS_PER_LINE:
+            self._console.print(self._latest, soft_wrap=True)
+            self._latest, self._printed_at = "", time.monotonic()
+
+
+def format_value(value: object) -> str:
+    """As it would be typed on the command line."""
+    return ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)

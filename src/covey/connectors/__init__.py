@@ -1,0 +1,1 @@
+"""Transforms between an env and a policy. They are saved with the policy."""

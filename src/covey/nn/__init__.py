@@ -1,0 +1,1 @@
+"""Networks and the one masked action distribution."""

@@ -1,0 +1,1 @@
+"""The one training loop, evaluation, policies, and runs on disk."""

@@ -1,0 +1,114 @@
+"""A run directory. It is only data, JSON and safetensors; docs/runs.md describes the format."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+from torch import Tensor
+
+from covey.core.nested import Tensors
+from covey.training import files
+from covey.training.config import FORMAT, RunConfig, differences, fingerprint
+from covey.training.metrics import FILE as METRICS
+
+_CONFIG = "config.json"
+_LOCK = ".lock"
+_KEPT_CHECKPOINTS = 2
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike) or path == "":
+            raise ValueError(f"a run is the path of a folder, got {path!r}")
+        self.path = Path(path).expanduser()
+
+    def config(self) -> RunConfig:
+        data = self._config_json()
+        try:
+            return RunConfig.from_json(data)
+        except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
+            detail = f"it lacks {error}" if type(error) is KeyError else error
+            raise ValueError(f"{self.path / _CONFIG} is damaged: {detail}") from None
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted((self.path / "checkpoints").glob("step-*.safetensors"))
+
+    def read_checkpoint(self) -> Tensors:
+        """The newest one."""
+        if not (paths := self.checkpoints()):
+            raise ValueError(f"{self.path} has no checkpoint")
+        try:
+            tensors, notes = files.read_tensors(paths[-1])
+        except ValueError as error:
+            advice = f". Delete it to go back to {paths[-2].name}" if len(paths) > 1 else ""
+            raise ValueError(f"{paths[-1]} is damaged ({error}){advice}") from None
+        if notes.get("config") != fingerprint(self._config_json()):
+            raise ValueError(f"{paths[-1]} does not belong with {_CONFIG}: one was edited, damaged or replaced")
+        return tensors
+
+    def write_checkpoint(self, steps: int, tensors: Mapping[str, Tensor]) -> None:
+        path = self.path / "checkpoints" / f"step-{steps:012d}.safetensors"
+        path.parent.mkdir(exist_ok=True)
+        files.write_tensors(path, tensors, {"config": fingerprint(self._config_json())})
+        for old in [*self.checkpoints()[:-_KEPT_CHECKPOINTS], *path.parent.glob(f"*{files.PARTIAL}")]:
+            old.unlink()
+
+    @contextlib.contextmanager
+    def claim(self, config: RunConfig) -> Iterator[Tensors | None]:
+        """Hold the directory for training with `config`. Yields the checkpoint to resume from, if any."""
+        self._refuse_strangers()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / _LOCK)  # The system releases it if the process dies.
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"another process is training in {self.path}") from None
+        try:
+            yield self._prepare(config.to_json())
+        finally:
+            lock.release()
+
+    def _prepare(self, wanted: dict[str, Any]) -> Tensors | None:
+        checkpoint = None
+        if (self.path / _CONFIG).exists():
+            saved = self.config().to_json()
+            if found := differences(saved, wanted | {"steps": saved["steps"]}):
+                raise ValueError(f"{self.path} holds a different run: {'; '.join(found[:3])}. Choose another folder")
+            if wanted["steps"] < saved["steps"]:
+                raise ValueError(f"{self.path} is a run of {saved['steps']:,} steps, which may be raised but not lowered")
+            if self.checkpoints():
+                checkpoint = self.read_checkpoint()
+            elif (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:
+                raise ValueError(f"{self.path} has lost its checkpoints. Delete the folder to start again")
+            wanted = self._config_json() | {"steps": wanted["steps"]}
+        with files.replacing(self.path / _CONFIG) as partial:
+            partial.write_text(json.dumps(wanted, indent=2) + "\n", encoding="utf-8")
+        return checkpoint
+
+    def _refuse_strangers(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file, but a run needs a folder")
+        if self.path.exists() and not (self.path / _CONFIG).exists():
+            ours = {_LOCK, _CONFIG + files.PARTIAL}
+            if any(entry.name not in ours for entry in self.path.iterdir()):
+                raise ValueError(f"{self.path} is not empty, and has no {_CONFIG}. Choose a new or empty folder")
+
+    def _config_json(self) -> dict[str, Any]:
+        path = self.path / _CONFIG
+        if not path.is_file():
+            problem = f"it has no {_CONFIG}" if self.path.is_dir() else "there is no such folder"
+            raise ValueError(f"{self.path} is not a run: {problem}")
+        try:
+            data = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+        if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+            raise ValueError(f"{path} is damaged, or is not covey's: it has no format version")
+        if data["format"] > FORMAT:
+            raise ValueError(f"{path} has format {data['format']}, but this covey reads up to {FORMAT}. Upgrade it")
+        return data

@@ -3,4 +3,6 @@
 from covey.algos.base import Algorithm
 from covey.algos.ppo import MAPPO, PPO
 
+__all__ = ["ALGORITHMS", "Algorithm"]
+
 ALGORITHMS: dict[str, type[Algorithm]] = {algorithm.name: algorithm for algorithm in (PPO, MAPPO)}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from covey.core.heads import Heads
 from covey.core.nested import Nested
-from covey.core.options import option, validate
+from covey.core.options import Checked, option
 from covey.core.spaces import Space
 
 
@@ -82,14 +82,12 @@ class Learner(nn.Module, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Algorithm(ABC):
+class Algorithm(Checked, ABC):
     """An algorithm's settings."""
 
     name: ClassVar[str]
 
     normalize_obs: bool = option(True, "scale observations by their running mean and deviation")
-
-    __post_init__ = validate
 
     @property
     def centralized(self) -> bool:

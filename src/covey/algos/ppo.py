@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017), and its central-critic form MAPPO (Yu et al. 2022)."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ class StochasticActor(Actor):
         super().__init__()
         self.copies = 1 if config.share_weights else task.agents
         widths = [spaces.feature_count(task.observation_space), *config.hidden]
-        weights = self.copies * sum(a * b for a, b in zip(widths, widths[1:], strict=False))
+        weights = self.copies * sum(a * b for a, b in itertools.pairwise(widths))
         require_memory(40 * weights, f"networks with hidden={config.hidden}", task.device)
 
         def make() -> nn.Module:
@@ -88,7 +89,8 @@ class StochasticActor(Actor):
         self._unpack = Unpacker(task.heads, task.device)
 
     def forward(self, obs: Nested, mask: Nested) -> ActionDistribution:
-        return self._unpack(*self.team(obs), mask=mask)
+        outputs, log_std = self.team(obs)
+        return self._unpack(outputs, log_std, mask)
 
     def act(self, obs: Nested, mask: Nested, generator: torch.Generator | None) -> list[Tensor]:
         distribution = self.forward(obs, mask)
@@ -191,7 +193,7 @@ class PPOLearner(Learner):
         """The rollout with its advantages and value targets, time and env flattened into one axis."""
         config, moments = self._config, self.return_moments
         turns: Turn = nested.apply(lambda *steps: torch.cat(steps), *self._turns)
-        reward, terminated, truncated = (torch.stack([o[i] for o in self._outcomes]) for i in range(3))
+        reward, terminated, truncated = map(torch.stack, list(zip(*self._outcomes, strict=True))[:3])
         value = moments.denormalize(self._value(turns.inputs)).view_as(reward)  # [time, env, agent]
 
         # A life cut short goes on in principle: it is worth the value of its real last observation.

@@ -13,6 +13,7 @@ from covey.core.resources import find_device
 from covey.scenarios import BUILT_IN
 from covey.sim import Scenario
 from covey.sim.env import SimEnv
+from covey.training.config import RunConfig
 
 _SIM_KEYWORDS = ("max_steps", "continuous_actions")
 _COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal")
@@ -99,6 +100,23 @@ def arguments_of(env: Env) -> dict[str, Any]:
     """Every keyword that `make` needs to build `env` again, beside the batch's size, seed and device."""
     assert isinstance(env, SimEnv)
     return options.values(env.scenario) | {name: getattr(env, name) for name in _SIM_KEYWORDS}
+
+
+def arguments_again(env: Any, config: RunConfig) -> dict[str, Any]:
+    """The keywords that a run's env had, if `env` is that env, wherever its file lies now."""
+    if name_of(env).rpartition(":")[2] != config.env.rpartition(":")[2]:
+        return {}
+    source = _resolve(env)
+    kind = source if isinstance(source, type) else type(source)
+    # An option that is not plain data was saved only as a description, so it keeps the value it has in the code.
+    current = {name: getattr(source, name, None) for name in options.fields(kind)}
+    return {name: value for name, value in config.env_args.items() if _is_plain(current.get(name))}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None)
 
 
 def _resolve(env: Any) -> Any:

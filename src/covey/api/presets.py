@@ -32,10 +32,12 @@ class Preset:
         return options.build(kind, tuned | dict(overrides or {}))
 
 
+_QUICK = {"lr": 6e-3, "epochs": 1, "rollout_steps": 8}
+
 PRESETS = {
-    "balance": Preset(algo="mappo", steps=2_000_000, settings={"epochs": 2}),
-    "navigation": Preset(algo="mappo", steps=500_000, settings={"gamma": 0.95, "gae_lambda": 0.8, "epochs": 2}),
-    "simple_spread": Preset(algo="mappo", steps=1_000_000, settings={"gamma": 0.95, "epochs": 2}),
+    "balance": Preset(algo="mappo", steps=1_000_000, settings={"gamma": 0.98, "epochs": 2}),
+    "navigation": Preset(algo="mappo", steps=300_000, settings=_QUICK | {"gamma": 0.92, "gae_lambda": 0.8}),
+    "simple_spread": Preset(algo="mappo", steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
 }
 
 

@@ -76,6 +76,8 @@ def train(
         trainer = Trainer(batch, first, config)
         display = None
         if options.read("verbose", verbose, bool):
-            display = stack.enter_context(ProgressDisplay(config, run, preset=name in PRESETS and algorithm is not algo))
+            display = stack.enter_context(
+                ProgressDisplay(config, run, preset=name in PRESETS and algorithm is not algo)
+            )
         fit(trainer, run, display, checkpoint_seconds)
     return trainer.policy

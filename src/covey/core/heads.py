@@ -85,7 +85,7 @@ class Heads:
         parts = [action] if self._lone else spaces.split(self.space, action, name)
         for i, (path, leaf) in enumerate(self._leaves):
             where = label(name, path) if path else name
-            part = spaces.as_tensor(parts[i], (*batch, *leaf.shape), device, where)
+            part = spaces.as_tensor(parts[i], (*batch, *(leaf.shape or ())), device, where)
             if isinstance(leaf, Box):
                 values.append(part.detach().float() if part.requires_grad or part.dtype != torch.float32 else part)
                 continue

@@ -47,8 +47,7 @@ def unflatten(saved: Mapping[str, Tensor], like: Nested) -> Nested:
         found = saved[name]
         if (found.shape, found.dtype) != (tensor.shape, tensor.dtype):
             raise ValueError(
-                f"the saved {name!r} must be {tensor.dtype} {list(tensor.shape)}, "
-                f"got {found.dtype} {list(found.shape)}"
+                f"the saved {name!r} must be {tensor.dtype} {list(tensor.shape)}, got {found.dtype} {list(found.shape)}"
             )
     copies = [saved[name].to(tensor.device, copy=True) for name, tensor in expected.items()]
     return optree.tree_unflatten(optree.tree_structure(like), copies)

@@ -91,6 +91,13 @@ def validate(instance: Any) -> None:
         object.__setattr__(instance, name, value)
 
 
+class Checked:
+    """A base for dataclasses whose options are validated when they are made."""
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
 def build(cls: type[T], given: Mapping[str, Any]) -> T:
     """An instance of the dataclass `cls`, refusing unknown, missing and ill-typed options."""
     for name, field in fields(cls).items():
@@ -166,7 +173,7 @@ def _convert_number(value: Any, kind: type[int] | type[float]) -> float:
         raise TypeError
     if not math.isfinite(value) or (kind is int and value % 1):
         raise ValueError
-    return kind(value)
+    return kind(typing.cast(float, value))
 
 
 def _describe(hint: Any) -> str:

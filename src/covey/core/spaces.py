@@ -70,9 +70,7 @@ def as_tensor(value: Any, shape: tuple[int, ...], device: torch.device, name: st
 def conform(space: Space, value: Nested, batch: tuple[int, ...], device: torch.device, name: str) -> Nested:
     """`value` as tensors of shape ``[*batch, ...]``, nested like `space`."""
     parts = iter(split(space, value, name))
-    return assemble(
-        space, lambda path, leaf: as_tensor(next(parts), (*batch, *leaf.shape), device, label(name, path))
-    )
+    return assemble(space, lambda path, leaf: as_tensor(next(parts), (*batch, *leaf.shape), device, label(name, path)))
 
 
 def batch_shape(space: Space, value: Nested, name: str) -> tuple[int, int]:
@@ -156,7 +154,7 @@ def from_json(data: Mapping[str, Any]) -> Space:
     raise ValueError(f"unknown space type {data['type']!r}")
 
 
-def _parts(space: Dict | Tuple) -> Iterator[tuple[Any, Space]]:
+def _parts(space: "Dict | Tuple[Any]") -> Iterator[tuple[Any, Space]]:
     return iter(space.spaces.items()) if isinstance(space, Dict) else enumerate(space.spaces)
 
 

@@ -52,7 +52,5 @@ class Team(nn.Module):
     def forward(self, inputs: Nested) -> Any:
         if len(self.members) == 1:
             return self.members[0](inputs)
-        outputs = [
-            member(nested.apply(lambda x, i=i: x[:, i], inputs)) for i, member in enumerate(self.members)
-        ]
+        outputs = [member(nested.apply(lambda x, i=i: x[:, i], inputs)) for i, member in enumerate(self.members)]
         return nested.apply(lambda *each: torch.stack(each, min(each[0].ndim - 1, 1)), *outputs)

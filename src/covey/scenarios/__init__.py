@@ -7,8 +7,4 @@ from covey.sim.scenario import Scenario
 
 __all__ = ["Balance", "Navigation", "SimpleSpread"]
 
-BUILT_IN: dict[str, type[Scenario]] = {
-    "balance": Balance,
-    "navigation": Navigation,
-    "simple_spread": SimpleSpread,
-}
+BUILT_IN: dict[str, type[Scenario]] = {"balance": Balance, "navigation": Navigation, "simple_spread": SimpleSpread}

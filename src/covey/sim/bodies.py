@@ -23,7 +23,7 @@ class _Field:
         self._name = name
 
     def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
-        return self if bodies is None else bodies._views[self._name]  # type: ignore[return-value]
+        return self if bodies is None else bodies._views[self._name]
 
     def __set__(self, bodies: "Bodies", value: Any) -> None:
         _assign(bodies._views[self._name], value, f"world[{bodies.name!r}].{self._name}", self._positive)

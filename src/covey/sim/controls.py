@@ -7,14 +7,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from covey.core.options import option, validate
+from covey.core.options import Checked, option
 from covey.core.spaces import Space
 
 _INPUTS = 2  # force along x and along y
 
 
 @dataclass(frozen=True, kw_only=True)
-class Controls:
+class Controls(Checked):
     """How a team's actions are read. Each option is one value for all inputs, or a value for each.
 
     A continuous action is the inputs themselves. A discrete one picks a level for each input: an odd
@@ -25,8 +25,6 @@ class Controls:
     scale: float | tuple[float, ...] = option(1.0, "N per unit of action")
     levels: int | tuple[int, ...] = option(3, "how many values a discrete input can take", least=2)
     multidiscrete: bool = option(False, "a choice per input, rather than one among all combinations")
-
-    __post_init__ = validate
 
 
 class Decoder:

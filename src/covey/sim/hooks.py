@@ -75,7 +75,7 @@ class Hooks:
         return self._groups
 
     def call(self, hook: str, world: World) -> Any:
-        return getattr(self.scenario, hook)(world._enter(hook)) if hook in self._defined else None
+        return self._run(hook, world) if hook in self._defined else None
 
     def observe(self, world: World) -> dict[str, Nested]:
         return {
@@ -128,6 +128,9 @@ class Hooks:
             f"{self._owner}.{hook} must return a bool tensor [env] = [{world.num_envs}] on {world.device}, "
             f"got {_describe(value)}"
         )
+
+    def _run(self, hook: str, world: World) -> Any:
+        return getattr(self.scenario, hook)(world._enter(hook))
 
     def _by_group(self, hook: str, value: Any) -> Mapping[str, Any]:
         if isinstance(value, dict) and value.keys() == self._sizes.keys():

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from covey.core.options import option, validate
+from covey.core.options import Checked, option
 from covey.sim.engine import Engine
 from covey.sim.kernels import lidar
 from covey.sim.kernels.launch import struct
@@ -16,7 +16,7 @@ _FULL_TURN_TOLERANCE = 1e-5  # rad
 
 
 @dataclass(frozen=True)
-class Lidar:
+class Lidar(Checked):
     """Rays from the body's centre, turning with it. Reads ``[env, body, ray]``: metres to the first hit.
 
     A ray that hits nothing reads `range`. Over a full turn the rays are evenly spaced from `start`; over
@@ -31,15 +31,13 @@ class Lidar:
     sees: str | tuple[str, ...] | None = option(None, "the teams that stop a ray; by default, all")
     proximity: bool = option(False, "read range minus the distance, so that a miss is 0")
 
-    __post_init__ = validate
-
     def _directions(self, device: torch.device) -> Tensor:
         """``[2, ray]``: unit vectors in the body's frame."""
         arc = math.tau if self.end is None else self.end - self.start
         full_turn = abs(math.remainder(arc, math.tau)) < _FULL_TURN_TOLERANCE
-        gaps = self.rays if full_turn else max(self.rays - 1, 1)
-        angles = self.start + torch.arange(self.rays, dtype=torch.float64) * (arc / gaps)
-        return torch.stack([angles.cos(), angles.sin()]).float().to(device)
+        # float32, as in VMAS: a ray that grazes a disc magnifies the last bit of its angle.
+        angles = torch.linspace(self.start, self.start + arc, self.rays + full_turn)[: self.rays]
+        return torch.stack([angles.cos(), angles.sin()]).to(device)
 
     def _prepare(self, engine: Engine, team: str) -> Callable[[], Tensor]:
         seen = engine.team_array(engine.teams if self.sees is None else self.sees)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from covey.core.options import option, validate
+from covey.core.options import Checked, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorldSettings:
+class WorldSettings(Checked):
     """The keywords of `Blueprint.configure`."""
 
     dt: float = option(0.1, "s: the length of a step", above=0)
@@ -22,14 +22,14 @@ class WorldSettings:
     stop_at_bounds: bool = option(False, "a body held at a bound loses its velocity along that axis")
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         for name, bounds in (("x_bounds", self.x_bounds), ("y_bounds", self.y_bounds)):
             if bounds and bounds[0] > bounds[1]:
                 raise ValueError(f"{name} must be (low, high), got {bounds}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TeamSettings:
+class TeamSettings(Checked):
     """The keywords of `Blueprint.add_bodies` and `Blueprint.add_agents`."""
 
     mass: float = option(1.0, "kg", above=0)
@@ -45,5 +45,3 @@ class TeamSettings:
     max_force: float | None = option(None, "N: limits the applied force's length", least=0)
     max_axis_force: float | None = option(None, "N: limits each of its components", least=0)
     max_torque: float | None = option(None, "N m: limits the applied torque", least=0)
-
-    __post_init__ = validate

@@ -3,30 +3,24 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from covey.core.options import option, validate
+from covey.core.options import Checked, option
 
 
 @dataclass(frozen=True)
-class Disc:
+class Disc(Checked):
     radius: float = option(0.05, "m", above=0)
 
-    __post_init__ = validate
-
 
 @dataclass(frozen=True)
-class Line:
+class Line(Checked):
     length: float = option(0.5, "m", above=0)
 
-    __post_init__ = validate
-
 
 @dataclass(frozen=True)
-class Box:
+class Box(Checked):
     length: float = option(0.3, "m", above=0)
     width: float = option(0.1, "m", above=0)
     hollow: bool = option(False, "four walls that push from both sides, with room inside")
-
-    __post_init__ = validate
 
 
 Shape: TypeAlias = Disc | Line | Box

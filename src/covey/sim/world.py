@@ -118,12 +118,7 @@ class World:
         return result
 
     def scatter(
-        self,
-        *teams: str,
-        within: Any,
-        gap: float = 0.0,
-        avoid: str | Sequence[str] = (),
-        stream: str | None = None,
+        self, *teams: str, within: Any, gap: float = 0.0, avoid: str | Sequence[str] = (), stream: str | None = None
     ) -> None:
         """Place the teams' bodies uniformly at random, in order, with centres at least `gap` metres apart.
 

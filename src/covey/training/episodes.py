@@ -56,4 +56,6 @@ class Episodes:
 def join(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], keep: int | None = None) -> Tensors:
     """The figures of both sets of episodes, or of the last `keep`."""
     start = 0 if keep is None else -keep
-    return {key: torch.cat([earlier[key], rows])[start:] if key in earlier else rows[start:] for key, rows in later.items()}
+    return {
+        key: torch.cat([earlier[key], rows])[start:] if key in earlier else rows[start:] for key, rows in later.items()
+    }

@@ -80,7 +80,9 @@ class Run:
             if found := differences(saved, wanted | {"steps": saved["steps"]}):
                 raise ValueError(f"{self.path} holds a different run: {'; '.join(found[:3])}. Choose another folder")
             if wanted["steps"] < saved["steps"]:
-                raise ValueError(f"{self.path} is a run of {saved['steps']:,} steps, which may be raised but not lowered")
+                raise ValueError(
+                    f"{self.path} is a run of {saved['steps']:,} steps, which may be raised but not lowered"
+                )
             if self.checkpoints():
                 checkpoint = self.read_checkpoint()
             elif (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:

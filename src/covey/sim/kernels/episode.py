@@ -91,9 +91,7 @@ def _copy(source: wp.array[wp.uint8], target: wp.array[wp.uint8], count: int) ->
 
 
 @wp.kernel
-def copy_rows(
-    first: int, where: wp.array[wp.bool], source: wp.array2d[wp.uint8], target: wp.array2d[wp.uint8]
-) -> None:
+def copy_rows(first: int, where: wp.array[wp.bool], source: wp.array2d[wp.uint8], target: wp.array2d[wp.uint8]) -> None:
     env = first + wp.tid()
     if where[env]:
         _copy(row(source, env), row(target, env), target.shape[1])

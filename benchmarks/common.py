@@ -1,0 +1,34 @@
+"""What the benchmarks share."""
+
+import os
+import platform
+import sys
+from importlib.metadata import version
+
+import torch
+
+
+def describe_machine(*packages):
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "warp-lang", *packages))
+    print(f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, {versions}\n")
+
+
+def thread_counts():
+    return sorted({1, os.cpu_count() or 1, torch.get_num_threads()})
+
+
+class Table:
+    """Markdown, printed a row at a time. It remembers whether any row missed its target."""
+
+    missed = False
+
+    def __init__(self, *header):
+        print("\n| " + " | ".join(header) + " |\n|" + "---|" * len(header))
+
+    def row(self, *cells, ok=True):
+        print("| " + " | ".join(map(str, cells)) + " |" + ("" if ok else " MISSED"), flush=True)
+        Table.missed |= not ok
+
+
+def finish():
+    sys.exit(1 if Table.missed else 0)

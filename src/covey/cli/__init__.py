@@ -1,0 +1,1 @@
+"""The `covey` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""

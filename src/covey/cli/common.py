@@ -1,0 +1,74 @@
+"""Flags and tables that several commands share. Values stay text: the library reads them by type."""
+
+import argparse
+import os
+import shlex
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich import box
+from rich.table import Table
+
+from covey.api.progress import plain_console
+from covey.training.evaluation import Result
+
+ENV_HELP = "a built-in scenario (see covey list), my/file.py:Name or my.module:Name"
+
+
+def add_env_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--env-args",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="the env's options, such as n_agents=8 or continuous_actions=false",
+    )
+    parser.add_argument("--num-envs", metavar="N", help="how many envs to step together")
+    parser.add_argument("--device", help="cpu (the default) or cuda")
+
+
+def key_values(words: Iterable[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        key = key.strip().replace("-", "_")
+        if not key or not equals:
+            raise ValueError(f"--env-args takes KEY=VALUE, got {word!r}")
+        if key in pairs:
+            raise ValueError(f"--env-args gives {key} twice")
+        pairs[key] = value
+    return pairs
+
+
+def command_line(*words: object) -> str:
+    """A line that this system's shell would read back as `words`."""
+    texts = [str(word) for word in words]
+    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = False) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for i, title in enumerate(header):
+        table.add_column(title, justify="right" if numbers and i else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    plain_console().print(table)
+
+
+def print_results(results: Mapping[str, Result]) -> None:
+    """One column for each policy."""
+    columns = [_figures(result) for result in results.values()]
+    episodes = next(iter(results.values())).episodes
+    rows = [[label, *(column.get(label, "") for column in columns)] for label in columns[0]]
+    print_table([f"mean of {episodes:,} episodes", *results], rows, numbers=True)
+
+
+def _figures(result: Result) -> dict[str, str]:
+    figures = {} if result.success_rate is None else {"success": f"{result.success_rate:.1%}"}
+    for name, group in result.groups.items():
+        prefix = f"{name}: " if len(result.groups) > 1 else ""
+        figures[f"{prefix}return per agent"] = f"{group.return_mean:.2f}"
+        figures |= {f"  {prefix}{term}": f"{value:z.2f}" for term, value in group.reward_terms.items()}
+    figures["episode length"] = f"{result.length_mean:.1f}"
+    return figures | {"illegal actions": f"{result.illegal_actions:,}"}

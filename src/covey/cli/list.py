@@ -1,0 +1,40 @@
+"""``covey list [NAME]``"""
+
+import argparse
+import dataclasses
+import inspect
+
+from covey.algos import ALGORITHMS
+from covey.api.presets import preset_for
+from covey.api.progress import format_value
+from covey.cli.common import print_table
+from covey.core import options
+from covey.scenarios import BUILT_IN
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", nargs="?", help="a scenario or algorithm, to show its options")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.name is None:
+        scenarios = [(name, _summary(kind), preset_for(name).algo) for name, kind in BUILT_IN.items()]
+        print_table(["scenario", "task", "preset"], scenarios)
+        print_table(["algorithm", ""], [(name, _summary(kind)) for name, kind in ALGORITHMS.items()])
+        print("For the options of one: covey list NAME")
+        return
+    known: dict[str, type] = {**BUILT_IN, **ALGORITHMS}
+    if arguments.name not in known:
+        raise options.unknown("scenario or algorithm", arguments.name, known)
+    kind = known[arguments.name]
+    print(inspect.getdoc(kind))
+    rows = [
+        (name, format_value(field.default), field.metadata.get("doc", ""))
+        for name, field in options.fields(kind).items()
+        if field.default is not dataclasses.MISSING
+    ]
+    print_table(["option", "default", "meaning"], rows)
+
+
+def _summary(kind: type) -> str:
+    return (inspect.getdoc(kind) or "").partition("\n")[0]

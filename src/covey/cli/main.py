@@ -1,0 +1,79 @@
+"""Picks the subcommand, and turns bad input into one line and exit code 2."""
+
+import argparse
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import covey
+from covey.core.options import unknown
+
+# Only the chosen command's module is imported, so `covey --help` loads neither torch nor Warp.
+COMMANDS = {
+    "train": "train a policy, and score it beside a random one",
+    "eval": "score a saved run",
+    "list": "show the built-in scenarios and algorithms, or the options of one",
+    "bench": "time an env's step, and show where the time goes",
+}
+_INTERRUPTED = 130
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See {self.prog} --help")
+
+    def parse(self, words: Sequence[str]) -> argparse.Namespace:
+        arguments, extra = self.parse_known_args(words)
+        if extra and extra[0].startswith("--"):
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            raise unknown("flag", extra[0].partition("=")[0], flags)
+        if extra:
+            self.error(f"unexpected argument {extra[0]!r}")
+        return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        _dispatch(words)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, FloatingPointError) as error:
+        if os.environ.get("COVEY_TRACEBACK"):
+            raise
+        print(f"covey: error: {' '.join(str(error).splitlines())}{_place_in_users_code(error)}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    if not words or words[0].startswith("-"):
+        parser = Parser(prog="covey", description="Multi-agent reinforcement learning on a fast 2D simulator.")
+        parser.add_argument("--version", action="version", version=f"covey {covey.__version__}")
+        commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+        for name, summary in COMMANDS.items():
+            commands.add_parser(name, help=summary)
+        parser.parse(words[:1])
+        parser.print_help()
+        return
+    name, *rest = words
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    command = importlib.import_module(f"covey.cli.{name}")
+    parser = Parser(prog=f"covey {name}", description=COMMANDS[name].capitalize() + ".", allow_abbrev=False)
+    command.configure(parser)
+    command.run(parser.parse(rest))
+
+
+def _place_in_users_code(error: BaseException) -> str:
+    """There is no traceback, so say which of the user's own lines led to the error, if one did."""
+    libraries = (str(Path(covey.__file__).parent), sys.prefix, sys.base_prefix, "<")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    return f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""

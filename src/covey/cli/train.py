@@ -1,0 +1,85 @@
+"""``covey train ENV``"""
+
+import argparse
+import contextlib
+import itertools
+import re
+import sys
+import time
+from pathlib import Path
+
+from covey.algos import ALGORITHMS
+from covey.api.evaluation import evaluate
+from covey.api.training import train
+from covey.cli import common
+from covey.core import options
+from covey.scenarios import BUILT_IN
+from covey.training.run import Run
+
+_SETTINGS = {name: field for kind in ALGORITHMS.values() for name, field in options.fields(kind).items()}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "What is left out comes from the scenario's preset. 500000, 5e5, 500_000 and 500k are alike."
+    parser.add_argument("env", metavar="ENV", help=common.ENV_HELP)
+    parser.add_argument("--algo", metavar="A", help=", ".join(ALGORITHMS))
+    parser.add_argument("--steps", metavar="N", help="env steps in total")
+    parser.add_argument("--seed", metavar="S", default=0, help="default 0")
+    parser.add_argument("--out", metavar="DIR", help="by default a new folder in runs/; repeat it to resume")
+    common.add_env_flags(parser)
+    parser.add_argument("--episodes", metavar="N", default=500, help="for the closing score; default 500")
+    parser.add_argument("--checkpoint-seconds", metavar="X", default=5.0, help="how often to save; default 5")
+    group = parser.add_argument_group("algorithm settings")
+    for name, field in _SETTINGS.items():
+        bare = {"nargs": "?", "const": "true", "metavar": "BOOL"} if field.type is bool else {"metavar": "X"}
+        group.add_argument(f"--{name.replace('_', '-')}", help=field.metadata["doc"], **bare)  # type: ignore[arg-type]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    env_args = common.key_values(arguments.env_args)
+    episodes = options.read("episodes", arguments.episodes, int, least=1)
+    seed = options.read_seed(arguments.seed)
+    out = _new_folder(arguments.env) if arguments.out is None else arguments.out
+    try:
+        policy = train(
+            arguments.env,
+            arguments.algo,
+            steps=arguments.steps,
+            seed=seed,
+            num_envs=arguments.num_envs,
+            out=out,
+            env_args=env_args,
+            algo_args={name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None},
+            device=arguments.device,
+            checkpoint_seconds=arguments.checkpoint_seconds,
+        )
+    except KeyboardInterrupt:
+        if Run(out).checkpoints():
+            again = common.command_line("--out", out)
+            print(f"Stopped and saved. To resume, repeat the command with {again}", file=sys.stderr)
+        raise
+    finally:
+        if arguments.out is None:
+            with contextlib.suppress(OSError):
+                Path(out).rmdir()  # Only if nothing was ever written to it.
+                Path(out).parent.rmdir()
+    common.print_results(
+        {
+            label: evaluate(player, arguments.env, episodes=episodes, seed=seed ^ 1, env_args=env_args)
+            for label, player in (("trained", policy), ("random", "random"))
+        }
+    )
+    own_code = [] if arguments.env in BUILT_IN else ["--env", arguments.env]
+    print(f"Score it again with: {common.command_line('covey', 'eval', out, *own_code)}")
+
+
+def _new_folder(env: str) -> Path:
+    """Creating it reserves the name, so that runs started in the same second do not meet."""
+    stem = re.sub(r"\W+", "-", env.rpartition(":")[2]).strip("-")[:40] + time.strftime("-%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        folder.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+    raise AssertionError("unreachable")

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from covey.algos import losses, returns
+from covey.algos.optimizer import Optimizer
+
+
+def advantages(value, reward, acting, ended, end_value, last_value, last_acting=True):
+    floats = {"value": value, "reward": reward, "end_value": end_value, "last_value": last_value}
+    flags = {"acting": acting, "ended": ended, "last_acting": last_acting}
+    advantage, valid = returns.advantages(
+        **{k: torch.tensor(v).float() for k, v in floats.items()},
+        **{k: torch.tensor(v).bool() for k, v in flags.items()},
+        gamma=0.5,
+        gae_lambda=0.5,
+    )
+    return advantage.tolist(), valid.tolist()
+
+
+def test_advantages_are_discounted_sums_of_td_errors():
+    errors = [1 + 0.5 * 2 - 1, 0 + 0.5 * 3 - 2, 2 + 0.5 * 4 - 3]
+    expected = [errors[0] + errors[1] / 4 + errors[2] / 16, errors[1] + errors[2] / 4, errors[2]]
+    assert advantages([1, 2, 3], [1, 0, 2], [1, 1, 1], [0, 0, 0], [0, 0, 0], 4) == (expected, [True] * 3)
+
+
+@pytest.mark.parametrize(("end_value", "expected"), [(0, 0.0), (10, 5.0)])
+def test_nothing_crosses_the_end_of_an_episode_but_the_value_of_its_final_observation(end_value, expected):
+    assert advantages([1, 7], [1, 100], [1, 1], [1, 0], [end_value, 0], 50)[0][0] == expected
+
+
+def test_rewards_add_up_between_an_agents_own_turns():
+    waiting = advantages([1, 99, 3, 99], [1, 2, 0, 4], [1, 0, 1, 0], [0, 0, 0, 1], [0] * 4, 99)
+    alone = advantages([1, 3], [3, 4], [1, 1], [0, 1], [0] * 2, 99)
+    assert waiting == ([alone[0][0], 0, alone[0][1], 0], [True, False, True, False])
+
+
+def test_a_turn_whose_outcome_is_not_in_yet_is_left_out():
+    assert advantages([1, 4, 9], [1, 5, 5], [1, 1, 0], [0] * 3, [0] * 3, 99, False) == ([2, 0, 0], [True, False, False])
+
+
+def test_the_policy_loss_is_clipped_only_where_the_change_pays():
+    ratio, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]), torch.tensor([2.0, -2, 2, -2, 2])
+    assert losses.clipped_policy_loss(ratio.log(), advantage, 0.2).tolist() == pytest.approx([-2.4, 3, -1, 1.6, -2.2])
+
+
+def test_the_value_loss_is_clipped_only_where_the_change_pays():
+    value, old, target = torch.tensor([1.0, -1.0, 0.1]), torch.zeros(3), torch.ones(3)
+    assert losses.value_loss(value, old, target, None).tolist() == pytest.approx([0, 2, 0.405])
+    assert losses.value_loss(value, old, target, 0.2).tolist() == pytest.approx([0.32, 2, 0.405])
+
+
+def test_the_optimizer_is_torchs_adam_with_norm_clipping():
+    ours, theirs, inputs = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2), torch.randn(5, 4, 3)
+    theirs.load_state_dict(ours.state_dict())
+    optimizer, adam = Optimizer(ours.parameters(), 0.5), torch.optim.Adam(theirs.parameters(), lr=0.1, eps=1e-5)
+    for batch in inputs:
+        optimizer.step(ours(batch).square().sum(), 0.1)
+        adam.zero_grad()
+        theirs(batch).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
+    layer = torch.nn.Linear(1, 1)
+    before = layer.weight.clone()
+    with pytest.raises(FloatingPointError, match="no finite gradient"):
+        Optimizer(layer.parameters(), None).step(layer(torch.tensor([torch.nan])).sum(), 0.1)
+    assert torch.equal(layer.weight, before)

@@ -41,7 +41,9 @@ def transfer():
     table = Table("algorithm", "seed", "seconds", "success in VMAS", "return in VMAS")
     for algo in ("ppo", "mappo"):
         for seed in SEEDS:
-            policy, seconds = timed_training("navigation", algo, steps=300_000, seed=seed, env_args={"shared_rew": False})
+            policy, seconds = timed_training(
+                "navigation", algo, steps=300_000, seed=seed, env_args={"shared_rew": False}
+            )
             success, score = score_in_vmas(policy, "navigation", shared_rew=False)
             table.row(algo, seed, seconds, f"{success:.1%}", f"{score:.3f}", ok=success >= 0.9 and score >= 0.95)
 
@@ -53,7 +55,14 @@ def demo():
             policy, seconds = timed_training("navigation", steps=steps, seed=seed)
             result = covey.evaluate(policy, episodes=EPISODES, seed=1000)
             success, collisions = result.success_rate, -result.groups["agents"].reward_terms["collision"]
-            table.row(f"{steps:,}", seed, seconds, f"{success:.1%}", f"{collisions:.3f}", ok=success >= 0.9 and collisions <= 0.1)
+            table.row(
+                f"{steps:,}",
+                seed,
+                seconds,
+                f"{success:.1%}",
+                f"{collisions:.3f}",
+                ok=success >= 0.9 and collisions <= 0.1,
+            )
 
 
 def presets():
@@ -66,7 +75,13 @@ def presets():
                 covey.evaluate(policy, name, episodes=EPISODES, seed=1000, env_args=options).return_mean
                 for policy in [*(policy for policy, _ in runs), "random"]
             )
-            cells = (preset.algo, f"{preset.steps:,}", runs[-1][1], ", ".join(f"{r:.4g}" for r in trained), f"{chance:.4g}")
+            cells = (
+                preset.algo,
+                f"{preset.steps:,}",
+                runs[-1][1],
+                ", ".join(f"{r:.4g}" for r in trained),
+                f"{chance:.4g}",
+            )
             table.row(name, "continuous" if continuous else "discrete", *cells, ok=min(trained) > chance)
 
 

@@ -20,13 +20,17 @@ def blind(count):
 
 def train(env, algo="ppo", steps=12_000, env_args=None, out=None, **settings):
     settings = {"rollout_steps": 8, "lr": 0.01, "hidden": (16, 16), "minibatch_size": 200} | settings
-    return covey.train(env, algo, steps=steps, num_envs=50, env_args=env_args, algo_args=settings, out=out, verbose=False)
+    return covey.train(
+        env, algo, steps=steps, num_envs=50, env_args=env_args, algo_args=settings, out=out, verbose=False
+    )
 
 
 def learned_values(monkeypatch, env, algo="ppo", max_steps=3, **settings):
     """Train, and return the critic's values ``[env, agent]`` and the observations that they are for."""
     trainers = []
-    monkeypatch.setattr(Trainer, "__init__", lambda self, *a, init=Trainer.__init__: (init(self, *a), trainers.append(self))[0])
+    monkeypatch.setattr(
+        Trainer, "__init__", lambda self, *a, init=Trainer.__init__: (init(self, *a), trainers.append(self))[0]
+    )
     train(env, algo, env_args={"max_steps": max_steps}, **{"gamma": 0.8} | settings)
     trainer = trainers[-1]
     (learner,), step = trainer._learners.values(), trainer._step
@@ -37,17 +41,23 @@ def learned_values(monkeypatch, env, algo="ppo", max_steps=3, **settings):
 @pytest.mark.parametrize("algo", ["ppo", "mappo"])
 def test_a_task_cut_by_a_time_limit_learns_its_true_value(algo, monkeypatch):
     endless = scenario(robots(), observe=blind(1), reward=lambda w: torch.ones(w.num_envs))
-    assert learned_values(monkeypatch, endless, algo, steps=40_000)[0].mean() == pytest.approx(1 / (1 - 0.8), abs=0.1)
+    assert learned_values(monkeypatch, endless, algo, steps=30_000, lr_decay=False)[0].mean() == pytest.approx(
+        1 / (1 - 0.8), abs=0.1
+    )
 
 
 def test_a_task_that_terminates_is_not_bootstrapped(monkeypatch):
-    ending = scenario(robots(), observe=blind(1), reward=lambda w: torch.ones(w.num_envs), terminated=lambda w: w.steps >= 1)
+    ending = scenario(
+        robots(), observe=blind(1), reward=lambda w: torch.ones(w.num_envs), terminated=lambda w: w.steps >= 1
+    )
     assert learned_values(monkeypatch, ending)[0].mean() == pytest.approx(1, abs=0.05)
 
 
 def test_bootstrapping_uses_the_final_observation_and_not_the_next_episodes(monkeypatch):
     """Only an episode's first step pays. Bootstrapping from the next episode's start would make it worth 2.8."""
-    once = scenario(robots(), observe=lambda w: (w.steps == 0).float()[:, None, None], reward=lambda w: (w.steps == 1).float())
+    once = scenario(
+        robots(), observe=lambda w: (w.steps == 0).float()[:, None, None], reward=lambda w: (w.steps == 1).float()
+    )
     value, step = learned_values(monkeypatch, once, max_steps=2)
     assert step["agents"].obs.all()
     assert value.mean() == pytest.approx(1, abs=0.1)
@@ -130,7 +140,15 @@ def test_the_rate_falls_linearly(tmp_path):
     assert rates == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
 
 
-CHANGED = {"epochs": 3, "rollout_steps": 4, "value_clip": 0.01, "entropy_coef": 0.1, "activation": "tanh", "hidden": (8,), "minibatch_size": 50}
+CHANGED = {
+    "epochs": 3,
+    "rollout_steps": 4,
+    "value_clip": 0.01,
+    "entropy_coef": 0.1,
+    "activation": "tanh",
+    "hidden": (8,),
+    "minibatch_size": 50,
+}
 
 
 @pytest.mark.parametrize("name", options.fields(covey.PPO))
@@ -138,5 +156,5 @@ def test_every_setting_has_an_effect(name):
     default = getattr(covey.PPO(), name)
     changed = CHANGED.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
     obs = torch.randn(3, 4, 18)
-    usual, other = (train("navigation", steps=800, **given).act(obs) for given in ({}, {name: changed}))
+    usual, other = (train("navigation", steps=800, **{name: value}).act(obs) for value in (default, changed))
     assert not torch.equal(usual, other)

@@ -41,7 +41,9 @@ def test_a_scenario_that_cannot_be_found_is_explained(source, message):
 
 def test_a_built_in_scenario_gets_its_preset_however_it_is_given():
     assert PRESETS.keys() == BUILT_IN.keys()
-    assert {envs.name_of(env) for env in ("navigation", Navigation, Navigation(), covey.make("navigation"))} == {"navigation"}
+    assert {envs.name_of(env) for env in ("navigation", Navigation, Navigation(), covey.make("navigation"))} == {
+        "navigation"
+    }
 
 
 def test_a_name_takes_the_preset_and_settings_of_your_own_are_taken_as_they_are():

@@ -33,8 +33,19 @@ def covey(capsys, tmp_path, monkeypatch):
 
 
 def test_train_shows_its_settings_and_scores_and_eval_opens_the_run(covey):
-    shown = covey("train navigation --steps 0.4k --num-envs 2e1 --episodes 3 --lr 0.01 --lr-decay FALSE --env-args n_agents=2 shared_rew=fAlse max_steps=7")
-    for expected in ("2 agents", "from its preset", "lr=0.01 lr_decay=False", "400 steps", "trained", "random", "collision"):
+    shown = covey(
+        "train navigation --steps 0.4k --num-envs 2e1 --episodes 3 --lr 0.01 --lr-decay FALSE "
+        "--env-args n_agents=2 shared_rew=fAlse max_steps=7"
+    )
+    for expected in (
+        "2 agents",
+        "from its preset",
+        "lr=0.01 lr_decay=False",
+        "400 steps",
+        "trained",
+        "random",
+        "collision",
+    ):
         assert expected in shown
     (run,) = Path("runs").iterdir()
     assert Run(run).config().env_args["shared_rew"] is False
@@ -107,7 +118,8 @@ def test_bench_shows_where_the_time_goes(covey):
 
 def test_a_process_that_is_interrupted_or_killed_resumes_to_the_same_weights(tmp_path):
     def start(name):
-        line = "-m covey train navigation --steps 30k --num-envs 20 --episodes 1 --checkpoint-seconds 0 --out"
+        line = "-m covey train navigation --steps 30k --num-envs 20 --rollout-steps 8"
+        line += " --episodes 1 --checkpoint-seconds 0 --out"
         pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([sys.executable, *line.split(), tmp_path / name], **pipes)
 
@@ -122,7 +134,10 @@ def test_a_process_that_is_interrupted_or_killed_resumes_to_the_same_weights(tmp
         process.send_signal(stop)
         error, code = finish(process)
         if stop == signal.SIGINT:
-            assert (code, error) == (130, f"Stopped and saved. To resume, repeat the command with --out {metrics.parent}\n")
+            assert (code, error) == (
+                130,
+                f"Stopped and saved. To resume, repeat the command with --out {metrics.parent}\n",
+            )
         else:
             assert code == -signal.SIGKILL
     assert [finish(process) for process in [start("cut"), start("whole")]] == [("", 0)] * 2  # No CUDA warning either.

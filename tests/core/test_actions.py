@@ -90,7 +90,9 @@ def test_an_empty_multidiscrete_head_yields_zero_which_is_legal():
 
 def test_a_conditional_mask_follows_its_parents_choice():
     table = torch.eye(3, dtype=torch.bool).expand(50, 2, 3, 3)  # The order must equal the unit.
-    group = group_with(gym.Dict([("unit", gym.Discrete(3)), ("order", gym.Discrete(3))]), parents={("order",): ("unit",)})
+    group = group_with(
+        gym.Dict([("unit", gym.Discrete(3)), ("order", gym.Discrete(3))]), parents={("order",): ("unit",)}
+    )
     env = Still(group, {"unit": None, "order": table}, num_envs=50)
     action = env.sample_actions()["agents"]
     assert torch.equal(action["order"], action["unit"])

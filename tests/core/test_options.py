@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from covey.core import options
 
 
-@pytest.mark.parametrize("text", ["500000", "5e5", "5E+5", "500_000", "500k", "500K", "0.5M", " 500k ", 5e5, np.int64(500000)])
+@pytest.mark.parametrize(
+    "text", ["500000", "5e5", "5E+5", "500_000", "500k", "500K", "0.5M", " 500k ", 5e5, np.int64(500000)]
+)
 def test_numbers_may_be_typed_in_many_ways(text):
     number = options.read("steps", text, int)
     assert (number, type(number)) == (500_000, int)
@@ -20,13 +22,17 @@ def test_whole_numbers_are_read_exactly(number):
     assert options.read("seed", str(number), int) == options.read("seed", f"{number:_}", int) == number
 
 
-@pytest.mark.parametrize("text", ["", "k", "1.5", "1,000", "nan", "inf", "1e999", "five", True, None, [1], float("nan")])
+@pytest.mark.parametrize(
+    "text", ["", "k", "1.5", "1,000", "nan", "inf", "1e999", "five", True, None, [1], float("nan")]
+)
 def test_what_is_not_a_whole_number_is_refused_by_name(text):
     with pytest.raises(ValueError, match="steps must be a whole number, got"):
         options.read("steps", text, int)
 
 
-@pytest.mark.parametrize(("text", "value"), [("true", True), ("TRUE", True), ("False", False), ("fAlSe", False), (np.True_, True)])
+@pytest.mark.parametrize(
+    ("text", "value"), [("true", True), ("TRUE", True), ("False", False), ("fAlSe", False), (np.True_, True)]
+)
 def test_booleans_may_be_in_any_letter_case(text, value):
     assert options.read("flag", text, bool) is value
 

@@ -69,7 +69,9 @@ def test_sampled_frequencies_match_log_prob_with_a_conditional_head():
 
 def test_a_box_is_a_gaussian_scaled_to_its_range():
     heads = heads_of(group_with(gym.Box(np.float32([0, -np.inf]), np.float32([10, np.inf]))))
-    distribution = Unpacker(heads, CPU)(torch.tensor([0.2, 0.2]).expand(50_000, 2), torch.tensor([0.5, 2.0]).log(), None)
+    distribution = Unpacker(heads, CPU)(
+        torch.tensor([0.2, 0.2]).expand(50_000, 2), torch.tensor([0.5, 2.0]).log(), None
+    )
     expected = torch.distributions.Normal(torch.tensor([6.0, 0.2]), torch.tensor([2.5, 2.0]))
     (value,) = distribution.sample()
     torch.testing.assert_close(distribution.log_prob([value]), expected.log_prob(value).sum(-1))

@@ -26,7 +26,9 @@ def trace(name, **given):
     return torch.cat(seen)
 
 
-@pytest.mark.parametrize(("name", "option"), [(n, option) for n, kind in BUILT_IN.items() for option in options.fields(kind)])
+@pytest.mark.parametrize(
+    ("name", "option"), [(n, option) for n, kind in BUILT_IN.items() for option in options.fields(kind)]
+)
 def test_every_option_has_an_effect(name, option):
     default = options.fields(BUILT_IN[name])[option].default
     changed = not default if isinstance(default, bool) else default + 1 if isinstance(default, int) else default * 1.5

@@ -37,8 +37,14 @@ def grazing(theirs, rays):
         ("navigation", {}),
         ("navigation", {"continuous_actions": False}),
         ("navigation", {"shared_rew": False, "n_agents": 2, "agent_radius": 0.07, "pos_shaping_factor": 3}),
-        ("navigation", {"observe_all_goals": True, "lidar_range": 0.6, "n_lidar_rays": 5, "agent_collision_penalty": -2}),
-        ("navigation", FREE | {"enforce_bounds": True, "world_spawning_x": 0.6, "agent_radius": 0.03, "final_reward": 2}),
+        (
+            "navigation",
+            {"observe_all_goals": True, "lidar_range": 0.6, "n_lidar_rays": 5, "agent_collision_penalty": -2},
+        ),
+        (
+            "navigation",
+            FREE | {"enforce_bounds": True, "world_spawning_x": 0.6, "agent_radius": 0.03, "final_reward": 2},
+        ),
         ("simple_spread", {}),
         ("simple_spread", {"continuous_actions": False, "n_agents": 4, "obs_agents": False}),
         ("balance", {}),
@@ -78,7 +84,9 @@ def test_state_observation_reward_and_termination_match_vmas(name, options):
     assert endings > 0 or name == "simple_spread" or not env.continuous_actions
 
 
-@pytest.mark.parametrize(("name", "goal", "carried"), [("navigation", "goals", "agents"), ("balance", "goal", "package")])
+@pytest.mark.parametrize(
+    ("name", "goal", "carried"), [("navigation", "goals", "agents"), ("balance", "goal", "package")]
+)
 def test_arriving_is_rewarded_and_ends_the_episode_as_in_vmas(name, goal, carried):
     theirs, env = vmas.make_env(name, 300, seed=0), covey.make(name, 300, auto_reset=False)
     teams = teams_of(name, theirs.world)

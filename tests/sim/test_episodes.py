@@ -27,9 +27,14 @@ def counting(make=None):
 
 
 def tensors_of(step):
-    frames = {n: [getattr(f, k) for k in ("obs", "mask", "alive", "acting", "reward", "terminated", "truncated")] for n, f in step.items()}
+    frames = {
+        n: [getattr(f, k) for k in ("obs", "mask", "alive", "acting", "reward", "terminated", "truncated")]
+        for n, f in step.items()
+    }
     terms = [dict(frame.reward_terms) for frame in step.values()]
-    return nested.tensors([frames, terms, step.done, step.state, dict(step.info), step.final and tensors_of(step.final)])
+    return nested.tensors(
+        [frames, terms, step.done, step.state, dict(step.info), step.final and tensors_of(step.final)]
+    )
 
 
 def test_a_finished_env_restarts_in_the_same_step_and_final_keeps_its_last_frame():
@@ -68,7 +73,10 @@ def test_without_auto_reset_a_finished_env_waits_and_each_flag_is_raised_once():
     env = counting({"auto_reset": False})
     steps = [push(env, (1.0, 0.0)) for _ in range(5)]
     assert [step.done.tolist() for step in steps] == [[False, False], [True, False], *[[True, True]] * 3]
-    assert sum(step["agents"].terminated + step["agents"].truncated.int() for step in steps).tolist() == [[1, 1], [1, 1]]
+    assert sum(step["agents"].terminated + step["agents"].truncated.int() for step in steps).tolist() == [
+        [1, 1],
+        [1, 1],
+    ]
     assert all(step.final is None for step in steps)
     assert not steps[-1]["agents"].acting.any()
     assert not steps[-1]["agents"].reward.any()

@@ -36,7 +36,11 @@ def test_lidar_matches_vmas_from_outside(shape, arc):
 
 @pytest.mark.parametrize(
     ("shape", "readings"),
-    [(covey.Disc(0.3), [0, 0, 0, 0]), (covey.Box(0.6, 0.4), [0, 0, 0, 0]), (covey.Box(0.6, 0.4, hollow=True), [0.4, 0.2, 0.2, 0.2])],
+    [
+        (covey.Disc(0.3), [0, 0, 0, 0]),
+        (covey.Box(0.6, 0.4), [0, 0, 0, 0]),
+        (covey.Box(0.6, 0.4, hollow=True), [0.4, 0.2, 0.2, 0.2]),
+    ],
 )
 def test_from_inside_a_solid_reads_zero_and_a_hollow_box_shows_its_walls(shape, readings):
     close(scanning(covey.Lidar(4), shape, pos=(0.1, 0))["agents"].sense("lidar"), readings)

@@ -58,10 +58,33 @@ def test_fixed_bodies_do_not_move():
 
 CASES = {
     "plain": ({}, {}, {}),
-    "world": ({"dt": 0.05, "substeps": 3, "drag": 0.1, "linear_friction": 0.8, "angular_friction": 2.0, "gravity": (0.1, -0.5)}, {}, {}),
-    "own": ({"linear_friction": 0.1, "gravity": (0.0, -0.2)}, {"mass": 2.5, "drag": 0.0, "linear_friction": 3.0, "angular_friction": 9.0, "gravity": (0.3, 0.1)}, {}),
-    "lengths": ({"substeps": 2}, {}, {"max_force": ("max_f", 0.5), "max_speed": ("max_speed", 0.2), "max_torque": ("max_t", 0.002)}),
-    "axes": ({}, {}, {"max_axis_force": ("f_range", 0.5), "max_axis_speed": ("v_range", 0.2), "max_torque": ("t_range", 0.002)}),
+    "world": (
+        {
+            "dt": 0.05,
+            "substeps": 3,
+            "drag": 0.1,
+            "linear_friction": 0.8,
+            "angular_friction": 2.0,
+            "gravity": (0.1, -0.5),
+        },
+        {},
+        {},
+    ),
+    "own": (
+        {"linear_friction": 0.1, "gravity": (0.0, -0.2)},
+        {"mass": 2.5, "drag": 0.0, "linear_friction": 3.0, "angular_friction": 9.0, "gravity": (0.3, 0.1)},
+        {},
+    ),
+    "lengths": (
+        {"substeps": 2},
+        {},
+        {"max_force": ("max_f", 0.5), "max_speed": ("max_speed", 0.2), "max_torque": ("max_t", 0.002)},
+    ),
+    "axes": (
+        {},
+        {},
+        {"max_axis_force": ("f_range", 0.5), "max_axis_speed": ("v_range", 0.2), "max_torque": ("t_range", 0.002)},
+    ),
 }
 
 
@@ -116,7 +139,9 @@ def test_continuous_actions_are_clamped_and_then_scaled():
     assert env.world["agents"].force.tolist() == [[[4.5, -1.5]]]
 
 
-@pytest.mark.parametrize(("field", "value"), [("mass", -1.0), ("mass", 0.0), ("size", -0.1), ("pos", torch.nan), ("vel", torch.inf)])
+@pytest.mark.parametrize(
+    ("field", "value"), [("mass", -1.0), ("mass", 0.0), ("size", -0.1), ("pos", torch.nan), ("vel", torch.inf)]
+)
 def test_a_state_that_physics_cannot_use_is_refused_before_it_runs(field, value):
     env = sandbox(robots(2), 3)
     getattr(env.world["agents"], field)[2, 1] = value

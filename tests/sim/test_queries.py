@@ -12,7 +12,11 @@ from tests.support.worlds import close, pair_world, push, sandbox
 
 SKIN = 1 / 150
 lengths = st.floats(0.05, 1.0)
-shapes = st.one_of(st.builds(covey.Disc, lengths), st.builds(covey.Line, lengths), st.builds(covey.Box, lengths, lengths, st.booleans()))
+shapes = st.one_of(
+    st.builds(covey.Disc, lengths),
+    st.builds(covey.Line, lengths),
+    st.builds(covey.Box, lengths, lengths, st.booleans()),
+)
 poses = st.tuples(st.floats(-0.7, 0.7), st.floats(-0.7, 0.7), st.floats(-7, 7) | st.sampled_from([0, math.pi / 2]))
 
 
@@ -118,9 +122,9 @@ def test_inactive_bodies_are_not_touched_and_not_nearest(crowd):
 
 
 def test_queries_name_their_mistakes(crowd):
-    with pytest.raises(ValueError, match="unknown team 'goal'. Did you mean 'goals'"):
+    with pytest.raises(ValueError, match=r"unknown team 'goal'. Did you mean 'goals'"):
         crowd.world.distance("agents", "goal")
-    with pytest.raises(ValueError, match="cannot pair 1 'home' with 4 'goals'.*all_pairs=True"):
+    with pytest.raises(ValueError, match=r"cannot pair 1 'home' with 4 'goals'.*all_pairs=True"):
         crowd.world.distance("home", "goals")
     with pytest.raises(ValueError, match=r"shape \[200, point, 2\], got \[200, 2\]"):
         crowd.world.clearance_at(torch.zeros(200, 2), "goals")

@@ -19,7 +19,9 @@ SHAPES = {
 def vmas_shape(shape):
     if isinstance(shape, covey.Disc):
         return core.Sphere(shape.radius)
-    return core.Line(shape.length) if isinstance(shape, covey.Line) else core.Box(shape.length, shape.width, shape.hollow)
+    return (
+        core.Line(shape.length) if isinstance(shape, covey.Line) else core.Box(shape.length, shape.width, shape.hollow)
+    )
 
 
 def shake(entity, spread, centre=0.0):

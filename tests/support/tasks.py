@@ -54,7 +54,9 @@ class Still(covey.Env):
     def __init__(self, group, mask=None, acting=None, num_envs=3, **keywords):
         super().__init__({group.name: group}, num_envs=num_envs, seed=0, device=torch.device("cpu"), **keywords)
         alive = torch.ones(num_envs, group.size, dtype=torch.bool)
-        frame = covey.Frame.start(torch.zeros(num_envs, group.size, 1), mask, alive, alive if acting is None else acting)
+        frame = covey.Frame.start(
+            torch.zeros(num_envs, group.size, 1), mask, alive, alive if acting is None else acting
+        )
         self.shown = covey.Step({group.name: frame}, torch.zeros(num_envs, dtype=torch.bool))
         self.received = []
         self.reset()

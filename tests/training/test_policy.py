@@ -96,5 +96,7 @@ def test_evaluation_does_not_overcount_short_episodes():
 def test_evaluation_repeats_for_a_seed_and_counts_illegal_actions(policy):
     first, again, other = (covey.evaluate(policy, episodes=4, seed=s, deterministic=False) for s in (1, 1, 2))
     assert first == again != other
-    reckless = covey.evaluate(lambda step: torch.full((3, 1), 8), lure(), episodes=3, env_args=DISCRETE | {"illegal": "pass"})
+    reckless = covey.evaluate(
+        lambda step: torch.full((3, 1), 8), lure(), episodes=3, env_args=DISCRETE | {"illegal": "pass"}
+    )
     assert (reckless.illegal_actions, reckless.success_rate) == (150, None)

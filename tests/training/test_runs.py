@@ -18,7 +18,8 @@ SAVED_RUNS = Path(__file__).parent / "saved_runs"
 
 
 def train(out, **changes):
-    settings = {"steps": 1200, "num_envs": 20, "env_args": {"max_steps": 13}, "checkpoint_seconds": 0, "verbose": False}
+    changes.setdefault("algo_args", None if "algo" in changes else {"rollout_steps": 16})
+    settings = {"steps": 2400, "num_envs": 20, "env_args": {"max_steps": 13}, "checkpoint_seconds": 0, "verbose": False}
     return covey.train(changes.pop("env", "navigation"), out=out, **settings | changes)
 
 
@@ -63,10 +64,10 @@ def test_a_run_is_json_safetensors_and_tensorboard_events(run):
     assert json.loads((run / "config.json").read_text())["format"] == FORMAT
     assert {"steps", "seconds", "return_mean"} <= json.loads((run / "metrics.jsonl").read_text().splitlines()[0]).keys()
     last = rows(run)[-1]
-    assert (last["steps"], last["length_mean"], last["episodes"]) == (1200, 13, 80)
+    assert (last["steps"], last["length_mean"], last["episodes"]) == (2400, 13, 180)
     assert sum(v for k, v in last.items() if "/reward/" in k) == pytest.approx(last["return_mean"], abs=1e-5)
     event = EventAccumulator(str(run)).Reload().Scalars("return_mean")[-1]
-    assert (event.step, event.value) == (1200, pytest.approx(last["return_mean"]))
+    assert (event.step, event.value) == (2400, pytest.approx(last["return_mean"]))
     assert [path.suffix for path in (run / "checkpoints").iterdir()] == [".safetensors"] * 2
 
 
@@ -80,7 +81,15 @@ def test_a_loaded_policy_acts_like_the_trained_one_and_without_out_nothing_is_wr
 
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
-    [(Trainer, "_play", 1), (Trainer, "_play", 29), (os, "fsync", 1), (os, "fsync", 4), (os, "fsync", 7), (os, "fsync", 8), (Run, "write_checkpoint", 2)],
+    [
+        (Trainer, "_play", 1),
+        (Trainer, "_play", 29),
+        (os, "fsync", 1),
+        (os, "fsync", 4),
+        (os, "fsync", 7),
+        (os, "fsync", 8),
+        (Run, "write_checkpoint", 2),
+    ],
 )
 def test_a_run_that_dies_resumes_bit_for_bit(owner, name, number, finished, tmp_path, monkeypatch):
     at_call(monkeypatch, owner, name, number, crash)
@@ -92,14 +101,17 @@ def test_a_run_that_dies_resumes_bit_for_bit(owner, name, number, finished, tmp_
 
 @pytest.mark.parametrize(
     "changes",
-    [{"env": "balance", "algo": "ppo", "algo_args": {"share_weights": False, "rollout_steps": 8}}, {"env": "simple_spread", "env_args": {"continuous_actions": False}}],
+    [
+        {"env": "balance", "algo": "ppo", "algo_args": {"share_weights": False, "rollout_steps": 8}},
+        {"env": "simple_spread", "env_args": {"continuous_actions": False}},
+    ],
 )
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(changes, tmp_path, monkeypatch):
     train(tmp_path / "whole", **changes)
     at_call(monkeypatch, Trainer, "_play", 20, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "cut", **changes, checkpoint_seconds=1000)
-    assert 400 <= Run(tmp_path / "cut").read_checkpoint()["counters"][0] < 1200
+    assert 400 <= Run(tmp_path / "cut").read_checkpoint()["counters"][0] < 2400
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     train(tmp_path / "cut", **changes)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
@@ -119,7 +131,7 @@ def test_only_steps_may_change_and_only_upwards(run):
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     for changes, message in [
         ({"seed": 1}, "seed is 0 there but 1 here"),
-        ({"algo_args": {"lr": 0.5}}, "algo.lr is 0.006 there but 0.5 here"),
+        ({"algo_args": {"lr": 0.5, "rollout_steps": 16}}, "algo.lr is 0.006 there but 0.5 here"),
         ({"env_args": {"max_steps": 13, "shared_rew": False}}, "env_args.shared_rew"),
         ({"steps": 100}, "raised but not lowered"),
     ]:
@@ -127,9 +139,9 @@ def test_only_steps_may_change_and_only_upwards(run):
             train(run, **changes)
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     earlier = rows(run)
-    train(run, steps=1600, env_args={"max_steps": "13", "n_agents": 4})
+    train(run, steps=3000, env_args={"max_steps": "13", "n_agents": 4})
     assert rows(run)[: len(earlier)] == earlier
-    assert rows(run)[-1]["steps"] == Run(run).config().steps == 1600
+    assert rows(run)[-1]["steps"] == Run(run).config().steps == 3000
 
 
 def test_a_second_trainer_in_the_same_folder_is_refused(run):
@@ -159,8 +171,14 @@ DAMAGE = {
     "cut config": (lambda run: edit(run / "config.json", lambda b: b[:50]), "config.json is damaged"),
     "foreign config": (lambda run: (run / "config.json").write_text("[]"), "no format version"),
     "missing key": (lambda run: edit(run / "config.json", lambda b: b.replace(b'"algo"', b'"x"')), "lacks 'algo'"),
-    "newer format": (lambda run: edit(run / "config.json", lambda b: b.replace(b'"format": 1', b'"format": 99')), "Upgrade"),
-    "edited config": (lambda run: edit(run / "config.json", lambda b: b.replace(b"relu", b"tanh")), "does not belong|different run"),
+    "newer format": (
+        lambda run: edit(run / "config.json", lambda b: b.replace(b'"format": 1', b'"format": 99')),
+        "Upgrade",
+    ),
+    "edited config": (
+        lambda run: edit(run / "config.json", lambda b: b.replace(b"relu", b"tanh")),
+        "does not belong|different run",
+    ),
     "no checkpoints": (lambda run: shutil.rmtree(run / "checkpoints"), "checkpoint"),
     "empty checkpoint": (lambda run: newest(run).write_bytes(b""), "is damaged"),
     "cut checkpoint": (lambda run: edit(newest(run), lambda b: b[:-9]), "is damaged.*Delete it to go back to step-"),
@@ -181,7 +199,7 @@ def test_damaged_metrics_stop_a_resume_but_not_loading(run):
     edit(run / "metrics.jsonl", lambda data: b"garbage\n" + data)
     covey.load(run)
     with pytest.raises(ValueError, match=r"metrics\.jsonl is damaged at line 1"):
-        train(run, steps=2000)
+        train(run, steps=3000)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

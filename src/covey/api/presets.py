@@ -1,11 +1,13 @@
 """Tuned training settings for the built-in scenarios. `benchmarks/learning.py` measures them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from covey.algos import ALGORITHMS, Algorithm
 from covey.core import options
+
+Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,31 +15,42 @@ class Preset:
     algo: str = "ppo"
     steps: int = 500_000
     num_envs: int = 250  # It divides the round numbers that people give for steps.
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
     """They replace the defaults of whichever algorithm is named, if it has options of those names."""
+    cases: Sequence[tuple[Settings, Settings]] = ()
+    """(when, then): further settings for when the algorithm's name and the env's options are these."""
 
-    def algorithm(self, algo: str | Algorithm | None, overrides: Mapping[str, Any] | None = None) -> Algorithm:
+    def algorithm(self, algo: str | Algorithm | None, env_args: Settings, overrides: Settings | None) -> Algorithm:
         """A name gets this preset's settings, then `overrides`. A configured algorithm is taken as it is."""
         if isinstance(algo, Algorithm):
             if overrides:
                 raise ValueError(f"algo_args go with an algorithm's name: put them in {type(algo).__name__}(...)")
             return algo
-        if isinstance(algo, type) and issubclass(algo, Algorithm):
-            algo = algo.name
-        name = self.algo if algo is None else algo
+        name = self.algo if algo is None else getattr(algo, "name", algo)
         if not isinstance(name, str) or name.lower() not in ALGORITHMS:
             raise options.unknown("algorithm", name, ALGORITHMS)
-        kind = ALGORITHMS[name.lower()]
-        tuned = {key: value for key, value in self.settings.items() if key in options.fields(kind)}
-        return options.build(kind, tuned | dict(overrides or {}))
+        kind, tuned = ALGORITHMS[name.lower()], dict(self.settings)
+        for when, then in self.cases:
+            if when.items() <= {**env_args, "algo": kind.name}.items():
+                tuned |= then
+        known = {key: value for key, value in tuned.items() if key in options.fields(kind)}
+        return options.build(kind, known | dict(overrides or {}))
 
-
-_QUICK = {"lr": 6e-3, "epochs": 1, "rollout_steps": 8}
 
 PRESETS = {
     "balance": Preset(algo="mappo", steps=1_000_000, settings={"gamma": 0.98, "epochs": 2}),
-    "navigation": Preset(algo="mappo", steps=300_000, settings=_QUICK | {"gamma": 0.92, "gae_lambda": 0.8}),
-    "simple_spread": Preset(algo="mappo", steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
+    "navigation": Preset(
+        algo="mappo",
+        steps=300_000,
+        # Normalising would magnify the lidar's rare readings, and leave robots too timid to pass each other.
+        settings={"lr": 6e-3, "gamma": 0.94, "gae_lambda": 0.7, "epochs": 2, "normalize_obs": False},
+        # A critic that sees one robot credits it with the team's progress, and so rewards staying away from
+        # the goal. Leaning on the critic as little as possible cures that.
+        cases=[({"algo": "ppo", "shared_rew": True}, {"gamma": 0.9, "gae_lambda": 1.0, "rollout_steps": 20})],
+    ),
+    "simple_spread": Preset(
+        algo="mappo", steps=1_000_000, settings={"lr": 6e-3, "gamma": 0.95, "epochs": 1, "rollout_steps": 8}
+    ),
 }
 
 

@@ -53,7 +53,6 @@ def train(
     """
     name = envs.name_of(env)
     preset = preset_for(name)
-    algorithm = preset.algorithm(algo, algo_args)
     steps = options.read("steps", preset.steps if steps is None else steps, int, least=1)
     seed = options.read_seed(seed)
     checkpoint_seconds = options.read("checkpoint_seconds", checkpoint_seconds, float, least=0)
@@ -62,10 +61,12 @@ def train(
         batch = stack.enter_context(
             envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=preset.num_envs, seed=seed, device=device)
         )
+        arguments = envs.arguments_of(batch)
+        algorithm = preset.algorithm(algo, arguments, algo_args)
         first = batch.reset(seed=seed)
         config = RunConfig(
             env=name,
-            env_args=envs.arguments_of(batch),
+            env_args=arguments,
             algo=algorithm,
             steps=steps,
             seed=seed,

@@ -1,0 +1,51 @@
+"""The manual's examples run, and its tables and links keep up with the code."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import covey
+from covey.cli.main import main
+from covey.core import options
+from covey.sim.settings import TeamSettings, WorldSettings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = [
+    page for page in PAGES if re.search(r"^(```python|covey [a-z]+ .*\n(.*\n)*```)", page.read_text(), re.M)
+]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """As written, except that training is cut short."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("covey.training.trainer.Trainer.finished", property(lambda self: self.steps >= 2000))
+    names, examples = {"__name__": "__main__"}, 0
+    for language, source in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S):
+        if language == "python":
+            exec(compile(source, page, "exec"), names)
+            examples += 1
+        for line in re.findall(r"^covey (.*)", source, re.M) if language == "sh" else ():
+            assert main(shlex.split(line, comments=True)) == 0, line
+            examples += 1
+    assert examples
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("kind", [WorldSettings, TeamSettings, covey.Controls, covey.Lidar])
+def test_the_physics_page_has_every_constant(kind):
+    page = (ROOT / "docs" / "physics.md").read_text()
+    assert [name for name in options.fields(kind) if not re.search(rf"[`( ]{name}[`=]", page)] == []

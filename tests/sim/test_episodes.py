@@ -6,7 +6,7 @@ import torch
 import covey
 from covey.core import nested
 from tests.support.tasks import robots
-from tests.support.worlds import close, push, sandbox
+from tests.support.worlds import close, push, sandbox, scenario
 
 
 def counting(make=None):
@@ -20,7 +20,6 @@ def counting(make=None):
         terminated=lambda w: (w["agents"].mass[:, 0] > 1) & (w.steps >= 2),
         state=lambda w: w.steps[:, None],
         info=lambda w: {"t": w.steps},
-        action_mask=lambda w: None,
     )
     env.world["agents"].mass[0] = 2
     return env
@@ -198,3 +197,28 @@ def test_an_env_can_be_used_in_and_out_of_inference_mode():
         push(env), push(env)
     push(env)
     assert push(env).done.all()
+
+
+def test_an_attribute_that_is_added_or_edited_in_place_reaches_the_next_episode():
+    def reset(world):
+        world["agents"].angle = getattr(task, "turn", [0.0])[0]
+
+    task = scenario(robots(), reset=reset)
+    env = covey.make(task, 3, max_steps=3)
+    env.reset()
+    env.world.steps.copy_(torch.tensor([2, 1, 0]))
+    push(env)
+    task.turn = [1.0]
+    push(env)
+    task.turn[0] = 2.0
+    push(env)
+    assert env.world["agents"].angle.flatten().tolist() == [0, 1, 2]
+
+
+def test_an_agent_removed_between_steps_terminates_and_one_that_joins_is_not_pushed():
+    env = sandbox(robots(2))
+    env.world["agents"].active[0, 1] = False
+    assert push(env)["agents"].terminated.tolist() == [[False, True]]
+    env.world["agents"].active[0, 1] = True
+    assert push(env, (1.0, 0.0))["agents"].alive.all()
+    close(env.world["agents"].vel[0, :, 0], [0.1, 0])

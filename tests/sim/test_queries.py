@@ -128,3 +128,21 @@ def test_queries_name_their_mistakes(crowd):
         crowd.world.distance("home", "goals")
     with pytest.raises(ValueError, match=r"shape \[200, point, 2\], got \[200, 2\]"):
         crowd.world.clearance_at(torch.zeros(200, 2), "goals")
+
+
+def test_join_equals_cat(crowd):
+    world, wide = crowd.world, torch.randn(200, 4, 11)
+    parts = [
+        world["agents"].pos,
+        wide,
+        wide[:, :1, 2:5],
+        world["agents"].angle,
+        torch.randn(200, 4, 3, 2),
+        wide[..., :0],
+    ]
+    for chosen in (parts, [wide[..., ::2], wide > 0], parts + parts):  # The last two are too odd for the kernel.
+        expected = torch.cat([p.reshape(*p.shape[:2], p[0, 0].numel()).expand(-1, 4, -1) for p in chosen], -1)
+        for _ in range(2):
+            assert torch.equal(world.join(*chosen), expected)
+    with pytest.raises(ValueError, match=r"join needs tensors \[env, agent"):
+        world.join(wide, wide[:, :2])

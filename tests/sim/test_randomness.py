@@ -132,3 +132,14 @@ def test_scatter_is_uniform_keeps_its_gap_and_avoids_obstacles():
 def test_bodies_that_do_not_fit_are_refused(n_agents):
     with pytest.raises(ValueError, match=f"cannot place {2 * n_agents} bodies .* 0.25 m apart in an area of 2 x 2 m"):
         covey.make("navigation", 4096, n_agents=n_agents)
+
+
+def test_draws_between_steps_do_not_depend_on_neighbours_or_history():
+    def draw(neighbour_steps):
+        env.reset(seed=3)
+        env.world.steps[1] = neighbour_steps
+        push(env)
+        return env.world.uniform(2)[0]
+
+    env = covey.make("navigation", 2)
+    assert torch.equal(draw(0), draw(99))

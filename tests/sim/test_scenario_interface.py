@@ -113,3 +113,25 @@ def test_per_env_state_kept_on_the_scenario_is_refused():
 def test_a_misspelt_field_cannot_be_assigned():
     with pytest.raises(AttributeError):
         sandbox(robots()).world["agents"].position = 0
+
+
+def test_reward_terms_may_be_weighted_shared_or_true_and_false():
+    def reward(world):
+        yes = torch.ones(world.num_envs, dtype=torch.bool)
+        return {"a": (0.5, yes), "b": (-2, world["agents"].mass * torch.tensor([1, 3])), "c": yes.long()[:, None]}
+
+    frame = push(sandbox(robots(2), reward=reward))["agents"]
+    assert {k: v.tolist() for k, v in frame.reward_terms.items()} == {"a": [[0.5, 0.5]], "b": [[-2, -6]], "c": [[1, 1]]}
+    assert frame.reward.tolist() == [[-0.5, -4.5]]
+
+
+def test_a_mask_cannot_come_and_go():
+    def action_mask(world):
+        return torch.ones(world.num_envs, 1, 9) if world.steps.any() else None
+
+    with pytest.raises(ValueError, match="always be a mask or always None"):
+        sandbox(robots(), make={"continuous_actions": False}, action_mask=action_mask).step(torch.tensor([[0]]))
+
+
+def test_hooks_can_read_the_time_limit():
+    assert covey.make("navigation", max_steps=7).world.max_steps == 7

@@ -212,3 +212,10 @@ def test_a_saved_run_of_each_format_still_acts_and_resumes(version, tmp_path):
     train(run, algo=config.algo, steps=2 * config.steps, num_envs=config.num_envs, env_args=config.env_args)
     assert rows(run)[: len(earlier)] == earlier
     assert rows(run)[-1]["steps"] == 2 * config.steps
+
+
+def test_a_copy_of_a_checkpoint_is_neither_loaded_nor_deleted(run):
+    copy = shutil.copy(Run(run).checkpoints()[0], run / "checkpoints" / "step-best.safetensors")
+    train(run, steps=3000)
+    assert copy.exists()
+    assert Run(run).read_checkpoint()["counters"][0] == 3000

@@ -45,8 +45,11 @@ def make(
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
         **env_args: The scenario's own options.
     """
+    source = _resolve(env)
+    if max_steps is not None and "max_steps" in options.fields(source):
+        env_args["max_steps"] = max_steps
     return SimEnv(
-        _build_scenario(_resolve(env), env_args),
+        _build_scenario(source, env_args),
         num_envs=options.read("num_envs", num_envs, int, least=1, most=2**31 - 1),
         seed=options.read_seed(seed),
         device=find_device(device),
@@ -99,7 +102,8 @@ def name_of(env: Any) -> str:
 def arguments_of(env: Env) -> dict[str, Any]:
     """Every keyword that `make` needs to build `env` again, beside the batch's size, seed and device."""
     assert isinstance(env, SimEnv)
-    return options.values(env.scenario) | {name: getattr(env, name) for name in _SIM_KEYWORDS}
+    own = options.values(env.scenario) or {k: v for k, v in vars(env.scenario).items() if _is_plain(v)}
+    return own | {name: getattr(env, name) for name in _SIM_KEYWORDS}
 
 
 def arguments_again(env: Any, config: RunConfig) -> dict[str, Any]:
@@ -109,8 +113,11 @@ def arguments_again(env: Any, config: RunConfig) -> dict[str, Any]:
     source = _resolve(env)
     kind = source if isinstance(source, type) else type(source)
     # An option that is not plain data was saved only as a description, so it keeps the value it has in the code.
-    current = {name: getattr(source, name, None) for name in options.fields(kind)}
-    return {name: value for name, value in config.env_args.items() if _is_plain(current.get(name))}
+    known = {name: getattr(source, name, None) for name in _SIM_KEYWORDS} | {
+        name: field.default_factory() if callable(field.default_factory) else getattr(source, name, None)
+        for name, field in options.fields(kind).items()
+    }
+    return {name: value for name, value in config.env_args.items() if name in known and _is_plain(known[name])}
 
 
 def _is_plain(value: Any) -> bool:
@@ -134,6 +141,8 @@ def _build_scenario(source: Any, given: Mapping[str, Any]) -> Scenario:
     if not issubclass(kind, Scenario):
         raise ValueError(f"expected a scenario's name, a covey.Scenario or 'my/file.py:Name', got {source!r}")
     known = options.fields(kind)
+    if taken := known.keys() & {"continuous_actions", *_COMMON_KEYWORDS}:
+        raise ValueError(f"{kind.__name__} cannot have an option called {taken.pop()!r}, which is a keyword of make")
     for name in given:
         if name not in known:
             raise options.unknown(f"{kind.__name__} option", name, [*known, *_SIM_KEYWORDS, *_COMMON_KEYWORDS])

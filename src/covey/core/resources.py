@@ -7,6 +7,7 @@ import psutil
 import torch
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_CPU = torch.device("cpu")
 _ALWAYS_FITS = 2**24  # bytes
 
 
@@ -26,7 +27,7 @@ def find_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def require_memory(size: int, what: str, device: torch.device) -> None:
+def require_memory(size: int, what: str, device: torch.device = _CPU) -> None:
     """Refuse an allocation of `size` bytes that cannot fit, before the system kills the process for it."""
     if size > _ALWAYS_FITS and size > (free := _free_memory(device)):
         raise ValueError(

@@ -44,7 +44,7 @@ def heads_of(group: Group) -> Heads:
     return group._heads
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Frame:
     """One group's part of a step. Every tensor leads with ``[env, agent]``."""
 
@@ -78,7 +78,7 @@ class Frame:
         )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Step(Mapping[str, Frame]):
     """A batch of envs at one moment: a mapping from each group's name to its `Frame`."""
 

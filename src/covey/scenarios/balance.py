@@ -23,7 +23,7 @@ class Balance(Scenario):
     The episode ends in success when the package touches the goal, and in failure when it or the beam falls.
     """
 
-    n_agents: int = option(3, "how many robots", least=2)
+    n_agents: int = option(3, "how many robots; no more fit under the beam", least=2, most=13)
     package_mass: float = option(5.0, "kg", above=0)
     random_package_pos_on_line: bool = option(True, "the package starts anywhere along the beam")
     stop_at_bounds: bool = option(False, "a body at the top or bottom edge loses its vertical speed")
@@ -52,14 +52,13 @@ class Balance(Scenario):
     def observe(self, world: World) -> Tensor:
         me, package, line = world["agents"], world["package"], world["line"]
         tilt = torch.stack([line.spin, line.angle % math.pi], -1)
-        common = torch.cat([world.offset("goal", "package"), package.vel, line.vel, tilt], -1)  # [env, 1, 8]
-        relative = [-world.offset("agents", "package"), -world.offset("agents", "line")]
-        return torch.cat([me.pos, me.vel, *relative, common.expand(-1, self.n_agents, -1)], -1)
+        common = world.join(world.offset("goal", "package"), package.vel, line.vel, tilt)  # [env, 1, 8]
+        return world.join(me.pos, me.vel, -world.offset("agents", "package"), -world.offset("agents", "line"), common)
 
-    def reward(self, world: World) -> dict[str, Tensor]:
+    def reward(self, world: World) -> dict[str, tuple[float, Tensor]]:
         return {
-            "progress": PROGRESS_REWARD * world.progress("package", "goal"),
-            "fall": FALL_REWARD * self.fallen(world),
+            "progress": (PROGRESS_REWARD, world.progress("package", "goal")),
+            "fall": (FALL_REWARD, self.fallen(world)),
         }
 
     def terminated(self, world: World) -> Tensor:

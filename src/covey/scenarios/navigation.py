@@ -1,6 +1,5 @@
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from covey.sim import Blueprint, Disc, Lidar, Scenario, World, option
@@ -68,20 +67,20 @@ class Navigation(Scenario):
     def observe(self, world: World) -> Tensor:
         me = world["agents"]
         if self.observe_all_goals:
-            from_goals = -world.offset("agents", "goals", all_pairs=True).flatten(2)
+            from_goals = -world.offset("agents", "goals", all_pairs=True)
         else:
             from_goals = world.offset("goals", "agents")
         lidar = [me.sense("lidar")] if self.collisions else []
-        return torch.cat([me.pos, me.vel, from_goals, *lidar], -1)
+        return world.join(me.pos, me.vel, from_goals, *lidar)
 
-    def reward(self, world: World) -> dict[str, Tensor]:
+    def reward(self, world: World) -> dict[str, tuple[float, Tensor]]:
         progress = world.progress("agents", "goals")
         terms = {
-            "progress": self.pos_shaping_factor * (progress.sum(-1) if self.shared_rew else progress),
-            "arrival": self.final_reward * world.all_within("agents", "goals", GOAL_RADIUS),
+            "progress": (self.pos_shaping_factor, progress.sum(-1) if self.shared_rew else progress),
+            "arrival": (self.final_reward, world.all_within("agents", "goals", GOAL_RADIUS)),
         }
         if self.collisions:
-            terms["collision"] = self.agent_collision_penalty * world.touching("agents", margin=NEAR_MISS)
+            terms["collision"] = (self.agent_collision_penalty, world.touching("agents", margin=NEAR_MISS))
         return terms
 
     def terminated(self, world: World) -> Tensor:

@@ -82,7 +82,7 @@ class Blueprint:
         _check_name("team", name, self._plan.teams)
         try:
             count = options.read("the number of bodies", count, int, least=1)
-            require_memory(count * _BYTES_PER_BODY, f"{count:,} bodies", torch.device("cpu"))
+            require_memory(count * _BYTES_PER_BODY, f"{count:,} bodies")
             if not isinstance(shape, Shape):
                 raise ValueError(f"shape must be a covey.Disc, Line or Box, got {shape!r}")
             first = self._plan.num_bodies

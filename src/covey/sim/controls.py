@@ -23,7 +23,7 @@ class Controls(Checked):
 
     range: float | tuple[float, ...] = option(1.0, "continuous actions are clamped to +/- this", above=0)
     scale: float | tuple[float, ...] = option(1.0, "N per unit of action")
-    levels: int | tuple[int, ...] = option(3, "how many values a discrete input can take", least=2)
+    levels: int | tuple[int, ...] = option(3, "how many values a discrete input can take", least=2, most=1000)
     multidiscrete: bool = option(False, "a choice per input, rather than one among all combinations")
 
 

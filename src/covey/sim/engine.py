@@ -28,12 +28,15 @@ class Engine:
         self.num_envs = num_envs
         self.device = device
         self.teams = tuple(plan.teams)
+        require_memory(num_envs * layout.row_bytes, f"{num_envs:,} worlds", device)
         self.rows = layout.blank.repeat(num_envs, 1)
         self.fields = layout.views(self.rows)
         self.flags = torch.zeros(2, dtype=torch.int32, device=device)
         self._state = struct(types.State, self.fields | {"bodies": plan.num_bodies})
         self._prepared: dict[Hashable, Any] = {}
-        self._begin = self.launch(episode.begin, self.flags)
+        self._inspected = -1
+        self.rehearsing = False
+        """This world only tries the scenario out, so it refuses what might fail later."""
 
     def prepared(self, *recipe: Any) -> Any:
         """``make(self, *key)`` for ``make, *key = recipe``, made once."""
@@ -47,7 +50,11 @@ class Engine:
 
     def launch(self, kernel: Any, *fixed: Any) -> Launch:
         """A launch of ``kernel(first, state, *fixed, ...)``."""
-        return Launch(kernel, self.num_envs, self.device, self._state, *fixed)
+        return self.bare_launch(kernel, self._state, *fixed)
+
+    def bare_launch(self, kernel: Any, *fixed: Any) -> Launch:
+        """A launch of ``kernel(first, *fixed, ...)``."""
+        return Launch(kernel, self.num_envs, self.device, *fixed)
 
     def query(
         self, kernel: Any, shape: Sequence[int], *fixed: Any, dtype: torch.dtype = torch.float32
@@ -101,11 +108,17 @@ class Engine:
     def team_array(self, names: str | Iterable[str], *inner: int) -> Any:
         return struct_array(types.Team, [self.team(name) for name in as_names(names)], self.device, *inner)
 
-    def begin_step(self) -> None:
-        """Capture the previous positions, and refuse a state that physics cannot use."""
-        self._begin()
-        if self.take_flags()[0]:
-            raise ValueError(self._describe_fault())
+    def inspect(self) -> None:
+        """Refuse a state that physics cannot use. It is read only if torch has written to it since last time."""
+        if self.rows._version != self._inspected:  # All views of a tensor share its version.
+            self._inspect()
+            if self.take_flags()[0]:
+                raise ValueError(self._describe_fault())
+            self._inspected = self.rows._version
+
+    @functools.cached_property
+    def _inspect(self) -> Launch:
+        return self.launch(episode.inspect, self.flags)
 
     @functools.cached_property
     def simulate(self) -> Launch:

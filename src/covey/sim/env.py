@@ -49,6 +49,7 @@ class SimEnv(Env):
         self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
         self._hooks = Hooks(scenario)
         self._plan = draw_up(scenario.build)
+        self._plan.max_steps = self.max_steps
         self._layout = Layout(self._plan, device)
         self._decoders = {
             name: Decoder(team.controls, continuous=self.continuous_actions, device=device)
@@ -70,6 +71,7 @@ class SimEnv(Env):
         self._nursery = Nursery(self.world, self._new_world(num_envs, seed), self._hooks, self._see)
         edges = list(itertools.accumulate((group.size for group in groups.values()), initial=0))
         self._columns = dict(zip(groups, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        self._begin = engine.launch(episode.begin, engine.team_array(groups))
         self._finish = engine.launch(episode.finish, engine.team_array(groups), self.max_steps, engine.flags)
         self._per_env = engine.allocator((), torch.bool)
         self._per_agent = engine.allocator((edges[-1],), torch.bool)
@@ -97,7 +99,7 @@ class SimEnv(Env):
             alive, terminated, truncated = lives if len(obs) == 1 else (x[:, columns] for x in lives)
             reward, terms = rewards[name]
             if some_absent:
-                took_part = engine.fields["prev_active"][:, self._plan.teams[name].bodies]
+                took_part = self._current("step")[name].alive
                 reward = reward.where(took_part, 0.0)
                 terms = {term: value.where(took_part, 0.0) for term, value in terms.items()}
             frames[name] = Frame(
@@ -117,14 +119,16 @@ class SimEnv(Env):
         return Step(frames, done, state=hooks.state(world), info=info), bool(some_done)
 
     def _move(self, actions: Mapping[str, Nested]) -> None:
-        self._engine.begin_step()
-        for name, decode in self._decoders.items():
-            self.world[name].force.copy_(decode(actions[name]))
+        self._engine.inspect()
+        self.world._draws = 0
+        forces = [decode(actions[name]) for name, decode in self._decoders.items()]
+        self._begin(forces[0].contiguous() if len(forces) == 1 else torch.cat(forces, 1))
         self._hooks.call("before_step", self.world)
         self._engine.simulate()
         self._hooks.call("after_step", self.world)
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
+        self.world._draws = 0
         return self._nursery.deliver(where, afresh=asked)
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
@@ -136,6 +140,7 @@ class SimEnv(Env):
     def _see(self, world: World) -> Step:
         obs, masks = self._hooks.observe(world), self._hooks.masks(world)
         frames = {}
+        world._engine.fields["alive"].copy_(world._engine.fields["active"])
         for name in self.groups:
             alive = world[name].active.clone(memory_format=torch.contiguous_format)
             frames[name] = Frame.start(obs[name], masks[name], alive, alive)
@@ -151,6 +156,7 @@ class SimEnv(Env):
     def _load(self, state: Nested) -> None:
         for name, field in self._engine.fields.items():
             field.copy_(state[name])
+        self.world._draws = 0
 
     def _new_world(self, num_envs: int, seed: int) -> World:
         engine = Engine(self._plan, self._layout, num_envs, self.device)
@@ -163,6 +169,7 @@ class SimEnv(Env):
         counts = {team.count for team in self._plan.teams.values()}
         size = min(set(range(3, 4 + len(counts))) - counts)  # So that [env] cannot pass for [agent].
         world, hooks = self._new_world(size, seed), self._hooks
+        world._engine.rehearsing = True
         attributes = dict(vars(self.scenario))
         start_episodes(world, hooks)
         groups = hooks.meet(world, {name: decoder.space for name, decoder in self._decoders.items()})

@@ -1,6 +1,6 @@
 """Calling a scenario's hooks, and turning what they return into the contract's shapes or a clear error."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,40 +10,13 @@ from covey.core import nested, spaces
 from covey.core.nested import Nested
 from covey.core.step import Group, heads_of
 from covey.sim.bodies import unshared
+from covey.sim.rewards import Terms
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
 
 _REQUIRED = ("build", "reset", "observe", "reward")
+_TERM_TYPES = (torch.float32, torch.bool)
 _OPTIONAL = ("terminated", "success", "action_mask", "before_step", "after_step", "state", "info")
-
-
-class Terms(Mapping[str, Tensor]):
-    """Named reward terms, ``[env, agent]``. One that is the same for all is expanded only if asked for."""
-
-    def __init__(self, terms: dict[str, Tensor], shape: tuple[int, int]) -> None:
-        self._terms = terms
-        self._shape = shape
-
-    def __getitem__(self, name: str) -> Tensor:
-        term = self._terms[name]
-        return term if term.shape == self._shape else term.reshape(-1, 1).expand(self._shape)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._terms)
-
-    def __len__(self) -> int:
-        return len(self._terms)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-    def total(self) -> Tensor:
-        # Adding along a short last axis is slow, so the terms that are [env] are summed first.
-        shared, *own = sorted(self._terms.values(), key=Tensor.dim)
-        while own and own[0].ndim == 1:
-            shared = shared + own.pop(0)
-        total = sum(own, shared.unsqueeze(1) if shared.ndim == 1 else shared)
-        return total if total.shape == self._shape else total.expand(self._shape).contiguous()
 
 
 class Hooks:
@@ -59,15 +32,18 @@ class Hooks:
             if hook not in self._defined:
                 raise ValueError(f"{self._owner} must define {hook}(self, world)")
         self.has_success = "success" in self._defined
+        self._masked: dict[str, bool] = {}
         self._sizes: dict[str, int] = {}
         self._groups: dict[str, Group] = {}
 
     def meet(self, world: World, action_spaces: Mapping[str, spaces.Space]) -> dict[str, Group]:
-        """Learn the groups' spaces from what the hooks return, and try every hook that has no side effects."""
+        """Learn the groups' spaces from what the hooks return, and try every hook."""
         self._sizes = {name: len(world[name]) for name in action_spaces}
         for name, obs in self.observe(world).items():
             self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
         self.masks(world)
+        self.call("before_step", world)
+        self.call("after_step", world)
         self.rewards(world)
         self.flags("terminated", world)
         self.flags("success", world)
@@ -95,12 +71,16 @@ class Hooks:
         return {key: self._tensors("info", value, world, (world.num_envs,)) for key, value in info.items()}
 
     def masks(self, world: World) -> dict[str, Nested]:
-        if (masks := self.call("action_mask", world)) is None:
+        if "action_mask" not in self._defined:
             return dict.fromkeys(self._groups)
-        result = {}
-        for name, mask in self._by_group("action_mask", masks).items():
+        masks, result = self.call("action_mask", world), {}
+        for name, mask in (
+            dict.fromkeys(self._groups) if masks is None else self._by_group("action_mask", masks)
+        ).items():
             batch, label = (world.num_envs, self._sizes[name]), f"{self._owner}.action_mask for {name!r}"
             mask = heads_of(self._groups[name]).conform_mask(mask, batch, world.device, label)
+            if self._masked.setdefault(name, mask is not None) != (mask is not None):
+                raise ValueError(f"{label} must always be a mask or always None. To allow everything, give all true")
             result[name] = nested.apply(lambda part: unshared(part, world._engine.rows), mask)
         return result
 
@@ -112,7 +92,7 @@ class Hooks:
             named = isinstance(value, dict) and len(value) > 0
             given = value if named else {"": value}
             terms = Terms({name: self._term(name, term, world, shape) for name, term in given.items()}, shape)
-            result[group] = (terms.total(), terms if named else {})
+            result[group] = (terms.total(world._engine), terms if named else {})
         return result
 
     def flags(self, hook: str, world: World) -> Tensor | None:
@@ -130,7 +110,11 @@ class Hooks:
         )
 
     def _run(self, hook: str, world: World) -> Any:
-        return getattr(self.scenario, hook)(world._enter(hook))
+        world._hook, world._draws = hook, 0
+        try:
+            return getattr(self.scenario, hook)(world)
+        finally:  # The user's own draws, between steps, must not depend on which hook ran last.
+            world._hook, world._draws = "", 0
 
     def _by_group(self, hook: str, value: Any) -> Mapping[str, Any]:
         if isinstance(value, dict) and value.keys() == self._sizes.keys():
@@ -153,13 +137,19 @@ class Hooks:
             f"[{axes}] = {list(batch)}, got {_describe(value)}"
         )
 
-    def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> Tensor:
-        if not isinstance(value, Tensor) or value.shape not in (shape, shape[:1], (shape[0], 1)):
+    def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> tuple[float, Tensor]:
+        weight = 1.0
+        if type(value) is tuple and len(value) == 2 and isinstance(value[0], int | float):
+            weight, value = float(value[0]), value[1]
+        fits = isinstance(value, Tensor) and value.shape in (shape, shape[:1], (shape[0], 1))
+        if not fits or value.device != world.device:
             raise ValueError(
-                f"{self._owner}.reward{[name] if name else ''} must be a tensor [env, agent] = {list(shape)}, "
-                f"or [env] for all agents alike, got {_describe(value)}"
+                f"{self._owner}.reward{[name] if name else ''} must be a tensor on {world.device}, [env, agent] = "
+                f"{list(shape)} or [env] for all agents alike, got {_describe(value)}"
             )
-        return unshared(value, world._engine.rows) if value.dtype == torch.float32 else value.float()
+        if value.dtype not in _TERM_TYPES:
+            return weight, value.float().contiguous()
+        return weight, unshared(value, world._engine.rows).contiguous()
 
 
 def _describe(value: Any) -> str:

@@ -6,19 +6,21 @@ once, when an env needs one that is not there. An episode's start depends only o
 and on what outlasts an episode (seed, counters, masses, sizes), so a change in either forces a refill.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covey.core.step import Step
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
-from covey.sim.kernels import episode
+from covey.sim.kernels import tensors
 from covey.sim.kernels.launch import Launch
 from covey.sim.world import World
+
+_PLAIN = {bool, int, float, str, type(None)}
 
 
 def start_episodes(world: World, hooks: Hooks) -> None:
@@ -28,7 +30,8 @@ def start_episodes(world: World, hooks: Hooks) -> None:
     engine.rows[:, episodic] = engine.layout.blank[:, episodic]
     engine.fields["episode"].add_(1)
     hooks.call("reset", world)
-    engine.begin_step()
+    engine.inspect()
+    engine.fields["prev_pos"].copy_(engine.fields["pos"])
 
 
 class Nursery:
@@ -41,14 +44,14 @@ class Nursery:
         self._basis = self._lasting.clone()  # as it was at the last refill
         self._attributes: list[Any] = []  # likewise
         self._first: Step | None = None
-        batch = (engine.num_envs, engine.device)
-        self._compare = Launch(episode.compare_rows, *batch, self._lasting, self._basis, engine.flags)
+        self._compare = engine.bare_launch(tensors.compare_rows, self._lasting, self._basis, engine.flags)
+        self._copy = engine.bare_launch(tensors.copy_rows)
 
     def deliver(self, where: Tensor, *, afresh: bool) -> Step:
         """Start the next episode in the envs `where`. The step that comes back is valid only there."""
-        attributes = list(vars(self._hooks.scenario).values())
+        attributes = _attributes(self._hooks.scenario)
         self._compare(where)
-        stale = self._engine.take_flags()[0] or not all(map(operator.is_, attributes, self._attributes))
+        stale = self._engine.take_flags()[0] or attributes != self._attributes
         if self._first is None or stale or afresh:
             self._first = None
             self._spare._engine.rows[:, self._engine.layout.lasting] = self._lasting
@@ -56,23 +59,38 @@ class Nursery:
             self._first = self._see(self._spare)
             self._basis.copy_(self._lasting)
             self._attributes = attributes
+            self._kept = dict(vars(self._hooks.scenario))  # So that no new value can take an old one's id.
         self._copy(where, self._spare._engine.rows, self._engine.rows)
         return self._first
 
     def merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         """`new` in the envs `where`, and `old` in the others: like torch.where, at the speed of a copy."""
-        merged = old.clone(memory_format=torch.contiguous_format)
-        self._copy(where, new.contiguous(), merged)
+        if new.shape != old.shape or new.dtype != old.dtype:
+            raise ValueError(
+                f"{type(self._hooks.scenario).__name__} gave {old.dtype} {list(old.shape)} during an episode, "
+                f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
+            )
+        old = old.contiguous()
+        merged = torch.empty_like(old)
+        self._engine.prepared(_selector, old.nbytes)(where, new.contiguous(), old, merged)
         return merged
 
-    def _copy(self, where: Tensor, source: Tensor, target: Tensor) -> None:
-        if source.shape != target.shape or source.dtype != target.dtype:
-            raise ValueError(
-                f"{type(self._hooks.scenario).__name__} gave {target.dtype} {list(target.shape)} during an "
-                f"episode but {source.dtype} {list(source.shape)} at its start: they must be alike"
-            )
-        self._engine.prepared(_copier, target.nbytes)(where, source, target)
+
+def _selector(engine: Engine, _size: int) -> Launch:
+    return engine.bare_launch(tensors.select_rows)
 
 
-def _copier(engine: Engine, _size: int) -> Launch:
-    return Launch(episode.copy_rows, engine.num_envs, engine.device)
+def _attributes(scenario: object) -> list[Any]:
+    """Something that compares equal for as long as the scenario's attributes stay as they are."""
+    slots = [getattr(scenario, name, None) for name in getattr(type(scenario), "__slots__", ())]
+    return [v if type(v) in _PLAIN else _mark(v) for v in (*vars(scenario).values(), *slots)]
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, dict | list | tuple):
+        return [_mark(item) for item in (value.items() if isinstance(value, dict) else value)]
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, Tensor) and not value.is_inference():
+        return id(value), value._version
+    return value if type(value) in _PLAIN else id(value)

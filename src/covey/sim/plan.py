@@ -57,6 +57,7 @@ class MemoryPlan:
 
 @dataclass
 class Plan:
+    max_steps: int = 0
     settings: WorldSettings = field(default_factory=WorldSettings)
     teams: dict[str, TeamPlan] = field(default_factory=dict)
     memory: dict[str, MemoryPlan] = field(default_factory=dict)

@@ -36,7 +36,10 @@ class Scenario:
         raise NotImplementedError
 
     def reward(self, world: World) -> Any:
-        """``[env, agent]``, or ``[env]`` for all alike; or a dict of such terms, to be summed and logged."""
+        """``[env, agent]``, or ``[env]`` for all alike; or a dict of such terms, to be summed and logged.
+
+        A term may be a pair ``(weight, tensor)``, which is quicker than multiplying them yourself.
+        """
         raise NotImplementedError
 
     def terminated(self, world: World) -> Tensor | None:

@@ -23,7 +23,7 @@ class Lidar(Checked):
     any other arc, the first and last lie on its ends.
     """
 
-    rays: int = option(8, "how many", least=1)
+    rays: int = option(8, "how many", least=1, most=100_000)
     range: float = option(1.0, "m", above=0)
     _: KW_ONLY
     start: float = option(0.0, "rad, anticlockwise from the body's heading")

@@ -10,6 +10,8 @@ from covey.sim.engine import Engine
 from covey.sim.kernels import draws
 from covey.sim.kernels.launch import Launch
 
+_REHEARSAL_ROUNDS, _ROUNDS = 20, 1000
+
 Interval = tuple[float, float]
 
 
@@ -38,8 +40,9 @@ def _prepare(engine: Engine, teams: tuple[str, ...], avoid: tuple[str, ...]) -> 
     if not teams or len({*teams, *avoid}) != len(teams) + len(avoid):
         raise ValueError(f"scatter needs at least one team, and each only once; got {teams}, avoid={avoid}")
     order = torch.cat([engine.indices(team) for team in teams])
-    # Starting again rescues an unlucky small layout. A large one that jams would only jam again.
-    rounds = max(1, min(64, 4096 // len(order)))
+    # Starting again rescues an unlucky layout. A rehearsal gets few rounds, so that what passes it is all but
+    # sure to succeed in the many rounds of every later episode.
+    rounds = max(1, min(_REHEARSAL_ROUNDS, 2048 // len(order))) if engine.rehearsing else _ROUNDS
     return engine.launch(draws.scatter, order, engine.team_array(avoid), rounds, engine.flags), len(order)
 
 

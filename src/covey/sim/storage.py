@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from covey.core.resources import require_memory
 from covey.sim.plan import Plan
 from covey.sim.shapes import size_of
 
@@ -21,11 +22,11 @@ class Layout:
         n = plan.num_bodies
         self._fields: dict[str, tuple[slice, tuple[int, ...], torch.dtype]] = {}
         self.words = 0
-        for name in ("pos", "vel", "force", "prev_pos"):
+        for name in ("pos", "prev_pos", "vel", "force"):
             self._add(name, (n, 2), torch.float32)
         for name in ("angle", "spin", "torque"):
             self._add(name, (n,), torch.float32)
-        for name in ("active", "prev_active"):
+        for name in ("active", "alive"):
             self._add(name, (n,), torch.bool)
         self._add("steps", (), torch.int32)
         for name, memory in plan.memory.items():
@@ -56,6 +57,7 @@ class Layout:
         self.words += words
 
     def _blank(self, plan: Plan) -> Tensor:
+        require_memory(2 * self.row_bytes, "the bodies and memory of one world")
         row = torch.zeros(1, self.words, dtype=torch.int64)
         fields = self.views(row)
         fields["active"].fill_(True)

@@ -59,6 +59,11 @@ class World:
         return self._engine.plan.settings.dt
 
     @property
+    def max_steps(self) -> int:
+        """The time limit of an episode."""
+        return self._engine.plan.max_steps
+
+    @property
     def steps(self) -> Tensor:
         """``[env]``: the steps taken in this episode. It goes up as the physics runs."""
         return self._engine.fields["steps"]
@@ -92,7 +97,10 @@ class World:
         return self._prepared(queries.all_within, a, b)(float(distance))
 
     def nearest(self, a: str, b: str | None = None) -> Tensor:
-        """m, ``[env, a]``: the `distance` to the nearest other active body of `b` (by default, of `a`)."""
+        """m, ``[env, a]``: the `distance` to the nearest other active body of `b` (by default, of `a`).
+
+        It is infinite if there is none.
+        """
         return self._prepared(queries.nearest, a, b or a)()
 
     def touching(self, a: str, b: str | None = None, *, margin: float = 0.0) -> Tensor:
@@ -101,6 +109,14 @@ class World:
         That means a `clearance` of `margin` metres or less, with both active, whether they collide or not.
         """
         return self._prepared(queries.touching, a, b or a)(float(margin))
+
+    def join(self, *parts: Tensor) -> Tensor:
+        """``[env, agent, feature]``: like ``torch.cat(parts, -1)``, but several times faster on a large batch.
+
+        Each part is flattened after its second axis. One that is ``[env, 1, ...]`` is repeated for every agent.
+        """
+        layout = tuple([(part.shape, part.stride(), part.dtype, part.device) for part in parts])
+        return self._prepared(queries.join, layout)(*parts)
 
     def uniform(self, *shape: int, low: Any = 0.0, high: Any = 1.0, stream: str | None = None) -> Tensor:
         """``[env, *shape]``: uniform between `low` and `high`.
@@ -126,11 +142,6 @@ class World:
         Centres also stay `gap` from the outlines of the teams in `avoid`, which keep their places.
         """
         spawning.scatter(self._engine, teams, within, gap, as_names(avoid), self._stream(stream))
-
-    def _enter(self, hook: str) -> "World":
-        """Start the draws of `hook` from their beginning."""
-        self._hook, self._draws = hook, 0
-        return self
 
     def _stream(self, name: str | None) -> int:
         if name is not None:

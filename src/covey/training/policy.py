@@ -1,6 +1,7 @@
 """A trained policy: each group's connectors and actor, behind one small interface."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -165,7 +166,11 @@ class Policy:
         mask = pilot.rules.heads.conform_mask(mask, batch, self.device, f"{name}: mask")
         acting = torch.ones(batch, dtype=torch.bool) if acting is None else acting
         acting = acting.to(self.device)
-        for part in nested.tensors(obs):
-            if part.is_floating_point() and part.sum().isnan() and part[acting].isnan().any():
-                raise ValueError(f"{name}: obs must not contain NaN")
+        require_finite(obs, f"{name}: obs")
         return obs, mask, acting
+
+
+def require_finite(obs: Nested, name: str) -> None:
+    for part in nested.tensors(obs):
+        if part.is_floating_point() and not math.isfinite(part.sum()) and len(bad := (~part.isfinite()).nonzero()):
+            raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {bad[0].tolist()}")

@@ -35,8 +35,8 @@ class Run:
             raise ValueError(f"{self.path / _CONFIG} is damaged: {detail}") from None
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        return sorted((self.path / "checkpoints").glob("step-*.safetensors"))
+        """Oldest first. A copy under any other name is the user's own: it is neither read nor deleted."""
+        return sorted((self.path / "checkpoints").glob(f"step-{'[0-9]' * 12}.safetensors"))
 
     def read_checkpoint(self) -> Tensors:
         """The newest one."""
@@ -55,7 +55,7 @@ class Run:
         path = self.path / "checkpoints" / f"step-{steps:012d}.safetensors"
         path.parent.mkdir(exist_ok=True)
         files.write_tensors(path, tensors, {"config": fingerprint(self._config_json())})
-        for old in [*self.checkpoints()[:-_KEPT_CHECKPOINTS], *path.parent.glob(f"*{files.PARTIAL}")]:
+        for old in [*self.checkpoints()[:-_KEPT_CHECKPOINTS], *path.parent.glob(f"step-*{files.PARTIAL}")]:
             old.unlink()
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from covey.core.step import Step
 from covey.training import seeds
 from covey.training.config import RunConfig
 from covey.training.episodes import Episodes, join
-from covey.training.policy import Policy
+from covey.training.policy import Policy, require_finite
 
 _RECENT_EPISODES = 100  # The logged means cover this many episodes, or one per env if that is more.
 
@@ -89,10 +89,15 @@ class Trainer:
             for part in ("episodes", "recent")
         )
         self.steps, self._episode_count = saved["counters"].tolist()
-        self._generator.set_state(saved["generator"].clone())
+        if saved["generator"].shape == self._generator.get_state().shape:
+            self._generator.set_state(saved["generator"].clone())
+        else:  # It was saved on another kind of device.
+            self._generator.manual_seed(self._generator.initial_seed() ^ self.steps)
 
     @torch.no_grad()
     def _play(self) -> None:
+        for name, frame in self._step.items():
+            require_finite(frame.obs, f"group {name!r}: obs")
         actions = {
             name: self._pilots[name].rules.heads.join(self._learners[name].act(inputs))
             for name, inputs in self._see(self._step, learn=True).items()

@@ -1,6 +1,5 @@
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from covey.sim import Blueprint, Disc, Scenario, World, option
@@ -27,11 +26,10 @@ class SimpleSpread(Scenario):
     def observe(self, world: World) -> Tensor:
         me = world["agents"]
         seen = ("landmarks", "agents") if self.obs_agents else ("landmarks",)
-        offsets = [world.offset("agents", team, all_pairs=True).flatten(2) for team in seen]
-        return torch.cat([me.pos, me.vel, *offsets], -1)
+        return world.join(me.pos, me.vel, *(world.offset("agents", team, all_pairs=True) for team in seen))
 
-    def reward(self, world: World) -> dict[str, Tensor]:
+    def reward(self, world: World) -> dict[str, tuple[float, Tensor]]:
         return {
-            "distance": -self.n_agents * world.nearest("landmarks", "agents").sum(-1),
-            "collision": -world.touching("agents").sum(-1),  # Both robots of a pair count it.
+            "distance": (-self.n_agents, world.nearest("landmarks", "agents").sum(-1)),
+            "collision": (-1, world.touching("agents").sum(-1)),  # Both robots of a pair count it.
         }

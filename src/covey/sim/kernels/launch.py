@@ -24,7 +24,7 @@ _TIMED_CALLS = 3
 class Launch:
     """A kernel ``(first, *fixed, *varying)`` over `num_envs` envs.
 
-    Tensors among `varying` must be contiguous, and keep their shape and dtype from call to call. Where a
+    Tensors among `varying` must keep their shape, strides and dtype from call to call. Where a
     tensor has more axes than the kernel's array, the kernel sees those after the first as one.
     """
 
@@ -47,6 +47,10 @@ class Launch:
             else:
                 slot.data = value.data_ptr()
         self._run()
+
+    @property
+    def recorded(self) -> bool:
+        return self._recorded is not None
 
     def _record(self, varying: Sequence[Any]) -> None:
         values = [0, *self._fixed, *varying]

@@ -33,11 +33,10 @@ def _scan_team(bodies: Bodies, team: Team, seen: Team, kind: int, beams: Beams, 
                 k = int(0)
                 while k < count:
                     distance = rays.hit(target, wp.vec2(xs[k], ys[k]))
-                    old = readings[start + k]
-                    if beams.proximity:
-                        readings[start + k] = wp.where(beams.reach - distance > old, beams.reach - distance, old)
-                    else:
-                        readings[start + k] = wp.where(distance < old, distance, old)
+                    if distance < beams.reach:
+                        old = readings[start + k]
+                        closeness = wp.max(beams.reach - distance, old)
+                        readings[start + k] = wp.where(beams.proximity, closeness, wp.min(distance, old))
                     k += 1
             i += 1
         j += 1

@@ -10,13 +10,14 @@ PARALLEL = 1.0e-12
 
 @wp.func
 def _hit_disc(centre: wp.vec2, radius: float, direction: wp.vec2) -> float:
-    # Selections, not branches: the compiler then does many rays at once.
     along = wp.dot(centre, direction)
+    beyond = wp.length_sq(centre) - radius * radius
+    if beyond < 0.0:
+        return 0.0
     aside = cross(direction, centre)
-    chord = radius * radius - aside * aside  # the square of half its length
-    entry = along - wp.sqrt(wp.where(chord > 0.0, chord, 1.0))
-    distance = wp.where(along > 0.0, wp.where(chord > 0.0, wp.abs(entry), wp.inf), wp.inf)
-    return wp.where(wp.length_sq(centre) < radius * radius, 0.0, distance)
+    if wp.where(along > 0.0, wp.abs(aside), radius) < radius:
+        return wp.abs(along - wp.sqrt(radius * radius - aside * aside))
+    return wp.inf
 
 
 @wp.func

@@ -58,7 +58,7 @@ class State:
     torque: wp.array2d[float]  # [env, body] N m
     active: wp.array2d[wp.bool]  # [env, body]
     prev_pos: wp.array2d[wp.vec2]  # [env, body] m: as the step began
-    prev_active: wp.array2d[wp.bool]  # [env, body]
+    alive: wp.array2d[wp.bool]  # [env, body]: active, as the agents were last told
     mass: wp.array2d[float]  # [env, body] kg
     size: wp.array2d[wp.vec2]  # [env, body] m: (radius, -), (length, -) or (length, width)
     steps: wp.array[int]  # [env]: taken in this episode
@@ -79,7 +79,7 @@ class Bodies:
     torque: wp.array[float]
     active: wp.array[wp.bool]
     prev_pos: wp.array[wp.vec2]
-    prev_active: wp.array[wp.bool]
+    alive: wp.array[wp.bool]
     mass: wp.array[float]
     size: wp.array[wp.vec2]
 
@@ -113,7 +113,7 @@ def bodies_of(state: State, env: int) -> Bodies:
         row(state.torque, env),
         row(state.active, env),
         row(state.prev_pos, env),
-        row(state.prev_active, env),
+        row(state.alive, env),
         row(state.mass, env),
         row(state.size, env),
     )

@@ -1,0 +1,45 @@
+"""Summing what a scenario's `reward` returns."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from covey.sim.engine import Engine
+from covey.sim.kernels import tensors
+from covey.sim.kernels.launch import Launch
+
+
+class Terms(Mapping[str, Tensor]):
+    """Named reward terms, ``[env, agent]``. Each is weighted and expanded only if it is asked for."""
+
+    def __init__(self, terms: dict[str, tuple[float, Tensor]], shape: tuple[int, int]) -> None:
+        """Each tensor is contiguous, float32 or bool, and ``[env, agent]``, ``[env, 1]`` or ``[env]``."""
+        self._terms = terms
+        self._shape = shape
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight, term = self._terms[name]
+        term = term.float() if weight == 1 else weight * term
+        return term if term.shape == self._shape else term.reshape(-1, 1).expand(self._shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._terms)
+
+    def __len__(self) -> int:
+        return len(self._terms)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def total(self, engine: Engine) -> Tensor:
+        total: Tensor = engine.prepared(Engine.allocator, self._shape[1:])()
+        fresh = True
+        for weight, term in self._terms.values():
+            engine.prepared(_adder, fresh, term.dtype, term.numel(), self._shape)(weight, term, total)
+            fresh = False
+        return total
+
+
+def _adder(engine: Engine, fresh: bool, dtype: torch.dtype, *_shapes: object) -> Launch:
+    return engine.bare_launch(tensors.add_flags if dtype == torch.bool else tensors.add_numbers, fresh)

@@ -108,10 +108,4 @@ def _assign(view: Tensor, value: Any, name: str, positive: bool) -> None:
         raise ValueError(f"{name} must broadcast to shape {list(view.shape)}, got {found}") from None
     if positive and not (new > 0).all():
         raise ValueError(f"{name} must be positive, got {new.min().item()}")
-    view.copy_(unshared(new, view))
-
-
-def unshared(value: Tensor, state: Tensor) -> Tensor:
-    """`value`, copied if it is a view of the same memory as `state`."""
-    shared = value.untyped_storage().data_ptr() == state.untyped_storage().data_ptr()
-    return value.clone(memory_format=torch.contiguous_format) if shared else value
+    view.copy_(new.clone() if new.untyped_storage().data_ptr() == view.untyped_storage().data_ptr() else new)

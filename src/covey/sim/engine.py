@@ -11,27 +11,27 @@ from torch import Tensor
 
 from covey.core import options
 from covey.core.resources import require_memory
-from covey.sim.kernels import episode, physics, types
+from covey.sim.kernels import episode, physics, tensors, types
 from covey.sim.kernels.launch import Launch, start_warp, struct, struct_array
 from covey.sim.plan import Plan, TeamPlan, as_names
 from covey.sim.shapes import Box, Disc, Shape
-from covey.sim.storage import Layout
+from covey.sim.storage import Storage
 
 
 class Engine:
     """Everything under a `World` that scenarios do not see."""
 
-    def __init__(self, plan: Plan, layout: Layout, num_envs: int, device: torch.device) -> None:
+    def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
         start_warp()
         self.plan = plan
-        self.layout = layout
         self.num_envs = num_envs
         self.device = device
         self.teams = tuple(plan.teams)
-        require_memory(num_envs * layout.row_bytes, f"{num_envs:,} worlds", device)
-        self.rows = layout.blank.repeat(num_envs, 1)
-        self.fields = layout.views(self.rows)
+        self.storage = Storage(plan, num_envs, device)
+        self.buffer, self.fields = self.storage.buffer, self.storage.fields
+        self._addresses = range(self.buffer.data_ptr(), self.buffer.data_ptr() + self.buffer.nbytes)
         self.flags = torch.zeros(2, dtype=torch.int32, device=device)
+        self._flags = self.flags.numpy() if device.type == "cpu" else self.flags  # numpy is quicker to read.
         self._state = struct(types.State, self.fields | {"bodies": plan.num_bodies})
         self._prepared: dict[Hashable, Any] = {}
         self._inspected = -1
@@ -76,11 +76,15 @@ class Engine:
         # With only a template to parse, this is the quickest way that torch has to allocate.
         return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device=self.device).expand(full))
 
+    def unshared(self, value: Tensor) -> Tensor:
+        """`value`, copied if it is a view of the state."""
+        return value.clone(memory_format=torch.contiguous_format) if value.data_ptr() in self._addresses else value
+
     def take_flags(self) -> list[int]:
         """The `flags` that the last kernel raised. They are lowered again."""
-        flags: list[int] = self.flags.tolist()
+        flags: list[int] = self._flags.tolist()
         if flags != [0, 0]:
-            self.flags.zero_()
+            self._flags[:] = 0
         return flags
 
     def count(self, team: str) -> int:
@@ -110,11 +114,16 @@ class Engine:
 
     def inspect(self) -> None:
         """Refuse a state that physics cannot use. It is read only if torch has written to it since last time."""
-        if self.rows._version != self._inspected:  # All views of a tensor share its version.
+        if self.buffer._version != self._inspected:  # All views of a tensor share its version.
             self._inspect()
             if self.take_flags()[0]:
                 raise ValueError(self._describe_fault())
-            self._inspected = self.rows._version
+            self._inspected = self.buffer._version
+
+    @functools.cached_property
+    def copy_envs(self) -> Launch:
+        """Call it with ``where, source, target``: bool ``[env]``, and two buffers like this one."""
+        return self.bare_launch(tensors.copy_envs, self.storage.spans())
 
     @functools.cached_property
     def _inspect(self) -> Launch:

@@ -19,10 +19,9 @@ from covey.sim.hooks import Hooks
 from covey.sim.kernels import episode
 from covey.sim.nursery import Nursery, start_episodes
 from covey.sim.scenario import Scenario
-from covey.sim.storage import Layout
 from covey.sim.world import World
 
-_STATE_COPIES = 3  # the world, its nursery, and the kernels' scratch space
+_STATE_COPIES = 4  # the world, two in its nursery, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the nursery's, a hook's temporaries
 
 
@@ -50,7 +49,6 @@ class SimEnv(Env):
         self._hooks = Hooks(scenario)
         self._plan = draw_up(scenario.build)
         self._plan.max_steps = self.max_steps
-        self._layout = Layout(self._plan, device)
         self._decoders = {
             name: Decoder(team.controls, continuous=self.continuous_actions, device=device)
             for name, team in self._plan.teams.items()
@@ -82,10 +80,9 @@ class SimEnv(Env):
         if self.auto_reset:
             self._move(actions)
         else:
-            waiting = self._current("step").done
-            held = engine.rows[waiting]
+            before = engine.buffer.clone()
             self._move(actions)
-            engine.rows[waiting] = held
+            engine.copy_envs(self._current("step").done, before, engine.buffer)
 
         rewards = hooks.rewards(world)
         over = hooks.flags("terminated", world)
@@ -159,9 +156,8 @@ class SimEnv(Env):
         self.world._draws = 0
 
     def _new_world(self, num_envs: int, seed: int) -> World:
-        engine = Engine(self._plan, self._layout, num_envs, self.device)
+        engine = Engine(self._plan, num_envs, self.device)
         engine.fields["seed"].fill_(seed)
-        engine.fields["env_id"].copy_(torch.arange(num_envs))
         return World(engine)
 
     def _rehearse(self, seed: int, num_envs: int) -> tuple[dict[str, Group], spaces.Space | None]:
@@ -181,6 +177,6 @@ class SimEnv(Env):
                 )
         state = hooks.state(world)
         seen = nested.size_in_bytes((hooks.observe(world), state)) // size
-        per_env = _STATE_COPIES * self._layout.row_bytes + _OBSERVATION_COPIES * seen
+        per_env = _STATE_COPIES * world._engine.storage.env_bytes + _OBSERVATION_COPIES * seen
         require_memory(num_envs * per_env, f"num_envs={num_envs:,}", self.device)
         return groups, None if state is None else spaces.space_of(state, 1)

@@ -9,12 +9,12 @@ from torch import Tensor
 from covey.core import nested, spaces
 from covey.core.nested import Nested
 from covey.core.step import Group, heads_of
-from covey.sim.bodies import unshared
 from covey.sim.rewards import Terms
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
 
 _REQUIRED = ("build", "reset", "observe", "reward")
+_NUMBER = int | float
 _TERM_TYPES = (torch.float32, torch.bool)
 _OPTIONAL = ("terminated", "success", "action_mask", "before_step", "after_step", "state", "info")
 
@@ -81,7 +81,7 @@ class Hooks:
             mask = heads_of(self._groups[name]).conform_mask(mask, batch, world.device, label)
             if self._masked.setdefault(name, mask is not None) != (mask is not None):
                 raise ValueError(f"{label} must always be a mask or always None. To allow everything, give all true")
-            result[name] = nested.apply(lambda part: unshared(part, world._engine.rows), mask)
+            result[name] = nested.apply(world._engine.unshared, mask)
         return result
 
     def rewards(self, world: World) -> dict[str, tuple[Tensor, Mapping[str, Tensor]]]:
@@ -101,7 +101,7 @@ class Hooks:
             return None
         if isinstance(value, Tensor) and value.dtype == torch.bool and value.device == world.device:
             if value.shape == (world.num_envs,):
-                return unshared(value, world._engine.rows).contiguous()
+                return world._engine.unshared(value).contiguous()
             if value.shape == (world.num_envs, 1):
                 return value[:, 0].clone(memory_format=torch.contiguous_format)
         raise ValueError(
@@ -126,7 +126,7 @@ class Hooks:
 
     def _tensors(self, hook: str, value: Any, world: World, batch: tuple[int, ...]) -> Nested:
         if isinstance(value, Tensor) and value.shape[: len(batch)] == batch and value.device == world.device:
-            return unshared(value.float() if value.dtype == torch.float64 else value, world._engine.rows)
+            return world._engine.unshared(value.float() if value.dtype == torch.float64 else value)
         if isinstance(value, dict) and value:
             return {key: self._tensors(f"{hook}[{key!r}]", part, world, batch) for key, part in value.items()}
         if isinstance(value, tuple) and value:
@@ -139,7 +139,7 @@ class Hooks:
 
     def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> tuple[float, Tensor]:
         weight = 1.0
-        if type(value) is tuple and len(value) == 2 and isinstance(value[0], int | float):
+        if type(value) is tuple and len(value) == 2 and isinstance(value[0], _NUMBER):
             weight, value = float(value[0]), value[1]
         fits = isinstance(value, Tensor) and value.shape in (shape, shape[:1], (shape[0], 1))
         if not fits or value.device != world.device:
@@ -149,7 +149,7 @@ class Hooks:
             )
         if value.dtype not in _TERM_TYPES:
             return weight, value.float().contiguous()
-        return weight, unshared(value, world._engine.rows).contiguous()
+        return weight, world._engine.unshared(value).contiguous()
 
 
 def _describe(value: Any) -> str:

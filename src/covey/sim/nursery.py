@@ -18,6 +18,7 @@ from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import tensors
 from covey.sim.kernels.launch import Launch
+from covey.sim.storage import LASTING
 from covey.sim.world import World
 
 _PLAIN = {bool, int, float, str, type(None)}
@@ -26,8 +27,7 @@ _PLAIN = {bool, int, float, str, type(None)}
 def start_episodes(world: World, hooks: Hooks) -> None:
     """Move every env of `world` on to its next episode."""
     engine = world._engine
-    episodic = engine.layout.episodic
-    engine.rows[:, episodic] = engine.layout.blank[:, episodic]
+    engine.storage.clear()
     engine.fields["episode"].add_(1)
     hooks.call("reset", world)
     engine.inspect()
@@ -40,12 +40,11 @@ class Nursery:
         self._spare = spare
         self._hooks = hooks
         self._see = see
-        self._lasting = engine.rows[:, engine.layout.lasting]
-        self._basis = self._lasting.clone()  # as it was at the last refill
+        self._basis = engine.buffer.clone()  # the live world at the last refill
         self._attributes: list[Any] = []  # likewise
         self._first: Step | None = None
-        self._compare = engine.bare_launch(tensors.compare_rows, self._lasting, self._basis, engine.flags)
-        self._copy = engine.bare_launch(tensors.copy_rows)
+        lasting = engine.storage.spans(LASTING)
+        self._compare = engine.bare_launch(tensors.compare_envs, lasting, engine.buffer, self._basis, engine.flags)
 
     def deliver(self, where: Tensor, *, afresh: bool) -> Step:
         """Start the next episode in the envs `where`. The step that comes back is valid only there."""
@@ -54,13 +53,13 @@ class Nursery:
         stale = self._engine.take_flags()[0] or attributes != self._attributes
         if self._first is None or stale or afresh:
             self._first = None
-            self._spare._engine.rows[:, self._engine.layout.lasting] = self._lasting
+            self._spare._engine.buffer.copy_(self._engine.buffer)
             start_episodes(self._spare, self._hooks)
             self._first = self._see(self._spare)
-            self._basis.copy_(self._lasting)
+            self._basis.copy_(self._engine.buffer)
             self._attributes = attributes
             self._kept = dict(vars(self._hooks.scenario))  # So that no new value can take an old one's id.
-        self._copy(where, self._spare._engine.rows, self._engine.rows)
+        self._engine.copy_envs(where, self._spare._engine.buffer, self._engine.buffer)
         return self._first
 
     def merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
-"""Where the state lives: one row of bytes per env, seen through named views.
+"""Where the state lives: one buffer, holding one contiguous ``[env, ...]`` tensor for each field.
 
-Because an env is one row, restarting or copying any subset of envs is a single torch call.
+A kernel then streams through only the fields that it needs, and one launch can still copy whole envs.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,62 +13,72 @@ from covey.core.resources import require_memory
 from covey.sim.plan import Plan
 from covey.sim.shapes import size_of
 
+LASTING = ("mass", "size", "episode", "env_id", "seed")
+"""The fields that outlast an episode."""
+
 _WORD = 8  # bytes
+_STAGGER = 40  # words between fields, so that the same env of each does not fall in the same cache set
 
 
-class Layout:
-    """The fields of a row: first those that every episode starts afresh, then those that outlast it."""
-
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        n = plan.num_bodies
-        self._fields: dict[str, tuple[slice, tuple[int, ...], torch.dtype]] = {}
-        self.words = 0
-        for name in ("pos", "prev_pos", "vel", "force"):
-            self._add(name, (n, 2), torch.float32)
-        for name in ("angle", "spin", "torque"):
-            self._add(name, (n,), torch.float32)
-        for name in ("active", "alive"):
-            self._add(name, (n,), torch.bool)
-        self._add("steps", (), torch.int32)
-        for name, memory in plan.memory.items():
-            self._add(f"memory/{name}", memory.shape, memory.dtype)
-        self.episodic = slice(0, self.words)
-        self._add("mass", (n,), torch.float32)
-        self._add("size", (n, 2), torch.float32)
-        for name in ("episode", "env_id", "seed"):
-            self._add(name, (), torch.int64)
-        self.lasting = slice(self.episodic.stop, self.words)
-        self.blank = self._blank(plan).to(device)
-        """``[1, word]``: an env as the plan declares it."""
+class Field(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
     @property
-    def row_bytes(self) -> int:
-        return self.words * _WORD
+    def size(self) -> int:
+        """Bytes per env."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
-    def views(self, rows: Tensor) -> dict[str, Tensor]:
-        """Each field of `rows` ``[env, word]``, as an ``[env, ...]`` tensor that shares its memory."""
-        return {
-            name: rows[:, words].view(dtype)[:, : math.prod(shape)].view(len(rows), *shape)
-            for name, (words, shape, dtype) in self._fields.items()
-        }
 
-    def _add(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        words = math.ceil(math.prod(shape) * dtype.itemsize / _WORD)
-        self._fields[name] = (slice(self.words, self.words + words), shape, dtype)
-        self.words += words
+def fields_of(plan: Plan) -> dict[str, Field]:
+    n = plan.num_bodies
+    return {
+        **dict.fromkeys(("pos", "prev_pos", "vel", "force", "size"), Field((n, 2), torch.float32)),
+        **dict.fromkeys(("angle", "spin", "torque", "mass"), Field((n,), torch.float32)),
+        **dict.fromkeys(("active", "alive"), Field((n,), torch.bool)),
+        **dict.fromkeys(("episode", "env_id", "seed"), Field((), torch.int64)),
+        "steps": Field((), torch.int32),
+        **{f"memory/{name}": Field(memory.shape, memory.dtype) for name, memory in plan.memory.items()},
+    }
 
-    def _blank(self, plan: Plan) -> Tensor:
-        require_memory(2 * self.row_bytes, "the bodies and memory of one world")
-        row = torch.zeros(1, self.words, dtype=torch.int64)
-        fields = self.views(row)
-        fields["active"].fill_(True)
-        fields["size"].fill_(1.0)  # The entry that a disc or line does not use must still be positive.
+
+class Storage:
+    """The state of `num_envs` envs. It starts as the plan declares it."""
+
+    def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
+        fields = fields_of(plan)
+        self.env_bytes = sum(field.size for field in fields.values())
+        require_memory(num_envs * self.env_bytes, f"{num_envs:,} worlds of {plan.num_bodies:,} bodies", device)
+        words = [math.ceil(num_envs * field.size / _WORD) + _STAGGER for field in fields.values()]
+        self.buffer = torch.zeros(sum(words), dtype=torch.int64, device=device)
+        self.fields: dict[str, Tensor] = {}
+        self._spans: dict[str, tuple[int, int]] = {}
+        start = 0
+        for (name, field), count in zip(fields.items(), words, strict=True):
+            flat = self.buffer[start : start + count].view(field.dtype)
+            self.fields[name] = flat[: num_envs * math.prod(field.shape)].view(num_envs, *field.shape)
+            self._spans[name] = (start * _WORD, field.size)
+            start += count
+        self.fields["size"].fill_(1.0)  # The entry that a disc or line does not use must still be positive.
+        self.fields["env_id"].copy_(torch.arange(num_envs))
         for team in plan.teams.values():
             size = size_of(team.shape)
-            fields["pos"][:, team.bodies] = team.pos
-            fields["angle"][:, team.bodies] = team.angle
-            fields["mass"][:, team.bodies] = team.settings.mass
-            fields["size"][:, team.bodies, : len(size)] = torch.tensor(size)
-        for name, memory in plan.memory.items():
-            fields[f"memory/{name}"][:] = memory.initial
-        return row
+            self.fields["mass"][:, team.bodies] = team.settings.mass
+            self.fields["size"][:, team.bodies, : len(size)] = torch.tensor(size)
+        teams = plan.teams.values()
+        starts = {"pos": torch.cat([t.pos for t in teams]), "angle": torch.cat([t.angle for t in teams])}
+        starts |= {f"memory/{name}": memory.initial for name, memory in plan.memory.items()}
+        self._starts = {name: value.to(device) for name, value in starts.items()}
+        self.clear()
+
+    def clear(self) -> None:
+        """Put back everything that does not outlast an episode."""
+        for name, field in self.fields.items():
+            if name in self._starts:
+                field.copy_(self._starts[name])
+            elif name not in LASTING:
+                field.fill_(name == "active")
+
+    def spans(self, names: tuple[str, ...] | None = None) -> Tensor:
+        """``[field, 2]``: where each field starts in `buffer`, and its size per env, in bytes."""
+        return torch.tensor([self._spans[name] for name in names or self._spans], device=self.buffer.device)

@@ -22,9 +22,10 @@ class World:
     giving ``[env, a, a - 1]``. Every query returns a fresh tensor.
     """
 
-    __slots__ = ("_bodies", "_draws", "_engine", "_hook", "_memory", "_prepared")
+    __slots__ = ("_bodies", "_draws", "_engine", "_hook", "_memory", "_prepared", "device", "num_envs")
 
     def __init__(self, engine: Engine) -> None:
+        self.num_envs, self.device = engine.num_envs, engine.device
         self._engine = engine
         self._bodies = {name: Bodies(engine, team) for name, team in engine.plan.teams.items()}
         self._memory = Memory(engine)
@@ -44,14 +45,6 @@ class World:
     @property
     def memory(self) -> Memory:
         return self._memory
-
-    @property
-    def num_envs(self) -> int:
-        return self._engine.num_envs
-
-    @property
-    def device(self) -> torch.device:
-        return self._engine.device
 
     @property
     def dt(self) -> float:

@@ -41,11 +41,11 @@ class Launch:
     def __call__(self, *varying: Any) -> None:
         if self._recorded is None:
             self._record(varying)
-        for slot, value in zip(self._slots, varying):  # noqa: B905 (strict is slow)
-            if type(value) in (int, float):
-                slot.value = value
-            else:
+        for slot, value, is_tensor in zip(self._slots, varying, self._tensors):  # noqa: B905 (strict is slow)
+            if is_tensor:
                 slot.data = value.data_ptr()
+            else:
+                slot.value = value
         self._run()
 
     @property
@@ -53,6 +53,7 @@ class Launch:
         return self._recorded is not None
 
     def _record(self, varying: Sequence[Any]) -> None:
+        self._tensors = [isinstance(value, Tensor) for value in varying]
         values = [0, *self._fixed, *varying]
         inputs = [_as_array(v, arg.type) for v, arg in zip(values, self._kernel.adj.args, strict=True)]
         recorded = wp.launch(self._kernel, self._num_envs, inputs, device=str(self._device), record_cmd=True)

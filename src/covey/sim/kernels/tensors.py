@@ -9,23 +9,43 @@ wp.set_module_options(FORWARD_ONLY)
 PARTS = 6  # that `join` takes at once
 
 
+_LOCATE = "const size_t at = start + (size_t)env * size; char *x = (char*)a.data + at, *y = (char*)b.data + at;"
+
+
+@wp.func_native(f"{_LOCATE} memcpy(y, x, size);")
+def _copy_field(a: wp.array[wp.int64], b: wp.array[wp.int64], env: int, start: wp.int64, size: wp.int64) -> None: ...
+
+
+@wp.func_native(f"{_LOCATE} char odd = 0; for (int k = 0; k < size; ++k) odd |= x[k] ^ y[k]; return odd != 0;")
+def _field_differs(a: wp.array[wp.int64], b: wp.array[wp.int64], env: int, start: wp.int64, size: wp.int64) -> bool: ...
+
+
 @wp.kernel
-def compare_rows(
-    first: int, a: wp.array2d[wp.int64], b: wp.array2d[wp.int64], flags: wp.array[int], where: wp.array[wp.bool]
+def copy_envs(
+    first: int, spans: wp.array2d[wp.int64], where: wp.array[wp.bool], a: wp.array[wp.int64], b: wp.array[wp.int64]
 ) -> None:
-    """Sets ``flags[0]`` if the rows of `a` and `b` differ in an env among `where`."""
+    """Copy the envs `where` from storage buffer `a` to `b`. `spans` lists the fields; see `Storage.spans`."""
     env = first + wp.tid()
     if where[env]:
-        for k in range(a.shape[1]):
-            if a[env, k] != b[env, k]:
-                flags[0] = 1
+        for k in range(spans.shape[0]):
+            _copy_field(a, b, env, spans[k, 0], spans[k, 1])
 
 
 @wp.kernel
-def copy_rows(first: int, where: wp.array[wp.bool], source: wp.array2d[wp.uint8], target: wp.array2d[wp.uint8]) -> None:
+def compare_envs(
+    first: int,
+    spans: wp.array2d[wp.int64],
+    a: wp.array[wp.int64],
+    b: wp.array[wp.int64],
+    flags: wp.array[int],
+    where: wp.array[wp.bool],
+) -> None:
+    """Sets ``flags[0]`` if storage buffers `a` and `b` differ in those fields, in an env among `where`."""
     env = first + wp.tid()
     if where[env]:
-        _copy_bytes(row(source, env), row(target, env), target.shape[1])
+        for k in range(spans.shape[0]):
+            if _field_differs(a, b, env, spans[k, 0], spans[k, 1]):
+                flags[0] = 1
 
 
 @wp.kernel

@@ -3,9 +3,20 @@
 import os
 import platform
 import sys
+import time
 from importlib.metadata import version
 
 import torch
+
+import covey
+
+SEEDS = (0, 1, 2)
+
+
+def timed_training(*arguments, **keywords):
+    start = time.perf_counter()
+    policy = covey.train(*arguments, verbose=False, **keywords)
+    return policy, f"{time.perf_counter() - start:.1f}"
 
 
 def describe_machine(*packages):

@@ -9,22 +9,15 @@ deterministic actions. A return is per agent, up to the end of the episode or 10
 """
 
 import sys
-import time
 
 import torch
 import vmas
-from common import Table, describe_machine, finish
+from common import SEEDS, Table, describe_machine, finish, timed_training
 
 import covey
 from covey.api.presets import PRESETS
 
-SEEDS, EPISODES = (0, 1, 2), 1000
-
-
-def timed_training(*arguments, **keywords):
-    start = time.perf_counter()
-    policy = covey.train(*arguments, verbose=False, **keywords)
-    return policy, f"{time.perf_counter() - start:.1f}"
+EPISODES = 1000
 
 
 def score_in_vmas(policy, name, **options):

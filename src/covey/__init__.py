@@ -8,11 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from covey.algos.ppo import MAPPO, PPO
+    from covey import connectors
+    from covey.algos.policy_gradient import A2C, MAPPO, PG, PPO
+    from covey.api.checking import check
     from covey.api.envs import make
     from covey.api.evaluation import evaluate
     from covey.api.loading import load
     from covey.api.training import train
+    from covey.connectors import Connector
     from covey.core.env import Env
     from covey.core.step import Frame, Group, Step
     from covey.sim import Blueprint, Box, Controls, Disc, Lidar, Line, Scenario, World, option
@@ -22,10 +25,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "A2C",
     "MAPPO",
+    "PG",
     "PPO",
     "Blueprint",
     "Box",
+    "Connector",
     "Controls",
     "Disc",
     "Env",
@@ -38,6 +44,8 @@ __all__ = [
     "Scenario",
     "Step",
     "World",
+    "check",
+    "connectors",
     "evaluate",
     "load",
     "make",
@@ -46,7 +54,9 @@ __all__ = [
 ]
 
 _MODULES = {
-    "algos.ppo": ("MAPPO", "PPO"),
+    "algos.policy_gradient": ("A2C", "MAPPO", "PG", "PPO"),
+    "api.checking": ("check",),
+    "connectors": ("Connector",),
     "api.envs": ("make",),
     "api.evaluation": ("evaluate",),
     "api.loading": ("load",),
@@ -60,6 +70,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "connectors":
+        return import_module("covey.connectors")
     for module, names in _MODULES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"covey.{module}"), name)

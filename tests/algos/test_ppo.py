@@ -34,7 +34,7 @@ def learned_values(monkeypatch, env, algo="ppo", max_steps=3, **settings):
     train(env, algo, env_args={"max_steps": max_steps}, **{"gamma": 0.8} | settings)
     trainer = trainers[-1]
     (learner,), step = trainer._learners.values(), trainer._step
-    value = learner._value(trainer._see(step)["agents"])
+    value = learner._value(trainer._see(step)[0]["agents"])
     return learner.return_moments.denormalize(value).detach(), step
 
 
@@ -129,7 +129,7 @@ def test_each_group_learns_its_own_task(algo):
         observe=lambda w: {"east": w["east"].pos, "west": {"vel": w["west"].vel, "on": w["west"].active}},
         reward=lambda w: {"east": w["east"].force[..., 0], "west": -2 * w["west"].force[..., 0]},
     )
-    result = covey.evaluate(train(rivals, algo, env_args=DISCRETE), rivals, episodes=2, env_args=DISCRETE)
+    result = covey.evaluate(train(rivals, algo, 24_000, DISCRETE), rivals, episodes=2, env_args=DISCRETE)
     assert [group.return_mean for group in result.groups.values()] == [10, 20]
     assert result.return_mean == pytest.approx(50 / 3)
 
@@ -141,6 +141,7 @@ def test_the_rate_falls_linearly(tmp_path):
 
 
 CHANGED = {
+    "memory": "gru",
     "epochs": 3,
     "rollout_steps": 4,
     "value_clip": 0.01,
@@ -155,6 +156,7 @@ CHANGED = {
 def test_every_setting_has_an_effect(name):
     default = getattr(covey.PPO(), name)
     changed = CHANGED.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
+    needs = {"memory": "lstm", "rollout_steps": 16} if name in ("memory_units", "sequence_length") else {}
     obs = torch.randn(3, 4, 18)
-    usual, other = (train("navigation", steps=800, **{name: value}).act(obs) for value in (default, changed))
+    usual, other = (train("navigation", steps=800, **needs | {name: value}).act(obs) for value in (default, changed))
     assert not torch.equal(usual, other)

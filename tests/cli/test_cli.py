@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from covey import evaluate, train
 from covey.cli.main import main
 from covey.core import nested
 from covey.training.run import Run
@@ -143,3 +144,24 @@ def test_a_process_that_is_interrupted_or_killed_resumes_to_the_same_weights(tmp
     assert [finish(process) for process in [start("cut"), start("whole")]] == [("", 0)] * 2  # No CUDA warning either.
     cut, whole = (nested.under("policy", Run(tmp_path / name).read_checkpoint()) for name in ("cut", "whole"))
     torch.testing.assert_close(cut, whole, atol=0, rtol=0)
+
+
+def test_other_libraries_envs_train_and_say_where_their_masks_are(covey):
+    shown = covey(
+        f"train gym:Taxi-v4 {SMALL} --out run --eval-every 200 --eval-episodes 2 --env-args is_rainy=TRUE max_steps=9"
+    )
+    assert "Action masks: agents from info.action_mask" in shown
+    assert Run("run").config().env_args == {"is_rainy": True, "max_steps": 9}
+    assert json.loads(covey("eval run --episodes 9 --json"))["illegal_actions"] == 0
+    assert json.loads(covey("eval run --episodes 9 --json --no-mask"))["illegal_actions"] > 0
+    assert "hidden from the policy" in covey(f"train gym:Taxi-v4 {SMALL} --no-mask --init-from run --algo a2c")
+    assert "against random" in covey(f"train pettingzoo:classic/tictactoe-v3 {SMALL}")
+    assert "no problems" in covey("check gym:CartPole-v1")
+
+
+def test_eval_prints_the_line_that_supplies_the_users_code(covey):
+    policy = train("gym:gymnasium:CartPole-v1", steps=50, encoder=torch.nn.Identity, out="run", verbose=False)
+    error = covey("eval run", code=2)
+    assert "--env gym:gymnasium:CartPole-v1 --code Identity=torch.nn.modules.linear:Identity" in error
+    shown = json.loads(covey(error.rpartition(": covey ")[2] + " --json"))
+    assert shown["return_mean"] == evaluate(policy, "gym:CartPole-v1", seed=1).return_mean

@@ -91,7 +91,7 @@ def test_an_empty_multidiscrete_head_yields_zero_which_is_legal():
 def test_a_conditional_mask_follows_its_parents_choice():
     table = torch.eye(3, dtype=torch.bool).expand(50, 2, 3, 3)  # The order must equal the unit.
     group = group_with(
-        gym.Dict([("unit", gym.Discrete(3)), ("order", gym.Discrete(3))]), parents={("order",): ("unit",)}
+        gym.Dict([("order", gym.Discrete(3)), ("unit", gym.Discrete(3))]), parents={("order",): ("unit",)}
     )
     env = Still(group, {"unit": None, "order": table}, num_envs=50)
     action = env.sample_actions()["agents"]
@@ -101,9 +101,9 @@ def test_a_conditional_mask_follows_its_parents_choice():
         env.step({"agents": action | {"order": (action["order"] + 1) % 3}})
 
 
-def test_a_head_cannot_depend_on_a_later_one():
-    with pytest.raises(ValueError, match="parent must come first"):
-        Still(group_with(gym.MultiDiscrete([2, 2]), parents={(0,): (1,)}))
+def test_heads_cannot_depend_on_each_other():
+    with pytest.raises(ValueError, match="depends on itself"):
+        Still(group_with(gym.MultiDiscrete([2, 2]), parents={(0,): (1,), (1,): (0,)}))
 
 
 def test_continuous_actions_are_clamped_in_a_copy():

@@ -36,6 +36,32 @@ def test_every_choice_is_legal_in_any_space_however_extreme_the_logits(space):
         assert distribution.entropy(values).isfinite().all()
 
 
+def test_ten_million_draws_give_no_illegal_action():
+    generator = torch.Generator().manual_seed(0)
+    for scale in (1e-3, 1, 30, 1e4, 1e30):
+        legal = torch.rand(100_000, 5) < 0.4
+        legal[:, 4] |= ~legal.any(-1)
+        distribution = categorical(scale * (torch.randn(100_000, 5) - 5 * legal), legal)  # The illegal look best.
+        for _ in range(20):
+            assert legal.gather(1, distribution.sample(generator)[0][:, None]).all()
+
+
+def test_thousands_of_actions_stay_normalised():
+    legal = (torch.rand(5000) < 0.3).expand(5000, 5000)
+    log_probs = categorical((20 * torch.randn(5000)).expand(5000, 5000), legal).log_prob([torch.arange(5000)])
+    assert log_probs.logsumexp(0).item() == pytest.approx(0, abs=1e-5)
+    assert torch.equal(log_probs.isfinite(), legal[0])
+
+
+def test_an_empty_multidiscrete_head_adds_nothing():
+    heads, logits = heads_of(group_with(gym.MultiDiscrete([2, 3]))), torch.randn(1, 3, requires_grad=True)
+    distribution = ActionDistribution(heads, [torch.zeros(1, 2), logits], (None, torch.zeros(1, 3, dtype=torch.bool)))
+    values = distribution.sample()
+    total = distribution.log_prob(values) + 2 * distribution.entropy(values)
+    assert (values[1].item(), total.item()) == (0, pytest.approx(math.log(2)))
+    assert not torch.autograd.grad(total, logits)[0].any()
+
+
 def test_a_legal_action_wins_even_with_a_logit_of_minus_infinity():
     distribution = categorical(torch.tensor([[math.inf, -math.inf]]), torch.tensor([[False, True]]))
     assert distribution.sample()[0].item() == distribution.mode()[0].item() == 1

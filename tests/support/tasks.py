@@ -74,12 +74,6 @@ class Still(covey.Env):
     def _reseed(self, seed):
         pass
 
-    def _state(self):
-        return {}
-
-    def _load(self, state):
-        pass
-
 
 def group_with(action_space, size=2, **keywords):
     return covey.Group("agents", size, gym.Box(-1, 1, (1,)), action_space, **keywords)

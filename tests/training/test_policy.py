@@ -67,8 +67,14 @@ def test_a_policy_trained_with_masks_obeys_them_and_refuses_to_act_without(maske
         (lambda p: p.act(torch.full((1, 4, 18), torch.nan)), "NaN"),
         (lambda p: p.act(torch.zeros(1, 4, 18), group="agent"), "Did you mean 'agents'"),
         (lambda p: p(torch.zeros(1, 4, 18)), "called with a Step"),
-        (lambda p: covey.evaluate(p, "balance"), "trained with the observation_space"),
-        (lambda p: covey.evaluate(p, env_args=DISCRETE), "trained with the action_space"),
+        (
+            lambda p: covey.evaluate(p, "balance"),
+            "differs between training and this env: one has the observation_space",
+        ),
+        (
+            lambda p: covey.evaluate(p, env_args=DISCRETE),
+            "differs between training and this env: one has the action_space",
+        ),
         (lambda p: covey.evaluate(p, episodes=0), "episodes must be at least 1"),
     ],
 )

@@ -1,13 +1,14 @@
 """What the training loop needs from an algorithm: settings that build an actor and its learner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from covey.core.experience import Experience
 from covey.core.heads import Heads
 from covey.core.nested import Nested
 from covey.core.options import Checked, option
@@ -23,6 +24,10 @@ class Task:
     heads: Heads
     agents: int
     device: torch.device
+    encoder: Callable[[Space], nn.Module] | None
+    """Makes the user's own first layers."""
+    review: Callable[[Experience], None]
+    """Shows the connectors each batch, before it is learned from."""
 
 
 class Inputs(NamedTuple):
@@ -32,6 +37,9 @@ class Inputs(NamedTuple):
     mask: Nested
     alive: Tensor
     acting: Tensor
+    memory: Tensor | None
+    """The actor's, before it saw this observation."""
+    extras: dict[str, Nested]
     state: Tensor | None = None
     """``[env, feature]``: the rest of the env, if the algorithm is `centralized` and there is any."""
 
@@ -51,13 +59,17 @@ class Actor(nn.Module, ABC):
 
     copies: int
     """1 if the team shares its weights, or else the number of agents."""
+    memory_size: int
+    """Of each agent's memory, which starts an episode as zeros; 0 if it has none."""
 
     @abstractmethod
-    def act(self, obs: Nested, mask: Nested, generator: torch.Generator | None) -> list[Tensor]:
-        """One legal value per action head: drawn with `generator`, or the best if that is None."""
+    def act(
+        self, obs: Nested, mask: Nested, memory: Tensor | None, generator: torch.Generator | None
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """One legal value per action head, drawn with `generator` or else the best; and the next memory."""
 
     @abstractmethod
-    def log_prob(self, obs: Nested, mask: Nested, values: Sequence[Tensor]) -> Tensor:
+    def log_prob(self, obs: Nested, mask: Nested, memory: Tensor | None, values: Sequence[Tensor]) -> Tensor:
         """``[env, agent]``: how likely `act` is to draw `values`."""
 
 
@@ -70,8 +82,8 @@ class Learner(nn.Module, ABC):
     horizon: int
 
     @abstractmethod
-    def act(self, inputs: Inputs) -> list[Tensor]:
-        """Exploring actions: one legal value per head."""
+    def act(self, inputs: Inputs) -> tuple[list[Tensor], Tensor | None]:
+        """As `Actor.act`, but exploring."""
 
     @abstractmethod
     def record(self, outcome: Outcome) -> None: ...

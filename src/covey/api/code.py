@@ -2,13 +2,15 @@
 
 import hashlib
 import importlib
-import inspect
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from covey.core.options import unknown
+from covey.core.references import FILE_MODULE_PREFIX
 
 
 def is_reference(text: str) -> bool:
@@ -29,24 +31,13 @@ def load_reference(text: str) -> Any:
     return found
 
 
-def reference_to(thing: Any) -> str:
-    """How a class or function would be named on the command line. It is shown, never imported."""
-    module = thing.__module__
-    if module == "__main__" or module.startswith("_covey_"):
-        try:
-            module = inspect.getfile(thing)
-        except (TypeError, OSError):
-            module = "your_file.py"
-    return f"{module}:{thing.__name__}"
-
-
 def _load_file(path: Path) -> ModuleType:
     file = path.expanduser().resolve()
     if not file.is_file():
         raise ValueError(f"there is no file {path}")
     source = file.read_bytes()
     # One module per file and content: classes keep their identity, and an edited file is read again.
-    name = f"_covey_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
+    name = f"{FILE_MODULE_PREFIX}{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)
@@ -56,6 +47,7 @@ def _load_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+        cloudpickle.register_pickle_by_value(module)  # A subprocess could not import it by this name.
     return sys.modules[name]
 
 

@@ -1,13 +1,21 @@
 """`make`: from any way of naming an environment to an `Env`."""
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
+from gymnasium.vector import VectorEnv
 
+from covey.adapters import makers
+from covey.adapters.env import AdaptedEnv
+from covey.adapters.games import looks_like_env
+from covey.adapters.masks import MaskOptions
+from covey.adapters.rack import Recipe
 from covey.api import code
-from covey.core import options
+from covey.core import options, references
 from covey.core.env import Env
 from covey.core.resources import find_device
 from covey.scenarios import BUILT_IN
@@ -17,17 +25,29 @@ from covey.training.config import RunConfig
 
 _SIM_KEYWORDS = ("max_steps", "continuous_actions")
 _COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal")
+_PLACEMENT_KEYWORDS = ("processes", "timeout")  # They do not change what the env is.
+_MOST_ADAPTED_ENVS = 100_000
+
+
+class Origin(NamedTuple):
+    """What an env was made from."""
+
+    source: Any
+    keywords: dict[str, Any]
+
+
+_ORIGINS: "weakref.WeakKeyDictionary[Env, Origin]" = weakref.WeakKeyDictionary()
 
 
 def make(
     env: Any,
     /,
-    num_envs: int = 1,
+    num_envs: int | None = None,
     *,
     seed: int = 0,
     device: str | torch.device = "cpu",
     max_steps: int | None = None,
-    continuous_actions: bool = True,
+    continuous_actions: bool | None = None,
     auto_reset: bool = True,
     illegal: Literal["raise", "pass"] = "raise",
     **env_args: Any,
@@ -35,29 +55,34 @@ def make(
     """Build a batch of environments. Call `reset` on it first.
 
     Args:
-        env: A built-in scenario's name; a `Scenario` or its class; ``"my/file.py:Name"``; ``"my.module:Name"``.
-        num_envs: How many to step together.
+        env: A built-in scenario's name, or a `Scenario`. Another library's env, as ``"gym:Taxi-v4"`` or
+            ``"pettingzoo:classic/tictactoe-v3"``, as an object, or as a class or function that makes one.
+            Or the place of any of those: ``"my/file.py:Name"``, ``"my.module:Name"``.
+        num_envs: How many to step together; by default 1, or all of a vector env's.
         seed: Env i plays the same episodes for a seed, whatever `num_envs` is.
         device: Where its tensors live.
-        max_steps: Episodes are truncated after this many steps; by default the scenario's own, usually 100.
-        continuous_actions: Box actions if true, and discrete ones if not.
+        max_steps: Episodes are truncated after this many steps; by default the env's own limit.
+        continuous_actions: For a scenario: Box actions, the default, or discrete ones.
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
-        **env_args: The scenario's own options.
+        **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
+            `mask_parents`, `processes` and `timeout`: see docs/your-own-env.md.
     """
     source = _resolve(env)
-    if max_steps is not None and "max_steps" in options.fields(source):
-        env_args["max_steps"] = max_steps
-    return SimEnv(
-        _build_scenario(source, env_args),
-        num_envs=options.read("num_envs", num_envs, int, least=1, most=2**31 - 1),
+    given = {"max_steps": max_steps, "continuous_actions": continuous_actions}
+    keywords = env_args | {name: value for name, value in given.items() if value is not None}
+    count = (source.num_envs if isinstance(source, VectorEnv) else 1) if num_envs is None else num_envs
+    made = (_simulate if is_scenario(source) else _adapt)(
+        source,
+        dict(keywords),
+        num_envs=options.read("num_envs", count, int, least=1, most=2**31 - 1),
         seed=options.read_seed(seed),
         device=find_device(device),
-        max_steps=max_steps,
-        continuous_actions=continuous_actions,
         auto_reset=auto_reset,
         illegal=illegal,
     )
+    _ORIGINS[made] = Origin(env, keywords)
+    return made
 
 
 @contextlib.contextmanager
@@ -66,11 +91,14 @@ def opened(
     env_args: Mapping[str, Any] | None,
     *,
     num_envs: int | None,
-    usual_num_envs: int,
+    usual_num_envs: tuple[int, int],
     seed: int,
     device: str | torch.device | None,
 ) -> Iterator[Env]:
-    """An auto-resetting env to train or evaluate on: `env` if it is one already, or else made and closed."""
+    """An auto-resetting env to train or evaluate on: `env` if it is one already, or else made and closed.
+
+    `usual_num_envs` is for a scenario, and for another library's env.
+    """
     if not isinstance(env_args, Mapping | None):
         raise ValueError(f"env_args must be a dict, got {env_args!r}")
     if isinstance(env, Env):
@@ -85,69 +113,116 @@ def opened(
         if name in ("num_envs", "seed", "device", "auto_reset"):
             reason = "it is always on" if name == "auto_reset" else "it is an option of its own"
             raise ValueError(f"{name} cannot be among the env's arguments here: {reason}")
-    count = usual_num_envs if num_envs is None else num_envs
-    with make(env, count, seed=seed, device=device or "cpu", **(env_args or {})) as made:
+    source = _resolve(env)
+    if num_envs is None and (not looks_like_env(source) or makers.can_duplicate(source)):
+        num_envs = usual_num_envs[0 if is_scenario(source) else 1]
+    with make(env, num_envs, seed=seed, device=device or "cpu", **(env_args or {})) as made:
         yield made
+
+
+def twin_of(env: Env) -> Origin:
+    """What makes another env like `env`, that shares nothing with it."""
+    if env not in _ORIGINS:
+        raise ValueError("evaluating during training needs a second env, and this one cannot be copied: pass eval_env")
+    source, keywords = _ORIGINS[env]
+    return Origin(makers.duplicate(source) if looks_like_env(source) else source, keywords)
+
+
+def is_scenario(source: Any) -> bool:
+    return issubclass(source if isinstance(source, type) else type(source), Scenario)
+
+
+def is_safe_name(name: str) -> bool:
+    """Whether `name` is an env that can be made without importing anything that the name chooses."""
+    return name in BUILT_IN or (name.startswith(makers.PREFIXES) and name.count(":") == 1)
 
 
 def name_of(env: Any) -> str:
     """A built-in scenario's name, or else how the command line would name `env`."""
+    env = _ORIGINS[env].source if isinstance(env, Env) and env in _ORIGINS else env
     if isinstance(env, str):
         return env
-    env = env.scenario if isinstance(env, SimEnv) else env
-    kind = env if isinstance(env, type) else type(env)
-    return next((name for name, built_in in BUILT_IN.items() if kind is built_in), code.reference_to(kind))
+    kind = references.named(getattr(env, "unwrapped", env) if looks_like_env(env) else env)
+    return next((name for name, built_in in BUILT_IN.items() if kind is built_in), references.reference_to(kind))
 
 
 def arguments_of(env: Env) -> dict[str, Any]:
     """Every keyword that `make` needs to build `env` again, beside the batch's size, seed and device."""
-    assert isinstance(env, SimEnv)
-    own = options.values(env.scenario) or {k: v for k, v in vars(env.scenario).items() if _is_plain(v)}
-    return own | {name: getattr(env, name) for name in _SIM_KEYWORDS}
+    if isinstance(env, SimEnv):
+        own = options.values(env.scenario) or {k: v for k, v in vars(env.scenario).items() if not k.startswith("_")}
+        keywords = own | {name: getattr(env, name) for name in _SIM_KEYWORDS}
+    else:
+        given = _ORIGINS[env].keywords if env in _ORIGINS else {}
+        keywords = {name: options.guess(value) for name, value in given.items() if name not in _PLACEMENT_KEYWORDS}
+    saved: dict[str, Any] = references.to_data(keywords)
+    return saved
 
 
 def arguments_again(env: Any, config: RunConfig) -> dict[str, Any]:
-    """The keywords that a run's env had, if `env` is that env, wherever its file lies now."""
+    """The keywords that a run's env had, if `env` is that env, wherever its file lies now.
+
+    One that is not plain data was saved only as a description, so it keeps the value that the code gives it.
+    """
     if name_of(env).rpartition(":")[2] != config.env.rpartition(":")[2]:
         return {}
     source = _resolve(env)
-    kind = source if isinstance(source, type) else type(source)
-    # An option that is not plain data was saved only as a description, so it keeps the value it has in the code.
-    known = {name: getattr(source, name, None) for name in _SIM_KEYWORDS} | {
-        name: field.default_factory() if callable(field.default_factory) else getattr(source, name, None)
-        for name, field in options.fields(kind).items()
-    }
-    return {name: value for name, value in config.env_args.items() if name in known and _is_plain(known[name])}
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return isinstance(value, bool | int | float | str | None)
+    known = [*options.fields(source), *_SIM_KEYWORDS] if is_scenario(source) else config.env_args
+    return {name: value for name, value in config.env_args.items() if name in known and references.is_data(value)}
 
 
 def _resolve(env: Any) -> Any:
-    if not isinstance(env, str):
+    if not isinstance(env, str) or env.startswith(makers.PREFIXES):
         return env
     if code.is_reference(env):
         return code.load_reference(env)
     if env not in BUILT_IN:
-        raise options.unknown("scenario", env, BUILT_IN)
+        hint = "" if "-v" not in env else f" For Gymnasium's, write gym:{env}"
+        raise options.UnknownNameError(f"{options.unknown('scenario', env, BUILT_IN)}{hint and '.'}{hint}")
     return BUILT_IN[env]
 
 
-def _build_scenario(source: Any, given: Mapping[str, Any]) -> Scenario:
+def _simulate(source: Any, given: dict[str, Any], **batch: Any) -> Env:
     kind = source if isinstance(source, type) else type(source)
-    if not issubclass(kind, Scenario):
-        raise ValueError(f"expected a scenario's name, a covey.Scenario or 'my/file.py:Name', got {source!r}")
     known = options.fields(kind)
     if taken := known.keys() & {"continuous_actions", *_COMMON_KEYWORDS}:
         raise ValueError(f"{kind.__name__} cannot have an option called {taken.pop()!r}, which is a keyword of make")
-    for name in given:
-        if name not in known:
-            raise options.unknown(f"{kind.__name__} option", name, [*known, *_SIM_KEYWORDS, *_COMMON_KEYWORDS])
-    if source is kind or given:
-        return options.build(kind, ({} if source is kind else options.values(source)) | dict(given))
-    options.validate(source)
-    assert isinstance(source, Scenario)
-    return source
+    own = {name: value for name, value in given.items() if name in known or name not in _SIM_KEYWORDS}
+    for name in own.keys() - known.keys():
+        raise options.unknown(f"{kind.__name__} option", name, [*known, *_SIM_KEYWORDS, *_COMMON_KEYWORDS])
+    if source is kind or own:
+        source = options.build(kind, ({} if source is kind else options.values(source)) | own)
+    else:
+        options.validate(source)
+    return SimEnv(source, **batch, **{name: given[name] for name in _SIM_KEYWORDS if name in given})
+
+
+def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -> Env:
+    given = {name: options.guess(value) for name, value in given.items()}
+    where = given.pop("mask", True)
+    mask = MaskOptions(
+        where=where if callable(where) else options.read("mask", where or False, bool | str),
+        inverted=options.read("invert_mask", given.pop("invert_mask", False), bool),
+        parents=given.pop("mask_parents", None),
+    )
+    groups = given.pop("groups", None)
+    max_steps = options.read("max_steps", given.pop("max_steps", None), int | None, least=1)
+    processes = options.read("processes", given.pop("processes", 0), int, least=0, most=1024)
+    timeout = options.read("timeout", given.pop("timeout", 300), float, above=0)
+    options.read("num_envs, for another library's env,", num_envs, int, most=_MOST_ADAPTED_ENVS)
+
+    if looks_like_env(source):
+        if given or isinstance(source, Env):
+            raise ValueError(f"this env is already made, so it cannot take {list(given) or 'any more options'}")
+        if isinstance(source, VectorEnv) and (num_envs != source.num_envs or processes):
+            raise ValueError(f"this vector env has {source.num_envs} envs: num_envs and processes cannot change that")
+        build = functools.partial(makers.from_vector if isinstance(source, VectorEnv) else makers.copies_of, source)
+    elif isinstance(source, str) or callable(source):
+        build = functools.partial(
+            makers.batch_of, (makers.by_name if isinstance(source, str) else makers.by_factory)(source, given)
+        )
+    else:
+        raise ValueError(
+            f"expected a scenario's name, a Scenario, an env, or a function that makes one; got {source!r}"
+        )
+    recipe = Recipe(source=build, mask=mask, groups=groups, max_steps=max_steps)
+    return AdaptedEnv(recipe, num_envs=num_envs, processes=processes, timeout=timeout, **batch)

@@ -11,11 +11,12 @@ from covey.api.loading import load
 from covey.core import options
 from covey.core.env import Env
 from covey.core.step import Step
-from covey.scenarios import BUILT_IN
-from covey.training.evaluation import Result, play
+from covey.training import evaluation
+from covey.training.evaluation import Result
 from covey.training.policy import Policy
+from covey.training.roles import RANDOM
 
-_MOST_ENVS = 1024
+USUAL_NUM_ENVS = (1024, 25)  # for a scenario, and for another library's env
 
 
 def evaluate(
@@ -27,40 +28,54 @@ def evaluate(
     env_args: Mapping[str, Any] | None = None,
     num_envs: int | None = None,
     deterministic: bool = True,
+    policies: Mapping[str, Any] | None = None,
+    opponent: Any = None,
+    use_masks: bool | None = None,
     device: str | torch.device | None = None,
 ) -> Result:
     """Play `episodes` episodes and sum them up. The same seed gives any policy the same starts.
 
     Args:
         policy: A `Policy`; the folder of a run; ``"random"``; or a function from a `Step` to actions.
-        env: Anything that `covey.make` takes, or an env that it made. By default, the built-in scenario that
-            the policy was trained on, with the options that it had then.
+        env: Anything that `covey.make` takes, or an env that it made. By default, the env that the policy was
+            trained on, with the options that it had then, unless that was your own code.
         episodes: How many.
         seed: Decides the episodes, and any random actions.
         env_args: Keywords for `covey.make`.
         num_envs: How many envs share the episodes.
         deterministic: Whether a `Policy` takes its likeliest actions, or draws them.
+        policies: Opponents for some groups or agents, as in `covey.train`. They do not count in the return.
+        opponent: An opponent that plays everyone else, while the policy takes each side in turn.
+        use_masks: Whether a `Policy` is shown the masks; by default, if it was in training.
         device: Where to simulate; by default the policy's own.
     """
     episodes = options.read("episodes", episodes, int, least=1)
     seed = options.read_seed(seed)
     deterministic = options.read("deterministic", deterministic, bool)
-    if policy != "random" and isinstance(policy, str | os.PathLike):
+    use_masks = options.read("use_masks", use_masks, bool | None)
+    if policy != RANDOM and isinstance(policy, str | os.PathLike):
         policy = load(policy)
-    if policy != "random" and not callable(policy):
+    if policy != RANDOM and not callable(policy):
         raise ValueError(f"policy must be a Policy, a run's folder, 'random' or a function, got {policy!r}")
-    if env is None:
-        if not isinstance(policy, Policy):
-            raise ValueError("evaluate needs an env, unless the policy is one that covey trained")
+    if not isinstance(policy, Policy):
+        if env is None or policies or opponent is not None or use_masks is not None:
+            raise ValueError("only a policy that covey trained can do without env, or take opponents or use_masks")
+    elif env is None:
         env = policy._config.env
-        if env not in BUILT_IN:
+        if not envs.is_safe_name(env):
             raise ValueError(f"this policy was trained on your own code, so give it again: evaluate(policy, {env!r})")
-        env_args = {**policy._config.env_args, **(env_args or {})}
+        env_args = envs.arguments_again(env, policy._config) | dict(env_args or {})
     if device is None and isinstance(policy, Policy) and not isinstance(env, Env):
         device = policy.device
-    usual = min(episodes, _MOST_ENVS)
+    usual = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1]))
     with envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device) as batch:
         if isinstance(policy, Policy):
-            player = policy._fork(batch.groups, seed)
-            return play(batch, lambda step: player(step, deterministic=deterministic), episodes, seed)
-        return play(batch, policy if callable(policy) else lambda _: batch.sample_actions(), episodes, seed)
+            choices = {
+                "deterministic": deterministic,
+                "policies": policies,
+                "opponent": opponent,
+                "use_masks": use_masks,
+            }
+            return evaluation.score(policy, batch, episodes, seed, **choices)
+        act = policy if callable(policy) else lambda _: batch.sample_actions()
+        return evaluation.summarize(batch, *evaluation.play(batch, act, episodes, seed))

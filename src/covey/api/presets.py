@@ -9,6 +9,9 @@ from covey.core import options
 
 Settings = Mapping[str, Any]
 
+ADAPTED_NUM_ENVS = 25
+"""For another library's env, each of which costs Python time."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
@@ -38,18 +41,20 @@ class Preset:
 
 
 PRESETS = {
-    "balance": Preset(algo="mappo", steps=1_000_000, settings={"gamma": 0.98, "epochs": 2}),
+    "balance": Preset(algo="mappo", steps=1_000_000, settings={"entropy_coef": 0, "gamma": 0.98, "epochs": 2}),
     "navigation": Preset(
         algo="mappo",
         steps=300_000,
         # Normalising would magnify the lidar's rare readings, and leave robots too timid to pass each other.
-        settings={"lr": 6e-3, "gamma": 0.94, "gae_lambda": 0.7, "epochs": 2, "normalize_obs": False},
+        settings={"entropy_coef": 0, "lr": 6e-3, "gamma": 0.94, "gae_lambda": 0.7, "epochs": 2, "normalize_obs": False},
         # A critic that sees one robot credits it with the team's progress, and so rewards staying away from
         # the goal. Leaning on the critic as little as possible cures that.
         cases=[({"algo": "ppo", "shared_rew": True}, {"gamma": 0.9, "gae_lambda": 1.0, "rollout_steps": 20})],
     ),
     "simple_spread": Preset(
-        algo="mappo", steps=1_000_000, settings={"lr": 6e-3, "gamma": 0.95, "epochs": 1, "rollout_steps": 8}
+        algo="mappo",
+        steps=1_000_000,
+        settings={"entropy_coef": 0, "lr": 6e-3, "gamma": 0.95, "epochs": 1, "rollout_steps": 8},
     ),
 }
 

@@ -1,15 +1,16 @@
 """Showing a run's settings and progress: a live bar on a terminal, and occasional lines anywhere else."""
 
 import time
+from collections.abc import Mapping
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from covey.core import options
-from covey.training.config import RunConfig
 from covey.training.metrics import Row
 from covey.training.run import Run
+from covey.training.trainer import Trainer
 
 _SECONDS_PER_LINE = 2.0
 
@@ -20,8 +21,11 @@ def plain_console() -> Console:
 
 
 class ProgressDisplay:
-    def __init__(self, config: RunConfig, run: Run | None, *, preset: bool) -> None:
-        self._config = config
+    def __init__(self, trainer: Trainer, mask_sources: Mapping[str, str], run: Run | None, *, preset: bool) -> None:
+        self._config = config = trainer.config
+        self._masks = {name: mask_sources.get(name, "the env") for name in config.masked}
+        self._masks |= dict.fromkeys(trainer.masked_by_connectors(), "a connector")
+        self._evaluated = ""
         self._run = run
         self._preset = preset
         self._console = plain_console()
@@ -47,7 +51,7 @@ class ProgressDisplay:
         if self._latest:
             self._console.print(self._latest, soft_wrap=True)
 
-    def start(self, steps: int) -> None:
+    def start(self, steps: int, *, finished: bool) -> None:
         config, say = self._config, self._console.print
         teams = ", ".join(f"{group.size} {name}" for name, group in config.groups.items())
         say(
@@ -58,9 +62,10 @@ class ProgressDisplay:
         )
         settings = " ".join(f"{k}={format_value(v)}" for k, v in options.values(config.algo).items())
         say(f"{'Settings, from its preset' if self._preset else 'Settings'}: {settings}", style="dim")
-        say(f"Action masks: {', '.join(config.masked) or 'none'}", style="dim")
+        masks = ", ".join(f"{name} from {source}" for name, source in self._masks.items()) or "none"
+        say(f"Action masks: {masks}{'' if config.use_masks else ' (hidden from the policy)'}", style="dim")
         if self._run is not None:
-            state = "Already finished in" if steps >= config.steps else f"Resuming at {steps:,} steps in"
+            state = "Already finished in" if finished else f"Resuming at {steps:,} steps in"
             say(f"{state if steps else 'Saving to'} {self._run.path}", soft_wrap=True)
         self._bar.update(self._task, completed=steps)
         self._bar.start()
@@ -71,7 +76,9 @@ class ProgressDisplay:
             parts.append(f"return {row['return_mean']:.2f}")
         if row.get("success_rate") is not None:
             parts.append(f"success {row['success_rate']:.0%}")
-        self._latest = "  ".join(parts)
+        if "eval/return_mean" in row:
+            self._evaluated = f"  eval {row['eval/return_mean']:.2f} (best {row['eval/best_return']:.2f})"
+        self._latest = "  ".join(parts) + self._evaluated
         self._bar.update(self._task, completed=row["steps"], description=self._latest)
         if not self._console.is_terminal and time.monotonic() > self._printed_at + _SECONDS_PER_LINE:
             self._console.print(self._latest, soft_wrap=True)

@@ -1,22 +1,30 @@
 """`train`."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from covey.algos import Algorithm
 from covey.api import envs
-from covey.api.presets import PRESETS, preset_for
+from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.api.presets import ADAPTED_NUM_ENVS, PRESETS, preset_for
 from covey.api.progress import ProgressDisplay
-from covey.core import options
+from covey.core import nested, options, references
+from covey.core.env import Env
+from covey.training import evaluation, lineup
 from covey.training.config import RunConfig
-from covey.training.loop import fit
-from covey.training.policy import Policy
+from covey.training.judge import Judge
+from covey.training.loop import Callback, fit
+from covey.training.policy import Policy, load_module
+from covey.training.roles import RANDOM
 from covey.training.run import Run
 from covey.training.trainer import Trainer
+
+_EVALUATIONS_TO_A_TARGET = 30
 
 
 def train(
@@ -29,11 +37,23 @@ def train(
     out: str | os.PathLike[str] | None = None,
     env_args: Mapping[str, Any] | None = None,
     algo_args: Mapping[str, Any] | None = None,
+    policies: Mapping[str, Any] | None = None,
+    connectors: Any = None,
+    encoder: Any = None,
+    use_masks: bool = True,
+    init_from: Policy | str | os.PathLike[str] | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 100,
+    eval_env: Any = None,
+    eval_opponent: Any = None,
+    target_return: float | None = None,
+    callbacks: Sequence[Callback] = (),
     device: str | torch.device | None = None,
+    deterministic: bool = False,
     checkpoint_seconds: float = 5.0,
     verbose: bool = True,
 ) -> Policy:
-    """Train a policy for every group of `env`. What is left out comes from the scenario's preset.
+    """Train a policy for `env`. What is left out comes from the scenario's preset, or the defaults.
 
     Ctrl-C saves the run, then raises KeyboardInterrupt.
 
@@ -47,7 +67,22 @@ def train(
         out: A folder for the run. The same call with the same folder resumes it. Without it, nothing is saved.
         env_args: Keywords for `covey.make`.
         algo_args: Settings that override those of an algorithm given by name.
+        policies: Maps groups or agents to the name of a policy to train, or to an opponent: ``"random"``, a
+            `Policy`, which stays frozen, or a function from a `Frame` to actions. By default each group has
+            a policy of its own name.
+        connectors: A list of `Connector`s, or a dict of lists by policy name.
+        encoder: An `nn.Module` from observations to ``[batch, feature]``, or what makes one from their
+            space; or a dict of those by policy name.
+        use_masks: If false, the policy is not shown the masks. Its illegal actions reach the env, and are counted.
+        init_from: A policy, or the folder of a run, whose weights to start from.
+        eval_every: Evaluate after this many steps, and at the end. The best weights are kept, and returned.
+        eval_episodes: For each evaluation.
+        eval_env: Where to evaluate; by default a second env like `env`.
+        eval_opponent: As `opponent` in `covey.evaluate`. Self-play in a zero-sum game defaults to ``"random"``.
+        target_return: Stop once an evaluation reaches this.
+        callbacks: Each is called with every row of metrics and the policy. Returning true stops the run.
         device: Where to simulate and learn; by default the CPU.
+        deterministic: Make torch use only deterministic kernels. On a CPU, it does anyway.
         checkpoint_seconds: How often to save.
         verbose: Show the settings and the progress.
     """
@@ -55,30 +90,90 @@ def train(
     preset = preset_for(name)
     steps = options.read("steps", preset.steps if steps is None else steps, int, least=1)
     seed = options.read_seed(seed)
+    use_masks = options.read("use_masks", use_masks, bool)
     checkpoint_seconds = options.read("checkpoint_seconds", checkpoint_seconds, float, least=0)
+    plan = {
+        "init_from": None if init_from is None else str(init_from),
+        "eval_every": options.read("eval_every", eval_every, int | None, least=1),
+        "eval_episodes": options.read("eval_episodes", eval_episodes, int, least=1),
+        "eval_opponent": references.to_data(eval_opponent),
+        "target_return": options.read("target_return", target_return, float | None),
+    }
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise ValueError(f"callbacks must be a list of functions of (metrics, policy), got {callbacks!r}")
     run = None if out is None else Run(out)
     with contextlib.ExitStack() as stack:
+        usual = (preset.num_envs, ADAPTED_NUM_ENVS)
         batch = stack.enter_context(
-            envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=preset.num_envs, seed=seed, device=device)
+            envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device)
         )
+        if not use_masks:
+            stack.enter_context(batch._passing_illegal())
+        if options.read("deterministic", deterministic, bool):
+            stack.enter_context(_deterministic_kernels())
         arguments = envs.arguments_of(batch)
         algorithm = preset.algorithm(algo, arguments, algo_args)
         first = batch.reset(seed=seed)
         config = RunConfig(
             env=name,
             env_args=arguments,
-            algo=algorithm,
             steps=steps,
             seed=seed,
             num_envs=batch.num_envs,
             groups=batch.groups,
             masked=tuple(group for group, frame in first.items() if frame.mask is not None),
+            use_masks=use_masks,
+            roles=lineup.plan_roles(batch.groups, algorithm, policies, connectors, encoder),
+            plan=plan,
         )
         trainer = Trainer(batch, first, config)
+        if init_from is not None and not (run and run.checkpoints()):
+            _start_from(trainer, init_from)
+        judge = _judge(stack, batch, config, eval_env, eval_opponent)
         display = None
         if options.read("verbose", verbose, bool):
-            display = stack.enter_context(
-                ProgressDisplay(config, run, preset=name in PRESETS and algorithm is not algo)
-            )
-        fit(trainer, run, display, checkpoint_seconds)
+            tuned = name in PRESETS and algorithm is not algo
+            display = stack.enter_context(ProgressDisplay(trainer, batch.mask_sources, run, preset=tuned))
+        fit(trainer, run=run, judge=judge, reporter=display, callbacks=callbacks, checkpoint_seconds=checkpoint_seconds)
+    if judge is not None and judge.best:
+        load_module(trainer.policy._modules, judge.best)
     return trainer.policy
+
+
+def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:
+    if isinstance(source, Policy):
+        trainer.start_from(nested.flatten({"policy": source._modules.state_dict()}), list(source._pilots))
+        return
+    run = Run(source)
+    names, saved = [name for name, role in run.config().roles.items() if role.algo], run.read_checkpoint()
+    trainer.start_from(saved | nested.flatten({"policy": nested.under("best", saved)}), names)
+
+
+def _judge(stack: contextlib.ExitStack, batch: Env, config: RunConfig, env: Any, opponent: Any) -> Judge | None:
+    every, episodes, target = (config.plan[key] for key in ("eval_every", "eval_episodes", "target_return"))
+    if every is None and target is None:
+        if env is not None or opponent is not None:
+            raise ValueError("eval_env and eval_opponent need eval_every or target_return")
+        return None
+    if env is batch:
+        raise ValueError("eval_env must not be the env that is being trained on")
+    source, keywords = envs.twin_of(batch) if env is None else (env, {})
+    usual, seed = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1])), config.seed ^ 2**31
+    arena = stack.enter_context(
+        envs.opened(source, keywords, num_envs=None, usual_num_envs=usual, seed=seed, device=batch.device)
+    )
+    if opponent is None and all(role.learns for role in config.roles.values()) and evaluation.is_zero_sum(arena):
+        opponent = RANDOM  # Against itself, every policy would score 0.
+    evaluate = functools.partial(evaluation.score, env=arena, episodes=episodes, seed=seed, opponent=opponent)
+    return Judge(evaluate, every or max(1, config.steps // _EVALUATIONS_TO_A_TARGET), target)
+
+
+@contextlib.contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    before = torch.get_deterministic_debug_mode()
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS has no such kernels.
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)

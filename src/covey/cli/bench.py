@@ -5,6 +5,7 @@ import argparse
 import torch
 
 from covey.api import envs, timing
+from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.cli import common
 from covey.core import options
 
@@ -19,7 +20,12 @@ def run(arguments: argparse.Namespace) -> None:
     seconds = options.read("seconds", arguments.seconds, float, above=0)
     env_args = common.key_values(arguments.env_args)
     with envs.opened(
-        arguments.env, env_args, num_envs=arguments.num_envs, usual_num_envs=1024, seed=0, device=arguments.device
+        arguments.env,
+        env_args,
+        num_envs=arguments.num_envs,
+        usual_num_envs=USUAL_NUM_ENVS,
+        seed=0,
+        device=arguments.device,
     ) as env:
         timing.stagger(env)
         per_step = timing.seconds_per_step(env, seconds / 2)

@@ -10,12 +10,13 @@ from rich import box
 from rich.table import Table
 
 from covey.api.progress import plain_console
+from covey.core.options import Typed
 from covey.training.evaluation import Result
 
-ENV_HELP = "a built-in scenario (see covey list), my/file.py:Name or my.module:Name"
+ENV_HELP = "a built-in scenario (see covey list), gym:ID, pettingzoo:ID, my/file.py:Name or my.module:Name"
 
 
-def add_env_flags(parser: argparse.ArgumentParser) -> None:
+def add_env_args(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env-args",
         nargs="+",
@@ -24,20 +25,24 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="the env's options, such as n_agents=8 or continuous_actions=false",
     )
+
+
+def add_env_flags(parser: argparse.ArgumentParser) -> None:
+    add_env_args(parser)
     parser.add_argument("--num-envs", metavar="N", help="how many envs to step together")
     parser.add_argument("--device", help="cpu (the default) or cuda")
 
 
-def key_values(words: Iterable[str]) -> dict[str, str]:
+def key_values(words: Iterable[str], flag: str = "--env-args") -> dict[str, str]:
     pairs: dict[str, str] = {}
     for word in words:
         key, equals, value = word.partition("=")
         key = key.strip().replace("-", "_")
         if not key or not equals:
-            raise ValueError(f"--env-args takes KEY=VALUE, got {word!r}")
+            raise ValueError(f"{flag} takes KEY=VALUE, got {word!r}")
         if key in pairs:
-            raise ValueError(f"--env-args gives {key} twice")
-        pairs[key] = value
+            raise ValueError(f"{flag} gives {key} twice")
+        pairs[key] = Typed(value)
     return pairs
 
 

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +18,7 @@ COMMANDS = {
     "train": "train a policy, and score it beside a random one",
     "eval": "score a saved run",
     "list": "show the built-in scenarios and algorithms, or the options of one",
+    "check": "play whole episodes of an env or scenario, and name what is wrong with it",
     "bench": "time an env's step, and show where the time goes",
 }
 _INTERRUPTED = 130
@@ -39,7 +41,9 @@ class Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        _dispatch(words)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"covey: note: {message}", file=sys.stderr)
+            _dispatch(words)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -9,11 +9,16 @@ import time
 from pathlib import Path
 
 from covey.algos import ALGORITHMS
-from covey.api.evaluation import evaluate
+from covey.api import envs
+from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.training import train
 from covey.cli import common
 from covey.core import options
-from covey.scenarios import BUILT_IN
+from covey.core.env import Env
+from covey.training import evaluation
+from covey.training.episodes import learning_agents
+from covey.training.policy import Policy
+from covey.training.roles import RANDOM
 from covey.training.run import Run
 
 _SETTINGS = {name: field for kind in ALGORITHMS.values() for name, field in options.fields(kind).items()}
@@ -27,8 +32,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", metavar="S", default=0, help="default 0")
     parser.add_argument("--out", metavar="DIR", help="by default a new folder in runs/; repeat it to resume")
     common.add_env_flags(parser)
-    parser.add_argument("--episodes", metavar="N", default=500, help="for the closing score; default 500")
+    parser.add_argument("--episodes", metavar="N", help="for the closing score; default 500, or 100 if not a scenario")
     parser.add_argument("--checkpoint-seconds", metavar="X", default=5.0, help="how often to save; default 5")
+    parser.add_argument("--no-mask", action="store_true", help="hide the masks, and count the illegal actions")
+    parser.add_argument("--init-from", metavar="RUN", help="start from another run's weights")
+    parser.add_argument("--eval-every", metavar="N", help="evaluate after this many steps, and keep the best weights")
+    parser.add_argument("--eval-episodes", metavar="N", default=100, help="for each such evaluation; default 100")
+    parser.add_argument("--target-return", metavar="X", help="stop once an evaluation reaches this")
+    parser.add_argument("--deterministic", action="store_true", help="use only deterministic GPU kernels")
+    parser.add_argument(
+        "--policies",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="AGENT=NAME",
+        help="for a group or agent, the name of the policy that learns to play it, or random",
+    )
     group = parser.add_argument_group("algorithm settings")
     for name, field in _SETTINGS.items():
         bare = {"nargs": "?", "const": "true", "metavar": "BOOL"} if field.type is bool else {"metavar": "X"}
@@ -37,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     env_args = common.key_values(arguments.env_args)
-    episodes = options.read("episodes", arguments.episodes, int, least=1)
+    episodes = options.read("episodes", arguments.episodes, int | None, least=1)
     seed = options.read_seed(arguments.seed)
     out = _new_folder(arguments.env) if arguments.out is None else arguments.out
     try:
@@ -50,6 +69,13 @@ def run(arguments: argparse.Namespace) -> None:
             out=out,
             env_args=env_args,
             algo_args={name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None},
+            policies={key: str(name) for key, name in common.key_values(arguments.policies, "--policies").items()},
+            use_masks=not arguments.no_mask,
+            init_from=arguments.init_from,
+            eval_every=arguments.eval_every,
+            eval_episodes=arguments.eval_episodes,
+            target_return=arguments.target_return,
+            deterministic=arguments.deterministic,
             device=arguments.device,
             checkpoint_seconds=arguments.checkpoint_seconds,
         )
@@ -63,14 +89,19 @@ def run(arguments: argparse.Namespace) -> None:
             with contextlib.suppress(OSError):
                 Path(out).rmdir()  # Only if nothing was ever written to it.
                 Path(out).parent.rmdir()
-    common.print_results(
-        {
-            label: evaluate(player, arguments.env, episodes=episodes, seed=seed ^ 1, env_args=env_args)
-            for label, player in (("trained", policy), ("random", "random"))
-        }
-    )
-    own_code = [] if arguments.env in BUILT_IN else ["--env", arguments.env]
+    with envs.opened(
+        arguments.env, env_args, num_envs=None, usual_num_envs=(500, USUAL_NUM_ENVS[1]), seed=seed, device=policy.device
+    ) as env:
+        common.print_results(_scores(policy, env, episodes or (500 if env.has_snapshots else 100), seed ^ 1))
+    own_code = [] if envs.is_safe_name(arguments.env) else ["--env", arguments.env]
     print(f"Score it again with: {common.command_line('covey', 'eval', out, *own_code)}")
+
+
+def _scores(policy: Policy, env: Env, episodes: int, seed: int) -> dict[str, evaluation.Result]:
+    if all(role.learns for role in policy._config.roles.values()) and evaluation.is_zero_sum(env):
+        return {"trained, against random": evaluation.score(policy, env, episodes, seed, opponent=RANDOM)}
+    chance = evaluation.play(env, lambda _: env.sample_actions(), episodes, seed, learning_agents(policy))
+    return {"trained": evaluation.score(policy, env, episodes, seed), "random": evaluation.summarize(env, *chance)}
 
 
 def _new_folder(env: str) -> Path:

@@ -1,1 +1,27 @@
-"""Transforms between an env and a policy. They are saved with the policy."""
+"""Connectors: small batched transforms between an env and a policy. They are saved with the policy."""
+
+from covey.connectors.actions import MaskFromObs, RescaleActions
+from covey.connectors.base import Connector, Flow
+from covey.connectors.history import FrameStack, Previous
+from covey.connectors.normalize import NormalizeObs, NormalizeRewards
+from covey.connectors.reshape import Flatten, OneHot
+from covey.core.experience import Experience
+
+__all__ = [
+    "Connector",
+    "Experience",
+    "Flatten",
+    "Flow",
+    "FrameStack",
+    "MaskFromObs",
+    "NormalizeObs",
+    "NormalizeRewards",
+    "OneHot",
+    "Previous",
+    "RescaleActions",
+]
+
+STOCK: dict[str, type[Connector]] = {
+    kind.__name__: kind
+    for kind in (Flatten, FrameStack, MaskFromObs, NormalizeObs, NormalizeRewards, OneHot, Previous, RescaleActions)
+}

@@ -1,37 +1,72 @@
-"""Scaling observations by their running moments."""
+"""Connectors that scale by running moments. The moments move only in training."""
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.core import spaces
+from covey.connectors.base import Connector, Flow, map_leaves
+from covey.core import options, spaces
+from covey.core.experience import Experience
 from covey.core.moments import Moments
-from covey.core.nested import Nested
-
-_CLIP = 10.0  # standard deviations
+from covey.core.spaces import Space
 
 
-class NormalizeObs(nn.Module):
-    """Gives each entry of each float Box zero mean and unit variance. Other leaves pass unchanged."""
+class NormalizeObs(Connector):
+    """Gives each entry of each Box zero mean and unit variance, and clamps it to +/- `clip`.
 
-    def __init__(self, space: spaces.Space) -> None:
+    Choices, images of integers, and integers that are only 0 or 1 pass unchanged.
+    """
+
+    def __init__(self, clip: float = 10.0) -> None:
         super().__init__()
-        self._space = space
-        self.moments = nn.ModuleDict(
-            {
-                str(i): Moments(leaf.shape)
-                for i, (_, leaf) in enumerate(spaces.leaves(space))
-                if isinstance(leaf, Box) and np.issubdtype(leaf.dtype, np.floating)
-            }
-        )
+        self._clip: float = options.read("clip", clip, float, above=0)
+        self.moments = nn.ModuleDict()
 
-    def forward(self, obs: Nested, learn_from: Tensor | None = None) -> Nested:
-        """Normalise `obs`, after taking in its rows `learn_from` (bool, over the batch axes), if given."""
-        parts = spaces.split(self._space, obs, "obs")
-        for key, moments in self.moments.items():
+    def observation_space(self, space: Space, action_space: Space) -> Space:
+        self._space, outputs = space, []
+        for i, (_, leaf) in enumerate(spaces.leaves(space)):
+            if isinstance(leaf, Box) and _needs_scaling(leaf):
+                self.moments[str(i)] = Moments(leaf.shape)
+                leaf = Box(-self._clip, self._clip, leaf.shape)
+            outputs.append(leaf)
+        return spaces.rebuild(space, outputs)
+
+    def to_policy(self, flow: Flow) -> None:
+        def scale(i: int, part: Tensor) -> Tensor:
+            if str(i) not in self.moments:
+                return part
+            moments = self.moments[str(i)]
             assert isinstance(moments, Moments)
-            part = parts[int(key)]
-            if learn_from is not None:
-                moments.update(part.flatten(0, learn_from.ndim - 1) if learn_from.all() else part[learn_from])
-            parts[int(key)] = moments.normalize(part).clamp_(-_CLIP, _CLIP)
-        return spaces.assemble(self._space, lambda *_: parts.pop(0))
+            if flow.training:
+                moments.update(part.flatten(0, flow.acting.ndim - 1) if flow.acting.all() else part[flow.acting])
+            return moments.normalize(part).clamp_(-self._clip, self._clip)
+
+        flow.obs = map_leaves(self._space, flow.obs, scale)
+
+
+class NormalizeRewards(Connector):
+    """Divides the rewards that are learned from by the deviation of their discounted sum, and clamps them.
+
+    The sum runs along each batch. Logged and evaluated returns stay as the env gives them.
+    """
+
+    def __init__(self, gamma: float = 0.99, clip: float = 10.0) -> None:
+        super().__init__()
+        self._gamma: float = options.read("gamma", gamma, float, least=0, most=1)
+        self._clip: float = options.read("clip", clip, float, above=0)
+        self.moments = Moments()
+
+    def to_learner(self, batch: Experience) -> None:
+        sums, carried = torch.empty_like(batch.reward), torch.zeros_like(batch.reward[0])
+        for t, reward in enumerate(batch.reward):
+            sums[t] = self._gamma * carried + reward
+            carried = sums[t].masked_fill(batch.ended[t], 0.0)
+        self.moments.update(sums[batch.acting | batch.ended])
+        batch.reward = (batch.reward / self.moments.std).clamp(-self._clip, self._clip)
+
+
+def _needs_scaling(box: Box) -> bool:
+    if np.issubdtype(box.dtype, np.floating):
+        return True
+    return spaces.channel_axis(box) is None and bool((box.high > 1).any() or (box.low < 0).any())

@@ -1,10 +1,11 @@
 """The environment contract: input checks, the one auto-reset rule, partial resets and snapshots."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ class Env(ABC):
 
     A `Step` that was handed out is never overwritten, and the caller's actions are never changed.
     """
+
+    has_snapshots: ClassVar[bool] = False
+    """Whether it can `snapshot` and `restore`. Another library's env cannot."""
 
     def __init__(
         self,
@@ -42,6 +46,8 @@ class Env(ABC):
         self.auto_reset: bool = options.read("auto_reset", auto_reset, bool)
         self.illegal_actions = 0
         """How many illegal actions ``illegal="pass"`` has let through."""
+        self.mask_sources: Mapping[str, str] = {}
+        """For each group whose masks were found in another library's env, where."""
         self._refuse_illegal = options.read("illegal", illegal, Literal["raise", "pass"]) == "raise"
         self._rules = {name: ActionRules(group, device) for name, group in self.groups.items()}
         self._seed = seed
@@ -58,7 +64,7 @@ class Env(ABC):
                 self._seed, self._samples = options.read_seed(seed), 0
                 self._reseed(self._seed)
             everywhere = torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
-            self._last = self._restart(everywhere, asked=True)
+            self._last = replace(self._restart(everywhere, asked=True), first=everywhere)
             return self._last
         if seed is not None:
             raise ValueError("reset takes where or seed, not both: a seed restarts every env")
@@ -91,7 +97,7 @@ class Env(ABC):
     def observe(self) -> Step:
         """The envs as they are now, with zero rewards. Call it after editing a world by hand."""
         last = self._current("observe")
-        step = self._look()
+        step = replace(self._look(), first=last.first)
         self._last = step if self.auto_reset else _hold_finished(step, last.done)
         return self._last
 
@@ -120,7 +126,7 @@ class Env(ABC):
         self._load(saved["inner"])
         self._seed, self._samples, self.illegal_actions = saved["counters"].tolist()
         frames = {name: Frame.start(**saved["frames"][name]) for name in self.groups}
-        self._last = Step(frames, saved["waiting"], state=saved["state"])
+        self._last = Step(frames, saved["waiting"], state=saved["state"], first=saved["first"])
         return self._last
 
     def close(self) -> None:  # noqa: B027 (most envs hold nothing to release)
@@ -151,12 +157,20 @@ class Env(ABC):
     def _reseed(self, seed: int) -> None:
         """Make the next episodes the first ones of `seed`."""
 
-    @abstractmethod
     def _state(self) -> Nested:
         """The tensors that `_load` needs to bring the envs back to this moment."""
+        raise ValueError("another library's env keeps its state to itself, so it has no snapshots")
 
-    @abstractmethod
-    def _load(self, state: Nested) -> None: ...
+    def _load(self, state: Nested) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def _passing_illegal(self) -> Iterator[None]:
+        before, self._refuse_illegal = self._refuse_illegal, False
+        try:
+            yield
+        finally:
+            self._refuse_illegal = before
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         """`new` in the envs `where`, and `old` in the others."""
@@ -175,7 +189,7 @@ class Env(ABC):
             raise ValueError(f"{expected}, got a {type(where).__name__}") from None
         if flags.dtype != torch.bool or flags.shape != (self.num_envs,):
             raise ValueError(f"{expected}, got {flags.dtype} {list(flags.shape)}")
-        return flags.contiguous()
+        return flags.clone(memory_format=torch.contiguous_format)
 
     def _read_actions(self, actions: Any, last: Step) -> tuple[dict[str, Nested], int]:
         if not isinstance(actions, Mapping):
@@ -219,7 +233,8 @@ class Env(ABC):
                 truncated=old.truncated,
                 reward_terms=old.reward_terms,
             )
-        return Step(frames, done, state=merge(step.state, fresh.state), info=step.info, final=final)
+        first = where if step.first is None else where | step.first
+        return Step(frames, done, state=merge(step.state, fresh.state), info=step.info, final=final, first=first)
 
     def _saved(self, step: Step) -> dict[str, Any]:
         # The step is saved, not observed again: torch may round differently in a batch of another size.
@@ -231,6 +246,7 @@ class Env(ABC):
                 for name, frame in step.items()
             },
             "state": step.state,
+            "first": torch.zeros_like(step.done) if step.first is None else step.first,
             "waiting": step.done & (not self.auto_reset),
         }
 

@@ -1,6 +1,7 @@
 """An action space as a flat list of heads: the one place that knows how masks mirror actions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,6 +34,10 @@ class Head:
     def name(self) -> str:
         return label("action", self.path)
 
+    @property
+    def is_single_choice(self) -> bool:
+        return self.n > 0 and not self.shape
+
     def row(self, table: Tensor, chosen: Sequence[Tensor]) -> Tensor:
         """For a conditional head, the row of ``[..., n_parent, n]`` that the values `chosen` so far pick."""
         if self.parent is None:
@@ -53,25 +58,30 @@ class Head:
 
 
 class Heads:
-    """The heads of an action space, and conversion between nested actions and one tensor per head."""
+    """The heads of an action space, parents first, and conversion between nested values and one per head."""
 
     def __init__(self, space: spaces.Space, parents: Mapping[Path, Path]) -> None:
         self.space = space
-        self._leaves = list(spaces.leaves(space))
-        self._heads = [head for path, leaf in self._leaves for head in _heads_of(path, leaf)]
         self._lone = not isinstance(space, Dict | Tuple)
+        self._leaves = list(spaces.leaves(space))
+        found = [head for path, leaf in self._leaves for head in _heads_of(path, leaf)]
+        choices = {head.path for head in found if head.is_single_choice}
+        if odd := {*parents, *parents.values()} - choices:
+            raise ValueError(
+                f"{label('action', odd.pop())} is not a single discrete choice, so it cannot be in parents"
+            )
+        # Gymnasium sorts a Dict's keys, so a space's own order may put a head before its parent.
+        self._order = sorted(range(len(found)), key=lambda i: _depth(found[i].path, parents))
+        paths = [found[i].path for i in self._order]
+        self._heads = [
+            replace(head, parent=paths.index(parents[head.path])) if head.path in parents else head
+            for head in (found[i] for i in self._order)
+        ]
+        self._unorder = [self._order.index(i) for i in range(len(found))]
+        self._index = {head.path: i for i, head in enumerate(self._heads)}
+        self._only_shape = self.mask_shape(found[0]) if len(found) == 1 and found[0].n else "none"
         starts = [getattr(leaf, "start", 0) for _, leaf in self._leaves]
         self._starts = [torch.as_tensor(start).long() if np.any(start) else None for start in starts]
-        paths = [head.path for head in self._heads]
-        choices = [head.path for head in self._heads if head.n and not head.shape]
-        for child, parent in parents.items():
-            if child not in choices or parent not in choices[: choices.index(child)]:
-                raise ValueError(
-                    f"{label('action', child)} cannot depend on {label('action', parent)}: "
-                    "both must be single discrete choices, and the parent must come first"
-                )
-            at = paths.index(child)
-            self._heads[at] = replace(self._heads[at], parent=paths.index(parent))
 
     def __iter__(self) -> Iterator[Head]:
         return iter(self._heads)
@@ -93,57 +103,119 @@ class Heads:
                 raise ValueError(f"{where} must be integers for {leaf}, got {part.dtype}")
             index = self._shift(part.long(), i, -1)
             values.extend(index.unbind(-1) if isinstance(leaf, MultiDiscrete) else [index])
-        return values
+        return [values[i] for i in self._order]
 
     def join(self, values: Sequence[Tensor]) -> Nested:
         """The inverse of `read`."""
-        rest, parts = iter(values), []
+        rest, parts = map(values.__getitem__, self._unorder), []
         for i, (_, leaf) in enumerate(self._leaves):
-            part = torch.stack([next(rest) for _ in leaf.nvec], -1) if type(leaf) is MultiDiscrete else next(rest)
+            part = torch.stack([next(rest) for _ in leaf.nvec], -1) if isinstance(leaf, MultiDiscrete) else next(rest)
             parts.append(self._shift(part, i, +1))
         return parts[0] if self._lone else spaces.assemble(self.space, lambda *_: parts.pop(0))
-
-    def masks(self, mask: Nested) -> list[Tensor | None]:
-        """One mask, or None, per head."""
-        found = []
-        for head in self._heads:
-            part = mask
-            for key in head.path:
-                part = None if part is None else part[key]
-            found.append(part)
-        return found
 
     def mask_shape(self, head: Head) -> tuple[int, ...]:
         """The axes of a head's mask after ``[env, agent]``."""
         rows = () if head.parent is None else (self._heads[head.parent].n,)
         return (*rows, *head.shape, head.n)
 
-    def conform_mask(self, mask: Nested, batch: tuple[int, ...], device: torch.device, name: str) -> Nested:
-        """`mask` as bool tensors that mirror the action space, or a ValueError that says how it does not."""
-        by_path = {head.path: head for head in self._heads}
+    def masks(self, mask: Nested) -> list[Tensor | None]:
+        """One mask, or None, per head, from a mask that is known to mirror the space."""
+        return [part_at(mask, head.path) for head in self._heads]
 
-        def conform(space: Any, part: Any, path: Path) -> Nested:
+    def join_masks(self, masks: Sequence[Any]) -> Nested:
+        """The inverse of `masks`."""
+
+        def make(path: Path, leaf: spaces.Leaf) -> Any:
+            if isinstance(leaf, MultiDiscrete):
+                return tuple(masks[self._index[(*path, i)]] for i in range(len(leaf.nvec)))
+            return masks[self._index[path]]
+
+        return None if all(mask is None for mask in masks) else spaces.assemble(self.space, make)
+
+    def read_masks(self, mask: Any, batch: tuple[int, ...], as_array: Callable[[Any], Any], name: str) -> list[Any]:
+        """One array, or None, per head, or a ValueError that says how `mask` does not fit the space.
+
+        At any level, the masks of all the heads below may be given flat, joined along one axis.
+        """
+        if not batch and getattr(mask, "shape", None) == self._only_shape:  # The commonest case, once per agent.
+            return [as_array(mask)]
+        found: list[Any] = [None] * len(self._heads)
+
+        def visit(space: Any, part: Any, path: Path) -> None:
             if part is None:
-                return None
-            where = label(name, path)
-            if head := by_path.get(path):
-                if head.box is not None:
-                    raise ValueError(f"{where} must be None, because a Box action cannot be masked")
-                return spaces.as_tensor(part, (*batch, *self.mask_shape(head)), device, where).bool()
-            if isinstance(space, Dict):
-                if not isinstance(part, Mapping) or not set(part) <= set(space):
-                    raise ValueError(f"{where} must be a dict with keys among {list(space)}")
-                return {key: conform(space[key], part.get(key), (*path, key)) for key in space}
-            if not isinstance(part, tuple | list) or len(part) != len(space):
-                raise ValueError(f"{where} must be a tuple of {len(space)} masks, one for each head")
-            inner = space.spaces if isinstance(space, Tuple) else [None] * len(space)
-            return tuple(conform(inner[i], each, (*path, i)) for i, each in enumerate(part))
+                return
+            if isinstance(space, Dict) and isinstance(part, Mapping):
+                if not set(part) <= set(space):
+                    raise ValueError(f"{label(name, path)} must have keys among {list(space)}, got {list(part)}")
+                for key in part:
+                    visit(space[key], part[key], (*path, key))
+            elif isinstance(space, Tuple | MultiDiscrete) and _is_list_of_masks(part, len(space)):
+                for i, each in enumerate(part):
+                    visit(space[i] if isinstance(space, Tuple) else None, each, (*path, i))
+            else:
+                self._read_flat(part, path, batch, as_array, name, found)
 
-        return conform(self.space, mask, ())
+        visit(self.space, mask, ())
+        return found
+
+    def conform_mask(self, mask: Nested, batch: tuple[int, ...], device: torch.device, name: str) -> Nested:
+        """`mask` as bool tensors that mirror the action space. See `read_masks`."""
+        if mask is None:
+            return None
+        masks = self.read_masks(mask, batch, lambda part: spaces.as_tensor(part, None, device, name), name)
+        for part in masks:
+            if part is not None and part.dtype != torch.bool:
+                require_binary(part, name)
+        return self.join_masks([None if part is None else part.bool() for part in masks])
+
+    def _read_flat(
+        self, part: Any, path: Path, batch: tuple[int, ...], as_array: Callable[[Any], Any], name: str, found: list[Any]
+    ) -> None:
+        below = [i for i in self._unorder if self._heads[i].n and self._heads[i].path[: len(path)] == path]
+        if not below:
+            raise ValueError(f"{label(name, path)} must be None, because a Box action cannot be masked")
+        array, shapes = as_array(part), [self.mask_shape(self._heads[i]) for i in below]
+        if len(below) == 1 and array.shape == (*batch, *shapes[0]):
+            found[below[0]] = array
+            return
+        sizes = [math.prod(shape) for shape in shapes]
+        if array.shape != (*batch, sum(sizes)):
+            expected = [*batch, *shapes[0]] if len(below) == 1 else f"{[*batch, sum(sizes)]}, or one part per head"
+            raise ValueError(f"{label(name, path)} must have shape {expected}, got {list(array.shape)}")
+        start = 0
+        for i, shape, size in zip(below, shapes, sizes, strict=True):
+            found[i] = array[..., start : start + size].reshape(*batch, *shape)
+            start += size
 
     def _shift(self, value: Tensor, leaf: int, sign: int) -> Tensor:
         start = self._starts[leaf]
         return value if start is None else value + sign * start.to(value.device)
+
+
+def part_at(mask: Any, path: Path) -> Any:
+    for key in path:
+        mask = None if mask is None else mask[key]
+    return mask
+
+
+def require_binary(mask: Any, name: str) -> None:
+    """Refuse the likes of 0 and minus infinity, which would read as the opposite of what was meant."""
+    if (odd := (mask != 0) & (mask != 1)).any():
+        raise ValueError(f"{name} must hold only 1 (legal) and 0 (illegal), got {mask[odd].flatten()[0].item()}")
+
+
+def _is_list_of_masks(part: Any, count: int) -> bool:
+    if isinstance(part, np.ndarray):  # Heads of one size, stacked.
+        return part.ndim == 2 and len(part) == count
+    return isinstance(part, tuple | list) and len(part) == count and not any(map(np.isscalar, part))
+
+
+def _depth(path: Path, parents: Mapping[Path, Path]) -> int:
+    for depth in range(len(parents) + 1):
+        if path not in parents:
+            return depth
+        path = parents[path]
+    raise ValueError(f"{label('action', path)} depends on itself, through parents")
 
 
 def _heads_of(path: Path, leaf: spaces.Leaf) -> list[Head]:

@@ -53,11 +53,7 @@ def unflatten(saved: Mapping[str, Tensor], like: Nested) -> Nested:
     return optree.tree_unflatten(optree.tree_structure(like), copies)
 
 
-def prefixed(prefix: str, saved: Mapping[str, Tensor]) -> Tensors:
-    return {f"{prefix}/{name}": tensor for name, tensor in saved.items()}
-
-
-def under(prefix: str, saved: Mapping[str, Tensor]) -> Tensors:
-    """The inverse of `prefixed`."""
-    start = f"{prefix}/"
+def under(prefix: str, saved: Mapping[str, Tensor], separator: str = "/") -> Tensors:
+    """The tensors whose names start with `prefix`, by the rest of their names."""
+    start = prefix + separator
     return {name.removeprefix(start): tensor for name, tensor in saved.items() if name.startswith(start)}

@@ -1,5 +1,7 @@
 """Checked options: one reader for values from Python, the command line and saved runs."""
 
+import ast
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -27,6 +29,29 @@ def option(
     """A dataclass field with a line of help and, for numbers, a range that `validate` enforces."""
     limits = {"above": above, "least": least, "most": most}
     return dataclasses.field(default=default, metadata={"doc": doc, "limits": limits})
+
+
+def inherit(parent: Any, name: str, default: T) -> T:
+    """The option `name` of the dataclass `parent`, with another default."""
+    return dataclasses.field(default=default, metadata=fields(parent)[name].metadata)
+
+
+class Typed(str):
+    """Text from the command line, which may stand for a value of any type."""
+
+
+def guess(value: Any) -> Any:
+    """For an option whose type is unknown: what `Typed` text looks like. Anything else passes unchanged."""
+    if not isinstance(value, Typed):
+        return value
+    word = value.strip().lower()
+    if word in ("true", "false", "none"):
+        return {"true": True, "false": False, "none": None}[word]
+    with contextlib.suppress(ValueError):
+        return read("", value, float if "." in word and not word.endswith(("k", "m", "b")) else int | float)
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(value)
+    return str(value)
 
 
 class UnknownNameError(KeyError, ValueError):
@@ -150,7 +175,7 @@ def _convert(value: Any, hint: Any) -> Any:
         return _convert_number(value, hint)
     if hint is str and not isinstance(value, str):
         raise TypeError
-    return value
+    return str(value) if hint is str else guess(value)
 
 
 def _convert_union(value: Any, choices: tuple[Any, ...]) -> Any:

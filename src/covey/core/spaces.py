@@ -1,7 +1,7 @@
 """Gymnasium spaces: walking them, checking values against them, and saving them as JSON."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -14,6 +14,8 @@ from covey.core.nested import Nested, Path, label
 
 Space: TypeAlias = gymnasium.Space[Any]
 Leaf: TypeAlias = "Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary"
+
+_SMALLEST_IMAGE = 5  # pixels a side
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
@@ -54,14 +56,14 @@ def split(space: Space, value: Nested, name: str, path: Path = ()) -> list[Any]:
     return [leaf for key, part in _parts(space) for leaf in split(part, value[key], name, (*path, key))]
 
 
-def as_tensor(value: Any, shape: tuple[int, ...], device: torch.device, name: str) -> Tensor:
-    """`value` as a tensor on `device`. `shape` is ``[env, agent, ...]``, and must match exactly."""
+def as_tensor(value: Any, shape: tuple[int, ...] | None, device: torch.device, name: str) -> Tensor:
+    """`value` as a tensor on `device`. If there is a `shape`, it must match exactly."""
     if not isinstance(value, Tensor):
         try:
             value = torch.from_numpy(np.array(value, order="C"))
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"{name} must be a tensor or array, got a {type(value).__name__}") from None
-    if value.shape != shape:
+    if shape is not None and value.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
     tensor: Tensor = value if value.device == device else value.to(device)
     return tensor
@@ -106,11 +108,53 @@ def features(space: Space, value: Nested) -> Tensor:
         part = part.reshape(*part.shape[: part.ndim - len(leaf.shape or ())], math.prod(leaf.shape or ()))
         if isinstance(leaf, Discrete | MultiDiscrete):
             sizes = np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec)
-            offsets = torch.as_tensor(sizes.cumsum() - sizes - np.ravel(leaf.start), device=part.device)
-            hot = torch.zeros(*part.shape[:-1], int(sizes.sum()), device=part.device)
-            part = hot.scatter_(-1, part.long() + offsets, 1.0)
+            index = part.long() - torch.as_tensor(np.ravel(leaf.start), device=part.device)
+            part = one_hot(index, sizes)
         columns.append(part.float())
     return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
+
+
+def one_hot(index: Tensor, sizes: np.ndarray[Any, Any]) -> Tensor:
+    """``[..., sum(sizes)]``: each choice of `index` ``[..., len(sizes)]`` one-hot, side by side."""
+    hot = torch.zeros(*index.shape[:-1], int(sizes.sum()), device=index.device)
+    return hot.scatter_(-1, index + torch.as_tensor(sizes.cumsum() - sizes, device=index.device), 1.0)
+
+
+def flat_space(space: Space) -> Space:
+    """The space of `features`. It is MultiBinary if they are all 0 or 1."""
+    continuous = any(isinstance(leaf, Box) for _, leaf in leaves(space))
+    return Box(-np.inf, np.inf, (feature_count(space),)) if continuous else MultiBinary(feature_count(space))
+
+
+def channel_axis(leaf: Leaf) -> int | None:
+    """-1 or -3 if `leaf` is an image: it has three axes, of which two neighbours are at least 5 long."""
+    if not isinstance(leaf, Box | MultiBinary) or len(leaf.shape) != 3:
+        return None
+    first, middle, last = leaf.shape
+    axis = -1 if first == middle or (middle != last and last <= first) else -3
+    return axis if min(middle, first if axis == -1 else last) >= _SMALLEST_IMAGE else None
+
+
+def rebuild(space: Space, parts: Sequence[Space]) -> Space:
+    """`space`, with `parts` in place of its leaves."""
+    rest = iter(parts)
+
+    def visit(node: Space) -> Space:
+        if isinstance(node, Dict):
+            return Dict([(key, visit(part)) for key, part in _parts(node)])
+        return Tuple([visit(part) for part in node.spaces]) if isinstance(node, Tuple) else next(rest)
+
+    return visit(space)
+
+
+def example(space: Space, count: int) -> Nested:
+    """``[count, ...]`` values that are valid indices, in the dtypes that a policy would see."""
+
+    def make(_: Path, leaf: Any) -> Tensor:
+        dtype = np.float32 if isinstance(leaf, MultiBinary) else leaf.dtype
+        return torch.from_numpy((np.zeros((count, *leaf.shape)) + getattr(leaf, "start", 0)).astype(dtype))
+
+    return assemble(space, make)
 
 
 def feature_count(space: Space) -> int:

@@ -1,6 +1,6 @@
 """What an environment hands out: groups of agents, and a frame for each group at every step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from covey.core import options
 from covey.core.heads import Heads
 from covey.core.nested import Nested, Path
+from covey.core.raw import RawForm
 from covey.core.spaces import Space
 
 
@@ -27,6 +28,10 @@ class Group:
 
     Heads are named by their path in the action: ``{(1,): (0,)}``, or ``{("order",): ("unit",)}``.
     """
+
+    ids: tuple[Hashable, ...] = field(default=(), kw_only=True)
+    """What another library's env calls these agents."""
+    raw: RawForm = field(default=RawForm(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         options.read(f"the size of group {self.name!r}", self.size, int, least=1)
@@ -91,6 +96,9 @@ class Step(Mapping[str, Frame]):
     """Facts about the step just taken. ``info["success"]``, if present, is ``[env]`` and set where `done`."""
     final: "Step | None" = field(default=None, kw_only=True)
     """The full batch as it was before finished envs restarted, valid where `done`; None if none did."""
+
+    first: Tensor | None = field(default=None, kw_only=True)
+    """``[env]``: no step has been taken in this episode yet. None if that is so of no env."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

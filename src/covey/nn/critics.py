@@ -1,54 +1,49 @@
-"""State-value networks. Each gives ``[batch, agent]``."""
+"""The state-value network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 
-from covey.core import spaces
 from covey.core.nested import Nested
-from covey.nn.layers import ACTIVATIONS, Activation, Encoder, Team, linear
+from covey.nn.encoders import Encoder
+from covey.nn.layers import ACTIVATIONS, Activation, Team, linear
 
 
-class LocalCritic(nn.Module):
-    """Each agent's value from its own observation."""
+class Critic(nn.Module):
+    """Each agent's value, ``[batch, agent]``, from its observation and its actor's memory, if any.
 
-    def __init__(self, space: spaces.Space, hidden: Sequence[int], activation: Activation, copies: int) -> None:
-        super().__init__()
-
-        def make() -> nn.Module:
-            encoder = Encoder(space, hidden, activation)
-            return nn.Sequential(encoder, linear(encoder.features, 1, gain=1.0))
-
-        self.team = Team(make, copies)
-
-    def forward(self, obs: Nested, alive: Tensor, state: Tensor | None) -> Tensor:
-        values: Tensor = self.team(obs)
-        return values.squeeze(-1)
-
-
-class CentralCritic(nn.Module):
-    """Each agent's value from its own observation, its teammates', and the `state` ``[batch, feature]``.
-
-    Teammates are encoded one by one and averaged, so the cost is linear in their number, and what is learned
-    about one holds for all.
+    A `central` one also sees the teammates, and the `state` ``[batch, feature]``. Teammates are encoded one by
+    one and averaged, so the cost is linear in their number, and what is learned about one holds for all.
     """
 
     def __init__(
-        self, space: spaces.Space, hidden: Sequence[int], activation: Activation, copies: int, state_features: int
+        self,
+        encoder: Callable[[Sequence[int]], Encoder],
+        hidden: Sequence[int],
+        activation: Activation,
+        *,
+        copies: int,
+        central: bool,
+        state_features: int,
+        memory_size: int,
     ) -> None:
         super().__init__()
-        first, width = hidden[:-1] or hidden, hidden[-1]
-        self.encoder = Team(lambda: Encoder(space, first, activation), copies)
-        self.own = linear(first[-1], width, gain=1.0)
-        self.team = linear(first[-1], width, gain=1.0)
-        self.state = linear(state_features, width, gain=1.0) if state_features else None
+        self.encoder = Team(lambda: encoder(hidden[:-1]), copies)
+        features, width = self.encoder.first.features + memory_size, hidden[-1]
+        gain = 1.0 if central else 2**0.5
+        self.own = Team(lambda: linear(features, width, gain), copies)
+        self.team = linear(features, width, gain) if central else None
+        self.state = linear(state_features, width, gain) if state_features else None
         self.value = Team(lambda: nn.Sequential(ACTIVATIONS[activation](), linear(width, 1, gain=1.0)), copies)
 
-    def forward(self, obs: Nested, alive: Tensor, state: Tensor | None) -> Tensor:
+    def forward(self, obs: Nested, alive: Tensor, state: Tensor | None, memory: Tensor | None) -> Tensor:
         features = self.encoder(obs)  # [batch, agent, feature]
-        weights = alive.float() / alive.shape[1]
-        context = self.team((features * weights[..., None]).sum(1))
-        if self.state is not None:
-            context = context + self.state(state)
-        values: Tensor = self.value(self.own(features) + context[:, None])
+        if memory is not None:
+            features = torch.cat([features, memory], -1)
+        mixed = self.own(features)
+        if self.team is not None:
+            context = self.team((features * (alive / alive.shape[1])[..., None]).sum(1))
+            mixed = mixed + (context if self.state is None else context + self.state(state))[:, None]
+        values: Tensor = self.value(mixed)
         return values.squeeze(-1)

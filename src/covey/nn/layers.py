@@ -1,16 +1,16 @@
-"""Building blocks: perceptrons over any observation, and weights that a team shares or keeps apart."""
+"""Building blocks: initialised layers, and weights that a team shares or keeps apart."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from covey.core import nested, spaces
+from covey.core import nested
 from covey.core.nested import Nested
 
+M = TypeVar("M", bound=nn.Module)
 Activation: TypeAlias = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
@@ -22,32 +22,19 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
-class Encoder(nn.Module):
-    """From an observation, nested like `space`, to ``[..., features]``."""
-
-    def __init__(self, space: spaces.Space, hidden: Sequence[int], activation: Activation) -> None:
-        super().__init__()
-        self._space = space
-        widths = [spaces.feature_count(space), *hidden]
-        self.features = widths[-1]
-        self.layers = nn.Sequential()
-        for inputs, outputs in itertools.pairwise(widths):
-            self.layers.extend([linear(inputs, outputs), ACTIVATIONS[activation]()])
-
-    def forward(self, obs: Nested) -> Tensor:
-        features: Tensor = self.layers(spaces.features(self._space, obs))
-        return features
-
-
-class Team(nn.Module):
+class Team(nn.Module, Generic[M]):
     """A network for a team: one that all share, or one for each agent. Inputs lead with ``[batch, agent]``.
 
     An output that has no batch axis, such as a parameter, gains only the agent axis, and only if not shared.
     """
 
-    def __init__(self, make: Callable[[], nn.Module], copies: int) -> None:
+    def __init__(self, make: Callable[[], M], copies: int) -> None:
         super().__init__()
         self.members = nn.ModuleList(make() for _ in range(copies))
+
+    @property
+    def first(self) -> M:
+        return cast(M, self.members[0])
 
     def forward(self, inputs: Nested) -> Any:
         if len(self.members) == 1:

@@ -28,6 +28,8 @@ _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the nur
 class SimEnv(Env):
     """Besides the `Env` contract, it has `scenario`, `max_steps`, and a `world` to read and edit."""
 
+    has_snapshots = True
+
     @torch.inference_mode(False)  # The state must stay writable outside the caller's mode.
     def __init__(
         self,

@@ -1,15 +1,23 @@
 """Scoring a policy over a fixed number of episodes."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from covey.core import nested
+from covey.core import nested, options
 from covey.core.env import Env
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
-from covey.training.episodes import Episodes, join
+from covey.training import lineup
+from covey.training.episodes import Episodes, join, learning_agents
+from covey.training.policy import Policy
+
+_MOST_STEPS = 50_000  # without a wanted episode ending
+_PROBE_STEPS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +32,7 @@ class GroupResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `covey.evaluate` returns. An episode's return is the mean over the agents that took part."""
+    """What `covey.evaluate` returns. An episode's return is the mean over its agents, but for opponents."""
 
     episodes: int
     return_mean: float
@@ -37,21 +45,98 @@ class Result:
     groups: Mapping[str, GroupResult]
 
 
-def play(env: Env, act: Callable[[Step], Mapping[str, Nested]], episodes: int, seed: int) -> Result:
-    """Each env plays a fixed share of the episodes: taking the first to finish would favour short ones."""
+def score(
+    policy: Policy,
+    env: Env,
+    episodes: int,
+    seed: int,
+    *,
+    deterministic: bool = True,
+    policies: Mapping[str, Any] | None = None,
+    opponent: Any = None,
+    use_masks: bool | None = None,
+) -> Result:
+    """See `covey.evaluate`. The policy itself is left as it was."""
+    for name, group in env.groups.items():
+        if name not in policy.groups:
+            raise options.unknown("group of this policy:", name, policy.groups)
+        lineup.require_alike(policy.groups[name], group, f"group {name!r} differs between training and this env")
+    masked = policy._config.use_masks if use_masks is None else use_masks
+    lineups = [lineup.assign(policy.groups, policies)]
+    if opponent is not None:
+        everyone = [(name, i) for name, group in policy.groups.items() for i in range(group.size)]
+        sides = (
+            [[seat] for seat in everyone]
+            if len(policy.groups) == 1
+            else [[s for s in everyone if s[0] == g] for g in policy.groups]
+        )
+        learners = [pilot for pilot in policy._pilots.values() if pilot.role.learns]
+        lineups = [
+            {seat: opponent for seat in everyone if seat not in side}
+            for side in sides
+            if any(policy._players[name][i] in learners for name, i in side)
+        ]
+        if policies or len(sides) < 2:
+            raise ValueError("opponent needs an env with several agents, and cannot be given beside policies")
+    figures: Tensors = {}
+    illegal = 0
+    for turn, replaced in enumerate(lineups[:episodes]):
+        players = {name: list(each) for name, each in policy._players.items()}
+        for (name, i), choice in replaced.items():
+            players[name][i] = lineup.as_player(choice, policy.groups[name], i)
+        fork = policy._fork(seed, players, masked=masked)
+        counted = learning_agents(fork)
+        for name, i in replaced:  # The opponent may be this very policy.
+            counted.setdefault(name, torch.ones(policy.groups[name].size))[i] = 0
+        if counted.keys() == players.keys() and not any(each.any() for each in counted.values()):
+            raise ValueError("policies must leave the policy at least one agent to play")
+        share = len(range(turn, episodes, len(lineups)))
+        with contextlib.nullcontext() if masked else env._passing_illegal():
+            act = functools.partial(fork, deterministic=deterministic, allow_unmasked=not masked)
+            played, count = play(env, act, share, seed, counted)
+        figures, illegal = join(figures, played), illegal + count
+    return summarize(env, figures, illegal)
+
+
+def is_zero_sum(env: Env) -> bool:
+    """Whether, in random play, some agents are rewarded but the rewards of each step cancel out."""
+    env.reset()
+    stakes = False
+    for _ in range(_PROBE_STEPS if sum(group.size for group in env.groups.values()) > 1 else 0):
+        rewards = torch.cat([frame.reward for frame in env.step(env.sample_actions()).values()], 1)
+        if (rewards.sum(1).abs() > 1e-6 * rewards.abs().sum(1)).any():
+            return False
+        stakes |= bool(rewards.any())
+    return stakes
+
+
+def play(
+    env: Env, act: Callable[[Step], Mapping[str, Nested]], episodes: int, seed: int, counted: Tensors | None = None
+) -> tuple[Tensors, int]:
+    """The figures of each episode, and the number of illegal actions.
+
+    Each env plays a fixed share of the episodes: taking the first to finish would favour short ones.
+    """
     index = torch.arange(env.num_envs, device=env.device)
     owed = episodes // env.num_envs + (index < episodes % env.num_envs)
     illegal_before = env.illegal_actions
     step = env.reset(seed=seed)
-    tracker = Episodes(step)
+    tracker = Episodes(step, counted)
     figures: Tensors = {}
+    waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
     while (owed > 0).any():
+        if (waited := waited + 1) > patience:
+            raise ValueError(f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps")
         step = env.step(act(step))
         if (finished := tracker.add(step)) is not None:
-            counted = owed[step.done] > 0
-            figures = join(figures, {key: rows[counted] for key, rows in finished.items()})
+            wanted = owed[step.done] > 0
+            waited *= not wanted.any()
+            figures = join(figures, {key: rows[wanted] for key, rows in finished.items()})
             owed -= step.done.long()
+    return figures, env.illegal_actions - illegal_before
 
+
+def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:
     def mean(key: str) -> float:
         return figures[key].double().mean().item()
 
@@ -64,7 +149,7 @@ def play(env: Env, act: Callable[[Step], Mapping[str, Nested]], episodes: int, s
         return_std=std("return"),
         length_mean=mean("length"),
         success_rate=mean("success") if "success" in figures else None,
-        illegal_actions=env.illegal_actions - illegal_before,
+        illegal_actions=illegal_actions,
         groups={
             name: GroupResult(
                 return_mean=mean(f"{name}/return"),

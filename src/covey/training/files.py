@@ -36,8 +36,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    data = safetensors.torch.save(plain, {**notes, "crc32": _checksum(plain, notes)})
+    plain = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    data = safetensors.torch.save(plain, {**notes, "crc32": checksum(plain, notes)})
     with replacing(path) as partial:
         partial.write_bytes(data)
 
@@ -50,15 +50,16 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except safetensors.SafetensorError as error:
         raise ValueError(str(error)) from None
-    if notes.pop("crc32", None) != _checksum(tensors, notes):
+    if notes.pop("crc32", None) != checksum(tensors, notes):
         raise ValueError("its checksum does not match")
     return tensors, notes
 
 
-def _checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> str:
+def checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, str] | None = None) -> str:
+    notes = notes or {}
     crc = zlib.crc32("".join(f"{key}={notes[key]};" for key in sorted(notes)).encode())
     for name in sorted(tensors):
-        tensor = tensors[name]
+        tensor = tensors[name].cpu()
         crc = zlib.crc32(f"{name}{list(tensor.shape)}{tensor.dtype}".encode(), crc)
         if tensor.numel():
             crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)

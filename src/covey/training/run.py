@@ -26,10 +26,10 @@ class Run:
             raise ValueError(f"a run is the path of a folder, got {path!r}")
         self.path = Path(path).expanduser()
 
-    def config(self) -> RunConfig:
+    def config(self, code: Mapping[str, Any] | None = None) -> RunConfig:
         data = self._config_json()
         try:
-            return RunConfig.from_json(data)
+            return RunConfig.from_json(data, code or {})
         except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
             detail = f"it lacks {error}" if type(error) is KeyError else error
             raise ValueError(f"{self.path / _CONFIG} is damaged: {detail}") from None

@@ -1,20 +1,21 @@
 """The state of a training run, and one round of it: play, then learn. Every algorithm goes through here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from covey.algos.base import Inputs, Outcome
-from covey.connectors.normalize import NormalizeObs
+from covey.connectors import Flow, NormalizeObs
 from covey.core import nested, spaces
 from covey.core.env import Env
-from covey.core.nested import Tensors
-from covey.core.step import Step
+from covey.core.nested import Nested, Tensors
+from covey.core.step import Frame, Step
 from covey.training import seeds
 from covey.training.config import RunConfig
-from covey.training.episodes import Episodes, join
-from covey.training.policy import Policy, require_finite
+from covey.training.episodes import Episodes, join, learning_agents
+from covey.training.pilot import Pilot, Seat, View, gather
+from covey.training.policy import Policy, load_module, require_finite
 
 _RECENT_EPISODES = 100  # The logged means cover this many episodes, or one per env if that is more.
 
@@ -26,25 +27,47 @@ class Trainer:
         self.steps = 0
         self._env = env
         self._step = first
-        self._pilots = self.policy._pilots
+        self._groups = self.policy._fork(config.seed)._seats  # The policy's own memories stay the user's.
+        self._seats = [seat for seats in self._groups.values() for seat in seats]
+        self._pilots = {name: pilot for name, pilot in self.policy._pilots.items() if pilot.role.learns}
+        self._teams = {name: [s for s in self._seats if s.player is pilot] for name, pilot in self._pilots.items()}
         self._generator = seeds.generator(config.seed, "learning", env.device)
-        self._episodes = Episodes(first)
+        self._episodes = Episodes(first, learning_agents(self.policy))
         self._episode_count = 0
         self._recent: Tensors = {}
         self._losses: dict[str, float] = {}
         self._modules = nn.ModuleDict()
         if env.state_space is not None and config.algo.centralized and config.algo.normalize_obs:
-            self._modules["state"] = NormalizeObs(env.state_space).to(env.device)
+            self._modules["state"] = normalizer = NormalizeObs()
+            normalizer.observation_space(env.state_space, env.state_space)
+            normalizer.to(env.device)
         with seeds.initializing(config.seed, "learners"):
             self._learners = {
                 name: config.algo.learner(self._pilots[name].task, self._pilots[name].actor, inputs, self._generator)
-                for name, inputs in self._see(first).items()
+                for name, inputs in self._see(first)[0].items()
             }
-        self._modules["learners"] = nn.ModuleList(self._learners.values())
+        self._modules["learners"] = nn.ModuleList(self._learners.values()).eval()
 
     @property
     def finished(self) -> bool:
         return self.steps >= self.config.steps
+
+    def masked_by_connectors(self) -> list[str]:
+        """The groups whose masks a connector makes or changes."""
+        return [seat.group.name for seat, view in self._see(self._step)[1].items() if view.own_mask]
+
+    def start_from(self, saved: Mapping[str, Tensor], names: Sequence[str]) -> None:
+        """Take the weights of another run, whose pilots are `names`, and its critics where they fit."""
+        for name, pilot in self._pilots.items():
+            if name not in names and len(names) > 1:
+                raise ValueError(f"init_from has no policy {name!r}, only {list(names)}")
+            try:
+                load_module(pilot, nested.under(f"policy/{names.index(name) if name in names else 0}", saved, "."))
+            except ValueError as error:
+                raise ValueError(f"init_from needs the same spaces, connectors and layers: {error}") from None
+        ours, theirs = self._modules.state_dict(), nested.under("training", saved)
+        if {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}:
+            load_module(self._modules, {k: ours[k] if ".optimizer." in k else v for k, v in theirs.items()})
 
     def advance(self) -> None:
         """Play until the learners want to update, or the steps are spent, and update."""
@@ -53,10 +76,11 @@ class Trainer:
             self._play()
             if self.finished:
                 break
-        with torch.enable_grad():
+        # A user's layers may draw from the global generator, as dropout does.
+        with torch.enable_grad(), seeds.initializing(self.config.seed, f"update {self.steps}"):
             self._losses = {
                 f"{name}/{key}": value
-                for name, inputs in self._see(self._step).items()
+                for name, inputs in self._see(self._step)[0].items()
                 for key, value in self._learners[name].update(inputs, progress).items()
             }
 
@@ -66,29 +90,39 @@ class Trainer:
         headline = {"return_mean": means.pop("return", None), "length_mean": means.pop("length", None)}
         if "success" in means:
             headline["success_rate"] = means.pop("success")
-        return {"episodes": self._episode_count, **headline, **means, **self._losses}
+        counts = {"episodes": self._episode_count, "illegal_actions": self._env.illegal_actions}
+        return {**counts, **headline, **means, **self._losses}
 
     def state(self) -> Tensors:
-        """Everything that `restore` needs to continue bit for bit."""
-        parts = {
+        """Everything that `restore` needs to continue: bit for bit, if the env can take snapshots."""
+        parts: dict[str, Nested] = {
             "policy": self.policy._modules.state_dict(),
             "training": self._modules.state_dict(),
-            "env": self._env.snapshot(),
-            "episodes": self._episodes.totals,
             "recent": self._recent,
+            "counters": torch.tensor([self.steps, self._episode_count, self._env.illegal_actions]),
+            "generator": self._generator.get_state(),
         }
-        counters = torch.tensor([self.steps, self._episode_count])
-        return nested.flatten(parts | {"counters": counters, "generator": self._generator.get_state()})
+        if self._env.has_snapshots:
+            memories = [seat.memory for seat in self._seats]
+            parts |= {"env": self._env.snapshot(), "episodes": self._episodes.totals, "memory": memories}
+        return nested.flatten(parts)
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
+        def part(name: str) -> Tensors:
+            return {key: value.to(self._env.device, copy=True) for key, value in nested.under(name, saved).items()}
+
         load_module(self.policy._modules, nested.under("policy", saved))
         load_module(self._modules, nested.under("training", saved))
-        self._step = self._env.restore(nested.under("env", saved))
-        self._episodes.totals, self._recent = (
-            {key: value.to(self._env.device, copy=True) for key, value in nested.under(part, saved).items()}
-            for part in ("episodes", "recent")
-        )
-        self.steps, self._episode_count = saved["counters"].tolist()
+        self._recent = part("recent")
+        self.steps, self._episode_count, self._env.illegal_actions = saved["counters"].tolist()
+        if self._env.has_snapshots:
+            self._step = self._env.restore(nested.under("env", saved))
+            self._episodes.totals = part("episodes")
+            for i, seat in enumerate(self._seats):
+                seat.memory = part(f"memory/{i}")
+        elif self.steps:  # Its episodes are lost. Begin new ones, rather than the first ones again.
+            self._step = self._env.reset(seed=self.config.seed ^ self.steps)
+            self._episodes = Episodes(self._step, learning_agents(self.policy))
         if saved["generator"].shape == self._generator.get_state().shape:
             self._generator.set_state(saved["generator"].clone())
         else:  # It was saved on another kind of device.
@@ -98,40 +132,84 @@ class Trainer:
     def _play(self) -> None:
         for name, frame in self._step.items():
             require_finite(frame.obs, f"group {name!r}: obs")
-        actions = {
-            name: self._pilots[name].rules.heads.join(self._learners[name].act(inputs))
-            for name, inputs in self._see(self._step, learn=True).items()
-        }
+        inputs, views = self._see(self._step, training=True)
+        replies: dict[Seat, Nested] = {}
+        for name, seats in self._teams.items():
+            chosen = self._learners[name].act(inputs[name])
+            for seat, (values, memory) in zip(seats, _split(chosen, [views[seat] for seat in seats]), strict=True):
+                replies[seat] = seat.reply(views[seat], values, memory)
+        for seat in self._seats:
+            if seat not in replies:  # An opponent that always played alike would be too easy to exploit.
+                replies[seat] = seat.play(_frame(seat, self._step), self._generator, deterministic=False)
+        actions = {name: gather(seats, [replies[seat] for seat in seats]) for name, seats in self._groups.items()}
         self._step = step = self._env.step(actions)
         self.steps += self._env.num_envs
+
+        frames = {seat: _frame(seat, step) for seat in self._seats}
+        for seat, frame in frames.items():
+            seat.earn(frame)
         truncated = any(frame.truncated.any() for frame in step.values())
-        final = self._see(step.final or step) if truncated else {}
-        for name, frame in step.items():
-            self._learners[name].record(Outcome(frame.reward, frame.terminated, frame.truncated, final.get(name)))
+        final = self._see(step.final or step)[0] if truncated else {}  # It reads the memories before they clear.
+        for name, seats in self._teams.items():
+            reward, terminated, cut = _join(
+                [(frames[s].reward, frames[s].terminated, frames[s].truncated) for s in seats]
+            )
+            self._learners[name].record(Outcome(reward, terminated, cut, final.get(name)))
+        for seat, frame in frames.items():
+            if seat.memory and (ended := frame.terminated | frame.truncated).any():
+                seat.forget(ended)
         if (finished := self._episodes.add(step)) is not None:
             self._episode_count += len(finished["return"])
             self._recent = join(self._recent, finished, keep=max(_RECENT_EPISODES, self._env.num_envs))
 
-    def _see(self, step: Step, *, learn: bool = False) -> dict[str, Inputs]:
-        obs = {name: self._pilots[name].see(f.obs, f.alive if learn else None) for name, f in step.items()}
-        rest = self._rest(step, obs, learn) if self.config.algo.centralized else {}
-        return {name: Inputs(obs[name], f.mask, f.alive, f.acting, rest.get(name)) for name, f in step.items()}
+    def _see(self, step: Step, *, training: bool = False) -> tuple[dict[str, Inputs], dict[Seat, View]]:
+        """Each learner's inputs, and the views of the seats that make them up."""
+        inputs, views = {}, {}
+        for name, seats in self._teams.items():
+            parts = []
+            for seat in seats:
+                frame = _frame(seat, step)
+                flow, memory, _ = views[seat] = seat.see(frame, training=training, masked=self.config.use_masks)
+                parts.append(Inputs(flow.obs, flow.mask, frame.alive, frame.acting, memory.get("actor"), flow.extras))
+            inputs[name] = _join(parts)
+        if self.config.algo.centralized:
+            rest = self._rest(step, inputs, training)
+            inputs = {name: own._replace(state=rest.get(name)) for name, own in inputs.items()}
+        return inputs, views
 
-    def _rest(self, step: Step, obs: Mapping[str, nested.Nested], learn: bool) -> dict[str, Tensor]:
-        """For each group's central critic, ``[env, feature]``: the env's state, or else the other groups."""
+    def _rest(self, step: Step, inputs: Mapping[str, Inputs], training: bool) -> dict[str, Tensor]:
+        """For each central critic, ``[env, feature]``: the env's state, or else what the other learners see."""
         if (space := self._env.state_space) is not None:
-            state = step.state
-            if "state" in self._modules:
-                state = self._modules["state"](state, torch.ones_like(step.done) if learn else None)
-            return dict.fromkeys(step, spaces.features(space, state))
-        if len(step) == 1:
+            flow = Flow(obs=step.state, mask=None, acting=torch.ones_like(step.done), training=training)
+            if isinstance(normalizer := self._modules._modules.get("state"), NormalizeObs):
+                normalizer.to_policy(flow)
+            return dict.fromkeys(inputs, spaces.features(space, flow.obs))
+        if len(inputs) == 1:
             return {}
-        seen = {
-            name: spaces.features(pilot.task.observation_space, obs[name]) * step[name].alive[..., None]
-            for name, pilot in self._pilots.items()
-        }
-        return {name: torch.cat([seen[other].flatten(1) for other in step if other != name], 1) for name in step}
+        seen = {name: _features(self._pilots[name], own) for name, own in inputs.items()}
+        return {name: torch.cat([seen[other] for other in seen if other != name], 1) for name in seen}
 
 
-def load_module(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    module.load_state_dict(nested.unflatten(saved, like=dict(module.state_dict())))
+def _frame(seat: Seat, step: Step) -> Frame:
+    return seat.share_of(step.frames[seat.group.name])
+
+
+def _features(pilot: Pilot, inputs: Inputs) -> Tensor:
+    return (spaces.features(pilot.task.observation_space, inputs.obs) * inputs.alive[..., None]).flatten(1)
+
+
+def _join(parts: Sequence[Nested]) -> Nested:
+    """A learner's agents are those of its seats, side by side."""
+    if len(parts) == 1:
+        return parts[0]
+    try:
+        return nested.apply(lambda *each: torch.cat(each, 1), *parts)
+    except (ValueError, TypeError):
+        raise ValueError("groups that share a policy must all have masks, or all have none") from None
+
+
+def _split(value: Nested, views: Sequence[View]) -> list[Nested]:
+    if len(views) == 1:
+        return [value]
+    sizes = [view.flow.acting.shape[1] for view in views]
+    return [nested.apply(lambda x, i=i: x.split(sizes, 1)[i], value) for i in range(len(views))]

@@ -1,0 +1,58 @@
+"""Spaces of Gymnasium and of old `gym`, recognised by name, as the spaces that covey works with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym
+
+from covey.core.nested import Path, label
+from covey.core.spaces import Space
+
+_TEXT = {"Text", "MissionSpace"}
+
+
+def kind_of(space: Any) -> set[str]:
+    return {base.__name__ for base in type(space).__mro__}
+
+
+def convert(space: Any, name: str, dropped: list[Path] | None = None, path: Path = ()) -> Space:
+    """`space` as Gymnasium's. Given `dropped`, it is an observation's: text is left out, and noted there."""
+    kinds = kind_of(space)
+    if kinds & {"Dict", "Tuple"}:
+        parts = space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
+        kept: list[tuple[Any, Space]] = []
+        for key, part in parts:
+            if dropped is not None and _is_all_text(part):
+                dropped.append((*path, key))
+            else:
+                kept.append((key, convert(part, name, dropped, (*path, key))))
+        if not kept:
+            raise ValueError(f"{label(name, path)} has no part that covey can use: {space}")
+        return gym.Dict(kept) if "Dict" in kinds else gym.Tuple([part for _, part in kept])
+    if "Box" in kinds:
+        dtype = np.dtype(space.dtype) if dropped is None else _torch_friendly(np.dtype(space.dtype))
+        with np.errstate(over="ignore"):
+            return gym.Box(space.low.astype(dtype), space.high.astype(dtype), space.shape, dtype.type)
+    if "Discrete" in kinds:
+        return gym.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+    if "MultiDiscrete" in kinds:
+        return gym.MultiDiscrete(np.asarray(space.nvec), start=getattr(space, "start", None))
+    if "MultiBinary" in kinds:
+        return gym.MultiBinary(space.n)
+    raise ValueError(
+        f"{label(name, path)} is a {type(space).__name__}, which is not supported. "
+        "Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
+    )
+
+
+def _is_all_text(space: Any) -> bool:
+    if kind_of(space) & {"Dict", "Tuple"}:
+        return all(map(_is_all_text, space.spaces.values() if isinstance(space.spaces, Mapping) else space.spaces))
+    return bool(kind_of(space) & _TEXT)
+
+
+def _torch_friendly(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind == "f":
+        return np.dtype(np.float32)
+    return np.dtype(np.int64) if dtype.kind == "u" and dtype.itemsize > 1 else dtype

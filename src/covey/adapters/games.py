@@ -1,0 +1,201 @@
+"""One env of any library, behind one small interface: dicts keyed by the library's own agent ids."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from covey.adapters.foreign_spaces import kind_of
+
+SOLO = "agent"
+
+
+class Moment(NamedTuple):
+    """One env after a reset or a step. An agent missing from a dict has nothing new there."""
+
+    obs: Mapping[Hashable, Any]
+    infos: Mapping[Hashable, Any]
+    acting: Collection[Hashable]
+    rewards: Mapping[Hashable, float] = {}
+    terminated: Collection[Hashable] = ()
+    truncated: Collection[Hashable] = ()
+    done: bool = False
+
+
+class Game(ABC):
+    def __init__(self, env: Any, agents: Mapping[Hashable, tuple[Any, Any]]) -> None:
+        self.env = env
+        self.agents = agents
+        """Every agent that may ever take part, with its observation space and action space."""
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> Moment: ...
+
+    @abstractmethod
+    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+        """`actions` has an entry for each agent that is acting."""
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+class SoloGame(Game):
+    """Gymnasium, or old `gym` with its four-value step."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env, {SOLO: (env.observation_space, env.action_space)})
+
+    def reset(self, seed: int | None) -> Moment:
+        obs, info = _reset(self.env, seed, self.agents[SOLO][0])
+        return Moment({SOLO: obs}, {SOLO: info}, (SOLO,))
+
+    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+        obs, reward, terminated, truncated, info = _five(self.env.step(actions[SOLO]), self.env)
+        if truncated is None:
+            truncated = terminated and (info or {}).get("TimeLimit.truncated", False)
+            terminated = terminated and not truncated
+        return solo_moment(obs, reward, terminated, truncated, info)
+
+
+class SimultaneousGame(Game):
+    """A PettingZoo parallel env, or an RLlib `MultiAgentEnv`, in which whoever gets an observation acts."""
+
+    def __init__(self, env: Any) -> None:
+        self._pettingzoo = callable(getattr(env, "observation_space", None))
+        ids = _agent_ids(env) or list(_reset(env, None, None)[0])
+        super().__init__(env, {i: (_space_for(env, "observation", i), _space_for(env, "action", i)) for i in ids})
+
+    def reset(self, seed: int | None) -> Moment:
+        obs, infos = _reset(self.env, seed, None)
+        return Moment(obs, infos, self._acting(obs))
+
+    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+        obs, rewards, terminations, truncations, infos = _five(self.env.step(dict(actions)), self.env)
+        terminated, truncated = _raised(terminations), _raised(truncations or {})
+        if "__all__" in terminated or "__all__" in truncated:
+            rest = set(self.agents) - terminated - truncated
+            (terminated if "__all__" in terminated else truncated).update(rest)
+            return Moment(obs, infos, (), rewards, terminated, truncated, done=True)
+        acting = [i for i in self._acting(obs) if i not in terminated and i not in truncated]
+        if self._pettingzoo:
+            terminated.update(i for i in actions if i not in acting and i not in truncated)  # Gone without a flag.
+        return Moment(obs, infos, acting, rewards, terminated, truncated, done=self._pettingzoo and not acting)
+
+    def _acting(self, obs: Mapping[Hashable, Any]) -> list[Hashable]:
+        return list(self.env.agents if self._pettingzoo else obs)
+
+
+class TurnGame(Game):
+    """A PettingZoo agent-environment-cycle env."""
+
+    def __init__(self, env: Any) -> None:
+        ids = env.possible_agents
+        super().__init__(env, {i: (_space_for(env, "observation", i), _space_for(env, "action", i)) for i in ids})
+
+    def reset(self, seed: int | None) -> Moment:
+        self.env.reset(seed=seed)
+        return self._settle({})
+
+    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+        self.env.step(actions[self.env.agent_selection])
+        return self._settle(dict(self.env.rewards))
+
+    def _settle(self, rewards: Mapping[Hashable, float]) -> Moment:
+        env = self.env
+        obs, infos = {i: env.observe(i) for i in env.agents}, dict(env.infos)
+        terminated, truncated = _raised(env.terminations), _raised(env.truncations)
+        for _ in range(len(obs)):  # PettingZoo wants an empty last move from each agent that has ended.
+            if not env.agents or env.agent_selection not in terminated | truncated:
+                break
+            env.step(None)
+        done = not set(env.agents) - terminated - truncated
+        return Moment(obs, infos, () if done else (env.agent_selection,), rewards, terminated, truncated, done)
+
+
+def solo_moment(obs: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> Moment:
+    if terminated or truncated:
+        return Moment({SOLO: obs}, {SOLO: info}, (), {SOLO: reward}, (SOLO,) if terminated else (), (SOLO,), True)
+    return Moment({SOLO: obs}, {SOLO: info}, (SOLO,), {SOLO: reward})
+
+
+def looks_like_env(thing: Any) -> bool:
+    return not isinstance(thing, type) and all(callable(getattr(thing, name, None)) for name in ("reset", "step"))
+
+
+def as_game(env: Any) -> Game:
+    if not looks_like_env(env):
+        raise ValueError(f"expected an env with reset and step methods, got {env!r}")
+    if hasattr(env, "agent_iter") and hasattr(env, "observe"):
+        return TurnGame(env)
+    # A single-agent env may well have an attribute called `agents`.
+    declares_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "get_agent_ids"))
+    if declares_agents or "MultiAgentEnv" in kind_of(env) or hasattr(env, "_agent_ids"):
+        return SimultaneousGame(env)
+    for name in ("observation_space", "action_space"):
+        if getattr(env, name, None) is None:
+            raise ValueError(f"{type(env).__name__} has no {name}")
+    return SoloGame(env)
+
+
+def layers(env: Any) -> list[Any]:
+    """`env`, and everything under its wrappers."""
+    found = [env]
+    while (inner := getattr(found[-1], "__dict__", {}).get("env")) is not None and inner not in found:
+        found.append(inner)
+    return found
+
+
+def _reset(env: Any, seed: int | None, space: Any) -> tuple[Any, Any]:
+    if seed is None:
+        result = env.reset()
+    elif _takes_seed(env):
+        result = env.reset(seed=seed)
+    else:
+        if callable(getattr(env, "seed", None)):
+            env.seed(seed)
+        result = env.reset()
+    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    if paired and "Tuple" in kind_of(space) and len(space.spaces) == 2 and "Dict" in kind_of(space.spaces[1]):
+        paired = set(result[1]) != set(space.spaces[1].spaces)  # Otherwise it is old gym's bare observation.
+    return result if paired else (result, {})
+
+
+def _takes_seed(env: Any) -> bool:
+    """Wrappers pass keywords on, so the first layer that names its parameters decides."""
+    for layer in filter(looks_like_env, layers(env)):
+        parameters = inspect.signature(layer.reset).parameters
+        if "seed" in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return "seed" in parameters
+    return True
+
+
+def _five(result: Any, env: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """A step's values. With the old four, `truncated` is None."""
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        raise ValueError(f"{type(env).__name__}.step must return (obs, reward, terminated, truncated, info)")
+    return result[0], result[1], result[2], result[3] if len(result) == 5 else None, result[-1]
+
+
+def _raised(flags: Mapping[Hashable, bool]) -> set[Hashable]:
+    return {agent for agent, flag in flags.items() if flag}
+
+
+def _agent_ids(env: Any) -> list[Hashable]:
+    for name in ("possible_agents", "observation_spaces", "agents", "get_agent_ids", "_agent_ids"):
+        ids = getattr(env, name, None)
+        if ids := ids() if callable(ids) else ids:
+            return sorted(ids, key=lambda i: (len(str(i)), str(i))) if isinstance(ids, set) else list(ids)
+    return []
+
+
+def _space_for(env: Any, kind: str, agent: Hashable) -> Any:
+    space = getattr(env, f"{kind}_space", None)
+    if callable(space):
+        return space(agent)
+    for table in (getattr(env, f"{kind}_spaces", None), getattr(space, "spaces", space)):
+        if isinstance(table, Mapping) and agent in table:
+            return table[agent]
+    if space is None:
+        raise ValueError(f"{type(env).__name__} has no {kind} space for agent {agent!r}")
+    return space

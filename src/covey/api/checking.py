@@ -1,0 +1,102 @@
+"""`check`: play whole episodes of an env, and name what is wrong with it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from covey.api import envs
+from covey.core import nested, options, spaces
+from covey.core.env import Env
+from covey.core.nested import label
+from covey.core.step import Step
+from covey.sim.env import SimEnv
+
+_ENVS = 4
+_MOST_STEPS = 10_000  # without an episode ending
+_REPLAYED_STEPS = 30
+
+
+def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, Any] | None = None) -> list[str]:
+    """Play `episodes` in each of a few envs with random legal actions. Returns the problems: none if all is well.
+
+    A mistake that keeps the env from being made at all is raised, as `covey.make` would.
+    """
+    episodes = options.read("episodes", episodes, int, least=1)
+    problems: dict[str, str] = {}  # the first instance of each kind
+    with envs.opened(env, env_args, num_envs=None, usual_num_envs=(_ENVS, _ENVS), seed=seed, device=None) as batch:
+        try:
+            for kind, text in _problems(batch, episodes, options.read_seed(seed)):
+                problems.setdefault(kind, text)
+        except ValueError as error:
+            problems["error"] = str(error)
+    return list(problems.values())
+
+
+def _problems(env: Env, episodes: int, seed: int) -> Iterator[tuple[str, str]]:
+    step = env.reset(seed=seed)
+    if isinstance(env, SimEnv):
+        yield from _scenario_problems(env, seed)
+        step = env.reset(seed=seed)
+    played, length = (torch.zeros(env.num_envs, dtype=torch.long, device=env.device) for _ in range(2))
+    yield from _step_problems(env, step, "after reset")
+    while played.min() < episodes:
+        step = env.step(env.sample_actions())
+        length += 1
+        for shown in (step, step.final) if step.final else (step,):
+            yield from _step_problems(env, shown, f"at step {int(length.max())}")
+        played += step.done
+        length[step.done] = 0
+        if length.max() >= max(_MOST_STEPS, getattr(env, "max_steps", 0) + 1):
+            yield (
+                "endless",
+                f"an episode has not ended after {int(length.max()):,} steps: give it a limit with max_steps",
+            )
+            break
+    if not all(map(torch.equal, _trace(env, seed), _trace(env, seed))):
+        cure = "world.uniform, and keep state in world.memory" if isinstance(env, SimEnv) else "self.np_random"
+        yield "seed", f"the same seed and actions gave different episodes: draw random numbers from {cure}"
+
+
+def _step_problems(env: Env, step: Step, when: str) -> Iterator[tuple[str, str]]:
+    for name, frame in step.items():
+        space = env.groups[name].observation_space
+        for (path, leaf), part in zip(spaces.leaves(space), spaces.split(space, frame.obs, "obs"), strict=True):
+            where, seen = f"group {name!r}: {label('obs', path)}", part[frame.alive].cpu().double()
+            if not seen.isfinite().all():
+                yield where, f"{where} is NaN or infinite {when}"
+            elif isinstance(leaf, Box) and (outside := (seen.numpy() < leaf.low) | (seen.numpy() > leaf.high)).any():
+                yield where, f"{where} is {seen.numpy()[outside][0]:g} {when}, outside its space {leaf}"
+        if not frame.reward.isfinite().all():
+            yield f"{name} reward", f"group {name!r}: a reward is NaN or infinite {when}"
+
+
+def _scenario_problems(env: SimEnv, seed: int) -> Iterator[tuple[str, str]]:
+    owner, world = type(env.scenario).__name__, env.world
+    over = env._hooks.flags("terminated", world)
+    if over is not None and over.all():
+        yield "over", f"{owner}.terminated is true as every episode starts"
+    env.step(env.sample_actions())
+    for hook in ("observe", "reward", "terminated", "success", "action_mask", "state", "info"):
+        before = nested.apply(torch.clone, world._engine.fields)
+        env._hooks.call(hook, world)
+        if changed := [key for key, field in world._engine.fields.items() if not _same(field, before[key])]:
+            yield hook, f"{owner}.{hook} changes the world's {changed[0]}: do that in before_step or after_step"
+    keywords = {"max_steps": env.max_steps, "continuous_actions": env.continuous_actions}
+    alone = SimEnv(env.scenario, num_envs=1, seed=seed, device=env.device, **keywords)  # type: ignore[arg-type]
+    repeats = all(map(torch.equal, _trace(env, seed), _trace(env, seed)))
+    pairs = zip(_trace(alone, seed, 3), _trace(env, seed, 3), strict=True)
+    if repeats and not all(torch.allclose(one, many[:1], atol=1e-4) for one, many in pairs):
+        yield "mixing", f"{owner} gives env 0 other results in a larger batch: a hook sums or indexes across envs"
+
+
+def _trace(env: Env, seed: int, steps: int = _REPLAYED_STEPS) -> list[Tensor]:
+    played = [env.reset(seed=seed), *(env.step(env.sample_actions()) for _ in range(steps))]
+    values = [(frame.obs, frame.mask, frame.reward, step.done) for step in played for frame in step.values()]
+    return [tensor.double().nan_to_num() for tensor in nested.tensors(values)]
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())

@@ -1,0 +1,41 @@
+"""How another library's observation differs from covey's: it may hold the mask, and parts we cannot use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from covey.core.nested import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class RawForm:
+    """Adapters apply it to every observation. A policy keeps it, to take observations as their env gives them."""
+
+    mask_key: str | None = None
+    inner_key: str | None = None
+    """The observation proper, if that is all that is left beside the mask."""
+    dropped: tuple[Path, ...] = ()
+    """Within the observation proper."""
+    inverted: bool = False
+    """The env's masks are true where an action is illegal."""
+
+    def strip(self, obs: Any) -> Any:
+        """The observation proper. One that is already stripped passes unchanged."""
+        if isinstance(obs, Mapping):
+            if self.inner_key is not None and self.inner_key in obs:
+                obs = obs[self.inner_key]
+            elif self.mask_key is not None:
+                obs = {key: part for key, part in obs.items() if key != self.mask_key}
+        return self._drop(obs, ()) if self.dropped else obs
+
+    def mask_in(self, obs: Any) -> Any:
+        return obs.get(self.mask_key) if self.mask_key is not None and isinstance(obs, Mapping) else None
+
+    def _drop(self, value: Any, path: Path) -> Any:
+        if not any(dropped[: len(path)] == path for dropped in self.dropped):
+            return value
+        if isinstance(value, Mapping):
+            return {k: self._drop(v, (*path, k)) for k, v in value.items() if (*path, k) not in self.dropped}
+        if isinstance(value, tuple | list):
+            return tuple(self._drop(v, (*path, i)) for i, v in enumerate(value) if (*path, i) not in self.dropped)
+        return value

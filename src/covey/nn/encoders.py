@@ -1,0 +1,135 @@
+"""From an observation, nested like its space, to a vector of features."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+
+from covey.core import nested, spaces
+from covey.core.nested import Nested
+from covey.core.resources import require_memory
+from covey.nn.layers import ACTIVATIONS, Activation, linear
+
+MakeModule: TypeAlias = Callable[[spaces.Space], nn.Module]
+
+_BYTES_PER_WEIGHT = 40  # in an actor and a critic, with gradients and Adam's moments
+_SMALL_IMAGE = 36  # pixels a side
+
+
+class Encoder(nn.Module):
+    """The user's own module if there is one, or else a default for each part of the space; then `hidden` layers."""
+
+    def __init__(
+        self, space: spaces.Space, hidden: Sequence[int], activation: Activation, own: MakeModule | None = None
+    ) -> None:
+        super().__init__()
+        self._space = space
+        self._leaf_axes = len(next(spaces.leaves(space))[1].shape or ())
+        self.front: nn.Module
+        if own is not None:
+            self.front = own(space)
+            widths = [_output_width(self.front, space), *hidden]
+        elif isinstance(space, Discrete) and hidden:
+            self.front = Lookup(space, hidden[0], activation)
+            widths = list(hidden)
+        else:
+            self.front = Parts(space)
+            widths = [self.front.features, *hidden]
+        weights = sum(a * b for a, b in itertools.pairwise(widths))
+        require_memory(_BYTES_PER_WEIGHT * weights, f"networks with layers of {widths} units")
+        self.features = widths[-1]
+        self.layers = nn.Sequential()
+        for inputs, outputs in itertools.pairwise(widths):
+            self.layers.extend([linear(inputs, outputs), ACTIVATIONS[activation]()])
+
+    def forward(self, obs: Nested) -> Tensor:
+        """``[..., features]``. The modules within see the leading axes as one."""
+        first = spaces.split(self._space, obs, "obs")[0]
+        batch = first.shape[: first.ndim - self._leaf_axes]
+        features: Tensor = self.layers(self.front(nested.apply(lambda part: part.flatten(0, len(batch) - 1), obs)))
+        return features.reshape(*batch, self.features)
+
+
+class Parts(nn.Module):
+    """A CNN for each image, beside the other parts as they are, choices being one-hot."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        self._space = space
+        self._leaves = [leaf for _, leaf in spaces.leaves(space)]
+        images = {str(i): Image(leaf) for i, leaf in enumerate(self._leaves) if spaces.channel_axis(leaf)}
+        self.images = nn.ModuleDict(images)
+        self.features = sum(
+            images[str(i)].features if str(i) in images else spaces.feature_count(leaf)
+            for i, leaf in enumerate(self._leaves)
+        )
+
+    def forward(self, obs: Nested) -> Tensor:
+        if not self.images:
+            return spaces.features(self._space, obs)
+        parts = enumerate(zip(self._leaves, spaces.split(self._space, obs, "obs"), strict=True))
+        return torch.cat(
+            [self.images[str(i)](x) if str(i) in self.images else spaces.features(leaf, x) for i, (leaf, x) in parts],
+            -1,
+        )
+
+
+class Image(nn.Module):
+    """The CNN of Mnih et al. (2015) for a large image, and a two-layer one for a small grid."""
+
+    def __init__(self, space: spaces.Leaf) -> None:
+        super().__init__()
+        assert space.shape is not None
+        self._channels_last = spaces.channel_axis(space) == -1
+        channels, *sides = np.roll(space.shape, 1) if self._channels_last else space.shape
+        integers = isinstance(space, Box) and not np.issubdtype(space.dtype, np.floating)
+        self._scale = 1 / min(max(float(space.high.max()), 1.0), 255.0) if isinstance(space, Box) and integers else 1.0
+        large = min(sides) >= _SMALL_IMAGE
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]  # channels, kernel, stride
+        self.layers = nn.Sequential()
+        for outputs, kernel, stride in plan:
+            convolution = nn.Conv2d(int(channels), outputs, kernel, stride)
+            nn.init.orthogonal_(convolution.weight, math.sqrt(2))
+            self.layers.extend([convolution, nn.ReLU()])
+            channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
+        self.features = int(channels * math.prod(sides))
+
+    def forward(self, image: Tensor) -> Tensor:
+        image = image.permute(0, 3, 1, 2) if self._channels_last else image
+        maps: Tensor = self.layers(image.float() if self._scale == 1 else image * self._scale)
+        return maps.flatten(1)
+
+
+class Lookup(nn.Module):
+    """A layer over a one-hot choice is a table, which is far quicker to read than to multiply."""
+
+    def __init__(self, space: "Discrete[np.int64]", width: int, activation: Activation) -> None:
+        super().__init__()
+        require_memory(_BYTES_PER_WEIGHT * int(space.n) * width, f"networks over {space}")
+        self._start = int(space.start)
+        self.table = nn.Embedding(int(space.n), width)
+        self.activation = ACTIVATIONS[activation]()
+        nn.init.normal_(self.table.weight, std=1 / math.sqrt(width))
+
+    def forward(self, choice: Tensor) -> Tensor:
+        features: Tensor = self.activation(self.table(choice.long() - self._start))
+        return features
+
+
+@torch.no_grad()
+def _output_width(module: nn.Module, space: spaces.Space) -> int:
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"an encoder must be a torch.nn.Module, or make one from a space; got {module!r}")
+    output = module.eval()(spaces.example(space, 2))
+    module.train()
+    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 2:
+        found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise ValueError(
+            f"the encoder {type(module).__name__} must give [batch, feature]; for a batch of 2 it gave {found}"
+        )
+    return output.shape[1]

@@ -79,9 +79,7 @@ def memory():
 def tictactoe():
     name, games, table = "pettingzoo:classic/tictactoe-v3", 2000, Table("seed", "seconds", "won", "drawn", "lost")
     for seed in SEEDS:
-        policy, seconds = timed_training(
-            name, seed=seed, steps=200_000, eval_every=20_000, eval_episodes=400, algo_args={"entropy_coef": 0.1}
-        )
+        policy, seconds = timed_training(name, seed=seed, steps=200_000, eval_every=20_000, eval_episodes=400)
         env, outcomes = covey.make(name, 50, seed=1000), []
         ours = torch.eye(2, dtype=torch.bool).repeat(25, 1)  # [env, agent]: each seat in half of the envs
         step, played = env.reset(), torch.zeros(50)

@@ -51,7 +51,9 @@ if __name__ == "__main__":
 
     policy = covey.train(
         make_env,
-        covey.PPO(lr=2e-3, rollout_steps=128, minibatch_size=256, hidden=(128,), normalize_obs=False),
+        covey.PPO(
+            lr=2e-3, gamma=0.99, rollout_steps=128, epochs=4, entropy_coef=0.01, hidden=(128,), normalize_obs=False
+        ),
         steps=500_000,
         num_envs=8,
         seed=arguments.seed,

@@ -103,3 +103,22 @@ def test_self_play_improves_and_is_judged_against_a_fixed_opponent():
     assert rows[-1]["return_mean"] == 0
     assert rows[-1]["eval/best_return"] > 0.3
     assert covey.evaluate(policy, opponent="random").return_mean > 0.3
+
+
+def test_a_random_opponent_obeys_a_mask_that_only_a_connector_knows():
+    options = {
+        "env_args": {"mask": False},
+        "connectors": [covey.connectors.MaskFromObs()],
+        "policies": {"player_2": "random"},
+    }
+    rows = []
+    covey.train(TICTACTOE, steps=1000, callbacks=[lambda row, _: rows.append(row)], **options, **QUICK)
+    assert rows[-1]["length_mean"] > 7  # An illegal move would end a game early.
+
+
+def test_an_rllib_env_may_keep_its_sub_envs_in_agents():
+    class Older(Gift):
+        possible_agents = None
+        agents, _agent_ids = (object(), object()), frozenset(["p1", "p2"])
+
+    assert sorted(covey.make(Older).groups["agents"].ids) == ["p1", "p2"]

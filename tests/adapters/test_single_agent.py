@@ -212,6 +212,7 @@ def broken(**changes):
         (Bandit(gym.Discrete(2), np.zeros(2)), {}, "env 0, agent agents_0: action has no legal choice"),
         (broken(obs=np.zeros(2)), {}, r"env 0, agent agents_0: obs must have shape \[1\], got \[2\]"),
         (broken(obs=np.array([np.nan])), {}, "obs must be finite, got nan"),
+        (Bandit(gym.MultiDiscrete([2, 2])), {"mask_parents": {1: 0}}, "mask_parents must be a dict whose keys"),
         (broken(reward=None), {}, "reward must be one number"),
         (broken(reward=np.inf), {}, "reward must be finite"),
         (broken(info={"action_mask": np.ones(4)}), {}, "had none after reset"),
@@ -255,3 +256,47 @@ def test_a_worker_that_fails_gives_an_error_and_never_a_hang(how, message):
     assert worker._process.poll() is not None
     with pytest.raises(ValueError, match="closed"):
         env.reset()
+
+
+def test_an_async_env_without_shared_memory_does_not_play_its_dummy_step():
+    vector = AsyncVectorEnv([Counter] * 2, shared_memory=False)
+    assert covey.evaluate("random", vector, episodes=6).length_mean == 3
+    vector.close()
+
+
+def test_an_env_whose_mask_function_holds_the_original_is_not_copied():
+    inner = Silent()
+    masked = gymnasium.Wrapper(inner)
+    masked.action_masks = lambda: inner.legal()
+    with pytest.warns(UserWarning, match="one env at a time"):
+        assert covey.train(masked, steps=20, verbose=False)._config.num_envs == 1
+
+
+def test_an_envs_own_max_steps_and_other_shadowed_keywords_reach_it():
+    given = []
+    covey.make(
+        lambda max_steps, timeout: (given.extend([max_steps, timeout]), Counter())[1],
+        max_steps=7,
+        env_kwargs={"timeout": 2},
+    )
+    assert given == [7, 2]
+
+
+def test_evaluation_refuses_an_env_that_reads_its_masks_the_other_way_or_lost_an_option():
+    policy = covey.train(Inverted, steps=20, env_args={"mask": "blocked", "invert_mask": True}, verbose=False)
+    with pytest.raises(ValueError, match="only one has invert_mask"):
+        covey.evaluate(policy, Inverted, env_args={"mask": "blocked"})
+    lake = covey.train(
+        "gym:FrozenLake-v1", steps=20, env_args={"desc": np.array([["S", "F"], ["F", "G"]])}, verbose=False
+    )
+    with pytest.raises(ValueError, match="desc could not be saved"):
+        covey.evaluate(lake)
+    with pytest.raises(ValueError, match=r"within Discrete\(4\), got 4"):
+        lake.act_single(4)
+
+
+def test_fractions_in_an_integer_observation_are_refused():
+    bandit = Bandit(gym.Discrete(2), None, gym.Box(0, 255, (1,), np.uint8))
+    bandit.reset = lambda seed=None: (np.float32([0.5]), {})
+    with pytest.raises(ValueError, match="uint8 cannot hold"):
+        covey.make(bandit).reset()

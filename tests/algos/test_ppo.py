@@ -102,7 +102,7 @@ def test_the_first_ratio_is_one_because_masks_and_normalised_inputs_are_stored(t
 @pytest.mark.parametrize(("share", "expected"), [(False, 1.0), (True, 0.0)])
 def test_only_separate_weights_let_agents_that_see_alike_act_apart(share, expected):
     opposite = scenario(robots(2), observe=blind(2), reward=lambda w: w["agents"].force[..., 0] * torch.tensor([1, -1]))
-    policy = train(opposite, env_args={"max_steps": 1}, share_weights=share)
+    policy = train(opposite, env_args={"max_steps": 1}, share_weights=share, epochs=6)
     assert covey.evaluate(policy, opposite, env_args={"max_steps": 1}).return_mean == pytest.approx(expected, abs=0.05)
 
 
@@ -142,7 +142,7 @@ def test_the_rate_falls_linearly(tmp_path):
 
 CHANGED = {
     "memory": "gru",
-    "epochs": 3,
+    "epochs": 2,
     "rollout_steps": 4,
     "value_clip": 0.01,
     "entropy_coef": 0.1,

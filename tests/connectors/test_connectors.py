@@ -186,3 +186,14 @@ def test_minigrid_needs_only_stock_connectors():
     pieces = (stock.OneHot("image", depths=(11, 6, 3)), stock.OneHot(), stock.FrameStack(2))
     (pilot,) = train("gym:minigrid:MiniGrid-DoorKey-5x5-v0", *pieces)._pilots.values()
     assert pilot.task.observation_space == gym.Dict(direction=gym.MultiBinary(8), image=gym.MultiBinary([7, 7, 40]))
+
+
+def test_an_object_that_its_class_cannot_remake_is_asked_for_itself(tmp_path):
+    encoder, shift = Tiny(Counter.observation_space), Shift(torch.ones(1))
+    policy = train(Counter, shift, encoder=encoder, out=tmp_path)
+    with pytest.raises(ValueError, match="'Shift': <the object>, 'Tiny': <the object>"):
+        covey.load(tmp_path)
+    with pytest.raises(ValueError, match="could not be saved"):
+        covey.load(tmp_path, code={"Shift": Shift, "Tiny": encoder})
+    loaded = covey.load(tmp_path, code={"Shift": shift, "Tiny": encoder})
+    assert torch.equal(*(each.log_prob([[[1.0]]], [[0]], allow_unmasked=True) for each in (loaded, policy)))

@@ -182,7 +182,7 @@ def _raised(flags: Mapping[Hashable, bool]) -> set[Hashable]:
 
 
 def _agent_ids(env: Any) -> list[Hashable]:
-    for name in ("possible_agents", "observation_spaces", "agents", "get_agent_ids", "_agent_ids"):
+    for name in ("possible_agents", "observation_spaces", "get_agent_ids", "_agent_ids", "agents"):
         ids = getattr(env, name, None)
         if ids := ids() if callable(ids) else ids:
             return sorted(ids, key=lambda i: (len(str(i)), str(i))) if isinstance(ids, set) else list(ids)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from covey.adapters.games import as_game
+from covey.adapters.games import as_game, layers
 from covey.adapters.sources import GameList, Source, Vector
 from covey.core import options
 
@@ -45,6 +46,16 @@ def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Cal
     return functools.partial(factory, **arguments)
 
 
+def takes(source: Any, keyword: str) -> bool:
+    """Whether the constructor of an env, or of a Gymnasium id, names `keyword` or takes a config dict."""
+    if isinstance(source, str):
+        if not source.startswith("gym:"):
+            return False
+        source = _spec(source.removeprefix("gym:")).entry_point
+        source = gymnasium.envs.registration.load_env_creator(source) if isinstance(source, str) else source
+    return bool({keyword, *_CONFIG_NAMES} & inspect.signature(source).parameters.keys())
+
+
 def batch_of(make: Callable[[], Any], size: int) -> Source:
     envs = [make()]
     if isinstance(envs[0], VectorEnv):
@@ -63,7 +74,9 @@ def copies_of(env: Any, size: int) -> Source:
 def can_duplicate(env: Any) -> bool:
     try:
         duplicate(env)
-    except ValueError:
+    except ValueError as error:
+        if not isinstance(env, VectorEnv):
+            warnings.warn(f"playing one env at a time, which is slow: {error}", stacklevel=1)
         return False
     return True
 
@@ -71,6 +84,14 @@ def can_duplicate(env: Any) -> bool:
 def duplicate(env: Any) -> Any:
     if isinstance(env, VectorEnv):
         raise ValueError("a vector env cannot be copied: pass a function that makes a single env")
+    inner = layers(env)
+    for function in (v for layer in inner for v in getattr(layer, "__dict__", {}).values() if inspect.isfunction(v)):
+        held = inspect.getclosurevars(function)
+        if any(value is layer for value in (*held.nonlocals.values(), *held.globals.values()) for layer in inner):
+            raise ValueError(
+                f"this env cannot be copied, because {function.__name__} would still refer to the original: "
+                "pass a function that makes it, or num_envs=1"
+            )
     try:
         return copy.deepcopy(env)
     except Exception as error:
@@ -86,17 +107,21 @@ def from_vector(env: VectorEnv[Any, Any, Any], _size: int) -> Source:
     return source
 
 
-def _gymnasium(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+def _spec(env_id: str) -> EnvSpec:
     module, _, plain_id = env_id.rpartition(":")
     try:
         if module:
             __import__(module)
         with warnings.catch_warnings(action="ignore"):
-            spec = gymnasium.envs.registration._find_spec(plain_id)
+            return gymnasium.envs.registration._find_spec(plain_id)
     except ModuleNotFoundError as error:
         raise ValueError(f"gym:{env_id} needs the module {error.name!r}, which is not installed") from None
     except gymnasium.error.Error as error:
         raise ValueError(f"{error} If a package registers it, name that too: gym:PACKAGE:{plain_id}") from None
+
+
+def _gymnasium(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+    spec = _spec(env_id)
 
     def make() -> Any:
         try:

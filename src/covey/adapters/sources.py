@@ -81,7 +81,10 @@ class Vector(Source):
         self.agents = {SOLO: (env.single_observation_space, env.single_action_space)}
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._on_request = self.mode is AutoresetMode.DISABLED or isinstance(env, AsyncVectorEnv)
+        self._on_request = self.mode is AutoresetMode.DISABLED or (
+            # Without shared memory, Gymnasium's workers restart a second time after a request.
+            isinstance(env, AsyncVectorEnv) and env.shared_memory
+        )
         self._filler = next(iter(iterate(env.action_space, create_empty_array(env.single_action_space, 1))))
         self._begun: dict[int, Moment] = {}  # by the env itself, and not yet handed on
         self._called: dict[str, Sequence[Any]] = {}  # since the last reset or step

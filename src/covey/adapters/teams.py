@@ -139,6 +139,12 @@ class Team:
                     found = "None" if part is None else list(shape)
                     raise ValueError(f"{label('obs', path)} must have shape {list(array.shape[2:])}, got {found}")
                 array[at] = part
+                if (
+                    array.dtype.kind != "f"
+                    and getattr(part, "dtype", array.dtype) != array.dtype
+                    and (array[at] != part).any()
+                ):
+                    raise ValueError(f"{label('obs', path)} has values that its space's {array.dtype} cannot hold")
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{self._locate(at)}: {error}") from None
 
@@ -148,12 +154,14 @@ class Team:
                 f"{self._locate(at)}: info has an {masks.USUAL_KEY} now, but had none after reset. "
                 "Give it there too, or pass mask=False"
             )
+        if not self._places:
+            return
         agreed: tuple[str, list[Any]] | None = None
         for place in self._places:
             if (raw := place.read(at[0], moment, agent)) is None:
                 continue
             try:
-                parts = self._heads.read_masks(raw, (), np.asarray, f"the mask in {place.name}")
+                parts = self._heads.read_masks(raw, (), np.asarray, place.name)
             except ValueError as error:
                 raise ValueError(f"{self._locate(at)}: {error}") from None
             if agreed and agent in moment.acting and not all(map(np.array_equal, parts, agreed[1])):
@@ -208,7 +216,13 @@ def _split_space(space: Any, mask: MaskOptions) -> tuple[spaces.Space, RawForm]:
     if mask_key:
         space = parts[inner_key] if inner_key else type(space)(list(parts.items()))
     converted = convert(space, "the observation space", dropped)
-    return converted, RawForm(mask_key=mask_key, inner_key=inner_key, dropped=tuple(dropped), inverted=mask.inverted)
+    return converted, RawForm(
+        mask_key=mask_key,
+        mask_is_used=mask_key is None or ("obs", mask_key) in mask.places(),
+        inner_key=inner_key,
+        dropped=tuple(dropped),
+        inverted=mask.inverted,
+    )
 
 
 def _check_groups(agents: Mapping[Hashable, tuple[Any, Any]], given: Any) -> dict[str, list[Hashable]]:

@@ -115,9 +115,9 @@ class OnPolicyLearner(Learner):
             for rows in self._minibatches(batch):
                 index = rows.flatten()
                 minibatch = nested.apply(lambda x, index=index: x.index_select(0, index), batch)
-                loss, terms = self._loss(minibatch, sequences=rows.shape[1])
+                loss, figures = self._loss(minibatch, sequences=rows.shape[1])
                 grad_norm = self.optimizer.step(loss, lr)
-        return {"lr": lr, "grad_norm": grad_norm} | {name: term.item() for name, term in terms.items()}
+        return {"lr": lr, "grad_norm": grad_norm} | figures()
 
     def _minibatches(self, batch: Batch) -> Iterator[Tensor]:
         """Rows of the batch, ``[time, sequence]``. Without memory, a sequence is one step."""
@@ -130,7 +130,8 @@ class OnPolicyLearner(Learner):
         count = min(max(1, round(rows.numel() / self._method.minibatch_size)), len(order))
         return iter(rows[:, order].tensor_split(count, 1))
 
-    def _loss(self, batch: Batch, sequences: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def _loss(self, batch: Batch, sequences: int) -> tuple[Tensor, Callable[[], dict[str, float]]]:
+        """The loss, and a function that gives figures to log."""
         method, (inputs, action, old_log_prob) = self._method, batch.turn
         weight = (batch.weight / batch.weight.sum().clamp_min(1.0)).flatten()
 
@@ -149,13 +150,14 @@ class OnPolicyLearner(Learner):
                 losses.value_loss(self._value(inputs), batch.value, batch.target, method.value_clip)
             )
             loss = loss + method.value_coef * terms["value_loss"]
-        with torch.set_grad_enabled(method.entropy_coef > 0):
-            terms["entropy"] = mean(distribution.entropy(action))
         if method.entropy_coef > 0:
-            loss = loss - method.entropy_coef * terms["entropy"]
-        with torch.no_grad():
-            terms["kl"] = mean(log_ratio.expm1() - log_ratio)
-        return loss, terms
+            loss = loss - method.entropy_coef * mean(distribution.entropy(action))
+
+        def figures() -> dict[str, float]:
+            extra = {"entropy": mean(distribution.entropy(action)), "kl": mean(log_ratio.expm1() - log_ratio)}
+            return {name: term.item() for name, term in (terms | extra).items()}
+
+        return loss, figures
 
     def _value(self, inputs: Inputs) -> Tensor:
         if self.critic is None:

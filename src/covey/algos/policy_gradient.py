@@ -23,9 +23,11 @@ class PG(Algorithm):
 
     lr: float = option(1e-2, "Adam's learning rate", above=0)
     lr_decay: bool = option(True, "lower the rate linearly to 0 over the run")
-    gamma: float = option(0.99, "discount per turn", least=0, most=1)
-    rollout_steps: int | None = option(128, "steps per env between updates; None for 16, or 2,048 in all", least=1)
-    entropy_coef: float = option(0.01, "weight of the entropy bonus", least=0)
+    gamma: float = option(0.98, "discount per turn", least=0, most=1)
+    rollout_steps: int | None = option(128, "turns per agent between updates; None for 16, or 2,048 in all", least=1)
+    entropy_coef: float | None = option(
+        None, "weight of the entropy bonus; None for 0.1, or 0 with a Box action", least=0
+    )
     max_grad_norm: float | None = option(1.0, "longer gradients are scaled down to this", above=0)
     hidden: tuple[int, ...] = option((64, 64), "the widths of the actor's and the critic's layers", least=1)
     activation: Activation = option("relu", "relu, tanh, elu or silu")
@@ -53,9 +55,10 @@ class PG(Algorithm):
 
     def learner(self, task: Task, actor: Actor, example: Inputs, generator: torch.Generator) -> Learner:
         assert isinstance(actor, StochasticActor)
-        method = Method(
-            policy_loss=self._policy_loss, **{k: v for k, v in vars(self).items() if k in Method.__match_args__}
-        )
+        settings = {name: value for name, value in vars(self).items() if name in Method.__match_args__}
+        if self.entropy_coef is None:  # A Gaussian's entropy has no ceiling, so a bonus can inflate it for ever.
+            settings["entropy_coef"] = 0.0 if any(head.box is not None for head in task.heads) else 0.1
+        method = Method(policy_loss=self._policy_loss, **settings)
         return OnPolicyLearner(method, task, actor, example, generator)
 
     def _policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
@@ -88,8 +91,8 @@ class PPO(A2C):
     name: ClassVar[str] = "ppo"
 
     rollout_steps: int | None = inherit(PG, "rollout_steps", None)
-    epochs: int = option(4, "passes over each rollout", least=1)
-    minibatch_size: int = option(512, "env steps per gradient step, each with all of its agents", least=1)
+    epochs: int = option(3, "passes over each rollout", least=1)
+    minibatch_size: int = option(256, "env steps per gradient step, each with all of its agents", least=1)
     clip: float = option(0.2, "how far an action's probability ratio may profitably move from 1", above=0)
     value_clip: float | None = option(None, "the same for values, in the critic's units", above=0)
 

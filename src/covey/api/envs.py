@@ -17,6 +17,7 @@ from covey.adapters.rack import Recipe
 from covey.api import code
 from covey.core import options, references
 from covey.core.env import Env
+from covey.core.nested import Path
 from covey.core.resources import find_device
 from covey.scenarios import BUILT_IN
 from covey.sim import Scenario
@@ -66,7 +67,7 @@ def make(
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
         **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
-            `mask_parents`, `processes` and `timeout`: see docs/your-own-env.md.
+            `mask_parents`, `processes`, `timeout` and `env_kwargs`: see docs/your-own-env.md.
     """
     source = _resolve(env)
     given = {"max_steps": max_steps, "continuous_actions": continuous_actions}
@@ -158,16 +159,24 @@ def arguments_of(env: Env) -> dict[str, Any]:
     return saved
 
 
-def arguments_again(env: Any, config: RunConfig) -> dict[str, Any]:
-    """The keywords that a run's env had, if `env` is that env, wherever its file lies now.
+def arguments_again(env: Any, config: RunConfig, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The keywords that a run's env had, if `env` is that env, wherever its file lies now; then those `given`.
 
     One that is not plain data was saved only as a description, so it keeps the value that the code gives it.
     """
     if name_of(env).rpartition(":")[2] != config.env.rpartition(":")[2]:
-        return {}
+        return dict(given or {})
+    lost = [
+        name for name, value in config.env_args.items() if not references.is_data(value) and name not in (given or {})
+    ]
+    if lost and is_safe_name(config.env):
+        raise ValueError(
+            f"{lost[0]} could not be saved with the run, as it is not plain data: give it again in env_args"
+        )
     source = _resolve(env)
     known = [*options.fields(source), *_SIM_KEYWORDS] if is_scenario(source) else config.env_args
-    return {name: value for name, value in config.env_args.items() if name in known and references.is_data(value)}
+    kept = {name: value for name, value in config.env_args.items() if name in known and references.is_data(value)}
+    return kept | dict(given or {})
 
 
 def _resolve(env: Any) -> Any:
@@ -202,12 +211,20 @@ def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -
     mask = MaskOptions(
         where=where if callable(where) else options.read("mask", where or False, bool | str),
         inverted=options.read("invert_mask", given.pop("invert_mask", False), bool),
-        parents=given.pop("mask_parents", None),
+        parents=options.read("mask_parents", given.pop("mask_parents", None), dict[Path, Path] | None),
     )
     groups = given.pop("groups", None)
     max_steps = options.read("max_steps", given.pop("max_steps", None), int | None, least=1)
     processes = options.read("processes", given.pop("processes", 0), int, least=0, most=1024)
     timeout = options.read("timeout", given.pop("timeout", 300), float, above=0)
+    given |= options.read("env_kwargs", given.pop("env_kwargs", {}), dict[str, Any])
+    if (
+        max_steps
+        and not looks_like_env(source)
+        and (callable(source) or isinstance(source, str))
+        and makers.takes(source, "max_steps")
+    ):
+        given.setdefault("max_steps", max_steps)  # Its rewards may depend on its own limit.
     options.read("num_envs, for another library's env,", num_envs, int, most=_MOST_ADAPTED_ENVS)
 
     if looks_like_env(source):

@@ -64,7 +64,7 @@ def evaluate(
         env = policy._config.env
         if not envs.is_safe_name(env):
             raise ValueError(f"this policy was trained on your own code, so give it again: evaluate(policy, {env!r})")
-        env_args = envs.arguments_again(env, policy._config) | dict(env_args or {})
+        env_args = envs.arguments_again(env, policy._config, env_args)
     if device is None and isinstance(policy, Policy) and not isinstance(env, Env):
         device = policy.device
     usual = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1]))

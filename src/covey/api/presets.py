@@ -9,7 +9,7 @@ from covey.core import options
 
 Settings = Mapping[str, Any]
 
-ADAPTED_NUM_ENVS = 25
+ADAPTED_NUM_ENVS = 50
 """For another library's env, each of which costs Python time."""
 
 
@@ -40,13 +40,15 @@ class Preset:
         return options.build(kind, known | dict(overrides or {}))
 
 
+_TEAMS = {"entropy_coef": 0, "minibatch_size": 512}
+
 PRESETS = {
-    "balance": Preset(algo="mappo", steps=1_000_000, settings={"entropy_coef": 0, "gamma": 0.98, "epochs": 2}),
+    "balance": Preset(algo="mappo", steps=1_000_000, settings=_TEAMS | {"gamma": 0.98, "epochs": 2}),
     "navigation": Preset(
         algo="mappo",
         steps=300_000,
         # Normalising would magnify the lidar's rare readings, and leave robots too timid to pass each other.
-        settings={"entropy_coef": 0, "lr": 6e-3, "gamma": 0.94, "gae_lambda": 0.7, "epochs": 2, "normalize_obs": False},
+        settings=_TEAMS | {"lr": 6e-3, "gamma": 0.94, "gae_lambda": 0.7, "epochs": 2, "normalize_obs": False},
         # A critic that sees one robot credits it with the team's progress, and so rewards staying away from
         # the goal. Leaning on the critic as little as possible cures that.
         cases=[({"algo": "ppo", "shared_rew": True}, {"gamma": 0.9, "gae_lambda": 1.0, "rollout_steps": 20})],
@@ -54,7 +56,7 @@ PRESETS = {
     "simple_spread": Preset(
         algo="mappo",
         steps=1_000_000,
-        settings={"entropy_coef": 0, "lr": 6e-3, "gamma": 0.95, "epochs": 1, "rollout_steps": 8},
+        settings=_TEAMS | {"lr": 6e-3, "gamma": 0.95, "epochs": 1, "rollout_steps": 8},
     ),
 }
 

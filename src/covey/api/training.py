@@ -129,7 +129,7 @@ def train(
         trainer = Trainer(batch, first, config)
         if init_from is not None and not (run and run.checkpoints()):
             _start_from(trainer, init_from)
-        judge = _judge(stack, batch, config, eval_env, eval_opponent)
+        judge = _judge(stack, batch, trainer.policy, eval_env, eval_opponent)
         display = None
         if options.read("verbose", verbose, bool):
             tuned = name in PRESETS and algorithm is not algo
@@ -149,7 +149,8 @@ def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> No
     trainer.start_from(saved | nested.flatten({"policy": nested.under("best", saved)}), names)
 
 
-def _judge(stack: contextlib.ExitStack, batch: Env, config: RunConfig, env: Any, opponent: Any) -> Judge | None:
+def _judge(stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, opponent: Any) -> Judge | None:
+    config = policy._config
     every, episodes, target = (config.plan[key] for key in ("eval_every", "eval_episodes", "target_return"))
     if every is None and target is None:
         if env is not None or opponent is not None:
@@ -162,8 +163,8 @@ def _judge(stack: contextlib.ExitStack, batch: Env, config: RunConfig, env: Any,
     arena = stack.enter_context(
         envs.opened(source, keywords, num_envs=None, usual_num_envs=usual, seed=seed, device=batch.device)
     )
-    if opponent is None and all(role.learns for role in config.roles.values()) and evaluation.is_zero_sum(arena):
-        opponent = RANDOM  # Against itself, every policy would score 0.
+    if opponent is None and evaluation.is_contest(policy, arena):
+        opponent = RANDOM  # Against itself, every policy would score alike.
     evaluate = functools.partial(evaluation.score, env=arena, episodes=episodes, seed=seed, opponent=opponent)
     return Judge(evaluate, every or max(1, config.steps // _EVALUATIONS_TO_A_TARGET), target)
 

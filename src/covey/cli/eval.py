@@ -37,7 +37,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     given = common.key_values(arguments.code, "--code")
     config = Run(arguments.run).config()
-    needed = {piece.name: piece.code for role in config.roles.values() for piece in role.pieces() if piece.code}
+    needed = {
+        piece.name: piece.code if piece.class_is_enough else "FILE.py:function_that_makes_it"
+        for role in config.roles.values()
+        for piece in role.pieces()
+        if piece.code
+    }
     env = arguments.env or config.env
     if needed.keys() - given.keys() or not (arguments.env or envs.is_safe_name(env)):
         flags = [] if envs.is_safe_name(env) else ["--env", env]
@@ -51,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         env,
         episodes=arguments.episodes,
         seed=arguments.seed,
-        env_args=envs.arguments_again(env, policy._config) | common.key_values(arguments.env_args),
+        env_args=envs.arguments_again(env, policy._config, common.key_values(arguments.env_args)),
         num_envs=arguments.num_envs,
         deterministic=arguments.deterministic,
         opponent=arguments.opponent if arguments.opponent in (None, RANDOM) else load(arguments.opponent),

@@ -98,7 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _scores(policy: Policy, env: Env, episodes: int, seed: int) -> dict[str, evaluation.Result]:
-    if all(role.learns for role in policy._config.roles.values()) and evaluation.is_zero_sum(env):
+    if evaluation.is_contest(policy, env):
         return {"trained, against random": evaluation.score(policy, env, episodes, seed, opponent=RANDOM)}
     chance = evaluation.play(env, lambda _: env.sample_actions(), episodes, seed, learning_agents(policy))
     return {"trained": evaluation.score(policy, env, episodes, seed), "random": evaluation.summarize(env, *chance)}

@@ -54,7 +54,8 @@ class Head:
     @staticmethod
     def fall_back(legal: Tensor) -> Tensor:
         """`legal`, but with choice 0 allowed wherever no other is."""
-        return torch.cat([legal[..., :1] | ~legal.any(-1, keepdim=True), legal[..., 1:]], -1)
+        some = legal.any(-1, keepdim=True)
+        return legal if some.all() else torch.cat([legal[..., :1] | ~some, legal[..., 1:]], -1)
 
 
 class Heads:

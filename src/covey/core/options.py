@@ -158,6 +158,8 @@ def _convert(value: Any, hint: Any) -> Any:
         return _convert_union(value, arguments)
     if origin is Literal:
         return arguments[arguments.index(value)]
+    if origin is dict:
+        return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in dict(guess(value)).items()}
     if origin in (tuple, list) and arguments:
         if isinstance(value, str):
             value = value.strip("()[] ").replace(",", " ").split()
@@ -210,4 +212,6 @@ def _describe(hint: Any) -> str:
     if origin in (tuple, list) and arguments:
         count = "a list of" if origin is list or arguments[-1] is ... else len(arguments)
         return f"{count} values, each {_describe(arguments[0])}"
+    if origin is dict:
+        return "a dict" if arguments[0] is str else f"a dict whose keys are {_describe(arguments[0])}"
     return "None" if hint is types.NoneType else _EXPECTED.get(hint, str(hint))

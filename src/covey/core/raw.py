@@ -12,6 +12,8 @@ class RawForm:
     """Adapters apply it to every observation. A policy keeps it, to take observations as their env gives them."""
 
     mask_key: str | None = None
+    mask_is_used: bool = True
+    """False if the mask under `mask_key` is stripped, but another source was chosen."""
     inner_key: str | None = None
     """The observation proper, if that is all that is left beside the mask."""
     dropped: tuple[Path, ...] = ()
@@ -29,7 +31,7 @@ class RawForm:
         return self._drop(obs, ()) if self.dropped else obs
 
     def mask_in(self, obs: Any) -> Any:
-        return obs.get(self.mask_key) if self.mask_key is not None and isinstance(obs, Mapping) else None
+        return obs.get(self.mask_key) if self.mask_is_used and isinstance(obs, Mapping) else None
 
     def _drop(self, value: Any, path: Path) -> Any:
         if not any(dropped[: len(path)] == path for dropped in self.dropped):

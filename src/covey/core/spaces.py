@@ -75,6 +75,15 @@ def conform(space: Space, value: Nested, batch: tuple[int, ...], device: torch.d
     return assemble(space, lambda path, leaf: as_tensor(next(parts), (*batch, *leaf.shape), device, label(name, path)))
 
 
+def require_choices_within(space: Space, value: Nested, name: str) -> None:
+    for (path, leaf), part in zip(leaves(space), split(space, value, name), strict=True):
+        if isinstance(leaf, Discrete | MultiDiscrete):
+            count = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
+            index = part.cpu().numpy() - leaf.start
+            if (bad := (index < 0) | (index >= count)).any():
+                raise ValueError(f"{label(name, path)} must be within {leaf}, got {part.cpu().numpy()[bad][0]}")
+
+
 def batch_shape(space: Space, value: Nested, name: str) -> tuple[int, int]:
     """The ``[env, agent]`` that `value` leads with."""
     (path, leaf), part = next(leaves(space)), split(space, value, name)[0]

@@ -35,6 +35,7 @@ class ActionDistribution:
 
     def __init__(self, heads: Heads, parts: Sequence[Tensor | Gaussian], mask: Nested) -> None:
         self._heads = list(zip(heads, parts, heads.masks(mask), strict=True))
+        self._known: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
 
     def sample(self, generator: torch.Generator | None = None) -> list[Tensor]:
         def draw(part: Gaussian) -> Tensor:
@@ -59,7 +60,7 @@ class ActionDistribution:
                 z = (value - part.mean) * (-part.log_std).exp()
                 term = -0.5 * z.square() - (part.log_std + _HALF_LOG_2PI)
             else:
-                term = _log_softmax(*_options(head, part, mask, values)).gather(-1, value[..., None])[..., 0]
+                term = self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
             terms.append(_total(term, head))
         return sum(terms[1:], terms[0])
 
@@ -70,11 +71,20 @@ class ActionDistribution:
             if isinstance(part, Gaussian):
                 term = (part.log_std + (0.5 + _HALF_LOG_2PI)).expand_as(part.mean)
             else:
-                logits, legal = _options(head, part, mask, values)
-                log_p = _log_softmax(logits, legal)
+                log_p, legal = self._log_probs(head, part, mask, values)
                 term = -(log_p.exp() * (log_p if legal is None else log_p.where(legal, 0.0))).sum(-1)
             terms.append(_total(term, head))
         return sum(terms[1:], terms[0])
+
+    def _log_probs(
+        self, head: Head, logits: Tensor, mask: Tensor | None, chosen: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Of every choice, and which are legal. A head with no parent works them out only once."""
+        key = (head.path, torch.is_grad_enabled())
+        if head.parent is not None or key not in self._known:
+            logits, legal = _options(head, logits, mask, chosen)
+            self._known[key] = (logits if legal is None else logits.where(legal, -math.inf)).log_softmax(-1), legal
+        return self._known[key]
 
     def _choose(self, draw: Callable[[Gaussian], Tensor], score: Callable[[Tensor], Tensor]) -> list[Tensor]:
         values: list[Tensor] = []
@@ -141,10 +151,6 @@ def _options(head: Head, logits: Tensor, mask: Tensor | None, chosen: Sequence[T
     """A head's logits and legal choices. An agent that is not acting may have none: it gets choice 0."""
     legal = head.row(mask, chosen) if mask is not None else None
     return head.row(logits, chosen), None if legal is None else Head.fall_back(legal)
-
-
-def _log_softmax(logits: Tensor, legal: Tensor | None) -> Tensor:
-    return (logits if legal is None else logits.where(legal, -math.inf)).log_softmax(-1)
 
 
 def _total(term: Tensor, head: Head) -> Tensor:

@@ -39,7 +39,7 @@ class RunConfig:
 
     def require_code(self) -> None:
         pieces = [piece for role in self.roles.values() for piece in role.pieces()]
-        if missing := {piece.name: piece.code or "" for piece in pieces if piece.source is None}:
+        if missing := [piece for piece in pieces if piece.source is None]:
             raise MissingCodeError(missing)
 
     def to_json(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from covey.training.episodes import Episodes, join, learning_agents
 from covey.training.policy import Policy
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
-_PROBE_STEPS = 200
+_PROBE_STEPS, _PROBE_EPISODES = 5000, 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,16 +98,22 @@ def score(
     return summarize(env, figures, illegal)
 
 
-def is_zero_sum(env: Env) -> bool:
-    """Whether, in random play, some agents are rewarded but the rewards of each step cancel out."""
-    env.reset()
-    stakes = False
-    for _ in range(_PROBE_STEPS if sum(group.size for group in env.groups.values()) > 1 else 0):
-        rewards = torch.cat([frame.reward for frame in env.step(env.sample_actions()).values()], 1)
-        if (rewards.sum(1).abs() > 1e-6 * rewards.abs().sum(1)).any():
-            return False
-        stakes |= bool(rewards.any())
-    return stakes
+def is_contest(policy: Policy, env: Env) -> bool:
+    """Whether this is self-play in which some win and some lose, but an episode's returns always add up alike."""
+    if sum(group.size for group in env.groups.values()) < 2 or learning_agents(policy):
+        return False
+    player, step = policy._fork(0), env.reset(seed=0)
+    returns = torch.zeros((), device=env.device)  # [env, agent]
+    finished: list[torch.Tensor] = []
+    for _ in range(_PROBE_STEPS):
+        step = env.step(player(step, deterministic=False, allow_unmasked=True))
+        returns = returns + torch.cat([frame.reward for frame in step.values()], 1)
+        finished += returns[step.done].unbind()
+        returns = returns.masked_fill(step.done[:, None], 0.0)
+        if len(finished) >= _PROBE_EPISODES:
+            break
+    played = torch.stack(finished) if len(finished) > 1 else torch.zeros(2, 1)
+    return bool(played.sum(1).std() < 1e-4 * played.std(0).max())
 
 
 def play(

@@ -57,9 +57,10 @@ def plan_roles(
             if not isinstance(listed, Sequence | None) or isinstance(listed, str):
                 raise ValueError(f"connectors must be a list of covey.Connector objects, got {listed!r}")
             pieces = [Piece.of(connector) for connector in listed or ()]
-            roles[name] = Role(
-                seats=seats, algo=algo, connectors=pieces, encoder=None if own is None else Piece.of(own)
-            )
+            net = None if own is None else Piece.of(own)
+            if net and isinstance(encoder, Mapping) and not net.class_is_enough:  # Each object is asked for apart.
+                net = replace(net, name=f"{name}.{net.name}")
+            roles[name] = Role(seats=seats, algo=algo, connectors=pieces, encoder=net)
         else:
             roles[name] = Role(seats=seats, script=None if player == RANDOM else Piece.of(player))
     _require_distinct_names([piece for role in roles.values() for piece in role.pieces()])
@@ -84,6 +85,8 @@ def as_player(choice: Any, group: Group, column: int) -> Player:
 
 
 def require_alike(trained: Group, given: Group, problem: str) -> None:
+    if trained.raw.inverted != given.raw.inverted:
+        raise ValueError(f"{problem}: only one has invert_mask=True")
     for kind in ("observation_space", "action_space", "parents"):
         if getattr(trained, kind) != getattr(given, kind):
             raise ValueError(

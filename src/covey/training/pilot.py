@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -73,6 +73,8 @@ class Seat:
         self.columns = columns
         self.player = player
         self.memory: Tensors = {}
+        self.guide: Seat | None = None
+        """For random play: a seat whose connectors may know a mask that the env does not."""
         self._rules = ActionRules(group, device)
         self._device = device
 
@@ -92,6 +94,11 @@ class Seat:
         frame.reward_terms = dict(frame.reward_terms)
         return Frame(**{field.name: self.share(getattr(frame, field.name)) for field in fields(frame)})
 
+    def require_team(self, frame: Frame) -> None:
+        copies, agents = self.pilot.actor.copies, frame.acting.shape[1]
+        if copies not in (1, agents):
+            raise ValueError(f"group {self.group.name!r} has separate weights for {copies} agents, got {agents}")
+
     def earn(self, frame: Frame) -> None:
         if "prev_reward" in self.memory and self.memory["prev_reward"].shape == frame.reward.shape:
             self.memory["prev_reward"] = self.memory["prev_reward"] + frame.reward
@@ -106,10 +113,6 @@ class Seat:
         self, frame: Frame, *, training: bool = False, masked: bool = True, previous: Tensors | None = None
     ) -> View:
         pilot, batch = self.pilot, tuple(frame.acting.shape)
-        if pilot.actor.copies not in (1, batch[1]):
-            raise ValueError(
-                f"group {self.group.name!r} has separate weights for {pilot.actor.copies} agents, got {batch[1]}"
-            )
         if pilot.blank and (not self.memory or next(iter(self.memory.values())).shape[:2] != batch):
             self.memory = {name: value.expand((*batch, *value.shape)) for name, value in pilot.blank.items()}
         memory = self.memory | (previous or {})
@@ -152,10 +155,13 @@ class Seat:
         """Actions for this seat's share of a frame."""
         if self.player is None:
             key = int(torch.randint(2**62, (), generator=generator, device=self._device))
+            if self.guide is not None and (view := self.guide.see(frame)).own_mask:
+                frame = replace(frame, mask=view.flow.mask)
             return self._rules.sample(frame, [key])
         if not isinstance(self.player, Pilot):
             return self._rules.heads.join(self._rules.read(self.player(frame), frame.acting))
         view = self.see(frame, masked=masked, previous=previous)
+        self.require_team(frame)
         draws = None if deterministic else generator
         return self.reply(view, *self.pilot.actor.act(view.flow.obs, view.flow.mask, view.memory.get("actor"), draws))
 
@@ -165,7 +171,12 @@ def seats_for(group: Group, players: Sequence[Player], device: torch.device) -> 
     distinct = list({id(player): player for player in players}.values())
     if len(distinct) == 1:
         return [Seat(group, None, distinct[0], device)]
-    return [Seat(group, [i for i, p in enumerate(players) if p is player], player, device) for player in distinct]
+    seats = [Seat(group, [i for i, p in enumerate(players) if p is player], player, device) for player in distinct]
+    guides = [player for player in distinct if isinstance(player, Pilot) and player.role.connectors]
+    for seat in seats:
+        if seat.player is None and guides:
+            seat.guide = Seat(group, seat.columns, guides[0], device)
+    return seats
 
 
 def gather(seats: Sequence[Seat], parts: Sequence[Any]) -> Nested:

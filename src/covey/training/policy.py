@@ -135,6 +135,7 @@ class Policy:
         for seat in seats:
             if not isinstance(seat.player, Pilot):
                 raise ValueError("log_prob has no figure for a random or scripted agent: name another with group=")
+            seat.require_team(seat.share_of(frame))
             kept = seat.memory
             flow, memory, _ = seat.see(seat.share_of(frame), previous=seat.share(previous))
             seat.memory = kept  # Even a batch of another size must not disturb an episode.
@@ -193,7 +194,9 @@ class Policy:
         if mask is None and group.name in self._config.masked and self._config.use_masks and not unmasked:
             raise ValueError(f"{name} was trained with action masks: pass mask=, or allow_unmasked=True")
         obs = spaces.conform(group.observation_space, obs, batch, self.device, f"{name}: obs")
+        obs = nested.apply(lambda part: part.float() if part.is_floating_point() else part, obs)
         require_finite(obs, f"{name}: obs")
+        spaces.require_choices_within(group.observation_space, obs, f"{name}: obs")
         everyone = torch.ones(batch, dtype=torch.bool, device=self.device)
         frame = Frame.start(
             obs, heads_of(group).conform_mask(mask, batch, self.device, f"{name}: mask"), everyone, everyone

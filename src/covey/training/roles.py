@@ -1,8 +1,9 @@
 """Who plays which agents, and with what parts: the description from which a `Policy` is built."""
 
 import copy
+import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,10 +22,10 @@ RANDOM = "random"
 class MissingCodeError(ValueError):
     """A saved run names code of the user's, which has to be supplied again."""
 
-    def __init__(self, references: Mapping[str, str]) -> None:
-        names = ", ".join(f"{name!r}: {name if name.isidentifier() else '...'}" for name in references)
+    def __init__(self, pieces: Iterable["Piece"]) -> None:
+        wanted = {p.name: p.name if p.class_is_enough and p.name.isidentifier() else "<the object>" for p in pieces}
+        names = ", ".join(f"{name!r}: {what}" for name, what in wanted.items())
         super().__init__(f"this run uses your own code, which is never imported for you: load(run, code={{{names}}})")
-        self.references = references
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,11 @@ class Piece:
     @classmethod
     def of(cls, source: Any) -> "Piece":
         kind = references.named(source)
-        arguments = references.to_data(arguments_of(source)) if isinstance(source, Connector) else {}
+        arguments = {}
+        if isinstance(source, Connector):
+            arguments = references.to_data(arguments_of(source))
+        elif isinstance(source, nn.Module | functools.partial):  # Its class alone will not make it again.
+            arguments = references.to_data({"object": kind})
         code = None if STOCK.get(kind.__name__) is kind else references.reference_to(kind)
         return cls(kind.__name__, arguments, code, source)
 
@@ -53,11 +58,14 @@ class Piece:
         source = STOCK[data["name"]] if data["code"] is None else code.get(data["name"])
         return cls(data["name"], dict(data["arguments"]), data["code"], source)
 
+    @property
+    def class_is_enough(self) -> bool:
+        return references.is_data(self.arguments)
+
     def connector(self) -> Connector:
         if isinstance(self.source, Connector):
             return copy.deepcopy(self.source)
-        saved = isinstance(self.source, type) and references.is_data(self.arguments)
-        made = self._call(**self.arguments) if saved else self._call()
+        made = self._call(**self.arguments) if isinstance(self.source, type) else self._call()
         if not isinstance(made, Connector):
             raise ValueError(f"connectors must be covey.Connector objects, got {self.source!r}")
         return made
@@ -71,6 +79,8 @@ class Piece:
 
     def _call(self, *arguments: Any, **keywords: Any) -> Any:
         try:
+            if isinstance(self.source, type) and not self.class_is_enough:
+                raise ValueError("what it was built with could not be saved")
             inspect.signature(self.source).bind(*arguments, **keywords)
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot make a {self.name} ({error}): give the object itself, or a function") from None

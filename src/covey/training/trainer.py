@@ -33,6 +33,9 @@ class Trainer:
         self._teams = {name: [s for s in self._seats if s.player is pilot] for name, pilot in self._pilots.items()}
         self._generator = seeds.generator(config.seed, "learning", env.device)
         self._episodes = Episodes(first, learning_agents(self.policy))
+        acting = sum(int(frame.acting[0].sum()) for frame in first.values())
+        self._round = max(1, sum(group.size for group in env.groups.values()) // max(acting, 1))
+        """How many steps give every agent a turn. A learner's horizon counts these rounds."""
         self._episode_count = 0
         self._recent: Tensors = {}
         self._losses: dict[str, float] = {}
@@ -72,7 +75,7 @@ class Trainer:
     def advance(self) -> None:
         """Play until the learners want to update, or the steps are spent, and update."""
         progress = self.steps / self.config.steps
-        for _ in range(min(learner.horizon for learner in self._learners.values())):
+        for _ in range(self._round * min(learner.horizon for learner in self._learners.values())):
             self._play()
             if self.finished:
                 break

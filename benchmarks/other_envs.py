@@ -1,6 +1,6 @@
 """Learning other libraries' envs, on 3 seeds.
 
-    python benchmarks/other_envs.py [classic] [taxi] [minigrid] [memory] [tictactoe]
+    python benchmarks/other_envs.py [classic] [simpler] [taxi] [minigrid] [memory] [tictactoe]
 
 Settings are the defaults, but for those in each function. Scores are over fresh episodes, with deterministic actions.
 `taxi` needs sb3-contrib. It times both sides from making the envs until 100 episodes first score +7, looking after
@@ -13,7 +13,7 @@ import time
 import gymnasium
 import numpy as np
 import torch
-from common import SEEDS, Table, describe_machine, finish, timed_training
+from common import SEEDS, Table, describe_machine, finish
 
 import covey
 from covey.connectors import FrameStack, OneHot
@@ -22,14 +22,13 @@ from covey.connectors import FrameStack, OneHot
 def reach(table, label, env, target, episodes=200, **keywords):
     scores, illegal = [], 0
     for seed in SEEDS:
-        policy, seconds = timed_training(env, seed=seed, **keywords)
+        policy = covey.train(env, seed=seed, verbose=False, **keywords)
         result = covey.evaluate(policy, env, episodes=episodes, seed=1000)
         scores.append(result.return_mean)
         illegal += result.illegal_actions
     cells = (
         policy._config.algo.name,
         f"{keywords['steps']:,}",
-        seconds,
         ", ".join(f"{s:.3g}" for s in scores),
         illegal,
     )
@@ -37,13 +36,17 @@ def reach(table, label, env, target, episodes=200, **keywords):
 
 
 def scores_table():
-    return Table("task", "algorithm", "steps", "seconds", "return on each seed", "illegal actions")
+    return Table("task", "algorithm", "steps", "return on each seed", "illegal actions")
 
 
 def classic():
     table = scores_table()
     reach(table, "CartPole-v1", "gym:CartPole-v1", 475, steps=100_000)
     reach(table, "Taxi-v4", "gym:Taxi-v4", 7, steps=300_000)
+
+
+def simpler():
+    table = scores_table()
     for algo in ("a2c", "pg"):
         reach(table, "CartPole-v1", "gym:CartPole-v1", None, algo=algo, steps=200_000)
 
@@ -73,13 +76,13 @@ def memory():
     table = scores_table()
     for kind in ("lstm", "gru", None):
         label = f"recall, {kind or 'no memory'}"
-        reach(table, label, Recall, kind and 0.99, 1000, steps=60_000, algo_args={"memory": kind})
+        reach(table, label, Recall, kind and 0.99, 1000, steps=100_000, algo_args={"memory": kind})
 
 
 def tictactoe():
-    name, games, table = "pettingzoo:classic/tictactoe-v3", 2000, Table("seed", "seconds", "won", "drawn", "lost")
+    name, games, table = "pettingzoo:classic/tictactoe-v3", 2000, Table("seed", "won", "drawn", "lost")
     for seed in SEEDS:
-        policy, seconds = timed_training(name, seed=seed, steps=200_000, eval_every=20_000, eval_episodes=400)
+        policy = covey.train(name, seed=seed, steps=200_000, eval_every=20_000, eval_episodes=400, verbose=False)
         env, outcomes = covey.make(name, 50, seed=1000), []
         ours = torch.eye(2, dtype=torch.bool).repeat(25, 1)  # [env, agent]: each seat in half of the envs
         step, played = env.reset(), torch.zeros(50)
@@ -88,7 +91,7 @@ def tictactoe():
             outcomes += step["agents"].reward[ours][step.done & (played < games // 50)].tolist()
             played += step.done
         shares = [outcomes.count(reward) / games for reward in (1, 0, -1)]
-        table.row(seed, seconds, *(f"{share:.1%}" for share in shares), ok=shares[2] < 0.03)
+        table.row(seed, *(f"{share:.1%}" for share in shares), ok=shares[2] < 0.03)
 
 
 class Race:
@@ -160,7 +163,7 @@ def taxi():
 if __name__ == "__main__":
     describe_machine("gymnasium", "pettingzoo", "minigrid")
     covey.train("gym:CartPole-v1", steps=100, verbose=False)  # Pays for the imports.
-    parts = {part.__name__: part for part in (classic, taxi, minigrid, memory, tictactoe)}
+    parts = {part.__name__: part for part in (classic, simpler, taxi, minigrid, memory, tictactoe)}
     for name in sys.argv[1:] or parts:
         parts[name]()
     finish()

@@ -23,11 +23,9 @@ class PG(Algorithm):
 
     lr: float = option(1e-2, "Adam's learning rate", above=0)
     lr_decay: bool = option(True, "lower the rate linearly to 0 over the run")
-    gamma: float = option(0.98, "discount per turn", least=0, most=1)
+    gamma: float = option(0.99, "discount per turn", least=0, most=1)
     rollout_steps: int | None = option(128, "turns per agent between updates; None for 16, or 2,048 in all", least=1)
-    entropy_coef: float | None = option(
-        None, "weight of the entropy bonus; None for 0.1, or 0 with a Box action", least=0
-    )
+    entropy_coef: float | None = option(0.01, "weight of the entropy bonus; None for 0.1, or 0 for a Box", least=0)
     max_grad_norm: float | None = option(1.0, "longer gradients are scaled down to this", above=0)
     hidden: tuple[int, ...] = option((64, 64), "the widths of the actor's and the critic's layers", least=1)
     activation: Activation = option("relu", "relu, tanh, elu or silu")
@@ -90,7 +88,9 @@ class PPO(A2C):
 
     name: ClassVar[str] = "ppo"
 
+    gamma: float = inherit(PG, "gamma", 0.98)
     rollout_steps: int | None = inherit(PG, "rollout_steps", None)
+    entropy_coef: float | None = inherit(PG, "entropy_coef", None)
     epochs: int = option(3, "passes over each rollout", least=1)
     minibatch_size: int = option(256, "env steps per gradient step, each with all of its agents", least=1)
     clip: float = option(0.2, "how far an action's probability ratio may profitably move from 1", above=0)

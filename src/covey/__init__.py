@@ -18,7 +18,23 @@ if TYPE_CHECKING:
     from covey.connectors import Connector
     from covey.core.env import Env
     from covey.core.step import Frame, Group, Step
-    from covey.sim import Blueprint, Box, Controls, Disc, Lidar, Line, Scenario, World, option
+    from covey.sim import (
+        BirdsEye,
+        Blueprint,
+        Bodies,
+        Box,
+        Controls,
+        Disc,
+        Dynamics,
+        Lidar,
+        Line,
+        Neighbors,
+        Radio,
+        Scenario,
+        World,
+        dynamics,
+        option,
+    )
     from covey.training.evaluation import Result
     from covey.training.policy import Policy
 
@@ -29,23 +45,29 @@ __all__ = [
     "MAPPO",
     "PG",
     "PPO",
+    "BirdsEye",
     "Blueprint",
+    "Bodies",
     "Box",
     "Connector",
     "Controls",
     "Disc",
+    "Dynamics",
     "Env",
     "Frame",
     "Group",
     "Lidar",
     "Line",
+    "Neighbors",
     "Policy",
+    "Radio",
     "Result",
     "Scenario",
     "Step",
     "World",
     "check",
     "connectors",
+    "dynamics",
     "evaluate",
     "load",
     "make",
@@ -63,7 +85,10 @@ _MODULES = {
     "api.training": ("train",),
     "core.env": ("Env",),
     "core.step": ("Frame", "Group", "Step"),
-    "sim": ("Blueprint", "Box", "Controls", "Disc", "Lidar", "Line", "Scenario", "World", "option"),
+    "sim": ("Blueprint", "Bodies", "Box", "Disc", "Line", "Scenario", "World", "dynamics", "option"),
+    "sim.controls": ("Controls", "Radio"),
+    "sim.dynamics": ("Dynamics",),
+    "sim.sensors": ("BirdsEye", "Lidar", "Neighbors"),
     "training.evaluation": ("Result",),
     "training.policy": ("Policy",),
 }

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import covey
-from covey.core import options
+from covey.core import nested, options
 from covey.scenarios import BUILT_IN
 
 # What an option needs beside it, and its changed value where the obvious one will not do.
@@ -11,7 +11,9 @@ NEEDS = {
     ("navigation", "agents_with_same_goal"): {"collisions": False},
     ("navigation", "split_goals"): {"collisions": False, "agents_with_same_goal": 2},
     ("navigation", "final_reward"): {"agent_radius": 0.04},
+    ("navigation", "shield"): {"continuous_actions": False},
 }
+CHANGED = {"min_agents": 2}
 
 
 def trace(name, **given):
@@ -19,11 +21,17 @@ def trace(name, **given):
     step, seen = env.reset(), []
     for t in range(80):
         actions = env.sample_actions()["agents"]
-        if name == "navigation":  # Half of the envs head for the goals, and the rest for the edge.
+        if (
+            name == "navigation" and env.continuous_actions
+        ):  # Half of the envs head for the goals, and the rest for the edge.
             actions = torch.cat([8 * env.world.offset("agents", "goals")[:16], actions[16:] + (t > 0)])
         step = env.step(actions)
-        seen += [step["agents"].obs.flatten(), step["agents"].reward.flatten()]
+        seen += [part.flatten() for part in nested.tensors((step["agents"].obs, step["agents"].reward))]
     return torch.cat(seen)
+
+
+def other_than(value):
+    return not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value * 1.5
 
 
 @pytest.mark.parametrize(
@@ -31,7 +39,7 @@ def trace(name, **given):
 )
 def test_every_option_has_an_effect(name, option):
     default = options.fields(BUILT_IN[name])[option].default
-    changed = not default if isinstance(default, bool) else default + 1 if isinstance(default, int) else default * 1.5
+    changed = CHANGED[option] if option in CHANGED else other_than(default)
     needs = NEEDS.get((name, option), {})
     assert not torch.equal(trace(name, **needs), trace(name, **needs, **{option: changed}))
 
@@ -51,6 +59,8 @@ def test_every_option_has_an_effect(name, option):
         ("navigation", {"illegal": "ignore"}, "illegal must be 'raise' or 'pass'"),
         ("navigation", {"device": "gpu"}, "device must be"),
         ("navigation", {"device": "cuda:99"}, "not available"),
+        ("navigation", {"shield": True}, "pass continuous_actions=False"),
+        ("navigation", {"min_agents": 5}, "min_agents must be at most n_agents=4"),
         ("navigation", {"agents_with_same_goal": 2}, "needs collisions=False"),
         ("navigation", {"split_goals": True}, "half of n_agents"),
         ("navigation", {"stop_at_bounds": True}, "needs enforce_bounds"),

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import covey
+from covey.scenarios import SimpleSpread
 from covey.training import files
 from covey.training.config import FORMAT
 from covey.training.run import Run
@@ -219,3 +221,13 @@ def test_a_copy_of_a_checkpoint_is_neither_loaded_nor_deleted(run):
     train(run, steps=3000)
     assert copy.exists()
     assert Run(run).read_checkpoint()["counters"][0] == 3000
+
+
+def test_a_run_resumes_after_its_scenario_gains_an_option(tmp_path):
+    older = make_dataclass("Task", [], bases=(SimpleSpread,), kw_only=True)
+    newer = make_dataclass("Task", [("wind", float, 0.0)], bases=(SimpleSpread,), kw_only=True)
+    train(tmp_path, env=older, steps=120, env_args={})
+    with pytest.raises(ValueError, match=r"env_args\.wind is None there but 1\.0 here"):
+        train(tmp_path, env=newer, steps=240, env_args={"wind": 1})
+    train(tmp_path, env=newer, steps=240, env_args={})
+    assert rows(tmp_path)[-1]["steps"] == 240

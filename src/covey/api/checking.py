@@ -95,7 +95,7 @@ def _scenario_problems(env: SimEnv, seed: int) -> Iterator[tuple[str, str]]:
 def _trace(env: Env, seed: int, steps: int = _REPLAYED_STEPS) -> list[Tensor]:
     played = [env.reset(seed=seed), *(env.step(env.sample_actions()) for _ in range(steps))]
     values = [(frame.obs, frame.mask, frame.reward, step.done) for step in played for frame in step.values()]
-    return [tensor.double().nan_to_num() for tensor in nested.tensors(values)]
+    return [tensor.cpu().double().nan_to_num() for tensor in nested.tensors(values)]
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -25,7 +25,7 @@ from covey.sim.env import SimEnv
 from covey.training.config import RunConfig
 
 _SIM_KEYWORDS = ("max_steps", "continuous_actions")
-_COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal")
+_COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal", "differentiable")
 _PLACEMENT_KEYWORDS = ("processes", "timeout")  # They do not change what the env is.
 _MOST_ADAPTED_ENVS = 100_000
 
@@ -49,6 +49,7 @@ def make(
     device: str | torch.device = "cpu",
     max_steps: int | None = None,
     continuous_actions: bool | None = None,
+    differentiable: bool = False,
     auto_reset: bool = True,
     illegal: Literal["raise", "pass"] = "raise",
     **env_args: Any,
@@ -64,6 +65,7 @@ def make(
         device: Where its tensors live.
         max_steps: Episodes are truncated after this many steps; by default the env's own limit.
         continuous_actions: For a scenario: Box actions, the default, or discrete ones.
+        differentiable: For a scenario: let autograd through, from rewards and observations to actions and state.
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
         **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
@@ -73,7 +75,9 @@ def make(
     given = {"max_steps": max_steps, "continuous_actions": continuous_actions}
     keywords = env_args | {name: value for name, value in given.items() if value is not None}
     count = (source.num_envs if isinstance(source, VectorEnv) else 1) if num_envs is None else num_envs
-    made = (_simulate if is_scenario(source) else _adapt)(
+    if options.read("differentiable", differentiable, bool) and not is_scenario(source):
+        raise ValueError("only a covey scenario can be differentiable")
+    made = (functools.partial(_simulate, differentiable=differentiable) if is_scenario(source) else _adapt)(
         source,
         dict(keywords),
         num_envs=options.read("num_envs", count, int, least=1, most=2**31 - 1),
@@ -157,6 +161,13 @@ def arguments_of(env: Env) -> dict[str, Any]:
         keywords = {name: options.guess(value) for name, value in given.items() if name not in _PLACEMENT_KEYWORDS}
     saved: dict[str, Any] = references.to_data(keywords)
     return saved
+
+
+def without_newer_options(env: Env, arguments: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`arguments`, less the options that its scenario has gained since a run `saved` its own, if they are not set."""
+    known = options.fields(env.scenario) if isinstance(env, SimEnv) else {}
+    unset = {name for name, field in known.items() if arguments.get(name) == references.to_data(field.default)}
+    return {name: value for name, value in arguments.items() if name in saved or name not in unset}
 
 
 def arguments_again(env: Any, config: RunConfig, given: Mapping[str, Any] | None) -> dict[str, Any]:

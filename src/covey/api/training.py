@@ -113,6 +113,8 @@ def train(
             stack.enter_context(_deterministic_kernels())
         arguments = envs.arguments_of(batch)
         algorithm = preset.algorithm(algo, arguments, algo_args)
+        if run and run.checkpoints():
+            arguments = envs.without_newer_options(batch, arguments, run.config().env_args)
         first = batch.reset(seed=seed)
         config = RunConfig(
             env=name,

@@ -30,7 +30,7 @@ def add_env_args(parser: argparse.ArgumentParser) -> None:
 def add_env_flags(parser: argparse.ArgumentParser) -> None:
     add_env_args(parser)
     parser.add_argument("--num-envs", metavar="N", help="how many envs to step together")
-    parser.add_argument("--device", help="cpu (the default) or cuda")
+    parser.add_argument("--device", help="cpu (the default), cuda or mps")
 
 
 def key_values(words: Iterable[str], flag: str = "--env-args") -> dict[str, str]:

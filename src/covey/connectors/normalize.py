@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from covey.connectors.base import Connector, Flow, map_leaves
-from covey.core import options, spaces
+from covey.core import options, sets, spaces
 from covey.core.experience import Experience
 from covey.core.moments import Moments
 from covey.core.spaces import Space
@@ -15,7 +15,8 @@ from covey.core.spaces import Space
 class NormalizeObs(Connector):
     """Gives each entry of each Box zero mean and unit variance, and clamps it to +/- `clip`.
 
-    Choices, images of integers, and integers that are only 0 or 1 pass unchanged.
+    Choices, images of integers, and integers that are only 0 or 1 pass unchanged. The items of a set share
+    their moments, which count only those that are present.
     """
 
     def __init__(self, clip: float = 10.0) -> None:
@@ -24,10 +25,10 @@ class NormalizeObs(Connector):
         self.moments = nn.ModuleDict()
 
     def observation_space(self, space: Space, action_space: Space) -> Space:
-        self._space, outputs = space, []
+        self._space, self._sets, outputs = space, sets.leaf_pairs(space), []
         for i, (_, leaf) in enumerate(spaces.leaves(space)):
             if isinstance(leaf, Box) and _needs_scaling(leaf):
-                self.moments[str(i)] = Moments(leaf.shape)
+                self.moments[str(i)] = Moments(leaf.shape[1:] if i in self._sets else leaf.shape)
                 leaf = Box(-self._clip, self._clip, leaf.shape)
             outputs.append(leaf)
         return spaces.rebuild(space, outputs)
@@ -38,7 +39,10 @@ class NormalizeObs(Connector):
                 return part
             moments = self.moments[str(i)]
             assert isinstance(moments, Moments)
-            if flow.training:
+            if flow.training and i in self._sets:
+                present = spaces.split(self._space, flow.obs, "obs")[self._sets[i]]
+                moments.update(part[(present != 0) & flow.acting[..., None]])
+            elif flow.training:
                 moments.update(part.flatten(0, flow.acting.ndim - 1) if flow.acting.all() else part[flow.acting])
             return moments.normalize(part).clamp_(-self._clip, self._clip)
 

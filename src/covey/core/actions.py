@@ -39,7 +39,7 @@ class ActionRules:
         self._pairs = list(zip(self.heads, self._bounds, strict=True))
         self._name = f"group {group.name!r}: action"
 
-    def read(self, action: Nested, acting: Tensor, *, clamp: bool = True) -> list[Tensor]:
+    def read(self, action: Nested, acting: Tensor, *, clamp: bool = True, detach: bool = True) -> list[Tensor]:
         """`action` as one fresh or unchanged tensor per head, with Box values clamped to their range.
 
         A fault raises a ValueError, unless the agent is not `acting`: then its value becomes harmless.
@@ -53,8 +53,9 @@ class ActionRules:
                     bad = (value < 0) | (value >= head.n)
                     value = self._excuse(head, value, bad, acting, f"one of {head.n} choices")
             else:
+                value = value.detach() if detach and value.requires_grad else value
                 value = bounds.clamp(value) if clamp else value
-                if not math.isfinite(value.sum().item()):
+                if not math.isfinite((value if detach else value.detach()).sum().item()):
                     value = self._excuse(head, value, ~value.isfinite(), acting, "a finite number")
             values[i] = value
         return values

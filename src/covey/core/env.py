@@ -26,6 +26,8 @@ class Env(ABC):
 
     has_snapshots: ClassVar[bool] = False
     """Whether it can `snapshot` and `restore`. Another library's env cannot."""
+    differentiable: bool = False
+    """Whether gradients flow from its rewards and observations to its actions and state."""
 
     def __init__(
         self,
@@ -129,6 +131,9 @@ class Env(ABC):
         self._last = Step(frames, saved["waiting"], state=saved["state"], first=saved["first"])
         return self._last
 
+    def detach(self) -> None:  # noqa: B027 (most envs have no gradients)
+        """Cut the gradients: what follows will not depend on anything before, as far as autograd knows."""
+
     def close(self) -> None:  # noqa: B027 (most envs hold nothing to release)
         """Release what the env holds."""
 
@@ -205,7 +210,7 @@ class Env(ABC):
             if name not in actions:
                 raise ValueError(f"actions must have an entry for group {name!r}, got only {list(actions)}")
             frame = last.frames[name]
-            values = rules.read(actions[name], frame.acting)
+            values = rules.read(actions[name], frame.acting, detach=not self.differentiable)
             if frame.mask is not None:
                 illegal += rules.count_illegal(values, frame, refuse=self._refuse_illegal)
             checked[name] = rules.heads.join(values)

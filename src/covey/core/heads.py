@@ -98,7 +98,7 @@ class Heads:
             where = label(name, path) if path else name
             part = spaces.as_tensor(parts[i], (*batch, *(leaf.shape or ())), device, where)
             if isinstance(leaf, Box):
-                values.append(part.detach().float() if part.requires_grad or part.dtype != torch.float32 else part)
+                values.append(part if part.dtype == torch.float32 else part.float())
                 continue
             if part.is_floating_point():
                 raise ValueError(f"{where} must be integers for {leaf}, got {part.dtype}")

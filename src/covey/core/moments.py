@@ -1,5 +1,8 @@
 """Running mean and variance, for normalising observations and value targets."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
@@ -31,6 +34,7 @@ class Moments(nn.Module):
         samples = samples.float()
         mean = samples.mean(0)
         variance = (samples - mean).square().mean(0)  # Several times faster than torch.var on this axis.
+        mean, variance = mean.to(self.mean.device), variance.to(self.mean.device)
         self.count += len(samples)
         share = len(samples) / self.count
         shift = mean - self.mean
@@ -38,7 +42,13 @@ class Moments(nn.Module):
         self.variance += share * (variance - self.variance + (1 - share) * shift.square())
 
     def normalize(self, value: Tensor) -> Tensor:
-        return (value.float() - self.mean.float()) / self.std
+        return (value.float() - self.mean.float().to(value.device)) / self.std.to(value.device)
 
     def denormalize(self, value: Tensor) -> Tensor:
-        return value * self.std + self.mean.float()
+        return value * self.std.to(value.device) + self.mean.float().to(value.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """An Apple GPU has no float64, so when the module is moved to one, the totals stay where they are."""
+        if fn(torch.zeros(())).device.type != "mps":
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self

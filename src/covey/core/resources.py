@@ -17,10 +17,14 @@ def find_device(name: str | torch.device) -> torch.device:
         device = torch.device(name)
     except (RuntimeError, TypeError):
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or 'mps', got {name!r}")
     if device.type == "cpu":
         return torch.device("cpu")
+    if device.type == "mps":
+        if device.index or not torch.backends.mps.is_available():
+            raise ValueError(f"device {name!r} is not available: torch finds no such Apple GPU. Use 'cpu'")
+        return torch.device("mps", 0)
     if (device.index or 0) >= torch.cuda.device_count():
         found = torch.cuda.device_count()
         raise ValueError(f"device {name!r} is not available: torch finds {found} CUDA devices. Use 'cpu'")

@@ -1,14 +1,14 @@
 """What an environment hands out: groups of agents, and a frame for each group at every step."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.core import options
+from covey.core import nested, options
 from covey.core.heads import Heads
 from covey.core.nested import Nested, Path
 from covey.core.raw import RawForm
@@ -114,3 +114,17 @@ class Step(Mapping[str, Frame]):
 
     def __len__(self) -> int:
         return len(self.frames)
+
+
+def moved(step: Step, device: torch.device, *, detached: bool = False) -> Step:
+    """`step` with every tensor on `device`, and perhaps with no autograd history."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Frame | Step):
+            return type(value)(**{part.name: move(getattr(value, part.name)) for part in fields(value)})
+        if isinstance(value, Mapping):
+            return {key: move(part) for key, part in value.items()}
+        return nested.apply(lambda tensor: (tensor.detach() if detached else tensor).to(device), value)
+
+    result: Step = move(step)
+    return result

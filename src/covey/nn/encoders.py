@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from covey.core import nested, spaces
+from covey.core import nested, sets, spaces
 from covey.core.nested import Nested
 from covey.core.resources import require_memory
 from covey.nn.layers import ACTIVATIONS, Activation, linear
@@ -18,6 +18,7 @@ from covey.nn.layers import ACTIVATIONS, Activation, linear
 MakeModule: TypeAlias = Callable[[spaces.Space], nn.Module]
 
 _BYTES_PER_WEIGHT = 40  # in an actor and a critic, with gradients and Adam's moments
+_SET_WIDTH = 32  # units in each layer that an item goes through
 _SMALL_IMAGE = 36  # pixels a side
 
 
@@ -56,27 +57,48 @@ class Encoder(nn.Module):
 
 
 class Parts(nn.Module):
-    """A CNN for each image, beside the other parts as they are, choices being one-hot."""
+    """A CNN for each image and a `Pool` for each set, beside the other parts as they are, choices being one-hot."""
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
         self._space = space
-        self._leaves = [leaf for _, leaf in spaces.leaves(space)]
-        images = {str(i): Image(leaf) for i, leaf in enumerate(self._leaves) if spaces.channel_axis(leaf)}
+        self._leaves = leaves = [leaf for _, leaf in spaces.leaves(space)]
+        self._sets = sets.leaf_pairs(space)
+        images = {str(i): Image(leaf) for i, leaf in enumerate(leaves) if spaces.channel_axis(leaf)}
         self.images = nn.ModuleDict(images)
-        self.features = sum(
-            images[str(i)].features if str(i) in images else spaces.feature_count(leaf)
-            for i, leaf in enumerate(self._leaves)
-        )
+        self.pools = nn.ModuleDict({str(i): Pool((leaves[i].shape or (1,))[-1]) for i in self._sets})
+        taken = {*map(int, images), *self._sets, *self._sets.values()}
+        self._plain = [i for i in range(len(leaves)) if i not in taken]
+        self.features = sum(spaces.feature_count(leaves[i]) for i in self._plain)
+        self.features += sum(image.features for image in images.values()) + Pool.features * len(self._sets)
 
     def forward(self, obs: Nested) -> Tensor:
-        if not self.images:
+        if len(self._plain) == len(self._leaves):
             return spaces.features(self._space, obs)
-        parts = enumerate(zip(self._leaves, spaces.split(self._space, obs, "obs"), strict=True))
-        return torch.cat(
-            [self.images[str(i)](x) if str(i) in self.images else spaces.features(leaf, x) for i, (leaf, x) in parts],
-            -1,
-        )
+        parts = spaces.split(self._space, obs, "obs")
+        columns = [spaces.features(self._leaves[i], parts[i]) for i in self._plain]
+        columns += [image(parts[int(i)]) for i, image in self.images.items()]
+        columns += [self.pools[str(i)](parts[i], parts[present]) for i, present in self._sets.items()]
+        return torch.cat(columns, -1)
+
+
+class Pool(nn.Module):
+    """Each item goes through the same layers, and then the maximum and the mean are taken (Zaheer et al. 2017).
+
+    So neither the items' order nor their number matters to the weights. An empty set gives zeros.
+    """
+
+    features = 2 * _SET_WIDTH
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(linear(inputs, _SET_WIDTH), nn.ReLU(), linear(_SET_WIDTH, _SET_WIDTH), nn.ReLU())
+
+    def forward(self, items: Tensor, present: Tensor) -> Tensor:
+        """``[batch, item, feature]`` and ``[batch, item]``."""
+        present = present[..., None] != 0
+        each = self.layers(items.float().where(present, 0.0)) * present
+        return torch.cat([each.amax(1), each.sum(1) / present.sum(1).clamp_min(1)], -1)
 
 
 class Image(nn.Module):

@@ -1,8 +1,10 @@
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from covey.sim import Blueprint, Disc, Lidar, Scenario, World, option
+from covey.sim import Blueprint, Disc, Lidar, Line, Neighbors, Scenario, World, option
 
 GOAL_RADIUS = 0.05  # m
 SPAWN_CLEARANCE = 0.05  # m between two robots as an episode starts
@@ -13,22 +15,27 @@ NEAR_MISS = 0.005  # m: a gap this small counts as a collision
 class Navigation(Scenario):
     """Each robot drives to its own goal without hitting the others.
 
-    Observation: position, velocity, position minus the goal's, then range minus each lidar reading.
+    Observation: position, velocity, position minus the goal's, then range minus each lidar reading. With `neighbors`
+    it is a dict: `self` has the first three, and `neighbors` is a set that takes the lidar's place.
     The episode ends, as a success, when every robot covers the centre of its goal.
     """
 
     n_agents: int = option(4, "how many robots", least=1)
+    min_agents: int | None = option(None, "each episode has from this many robots to n_agents", least=1)
     agent_radius: float = option(0.1, "m", above=0)
     collisions: bool = option(True, "robots collide, are penalised for it, and carry a lidar")
     world_spawning_x: float = option(1.0, "m: robots and goals start within +/- this", above=0)
     world_spawning_y: float = option(1.0, "m: robots and goals start within +/- this", above=0)
     enforce_bounds: bool = option(False, "robots cannot leave the starting area")
     stop_at_bounds: bool = option(False, "with enforce_bounds, a robot at the edge loses its speed")
+    walls: bool = option(False, "four walls enclose the starting area")
+    shield: bool = option(False, "with discrete actions, mask the moves that could end in a collision")
     agents_with_same_goal: int = option(1, "this many robots share the first goal", least=1)
     split_goals: bool = option(False, "each half of the team shares a goal")
     observe_all_goals: bool = option(False, "observe every robot's goal, not just its own")
     lidar_range: float = option(0.35, "m", above=0)
     n_lidar_rays: int = option(12, "over a full turn", least=1)
+    neighbors: int = option(0, "observe up to this many robots within lidar_range, not the lidar", least=0)
     shared_rew: bool = option(True, "reward each robot for the whole team's progress")
     pos_shaping_factor: float = option(1.0, "reward per metre of progress")
     final_reward: float = option(0.01, "reward in a step when all are within 0.05 m of their goals")
@@ -40,6 +47,10 @@ class Navigation(Scenario):
             raise ValueError(f"agents_with_same_goal={sharing} needs collisions=False and that many agents")
         if self.split_goals and 2 * sharing != self.n_agents:
             raise ValueError(f"split_goals needs agents_with_same_goal to be half of n_agents, got {sharing}")
+        if (self.min_agents or 0) > self.n_agents:
+            raise ValueError(f"min_agents must be at most n_agents={self.n_agents}, got {self.min_agents}")
+        if self.shield and not self.collisions:
+            raise ValueError("shield needs collisions=True: without it there is nothing to avoid")
         if self.stop_at_bounds and not self.enforce_bounds:
             raise ValueError("stop_at_bounds needs enforce_bounds=True: without it there are no bounds")
 
@@ -52,9 +63,14 @@ class Navigation(Scenario):
         if self.enforce_bounds:
             world.configure(x_bounds=self.area[0], y_bounds=self.area[1])
         lidar = Lidar(self.n_lidar_rays, self.lidar_range, sees="agents", proximity=True)
-        robot = Disc(self.agent_radius)
-        world.add_agents("agents", self.n_agents, robot, collide=self.collisions, sensors={"lidar": lidar})
+        sensors = {"near": Neighbors(self.neighbors, self.lidar_range) if self.neighbors else lidar}
+        collide = self.collisions or (self.walls and "walls")
+        world.add_agents("agents", self.n_agents, Disc(self.agent_radius), collide=collide, sensors=sensors)
         world.add_bodies("goals", self.n_agents, Disc(GOAL_RADIUS), collide=False)
+        if self.walls:
+            x, y = (high + self.agent_radius + SPAWN_CLEARANCE for _, high in self.area)
+            sides, upright = [(0, y), (0, -y), (x, 0), (-x, 0)], math.pi / 2
+            world.add_bodies("walls", 4, Line(2 * max(x, y)), pos=sides, angle=[0, 0, upright, upright])
 
     def reset(self, world: World) -> None:
         world.scatter("agents", "goals", within=self.area, gap=2 * self.agent_radius + SPAWN_CLEARANCE)
@@ -63,14 +79,20 @@ class Navigation(Scenario):
             if self.split_goals:
                 goals[:, sharing:] = goals[:, 1:2].clone()
             goals[:, :sharing] = goals[:, :1].clone()
+        if self.min_agents:
+            count = world.uniform(1, low=self.min_agents, high=self.n_agents + 1)  # [env, 1]
+            present = torch.arange(1, self.n_agents + 1, device=world.device) <= count
+            world["agents"].active = world["goals"].active = present
 
-    def observe(self, world: World) -> Tensor:
+    def observe(self, world: World) -> Tensor | dict[str, Tensor]:
         me = world["agents"]
         if self.observe_all_goals:
             from_goals = -world.offset("agents", "goals", all_pairs=True)
         else:
             from_goals = world.offset("goals", "agents")
-        lidar = [me.sense("lidar")] if self.collisions else []
+        if self.neighbors:
+            return {"self": world.join(me.pos, me.vel, from_goals), "neighbors": me.sense("near")}
+        lidar = [me.sense("near")] if self.collisions else []
         return world.join(me.pos, me.vel, from_goals, *lidar)
 
     def reward(self, world: World) -> dict[str, tuple[float, Tensor]]:
@@ -82,6 +104,9 @@ class Navigation(Scenario):
         if self.collisions:
             terms["collision"] = (self.agent_collision_penalty, world.touching("agents", margin=NEAR_MISS))
         return terms
+
+    def action_mask(self, world: World) -> Tensor | None:
+        return world.safe_moves("agents") if self.shield else None
 
     def terminated(self, world: World) -> Tensor:
         return world.all_within("agents", "goals", self.agent_radius)

@@ -1,7 +1,7 @@
 """A scenario's handles on the state: teams of bodies, and remembered tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from covey.core.options import unknown
 from covey.sim.engine import Engine
 from covey.sim.plan import TeamPlan
-from covey.sim.shapes import Shape, size_of
+from covey.sim.shapes import Shape
 
 
 class _Field:
@@ -26,13 +26,23 @@ class _Field:
         return self if bodies is None else bodies._views[self._name]
 
     def __set__(self, bodies: "Bodies", value: Any) -> None:
-        _assign(bodies._views[self._name], value, f"world[{bodies.name!r}].{self._name}", self._positive)
+        label = f"world[{bodies.name!r}].{self._name}"
+        assign(bodies._engine, bodies._views, self._name, value, label, positive=self._positive)
+
+
+class Identity(NamedTuple):
+    """Which bodies a sensor found: ``[env, body, ray or neighbour]`` each, and -1 where it found none."""
+
+    team: Tensor
+    """An index into `World.teams`."""
+    body: Tensor
+    """An index within that team."""
 
 
 class Bodies:
     """One team in every env: ``world[name]``. Its tensors are live views, so clone one to keep its value."""
 
-    __slots__ = ("_engine", "_plan", "_views")
+    __slots__ = ("_engine", "_memory", "_plan", "_views")
 
     pos = _Field("``[env, body, 2]`` m")
     vel = _Field("``[env, body, 2]`` m/s")
@@ -44,13 +54,13 @@ class Bodies:
     prev_pos = _Field("``[env, body, 2]`` m, as the latest step began")
     mass = _Field("``[env, body]`` kg. A reset keeps it.", positive=True)
     size = _Field("``[env, body, n]`` m: radius, length, or length and width. A reset keeps it.", positive=True)
+    gravity = _Field("``[env, body, 2]`` m/s^2: the world's and the team's together. A reset keeps it.")
 
     def __init__(self, engine: Engine, plan: TeamPlan) -> None:
         self._engine = engine
         self._plan = plan
-        names = [name for name, attribute in vars(Bodies).items() if isinstance(attribute, _Field)]
-        self._views = {name: engine.fields[name][:, plan.bodies] for name in names}
-        self._views["size"] = self._views["size"][..., : len(size_of(plan.shape))]
+        self._views = engine.views[plan.name]
+        self._memory = Memory(engine, plan.name)
 
     @property
     def name(self) -> str:
@@ -61,28 +71,41 @@ class Bodies:
         """The shape as declared. `size` has its current dimensions."""
         return self._plan.shape
 
+    @property
+    def memory(self) -> "Memory":
+        """``[env, body, ...]``: what its `Dynamics` remembers, and the `message` of a team with a `Radio`."""
+        return self._memory
+
     def __len__(self) -> int:
         return self._plan.count
 
-    def sense(self, sensor: str) -> Tensor:
+    def sense(self, sensor: str) -> Any:
         """What each body's sensor of that name reads now, ``[env, body, ...]``."""
-        reading: Tensor = self._engine.prepared(_prepare_sensor, self._plan.name, sensor)()
-        return reading
+        return self._engine.prepared(_prepare_sensor, self._plan.name, sensor, False)()
+
+    def identify(self, sensor: str) -> Identity:
+        """What each ray of a `Lidar` hits now, or who each of the `Neighbors` is."""
+        found = self._engine.prepared(_prepare_sensor, self._plan.name, sensor, True)()
+        return Identity(*self._engine.prepared(_directory)[:, found.long()])
 
 
 class Memory(Mapping[str, Tensor]):
-    """``world.memory``: the tensors declared by `Blueprint.remember`. Assigning to one copies into it."""
+    """Tensors that last for an episode, by name. Assigning to one copies into it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._views = {name: engine.fields[f"memory/{name}"] for name in engine.plan.memory}
+    def __init__(self, engine: Engine, team: str = "") -> None:
+        self._engine = engine
+        self._views = engine.views[f"{team}."]
+        self._label = f"world[{team!r}].memory" if team else "world.memory"
+        self._kind = f"memory of team {team!r}:" if team else "memory (declare it in build, with world.remember)"
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._views:
-            raise unknown("memory (declare it in build, with world.remember)", name, self._views)
+            raise unknown(self._kind, name, self._views)
         return self._views[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        _assign(self[name], value, f"world.memory[{name!r}]", positive=False)
+        if value is not self[name]:
+            assign(self._engine, self._views, name, value, f"{self._label}[{name!r}]")
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._views)
@@ -91,21 +114,33 @@ class Memory(Mapping[str, Tensor]):
         return len(self._views)
 
 
-def _prepare_sensor(engine: Engine, team: str, name: str) -> Callable[[], Tensor]:
+def assign(
+    engine: Engine, views: dict[str, Tensor], name: str, value: Any, label: str, *, positive: bool = False
+) -> None:
+    """Give one of `Engine.views` a new value."""
+    if value is (view := views[name]):  # `bodies.pos += x` has already done its work.
+        return
+    try:
+        new = torch.as_tensor(value, dtype=view.dtype, device=view.device).expand_as(view)
+    except (TypeError, ValueError, RuntimeError):
+        found = list(value.shape) if hasattr(value, "shape") else repr(value)
+        raise ValueError(f"{label} must broadcast to shape {list(view.shape)}, got {found}") from None
+    if positive and not (new > 0).all():
+        raise ValueError(f"{label} must be positive, got {new.min().item()}")
+    if engine.tape:
+        views[name] = new.clone(memory_format=torch.contiguous_format)
+    else:
+        view.copy_(engine.unshared(new.detach()))
+
+
+def _prepare_sensor(engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
     sensors = engine.plan.teams[team].sensors
     if name not in sensors:
         raise unknown(f"sensor of team {team!r}:", name, sensors)
-    return sensors[name]._prepare(engine, team)
+    return sensors[name]._prepare(engine, team, name, identify)
 
 
-def _assign(view: Tensor, value: Any, name: str, positive: bool) -> None:
-    if value is view:  # `bodies.pos += x` has already done its work.
-        return
-    try:
-        new = torch.as_tensor(value, dtype=view.dtype, device=view.device).detach().expand_as(view)
-    except (TypeError, ValueError, RuntimeError):
-        found = list(value.shape) if hasattr(value, "shape") else repr(value)
-        raise ValueError(f"{name} must broadcast to shape {list(view.shape)}, got {found}") from None
-    if positive and not (new > 0).all():
-        raise ValueError(f"{name} must be positive, got {new.min().item()}")
-    view.copy_(new.clone() if new.untyped_storage().data_ptr() == view.untyped_storage().data_ptr() else new)
+def _directory(engine: Engine) -> Tensor:
+    """``[2, body + 1]``: each body's team and index within it, and then -1 for no body."""
+    entries = [(t, i) for t, team in enumerate(engine.plan.teams.values()) for i in range(team.count)]
+    return torch.tensor([*entries, (-1, -1)], device=engine.device).T

@@ -3,25 +3,25 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.core import options
 from covey.core.resources import require_memory
-from covey.sim.kernels import episode, physics, tensors, types
-from covey.sim.kernels.launch import Launch, start_warp, struct, struct_array
-from covey.sim.plan import Plan, TeamPlan, as_names
-from covey.sim.shapes import Box, Disc, Shape
+from covey.sim.kernels import episode, grid, physics, tensors, types
+from covey.sim.kernels.launch import Launch, start_warp, struct
+from covey.sim.model import Model
+from covey.sim.plan import Plan
 from covey.sim.storage import Storage
+from covey.sim.tape import Tape
 
 
 class Engine:
     """Everything under a `World` that scenarios do not see."""
 
-    def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
+    def __init__(self, plan: Plan, num_envs: int, device: torch.device, *, differentiable: bool = False) -> None:
         start_warp()
         self.plan = plan
         self.num_envs = num_envs
@@ -29,10 +29,14 @@ class Engine:
         self.teams = tuple(plan.teams)
         self.storage = Storage(plan, num_envs, device)
         self.buffer, self.fields = self.storage.buffer, self.storage.fields
+        self.model = Model(plan, device)
+        self.views = self.storage.views(plan)
+        self.tape = Tape(self.views, self.fields, plan, self.model) if differentiable else None
         self._addresses = range(self.buffer.data_ptr(), self.buffer.data_ptr() + self.buffer.nbytes)
         self.flags = torch.zeros(2, dtype=torch.int32, device=device)
         self._flags = self.flags.numpy() if device.type == "cpu" else self.flags  # numpy is quicker to read.
-        self._state = struct(types.State, self.fields | {"bodies": plan.num_bodies})
+        scratch = self.allocator((grid.scratch_size(plan.num_bodies),), torch.int32)().contiguous()
+        self._state = struct(types.State, self.fields | {"bodies": plan.num_bodies, "scratch": scratch})
         self._prepared: dict[Hashable, Any] = {}
         self._inspected = -1
         self.rehearsing = False
@@ -48,18 +52,34 @@ class Engine:
             self._prepared[recipe] = recipe[0](self, *recipe[1:])
         return self._prepared[recipe]
 
-    def launch(self, kernel: Any, *fixed: Any) -> Launch:
+    def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
         """A launch of ``kernel(first, state, *fixed, ...)``."""
-        return self.bare_launch(kernel, self._state, *fixed)
+        launch, tape = self.bare_launch(kernel, self._state, *fixed), self.tape
+        if tape is None:
+            return launch
+
+        def run(*varying: Any) -> None:
+            tape.push()
+            launch(*varying)
+
+        return run
 
     def bare_launch(self, kernel: Any, *fixed: Any) -> Launch:
         """A launch of ``kernel(first, *fixed, ...)``."""
         return Launch(kernel, self.num_envs, self.device, *fixed)
 
     def query(
-        self, kernel: Any, shape: Sequence[int], *fixed: Any, dtype: torch.dtype = torch.float32
+        self,
+        kernel: Any,
+        shape: Sequence[int],
+        *fixed: Any,
+        dtype: torch.dtype = torch.float32,
+        slope: Callable[..., Tensor] | None = None,
     ) -> Callable[..., Tensor]:
-        """A function of the kernel's remaining inputs that returns its output: a fresh ``[env, *shape]``."""
+        """A function of the kernel's remaining inputs that returns its output: a fresh ``[env, *shape]``.
+
+        In a differentiable world, ``slope(tape, output, *inputs)`` gives that output its gradient.
+        """
         launch, allocate = self.launch(kernel, *fixed), self.allocator(shape, dtype)
 
         def run(*inputs: Any) -> Tensor:
@@ -67,7 +87,9 @@ class Engine:
             launch(*inputs, out)
             return out
 
-        return run
+        if self.tape is None or slope is None:
+            return run
+        return lambda *inputs: slope(self.tape, run(*inputs), *inputs)
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
         """A function that makes uninitialised ``[env, *shape]`` tensors."""
@@ -78,7 +100,8 @@ class Engine:
 
     def unshared(self, value: Tensor) -> Tensor:
         """`value`, copied if it is a view of the state."""
-        return value.clone(memory_format=torch.contiguous_format) if value.data_ptr() in self._addresses else value
+        shared = self.tape is not None or value.data_ptr() in self._addresses
+        return value.clone(memory_format=torch.contiguous_format) if shared else value
 
     def take_flags(self) -> list[int]:
         """The `flags` that the last kernel raised. They are lowered again."""
@@ -90,30 +113,10 @@ class Engine:
     def count(self, team: str) -> int:
         return self.plan.team(team).count
 
-    def indices(self, team: str) -> Tensor:
-        """``[body]``: the team's places on the body axis."""
-        bodies = self.plan.team(team).bodies
-        return torch.arange(bodies.start, bodies.stop, dtype=torch.int32, device=self.device)
-
-    def team(self, name: str) -> Any:
-        """A team as the kernels see it."""
-        team, world = self.plan.team(name), self.plan.settings
-        values = options.values(team.settings)
-        for inherited in ("drag", "linear_friction", "angular_friction"):
-            if values[inherited] is None:
-                values[inherited] = getattr(world, inherited)
-        limits = [value for key, value in values.items() if key.startswith("max_") and value is not None]
-        values["limited"] = bool(limits or values["linear_friction"] or values["angular_friction"])
-        values = {key: math.inf if value is None else value for key, value in values.items()}
-        values["gravity"] = [a + b for a, b in zip(world.gravity, team.settings.gravity, strict=True)]
-        where = {"first": team.bodies.start, "last": team.bodies.stop, "kind": kind_of(team.shape)}
-        return struct(types.Team, values | where)
-
-    def team_array(self, names: str | Iterable[str], *inner: int) -> Any:
-        return struct_array(types.Team, [self.team(name) for name in as_names(names)], self.device, *inner)
-
     def inspect(self) -> None:
         """Refuse a state that physics cannot use. It is read only if torch has written to it since last time."""
+        if self.tape:
+            self.tape.push()
         if self.buffer._version != self._inspected:  # All views of a tensor share its version.
             self._inspect()
             if self.take_flags()[0]:
@@ -126,36 +129,19 @@ class Engine:
         return self.bare_launch(tensors.copy_envs, self.storage.spans())
 
     @functools.cached_property
-    def _inspect(self) -> Launch:
+    def _inspect(self) -> Callable[..., None]:
         return self.launch(episode.inspect, self.flags)
 
     @functools.cached_property
-    def simulate(self) -> Launch:
+    def simulate(self) -> Callable[[], None]:
         """Call it to run one step of physics."""
-        return self.launch(physics.simulate, self._model(), self.allocator((self.plan.num_bodies, 3))().zero_())
-
-    def _model(self) -> Any:
-        settings = self.plan.settings
-        teams = sorted(self.plan.teams.values(), key=lambda team: -kind_of(team.shape))
-        pairs = [pair for pair in itertools.combinations_with_replacement(teams, 2) if _can_collide(*pair)]
-        unbounded = (-math.inf, math.inf)
-        low, high = zip(settings.x_bounds or unbounded, settings.y_bounds or unbounded, strict=True)
-        values = {
-            "dynamic": self.team_array(team.name for team in teams if team.dynamic),
-            "contacts": self.team_array((team.name for pair in pairs for team in pair), 2),
-            "substeps": settings.substeps,
-            "h": settings.dt / settings.substeps,
-            "stiffness": settings.contact_stiffness,
-            "margin": settings.contact_margin,
-            "bounded": bool(settings.x_bounds or settings.y_bounds),
-            "low": low,
-            "high": high,
-            "stop_at_bounds": settings.stop_at_bounds,
-        }
-        return struct(types.Model, values)
+        bodies = self.plan.num_bodies
+        scratch = [self.allocator(shape)().zero_() for shape in ((bodies, 3), (bodies,))]
+        launch = self.launch(physics.simulate, self.model.physics, *scratch)
+        return functools.partial(self.tape.simulate, launch) if self.tape else launch
 
     def _describe_fault(self) -> str:
-        for name, team in itertools.product(("mass", "size", "pos", "vel", "angle", "spin"), self.teams):
+        for name, team in itertools.product(("mass", "size", "pos", "vel", "angle", "spin", "gravity"), self.teams):
             values = self.fields[name][:, self.plan.teams[team].bodies]
             positive = name in ("mass", "size")
             if len(bad := (~values.isfinite() | ((values <= 0) & positive)).nonzero()):
@@ -165,13 +151,3 @@ class Engine:
                     f"{'positive and ' if positive else ''}finite, got {values[tuple(bad[0])].item()}"
                 )
         return "the simulation has diverged: lower contact_stiffness or raise substeps"
-
-
-def kind_of(shape: Shape) -> int:
-    if isinstance(shape, Box):
-        return types.HOLLOW_BOX if shape.hollow else types.BOX
-    return types.DISC if isinstance(shape, Disc) else types.LINE
-
-
-def _can_collide(a: TeamPlan, b: TeamPlan) -> bool:
-    return a.accepts(b) and b.accepts(a) and (a.dynamic or b.dynamic) and (a is not b or a.count > 1)

@@ -1,5 +1,6 @@
 """A `Scenario` run as an `Env`."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Literal
@@ -11,9 +12,9 @@ from covey.core import nested, options, spaces
 from covey.core.env import Env
 from covey.core.nested import Nested
 from covey.core.resources import require_memory
-from covey.core.step import Frame, Group, Step
+from covey.core.step import Frame, Group, Step, moved
+from covey.sim.actuators import Actuators
 from covey.sim.blueprint import draw_up
-from covey.sim.controls import Decoder
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import episode
@@ -40,22 +41,20 @@ class SimEnv(Env):
         device: torch.device,
         max_steps: int | None = None,
         continuous_actions: bool = True,
+        differentiable: bool = False,
         auto_reset: bool = True,
         illegal: Literal["raise", "pass"] = "raise",
     ) -> None:
         self.scenario = scenario
-        self.device = device
+        self._home = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
+        self.differentiable = options.read("differentiable", differentiable, bool)
         limit = scenario.max_steps if max_steps is None else max_steps
         self.max_steps: int = options.read("max_steps", limit, int, least=1, most=2**31 - 1)
         self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
         self._hooks = Hooks(scenario)
         self._plan = draw_up(scenario.build)
-        self._plan.max_steps = self.max_steps
-        self._decoders = {
-            name: Decoder(team.controls, continuous=self.continuous_actions, device=device)
-            for name, team in self._plan.teams.items()
-            if team.controls is not None
-        }
+        self._plan.max_steps, self._plan.continuous_actions = self.max_steps, self.continuous_actions
+        self._actuators = Actuators(self._plan, self._hooks, self._home)
         groups, state_space = self._rehearse(seed, num_envs)
         super().__init__(
             groups,
@@ -71,20 +70,34 @@ class SimEnv(Env):
         self._nursery = Nursery(self.world, self._new_world(num_envs, seed), self._hooks, self._see)
         edges = list(itertools.accumulate((group.size for group in groups.values()), initial=0))
         self._columns = dict(zip(groups, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
-        self._begin = engine.launch(episode.begin, engine.team_array(groups))
-        self._finish = engine.launch(episode.finish, engine.team_array(groups), self.max_steps, engine.flags)
+        self._finish = engine.launch(episode.finish, engine.model.teams(groups), self.max_steps, engine.flags)
         self._per_env = engine.allocator((), torch.bool)
         self._per_agent = engine.allocator((edges[-1],), torch.bool)
         self._never = self._per_env().zero_()
 
+    def detach(self) -> None:
+        if tape := self._engine.tape:
+            tape.push()
+            tape.pull()
+            self._last = self._last and moved(self._last, self.device, detached=True)
+
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
-        world, engine, hooks = self.world, self._engine, self._hooks
+        world, engine, hooks, tape = self.world, self._engine, self._hooks, self._engine.tape
+        if self._home is not self.device:
+            actions = nested.apply(lambda part: part.to(self._home), actions)
+        if tape:
+            tape.drop_spent_history()
+        engine.inspect()
         if self.auto_reset:
-            self._move(actions)
+            self._move(world, actions)
         else:
-            before = engine.buffer.clone()
-            self._move(actions)
-            engine.copy_envs(self._current("step").done, before, engine.buffer)
+            finished = self._current("step").done.to(self._home)
+            before, twins = engine.buffer.clone(), tape.saved() if tape and finished.any() else {}
+            self._move(world, actions)
+            if tape:
+                tape.push()
+                tape.blend(finished, twins)
+            engine.copy_envs(finished, before, engine.buffer)
 
         rewards = hooks.rewards(world)
         over = hooks.flags("terminated", world)
@@ -98,7 +111,7 @@ class SimEnv(Env):
             alive, terminated, truncated = lives if len(obs) == 1 else (x[:, columns] for x in lives)
             reward, terms = rewards[name]
             if some_absent:
-                took_part = self._current("step")[name].alive
+                took_part = self._current("step")[name].alive.to(self._home)
                 reward = reward.where(took_part, 0.0)
                 terms = {term: value.where(took_part, 0.0) for term, value in terms.items()}
             frames[name] = Frame(
@@ -112,33 +125,50 @@ class SimEnv(Env):
                 reward_terms=terms,
             )
         info = hooks.info(world)
-        if hooks.has_success:
+        if hooks.defines("success"):
             success = hooks.flags("success", world) if some_done else None
             info["success"] = done if success is None else success & done
-        return Step(frames, done, state=hooks.state(world), info=info), bool(some_done)
+        step = Step(frames, done, state=hooks.state(world), info=info)
+        if engine.tape:
+            engine.tape.renew()
+        return self._handed_out(step), bool(some_done)
 
-    def _move(self, actions: Mapping[str, Nested]) -> None:
-        self._engine.inspect()
-        self.world._draws = 0
-        forces = [decode(actions[name]) for name, decode in self._decoders.items()]
-        self._begin(forces[0].contiguous() if len(forces) == 1 else torch.cat(forces, 1))
-        self._hooks.call("before_step", self.world)
-        self._engine.simulate()
-        self._hooks.call("after_step", self.world)
+    def _move(self, world: World, actions: Mapping[str, Nested], *, physics: bool = True) -> None:
+        world._draws = 0
+        inputs = self._actuators.apply(world, actions)
+        self._hooks.call("before_step", world)
+        if self._hooks.defines("advance"):
+            self._hooks.with_actions("advance", world, inputs)
+            world._engine.fields["steps"].add_(1)
+        elif physics:
+            world._engine.simulate()
+        self._hooks.call("after_step", world)
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
         self.world._draws = 0
-        return self._nursery.deliver(where, afresh=asked)
+        if self._engine.tape:
+            self._engine.tape.drop_spent_history()
+        return self._handed_out(self._nursery.deliver(where.to(self._home), afresh=asked))
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         return self._nursery.merge(where, new, old)
 
     def _look(self) -> Step:
-        return self._see(self.world)
+        if tape := self._engine.tape:
+            tape.drop_spent_history()
+        step = self._see(self.world)
+        if tape:
+            tape.renew()
+        return self._handed_out(step)
+
+    def _handed_out(self, step: Step) -> Step:
+        return step if self._home is self.device else moved(step, self.device)
 
     def _see(self, world: World) -> Step:
         obs, masks = self._hooks.observe(world), self._hooks.masks(world)
         frames = {}
+        if world._engine.tape:
+            world._engine.tape.push()
         world._engine.fields["alive"].copy_(world._engine.fields["active"])
         for name in self.groups:
             alive = world[name].active.clone(memory_format=torch.contiguous_format)
@@ -150,15 +180,19 @@ class SimEnv(Env):
         self._engine.fields["episode"].zero_()
 
     def _state(self) -> Nested:
+        if self._engine.tape:
+            self._engine.tape.push()
         return self._engine.fields
 
     def _load(self, state: Nested) -> None:
         for name, field in self._engine.fields.items():
             field.copy_(state[name])
+        if self._engine.tape:
+            self._engine.tape.pull()
         self.world._draws = 0
 
     def _new_world(self, num_envs: int, seed: int) -> World:
-        engine = Engine(self._plan, num_envs, self.device)
+        engine = Engine(self._plan, num_envs, self._home, differentiable=self.differentiable)
         engine.fields["seed"].fill_(seed)
         return World(engine)
 
@@ -170,7 +204,7 @@ class SimEnv(Env):
         world._engine.rehearsing = True
         attributes = dict(vars(self.scenario))
         start_episodes(world, hooks)
-        groups = hooks.meet(world, {name: decoder.space for name, decoder in self._decoders.items()})
+        groups = hooks.meet(world, self._actuators.spaces, functools.partial(self._move, world, physics=False))
         for name, value in vars(self.scenario).items():
             if isinstance(value, Tensor) and value.shape[:1] == (size,) and value is not attributes.get(name):
                 raise ValueError(
@@ -180,5 +214,5 @@ class SimEnv(Env):
         state = hooks.state(world)
         seen = nested.size_in_bytes((hooks.observe(world), state)) // size
         per_env = _STATE_COPIES * world._engine.storage.env_bytes + _OBSERVATION_COPIES * seen
-        require_memory(num_envs * per_env, f"num_envs={num_envs:,}", self.device)
+        require_memory(num_envs * per_env, f"num_envs={num_envs:,}", self._home)
         return groups, None if state is None else spaces.space_of(state, 1)

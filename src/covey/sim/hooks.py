@@ -1,9 +1,11 @@
 """Calling a scenario's hooks, and turning what they return into the contract's shapes or a clear error."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from covey.core import nested, spaces
@@ -16,7 +18,8 @@ from covey.sim.world import World
 _REQUIRED = ("build", "reset", "observe", "reward")
 _NUMBER = int | float
 _TERM_TYPES = (torch.float32, torch.bool)
-_OPTIONAL = ("terminated", "success", "action_mask", "before_step", "after_step", "state", "info")
+_OPTIONAL = ("terminated", "success", "action_mask", "control", "before_step", "advance", "after_step", "state", "info")
+_WRITERS = ("reset", "control", "before_step", "advance", "after_step")
 
 
 class Hooks:
@@ -31,27 +34,52 @@ class Hooks:
         for hook in _REQUIRED:
             if hook not in self._defined:
                 raise ValueError(f"{self._owner} must define {hook}(self, world)")
-        self.has_success = "success" in self._defined
         self._masked: dict[str, bool] = {}
         self._sizes: dict[str, int] = {}
         self._groups: dict[str, Group] = {}
 
-    def meet(self, world: World, action_spaces: Mapping[str, spaces.Space]) -> dict[str, Group]:
-        """Learn the groups' spaces from what the hooks return, and try every hook."""
+    def meet(
+        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], None]
+    ) -> dict[str, Group]:
+        """Learn the groups' spaces from what the hooks return, and try every hook. `begin` tries the step hooks."""
         self._sizes = {name: len(world[name]) for name in action_spaces}
         for name, obs in self.observe(world).items():
             self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
         self.masks(world)
-        self.call("before_step", world)
-        self.call("after_step", world)
+        begin(
+            {
+                name: _example(space, (world.num_envs, self._sizes[name]), world.device)
+                for name, space in action_spaces.items()
+            }
+        )
         self.rewards(world)
         self.flags("terminated", world)
         self.flags("success", world)
         self.info(world)
         return self._groups
 
+    def defines(self, hook: str) -> bool:
+        return hook in self._defined
+
     def call(self, hook: str, world: World) -> Any:
-        return self._run(hook, world) if hook in self._defined else None
+        return self._run(hook, getattr(self.scenario, hook), world) if hook in self._defined else None
+
+    def with_actions(self, hook: str, world: World, actions: Mapping[str, Nested]) -> Any:
+        """A lone group's actions are given bare."""
+        given = next(iter(actions.values())) if len(actions) == 1 else dict(actions)
+        return self._run(hook, getattr(self.scenario, hook), world, given)
+
+    def control(self, world: World, actions: Mapping[str, Nested]) -> Mapping[str, Any]:
+        """The inputs of those groups for which the hook gives any."""
+        if "control" not in self._defined:
+            return {}
+        inputs = self.with_actions("control", world, nested.apply(torch.clone, dict(actions)))
+        if isinstance(inputs, dict) and inputs.keys() <= actions.keys():
+            return inputs
+        return self._by_group("control", inputs)
+
+    def script(self, team: str, script: Callable[[World], Any], world: World) -> Any:
+        return self._run(f"script of {team}", script, world)
 
     def observe(self, world: World) -> dict[str, Nested]:
         return {
@@ -67,7 +95,7 @@ class Hooks:
         if (info := self.call("info", world)) is None:
             return {}
         if not isinstance(info, Mapping):
-            raise ValueError(f"{self._owner}.info must return a dict, got {_describe(info)}")
+            raise ValueError(f"{self._owner}.info must return a dict, got {describe(info)}")
         return {key: self._tensors("info", value, world, (world.num_envs,)) for key, value in info.items()}
 
     def masks(self, world: World) -> dict[str, Nested]:
@@ -106,13 +134,15 @@ class Hooks:
                 return value[:, 0].clone(memory_format=torch.contiguous_format)
         raise ValueError(
             f"{self._owner}.{hook} must return a bool tensor [env] = [{world.num_envs}] on {world.device}, "
-            f"got {_describe(value)}"
+            f"got {describe(value)}"
         )
 
-    def _run(self, hook: str, world: World) -> Any:
+    def _run(self, hook: str, function: Callable[..., Any], world: World, *more: Any) -> Any:
+        if world._engine.tape and hook in _WRITERS:
+            world._engine.tape.renew()
         world._hook, world._draws = hook, 0
         try:
-            return getattr(self.scenario, hook)(world)
+            return function(world, *more)
         finally:  # The user's own draws, between steps, must not depend on which hook ran last.
             world._hook, world._draws = "", 0
 
@@ -121,7 +151,7 @@ class Hooks:
             return value
         if len(self._sizes) > 1:
             expected = f"a dict with the keys {list(self._sizes)}"
-            raise ValueError(f"{self._owner}.{hook} must return {expected}, got {_describe(value)}")
+            raise ValueError(f"{self._owner}.{hook} must return {expected}, got {describe(value)}")
         return dict.fromkeys(self._sizes, value)
 
     def _tensors(self, hook: str, value: Any, world: World, batch: tuple[int, ...]) -> Nested:
@@ -134,7 +164,7 @@ class Hooks:
         axes = ", ".join(["env", "agent"][: len(batch)])
         raise ValueError(
             f"{self._owner}.{hook} must give a tensor on {world.device} whose shape starts "
-            f"[{axes}] = {list(batch)}, got {_describe(value)}"
+            f"[{axes}] = {list(batch)}, got {describe(value)}"
         )
 
     def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> tuple[float, Tensor]:
@@ -145,14 +175,25 @@ class Hooks:
         if not fits or value.device != world.device:
             raise ValueError(
                 f"{self._owner}.reward{[name] if name else ''} must be a tensor on {world.device}, [env, agent] = "
-                f"{list(shape)} or [env] for all agents alike, got {_describe(value)}"
+                f"{list(shape)} or [env] for all agents alike, got {describe(value)}"
             )
         if value.dtype not in _TERM_TYPES:
             return weight, value.float().contiguous()
         return weight, world._engine.unshared(value).contiguous()
 
 
-def _describe(value: Any) -> str:
+def _example(space: spaces.Space, batch: tuple[int, int], device: torch.device) -> Nested:
+    """Actions for a rehearsal."""
+
+    def make(_: nested.Path, leaf: Any) -> Tensor:
+        if isinstance(leaf, Box):
+            return torch.tensor(np.clip(0, leaf.low, leaf.high), dtype=torch.float32, device=device)
+        return torch.tensor(np.zeros(leaf.shape) + getattr(leaf, "start", 0), dtype=torch.int64, device=device)
+
+    return nested.apply(lambda one: one.expand(*batch, *one.shape).clone(), spaces.assemble(space, make))
+
+
+def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} {list(value.shape)}"
     return f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__

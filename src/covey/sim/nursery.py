@@ -3,7 +3,7 @@
 Running `reset` and `observe` on the few envs that finish in a step would cost as much in torch calls as the
 step itself. So a second world holds every env's next episode, ready to be copied in. It is refilled, all at
 once, when an env needs one that is not there. An episode's start depends only on the scenario's attributes
-and on what outlasts an episode (seed, counters, masses, sizes), so a change in either forces a refill.
+and on what outlasts an episode (seed, counters, masses, sizes, gravity), so a change in either forces a refill.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from covey.core.step import Step
+from covey.sim.actuators import note_positions
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import tensors
@@ -29,9 +30,12 @@ def start_episodes(world: World, hooks: Hooks) -> None:
     engine = world._engine
     engine.storage.clear()
     engine.fields["episode"].add_(1)
+    if engine.tape:
+        engine.tape.pull(lasting=False)
     hooks.call("reset", world)
+    world.settle_joints()
     engine.inspect()
-    engine.fields["prev_pos"].copy_(engine.fields["pos"])
+    note_positions(world)
 
 
 class Nursery:
@@ -49,18 +53,28 @@ class Nursery:
     def deliver(self, where: Tensor, *, afresh: bool) -> Step:
         """Start the next episode in the envs `where`. The step that comes back is valid only there."""
         attributes = _attributes(self._hooks.scenario)
+        tape, spare_tape = self._engine.tape, self._spare._engine.tape
+        if tape:
+            tape.push()
         self._compare(where)
         stale = self._engine.take_flags()[0] or attributes != self._attributes
         if self._first is None or stale or afresh:
             self._first = None
             self._spare._engine.buffer.copy_(self._engine.buffer)
+            if tape and spare_tape:
+                spare_tape.inherit(tape)
             start_episodes(self._spare, self._hooks)
             self._first = self._see(self._spare)
             self._basis.copy_(self._engine.buffer)
             self._attributes = attributes
             self._kept = dict(vars(self._hooks.scenario))  # So that no new value can take an old one's id.
         self._engine.copy_envs(where, self._spare._engine.buffer, self._engine.buffer)
-        return self._first
+        first = self._first
+        if tape and spare_tape:
+            tape.adopt(where, spare_tape)
+            tape.renew()
+            self._first = None
+        return first
 
     def merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         """`new` in the envs `where`, and `old` in the others: like torch.where, at the speed of a copy."""
@@ -69,6 +83,8 @@ class Nursery:
                 f"{type(self._hooks.scenario).__name__} gave {old.dtype} {list(old.shape)} during an episode, "
                 f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
             )
+        if self._engine.tape or old.device != self._engine.device:
+            return torch.where(where.reshape(-1, *[1] * (old.ndim - 1)), new, old)
         old = old.contiguous()
         merged = torch.empty_like(old)
         self._engine.prepared(_selector, old.nbytes)(where, new.contiguous(), old, merged)

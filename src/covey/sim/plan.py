@@ -2,22 +2,38 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from covey.core.options import unknown
-from covey.sim.controls import Controls
+from covey.core.spaces import Space
+from covey.sim.controls import Controls, Radio
+from covey.sim.dynamics import Dynamics
 from covey.sim.settings import TeamSettings, WorldSettings
-from covey.sim.shapes import Shape
+from covey.sim.shapes import Disc, Shape
+
+Anchor: TypeAlias = tuple[float, float]
 
 
 class Sensor(Protocol):
     @property
     def sees(self) -> str | tuple[str, ...] | None: ...
 
-    def _prepare(self, engine: Any, team: str) -> Callable[[], Tensor]: ...
+    def _prepare(self, engine: Any, team: str, name: str, identify: bool) -> Callable[[], Any]:
+        """A function that gives the reading; or to `identify`, what it found: places on the body axis, or -1."""
+
+
+@dataclass(frozen=True)
+class AgentPlan:
+    """What makes a team's bodies agents."""
+
+    dynamics: Dynamics
+    controls: Controls
+    action_space: Space | None = None
+    radio: Radio | None = None
+    script: Callable[[Any], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,8 +47,7 @@ class TeamPlan:
     """``[body, 2]`` m, as each episode starts."""
     angle: Tensor
     """``[body]`` rad, as each episode starts."""
-    controls: Controls | None = None
-    """None unless the bodies are agents."""
+    agent: AgentPlan | None = None
     sensors: Mapping[str, Sensor] = field(default_factory=dict)
 
     @property
@@ -43,9 +58,24 @@ class TeamPlan:
     def dynamic(self) -> bool:
         return self.settings.movable or self.settings.rotatable
 
+    @property
+    def is_wall(self) -> bool:
+        return not self.dynamic and not isinstance(self.shape, Disc)
+
     def accepts(self, other: "TeamPlan") -> bool:
         collide = self.settings.collide
         return collide if isinstance(collide, bool) else other.name in as_names(collide)
+
+
+class PinPlan(NamedTuple):
+    a: int
+    """A place on the body axis."""
+    b: int
+    on_a: Anchor
+    on_b: Anchor
+    locked: bool
+    angle: float | None
+    """rad that the lock holds; None for what it is as each episode starts."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +88,14 @@ class MemoryPlan:
 @dataclass
 class Plan:
     max_steps: int = 0
+    continuous_actions: bool = True
     settings: WorldSettings = field(default_factory=WorldSettings)
     teams: dict[str, TeamPlan] = field(default_factory=dict)
     memory: dict[str, MemoryPlan] = field(default_factory=dict)
+    """The scenario's by their names, and each team's as ``team.name``."""
+    pins: list[PinPlan] = field(default_factory=list)
+    rods: dict[str, slice] = field(default_factory=dict)
+    """For each team of rods, its pins: those at the first ends, and then those at the second ends."""
 
     @property
     def num_bodies(self) -> int:
@@ -68,8 +103,13 @@ class Plan:
 
     @property
     def groups(self) -> dict[str, TeamPlan]:
-        """The teams of agents."""
-        return {name: team for name, team in self.teams.items() if team.controls is not None}
+        """The teams of agents that policies play."""
+        return {name: team for name, team in self.teams.items() if team.agent and not team.agent.script}
+
+    @property
+    def owners(self) -> list[TeamPlan]:
+        """Each body's team."""
+        return [team for team in self.teams.values() for _ in range(team.count)]
 
     def team(self, name: str) -> TeamPlan:
         if not isinstance(name, str) or name not in self.teams:

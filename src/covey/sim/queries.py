@@ -1,62 +1,113 @@
 """The launches behind `World`'s queries. `Engine.prepared` makes each one once."""
 
 import math
+import zlib
 from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from covey.core.resources import require_memory
-from covey.sim.engine import Engine, kind_of
-from covey.sim.kernels import distances, draws, surfaces, tensors
+from covey.sim.controls import Decoder
+from covey.sim.dynamics import Holonomic
+from covey.sim.engine import Engine
+from covey.sim.kernels import distances, draws, shield, surfaces, tensors
+from covey.sim.kernels.launch import struct
+from covey.sim.model import kind_of
+from covey.sim.tape import Tape, carried
 
 Query: TypeAlias = Callable[..., Tensor]
-
-_BYTES_PER_PAIR = 32  # while the list of pairs is being made
 
 
 def offset(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
-    return engine.query(distances.offset, (*shape, 2), pairs)
+
+    def slope(tape: Tape, value: Tensor) -> Tensor:
+        return carried(value, _offsets(tape, "pos", pairs).view_as(value))
+
+    return engine.query(distances.offset, (*shape, 2), pairs, slope=slope)
 
 
 def distance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
-    return engine.query(distances.distance, shape, pairs)
+
+    def slope(tape: Tape, value: Tensor) -> Tensor:
+        return carried(value, _offsets(tape, "pos", pairs).norm(dim=-1).view_as(value))
+
+    return engine.query(distances.distance, shape, pairs, slope=slope)
 
 
 def progress(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
-    return engine.query(distances.progress, shape, pairs)
+
+    def slope(tape: Tape, value: Tensor) -> Tensor:
+        before, after = (_offsets(tape, field, pairs).norm(dim=-1) for field in ("prev_pos", "pos"))
+        return carried(value, (before - after).view_as(value))
+
+    return engine.query(distances.progress, shape, pairs, slope=slope)
 
 
 def clearance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
     kinds = [kind_of(engine.plan.team(name).shape) for name in (a, b)]
-    return engine.query(surfaces.clearance, shape, pairs, kinds)
+
+    def slope(tape: Tape, value: Tensor) -> Tensor:
+        return tape.replayed(value, "clearance", tape.model.kinds, pairs[0])
+
+    return engine.query(surfaces.clearance, shape, pairs, kinds, slope=slope)
 
 
 def all_within(engine: Engine, a: str, b: str) -> Query:
     return engine.query(distances.all_within, (), _pairs(engine, a, b, False)[0], dtype=torch.bool)
 
 
-def clearance_at(engine: Engine, team: str, points: int) -> Query:
-    return engine.query(surfaces.clearance_at, (points, engine.count(team)), engine.team(team))
+def clearance_at(engine: Engine, team: str, count: int) -> Query:
+    def slope(tape: Tape, value: Tensor, points: Tensor) -> Tensor:
+        return tape.replayed(value, "clearance_at", tape.model.team(team), points=points.clone())
+
+    return engine.query(surfaces.clearance_at, (count, engine.count(team)), engine.model.team(team), slope=slope)
 
 
 def nearest(engine: Engine, a: str, b: str) -> Query:
-    return engine.query(distances.nearest, (engine.count(a),), engine.team(a), engine.team(b))
+    def slope(tape: Tape, value: Tensor) -> Tensor:
+        pairs, shape = engine.prepared(_pairs, a, b, True)
+        lengths = _offsets(tape, "pos", pairs).norm(dim=-1).where(tape.whole("active")[:, pairs[0, :, 1]], math.inf)
+        return carried(value, lengths.unflatten(1, shape).amin(-1).nan_to_num(posinf=0.0)) if shape[1] else value
+
+    teams = engine.model.team(a), engine.model.team(b)
+    return engine.query(distances.nearest, (engine.count(a),), *teams, slope=slope)
 
 
 def touching(engine: Engine, a: str, b: str) -> Query:
-    return engine.query(surfaces.touching, (engine.count(a),), engine.team(a), engine.team(b))
+    return engine.query(surfaces.touching, (engine.count(a),), engine.model.team(a), engine.model.team(b))
+
+
+def room_to_stop(engine: Engine, team: str, obstacles: tuple[str, ...]) -> Query:
+    agent, settings = engine.plan.team(team).agent, engine.plan.settings
+    if not agent or agent.dynamics != Holonomic() or agent.radio or agent.action_space or agent.controls.delay:
+        raise ValueError(f"the shield is for agents that push with no delay and do nothing else, unlike {team!r}")
+    if engine.plan.continuous_actions or agent.controls.multidiscrete:
+        raise ValueError("the shield needs one discrete choice of move: pass continuous_actions=False")
+    me = engine.plan.teams[team]
+    obstacles = obstacles or tuple(n for n, t in engine.plan.teams.items() if me.accepts(t) and t.accepts(me))
+    moves = Decoder(agent.controls, agent.dynamics.ranges, None, False, engine.device)._table
+    assert moves is not None
+    early = (settings.substeps + 1) / (2 * settings.substeps)
+    robot = struct(shield.Robot, {"team": engine.model.team(team), "moves": moves, "dt": settings.dt, "early": early})
+    shape = (engine.count(team), len(moves))
+    return engine.query(shield.room, shape, engine.model.physics, robot, engine.model.teams(obstacles))
 
 
 def draw(engine: Engine, shape: tuple[int, ...], gaussian: bool) -> Query:
     if not all(isinstance(n, int) and n >= 0 for n in shape):
         raise ValueError(f"a draw's shape must be whole numbers, got {shape}. Give its other arguments by name")
     return engine.query(draws.sample, shape, gaussian)
+
+
+def noise(engine: Engine, like: Tensor, stream: str, *, gaussian: bool = True) -> Tensor:
+    """Draws shaped `like` a tensor ``[env, ...]``, from a stream of the library's own."""
+    draws: Tensor = engine.prepared(draw, tuple(like.shape[1:]), gaussian)(zlib.crc32(stream.encode()) | 1 << 62)
+    return draws
 
 
 def join(engine: Engine, layout: tuple[tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device], ...]) -> Query:
@@ -74,7 +125,7 @@ def join(engine: Engine, layout: tuple[tuple[torch.Size, tuple[int, ...], torch.
         one_agent = torch.empty_strided(shape[2:], strides[2:], device="meta")
         return one_agent.is_contiguous() and (dtype, device) == (torch.float32, engine.device)
 
-    if len(layout) > tensors.PARTS or not all(readable(*each) for each in layout):
+    if engine.tape or len(layout) > tensors.PARTS or not all(readable(*each) for each in layout):
         return lambda *parts: torch.cat([flat(p.float(), n) for p, n in zip(parts, widths, strict=True)], -1)
 
     launch, allocate = engine.bare_launch(tensors.join, sum(widths)), engine.allocator((agents, sum(widths)))
@@ -92,12 +143,16 @@ def join(engine: Engine, layout: tuple[tuple[torch.Size, tuple[int, ...], torch.
 
 def _pairs(engine: Engine, a: str, b: str, all_pairs: bool) -> tuple[Tensor, tuple[int, ...]]:
     """The pairs of bodies, ``[1, pair, 2]``, and the axes that they fill after ``[env]``."""
-    ours, theirs = engine.indices(a), engine.indices(b)
+    ours, theirs = engine.model.indices(a), engine.model.indices(b)
     n, m = len(ours), len(theirs)
     if all_pairs:
-        require_memory(_BYTES_PER_PAIR * n * m, f"all pairs of {n:,} {a!r} and {m:,} {b!r}", engine.device)
-        pairs = torch.cartesian_prod(ours, theirs)
-        return pairs[pairs[:, 0] != pairs[:, 1]][None], (n, m - (a == b))
+        return engine.model.pairs(a, b)[None], (n, m - (a == b))
     if m not in (1, n):
         raise ValueError(f"cannot pair {n} {a!r} with {m} {b!r} one to one: pass all_pairs=True")
     return torch.stack([ours, theirs.expand(n)], -1)[None], (n,)
+
+
+def _offsets(tape: Tape, field: str, pairs: Tensor) -> Tensor:
+    """``[env, pair, 2]``"""
+    points = tape.whole(field)
+    return points.index_select(1, pairs[0, :, 1]) - points.index_select(1, pairs[0, :, 0])

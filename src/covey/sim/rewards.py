@@ -33,6 +33,8 @@ class Terms(Mapping[str, Tensor]):
         return repr(dict(self))
 
     def total(self, engine: Engine) -> Tensor:
+        if engine.tape:
+            return torch.stack(list(self.values())).sum(0)
         total: Tensor = engine.prepared(Engine.allocator, self._shape[1:])()
         fresh = True
         for weight, term in self._terms.values():

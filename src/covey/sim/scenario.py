@@ -12,12 +12,13 @@ from covey.sim.world import World
 class Scenario:
     """A task: subclass it as a dataclass whose fields are its options, and write its hooks in plain torch.
 
-    `build`, `reset`, `observe` and `reward` are required. A step runs `before_step`, the physics,
-    `after_step`, `reward`, `terminated` and `observe`, in that order.
+    `build`, `reset`, `observe` and `reward` are required. A step runs `control`, `before_step`, the physics or
+    `advance`, `after_step`, `reward`, `terminated` and `observe`, in that order.
 
     Hooks work on whole teams in every env they are handed, and never see an env index. Only `reset` and the
-    two step hooks may change the world, and anything an episode must remember goes in ``world.memory``.
-    With several groups of agents, `observe`, `reward` and `action_mask` return a dict keyed by group.
+    four step hooks may change the world, and anything an episode must remember goes in ``world.memory``.
+    With several groups of agents, actions come as a dict keyed by group, and so go the results of `observe`,
+    `reward`, `action_mask` and `control`.
     """
 
     max_steps: ClassVar[int] = 100
@@ -54,8 +55,18 @@ class Scenario:
         """True where a discrete action is legal: bool ``[env, agent, n]``. By default, all are."""
         return None
 
+    def control(self, world: World, actions: Nested) -> Nested:
+        """``[env, agent, input]``: the inputs for the dynamics. A group that is left out keeps its own.
+
+        `actions` are the inputs as `Controls` reads them, or else the values of a team's own `action_space`.
+        """
+        return actions
+
     def before_step(self, world: World) -> None:
-        """Change the world after the actions became forces, and before the physics."""
+        """Change the world after the dynamics gave their commands, and before the physics."""
+
+    def advance(self, world: World, actions: Nested) -> None:
+        """Define this to replace the physics. `actions` are as `control` left them."""
 
     def after_step(self, world: World) -> None:
         """Change the world after the physics, and before rewards and observations."""

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from covey.core.options import Checked, option
+from covey.sim import messages, queries
 from covey.sim.engine import Engine
-from covey.sim.kernels import lidar
+from covey.sim.kernels import birds_eye, lidar, neighbors
 from covey.sim.kernels.launch import struct
+from covey.sim.tape import Tape, carried
 
 _FULL_TURN_TOLERANCE = 1e-5  # rad
 
@@ -30,6 +33,7 @@ class Lidar(Checked):
     end: float | None = option(None, "rad; by default a full turn after start")
     sees: str | tuple[str, ...] | None = option(None, "the teams that stop a ray; by default, all")
     proximity: bool = option(False, "read range minus the distance, so that a miss is 0")
+    noise: float = option(0.0, "m: the deviation of Gaussian noise on each hit", least=0)
 
     def _directions(self, device: torch.device) -> Tensor:
         """``[2, ray]``: unit vectors in the body's frame."""
@@ -39,8 +43,105 @@ class Lidar(Checked):
         angles = torch.linspace(self.start, self.start + arc, self.rays + full_turn)[: self.rays]
         return torch.stack([angles.cos(), angles.sin()]).to(device)
 
-    def _prepare(self, engine: Engine, team: str) -> Callable[[], Tensor]:
-        seen = engine.team_array(engine.teams if self.sees is None else self.sees)
-        beams = {"directions": self._directions(engine.device), "reach": self.range, "proximity": self.proximity}
-        shape = (engine.count(team), self.rays)
-        return engine.query(lidar.scan, shape, engine.team(team), seen, struct(lidar.Beams, beams))
+    def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
+        directions, shape = self._directions(engine.device), (engine.count(team), self.rays)
+        beams = struct(lidar.Beams, {"directions": directions, "reach": self.range, "proximity": self.proximity})
+        fixed = (engine.model.team(team), _seen(engine, self.sees), beams)
+        if not identify and not engine.tape:
+            read = engine.query(lidar.scan, shape, *fixed, engine.allocator((0,), torch.int32)())
+        else:
+            scan, allocate = engine.query(lidar.scan, shape, *fixed), engine.allocator(shape, torch.int32)
+
+            def read() -> Tensor:
+                readings = scan(hits := allocate().fill_(-1))
+                if identify or engine.tape is None:
+                    return hits
+                sign = -1.0 if self.proximity else 1.0
+                tracked = (engine.model.kinds, fixed[0], directions)
+                return sign * engine.tape.replayed(sign * readings, "lidar", *tracked, hits=hits)
+
+        def read_noisily() -> Tensor:
+            clean = read()
+            noisy = (clean + self.noise * queries.noise(engine, clean, f"{team} {name}")).clamp(0.0, self.range)
+            return noisy.where(clean != (0.0 if self.proximity else self.range), clean)
+
+        return read_noisily if self.noise and not identify else read
+
+
+@dataclass(frozen=True)
+class Neighbors(Checked):
+    """The nearest other bodies, nearest first, as a set: ``{"items": [env, body, count, 4], "present": bool}``.
+
+    An item is a neighbour's position (m) and velocity (m/s), less the body's own. Where there are too few,
+    `present` ``[env, body, count]`` is false and the item is zeros. covey's networks pool such a set.
+    """
+
+    count: int = option(4, "how many, at most", least=1, most=100_000)
+    range: float | None = option(None, "m between centres; by default any", above=0)
+    _: KW_ONLY
+    sees: str | tuple[str, ...] | None = option(None, "the teams to look among; by default its own")
+    frame: Literal["world", "body"] = option("world", "the axes: the world's, or x along the body's heading")
+    messages: bool = option(False, "each item ends with what arrives of that neighbour's message")
+
+    def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
+        sees, shape = self.sees or team, (engine.count(team), self.count)
+        if self.messages and not isinstance(sees, str):
+            raise ValueError(f"sensor {name!r} can carry the messages of one team only, but sees {sees}")
+
+        def slope(tape: Tape, value: Tensor, found: Tensor) -> Tensor:
+            motion, mine = torch.cat([tape.whole("pos"), tape.whole("vel")], -1), engine.plan.teams[team].bodies
+            items = (messages.picked(motion, found.clamp_min(0)) - motion[:, mine, None]) * (found >= 0)[..., None]
+            if self.frame == "body":
+                angle = tape.whole("angle")[:, mine, None, None]
+                x, y, cos, sin = items[..., ::2], items[..., 1::2], angle.cos(), angle.sin()
+                items = torch.stack([cos * x + sin * y, cos * y - sin * x], -1).flatten(-2)
+            return carried(value, items)
+
+        fixed = (engine.model.team(team), _seen(engine, sees), self.range or math.inf, self.frame == "body")
+        rank, allocate = (
+            engine.query(neighbors.rank, (*shape, 4), *fixed, slope=slope),
+            engine.allocator(shape, torch.int32),
+        )
+
+        def read() -> Any:
+            items, present = rank(found := allocate()), found >= 0
+            if self.messages and isinstance(sees, str):
+                index = (found - engine.plan.teams[sees].bodies.start).clamp_min(0)
+                items = torch.cat([items, messages.deliver(engine, team, sees, index, name) * present[..., None]], -1)
+            return found if identify else {"items": items, "present": present}
+
+        return read
+
+
+@dataclass(frozen=True)
+class BirdsEye(Checked):
+    """A picture from above, centred on the body: uint8 ``[env, body, row, column, team]``.
+
+    Each team that it `sees` has a channel, which is 255 where another body covers the pixel. x runs to the right
+    and y upwards.
+    """
+
+    pixels: int = option(32, "along each side", least=5, most=1024)
+    range: float = option(1.0, "m from the centre to each edge", above=0)
+    _: KW_ONLY
+    sees: str | tuple[str, ...] | None = option(None, "the teams to show, in order; by default all")
+    frame: Literal["world", "body"] = option("body", "the axes: the world's, or x along the body's heading")
+
+    def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
+        if identify:
+            raise ValueError(f"sensor {name!r} is a picture, whose channels already tell the teams apart")
+        seen = _seen(engine, self.sees)
+        launch = engine.launch(
+            birds_eye.paint, engine.model.team(team), seen, self.range, self.pixels, self.frame == "body"
+        )
+        allocate = engine.allocator((engine.count(team), self.pixels, self.pixels, len(seen)), torch.uint8)
+
+        def read() -> Tensor:
+            launch(image := allocate().zero_())
+            return image
+
+        return read
+
+
+def _seen(engine: Engine, sees: str | tuple[str, ...] | None) -> Any:
+    return engine.model.teams(engine.teams if sees is None else sees)

@@ -1,6 +1,7 @@
 """Random placement that either succeeds or is refused within seconds."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ import torch
 from covey.core import options
 from covey.sim.engine import Engine
 from covey.sim.kernels import draws
-from covey.sim.kernels.launch import Launch
 
 _REHEARSAL_ROUNDS, _ROUNDS = 20, 1000
 
@@ -28,6 +28,8 @@ def scatter(
     launch, count = engine.prepared(_prepare, teams, avoid)
     if count <= _most_points(width, height, gap):
         launch(x[0], y[0], width, height, gap, stream)
+        if engine.tape:
+            engine.tape.pull((team, "pos") for team in teams)
         if not engine.take_flags()[0]:
             return
     raise ValueError(
@@ -36,14 +38,14 @@ def scatter(
     )
 
 
-def _prepare(engine: Engine, teams: tuple[str, ...], avoid: tuple[str, ...]) -> tuple[Launch, int]:
+def _prepare(engine: Engine, teams: tuple[str, ...], avoid: tuple[str, ...]) -> tuple[Callable[..., None], int]:
     if not teams or len({*teams, *avoid}) != len(teams) + len(avoid):
         raise ValueError(f"scatter needs at least one team, and each only once; got {teams}, avoid={avoid}")
-    order = torch.cat([engine.indices(team) for team in teams])
+    order = torch.cat([engine.model.indices(team) for team in teams])
     # Starting again rescues an unlucky layout. A rehearsal gets few rounds, so that what passes it is all but
     # sure to succeed in the many rounds of every later episode.
     rounds = max(1, min(_REHEARSAL_ROUNDS, 2048 // len(order))) if engine.rehearsing else _ROUNDS
-    return engine.launch(draws.scatter, order, engine.team_array(avoid), rounds, engine.flags), len(order)
+    return engine.launch(draws.scatter, order, engine.model.teams(avoid), rounds, engine.flags), len(order)
 
 
 def _most_points(width: float, height: float, gap: float) -> float:

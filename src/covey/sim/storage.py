@@ -4,7 +4,7 @@ A kernel then streams through only the fields that it needs, and one launch can 
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,11 +13,32 @@ from covey.core.resources import require_memory
 from covey.sim.plan import Plan
 from covey.sim.shapes import size_of
 
-LASTING = ("mass", "size", "episode", "env_id", "seed")
+LASTING = ("mass", "size", "gravity", "episode", "env_id", "seed")
 """The fields that outlast an episode."""
+
+BODY_FIELDS = (
+    "pos",
+    "prev_pos",
+    "vel",
+    "angle",
+    "spin",
+    "force",
+    "torque",
+    "command",
+    "active",
+    "mass",
+    "size",
+    "gravity",
+)
 
 _WORD = 8  # bytes
 _STAGGER = 40  # words between fields, so that the same env of each does not fall in the same cache set
+
+
+Views: TypeAlias = dict[str, dict[str, Tensor]]
+"""What hooks read and write: a team's fields under ``team``, its memory under ``team.``, the scenario's under ``.``."""
+JOINTS = "/"
+"""The owner, among `Views`, of the locks' angles."""
 
 
 class Field(NamedTuple):
@@ -33,7 +54,9 @@ class Field(NamedTuple):
 def fields_of(plan: Plan) -> dict[str, Field]:
     n = plan.num_bodies
     return {
-        **dict.fromkeys(("pos", "prev_pos", "vel", "force", "size"), Field((n, 2), torch.float32)),
+        **dict.fromkeys(("pos", "prev_pos", "vel", "force", "size", "gravity"), Field((n, 2), torch.float32)),
+        "command": Field((n, 3), torch.float32),
+        "lock_angle": Field((len(plan.pins),), torch.float32),
         **dict.fromkeys(("angle", "spin", "torque", "mass"), Field((n,), torch.float32)),
         **dict.fromkeys(("active", "alive"), Field((n,), torch.bool)),
         **dict.fromkeys(("episode", "env_id", "seed"), Field((), torch.int64)),
@@ -64,12 +87,26 @@ class Storage:
         for team in plan.teams.values():
             size = size_of(team.shape)
             self.fields["mass"][:, team.bodies] = team.settings.mass
+            self.fields["gravity"][:, team.bodies] = torch.tensor(plan.settings.gravity) + torch.tensor(
+                team.settings.gravity
+            )
             self.fields["size"][:, team.bodies, : len(size)] = torch.tensor(size)
         teams = plan.teams.values()
         starts = {"pos": torch.cat([t.pos for t in teams]), "angle": torch.cat([t.angle for t in teams])}
         starts |= {f"memory/{name}": memory.initial for name, memory in plan.memory.items()}
         self._starts = {name: value.to(device) for name, value in starts.items()}
         self.clear()
+
+    def views(self, plan: Plan) -> Views:
+        views: Views = {JOINTS: {"lock_angle": self.fields["lock_angle"]}, ".": {}}
+        for name, team in plan.teams.items():
+            views[name] = {field: self.fields[field][:, team.bodies] for field in BODY_FIELDS}
+            views[name]["size"] = views[name]["size"][..., : len(size_of(team.shape))]
+            views[f"{name}."] = {}
+        for key in plan.memory:
+            owner, _, name = key.rpartition(".")
+            views[f"{owner}."][name] = self.fields[f"memory/{key}"]
+        return views
 
     def clear(self) -> None:
         """Put back everything that does not outlast an episode."""

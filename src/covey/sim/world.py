@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covey.core import options
-from covey.sim import queries, spawning
+from covey.sim import joints, messages, queries, spawning
 from covey.sim.bodies import Bodies, Memory
 from covey.sim.engine import Engine
 from covey.sim.plan import as_names
@@ -59,7 +59,8 @@ class World:
     @property
     def steps(self) -> Tensor:
         """``[env]``: the steps taken in this episode. It goes up as the physics runs."""
-        return self._engine.fields["steps"]
+        steps = self._engine.fields["steps"]
+        return steps.clone() if self._engine.tape else steps
 
     def offset(self, a: str, b: str, *, all_pairs: bool = False) -> Tensor:
         """m: from the centre of `a` to the centre of `b`, with a last axis of 2."""
@@ -82,7 +83,7 @@ class World:
         if not isinstance(points, Tensor) or points.ndim != 3 or points.shape[::2] != (self.num_envs, 2):
             found = list(points.shape) if isinstance(points, Tensor) else type(points).__name__
             raise ValueError(f"points must be a tensor of shape [{self.num_envs}, point, 2], got {found}")
-        points = points.detach().to(self.device, torch.float32).contiguous()
+        points = points.to(self.device, torch.float32).contiguous()
         return self._prepared(queries.clearance_at, team, points.shape[1])(points)
 
     def all_within(self, a: str, b: str, distance: float) -> Tensor:
@@ -102,6 +103,30 @@ class World:
         That means a `clearance` of `margin` metres or less, with both active, whether they collide or not.
         """
         return self._prepared(queries.touching, a, b or a)(float(margin))
+
+    def hear(self, listeners: str, speakers: str | None = None) -> Tensor:
+        """``[env, listener, speaker, channel]``: what arrives of the latest messages, paired as by `all_pairs`.
+
+        One that is out of range, is lost, or has an inactive body at either end reads as zeros.
+        """
+        return self._prepared(messages.hear, listeners, speakers or listeners)()
+
+    def safe_moves(self, team: str, *obstacles: str, margin: float = 0.01) -> Tensor:
+        """Bool ``[env, agent, move]``, for `Scenario.action_mask`: the discrete moves that leave room to stop.
+
+        That is `margin` metres short of the teams in `obstacles` (by default, all that it collides with), and
+        within the bounds. Teammates are trusted to do the same. If no move is safe, the least bad one is allowed.
+        """
+        room = self._prepared(queries.room_to_stop, team, obstacles)(float(margin))
+        return room >= room.amax(-1, keepdim=True).clamp_max_(0.0)
+
+    def settle_joints(self) -> None:
+        """Lay each rod between its anchors, and let each lock that was given no angle hold the present one.
+
+        This follows every `reset`. Call it yourself after moving joined bodies at another time.
+        """
+        if self._engine.plan.pins:
+            self._engine.prepared(joints.settler)()
 
     def join(self, *parts: Tensor) -> Tensor:
         """``[env, agent, feature]``: like ``torch.cat(parts, -1)``, but several times faster on a large batch.

@@ -14,7 +14,7 @@ from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
 from covey.training import lineup
 from covey.training.episodes import Episodes, join, learning_agents
-from covey.training.policy import Policy
+from covey.training.policy import Policy, pools_sets
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
 _PROBE_STEPS, _PROBE_EPISODES = 5000, 20
@@ -60,7 +60,12 @@ def score(
     for name, group in env.groups.items():
         if name not in policy.groups:
             raise options.unknown("group of this policy:", name, policy.groups)
-        lineup.require_alike(policy.groups[name], group, f"group {name!r} differs between training and this env")
+        lineup.require_alike(
+            policy.groups[name],
+            group,
+            f"group {name!r} differs between training and this env",
+            any_set_size=pools_sets(policy._seats[name]),
+        )
     masked = policy._config.use_masks if use_masks is None else use_masks
     lineups = [lineup.assign(policy.groups, policies)]
     if opponent is not None:
@@ -144,10 +149,10 @@ def play(
 
 def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:
     def mean(key: str) -> float:
-        return figures[key].double().mean().item()
+        return figures[key].cpu().double().mean().item()
 
     def std(key: str) -> float:
-        return figures[key].double().std(correction=0).item()
+        return figures[key].cpu().double().std(correction=0).item()
 
     return Result(
         episodes=len(figures["return"]),

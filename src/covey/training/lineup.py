@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from covey.algos import Algorithm
-from covey.core import nested, options
+from covey.core import nested, options, sets
 from covey.core.step import Group
 from covey.training import files
 from covey.training.pilot import Pilot, Player
@@ -75,7 +75,7 @@ def as_player(choice: Any, group: Group, column: int) -> Player:
         same_seat = [player for player in [*own[column : column + 1], *own] if player in learners]
         pilot = next(iter(same_seat), learners[0])
         assert isinstance(pilot, Pilot)
-        require_alike(pilot.group, group, f"{choice} cannot play group {group.name!r}")
+        require_alike(pilot.group, group, f"{choice} cannot play group {group.name!r}", any_set_size=pilot.pools)
         return pilot
     if choice != RANDOM and not callable(choice):
         raise ValueError(
@@ -84,7 +84,11 @@ def as_player(choice: Any, group: Group, column: int) -> Player:
     return None if choice == RANDOM else choice
 
 
-def require_alike(trained: Group, given: Group, problem: str) -> None:
+def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: bool = False) -> None:
+    if any_set_size:
+        trained, given = (
+            replace(g, observation_space=sets.resized(g.observation_space, lambda _: 1)) for g in (trained, given)
+        )
     if trained.raw.inverted != given.raw.inverted:
         raise ValueError(f"{problem}: only one has invert_mask=True")
     for kind in ("observation_space", "action_space", "parents"):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from covey.algos.base import Task
 from covey.connectors import Flow, NormalizeObs
 from covey.connectors.base import Pipeline
-from covey.core import nested, spaces
+from covey.core import nested, sets, spaces
 from covey.core.actions import ActionRules
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Group, heads_of
@@ -31,6 +31,9 @@ class Pilot(nn.Module):
         if role.algo.normalize_obs and not any(isinstance(connector, NormalizeObs) for connector in connectors):
             connectors.append(NormalizeObs())
         self.pipeline = pipeline = Pipeline(connectors, group.observation_space, group.action_space)
+        own = list(sets.paths(group.observation_space))
+        self.pools = bool(own) and own == list(sets.paths(pipeline.observation_space)) and not pipeline.initial
+        """Its sets reach the network as sets, so they may be of any size."""
         agents = sum(map(len, role.seats.values()))
         inner = Group(group.name, agents, pipeline.observation_space, pipeline.action_space, parents=group.parents)
         self.rules = ActionRules(inner, device)

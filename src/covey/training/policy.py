@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.core import nested, options, spaces
+from covey.core import nested, options, sets, spaces
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Group, Step, heads_of
 from covey.training import seeds
@@ -100,7 +100,9 @@ class Policy:
         given = group.raw.mask_in(obs) if mask is None else mask
         mask = heads_of(group).conform_mask(given, (), self.device, "mask")
         inputs = {
-            "obs": spaces.conform(group.observation_space, group.raw.strip(obs), (), self.device, "obs"),
+            "obs": spaces.conform(
+                _space_for(seats, group.raw.strip(obs)), group.raw.strip(obs), (), self.device, "obs"
+            ),
             "mask": nested.apply(torch.logical_not, mask) if group.raw.inverted else mask,
             "prev_action": None
             if prev_action is None
@@ -188,12 +190,13 @@ class Policy:
     def _read(self, seats: list[Seat], obs: Nested, mask: Nested, unmasked: bool, given: Frame | None = None) -> Frame:
         """A checked frame on our device. Without a `given` one, every agent is acting."""
         group, name = seats[0].group, f"group {seats[0].group.name!r}"
-        batch = spaces.batch_shape(group.observation_space, obs, f"{name}: obs")
+        space = _space_for(seats, obs)
+        batch = spaces.batch_shape(space, obs, f"{name}: obs")
         if len(seats) > 1 and batch[1] != group.size:
             raise ValueError(f"several policies share the {group.size} agents of {name}, but obs has {batch[1]}")
         if mask is None and group.name in self._config.masked and self._config.use_masks and not unmasked:
             raise ValueError(f"{name} was trained with action masks: pass mask=, or allow_unmasked=True")
-        obs = spaces.conform(group.observation_space, obs, batch, self.device, f"{name}: obs")
+        obs = spaces.conform(space, obs, batch, self.device, f"{name}: obs")
         obs = nested.apply(lambda part: part.float() if part.is_floating_point() else part, obs)
         require_finite(obs, f"{name}: obs")
         spaces.require_choices_within(group.observation_space, obs, f"{name}: obs")
@@ -213,6 +216,16 @@ class Policy:
         if reward is not None:
             previous["prev_reward"] = spaces.as_tensor(reward, batch, self.device, "prev_reward").float()
         return previous
+
+
+def _space_for(seats: list[Seat], obs: Nested) -> spaces.Space:
+    space = seats[0].group.observation_space
+    return sets.fitted(space, obs, "obs") if pools_sets(seats) else space
+
+
+def pools_sets(seats: list[Seat]) -> bool:
+    pilots = [seat.player for seat in seats if isinstance(seat.player, Pilot)]
+    return bool(pilots) and all(pilot.pools for pilot in pilots)
 
 
 def find_agent(groups: Mapping[str, Group], name: Any) -> tuple[str, int]:

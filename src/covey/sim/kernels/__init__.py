@@ -1,8 +1,8 @@
 """All of covey's Warp code.
 
-The maths (`geometry`, `forces`, `rays`) is pure functions of values: no arrays, no loops of unknown
-length. Warp can differentiate those. The kernels only fetch values, call them and store the results.
-Each kernel's thread handles one env, ``first + wp.tid()``, so no env can affect another, and a batch can be
+The maths (`geometry`, `forces`, `motion`, `walls`, `rays`) is pure functions, which Warp can differentiate. The
+fast kernels, and those in `adjoints`, only decide what to call them on, and store the results.
+Each fast kernel's thread handles one env, ``first + wp.tid()``, so no env can affect another, and a batch can be
 cut anywhere to share it between CPU threads. Every module with kernels is compiled on first use.
 
 Hot loops are written with `while`: on a CPU, Warp's `range` costs more than a short loop body.

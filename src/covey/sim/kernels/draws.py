@@ -7,6 +7,7 @@ to save. The hash is the SplitMix64 generator of Steele, Lea and Flood.
 import warp as wp
 
 from covey.sim.kernels.geometry import contains, farther_than, outline_of, point_outline, project
+from covey.sim.kernels.grid import CROWD, Grid, candidate, empty_grid, insert, search
 from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of
 
 wp.set_module_options(FORWARD_ONLY)
@@ -73,12 +74,20 @@ def _too_close(bodies: Bodies, point: wp.vec2, team: Team, gap: float) -> bool:
 
 
 @wp.func
+def _start(bodies: Bodies, count: int, gap: float) -> Grid:
+    """Where to look up the places in `order` that are filled."""
+    if count >= CROWD and gap > 0.0:
+        return empty_grid(bodies, 0, count, gap)
+    return Grid(0, 0.0, 0, count, bodies.scratch)
+
+
+@wp.func
 def _is_free(
-    bodies: Bodies, point: wp.vec2, order: wp.array[int], placed: int, avoid: wp.array[Team], gap: float
+    bodies: Bodies, point: wp.vec2, order: wp.array[int], grid: Grid, placed: int, avoid: wp.array[Team], gap: float
 ) -> bool:
     if gap > 0.0:
-        for k in range(placed):
-            if wp.length_sq(bodies.pos[order[k]] - point) < gap * gap:
+        for k in range(wp.min(search(grid, point), placed)):
+            if wp.length_sq(bodies.pos[order[candidate(grid, k)]] - point) < gap * gap:
                 return False
     for t in range(avoid.shape[0]):  # noqa: SIM110 (Warp has no all())
         if _too_close(bodies, point, avoid[t], gap):
@@ -109,15 +118,19 @@ def scatter(
     placed = int(0)
     tries = int(0)
     rounds_left = int(rounds)
+    grid = _start(bodies, order.shape[0], gap)
     while placed < order.shape[0] and flags[0] == 0:
         point = wp.vec2(left, bottom) + wp.cw_mul(wp.vec2(width, height), uniform_pair(key, counter))
         counter += 1
         tries += 1
-        if _is_free(bodies, point, order, placed, avoid, gap):
+        if _is_free(bodies, point, order, grid, placed, avoid, gap):
             bodies.pos[order[placed]] = point
+            if grid.side > 0:
+                insert(grid, placed, point)
             placed += 1
             tries = 0
         elif tries == TRIES:
+            grid = _start(bodies, order.shape[0], gap)
             placed = 0
             tries = 0
             rounds_left -= 1

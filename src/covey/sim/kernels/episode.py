@@ -5,7 +5,7 @@
 
 import warp as wp
 
-from covey.sim.kernels.types import FORWARD_ONLY, State, Team, bodies_of, row
+from covey.sim.kernels.types import FORCE, FORWARD_ONLY, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -20,31 +20,46 @@ def inspect(first: int, state: State, flags: wp.array[int]) -> None:
     while i < state.bodies:
         size = bodies.size[i]
         sound = sound and bodies.mass[i] > 0.0 and size[0] > 0.0 and size[1] > 0.0
-        total += bodies.pos[i] + bodies.vel[i] + wp.vec2(bodies.angle[i], bodies.spin[i])
+        total += bodies.pos[i] + bodies.vel[i] + bodies.gravity[i] + wp.vec2(bodies.angle[i], bodies.spin[i])
         i += 1
     if not sound or not wp.isfinite(total):
         flags[0] = 1
 
 
 @wp.kernel
-def begin(first: int, state: State, agents: wp.array[Team], forces: wp.array2d[wp.vec2]) -> None:
-    """Note where each body is, and apply the acting agents' `forces` ``[env, agent]``, counted through all groups."""
+def begin(
+    first: int,
+    state: State,
+    noted: int,  # how many bodies' positions to note: all, or none
+    team: Team,
+    scripted: wp.bool,
+    width: int,  # 2 or 3
+    commands: wp.array2d[float],  # [env, agent * width]
+) -> None:
+    """Note where the bodies are, and give a team its commands. An agent that was not asked to act gets zeros."""
     env = first + wp.tid()
     bodies = bodies_of(state, env)
     i = int(0)
-    while i < state.bodies:
+    while i < noted:
         bodies.prev_pos[i] = bodies.pos[i]
         i += 1
+    given = row(commands, env)
     k = int(0)
-    t = int(0)
-    while t < agents.shape[0]:
-        team = agents[t]
-        i = team.first
-        while i < team.last:
-            bodies.force[i] = wp.where(bodies.alive[i], row(forces, env)[k], wp.vec2())
-            k += 1
-            i += 1
-        t += 1
+    i = team.first
+    while i < team.last:
+        acts = scripted or bodies.alive[i]
+        planar = wp.where(acts, wp.vec2(given[k], given[k + 1]), wp.vec2())
+        turning = float(0.0)
+        if acts and width == 3:
+            turning = given[k + 2]
+        if team.drive == FORCE:
+            bodies.force[i] = planar
+            if width == 3:
+                bodies.torque[i] = turning
+        else:
+            bodies.command[i] = wp.vec3(planar[0], planar[1], turning)
+        k += width
+        i += 1
 
 
 @wp.kernel

@@ -1,9 +1,9 @@
-"""Forces on bodies, and one substep of semi-implicit Euler. A load is (force x, force y, torque)."""
+"""Forces on bodies. A load is (force x, force y, torque)."""
 
 import warp as wp
 
-from covey.sim.kernels.geometry import Outline, cross, nearest_points, thickness
-from covey.sim.kernels.types import BOX, DISC, LINE, Model, Team
+from covey.sim.kernels.geometry import Outline, cross, heading, nearest_points, rotate, thickness
+from covey.sim.kernels.types import BOX, DISC, LINE, Bodies, Model, Pin, Team
 
 MIN_DISTANCE = 1.0e-6  # m: points closer than this give a force no direction
 
@@ -28,14 +28,14 @@ def limit(v: wp.vec2, max_norm: float, max_axis: float) -> wp.vec2:
 
 @wp.func
 def own_force(team: Team, applied: wp.vec2, vel: wp.vec2, mass: float, h: float) -> wp.vec2:
-    """The applied force, friction and gravity. Friction can stop a body but never reverse it."""
+    """The applied force and friction. Friction can stop a body but never reverse it."""
     if not team.limited:
-        return applied + mass * team.gravity
+        return applied
     friction = wp.vec2(0.0, 0.0)
     if team.linear_friction > 0.0:
         most = wp.min(wp.vec2(team.linear_friction), wp.abs(vel) / h)
         friction = -mass * wp.cw_mul(wp.normalize(vel), most)
-    return limit(applied, team.max_force, team.max_axis_force) + friction + mass * team.gravity
+    return limit(applied, team.max_force, team.max_axis_force) + friction
 
 
 @wp.func
@@ -81,24 +81,38 @@ def contact(a: Outline, b: Outline, stiffness: float, margin: float) -> tuple[wp
 
 
 @wp.func
-def move(
-    model: Model, team: Team, pos: wp.vec2, vel: wp.vec2, force: wp.vec2, mass: float, kept: float
-) -> tuple[wp.vec2, wp.vec2]:
-    """The next position and velocity. `kept` is the share of the velocity that drag leaves."""
-    v = kept * vel + (model.h / mass) * force
-    if team.limited:
-        v = limit(v, team.max_speed, team.max_axis_speed)
-    free = pos + model.h * v
-    if not model.bounded:
-        return free, v
-    p = wp.min(wp.max(free, model.low), model.high)
-    if model.stop_at_bounds:
-        return p, wp.vec2(wp.where(p[0] == free[0], v[0], 0.0), wp.where(p[1] == free[1], v[1], 0.0))
-    return p, v
+def share_a_pin(model: Model, a: int, b: int) -> bool:
+    if model.pinned.shape[0] == 0:
+        return False
+    key = (wp.int64(a) << wp.int64(32)) | wp.int64(b)
+    return model.pinned[wp.lower_bound(model.pinned, key)] == key
 
 
 @wp.func
-def turn(h: float, angle: float, spin: float, torque: float, moment: float, kept: float) -> tuple[float, float]:
-    """The next angle and spin."""
-    w = kept * spin + h * torque / moment
-    return angle + h * w, w
+def _arm(bodies: Bodies, i: int, kind: int, anchor: wp.vec2) -> wp.vec2:
+    """m: from a body's centre to an anchor on it."""
+    size = bodies.size[i]
+    reach = wp.where(kind == DISC, wp.vec2(size[0], size[0]), 0.5 * size)
+    return rotate(wp.cw_mul(anchor, reach), heading(bodies.angle[i]))
+
+
+@wp.func
+def joint(model: Model, bodies: Bodies, pin: Pin, lock_angle: float) -> tuple[wp.vec3, wp.vec3]:
+    """The loads that a pin puts on its two bodies."""
+    a = pin.bodies[0]
+    b = pin.bodies[1]
+    if not bodies.active[a] or not bodies.active[b]:
+        return wp.vec3(), wp.vec3()
+    arm_a = _arm(bodies, a, pin.kinds[0], pin.on_a)
+    arm_b = _arm(bodies, b, pin.kinds[1], pin.on_b)
+    gap = (bodies.pos[a] + arm_a) - (bodies.pos[b] + arm_b)
+    stretch = wp.length(gap)
+    force = wp.vec2(0.0, 0.0)
+    if stretch >= MIN_DISTANCE:
+        force = -spring(stretch, model.joint_stiffness, model.margin) / stretch * gap
+    torque = 0.0
+    if pin.locked:
+        twist = bodies.angle[a] - bodies.angle[b] - lock_angle
+        torque = -model.lock_stiffness * wp.sign(twist) * (wp.exp(wp.sign(twist) * twist) - 1.0)
+    on_a = wp.vec3(force[0], force[1], cross(arm_a, force) + torque)
+    return on_a, -wp.vec3(force[0], force[1], cross(arm_b, force) + torque)

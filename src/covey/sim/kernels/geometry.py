@@ -5,10 +5,11 @@ One record serves all three: a rectangle, grown by a radius. A line has no width
 
 import warp as wp
 
-from covey.sim.kernels.types import BOX, DISC, LINE, Bodies
+from covey.sim.kernels.types import BOX, DISC, HOLLOW_BOX, LINE, Bodies
 
 SKIN = 1.0 / 150.0  # m: the thickness of lines and of box outlines
 TIE = 1.0e-5  # m: nearest points that agree this closely lie along parallel faces
+QUARTER_TURN = 1.5707963705062866  # rad, as float32 has it
 
 
 @wp.struct
@@ -48,8 +49,11 @@ def unrotate(v: wp.vec2, axis: wp.vec2) -> wp.vec2:
 
 @wp.func
 def heading(angle: float) -> wp.vec2:
-    if angle == 0.0:  # Most bodies never turn. Returning `angle`, not 0, keeps the derivative right.
+    # Most bodies never turn, and most walls are upright. These are the tangents there, so derivatives stay right.
+    if angle == 0.0:
         return wp.vec2(1.0, angle)
+    if angle == QUARTER_TURN:
+        return wp.vec2(QUARTER_TURN - angle - 4.371139e-8, 1.0)
     return wp.vec2(wp.cos(angle), wp.sin(angle))
 
 
@@ -78,11 +82,24 @@ def seen_from(a: Outline, origin: wp.vec2, axis: wp.vec2) -> Outline:
 
 
 @wp.func
+def bounding_radius(kind: int, size: wp.vec2) -> float:
+    if kind == DISC:
+        return size[0]
+    return 0.5 * wp.where(kind == LINE, size[0], wp.length(size))
+
+
+@wp.func
+def extent(a: Outline, direction: wp.vec2) -> float:
+    """How far a's rectangle reaches from its centre, along a unit vector."""
+    return wp.dot(a.half, wp.abs(unrotate(direction, a.axis)))
+
+
+@wp.func
 def _overhang(a: Outline, b: Outline, side: float) -> float:
     """How far b's rectangle lies beyond a's, along a's axes: its near side for -1, its far side for +1."""
     turn = wp.abs(unrotate(b.axis, a.axis))
-    extent = wp.vec2(wp.dot(b.half, turn), b.half[0] * turn[1] + b.half[1] * turn[0])
-    return wp.max(wp.abs(unrotate(b.centre - a.centre, a.axis)) + side * extent - a.half)
+    spread = wp.vec2(wp.dot(b.half, turn), b.half[0] * turn[1] + b.half[1] * turn[0])
+    return wp.max(wp.abs(unrotate(b.centre - a.centre, a.axis)) + side * spread - a.half)
 
 
 @wp.func
@@ -91,19 +108,28 @@ def contains(a: Outline, b: Outline) -> bool:
     return _overhang(a, b, 1.0) < 0.0
 
 
-@wp.func
-def farther_than(a: Outline, b: Outline, margin: float) -> bool:
-    """The broad phase: true only if the clearance surely exceeds `margin`. Needs a.kind >= b.kind.
+@wp.func(inline=True)
+def separation(a: Outline, b: Outline) -> float:
+    """At most the distance from a line or box to b's rectangle (a disc's centre). Needs a.kind >= b.kind.
 
     It looks for a separating axis, so a long wall is near only what really is near it.
     """
+    if b.kind == DISC:
+        beyond = wp.max(wp.abs(unrotate(b.centre - a.centre, a.axis)) - a.half)
+        return wp.where(a.kind == HOLLOW_BOX, wp.abs(beyond), beyond)
+    outside = wp.max(_overhang(a, b, -1.0), _overhang(b, a, -1.0))
+    if a.kind == HOLLOW_BOX:
+        return wp.max(outside, -_overhang(a, b, 1.0))
+    return outside
+
+
+@wp.func
+def farther_than(a: Outline, b: Outline, margin: float) -> bool:
+    """The broad phase: true only if the clearance surely exceeds `margin`. Needs a.kind >= b.kind."""
     if a.kind == DISC:
         reach = a.radius + b.radius + margin + TIE
         return wp.length_sq(a.centre - b.centre) > reach * reach
-    reach = b.radius + SKIN + margin + TIE
-    if b.kind == DISC:
-        return wp.max(wp.abs(unrotate(b.centre - a.centre, a.axis)) - a.half) > reach
-    return _overhang(a, b, -1.0) > reach or _overhang(b, a, -1.0) > reach
+    return separation(a, b) > b.radius + SKIN + margin + TIE
 
 
 @wp.func
@@ -171,6 +197,14 @@ def nearest_points(a: Outline, b: Outline) -> tuple[wp.vec2, wp.vec2]:
 def thickness(a: Outline, b: Outline) -> float:
     """The distance between the nearest points at which a and b touch. Needs a.kind >= b.kind."""
     return wp.where(a.kind == DISC, a.radius, SKIN) + b.radius
+
+
+@wp.func
+def ordered(a: Outline, b: Outline) -> tuple[Outline, Outline]:
+    """The greater kind first."""
+    if a.kind >= b.kind:
+        return a, b
+    return b, a
 
 
 @wp.func

@@ -55,7 +55,7 @@ class Launch:
     def _record(self, varying: Sequence[Any]) -> None:
         self._tensors = [isinstance(value, Tensor) for value in varying]
         values = [0, *self._fixed, *varying]
-        inputs = [_as_array(v, arg.type) for v, arg in zip(values, self._kernel.adj.args, strict=True)]
+        inputs = [as_array(v, arg.type) for v, arg in zip(values, self._kernel.adj.args, strict=True)]
         recorded = wp.launch(self._kernel, self._num_envs, inputs, device=str(self._device), record_cmd=True)
         recorded.fwd_args = None  # Do not keep the first call's tensors alive.
         self._recorded, self._inputs = recorded, inputs[: len(values) - len(varying)]
@@ -102,7 +102,7 @@ def struct(kind: Any, fields: Mapping[str, Any]) -> Any:
     """An instance of the Warp struct `kind`. Tensors are shared, not copied."""
     instance = kind()
     for name, variable in kind.vars.items():
-        setattr(instance, name, _as_array(fields[name], variable.type))
+        setattr(instance, name, as_array(fields[name], variable.type))
     return instance
 
 
@@ -133,7 +133,8 @@ def start_warp() -> None:
                 print(line, file=sys.stderr)
 
 
-def _as_array(value: Any, kind: Any) -> Any:
+def as_array(value: Any, kind: Any) -> Any:
+    """A tensor as a Warp array of the type `kind`, sharing its memory. Anything else passes unchanged."""
     if not isinstance(value, Tensor):
         return value
     inner = getattr(kind.dtype, "_shape_", ())

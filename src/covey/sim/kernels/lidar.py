@@ -4,6 +4,7 @@ import warp as wp
 
 from covey.sim.kernels import rays
 from covey.sim.kernels.geometry import farther_than, heading, outline_of, point_outline, seen_from
+from covey.sim.kernels.grid import Grid, candidate, is_crowd, no_grid, search, within_reach
 from covey.sim.kernels.types import DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, fill, row
 
 wp.set_module_options(FORWARD_ONLY)
@@ -17,19 +18,30 @@ class Beams:
 
 
 @wp.func(inline=True)
-def _scan_team(bodies: Bodies, team: Team, seen: Team, kind: int, beams: Beams, readings: wp.array[float]) -> None:
+def _scan_team(
+    bodies: Bodies,
+    carriers: Grid,
+    seen: Team,
+    kind: int,
+    beams: Beams,
+    readings: wp.array[float],
+    hits: wp.array[int],
+    identify: bool,
+) -> None:
     count = beams.directions.shape[1]
     xs = row(beams.directions, 0)
     ys = row(beams.directions, 1)
     j = seen.first
     while j < seen.last:
         body = outline_of(bodies, j, kind)
-        i = team.first
-        while i < team.last:
+        found = search(carriers, body.centre)
+        c = int(0)
+        while c < found:
+            i = candidate(carriers, c)
             near = j != i and not farther_than(body, point_outline(bodies.pos[i]), beams.reach)
             if near and bodies.active[i] and bodies.active[j]:
                 target = seen_from(body, bodies.pos[i], heading(bodies.angle[i]))
-                start = (i - team.first) * count
+                start = (i - carriers.first) * count
                 k = int(0)
                 while k < count:
                     distance = rays.hit(target, wp.vec2(xs[k], ys[k]))
@@ -37,21 +49,32 @@ def _scan_team(bodies: Bodies, team: Team, seen: Team, kind: int, beams: Beams, 
                         old = readings[start + k]
                         closeness = wp.max(beams.reach - distance, old)
                         readings[start + k] = wp.where(beams.proximity, closeness, wp.min(distance, old))
+                        if identify and readings[start + k] != old:
+                            hits[start + k] = j
                     k += 1
-            i += 1
+            c += 1
         j += 1
 
 
 @wp.kernel
-def scan(first: int, state: State, team: Team, seen: wp.array[Team], beams: Beams, out: wp.array2d[float]) -> None:
-    """`out` is ``[env, body * ray]``, in metres."""
+def scan(
+    first: int,
+    state: State,
+    team: Team,
+    seen: wp.array[Team],
+    beams: Beams,
+    hits: wp.array2d[int],  # [env, body * ray]: gets the body that each ray hits, if any; or [env, 0]
+    out: wp.array2d[float],  # [env, body * ray] m
+) -> None:
     env = first + wp.tid()
     bodies = bodies_of(state, env)
     readings = row(out, env)
     fill(readings, out.shape[1], wp.where(beams.proximity, 0.0, beams.reach))
+    identify = hits.shape[1] > 0
     for t in range(seen.shape[0]):
         other = seen[t]
-        if other.kind == DISC:
-            _scan_team(bodies, team, other, DISC, beams, readings)
+        if other.kind == DISC and not identify and not is_crowd(team, other):
+            _scan_team(bodies, no_grid(bodies, team), other, DISC, beams, readings, row(hits, env), False)
         else:
-            _scan_team(bodies, team, other, other.kind, beams, readings)
+            carriers = within_reach(bodies_of(state, env), team, other, beams.reach)
+            _scan_team(bodies, carriers, other, other.kind, beams, readings, row(hits, env), identify)

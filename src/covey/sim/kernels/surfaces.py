@@ -3,17 +3,11 @@
 import warp as wp
 
 from covey.sim.kernels import geometry
-from covey.sim.kernels.geometry import Outline, outline_of
+from covey.sim.kernels.geometry import SKIN, TIE, ordered, outline_of
+from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, is_crowd, largest, no_grid, search
 from covey.sim.kernels.types import DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, fill, row
 
 wp.set_module_options(FORWARD_ONLY)
-
-
-@wp.func
-def _ordered(a: Outline, b: Outline) -> tuple[Outline, Outline]:
-    if a.kind >= b.kind:
-        return a, b
-    return b, a
 
 
 @wp.kernel
@@ -22,7 +16,7 @@ def clearance(first: int, state: State, pairs: wp.array2d[wp.vec2i], kinds: wp.v
     bodies = bodies_of(state, env)
     for k in range(pairs.shape[1]):
         pair = pairs[0, k]
-        a, b = _ordered(outline_of(bodies, pair[0], kinds[0]), outline_of(bodies, pair[1], kinds[1]))
+        a, b = ordered(outline_of(bodies, pair[0], kinds[0]), outline_of(bodies, pair[1], kinds[1]))
         out[env, k] = geometry.clearance(a, b)
 
 
@@ -44,21 +38,23 @@ def clearance_at(
 
 @wp.func(inline=True)
 def _count_touching(
-    bodies: Bodies, one: Team, other: Team, kinds: wp.vec2i, margin: float, counts: wp.array[float]
+    bodies: Bodies, one: Team, others: Grid, kinds: wp.vec2i, margin: float, counts: wp.array[float]
 ) -> None:
-    same = one.first == other.first  # Then each pair is tested once, and counts for both.
+    same = one.first == others.first  # Then each pair is tested once, and counts for both.
     i = one.first
     while i < one.last:
         me = outline_of(bodies, i, kinds[0])
-        j = wp.where(same, i + 1, other.first)
-        while j < other.last:
-            a, b = _ordered(me, outline_of(bodies, j, kinds[1]))
+        count = search(others, me.centre)
+        k = wp.where(same, first_after(others, i), 0)
+        while k < count:
+            j = candidate(others, k)
+            a, b = ordered(me, outline_of(bodies, j, kinds[1]))
             near = not geometry.farther_than(a, b, wp.abs(margin)) and bodies.active[i] and bodies.active[j]
-            if near and geometry.clearance(a, b) <= margin:
+            if near and (j > i or not same) and geometry.clearance(a, b) <= margin:
                 counts[i - one.first] = counts[i - one.first] + 1.0
                 if same:
                     counts[j - one.first] = counts[j - one.first] + 1.0
-            j += 1
+            k += 1
         i += 1
 
 
@@ -68,7 +64,11 @@ def touching(first: int, state: State, one: Team, other: Team, margin: float, ou
     bodies = bodies_of(state, env)
     counts = row(out, env)
     fill(counts, out.shape[1], 0.0)
-    if one.kind == DISC and other.kind == DISC:
-        _count_touching(bodies, one, other, wp.vec2i(DISC, DISC), margin, counts)
+    kinds = wp.vec2i(one.kind, other.kind)
+    if is_crowd(one, other):
+        reach = largest(bodies, one) + largest(bodies, other) + wp.abs(margin) + SKIN + TIE
+        _count_touching(bodies, one, grid_of(bodies, other, reach), kinds, margin, counts)
+    elif one.kind == DISC and other.kind == DISC:
+        _count_touching(bodies, one, no_grid(bodies, other), wp.vec2i(DISC, DISC), margin, counts)
     else:
-        _count_touching(bodies, one, other, wp.vec2i(one.kind, other.kind), margin, counts)
+        _count_touching(bodies, one, no_grid(bodies, other), kinds, margin, counts)

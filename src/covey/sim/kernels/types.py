@@ -11,6 +11,12 @@ LINE = 1
 BOX = 2
 HOLLOW_BOX = 3
 
+# How a body is driven, and what its `command` then holds.
+FORCE = 0  # nothing: it has `force` and `torque`
+VELOCITY = 1  # m/s along x and y, and rad/s
+WHEELS = 2  # m/s along its heading, and rad/s
+STEERING = 3  # m/s, the rad between its heading and its course, and rad per metre
+
 
 @wp.struct
 class Team:
@@ -24,7 +30,8 @@ class Team:
     drag: float  # share of the velocity lost per step
     linear_friction: float  # m/s^2
     angular_friction: float  # rad/s^2
-    gravity: wp.vec2  # m/s^2
+    drive: int
+    walled: wp.bool  # whether any wall holds it
     limited: wp.bool  # whether it has any friction or limit
     max_speed: float  # m/s; this and the other limits are infinite when unset
     max_axis_speed: float  # m/s
@@ -34,12 +41,26 @@ class Team:
 
 
 @wp.struct
+class Pin:
+    bodies: wp.vec2i
+    kinds: wp.vec2i
+    on_a: wp.vec2  # in the body's frame, as a share of the way from its centre to its edge
+    on_b: wp.vec2
+    locked: wp.bool
+
+
+@wp.struct
 class Model:
     dynamic: wp.array[Team]  # the teams that can move or turn
     contacts: wp.array2d[Team]  # [pair, 2]: the teams that can collide, the greater kind first
+    walls: wp.array2d[Team]  # [pair, 2]: a fixed team of lines or boxes, and a team that may not cross it
+    pins: wp.array[Pin]
+    pinned: wp.array[wp.int64]  # sorted: ``a << 32 | b`` for each two bodies that share a pin, both ways round
     substeps: int
     h: float  # s: the length of a substep
     stiffness: float  # N/m
+    joint_stiffness: float  # N/m
+    lock_stiffness: float  # N m
     margin: float  # m
     bounded: wp.bool
     low: wp.vec2  # m: the bounds on every centre
@@ -56,15 +77,19 @@ class State:
     spin: wp.array2d[float]  # [env, body] rad/s
     force: wp.array2d[wp.vec2]  # [env, body] N: applied in every substep
     torque: wp.array2d[float]  # [env, body] N m
+    command: wp.array2d[wp.vec3]  # [env, body]: see the kinds of drive
     active: wp.array2d[wp.bool]  # [env, body]
     prev_pos: wp.array2d[wp.vec2]  # [env, body] m: as the step began
     alive: wp.array2d[wp.bool]  # [env, body]: active, as the agents were last told
     mass: wp.array2d[float]  # [env, body] kg
     size: wp.array2d[wp.vec2]  # [env, body] m: (radius, -), (length, -) or (length, width)
+    gravity: wp.array2d[wp.vec2]  # [env, body] m/s^2
+    lock_angle: wp.array2d[float]  # [env, pin] rad: the first body's angle less the second's, that a lock holds
     steps: wp.array[int]  # [env]: taken in this episode
     episode: wp.array[wp.int64]  # [env]
     env_id: wp.array[wp.int64]  # [env]: its index in the whole batch
     seed: wp.array[wp.int64]  # [env]
+    scratch: wp.array2d[int]  # [env, ...]: room for a `grid.Grid`
 
 
 @wp.struct
@@ -77,11 +102,14 @@ class Bodies:
     spin: wp.array[float]
     force: wp.array[wp.vec2]
     torque: wp.array[float]
+    command: wp.array[wp.vec3]
     active: wp.array[wp.bool]
     prev_pos: wp.array[wp.vec2]
     alive: wp.array[wp.bool]
     mass: wp.array[float]
     size: wp.array[wp.vec2]
+    gravity: wp.array[wp.vec2]
+    scratch: wp.array[int]
 
 
 # Warp indexes with run-time strides and wraps negative indices, which costs a CPU more than our maths does.
@@ -89,17 +117,18 @@ class Bodies:
 _ROW = """
     auto row = array;
     row.data = (decltype(row.data))((char*)array.data + (size_t)index * array.strides[0]);
+    if (array.grad) row.grad = (decltype(row.grad))((char*)array.grad + (size_t)index * array.strides[0]);
     row.ndim = 1;
     row.shape[0] = 0;
     row.strides[0] = sizeof(*row.data);
     return row;
 """
 
-for _element in (float, wp.bool, wp.uint8, wp.vec2, wp.vec2i, wp.vec3):
+for _element in (float, int, wp.bool, wp.uint8, wp.vec2, wp.vec2i, wp.vec3):
 
     @wp.func_native(_ROW)
     def row(array: wp.array2d[_element], index: int) -> wp.array[_element]:
-        """``array[index]``, cheap to index. The row must be contiguous; it has no shape and no gradient."""
+        """``array[index]``, cheap to index. The row must be contiguous; it has no shape."""
 
 
 @wp.func
@@ -111,11 +140,14 @@ def bodies_of(state: State, env: int) -> Bodies:
         row(state.spin, env),
         row(state.force, env),
         row(state.torque, env),
+        row(state.command, env),
         row(state.active, env),
         row(state.prev_pos, env),
         row(state.alive, env),
         row(state.mass, env),
         row(state.size, env),
+        row(state.gravity, env),
+        row(state.scratch, env),
     )
 
 

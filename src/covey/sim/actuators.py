@@ -1,0 +1,140 @@
+"""From the policies' actions to each team's command: decoding, `control`, scripts, noise, delay and dynamics."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core.nested import Nested
+from covey.core.spaces import Space
+from covey.sim import queries
+from covey.sim.bodies import Bodies
+from covey.sim.controls import Decoder, per_input
+from covey.sim.dynamics import Dynamics
+from covey.sim.engine import Engine
+from covey.sim.hooks import Hooks, describe
+from covey.sim.kernels import episode
+from covey.sim.plan import AgentPlan, Plan
+from covey.sim.world import World
+
+_WIDTHS = {"force": (2, 3), "velocity": (2, 3), "wheels": (2,), "steering": (3,)}
+
+
+class Actuators:
+    def __init__(self, plan: Plan, hooks: Hooks, device: torch.device) -> None:
+        self._hooks = hooks
+        self._decoders: dict[str, Decoder] = {}
+        self.spaces: dict[str, Space] = {}
+        self._driven: dict[str, AgentPlan] = {}
+        for name, team in plan.teams.items():
+            if (agent := team.agent) is None:
+                continue
+            if agent.action_space is not None:
+                if not hooks.defines("control") and not hooks.defines("advance"):
+                    raise ValueError(
+                        f"team {name!r} has its own action_space, so the scenario needs control or advance"
+                    )
+                self.spaces[name] = agent.action_space
+            elif agent.script is None:
+                decoder = Decoder(agent.controls, agent.dynamics.ranges, agent.radio, plan.continuous_actions, device)
+                self._decoders[name], self.spaces[name] = decoder, decoder.space
+            if agent.dynamics.ranges and (agent.action_space is None or hooks.defines("control")):
+                self._driven[name] = agent
+        # If none of the user's code runs on the way, nothing can move a body or make a value that needs checking.
+        self._trusted = not hooks.defines("control") and all(map(_is_plain, self._driven.values()))
+
+    def apply(self, world: World, actions: Mapping[str, Nested]) -> dict[str, Nested]:
+        """Begin a step. Returns each group's inputs, or its actions if nothing made inputs of them."""
+        engine, given = world._engine, dict(actions)
+        unnoted = self._trusted and bool(self._driven) and not engine.tape
+        if not unnoted:
+            note_positions(world)
+        for name, decode in self._decoders.items():
+            given[name], message = decode(actions[name])
+            if message is not None:
+                world[name].memory["message"] = message * _acting(engine, name)[..., None]
+        if not self._trusted:
+            given |= self._hooks.control(world, given)
+        for name, agent in self._driven.items():
+            if self._trusted:
+                command = given[name]
+            else:
+                inputs = self._hooks.script(name, agent.script, world) if agent.script else given[name]
+                command = _command(world[name], agent, inputs, world.dt)
+            if engine.tape:
+                _set_twins(world[name], agent, command)
+            else:
+                engine.prepared(_commander, name, command.shape[-1], unnoted)(command.contiguous())
+                unnoted = False
+        return given
+
+
+def _is_plain(agent: AgentPlan) -> bool:
+    exact = not agent.controls.delay and agent.controls.noise == 0 and agent.script is None
+    return (
+        exact
+        and type(agent.dynamics).command is Dynamics.command
+        and len(agent.dynamics.ranges) in _WIDTHS[agent.dynamics.drive]
+    )
+
+
+def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> Tensor:
+    engine, controls, dynamics = me._engine, agent.controls, agent.dynamics
+    source = "its script" if agent.script else "control"
+    inputs: Tensor = _checked(given, me, (len(dynamics.ranges),), source)
+    if controls.noise != 0:
+        deviation = inputs.new_tensor(per_input(controls, "noise", dynamics.ranges))
+        inputs = inputs + deviation * queries.noise(engine, inputs, f"{me.name} acts")
+    if controls.delay:
+        queue = torch.cat([me.memory["delayed"], inputs[:, :, None]], 2)
+        inputs, me.memory["delayed"] = queue[:, :, 0], queue[:, :, 1:]
+    command = dynamics.command(me, inputs, dt)
+    if command is inputs and inputs.shape[-1] in _WIDTHS[dynamics.drive]:
+        return command
+    return _checked(command, me, _WIDTHS[dynamics.drive], f"{type(dynamics).__name__}.command")
+
+
+def _checked(value: Any, me: Bodies, widths: tuple[int, ...], source: str) -> Tensor:
+    shapes = [[me._engine.num_envs, len(me), width] for width in widths]
+    if not isinstance(value, Tensor) or list(value.shape) not in shapes or value.device != me._engine.device:
+        expected = " or ".join(map(str, shapes))
+        raise ValueError(f"team {me.name!r}: {source} must give a tensor of shape {expected}, got {describe(value)}")
+    if not value.sum().isfinite() and len(bad := (~value.isfinite() & me.active[..., None]).nonzero()):
+        raise ValueError(f"env {bad[0, 0]}, agent {me.name}_{bad[0, 1]}: {source} gave NaN or infinity")
+    return value.float()
+
+
+def _commander(engine: Engine, team: str, width: int, noting: bool) -> Callable[[Tensor], None]:
+    scripted = team not in engine.plan.groups
+    noted = engine.plan.num_bodies * noting
+    return engine.launch(episode.begin, noted, engine.model.team(team), scripted, width)
+
+
+def note_positions(world: World) -> None:
+    engine = world._engine
+    if engine.tape:
+        for team in world.teams:
+            world[team].prev_pos = world[team].pos
+    else:
+        engine.prepared(_noter)()
+
+
+def _noter(engine: Engine) -> Callable[[], None]:
+    return engine.launch(episode.begin, engine.plan.num_bodies, engine.model.nobody, False, 0, engine.allocator((0,))())
+
+
+def _set_twins(me: Bodies, agent: AgentPlan, command: Tensor) -> None:
+    """What the kernel `begin` does, with gradients."""
+    if agent.script is None:
+        command = command.where(_acting(me._engine, me.name)[..., None], 0.0)
+    if agent.dynamics.drive != "force":
+        me._views["command"] = torch.nn.functional.pad(command, (0, 3 - command.shape[-1]))
+        return
+    me.force = command[..., :2]
+    if command.shape[-1] == 3:
+        me.torque = command[..., 2]
+
+
+def _acting(engine: Engine, team: str) -> Tensor:
+    return engine.fields["alive"][:, engine.plan.teams[team].bodies].clone()

@@ -1,0 +1,105 @@
+"""One body through one substep: pushed by forces (semi-implicit Euler), or driven at a velocity."""
+
+import warp as wp
+
+from covey.sim.kernels import forces
+from covey.sim.kernels.geometry import heading
+from covey.sim.kernels.types import FORCE, STEERING, VELOCITY, Bodies, Model, Team
+
+
+@wp.struct
+class Motion:
+    pos: wp.vec2  # m
+    vel: wp.vec2  # m/s
+    angle: float  # rad
+    spin: float  # rad/s
+
+
+@wp.func(inline=True)
+def motion_of(bodies: Bodies, i: int) -> Motion:
+    return Motion(bodies.pos[i], bodies.vel[i], bodies.angle[i], bodies.spin[i])
+
+
+@wp.func(inline=True)
+def store(bodies: Bodies, i: int, motion: Motion) -> None:
+    bodies.pos[i] = motion.pos
+    bodies.vel[i] = motion.vel
+    bodies.angle[i] = motion.angle
+    bodies.spin[i] = motion.spin
+
+
+@wp.func
+def cut_short(team: Team, old: Motion, new: Motion, share: float) -> Motion:
+    """Only a share of the way. Wheels cannot slide along an obstacle, so this is how it stops them."""
+    turned = wp.where(team.drive == STEERING, share, 1.0)
+    angle = wp.lerp(old.angle, new.angle, turned)
+    return Motion(wp.lerp(old.pos, new.pos, share), share * new.vel, angle, turned * new.spin)
+
+
+@wp.func(inline=True)
+def _pushed(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, kept: float, turns: bool) -> Motion:
+    pos = bodies.pos[i]
+    vel = bodies.vel[i]
+    angle = bodies.angle[i]
+    spin = bodies.spin[i]
+    mass = bodies.mass[i]
+    if team.movable:
+        force = forces.own_force(team, bodies.force[i], vel, mass, model.h) + mass * bodies.gravity[i]
+        vel = kept * vel + (model.h / mass) * (force + wp.vec2(load[0], load[1]))
+        if team.limited:
+            vel = forces.limit(vel, team.max_speed, team.max_axis_speed)
+        pos = pos + model.h * vel
+    if turns and team.rotatable:
+        moment = forces.inertia(team.kind, mass, bodies.size[i])
+        torque = forces.own_torque(team, bodies.torque[i], spin, moment, model.h) + load[2]
+        spin = kept * spin + model.h * torque / moment
+        angle = angle + model.h * spin
+    return Motion(pos, vel, angle, spin)
+
+
+@wp.func
+def _driven(model: Model, team: Team, old: Motion, command: wp.vec3, mass: float, load: wp.vec3) -> Motion:
+    """Its motor gives way to a load by what that load would do to a free body in a whole step."""
+    give = (model.h * float(model.substeps) / mass) * wp.vec2(load[0], load[1])  # m/s
+    if team.drive == VELOCITY:
+        vel = forces.limit(wp.vec2(command[0], command[1]) + give, team.max_speed, team.max_axis_speed)
+        return Motion(old.pos + model.h * vel, vel, old.angle + model.h * command[2], command[2])
+    course = old.angle + wp.where(team.drive == STEERING, command[1], 0.0)
+    most = wp.min(team.max_speed, team.max_axis_speed)
+    speed = wp.clamp(command[0] + wp.dot(give, heading(course)), -most, most)
+    spin = wp.where(team.drive == STEERING, speed * command[2], command[1])
+    half = 0.5 * model.h * spin  # rad. The body follows the arc exactly, by crossing its chord.
+    chord = 1.0 - half * half / 6.0
+    if wp.abs(half) > 0.05:
+        chord = wp.sin(half) / half
+    pos = old.pos + model.h * speed * chord * heading(course + half)
+    return Motion(pos, speed * heading(course + 2.0 * half), old.angle + 2.0 * half, spin)
+
+
+@wp.func
+def _bounded(model: Model, team: Team, old: Motion, free: Motion) -> Motion:
+    pos = wp.min(wp.max(free.pos, model.low), model.high)
+    way = free.pos - old.pos
+    if team.drive > VELOCITY and not pos == free.pos:  # noqa: SIM201 (Warp's vectors have no !=)
+        x = wp.clamp((pos[0] - old.pos[0]) / wp.where(way[0] == 0.0, 1.0, way[0]), 0.0, 1.0)
+        y = wp.clamp((pos[1] - old.pos[1]) / wp.where(way[1] == 0.0, 1.0, way[1]), 0.0, 1.0)
+        share = wp.min(wp.where(pos[0] == free.pos[0], 1.0, x), wp.where(pos[1] == free.pos[1], 1.0, y))
+        cut = cut_short(team, old, free, share)
+        return Motion(wp.min(wp.max(cut.pos, model.low), model.high), cut.vel, cut.angle, cut.spin)
+    if model.stop_at_bounds or team.drive == VELOCITY:
+        vx = wp.where(pos[0] == free.pos[0], free.vel[0], 0.0)
+        vy = wp.where(pos[1] == free.pos[1], free.vel[1], 0.0)
+        return Motion(pos, wp.vec2(vx, vy), free.angle, free.spin)
+    return Motion(pos, free.vel, free.angle, free.spin)
+
+
+@wp.func(inline=True)
+def move(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, first_substep: bool, turns: bool) -> Motion:
+    """Where a body goes if no wall is in its way. `turns` may be false if nothing could turn it."""
+    if team.drive == FORCE:
+        free = _pushed(model, team, bodies, i, load, wp.where(first_substep, 1.0 - team.drag, 1.0), turns)
+    else:
+        free = _driven(model, team, motion_of(bodies, i), bodies.command[i], bodies.mass[i], load)
+    if model.bounded and team.movable:
+        return _bounded(model, team, motion_of(bodies, i), free)
+    return free

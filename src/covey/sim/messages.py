@@ -1,0 +1,46 @@
+"""Delivering what agents said: range, loss and noise."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from covey.sim import queries
+from covey.sim.controls import Radio
+from covey.sim.engine import Engine
+
+
+def hear(engine: Engine, listeners: str, speakers: str) -> Callable[[], Tensor]:
+    """See `World.hear`."""
+    radio_of(engine, speakers)
+    others = engine.model.pairs(listeners, speakers)[:, 1].long() - engine.plan.teams[speakers].bodies.start
+    index = others.view(1, engine.count(listeners), engine.count(speakers) - (listeners == speakers))
+    return lambda: deliver(engine, listeners, speakers, index.expand(engine.num_envs, -1, -1), "")
+
+
+def deliver(engine: Engine, listeners: str, speakers: str, index: Tensor, stream: str) -> Tensor:
+    """``[env, listener, k, channel]``: what arrives from the speakers at `index` ``[env, listener, k]``."""
+    radio, us, them = radio_of(engine, speakers), engine.views[listeners], engine.views[speakers]
+    stream = f"{listeners} hears {speakers} {stream}"
+    arrives = us["active"][..., None] & picked(them["active"][..., None], index)[..., 0]
+    if radio.range is not None:
+        arrives &= (picked(them["pos"], index) - us["pos"][:, :, None]).norm(dim=-1) <= radio.range
+    if radio.loss:
+        arrives &= queries.noise(engine, arrives, f"{stream} loss", gaussian=False) >= radio.loss
+    heard = picked(engine.views[f"{speakers}."]["message"], index)
+    if radio.noise:
+        heard = heard + radio.noise * queries.noise(engine, heard, f"{stream} noise")
+    return heard * arrives[..., None]
+
+
+def picked(values: Tensor, index: Tensor) -> Tensor:
+    """``[env, a, k, n]``: the rows of `values` ``[env, body, n]`` at `index` ``[env, a, k]``."""
+    rows = index + values.shape[1] * torch.arange(len(index), device=index.device)[:, None, None]
+    return torch.embedding(values.flatten(0, 1), rows)
+
+
+def radio_of(engine: Engine, team: str) -> Radio:
+    agent = engine.plan.team(team).agent
+    if agent is None or agent.radio is None:
+        raise ValueError(f"team {team!r} cannot be heard: give it radio=covey.Radio(...) in add_agents")
+    return agent.radio

@@ -1,0 +1,117 @@
+"""A plan as the kernels see it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import options
+from covey.core.resources import require_memory
+from covey.sim.kernels import types
+from covey.sim.kernels.launch import struct, struct_array
+from covey.sim.plan import Plan, TeamPlan, as_names
+from covey.sim.shapes import Box, Disc, Line, Shape
+
+DRIVES = {"force": types.FORCE, "velocity": types.VELOCITY, "wheels": types.WHEELS, "steering": types.STEERING}
+_BYTES_PER_PAIR = 32  # while a list of pairs is being made
+
+
+class Model:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self._plan = plan
+        self._device = device
+        teams = sorted(plan.teams.values(), key=lambda team: -kind_of(team.shape))
+        self._contacts = [pair for pair in itertools.combinations_with_replacement(teams, 2) if _can_collide(*pair)]
+        either_way = [*self._contacts, *(pair[::-1] for pair in self._contacts)] if plan.settings.hard_walls else []
+        self._walls = [
+            (a, b) for a, b in either_way if a.is_wall and b.settings.movable and not isinstance(b.shape, Line)
+        ]
+        self.nobody = types.Team()
+        self._teams = {name: self._describe(team) for name, team in plan.teams.items()}
+
+    def team(self, name: str) -> Any:
+        return self._teams[self._plan.team(name).name]
+
+    def teams(self, names: str | Iterable[str], *inner: int) -> Any:
+        return struct_array(types.Team, [self.team(name) for name in as_names(names)], self._device, *inner)
+
+    def indices(self, team: str) -> Tensor:
+        """``[body]``: the team's places on the body axis."""
+        bodies = self._plan.team(team).bodies
+        return torch.arange(bodies.start, bodies.stop, dtype=torch.int32, device=self._device)
+
+    def pairs(self, a: str, b: str) -> Tensor:
+        """``[pair, 2]``: each body of `a` with each other body of `b`."""
+        ours, theirs = self.indices(a), self.indices(b)
+        what = f"all pairs of {len(ours):,} {a!r} and {len(theirs):,} {b!r}"
+        require_memory(_BYTES_PER_PAIR * len(ours) * len(theirs), what, self._device)
+        pairs = torch.cartesian_prod(ours, theirs)
+        return pairs[pairs[:, 0] != pairs[:, 1]]
+
+    @functools.cached_property
+    def kinds(self) -> Tensor:
+        """``[body]``"""
+        return torch.tensor([kind_of(t.shape) for t in self._plan.owners], dtype=torch.int32, device=self._device)
+
+    @functools.cached_property
+    def physics(self) -> Any:
+        plan, settings, kinds = self._plan, self._plan.settings, self.kinds.tolist()
+        unbounded = (-math.inf, math.inf)
+        low, high = zip(settings.x_bounds or unbounded, settings.y_bounds or unbounded, strict=True)
+        pins = [pin._asdict() | {"bodies": pin[:2], "kinds": (kinds[pin.a], kinds[pin.b])} for pin in plan.pins]
+        pinned = sorted(a << 32 | b for pin in plan.pins for a, b in (pin[:2], (pin.b, pin.a)))
+        values = {
+            "dynamic": self.teams(name for name, team in plan.teams.items() if team.dynamic),
+            "contacts": self.teams((team.name for pair in self._contacts for team in pair), 2),
+            "walls": self.teams((team.name for pair in self._walls for team in pair), 2),
+            "pins": struct_array(types.Pin, [struct(types.Pin, pin) for pin in pins], self._device),
+            "pinned": torch.tensor(pinned, dtype=torch.int64, device=self._device),
+            "h": settings.dt / settings.substeps,
+            "stiffness": settings.contact_stiffness,
+            "margin": settings.contact_margin,
+            "bounded": bool(settings.x_bounds or settings.y_bounds),
+            "low": low,
+            "high": high,
+        }
+        return struct(types.Model, options.values(settings) | values)
+
+    @functools.cached_property
+    def by_body(self) -> tuple[Any, Tensor, Tensor]:
+        """For gradients: each body's team and kind, and every pair that can collide."""
+        pairs = [torch.empty(0, 2, dtype=torch.int32, device=self._device)]
+        for a, b in self._contacts:
+            both_ways = self.pairs(a.name, b.name)
+            pairs.append(both_ways[both_ways[:, 0] < both_ways[:, 1]] if a is b else both_ways)
+        return self.teams(team.name for team in self._plan.owners), self.kinds, torch.cat(pairs)
+
+    def _describe(self, team: TeamPlan) -> Any:
+        values = options.values(team.settings)
+        for inherited in ("drag", "linear_friction", "angular_friction"):
+            if values[inherited] is None:
+                values[inherited] = getattr(self._plan.settings, inherited)
+        limits = [value for key, value in values.items() if key.startswith("max_") and value is not None]
+        derived = {
+            "first": team.bodies.start,
+            "last": team.bodies.stop,
+            "kind": kind_of(team.shape),
+            "drive": DRIVES[team.agent.dynamics.drive if team.agent else "force"],
+            "walled": any(mover is team for _, mover in self._walls),
+            "limited": bool(limits or values["linear_friction"] or values["angular_friction"]),
+        }
+        return struct(
+            types.Team, {key: math.inf if value is None else value for key, value in values.items()} | derived
+        )
+
+
+def kind_of(shape: Shape) -> int:
+    if isinstance(shape, Box):
+        return types.HOLLOW_BOX if shape.hollow else types.BOX
+    return types.DISC if isinstance(shape, Disc) else types.LINE
+
+
+def _can_collide(a: TeamPlan, b: TeamPlan) -> bool:
+    return a.accepts(b) and b.accepts(a) and (a.dynamic or b.dynamic) and (a is not b or a.count > 1)

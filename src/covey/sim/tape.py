@@ -1,0 +1,173 @@
+"""Gradients through the simulator.
+
+The kernels know only the storage buffer. In a differentiable world, hooks are given twins of its views instead:
+ordinary tensors with the same values, which carry autograd history. `Tape` keeps the two in step. Every value
+still comes from the fast kernels; a backward pass replays them, from their saved inputs, as differentiable ones.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.sim.kernels.replay import MOTION, Replay
+from covey.sim.model import Model
+from covey.sim.plan import Plan
+from covey.sim.storage import JOINTS, LASTING, Views
+
+GEOMETRY = ("pos", "angle", "size")
+_PHYSICS = (*MOTION, "force", "torque", "command", "mass", "size", "gravity", "active", "lock_angle")
+
+Key = tuple[str, str]
+
+
+class Tape:
+    def __init__(self, views: Views, fields: Mapping[str, Tensor], plan: Plan, model: Model) -> None:
+        """From now on `views` holds the twins."""
+        self.model = model
+        self._twins = views
+        self._fields = fields
+        self._teams = plan.teams
+        self._views = {(owner, name): view for owner, named in views.items() for name, view in named.items()}
+        self._pushed: dict[Key, tuple[Tensor, int]] = {}  # the twin and version whose values the buffer has
+        self._settled: dict[Key, tuple[Tensor, int]] = {}  # likewise, as the library last left them
+        self._inherited: dict[Key, tuple[Tensor, int]] = {}  # likewise, before the reset hook ran
+        self._replayed: list[weakref.ref[Any]] = []  # the latest node that a backward pass went through
+        self.pull()
+
+    def push(self) -> None:
+        """Bring the buffer up to date with the twins."""
+        for key, twin in self._each():
+            if not _is(self._pushed[key], twin):
+                self._views[key].copy_(twin.detach())
+                self._pushed[key] = twin, twin._version
+
+    def pull(self, keys: Iterable[Key] | None = None, *, lasting: bool = True) -> None:
+        """Take twins from the buffer, with no history."""
+        for key in self._views if keys is None else keys:
+            if lasting or not self._lasts(key):
+                self._set(key, self._views[key].clone(memory_format=torch.contiguous_format))
+
+    def renew(self) -> None:
+        """Copy the twins, so that editing one in place cannot spoil a value that autograd has saved."""
+        self.push()
+        for key, twin in self._each():
+            if not self._lasts(key):
+                self._set(key, twin.clone())
+        self._settled = dict(self._pushed)
+
+    def drop_spent_history(self) -> None:
+        """Let go of a history that a backward pass has freed. What the user has assigned since then stays."""
+        node = self._replayed.pop()() if self._replayed else None
+        if node is not None and _is_freed(node):
+            self.pull([key for key, twin in self._each() if _is(self._settled[key], twin)], lasting=False)
+
+    def inherit(self, other: "Tape") -> None:
+        """After the buffer was copied from the `other` world's: take its history of what outlasts an episode."""
+        self.pull()
+        with torch.enable_grad():
+            for key, twin in other._each():
+                if self._lasts(key):
+                    self._set(key, twin.clone())
+        self._inherited = dict(self._pushed)
+
+    def adopt(self, where: Tensor, other: "Tape") -> None:
+        """After the envs `where` were copied from the `other` world, which then forgets its history."""
+        changed = {key: twin for key, twin in other._each() if not _is(other._inherited[key], twin)}
+        self.blend(where, changed)
+        other.pull()
+        other._inherited = other._settled = {}
+
+    def saved(self) -> dict[Key, Tensor]:
+        return {key: twin.clone() for key, twin in self._each()}
+
+    def blend(self, where: Tensor, twins: Mapping[Key, Tensor]) -> None:
+        """After the envs `where` of the buffer got the values of these `twins`."""
+        everywhere = bool(where.all())
+        for (owner, name), new in twins.items():
+            rows = where.reshape(-1, *[1] * (new.ndim - 1))
+            self._set((owner, name), new if everywhere else torch.where(rows, new, self._twins[owner][name]))
+
+    def whole(self, name: str) -> Tensor:
+        """A field of all the teams, with its history."""
+        if name in self._twins[JOINTS]:
+            return self._twins[JOINTS][name].clone()
+        parts = [self._twins[team][name] for team in self._teams]
+        if name == "size":
+            parts = [torch.nn.functional.pad(part, (0, 2 - part.shape[-1]), value=1.0) for part in parts]
+        return torch.cat(parts, 1)
+
+    def simulate(self, launch: Callable[[], None]) -> None:
+        inputs, model = {name: self.whole(name) for name in _PHYSICS}, self.model
+        launch()
+
+        def replay(run: Replay, _saved: Any, grads: Sequence[Tensor]) -> None:
+            run.physics(model.physics, *model.by_body, grads)
+
+        outputs = _track(replay, self._replayed, [self._fields[name] for name in MOTION], inputs)
+        for name, output in zip(MOTION, outputs, strict=True):
+            for team, plan in self._teams.items():
+                self._set((team, name), output[:, plan.bodies].clone())
+
+    def replayed(self, value: Tensor, kernel: str, *fixed: Any, **varying: Tensor) -> Tensor:
+        """`value`, with the gradient of ``kernel(state, *fixed, *varying, out)`` from `adjoints`."""
+        inputs = {name: self.whole(name) for name in GEOMETRY} | varying
+        names = tuple(varying)
+
+        def replay(run: Replay, saved: Mapping[str, Tensor], grads: Sequence[Tensor]) -> None:
+            run.query(kernel, *fixed, *(saved[name] for name in names), grad=grads[0])
+
+        return _track(replay, [], [value], inputs)[0]
+
+    def _each(self) -> Iterator[tuple[Key, Tensor]]:
+        return ((key, self._twins[key[0]][key[1]]) for key in self._views)
+
+    def _set(self, key: Key, twin: Tensor) -> None:
+        self._twins[key[0]][key[1]] = twin
+        self._pushed[key] = twin, twin._version
+
+    def _lasts(self, key: Key) -> bool:
+        return key[0] in self._teams and key[1] in LASTING
+
+
+def carried(value: Tensor, formula: Tensor) -> Tensor:
+    """`value`, with the gradient of a `formula` for it."""
+    return value + (formula - formula.detach()) if formula.requires_grad else value
+
+
+class _Replayed(torch.autograd.Function):
+    """Values that a fast kernel has already computed. It keeps tensors only where a backward pass frees them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, replay: Any, log: list[Any], values: Sequence[Tensor], names: Sequence[str], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.replay, ctx.log, ctx.names = replay, log, names
+        ctx.save_for_backward(*inputs)
+        return tuple(value.clone() for value in values)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = {name: tensor.detach() for name, tensor in zip(ctx.names, ctx.saved_tensors, strict=True)}
+        run = Replay(saved)
+        ctx.replay(run, saved, grads)
+        ctx.log[:] = [weakref.ref(ctx)]
+        return None, None, None, None, *run.backward()
+
+
+def _track(replay: Any, log: list[Any], values: Sequence[Tensor], inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    return _Replayed.apply(replay, log, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
+
+
+def _is(mark: tuple[Tensor, int], twin: Tensor) -> bool:
+    return mark[0] is twin and mark[1] == twin._version
+
+
+def _is_freed(node: Any) -> bool:
+    try:
+        return not node.saved_tensors
+    except RuntimeError:
+        return True

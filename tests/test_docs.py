@@ -1,6 +1,7 @@
 """The manual's examples run, and its tables and links keep up with the code."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -45,7 +46,17 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("kind", [WorldSettings, TeamSettings, covey.Controls, covey.Lidar])
-def test_the_physics_page_has_every_constant(kind):
-    page = (ROOT / "docs" / "physics.md").read_text()
+PARTS = [covey.Controls, covey.Radio, covey.Lidar, covey.Neighbors, covey.BirdsEye]
+PARTS += [getattr(covey.dynamics, name) for name in covey.dynamics.__all__]
+
+
+@pytest.mark.parametrize("kind", [WorldSettings, TeamSettings, *PARTS])
+def test_the_manual_has_every_constant(kind):
+    page = (ROOT / "docs" / ("robots.md" if kind in PARTS else "physics.md")).read_text()
     assert [name for name in options.fields(kind) if not re.search(rf"[`( ]{name}[`=]", page)] == []
+
+
+def test_gradient_descent_makes_the_trick_shot():
+    first, *_, last = runpy.run_path(str(ROOT / "examples" / "trick_shot.py"))["solve"](rounds=60, num_envs=3)
+    assert first.min() > 0.2
+    assert last.max() < 0.06

@@ -57,6 +57,7 @@ def test_every_option_has_an_effect(name, option):
         ("navigation", {"max_steps": 0}, "max_steps must be at least 1"),
         ("navigation", {"seed": -1}, "seed must be at least 0"),
         ("navigation", {"illegal": "ignore"}, "illegal must be 'raise' or 'pass'"),
+        ("navigation", {"device": "mps:1"}, "not available"),
         ("navigation", {"device": "gpu"}, "device must be"),
         ("navigation", {"device": "cuda:99"}, "not available"),
         ("navigation", {"shield": True}, "pass continuous_actions=False"),

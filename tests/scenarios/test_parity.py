@@ -128,3 +128,11 @@ def test_episodes_start_as_in_vmas(name, options):
     ours = quantiles(torch.cat([env.world[team].pos for team in teams], 1))
     expected = quantiles(torch.cat([peer.state_of(entities)["pos"] for entities in teams.values()], 1))
     assert (ours - expected).abs().max() < 0.06
+
+
+def test_navigation_penalises_every_near_miss_even_in_a_lone_env():
+    env = covey.make("navigation", n_agents=2)
+    for gap, penalty in ((0.004, -1), (0.006, 0)):
+        env.reset()
+        env.world["agents"].pos = [(0, 0), (0.2 + gap, 0)]
+        assert (env.step(torch.zeros(1, 2, 2))["agents"].reward_terms["collision"] == penalty).all()

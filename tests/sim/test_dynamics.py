@@ -242,7 +242,7 @@ def test_a_model_that_gives_the_wrong_thing_is_named():
 
     with pytest.raises(ValueError, match=r"Wide.command must give a tensor of shape \[3, 1, 2\]"):
         robot(Wide())
-    with pytest.raises(ValueError, match="env 0, agent agents_0: Undefined.command gave NaN"):
+    with pytest.raises(ValueError, match=r"env 0, agent agents_0: Undefined\.command gave NaN"):
         drive(robot(Undefined())[0], (1, 1))
     with pytest.raises(ValueError, match="dynamics must be a Dynamics object"):
         robot(dynamics.DiffDrive)

@@ -6,17 +6,24 @@ import pytest
 import warp as wp
 
 from covey.sim import kernels
-from covey.sim.kernels import forces, rays
+from covey.sim.kernels import forces, physics, rays
 from covey.sim.kernels.geometry import outline
 from covey.sim.kernels.launch import start_warp
-from covey.sim.kernels.types import BOX, DISC, HOLLOW_BOX, LINE
+from covey.sim.kernels.types import BOX, DISC, EVERYTHING, HOLLOW_BOX, LINE, PUSHED_DISCS, PUSHED_SHAPES
 
 MODULES = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
 WITH_KERNELS = [m for m in MODULES if any(isinstance(value, wp.Kernel) for value in vars(m).values())]
 
 
+@pytest.mark.parametrize("needs", [PUSHED_DISCS, PUSHED_SHAPES, EVERYTHING])
+def test_each_form_of_the_step_compiles_for_cuda_without_a_gpu(needs, tmp_path):
+    start_warp()
+    (ptx,) = wp.compile_aot_module(physics.kernel_for(needs).module, arch=90, module_dir=tmp_path, use_ptx=True)
+    assert "simulate_" in ptx.read_text()
+
+
 @pytest.mark.parametrize("module", WITH_KERNELS, ids=lambda module: module.__name__.rpartition(".")[2])
-def test_every_kernel_compiles_for_cuda_without_a_gpu(module, tmp_path):
+def test_every_other_kernel_compiles_for_cuda_without_a_gpu(module, tmp_path):
     start_warp()
     (ptx,) = wp.compile_aot_module(module, arch=90, module_dir=tmp_path, use_ptx=True)
     entries = [line for line in ptx.read_text().splitlines() if ".entry" in line]

@@ -136,8 +136,8 @@ class Engine:
     def simulate(self) -> Callable[[], None]:
         """Call it to run one step of physics."""
         bodies = self.plan.num_bodies
-        scratch = [self.allocator(shape)().zero_() for shape in ((bodies, 3), (bodies,))]
-        launch = self.launch(physics.simulate, self.model.physics, *scratch)
+        scratch = self.allocator((bodies, 3))().zero_(), self.allocator((bodies,))().fill_(math.inf)
+        launch = self.launch(physics.kernel_for(self.model.physics.needs), self.model.physics, *scratch)
         return functools.partial(self.tape.simulate, launch) if self.tape else launch
 
     def _describe_fault(self) -> str:

@@ -79,6 +79,7 @@ class SimEnv(Env):
         if tape := self._engine.tape:
             tape.push()
             tape.pull()
+            tape.renew()
             self._last = self._last and moved(self._last, self.device, detached=True)
 
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:

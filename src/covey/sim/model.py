@@ -12,6 +12,7 @@ from torch import Tensor
 from covey.core import options
 from covey.core.resources import require_memory
 from covey.sim.kernels import types
+from covey.sim.kernels.grid import CROWD
 from covey.sim.kernels.launch import struct, struct_array
 from covey.sim.plan import Plan, TeamPlan, as_names
 from covey.sim.shapes import Box, Disc, Line, Shape
@@ -65,6 +66,7 @@ class Model:
         pins = [pin._asdict() | {"bodies": pin[:2], "kinds": (kinds[pin.a], kinds[pin.b])} for pin in plan.pins]
         pinned = sorted(a << 32 | b for pin in plan.pins for a, b in (pin[:2], (pin.b, pin.a)))
         values = {
+            "needs": self._needs(),
             "dynamic": self.teams(name for name, team in plan.teams.items() if team.dynamic),
             "contacts": self.teams((team.name for pair in self._contacts for team in pair), 2),
             "walls": self.teams((team.name for pair in self._walls for team in pair), 2),
@@ -87,6 +89,12 @@ class Model:
             both_ways = self.pairs(a.name, b.name)
             pairs.append(both_ways[both_ways[:, 0] < both_ways[:, 1]] if a is b else both_ways)
         return self.teams(team.name for team in self._plan.owners), self.kinds, torch.cat(pairs)
+
+    def _needs(self) -> int:
+        crowded = any(min(a.count, b.count) >= CROWD for a, b in self._contacts)
+        if crowded or self._plan.pins or any(team.drive != types.FORCE for team in self._teams.values()):
+            return types.EVERYTHING
+        return types.PUSHED_DISCS if all(isinstance(a.shape, Disc) for a, _ in self._contacts) else types.PUSHED_SHAPES
 
     def _describe(self, team: TeamPlan) -> Any:
         values = options.values(team.settings)

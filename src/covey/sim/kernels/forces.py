@@ -3,7 +3,7 @@
 import warp as wp
 
 from covey.sim.kernels.geometry import Outline, cross, heading, nearest_points, rotate, thickness
-from covey.sim.kernels.types import BOX, DISC, LINE, Bodies, Model, Pin, Team
+from covey.sim.kernels.types import BOX, DISC, EVERYTHING, LINE, Bodies, Model, Pin, Team
 
 MIN_DISTANCE = 1.0e-6  # m: points closer than this give a force no direction
 
@@ -82,7 +82,7 @@ def contact(a: Outline, b: Outline, stiffness: float, margin: float) -> tuple[wp
 
 @wp.func
 def share_a_pin(model: Model, a: int, b: int) -> bool:
-    if model.pinned.shape[0] == 0:
+    if model.needs != EVERYTHING or model.pinned.shape[0] == 0:
         return False
     key = (wp.int64(a) << wp.int64(32)) | wp.int64(b)
     return model.pinned[wp.lower_bound(model.pinned, key)] == key

@@ -4,7 +4,7 @@ import warp as wp
 
 from covey.sim.kernels import forces
 from covey.sim.kernels.geometry import heading
-from covey.sim.kernels.types import FORCE, STEERING, VELOCITY, Bodies, Model, Team
+from covey.sim.kernels.types import EVERYTHING, FORCE, STEERING, VELOCITY, Bodies, Model, Team
 
 
 @wp.struct
@@ -96,7 +96,7 @@ def _bounded(model: Model, team: Team, old: Motion, free: Motion) -> Motion:
 @wp.func(inline=True)
 def move(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, first_substep: bool, turns: bool) -> Motion:
     """Where a body goes if no wall is in its way. `turns` may be false if nothing could turn it."""
-    if team.drive == FORCE:
+    if model.needs != EVERYTHING or team.drive == FORCE:
         free = _pushed(model, team, bodies, i, load, wp.where(first_substep, 1.0 - team.drag, 1.0), turns)
     else:
         free = _driven(model, team, motion_of(bodies, i), bodies.command[i], bodies.mass[i], load)

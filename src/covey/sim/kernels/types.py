@@ -17,6 +17,11 @@ VELOCITY = 1  # m/s along x and y, and rad/s
 WHEELS = 2  # m/s along its heading, and rad/s
 STEERING = 3  # m/s, the rad between its heading and its course, and rad per metre
 
+# How much of the physics a world needs.
+PUSHED_DISCS = 0  # Only discs collide, forces move everything, and there are no joints or crowds.
+PUSHED_SHAPES = 1  # Likewise, but any shapes collide.
+EVERYTHING = 2
+
 
 @wp.struct
 class Team:
@@ -51,6 +56,7 @@ class Pin:
 
 @wp.struct
 class Model:
+    needs: int
     dynamic: wp.array[Team]  # the teams that can move or turn
     contacts: wp.array2d[Team]  # [pair, 2]: the teams that can collide, the greater kind first
     walls: wp.array2d[Team]  # [pair, 2]: a fixed team of lines or boxes, and a team that may not cross it

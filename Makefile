@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/.covey
-	$(BIN)/covey train navigation
+	$(BIN)/covey train navigation --video demo.mp4
 
 test: $(VENV)/.covey-dev
 	$(BIN)/python -m pytest

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from covey.api.envs import make
     from covey.api.evaluation import evaluate
     from covey.api.loading import load
+    from covey.api.recording import record
     from covey.api.training import train
     from covey.connectors import Connector
     from covey.core.env import Env
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
         Blueprint,
         Bodies,
         Box,
+        Canvas,
         Controls,
         Disc,
         Dynamics,
@@ -49,6 +51,7 @@ __all__ = [
     "Blueprint",
     "Bodies",
     "Box",
+    "Canvas",
     "Connector",
     "Controls",
     "Disc",
@@ -72,6 +75,7 @@ __all__ = [
     "load",
     "make",
     "option",
+    "record",
     "train",
 ]
 
@@ -82,8 +86,10 @@ _MODULES = {
     "api.envs": ("make",),
     "api.evaluation": ("evaluate",),
     "api.loading": ("load",),
+    "api.recording": ("record",),
     "api.training": ("train",),
     "core.env": ("Env",),
+    "core.picture": ("Canvas",),
     "core.step": ("Frame", "Group", "Step"),
     "sim": ("Blueprint", "Bodies", "Box", "Disc", "Line", "Scenario", "World", "dynamics", "option"),
     "sim.controls": ("Controls", "Radio"),

@@ -81,6 +81,15 @@ def test_advance_replaces_the_physics_and_time_still_passes():
     assert steps[2].final["agents"].obs.tolist() == [[[2, 1]]]
 
 
+def test_advance_gets_the_inputs_after_their_delay():
+    got = []
+    env = sandbox(
+        robots(controls=covey.Controls(delay=1)), advance=lambda world, inputs: got.append(inputs.sum().item())
+    )
+    push(env, (0.5, 0.0)), push(env, (1.0, 0.0))
+    assert got[-2:] == [0, 0.5]
+
+
 @pytest.mark.parametrize(
     ("team", "hooks", "message"),
     [
@@ -88,6 +97,8 @@ def test_advance_replaces_the_physics_and_time_still_passes():
         ({}, {"control": lambda world, actions: actions[..., :1]}, "control must give a tensor of shape"),
         ({"script": lambda world: None}, {}, "the scenario has no agents"),
         ({"controls": covey.Controls(noise=(1, 2, 3))}, {}, r"noise must be one value, or 2"),
+        ({"action_space": gym.Discrete(2), "controls": covey.Controls(scale=2)}, {}, "only the noise and delay"),
+        ({"dynamics": dynamics.DiffDrive(), "max_force": 1}, {}, "no use for max_force"),
         ({"dynamics": dynamics.Static()}, {}, "has no inputs"),
         ({"dynamics": dynamics.DiffDrive(), "rotatable": False}, {}, "movable and rotatable"),
     ],

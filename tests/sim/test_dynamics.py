@@ -246,3 +246,49 @@ def test_a_model_that_gives_the_wrong_thing_is_named():
         drive(robot(Undefined())[0], (1, 1))
     with pytest.raises(ValueError, match="dynamics must be a Dynamics object"):
         robot(dynamics.DiffDrive)
+
+
+@pytest.mark.parametrize("model", [dynamics.DiffDrive(), dynamics.Kinematic()])
+@pytest.mark.parametrize("mass", [0.03, 1, 50])
+@pytest.mark.parametrize(
+    ("shape", "speed", "substeps"),
+    [(covey.Box(0.2, 0.1), 0.1, 1), (covey.Box(0.2, 0.1), 1, 10), (covey.Disc(0.1), 0.4, 1)],
+)
+def test_driven_robots_that_meet_head_on_stall_and_stay_still(model, mass, shape, speed, substeps):
+    def build(world):
+        world.configure(substeps=substeps)
+        world.add_agents("agents", 2, shape, pos=[(-0.3, 0), (0.3, 0)], dynamics=model, mass=mass)
+
+    env = sandbox(build)
+    for _ in range(60):
+        env.step(torch.tensor([[[speed, 0.0], [-speed, 0.0]]]))
+    left, right = env.world["agents"].pos[0, :, 0]
+    assert 0.14 < right - left < 0.21
+    close(env.world["agents"].vel, 0, 1e-3)
+
+
+def test_a_driven_box_pushes_a_crate():
+    def build(world):
+        world.configure(substeps=4)
+        world.add_agents("agents", 1, covey.Box(0.2, 0.1), dynamics=dynamics.DiffDrive())
+        world.add_bodies("crate", 1, covey.Box(0.2, 0.2), pos=(0.3, 0), movable=True, mass=5)
+
+    env = sandbox(build)
+    drive(env, (0.3, 0), 100)
+    assert env.world["crate"].pos[0, 0, 0] > env.world["agents"].pos[0, 0, 0] + 0.15 > 1
+
+
+def test_a_controller_does_not_wind_up_while_its_agent_is_away():
+    env = sandbox(lambda world: world.add_agents("agents", 2, covey.Disc(), dynamics=dynamics.VelocityController()))
+    me = env.world["agents"]
+    me.active[0, 0] = False
+    env.step(torch.ones(1, 2, 2))
+    assert me.memory["integral"].any(-1).flatten().tolist() == [False, True]
+
+
+def test_a_controller_that_would_swing_ever_wider_is_refused():
+    env, me = robot(dynamics.VelocityController(), world={"dt": 0.23})
+    drive(env, (0.3, 0), 200)
+    close(me.vel, [0.3, 0], 1e-3)
+    with pytest.raises(ValueError, match="unstable with dt"):
+        robot(dynamics.VelocityController(), world={"dt": 0.25})

@@ -47,6 +47,12 @@ def vehicle(model):
     return build
 
 
+def crates(world):
+    world.configure(substeps=2, contact_stiffness=10)
+    world.add_agents("agents", 1, covey.Box(1.0, 0.8), dynamics=dynamics.Kinematic())
+    world.add_bodies("load", 1, covey.Box(0.8, 1.2), pos=(0.7, 0.1), angle=0.3, **FREE)
+
+
 def sensing(world):
     sensors = {"lidar": covey.Lidar(3, 3.0, start=0.1, end=1.7), "near": covey.Neighbors(2, sees="load", frame="body")}
     world.add_agents("agents", 1, covey.Disc(0.5), dynamics=dynamics.Holonomic(rotation=True), sensors=sensors, mass=3)
@@ -74,6 +80,7 @@ CASES = {
     "hard_wall": (hard_wall, pose),
     "diff_drive": (vehicle(dynamics.DiffDrive()), pose),
     "bicycle": (vehicle(dynamics.Bicycle()), pose),
+    "crates": (crates, pose),
     "pid": (vehicle(dynamics.VelocityController()), pose),
     "sensors": (sensing, sensed),
     "queries": (box_and_line, queried),
@@ -113,7 +120,7 @@ def test_gradients_match_finite_differences_of_the_fast_engine(case):
 def test_gradients_are_finite_at_rest_with_every_limit_and_with_bodies_on_one_spot(model):
     def build(world):
         world.configure(substeps=2, linear_friction=0.1, angular_friction=0.1, x_bounds=(-1, 1))
-        limits = {"max_speed": 1, "max_force": 1, "max_torque": 1}
+        limits = {"max_speed": 1} | ({} if model and model.drive != "force" else {"max_force": 1, "max_torque": 1})
         world.add_agents("agents", 2, covey.Disc(), dynamics=model, sensors={"lidar": covey.Lidar()}, **limits)
         world.add_bodies("load", 2, covey.Box(), **FREE)
         world.add_pins("agents", "load", locked=True)
@@ -218,6 +225,26 @@ def test_hooks_may_edit_the_world_in_place_and_draw_starts_from_parameters():
     env = sandbox(build, 3, DIFFERENTIABLE, reset=reset, after_step=after_step)
     sum(env.step(torch.zeros(3, 1, 2))["agents"].obs.sum() for _ in range(2)).backward()
     close(start.grad, 3 * (2 + 4))
+
+
+@pytest.mark.parametrize("hooks", [{}, {"advance": lambda world, inputs: world["agents"].pos.mul_(1 + inputs)}])
+def test_a_backward_pass_cuts_its_own_episode_and_not_the_next(hooks):
+    start, still = torch.tensor([0.2, 0.0], requires_grad=True), torch.zeros(1, 1, 2, requires_grad=True)
+
+    def reset(world):
+        world["agents"].pos = start
+
+    env = sandbox(
+        lambda world: world.add_agents("agents", 1, covey.Disc()),
+        1,
+        DIFFERENTIABLE | {"max_steps": 4},
+        reset=reset,
+        **hooks,
+    )
+    for steps, expected in ((4, 4), (4, 4), (2, 2), (1, 0)):
+        start.grad = torch.zeros(2)
+        sum(((step := env.step(still)).final or step)["agents"].obs.sum() for _ in range(steps)).backward()
+        close(start.grad, expected)
 
 
 def test_only_a_scenario_is_differentiable():

@@ -157,3 +157,10 @@ def test_a_chain_joins_members_of_one_team_and_hangs_straight():
 def test_a_bad_joint_is_refused(join, message):
     with pytest.raises(ValueError, match=message):
         two_bodies(join)
+
+
+def test_a_lock_that_diverges_is_reported():
+    env = two_bodies(lambda world: world.add_rods("rod", "agents", "load", 0.5, locked=True))
+    env.world["agents"].torque = 50
+    with pytest.raises(ValueError, match="diverged, raise substeps"):
+        [push(env) for _ in range(20)]

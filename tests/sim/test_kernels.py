@@ -36,7 +36,7 @@ def test_every_other_kernel_compiles_for_cuda_without_a_gpu(module, tmp_path):
 def probe(kinds: wp.vec2i, size: wp.vec2, pose: wp.array[float], out: wp.array[float]):
     a = outline(kinds[0], wp.vec2(0.5, 0.0), pose[3], wp.vec2(0.4, 0.2))
     b = outline(kinds[1], wp.vec2(pose[0], pose[1]), pose[2], size)
-    on_a, on_b = forces.contact(a, b, 100.0, 0.001)
+    on_a, on_b = forces.contact(a, b, 100.0, 0.001, True)
     out[0] = on_a[1] + on_a[2] + 2.0 * on_b[2] + rays.hit(b, wp.normalize(wp.vec2(0.55, 0.15)))
 
 
@@ -48,6 +48,7 @@ def probe(kinds: wp.vec2i, size: wp.vec2, pose: wp.array[float], out: wp.array[f
         ((BOX, DISC), (0.1, 0), (0.6, 0.17, 0, 0.1)),
         ((HOLLOW_BOX, LINE), (0.1, 0), (0.55, 0.1455, 1, 0)),
         ((BOX, BOX), (0.1, 0.1), (0.55, 0.1722, 0.5, 0)),
+        ((BOX, BOX), (0.1, 0.1), (0.55, 0.15, 0.5, 0)),
     ],
 )
 def test_the_maths_of_contacts_and_rays_can_be_differentiated(kinds, size, pose):

@@ -143,3 +143,22 @@ def test_draws_between_steps_do_not_depend_on_neighbours_or_history():
 
     env = covey.make("navigation", 2)
     assert torch.equal(draw(0), draw(99))
+
+
+def test_scatter_can_move_some_bodies_clear_of_those_that_stay():
+    def build(world):
+        world.add_agents("agents", 6, covey.Disc())
+
+    world = sandbox(build, 500, reset=lambda world: world.scatter("agents", within=(-1, 1), gap=0.5)).world
+    before, chosen = world["agents"].pos.clone(), torch.rand(500, 6) < 0.4
+    world.scatter("agents", within=(-1, 1), gap=0.5, where=chosen)
+    assert torch.equal((world["agents"].pos != before).any(-1), chosen)
+    assert 0.5 <= world.nearest("agents").min() < 0.501
+
+
+def test_integers_and_permutations_are_uniform():
+    world = sandbox(lambda world: world.add_agents("agents", 1, covey.Disc()), 30_000).world
+    assert (world.integers(below=5).bincount() / 6000 - 1).abs().max() < 0.05
+    orders, counts = world.permutation(3).unique(dim=0, return_counts=True)
+    assert len(orders) == 6
+    assert (counts / 5000 - 1).abs().max() < 0.05

@@ -102,3 +102,26 @@ def test_a_wall_stops_nothing_that_passes_its_end_or_that_ignores_it():
     push(env)
     close(env.world["agents"].pos[:, 0, 1], [0.499, 0.9, 0.9])
     close(env.world["ghost"].pos[:, 0, 1], 0.9)
+
+
+def test_a_box_put_down_exactly_on_a_floor_stays_on_it():
+    def build(world):
+        world.configure(gravity=(0, -0.3), substeps=5)
+        world.add_agents("agents", 1, covey.Box(0.3, 0.1), pos=(0, 0.05))
+        world.add_bodies("floor", 1, covey.Line(2))
+
+    env = sandbox(build)
+    for _ in range(100):
+        push(env)
+    close(env.world["agents"].pos, [0, 0.053], 0.005)
+
+
+def test_walls_follow_paths_and_bodies_may_differ_in_size_and_mass():
+    def build(world):
+        world.add_agents("agents", 2, [covey.Disc(0.1), covey.Disc(0.2)], mass=(1, 3))
+        world.add_walls("walls", [(1, -1), (1, 2), (-3, 2)], [(0, -3), (-3, -7)])
+
+    world = sandbox(build).world
+    close(world.clearance("agents", "walls", all_pairs=True)[0] + 1 / 150, [[0.9, 1.9, 2.9], [0.8, 1.8, 2.8]])
+    close(world["walls"].size[0, :, 0], [3, 4, 5])
+    close(world["agents"].mass, [1, 3])

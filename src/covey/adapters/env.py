@@ -61,6 +61,13 @@ class AdaptedEnv(Env):
         for worker in workers:
             worker.close()
 
+    def _picture(self, index: int) -> np.ndarray:
+        asked = [(index - start if start <= index < stop else None,) for start, stop in self._spans]
+        image = next((each for each in self._ask("render", asked) if each is not None), None)
+        if not isinstance(image, np.ndarray) or image.ndim != 3:
+            raise ValueError("this env's render() gives no image: make it with render_mode='rgb_array'")
+        return image.astype(np.uint8)
+
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
         leaves = {
             name: [part.cpu().numpy() for part in spaces.split(group.action_space, actions[name], "action")]

@@ -84,6 +84,10 @@ class Rack:
             self._write(env, moment._replace(acting=(), done=True) if timeout else moment)
         return self._take()
 
+    def render(self, env: int | None) -> Any:
+        render = self._source.getter("render")
+        return None if render is None or env is None else render(env)
+
     def close(self) -> None:
         self._source.close()
 

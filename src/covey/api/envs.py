@@ -19,6 +19,7 @@ from covey.core import options, references
 from covey.core.env import Env
 from covey.core.nested import Path
 from covey.core.resources import find_device
+from covey.render.camera import Camera
 from covey.scenarios import BUILT_IN
 from covey.sim import Scenario
 from covey.sim.env import SimEnv
@@ -86,6 +87,7 @@ def make(
         auto_reset=auto_reset,
         illegal=illegal,
     )
+    made._camera = Camera()
     _ORIGINS[made] = Origin(env, keywords)
     return made
 

@@ -1,26 +1,22 @@
 """`evaluate`."""
 
-import os
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from covey.api import envs
-from covey.api.loading import load
+from covey.api import envs, players
 from covey.core import options
 from covey.core.env import Env
-from covey.core.step import Step
 from covey.training import evaluation
 from covey.training.evaluation import Result
 from covey.training.policy import Policy
-from covey.training.roles import RANDOM
 
 USUAL_NUM_ENVS = (1024, 25)  # for a scenario, and for another library's env
 
 
 def evaluate(
-    policy: Policy | Callable[[Step], Any] | Literal["random"] | str | os.PathLike[str],
+    policy: players.AnyPolicy,
     env: Any = None,
     *,
     episodes: int = 200,
@@ -36,7 +32,8 @@ def evaluate(
     """Play `episodes` episodes and sum them up. The same seed gives any policy the same starts.
 
     Args:
-        policy: A `Policy`; the folder of a run; ``"random"``; or a function from a `Step` to actions.
+        policy: A `Policy`; the folder of a run; ``"random"``; the scenario's ``"heuristic"``; or a function from
+            a `Step` to actions.
         env: Anything that `covey.make` takes, or an env that it made. By default, the env that the policy was
             trained on, with the options that it had then, unless that was your own code.
         episodes: How many.
@@ -53,18 +50,9 @@ def evaluate(
     seed = options.read_seed(seed)
     deterministic = options.read("deterministic", deterministic, bool)
     use_masks = options.read("use_masks", use_masks, bool | None)
-    if policy != RANDOM and isinstance(policy, str | os.PathLike):
-        policy = load(policy)
-    if policy != RANDOM and not callable(policy):
-        raise ValueError(f"policy must be a Policy, a run's folder, 'random' or a function, got {policy!r}")
-    if not isinstance(policy, Policy):
-        if env is None or policies or opponent is not None or use_masks is not None:
-            raise ValueError("only a policy that covey trained can do without env, or take opponents or use_masks")
-    elif env is None:
-        env = policy._config.env
-        if not envs.is_safe_name(env):
-            raise ValueError(f"this policy was trained on your own code, so give it again: evaluate(policy, {env!r})")
-        env_args = envs.arguments_again(env, policy._config, env_args)
+    policy, env, env_args = players.resolve(policy, env, env_args)
+    if not isinstance(policy, Policy) and (policies or opponent is not None or use_masks is not None):
+        raise ValueError("only a policy that covey trained can take opponents or use_masks")
     if device is None and isinstance(policy, Policy) and not isinstance(env, Env):
         device = policy.device
     usual = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1]))
@@ -77,5 +65,5 @@ def evaluate(
                 "use_masks": use_masks,
             }
             return evaluation.score(policy, batch, episodes, seed, **choices)
-        act = policy if callable(policy) else lambda _: batch.sample_actions()
+        act = players.actor(policy, batch, seed)
         return evaluation.summarize(batch, *evaluation.play(batch, act, episodes, seed))

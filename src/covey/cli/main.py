@@ -17,6 +17,9 @@ from covey.core.options import unknown
 COMMANDS = {
     "train": "train a policy, and score it beside a random one",
     "eval": "score a saved run",
+    "render": "write a video or picture of a run or an env",
+    "play": "drive an agent from the keyboard, in a window",
+    "plot": "draw learning curves, with bands over seeds",
     "list": "show the built-in scenarios and algorithms, or the options of one",
     "check": "play whole episodes of an env or scenario, and name what is wrong with it",
     "bench": "time an env's step, and show where the time goes",

@@ -11,10 +11,12 @@ from pathlib import Path
 from covey.algos import ALGORITHMS
 from covey.api import envs
 from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.api.recording import record
 from covey.api.training import train
 from covey.cli import common
 from covey.core import options
 from covey.core.env import Env
+from covey.render import files
 from covey.training import evaluation
 from covey.training.episodes import learning_agents
 from covey.training.policy import Policy
@@ -34,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_env_flags(parser)
     parser.add_argument("--episodes", metavar="N", help="for the closing score; default 500, or 100 if not a scenario")
     parser.add_argument("--checkpoint-seconds", metavar="X", default=5.0, help="how often to save; default 5")
+    parser.add_argument("--video", metavar="FILE", help="end by recording the policy, to an .mp4 or .gif")
     parser.add_argument("--no-mask", action="store_true", help="hide the masks, and count the illegal actions")
     parser.add_argument("--init-from", metavar="RUN", help="start from another run's weights")
     parser.add_argument("--eval-every", metavar="N", help="evaluate after this many steps, and keep the best weights")
@@ -58,6 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     env_args = common.key_values(arguments.env_args)
     episodes = options.read("episodes", arguments.episodes, int | None, least=1)
     seed = options.read_seed(arguments.seed)
+    video = arguments.video and files.destination(arguments.video, files.MOVING)
     out = _new_folder(arguments.env) if arguments.out is None else arguments.out
     try:
         policy = train(
@@ -93,6 +97,9 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.env, env_args, num_envs=None, usual_num_envs=(500, USUAL_NUM_ENVS[1]), seed=seed, device=policy.device
     ) as env:
         common.print_results(_scores(policy, env, episodes or (500 if env.has_snapshots else 100), seed ^ 1))
+    if video:
+        record(policy, arguments.env, out=video, env_args=env_args, seed=seed ^ 1)
+        print(f"Wrote {arguments.video}")
     own_code = [] if envs.is_safe_name(arguments.env) else ["--env", arguments.env]
     print(f"Score it again with: {common.command_line('covey', 'eval', out, *own_code)}")
 

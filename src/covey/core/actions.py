@@ -84,6 +84,15 @@ class ActionRules:
             if (legal := head.legal(part, values)) is not None:
                 self._require_choice(head, legal, acting)
 
+    def made_legal(self, action: Nested, frame: Frame) -> Nested:
+        """`action`, with the first legal choice in place of each illegal one."""
+        values = self.read(action, frame.acting)
+        for i, (head, mask) in enumerate(zip(self.heads, self.heads.masks(frame.mask), strict=True)):
+            if (legal := head.legal(mask, values)) is not None:
+                allowed = legal.gather(-1, values[i][..., None]).squeeze(-1)
+                values[i] = values[i].where(allowed, legal.byte().argmax(-1))
+        return self.heads.join(values)
+
     def clamp(self, values: Sequence[Tensor]) -> list[Tensor]:
         return [v if bounds is None else bounds.clamp(v) for v, bounds in zip(values, self._bounds, strict=True)]
 

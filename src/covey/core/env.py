@@ -2,17 +2,19 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covey.core import nested, options
 from covey.core.actions import ActionRules
 from covey.core.nested import Nested, Tensors
+from covey.core.picture import Picture, View
 from covey.core.resources import keep_freed_memory
 from covey.core.spaces import Space
 from covey.core.step import Frame, Group, Step
@@ -26,6 +28,8 @@ class Env(ABC):
 
     has_snapshots: ClassVar[bool] = False
     """Whether it can `snapshot` and `restore`. Another library's env cannot."""
+    dt: float | None = None
+    """s: how long a step lasts, if that is known."""
     differentiable: bool = False
     """Whether gradients flow from its rewards and observations to its actions and state."""
 
@@ -55,6 +59,7 @@ class Env(ABC):
         self._seed = seed
         self._samples = 0  # calls of sample_actions so far
         self._last: Step | None = None
+        self._camera: Callable[..., np.ndarray] | None = None  # `covey.make` hands it down.
 
     def reset(self, where: Any = None, *, seed: int | None = None) -> Step:
         """Start a new episode in every env, or in those `where` (bool ``[env]``) is true.
@@ -131,6 +136,29 @@ class Env(ABC):
         self._last = Step(frames, saved["waiting"], state=saved["state"], first=saved["first"])
         return self._last
 
+    def render(
+        self,
+        env: int | Sequence[int] = 0,
+        *,
+        size: int = 512,
+        view: tuple[float, float] | View | None = None,
+        follow: str | None = None,
+        trail: int = 0,
+    ) -> np.ndarray:
+        """A picture of one env, or a grid of several: uint8 ``[row, column, 3]``. It needs no display.
+
+        Args:
+            env: Its index, or theirs.
+            size: Pixels along the longer side of each env's picture.
+            view: m: ``(low, high)``, or that for x and for y. By default the scenario's, or else all the bodies.
+            follow: The name of a body to keep in the middle, such as ``"agents_0"``.
+            trail: Moving bodies leave a trail over this many of the latest calls.
+        """
+        self._current("render")
+        if self._camera is None:
+            raise ValueError("only an env from covey.make can be drawn")
+        return self._camera(self, env, size=size, view=view, follow=follow, trail=trail)
+
     def detach(self) -> None:  # noqa: B027 (most envs have no gradients)
         """Cut the gradients: what follows will not depend on anything before, as far as autograd knows."""
 
@@ -161,6 +189,14 @@ class Env(ABC):
     @abstractmethod
     def _reseed(self, seed: int) -> None:
         """Make the next episodes the first ones of `seed`."""
+
+    def _picture(self, index: int) -> Picture | np.ndarray:
+        """What that env looks like: a description, or a finished image."""
+        raise ValueError("this env cannot be drawn")
+
+    def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
+        """A function that gives the actions of the env's own hand-written policy."""
+        raise ValueError("only a scenario can have a heuristic")
 
     def _state(self) -> Nested:
         """The tensors that `_load` needs to bring the envs back to this moment."""

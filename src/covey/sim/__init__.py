@@ -1,6 +1,7 @@
 """The batched 2D simulator: Warp kernels over torch memory, driven by a `Scenario`."""
 
 from covey.core.options import option
+from covey.core.picture import Canvas
 from covey.sim import dynamics
 from covey.sim.blueprint import Blueprint
 from covey.sim.bodies import Bodies
@@ -16,6 +17,7 @@ __all__ = [
     "Blueprint",
     "Bodies",
     "Box",
+    "Canvas",
     "Controls",
     "Disc",
     "Dynamics",

@@ -61,7 +61,8 @@ class Actuators:
                 command = given[name]
             else:
                 inputs = self._hooks.script(name, agent.script, world) if agent.script else given[name]
-                command = _command(world[name], agent, inputs, world.dt)
+                inputs, command = _command(world[name], agent, inputs, world.dt)
+                given |= {} if agent.script else {name: inputs}
             if engine.tape:
                 _set_twins(world[name], agent, command)
             else:
@@ -79,7 +80,8 @@ def _is_plain(agent: AgentPlan) -> bool:
     )
 
 
-def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> Tensor:
+def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tensor, Tensor]:
+    """The inputs after noise and delay, and the command for them."""
     engine, controls, dynamics = me._engine, agent.controls, agent.dynamics
     source = "its script" if agent.script else "control"
     inputs: Tensor = _checked(given, me, (len(dynamics.ranges),), source)
@@ -90,9 +92,12 @@ def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> Tensor:
         queue = torch.cat([me.memory["delayed"], inputs[:, :, None]], 2)
         inputs, me.memory["delayed"] = queue[:, :, 0], queue[:, :, 1:]
     command = dynamics.command(me, inputs, dt)
+    for name in me.memory.keys() - {"message"}:  # An agent that comes back starts afresh.
+        kept = me.memory[name]
+        me.memory[name] = kept.where(me.active.view(*me.active.shape, *[1] * (kept.ndim - 2)), 0.0)
     if command is inputs and inputs.shape[-1] in _WIDTHS[dynamics.drive]:
-        return command
-    return _checked(command, me, _WIDTHS[dynamics.drive], f"{type(dynamics).__name__}.command")
+        return inputs, command
+    return inputs, _checked(command, me, _WIDTHS[dynamics.drive], f"{type(dynamics).__name__}.command")
 
 
 def _checked(value: Any, me: Bodies, widths: tuple[int, ...], source: str) -> Tensor:

@@ -1,6 +1,9 @@
 """What `Scenario.build` receives: a world to be declared, before any env exists."""
 
-from collections.abc import Callable, Mapping
+import cmath
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import gymnasium
@@ -9,15 +12,15 @@ from torch import Tensor
 
 from covey.core import options, spaces
 from covey.core.resources import require_memory
-from covey.sim import joints
-from covey.sim.controls import Controls, Radio, per_input
+from covey.sim import fitting, joints
+from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics, Holonomic
 from covey.sim.joints import Members
-from covey.sim.model import DRIVES
-from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan, as_names
+from covey.sim.model import kind_of
+from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan
 from covey.sim.sensors import BirdsEye, Lidar, Neighbors
 from covey.sim.settings import TeamSettings, WorldSettings
-from covey.sim.shapes import Box, Line, Shape
+from covey.sim.shapes import Box, Line, Shape, size_of
 
 _BYTES_PER_BODY = 256  # A generous bound on the state of one body in one env.
 
@@ -27,28 +30,53 @@ class Blueprint:
 
     __slots__ = ("_plan",)
 
-    def __init__(self) -> None:
-        self._plan = Plan()
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    @property
+    def continuous_actions(self) -> bool:
+        """As given to `covey.make`: for a scenario that declares an `action_space` of its own."""
+        return self._plan.continuous_actions
 
     def configure(self, **settings: Any) -> None:
         """Set the world's constants: `dt`, `substeps`, `gravity`, `x_bounds` and so on (docs/physics.md)."""
         self._plan.settings = options.build(WorldSettings, options.values(self._plan.settings) | settings)
 
     def add_bodies(
-        self, name: str, count: int, shape: Shape, *, pos: Any = 0.0, angle: Any = 0.0, **settings: Any
+        self,
+        name: str,
+        count: int,
+        shape: Shape | Sequence[Shape],
+        *,
+        pos: Any = 0.0,
+        angle: Any = 0.0,
+        **settings: Any,
     ) -> None:
         """Add a team of `count` bodies that take no actions. They are fixed unless `movable` or `rotatable`.
 
         `pos` (m, ``[body, 2]``) and `angle` (rad, ``[body]``) are where each episode starts, unless `reset`
-        moves them. Other keywords are the team's constants: `mass`, `collide` and so on (docs/physics.md).
+        moves them. `shape` may be a list of one kind, with a size for each body. Other keywords are the team's
+        constants: `mass`, `collide` and so on (docs/physics.md).
         """
         self._add(name, count, shape, pos, angle, settings)
+
+    def add_walls(self, name: str, *paths: Any, **settings: Any) -> None:
+        """Add a team of lines that join the points of each path in turn. A path is ``[point, 2]``, in metres."""
+        lines = []
+        for path in paths:
+            points = options.read(f"team {name!r}: a path", path, tuple[tuple[float, float], ...])
+            lines += [(complex(*a), complex(*b)) for a, b in itertools.pairwise(points)]
+        if not lines or any(a == b for a, b in lines):
+            raise ValueError(f"team {name!r}: each path needs two or more points, none of them repeated at once")
+        pos = [(0.5 * (a + b).real, 0.5 * (a + b).imag) for a, b in lines]
+        angle = [cmath.phase(b - a) % math.pi for a, b in lines]
+        self.add_bodies(name, len(lines), [Line(abs(b - a)) for a, b in lines], pos=pos, angle=angle, **settings)
 
     def add_agents(
         self,
         name: str,
         count: int,
-        shape: Shape,
+        shape: Shape | Sequence[Shape],
         *,
         pos: Any = 0.0,
         angle: Any = 0.0,
@@ -123,6 +151,8 @@ class Blueprint:
         A rod is a line, or a box if it has a `width`, and does not collide unless told to. It is put in place
         after each `reset`. `locked` may differ between its ends. See also `add_pins` and `add_bodies`.
         """
+        if settings.keys() & {"pos", "angle"}:
+            raise ValueError(f"team {name!r}: a rod is laid between its anchors, so it takes no pos or angle")
         ends = joints.paired(joints.members(self._plan, a), joints.members(self._plan, b))
         locks = options.read("locked", locked, bool | tuple[bool, bool])
         shape = Line(length) if width is None else Box(length, width)
@@ -137,7 +167,7 @@ class Blueprint:
         self, name: str, shape: int | tuple[int, ...] = (), *, dtype: torch.dtype = torch.float32, initial: Any = 0
     ) -> None:
         """Declare ``world.memory[name]``: an ``[env, *shape]`` tensor that starts each episode as `initial`."""
-        _check_name("memory", name, self._plan.memory)
+        fitting.check_name("memory", name, self._plan.memory)
         axes = options.read(f"the shape of memory {name!r}", shape, int | tuple[int, ...], least=1)
         axes = axes if isinstance(axes, tuple) else (axes,)
         if not isinstance(dtype, torch.dtype):
@@ -149,77 +179,50 @@ class Blueprint:
         raise ValueError(f"build cannot use world[{name!r}]: pass pos= and angle=, or place bodies in reset")
 
     def _add(
-        self, name: str, count: int, shape: Shape, pos: Any, angle: Any, settings: dict[str, Any], *agent: Any
+        self,
+        name: str,
+        count: int,
+        shape: Shape | Sequence[Shape],
+        pos: Any,
+        angle: Any,
+        settings: dict[str, Any],
+        *agent: Any,
     ) -> None:
-        _check_name("team", name, self._plan.teams)
+        fitting.check_name("team", name, self._plan.teams)
         try:
             count = options.read("the number of bodies", count, int, least=1)
             require_memory(count * _BYTES_PER_BODY, f"{count:,} bodies")
-            if not isinstance(shape, Shape):
-                raise ValueError(f"shape must be a covey.Disc, Line or Box, got {shape!r}")
+            shapes, constants = _shapes(shape, count), options.build(TeamSettings, settings)
             first = self._plan.num_bodies
             self._plan.teams[name] = TeamPlan(
                 name,
                 slice(first, first + count),
-                shape,
-                options.build(TeamSettings, settings),
+                shapes[0],
+                constants,
                 _broadcast("pos", pos, (count, 2), torch.float32),
                 _broadcast("angle", angle, (count,), torch.float32),
+                _broadcast("mass", constants.mass, (count,), torch.float32),
+                torch.tensor([size_of(each) for each in shapes]).expand(count, -1),
                 *agent,
             )
-            self._plan.memory |= _agent_memory(self._plan.teams[name])
+            self._plan.memory |= fitting.agent_memory(self._plan.teams[name])
         except ValueError as error:
             raise ValueError(f"team {name!r}: {error}") from None
 
 
-def draw_up(build: Callable[[Blueprint], None]) -> Plan:
-    """Run a scenario's `build`, and check what it declared as a whole."""
-    blueprint = Blueprint()
-    build(blueprint)
-    plan = blueprint._plan
-    if not plan.groups:
-        raise ValueError("the scenario has no agents: its build method must call world.add_agents(...)")
-    if plan.pins and plan.settings.substeps < 2:
-        raise ValueError("joints are too stiff for one substep: call world.configure(substeps=...) with 2 or more")
-    for team in plan.teams.values():
-        for names in (team.settings.collide, *(sensor.sees for sensor in team.sensors.values())):
-            for name in as_names(names) if isinstance(names, str | tuple) else ():
-                plan.team(name)
+def draw_up(build: Callable[[Blueprint], None], max_steps: int, continuous_actions: bool) -> Plan:
+    """Run a scenario's `build`, and check what it declared."""
+    plan = Plan(max_steps, continuous_actions)
+    build(Blueprint(plan))
+    fitting.check(plan)
     return plan
 
 
-def _agent_memory(team: TeamPlan) -> dict[str, MemoryPlan]:
-    """Check that an agent's parts fit together, and find what they remember."""
-    if (agent := team.agent) is None:
-        return {}
-    dynamics, model = agent.dynamics, type(agent.dynamics).__name__
-    ranges = options.read(f"{model}.ranges", dynamics.ranges, tuple[float, ...], above=0)
-    if dynamics.drive not in DRIVES:
-        raise options.unknown(f"{model}.drive", dynamics.drive, DRIVES)
-    if dynamics.drive != "force" and not (team.settings.movable and team.settings.rotatable):
-        raise ValueError(f"{model} sets the velocity and spin, so the team must be movable and rotatable")
-    if agent.script is not None and (not callable(agent.script) or agent.action_space is not None):
-        raise ValueError("script must be a function of the world, and goes with no action_space")
-    if not (ranges or agent.radio or agent.action_space is not None):
-        raise ValueError(f"{model} has no inputs, so the team needs a radio or an action_space; or use add_bodies")
-    for option in ("range", "scale", "levels", "noise"):
-        per_input(agent.controls, option, ranges)
-    shapes = options.read(f"{model}.memory", dict(dynamics.memory), dict[str, tuple[int, ...]])
-    for name in shapes:
-        _check_name("memory", name, {"message": None, "delayed": None})
-    if agent.radio:
-        shapes["message"] = (agent.radio.channels,)
-    if agent.controls.delay:
-        shapes["delayed"] = (agent.controls.delay, len(ranges))
-    full = {f"{team.name}.{name}": (team.count, *shape) for name, shape in shapes.items()}
-    return {key: MemoryPlan(shape, torch.float32, torch.zeros(())) for key, shape in full.items()}
-
-
-def _check_name(kind: str, name: str, taken: Mapping[str, object]) -> None:
-    if not isinstance(name, str) or not name.isidentifier():
-        raise ValueError(f"a {kind}'s name must be letters, digits and underscores, got {name!r}")
-    if name in taken:
-        raise ValueError(f"there is already a {kind} called {name!r}")
+def _shapes(given: Any, count: int) -> Sequence[Shape]:
+    shapes = given if isinstance(given, list | tuple) and len(given) == count else [given]
+    if not all(isinstance(shape, Shape) for shape in shapes) or len(set(map(kind_of, shapes))) > 1:
+        raise ValueError(f"shape must be a covey.Disc, Line or Box, or a list of {count} of one kind; got {given!r}")
+    return shapes
 
 
 def _broadcast(name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -113,11 +113,11 @@ class Engine:
     def count(self, team: str) -> int:
         return self.plan.team(team).count
 
-    def inspect(self) -> None:
-        """Refuse a state that physics cannot use. It is read only if torch has written to it since last time."""
+    def inspect(self, *, always: bool = False) -> None:
+        """Refuse a state that physics cannot use. By default it is read only if torch has written to it since."""
         if self.tape:
             self.tape.push()
-        if self.buffer._version != self._inspected:  # All views of a tensor share its version.
+        if always or self.buffer._version != self._inspected:  # All views of a tensor share its version.
             self._inspect()
             if self.take_flags()[0]:
                 raise ValueError(self._describe_fault())
@@ -149,5 +149,6 @@ class Engine:
                 return (
                     f"env {self.fields['env_id'][env].item()}: the {name} of {team}_{body} must be "
                     f"{'positive and ' if positive else ''}finite, got {values[tuple(bad[0])].item()}"
+                    f"{'' if positive else '. If the physics has diverged, raise substeps or lower a stiffness'}"
                 )
         return "the simulation has diverged: lower contact_stiffness or raise substeps"

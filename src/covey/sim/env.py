@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from covey.core import nested, options, spaces
 from covey.core.env import Env
 from covey.core.nested import Nested
+from covey.core.picture import Picture
 from covey.core.resources import require_memory
 from covey.core.step import Frame, Group, Step, moved
 from covey.sim.actuators import Actuators
@@ -19,6 +20,7 @@ from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import episode
 from covey.sim.nursery import Nursery, start_episodes
+from covey.sim.portrait import Portraitist
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
 
@@ -52,8 +54,8 @@ class SimEnv(Env):
         self.max_steps: int = options.read("max_steps", limit, int, least=1, most=2**31 - 1)
         self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
         self._hooks = Hooks(scenario)
-        self._plan = draw_up(scenario.build)
-        self._plan.max_steps, self._plan.continuous_actions = self.max_steps, self.continuous_actions
+        self._plan = draw_up(scenario.build, self.max_steps, self.continuous_actions)
+        self.dt = self._plan.settings.dt
         self._actuators = Actuators(self._plan, self._hooks, self._home)
         groups, state_space = self._rehearse(seed, num_envs)
         super().__init__(
@@ -81,6 +83,21 @@ class SimEnv(Env):
             tape.pull()
             tape.renew()
             self._last = self._last and moved(self._last, self.device, detached=True)
+
+    def _picture(self, index: int) -> Picture:
+        return self._portraitist(index)
+
+    @functools.cached_property
+    @torch.inference_mode(False)
+    def _portraitist(self) -> Portraitist:
+        return Portraitist(self._engine, self._hooks)
+
+    def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
+        if not self._hooks.defines("heuristic"):
+            raise ValueError(f"{type(self.scenario).__name__} has no heuristic")
+        if not self.continuous_actions:
+            raise ValueError("a heuristic gives continuous actions, but this env has continuous_actions=False")
+        return lambda: self._hooks.heuristic(self.world)
 
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
         world, engine, hooks, tape = self.world, self._engine, self._hooks, self._engine.tape
@@ -143,6 +160,8 @@ class SimEnv(Env):
             world._engine.fields["steps"].add_(1)
         elif physics:
             world._engine.simulate()
+            if self._plan.pins:  # A lock's torque is exponential, so it can overflow within an episode.
+                world._engine.inspect(always=True)
         self._hooks.call("after_step", world)
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.core import nested, spaces
 from covey.core.nested import Nested
+from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
 from covey.sim.rewards import Terms
 from covey.sim.scenario import Scenario
@@ -18,8 +19,8 @@ from covey.sim.world import World
 _REQUIRED = ("build", "reset", "observe", "reward")
 _NUMBER = int | float
 _TERM_TYPES = (torch.float32, torch.bool)
-_OPTIONAL = ("terminated", "success", "action_mask", "control", "before_step", "advance", "after_step", "state", "info")
 _WRITERS = ("reset", "control", "before_step", "advance", "after_step")
+_HOOKS = [name for name, member in vars(Scenario).items() if callable(member)]
 
 
 class Hooks:
@@ -28,9 +29,7 @@ class Hooks:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         self._owner = type(scenario).__name__
-        self._defined = {
-            hook for hook in _REQUIRED + _OPTIONAL if getattr(type(scenario), hook) is not getattr(Scenario, hook)
-        }
+        self._defined = {hook for hook in _HOOKS if getattr(type(scenario), hook) is not getattr(Scenario, hook)}
         for hook in _REQUIRED:
             if hook not in self._defined:
                 raise ValueError(f"{self._owner} must define {hook}(self, world)")
@@ -77,6 +76,12 @@ class Hooks:
         if isinstance(inputs, dict) and inputs.keys() <= actions.keys():
             return inputs
         return self._by_group("control", inputs)
+
+    def draw(self, world: World, canvas: Canvas) -> None:
+        self._run("draw", self.scenario.draw, world, canvas)
+
+    def heuristic(self, world: World) -> Mapping[str, Nested]:
+        return self._by_group("heuristic", self.call("heuristic", world))
 
     def script(self, team: str, script: Callable[[World], Any], world: World) -> Any:
         return self._run(f"script of {team}", script, world)

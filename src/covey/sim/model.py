@@ -82,13 +82,13 @@ class Model:
         return struct(types.Model, options.values(settings) | values)
 
     @functools.cached_property
-    def by_body(self) -> tuple[Any, Tensor, Tensor]:
-        """For gradients: each body's team and kind, and every pair that can collide."""
+    def by_body(self) -> tuple[Any, Tensor]:
+        """For gradients: each body's team, and every pair that can collide."""
         pairs = [torch.empty(0, 2, dtype=torch.int32, device=self._device)]
         for a, b in self._contacts:
             both_ways = self.pairs(a.name, b.name)
             pairs.append(both_ways[both_ways[:, 0] < both_ways[:, 1]] if a is b else both_ways)
-        return self.teams(team.name for team in self._plan.owners), self.kinds, torch.cat(pairs)
+        return self.teams(team.name for team in self._plan.owners), torch.cat(pairs)
 
     def _needs(self) -> int:
         crowded = any(min(a.count, b.count) >= CROWD for a, b in self._contacts)

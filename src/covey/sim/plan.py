@@ -47,6 +47,10 @@ class TeamPlan:
     """``[body, 2]`` m, as each episode starts."""
     angle: Tensor
     """``[body]`` rad, as each episode starts."""
+    mass: Tensor
+    """``[body]`` kg"""
+    size: Tensor
+    """``[body, 1 or 2]`` m"""
     agent: AgentPlan | None = None
     sensors: Mapping[str, Sensor] = field(default_factory=dict)
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from covey.core.nested import Nested
+from covey.core.picture import Canvas
 from covey.sim.blueprint import Blueprint
 from covey.sim.world import World
 
@@ -66,7 +67,7 @@ class Scenario:
         """Change the world after the dynamics gave their commands, and before the physics."""
 
     def advance(self, world: World, actions: Nested) -> None:
-        """Define this to replace the physics. `actions` are as `control` left them."""
+        """Define this to replace the physics. `actions` are as `control`, noise and delay left them."""
 
     def after_step(self, world: World) -> None:
         """Change the world after the physics, and before rewards and observations."""
@@ -78,3 +79,10 @@ class Scenario:
     def info(self, world: World) -> dict[str, Tensor]:
         """``[env, ...]`` tensors to hand out in `Step.info`."""
         return {}
+
+    def draw(self, world: World, canvas: Canvas) -> None:
+        """Add to the picture, which already has the bodies. `world` holds just the env being drawn, on the CPU."""
+
+    def heuristic(self, world: World) -> Nested:
+        """A hand-written policy's continuous actions, as a baseline: ``covey.evaluate("heuristic", ...)``."""
+        raise NotImplementedError

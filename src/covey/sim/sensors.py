@@ -85,6 +85,7 @@ class Neighbors(Checked):
 
     def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
         sees, shape = self.sees or team, (engine.count(team), self.count)
+        sees = sees[0] if isinstance(sees, tuple) and len(sees) == 1 else sees
         if self.messages and not isinstance(sees, str):
             raise ValueError(f"sensor {name!r} can carry the messages of one team only, but sees {sees}")
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from covey.core.colors import rgb
 from covey.core.options import Checked, option
+from covey.core.picture import View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,19 +25,22 @@ class WorldSettings(Checked):
     x_bounds: tuple[float, float] | None = option(None, "m: the lowest and highest x of any centre")
     y_bounds: tuple[float, float] | None = option(None, "m: the lowest and highest y of any centre")
     stop_at_bounds: bool = option(False, "a body held at a bound loses its velocity along that axis")
+    view: View | None = option(None, "m: the range of x and of y that pictures show; by default, all the bodies")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, bounds in (("x_bounds", self.x_bounds), ("y_bounds", self.y_bounds)):
             if bounds and bounds[0] > bounds[1]:
                 raise ValueError(f"{name} must be (low, high), got {bounds}")
+        if self.view and any(low >= high for low, high in self.view):
+            raise ValueError(f"view must give the low end of each axis first, got {self.view}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TeamSettings(Checked):
     """The keywords of `Blueprint.add_bodies` and `Blueprint.add_agents`."""
 
-    mass: float = option(1.0, "kg", above=0)
+    mass: float | tuple[float, ...] = option(1.0, "kg: one value, or one for each body", above=0)
     movable: bool = option(False, "forces move it (true by default for agents)")
     rotatable: bool = option(False, "torques turn it (true by default for agents)")
     collide: bool | str | tuple[str, ...] = option(True, "with everything, nothing, or the teams named")
@@ -48,3 +53,11 @@ class TeamSettings(Checked):
     max_force: float | None = option(None, "N: limits the applied force's length", least=0)
     max_axis_force: float | None = option(None, "N: limits each of its components", least=0)
     max_torque: float | None = option(None, "N m: limits the applied torque", least=0)
+    color: str | tuple[float, float, float] | None = option(
+        None, "in pictures: a name or red, green and blue; or 'each' or 'hidden'"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.color not in (None, "each", "hidden"):
+            rgb(self.color)

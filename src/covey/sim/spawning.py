@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from covey.core import options
 from covey.sim.engine import Engine
@@ -16,7 +17,7 @@ Interval = tuple[float, float]
 
 
 def scatter(
-    engine: Engine, teams: tuple[str, ...], within: Any, gap: float, avoid: tuple[str, ...], stream: int
+    engine: Engine, teams: tuple[str, ...], within: Any, gap: float, avoid: tuple[str, ...], where: Any, stream: int
 ) -> None:
     """See `World.scatter`."""
     area = options.read("within", within, Interval | tuple[Interval, Interval])
@@ -25,11 +26,13 @@ def scatter(
     if width < 0 or height < 0:
         raise ValueError(f"within must give the low end of each axis first, got {within}")
     gap = options.read("gap", gap, float, least=0)
-    launch, count = engine.prepared(_prepare, teams, avoid)
+    launch, count, everyone = engine.prepared(_prepare, teams, avoid, where is None)
+    if where is not None and (getattr(where, "dtype", None) != torch.bool or where.shape != (engine.num_envs, count)):
+        raise ValueError(f"where must be a bool tensor [env, body] = [{engine.num_envs}, {count}]")
     if count <= _most_points(width, height, gap):
-        launch(x[0], y[0], width, height, gap, stream)
+        launch(x[0], y[0], width, height, gap, stream, everyone if where is None else where.contiguous())
         if engine.tape:
-            engine.tape.pull((team, "pos") for team in teams)
+            _cut_history(engine, teams, where)
         if not engine.take_flags()[0]:
             return
     raise ValueError(
@@ -38,14 +41,27 @@ def scatter(
     )
 
 
-def _prepare(engine: Engine, teams: tuple[str, ...], avoid: tuple[str, ...]) -> tuple[Callable[..., None], int]:
+def _prepare(
+    engine: Engine, teams: tuple[str, ...], avoid: tuple[str, ...], _all: bool
+) -> tuple[Callable[..., None], int, Tensor]:
     if not teams or len({*teams, *avoid}) != len(teams) + len(avoid):
         raise ValueError(f"scatter needs at least one team, and each only once; got {teams}, avoid={avoid}")
     order = torch.cat([engine.model.indices(team) for team in teams])
     # Starting again rescues an unlucky layout. A rehearsal gets few rounds, so that what passes it is all but
     # sure to succeed in the many rounds of every later episode.
     rounds = max(1, min(_REHEARSAL_ROUNDS, 2048 // len(order))) if engine.rehearsing else _ROUNDS
-    return engine.launch(draws.scatter, order, engine.model.teams(avoid), rounds, engine.flags), len(order)
+    launch = engine.launch(draws.scatter, order, engine.model.teams(avoid), rounds, engine.flags)
+    return launch, len(order), engine.allocator((0,), torch.bool)()
+
+
+def _cut_history(engine: Engine, teams: tuple[str, ...], where: Tensor | None) -> None:
+    """Of the bodies that were placed."""
+    assert engine.tape is not None
+    before = [engine.views[team]["pos"] for team in teams]
+    engine.tape.pull((team, "pos") for team in teams)
+    if where is not None:
+        for team, old, placed in zip(teams, before, where.split([*map(engine.count, teams)], 1), strict=True):
+            engine.views[team]["pos"] = engine.views[team]["pos"].where(placed[..., None].clone(), old)
 
 
 def _most_points(width: float, height: float, gap: float) -> float:

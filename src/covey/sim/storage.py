@@ -11,7 +11,6 @@ from torch import Tensor
 
 from covey.core.resources import require_memory
 from covey.sim.plan import Plan
-from covey.sim.shapes import size_of
 
 LASTING = ("mass", "size", "gravity", "episode", "env_id", "seed")
 """The fields that outlast an episode."""
@@ -85,12 +84,11 @@ class Storage:
         self.fields["size"].fill_(1.0)  # The entry that a disc or line does not use must still be positive.
         self.fields["env_id"].copy_(torch.arange(num_envs))
         for team in plan.teams.values():
-            size = size_of(team.shape)
-            self.fields["mass"][:, team.bodies] = team.settings.mass
+            self.fields["mass"][:, team.bodies] = team.mass
             self.fields["gravity"][:, team.bodies] = torch.tensor(plan.settings.gravity) + torch.tensor(
                 team.settings.gravity
             )
-            self.fields["size"][:, team.bodies, : len(size)] = torch.tensor(size)
+            self.fields["size"][:, team.bodies, : team.size.shape[1]] = team.size
         teams = plan.teams.values()
         starts = {"pos": torch.cat([t.pos for t in teams]), "angle": torch.cat([t.angle for t in teams])}
         starts |= {f"memory/{name}": memory.initial for name, memory in plan.memory.items()}
@@ -101,7 +99,7 @@ class Storage:
         views: Views = {JOINTS: {"lock_angle": self.fields["lock_angle"]}, ".": {}}
         for name, team in plan.teams.items():
             views[name] = {field: self.fields[field][:, team.bodies] for field in BODY_FIELDS}
-            views[name]["size"] = views[name]["size"][..., : len(size_of(team.shape))]
+            views[name]["size"] = views[name]["size"][..., : team.size.shape[1]]
             views[f"{name}."] = {}
         for key in plan.memory:
             owner, _, name = key.rpartition(".")

@@ -5,7 +5,8 @@ ordinary tensors with the same values, which carry autograd history. `Tape` keep
 still comes from the fast kernels; a backward pass replays them, from their saved inputs, as differentiable ones.
 """
 
-import weakref
+import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class Tape:
         self._pushed: dict[Key, tuple[Tensor, int]] = {}  # the twin and version whose values the buffer has
         self._settled: dict[Key, tuple[Tensor, int]] = {}  # likewise, as the library last left them
         self._inherited: dict[Key, tuple[Tensor, int]] = {}  # likewise, before the reset hook ran
-        self._replayed: list[weakref.ref[Any]] = []  # the latest node that a backward pass went through
+        self._visits: set[None] = set()  # not empty if a backward pass has gone through a twin
         self.pull()
 
     def push(self) -> None:
@@ -55,14 +56,20 @@ class Tape:
         self.push()
         for key, twin in self._each():
             if not self._lasts(key):
-                self._set(key, twin.clone())
+                self._set(key, twin := twin.clone())
+                if twin.grad_fn is not None:
+                    twin.grad_fn.register_prehook(functools.partial(_note, self._visits))
         self._settled = dict(self._pushed)
 
     def drop_spent_history(self) -> None:
         """Let go of a history that a backward pass has freed. What the user has assigned since then stays."""
-        node = self._replayed.pop()() if self._replayed else None
-        if node is not None and _is_freed(node):
-            self.pull([key for key, twin in self._each() if _is(self._settled[key], twin)], lasting=False)
+        if torch.is_inference_mode_enabled():
+            raise ValueError("a differentiable env cannot run in inference mode: use torch.no_grad()")
+        if self._visits:
+            self._visits.clear()
+            untouched = {key: twin for key, twin in self._each() if _is(self._settled[key], twin)}
+            sound: set[Any] = set()
+            self.pull([key for key, twin in untouched.items() if _is_spent(twin.grad_fn, sound)], lasting=False)
 
     def inherit(self, other: "Tape") -> None:
         """After the buffer was copied from the `other` world's: take its history of what outlasts an episode."""
@@ -80,9 +87,11 @@ class Tape:
         other.pull()
         other._inherited = other._settled = {}
 
+    @torch.enable_grad()
     def saved(self) -> dict[Key, Tensor]:
         return {key: twin.clone() for key, twin in self._each()}
 
+    @torch.enable_grad()
     def blend(self, where: Tensor, twins: Mapping[Key, Tensor]) -> None:
         """After the envs `where` of the buffer got the values of these `twins`."""
         everywhere = bool(where.all())
@@ -106,7 +115,7 @@ class Tape:
         def replay(run: Replay, _saved: Any, grads: Sequence[Tensor]) -> None:
             run.physics(model.physics, *model.by_body, grads)
 
-        outputs = _track(replay, self._replayed, [self._fields[name] for name in MOTION], inputs)
+        outputs = _track(replay, [self._fields[name] for name in MOTION], inputs)
         for name, output in zip(MOTION, outputs, strict=True):
             for team, plan in self._teams.items():
                 self._set((team, name), output[:, plan.bodies].clone())
@@ -119,7 +128,7 @@ class Tape:
         def replay(run: Replay, saved: Mapping[str, Tensor], grads: Sequence[Tensor]) -> None:
             run.query(kernel, *fixed, *(saved[name] for name in names), grad=grads[0])
 
-        return _track(replay, [], [value], inputs)[0]
+        return _track(replay, [value], inputs)[0]
 
     def _each(self) -> Iterator[tuple[Key, Tensor]]:
         return ((key, self._twins[key[0]][key[1]]) for key in self._views)
@@ -142,9 +151,9 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, replay: Any, log: list[Any], values: Sequence[Tensor], names: Sequence[str], *inputs: Tensor
+        ctx: Any, replay: Any, values: Sequence[Tensor], names: Sequence[str], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.replay, ctx.log, ctx.names = replay, log, names
+        ctx.replay, ctx.names = replay, names
         ctx.save_for_backward(*inputs)
         return tuple(value.clone() for value in values)
 
@@ -154,20 +163,35 @@ class _Replayed(torch.autograd.Function):
         saved = {name: tensor.detach() for name, tensor in zip(ctx.names, ctx.saved_tensors, strict=True)}
         run = Replay(saved)
         ctx.replay(run, saved, grads)
-        ctx.log[:] = [weakref.ref(ctx)]
-        return None, None, None, None, *run.backward()
+        return None, None, None, *run.backward()
 
 
-def _track(replay: Any, log: list[Any], values: Sequence[Tensor], inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-    return _Replayed.apply(replay, log, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
+def _track(replay: Any, values: Sequence[Tensor], inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    return _Replayed.apply(replay, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
 
 
 def _is(mark: tuple[Tensor, int], twin: Tensor) -> bool:
     return mark[0] is twin and mark[1] == twin._version
 
 
-def _is_freed(node: Any) -> bool:
-    try:
-        return not node.saved_tensors
-    except RuntimeError:
-        return True
+def _note(visits: set[None], _grads: Any) -> None:
+    visits.add(None)
+
+
+def _is_spent(start: Any, sound: set[Any]) -> bool:
+    """Whether a backward pass from this node would reach one that has freed its tensors. `sound` ones do not."""
+    seen, waiting = set(), collections.deque([start])
+    while waiting:
+        node = waiting.popleft()
+        if node is None or node in sound or node in seen:
+            continue
+        seen.add(node)
+        try:
+            for name in dir(node):
+                if name.startswith("_saved_") or name == "saved_tensors":
+                    getattr(node, name)
+        except RuntimeError:
+            return True
+        waiting += [earlier for earlier, _ in node.next_functions]
+    sound |= seen
+    return False

@@ -111,13 +111,13 @@ class World:
         """
         return self._prepared(messages.hear, listeners, speakers or listeners)()
 
-    def safe_moves(self, team: str, *obstacles: str, margin: float = 0.01) -> Tensor:
+    def safe_moves(self, team: str, *, avoid: str | Sequence[str] = (), margin: float = 0.01) -> Tensor:
         """Bool ``[env, agent, move]``, for `Scenario.action_mask`: the discrete moves that leave room to stop.
 
-        That is `margin` metres short of the teams in `obstacles` (by default, all that it collides with), and
+        That is `margin` metres short of the teams in `avoid` (by default, all that it collides with), and
         within the bounds. Teammates are trusted to do the same. If no move is safe, the least bad one is allowed.
         """
-        room = self._prepared(queries.room_to_stop, team, obstacles)(float(margin))
+        room = self._prepared(queries.room_to_stop, team, as_names(avoid))(float(margin))
         return room >= room.amax(-1, keepdim=True).clamp_max_(0.0)
 
     def settle_joints(self) -> None:
@@ -151,15 +151,31 @@ class World:
         result: Tensor = mean + std * self._prepared(queries.draw, shape, True)(self._stream(stream))
         return result
 
+    def integers(self, *shape: int, below: int, stream: str | None = None) -> Tensor:
+        """``[env, *shape]``: whole numbers from 0 up to but not including `below`. See `uniform`."""
+        below = options.read("below", below, int, least=1, most=2**16)
+        return self.uniform(*shape, high=below, stream=stream).long().clamp_max_(below - 1)
+
+    def permutation(self, count: int, *, stream: str | None = None) -> Tensor:
+        """``[env, count]``: the numbers from 0 to `count` - 1, shuffled. See `uniform`."""
+        return self.uniform(count, stream=stream).argsort(dim=-1, stable=True)
+
     def scatter(
-        self, *teams: str, within: Any, gap: float = 0.0, avoid: str | Sequence[str] = (), stream: str | None = None
+        self,
+        *teams: str,
+        within: Any,
+        gap: float = 0.0,
+        avoid: str | Sequence[str] = (),
+        where: Tensor | None = None,
+        stream: str | None = None,
     ) -> None:
         """Place the teams' bodies uniformly at random, in order, with centres at least `gap` metres apart.
 
         `within` is ``(low, high)`` for both axes, or ``((x_low, x_high), (y_low, y_high))``, in metres.
         Centres also stay `gap` from the outlines of the teams in `avoid`, which keep their places.
+        With `where` (bool ``[env, body]``), only those bodies move, and they stay `gap` from the other active ones.
         """
-        spawning.scatter(self._engine, teams, within, gap, as_names(avoid), self._stream(stream))
+        spawning.scatter(self._engine, teams, within, gap, as_names(avoid), where, self._stream(stream))
 
     def _stream(self, name: str | None) -> int:
         if name is not None:

@@ -57,15 +57,7 @@ def score(
     use_masks: bool | None = None,
 ) -> Result:
     """See `covey.evaluate`. The policy itself is left as it was."""
-    for name, group in env.groups.items():
-        if name not in policy.groups:
-            raise options.unknown("group of this policy:", name, policy.groups)
-        lineup.require_alike(
-            policy.groups[name],
-            group,
-            f"group {name!r} differs between training and this env",
-            any_set_size=pools_sets(policy._seats[name]),
-        )
+    require_fit(policy, env)
     masked = policy._config.use_masks if use_masks is None else use_masks
     lineups = [lineup.assign(policy.groups, policies)]
     if opponent is not None:
@@ -101,6 +93,14 @@ def score(
             played, count = play(env, act, share, seed, counted)
         figures, illegal = join(figures, played), illegal + count
     return summarize(env, figures, illegal)
+
+
+def require_fit(policy: Policy, env: Env) -> None:
+    for name, group in env.groups.items():
+        if name not in policy.groups:
+            raise options.unknown("group of this policy:", name, policy.groups)
+        problem = f"group {name!r} differs between training and this env"
+        lineup.require_alike(policy.groups[name], group, problem, any_set_size=pools_sets(policy._seats[name]))
 
 
 def is_contest(policy: Policy, env: Env) -> bool:

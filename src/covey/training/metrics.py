@@ -1,11 +1,13 @@
 """A run's learning curves: ``metrics.jsonl``, and the same figures for TensorBoard."""
 
+import itertools
 import json
 import math
+import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Row: TypeAlias = Mapping[str, float | None]
 
@@ -40,13 +42,22 @@ class MetricsLog:
         self._file.close()
 
 
+def read_rows(folder: Path) -> list[Row]:
+    return [row for row, _ in _rows(folder / FILE)]
+
+
 def _bytes_up_to(path: Path, steps: int) -> int:
-    size = 0
+    return sum(size for _, size in itertools.takewhile(lambda each: each[0]["steps"] <= steps, _rows(path)))
+
+
+def _rows(path: Path) -> Iterator[tuple[Any, int]]:
+    """Each finished row, and its size in bytes."""
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], 1):
+        if not line.endswith(b"\n"):
+            return
         try:
-            if not line.endswith(b"\n") or json.loads(line)["steps"] > steps:
-                break
+            row = json.loads(line)
+            operator.index(row["steps"])
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{path} is damaged at line {number}. Mend or delete it to go on") from None
-        size += len(line)
-    return size
+        yield row, len(line)

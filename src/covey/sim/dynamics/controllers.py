@@ -27,6 +27,11 @@ class VelocityController(Dynamics, Checked):
     integral_time: float = option(0.25, "s; 0 for no integral term", least=0)
     derivative_time: float = option(0.0, "s", least=0)
 
+    def _overshoots(self, dt: float, drag: float) -> bool:
+        """Jury's test: whether the loop, with no limit on its force, swings wider at every step."""
+        integral = dt / self.integral_time if self.integral_time else 0.0
+        return self.gain * (dt * (2 + integral) + 4 * self.derivative_time) >= 2 * (2 - drag)
+
     def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
         error = inputs - me.vel
         total = error + (self.derivative_time / dt) * (error - me.memory["error"])

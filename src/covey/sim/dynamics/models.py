@@ -29,7 +29,7 @@ class Dynamics:
     """
 
     memory: ClassVar[Mapping[str, tuple[int, ...]]] = {}
-    """The shape of each thing that an agent remembers. ``me.memory[name]`` starts each episode as zeros."""
+    """The shape of each thing it remembers. ``me.memory[name]`` is zeros as an episode starts, and while inactive."""
 
     @property
     def ranges(self) -> tuple[float, ...]:
@@ -53,10 +53,16 @@ class Holonomic(Dynamics, Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kinematic(Holonomic):
+class Kinematic(Dynamics, Checked):
     """Inputs: velocity along x and y (m/s), and with `rotation`, spin (rad/s)."""
 
     drive = "velocity"
+
+    rotation: bool = option(False, "a third input turns it")
+
+    @property
+    def ranges(self) -> tuple[float, ...]:
+        return (1.0,) * (2 + self.rotation)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ So here a thread handles one pair, pin, body or ray of one env. They run only in
 import warp as wp
 
 from covey.sim.kernels import forces, geometry, motion, rays, walls
+from covey.sim.kernels.contacts import is_driven
 from covey.sim.kernels.geometry import farther_than, heading, ordered, outline_of, point_outline, seen_from
 from covey.sim.kernels.types import Model, State, Team, bodies_of
 
@@ -15,16 +16,16 @@ wp.set_module_options({"fuse_fp": False})
 
 @wp.kernel
 def contacts(
-    state: State, model: Model, kinds: wp.array[int], pairs: wp.array[wp.vec2i], loads: wp.array2d[wp.vec3]
+    state: State, model: Model, teams: wp.array[Team], pairs: wp.array[wp.vec2i], loads: wp.array2d[wp.vec3]
 ) -> None:
     env, k = wp.tid()
     bodies = bodies_of(state, env)
     i = pairs[k][0]
     j = pairs[k][1]
-    a = outline_of(bodies, i, kinds[i])
-    b = outline_of(bodies, j, kinds[j])
+    a = outline_of(bodies, i, teams[i].kind)
+    b = outline_of(bodies, j, teams[j].kind)
     if not farther_than(a, b, 0.0) and bodies.active[i] and bodies.active[j] and not forces.share_a_pin(model, i, j):
-        on_a, on_b = forces.contact(a, b, model.stiffness, model.margin)
+        on_a, on_b = forces.contact(a, b, model.stiffness, model.margin, is_driven(model, teams[i], teams[j]))
         wp.atomic_add(loads, env, i, on_a)
         wp.atomic_add(loads, env, j, on_b)
 

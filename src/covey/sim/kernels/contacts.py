@@ -9,7 +9,7 @@ import warp as wp
 from covey.sim.kernels import forces
 from covey.sim.kernels.geometry import SKIN, TIE, Outline, cross, farther_than, outline_of, separation
 from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, largest, no_grid, search
-from covey.sim.kernels.types import DISC, FORCE, Bodies, Model, Team
+from covey.sim.kernels.types import DISC, EVERYTHING, FORCE, Bodies, Model, Team
 
 LOOKOUT = 0.05  # m beyond touching, within which the contacts note how near a wall is
 
@@ -18,6 +18,11 @@ LOOKOUT = 0.05  # m beyond touching, within which the contacts note how near a w
 def lookout_of(team: Team) -> float:
     """A pushed disc needs none: its core is its centre, which is a radius from any wall that it does not touch."""
     return wp.where(team.walled and (team.kind != DISC or team.drive != FORCE), LOOKOUT, 0.0)
+
+
+@wp.func(inline=True)
+def is_driven(model: Model, one: Team, other: Team) -> bool:
+    return model.needs == EVERYTHING and (one.drive != FORCE or other.drive != FORCE)
 
 
 @wp.func(inline=True)
@@ -36,6 +41,7 @@ def _add_for(
     kind: int,
     teammates: bool,
     lookout: float,
+    driven: bool,
     load: wp.array[wp.vec3],
     room: wp.array[float],
 ) -> int:
@@ -54,7 +60,7 @@ def _add_for(
                 room[i] = wp.min(room[i], apart)
                 room[j] = wp.min(room[j], apart)
             if (lookout == 0.0 or not farther_than(a, b, 0.0)) and not forces.share_a_pin(model, i, j):
-                on_a, on_b = forces.contact(a, b, model.stiffness, model.margin)
+                on_a, on_b = forces.contact(a, b, model.stiffness, model.margin, driven)
                 load[i] = load[i] + on_a
                 load[j] = load[j] + on_b
         k += 1
@@ -69,6 +75,7 @@ def add(
     others: Grid,
     kinds: wp.vec2i,
     lookout: float,
+    driven: bool,
     load: wp.array[wp.vec3],
     room: wp.array[float],
 ) -> int:
@@ -76,7 +83,7 @@ def add(
     i = one.first
     while i < one.last:
         a = outline_of(bodies, i, kinds[0])
-        near += _add_for(model, bodies, i, a, others, kinds[1], one.first == others.first, lookout, load, room)
+        near += _add_for(model, bodies, i, a, others, kinds[1], one.first == others.first, lookout, driven, load, room)
         i += 1
     return near
 
@@ -103,7 +110,7 @@ def add_with_discs(
         a = outline_of(bodies, i, one.kind)
         across = wp.abs(cross(a.axis, middle - a.centre)) - half[0] * wp.abs(a.axis[1]) - half[1] * wp.abs(a.axis[0])
         if across <= a.half[1] + SKIN + TIE + lookout:
-            near += _add_for(model, bodies, i, a, no_grid(bodies, discs), DISC, False, lookout, load, room)
+            near += _add_for(model, bodies, i, a, no_grid(bodies, discs), DISC, False, lookout, False, load, room)
         i += 1
     return near
 
@@ -114,6 +121,8 @@ def add_in_crowds(
 ) -> int:
     reach = largest(bodies, one) + largest(bodies, other) + TIE
     if one.kind == DISC:
-        return add(model, bodies, one, grid_of(bodies, other, reach), wp.vec2i(DISC, DISC), 0.0, load, room)
+        return add(model, bodies, one, grid_of(bodies, other, reach), wp.vec2i(DISC, DISC), 0.0, False, load, room)
     grid = grid_of(bodies, other, reach + SKIN + LOOKOUT)
-    return add(model, bodies, one, grid, wp.vec2i(one.kind, other.kind), LOOKOUT, load, room)
+    return add(
+        model, bodies, one, grid, wp.vec2i(one.kind, other.kind), LOOKOUT, is_driven(model, one, other), load, room
+    )

@@ -8,7 +8,7 @@ import warp as wp
 
 from covey.sim.kernels.geometry import contains, farther_than, outline_of, point_outline, project
 from covey.sim.kernels.grid import CROWD, Grid, candidate, empty_grid, insert, search
-from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of
+from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -95,6 +95,18 @@ def _is_free(
     return True
 
 
+@wp.func
+def _is_clear_of_the_rest(
+    bodies: Bodies, point: wp.vec2, order: wp.array[int], chosen: wp.array[wp.bool], placed: int, gap: float
+) -> bool:
+    """The rest are the chosen bodies that are already placed, and the active ones that stay."""
+    for k in range(order.shape[0]):
+        counts = wp.where(chosen[k], k < placed, bodies.active[order[k]])
+        if counts and wp.length_sq(bodies.pos[order[k]] - point) < gap * gap:
+            return False
+    return True
+
+
 @wp.kernel
 def scatter(
     first: int,
@@ -109,6 +121,7 @@ def scatter(
     height: float,  # m
     gap: float,  # m
     stream: wp.int64,
+    chosen: wp.array2d[wp.bool],  # [env, place in order]: the bodies to place; or [env, 0] for all
 ) -> None:
     """Place the bodies in order, redrawing each until it is free. Flags an env that used up its `rounds`."""
     env = first + wp.tid()
@@ -119,11 +132,16 @@ def scatter(
     tries = int(0)
     rounds_left = int(rounds)
     grid = _start(bodies, order.shape[0], gap)
+    some = chosen.shape[1] > 0
     while placed < order.shape[0] and flags[0] == 0:
+        if some and not chosen[env, placed]:
+            placed += 1
+            continue
         point = wp.vec2(left, bottom) + wp.cw_mul(wp.vec2(width, height), uniform_pair(key, counter))
         counter += 1
         tries += 1
-        if _is_free(bodies, point, order, grid, placed, avoid, gap):
+        free = _is_free(bodies, point, order, grid, wp.where(some, 0, placed), avoid, gap)
+        if free and (not some or _is_clear_of_the_rest(bodies, point, order, row(chosen, env), placed, gap)):
             bodies.pos[order[placed]] = point
             if grid.side > 0:
                 insert(grid, placed, point)

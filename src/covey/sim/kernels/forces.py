@@ -2,8 +2,8 @@
 
 import warp as wp
 
-from covey.sim.kernels.geometry import Outline, cross, heading, nearest_points, rotate, thickness
-from covey.sim.kernels.types import BOX, DISC, EVERYTHING, LINE, Bodies, Model, Pin, Team
+from covey.sim.kernels.geometry import SKIN, Outline, cross, extent, heading, nearest_points, project, rotate, thickness
+from covey.sim.kernels.types import BOX, DISC, EVERYTHING, HOLLOW_BOX, LINE, Bodies, Model, Pin, Team
 
 MIN_DISTANCE = 1.0e-6  # m: points closer than this give a force no direction
 
@@ -59,14 +59,36 @@ def _depth(a: Outline, surface: wp.vec2, towards_a: wp.vec2) -> float:
 
 
 @wp.func
-def contact(a: Outline, b: Outline, stiffness: float, margin: float) -> tuple[wp.vec3, wp.vec3]:
+def _deeper(best: wp.vec3, a: Outline, b: Outline, axis: wp.vec2) -> wp.vec3:
+    """`best` is a way out for a, and its length in metres. This tries `axis` for a shorter one."""
+    along = wp.dot(a.centre - b.centre, axis)
+    depth = extent(a, axis) + extent(b, axis) - wp.abs(along)
+    return wp.where(depth < best[2], wp.vec3(wp.sign(along) * axis[0], wp.sign(along) * axis[1], depth), best)
+
+
+@wp.func
+def _crossed(a: Outline, b: Outline, stiffness: float, margin: float) -> tuple[wp.vec3, wp.vec3]:
+    """Outlines that cross are pushed apart the shortest way."""
+    of_a = _deeper(_deeper(wp.vec3(1.0e18), a, b, a.axis), a, b, wp.vec2(-a.axis[1], a.axis[0]))
+    way = _deeper(_deeper(of_a, a, b, b.axis), a, b, wp.vec2(-b.axis[1], b.axis[0]))
+    force = spring(wp.max(way[2], 0.0) + SKIN, stiffness, margin) * wp.vec2(way[0], way[1])
+    point = 0.5 * (project(a, b.centre) + project(b, a.centre))
+    load_a = wp.vec3(force[0], force[1], cross(point - a.centre, force))
+    return load_a, -wp.vec3(force[0], force[1], cross(point - b.centre, force))
+
+
+@wp.func
+def contact(a: Outline, b: Outline, stiffness: float, margin: float, driven: bool) -> tuple[wp.vec3, wp.vec3]:
     """The loads that a contact puts on a and on b. Needs a.kind >= b.kind.
 
-    A solid box pushes from a point deep inside it, so that it also expels what is past its outline.
+    A solid box pushes from a point deep inside it, so that it also expels what is past its outline. Outlines
+    that cross exert no force, as in VMAS, unless one is `driven`: a motor would go straight through.
     """
     on_a, on_b = nearest_points(a, b)
     gap = wp.length(on_a - on_b)
     if gap == 0.0:
+        if driven and b.kind != DISC and a.kind != HOLLOW_BOX:
+            return _crossed(a, b, stiffness, margin)
         return wp.vec3(), wp.vec3()
     towards_a = (on_a - on_b) / gap
     depth_a = _depth(a, on_a, towards_a)

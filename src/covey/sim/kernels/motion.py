@@ -4,7 +4,7 @@ import warp as wp
 
 from covey.sim.kernels import forces
 from covey.sim.kernels.geometry import heading
-from covey.sim.kernels.types import EVERYTHING, FORCE, STEERING, VELOCITY, Bodies, Model, Team
+from covey.sim.kernels.types import DISC, EVERYTHING, FORCE, STEERING, VELOCITY, Bodies, Model, Team
 
 
 @wp.struct
@@ -58,15 +58,33 @@ def _pushed(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, kep
 
 
 @wp.func
-def _driven(model: Model, team: Team, old: Motion, command: wp.vec3, mass: float, load: wp.vec3) -> Motion:
-    """Its motor gives way to a load by what that load would do to a free body in a whole step."""
-    give = (model.h * float(model.substeps) / mass) * wp.vec2(load[0], load[1])  # m/s
+def _driven(
+    model: Model, team: Team, old: Motion, command: wp.vec3, mass: float, size: wp.vec2, load: wp.vec3
+) -> Motion:
+    """Its motor gives way to a load by what that would do to a free body in a step, and stalls when deep in contact.
+
+    Neither closes more than half of an overlap in a substep, so two such bodies cannot overshoot together.
+    """
+    force = wp.vec2(load[0], load[1])
+    stiffness = wp.max(wp.max(model.stiffness, wp.where(model.pins.shape[0] > 0, model.joint_stiffness, 0.0)), 1.0e-6)
+    give = wp.min(model.h * float(model.substeps) / mass, 0.5 / (model.h * stiffness)) * force  # m/s
+    deepest = 0.5 * wp.where(team.kind == DISC, size[0], 0.5 * wp.min(size))  # m
+    overlap = wp.length(force) / stiffness  # m
+    away = wp.normalize(force)
+    allowed = wp.where(overlap > 0.6 * deepest, 0.5 * (deepest - overlap) / model.h, 1.0e9)  # m/s against the load
     if team.drive == VELOCITY:
-        vel = forces.limit(wp.vec2(command[0], command[1]) + give, team.max_speed, team.max_axis_speed)
+        wanted = wp.vec2(command[0], command[1]) + give
+        stalled = wanted + wp.max(-wp.dot(wanted, away) - allowed, 0.0) * away
+        vel = forces.limit(stalled, team.max_speed, team.max_axis_speed)
         return Motion(old.pos + model.h * vel, vel, old.angle + model.h * command[2], command[2])
     course = old.angle + wp.where(team.drive == STEERING, command[1], 0.0)
+    free = command[0] + wp.dot(give, heading(course))
+    facing = wp.dot(away, heading(course))
+    share = 1.0
+    if -free * facing > wp.max(allowed, 0.0):
+        share = wp.max(allowed, 0.0) / (-free * facing)
     most = wp.min(team.max_speed, team.max_axis_speed)
-    speed = wp.clamp(command[0] + wp.dot(give, heading(course)), -most, most)
+    speed = wp.clamp(share * free + wp.max(-allowed, 0.0) * facing, -most, most)
     spin = wp.where(team.drive == STEERING, speed * command[2], command[1])
     half = 0.5 * model.h * spin  # rad. The body follows the arc exactly, by crossing its chord.
     chord = 1.0 - half * half / 6.0
@@ -99,7 +117,7 @@ def move(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, first_
     if model.needs != EVERYTHING or team.drive == FORCE:
         free = _pushed(model, team, bodies, i, load, wp.where(first_substep, 1.0 - team.drag, 1.0), turns)
     else:
-        free = _driven(model, team, motion_of(bodies, i), bodies.command[i], bodies.mass[i], load)
+        free = _driven(model, team, motion_of(bodies, i), bodies.command[i], bodies.mass[i], bodies.size[i], load)
     if model.bounded and team.movable:
         return _bounded(model, team, motion_of(bodies, i), free)
     return free

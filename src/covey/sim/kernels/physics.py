@@ -84,12 +84,15 @@ def _step(model: Model, state: State, env: int, load: wp.array[wp.vec3], room: w
             if model.needs == EVERYTHING and is_crowd(one, other):
                 near += contacts.add_in_crowds(model, bodies, one, other, load, room)
             elif model.needs == PUSHED_DISCS or one.kind == DISC:
-                near += contacts.add(model, bodies, one, few, wp.vec2i(DISC, DISC), 0.0, load, room)
+                near += contacts.add(model, bodies, one, few, wp.vec2i(DISC, DISC), 0.0, False, load, room)
             elif other.kind == DISC:
                 near += contacts.add_with_discs(model, bodies, one, other, load, room)
             else:
                 lookout = wp.max(contacts.lookout_of(one), contacts.lookout_of(other))
-                near += contacts.add(model, bodies, one, few, wp.vec2i(one.kind, other.kind), lookout, load, room)
+                driven = contacts.is_driven(model, one, other)
+                near += contacts.add(
+                    model, bodies, one, few, wp.vec2i(one.kind, other.kind), lookout, driven, load, room
+                )
             k += 1
         k = int(0)
         while k < model.dynamic.shape[0]:

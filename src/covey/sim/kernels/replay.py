@@ -26,15 +26,15 @@ class Replay:
         self._kept: list[Tensor] = []
         self._launches: list[Callable[[], Any]] = []
 
-    def physics(self, model: Any, teams: Any, kinds: Tensor, pairs: Tensor, grads: Sequence[Tensor]) -> None:
+    def physics(self, model: Any, teams: Any, pairs: Tensor, grads: Sequence[Tensor]) -> None:
         """`grads` are those of the `MOTION` after one step."""
         fields = dict(self._saved)
         for substep in range(model.substeps):
             loads = self._fresh(*fields["angle"].shape, 3)
             after = {name: self._fresh(*fields[name].shape) for name in MOTION}
-            self._run(adjoints.contacts, len(pairs), fields, model, kinds, pairs, loads)
+            self._run(adjoints.contacts, len(pairs), fields, model, teams, pairs, loads)
             self._run(adjoints.joints, len(model.pins), fields, model, loads)
-            self._run(adjoints.integrate, len(kinds), fields, model, teams, substep == 0, loads, after)
+            self._run(adjoints.integrate, len(teams), fields, model, teams, substep == 0, loads, after)
             fields = fields | after
         for name, grad in zip(MOTION, grads, strict=True):
             self._grad(fields[name]).copy_(grad)

@@ -61,15 +61,18 @@ def _gap(wall: Outline, core: Outline, direction: wp.vec2) -> float:
 
 @wp.func
 def _core(team: Team, size: wp.vec2, wall: Outline, start: Motion, at: Motion) -> Outline:
-    """The body's core when it is `at` a pose. If that touched the wall at the `start`, it is just the centre."""
+    """The body's core when it is `at` a pose. If that crossed the wall at the `start`, it is just the centre."""
     core = outline(BOX, start.pos, start.angle, size)
     moved = outline(BOX, at.pos, at.angle, size)
     if team.kind == DISC:
         half = wp.vec2(wp.where(team.drive == FORCE, 0.0, DRIVEN_CORE * size[0]))
         core = Outline(BOX, start.pos, wall.axis, half, 0.0)
         moved = Outline(BOX, at.pos, wall.axis, half, 0.0)
-    if separation(core, wall) > 0.0:
+    apart = separation(core, wall)
+    if apart > 0.0:
         return moved
+    if apart > -STANDOFF and wp.min(moved.half) > STANDOFF:  # It was put down on the wall.
+        return Outline(BOX, moved.centre, moved.axis, moved.half - wp.vec2(STANDOFF), 0.0)
     return Outline(BOX, at.pos, wall.axis, wp.vec2(0.0, 0.0), 0.0)
 
 

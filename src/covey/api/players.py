@@ -1,0 +1,50 @@
+"""What `evaluate`, `record` and `covey play` share: a policy in any of its forms, and the env that goes with it."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from covey.api import envs
+from covey.api.loading import load
+from covey.core.env import Env
+from covey.core.step import Step
+from covey.training import evaluation
+from covey.training.policy import Policy
+from covey.training.roles import RANDOM
+
+HEURISTIC = "heuristic"
+
+Act: TypeAlias = Callable[[Step], Any]
+AnyPolicy: TypeAlias = Policy | Act | Literal["random", "heuristic"] | str | os.PathLike[str]
+
+
+def resolve(
+    policy: AnyPolicy, env: Any, env_args: Mapping[str, Any] | None
+) -> tuple[Any, Any, Mapping[str, Any] | None]:
+    """The three again: a run is loaded, and a missing env is the one that the policy was trained on."""
+    if policy not in (RANDOM, HEURISTIC) and isinstance(policy, str | os.PathLike):
+        policy = load(policy)
+    if policy not in (RANDOM, HEURISTIC) and not callable(policy):
+        raise ValueError(
+            f"policy must be a Policy, a run's folder, 'random', 'heuristic' or a function, got {policy!r}"
+        )
+    if env is not None:
+        return policy, env, env_args
+    if not isinstance(policy, Policy):
+        raise ValueError("only a policy that covey trained can do without env")
+    env = policy._config.env
+    if not envs.is_safe_name(env):
+        raise ValueError(f"this policy was trained on your own code, so give it again: env={env!r}")
+    return policy, env, envs.arguments_again(env, policy._config, env_args)
+
+
+def actor(policy: Any, env: Env, seed: int, *, deterministic: bool = True) -> Act:
+    """A function from each step to actions. A `Policy` is left as it was."""
+    if isinstance(policy, Policy):
+        evaluation.require_fit(policy, env)
+        fork = policy._fork(seed, masked=True)
+        return lambda step: fork(step, deterministic=deterministic)
+    if callable(policy):
+        return policy  # type: ignore[no-any-return]
+    choose = env.sample_actions if policy == RANDOM else env._heuristic()
+    return lambda _: choose()

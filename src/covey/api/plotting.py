@@ -1,0 +1,64 @@
+"""From the folders of runs to learning curves."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.core import options
+from covey.training.metrics import read_rows
+from covey.training.run import Run
+
+
+def experiments(paths: Sequence[str], x: str, y: str) -> dict[str, list[np.ndarray]]:
+    """Curves ``[point, 2]``, under a label for each set of runs that differ only in their seed and length."""
+    runs: dict[str, list[Run]] = {}
+    for run in _runs_in(paths):
+        settings = run.config().to_json() | {"seed": None, "steps": None}
+        runs.setdefault(json.dumps(settings, sort_keys=True), []).append(run)
+    facts = [_facts(alike[0]) for alike in runs.values()]
+    telling = [key for key in dict.fromkeys(k for f in facts for k in f) if len({str(f.get(key)) for f in facts}) > 1]
+    if {"env", "algo"} & set(telling):  # Their options differ as a matter of course.
+        telling = ["env", "algo"]
+    labels = [
+        ", ".join(
+            str(f[key]) if key in ("env", "algo") else f"{key}={f[key]}"
+            for key in telling or ["env", "algo"]
+            if key in f
+        )
+        for f in facts
+    ]
+    return {
+        label if labels.count(label) == 1 else f"{label}: {alike[0].path}": [_curve(run, x, y) for run in alike]
+        for label, alike in zip(labels, runs.values(), strict=True)
+    }
+
+
+def _runs_in(paths: Sequence[str]) -> list[Run]:
+    """A folder that holds runs stands for them all."""
+    found: dict[Path, Run] = {}
+    for path in paths:
+        folder = Run(path).path
+        inside = [] if (folder / "config.json").exists() else sorted(f.parent for f in folder.glob("*/config.json"))
+        found |= {each.resolve(): Run(each) for each in inside or [folder]}
+    return list(found.values())
+
+
+def _facts(run: Run) -> dict[str, Any]:
+    config = run.config()
+    names = {"env": config.env, "algo": config.algo.name, "num_envs": config.num_envs, "use_masks": config.use_masks}
+    return names | dict(config.env_args) | options.values(config.algo)
+
+
+def _curve(run: Run, x: str, y: str) -> np.ndarray:
+    rows = read_rows(run.path)
+    known = dict.fromkeys(key for row in rows for key in row)
+    for name in (x, y):
+        if rows and name not in known:
+            raise options.unknown(f"metric of {run.path}:", name, known)
+    points = [(row[x], row[y]) for row in rows if row.get(x) is not None and row.get(y) is not None]
+    if not points:
+        raise ValueError(f"{run.path} has no value of {y} yet")
+    return np.array(points, dtype=float)

@@ -1,0 +1,89 @@
+"""`record`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from covey.api import envs, players
+from covey.core import options
+from covey.core.env import Env
+from covey.core.picture import View
+from covey.render import files
+from covey.render.camera import Camera, Shot
+
+_USUAL_STEPS, _USUAL_TRAIL, _USUAL_FPS = 200, 20, 30.0
+_SPEED_UP = 2
+
+
+def record(
+    policy: players.AnyPolicy,
+    env: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    steps: int | None = None,
+    num_envs: int | None = None,
+    seed: int = 0,
+    env_args: Mapping[str, Any] | None = None,
+    deterministic: bool = True,
+    fps: float | None = None,
+    size: int = 512,
+    view: tuple[float, float] | View | None = None,
+    follow: str | None = None,
+    trail: int | None = None,
+) -> None:
+    """Write a video or a picture of a policy at play. It needs no display.
+
+    Args:
+        policy: As in `covey.evaluate`.
+        env: Likewise.
+        out: A file that ends in ``.mp4``, ``.gif`` or ``.png``.
+        steps: How many to take; by default 200, or none for a PNG, which shows the last.
+        num_envs: How many envs to show, in a grid; by default 1.
+        seed: Decides the episodes, and any random actions.
+        env_args: Keywords for `covey.make`.
+        deterministic: Whether a `Policy` takes its likeliest actions, or draws them.
+        fps: Steps per second of video; by default a scenario plays at twice its real speed.
+        size: As in `Env.render`.
+        view: Likewise.
+        follow: Likewise.
+        trail: Likewise; by default 20 for a scenario.
+    """
+    path = files.destination(out, files.MOVING + files.STILL)
+    still = path.suffix.lower() in files.STILL
+    steps = options.read("steps", (0 if still else _USUAL_STEPS) if steps is None else steps, int, least=0)
+    fps = options.read("fps", fps, float | None, above=0, most=1000)
+    seed, deterministic = options.read_seed(seed), options.read("deterministic", deterministic, bool)
+    policy, env, env_args = players.resolve(policy, env, env_args)
+    with envs.opened(
+        env, drawable(env, env_args), num_envs=num_envs, usual_num_envs=(1, 1), seed=seed, device=None
+    ) as batch:
+        shot = options.build(Shot, {"size": size, "view": view, "follow": follow, "trail": usual_trail(batch, trail)})
+        shown = range(1 if num_envs is None else batch.num_envs)
+        act = players.actor(policy, batch, seed, deterministic=deterministic)
+        usual_fps = _SPEED_UP / batch.dt if batch.dt else _USUAL_FPS
+        files.write(path, _images(batch, act, seed, steps, shown, shot, still), fps or usual_fps)
+
+
+def drawable(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """`env_args`, with what another library's env needs in order to give images."""
+    named = isinstance(env, str) and env.startswith(("gym:", "pettingzoo:"))
+    return {"render_mode": "rgb_array", **(env_args or {})} if named else env_args
+
+
+def usual_trail(env: Env, given: Any) -> Any:
+    return (_USUAL_TRAIL if env.dt else 0) if given is None else given
+
+
+def _images(
+    env: Env, act: players.Act, seed: int, steps: int, shown: range, shot: Shot, only_last: bool
+) -> Iterator[np.ndarray]:
+    camera, step = Camera(), env.reset(seed=seed)
+    for _ in range(steps):
+        if only_last:
+            camera.watch(env, shown, shot)
+        else:
+            yield camera(env, shown, **options.values(shot))
+        step = env.step(act(step))
+    yield camera(env, shown, **options.values(shot))

@@ -1,0 +1,29 @@
+"""``covey play RUN_OR_ENV``"""
+
+import argparse
+
+from covey.api import envs, players, playing
+from covey.api.recording import drawable, usual_trail
+from covey.cli import runs
+from covey.core import options
+
+_USUAL_FPS = 15.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"{playing.HELP.capitalize()}. A run's policy plays the other agents; without one they stand by."
+    parser.add_argument("--steps", metavar="N", help="leave after this many")
+    runs.add_subject(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    steps = options.read("steps", arguments.steps, int | None, least=1)
+    fps, seed = options.read("fps", arguments.fps, float | None, above=0), options.read_seed(arguments.seed)
+    policy, source, env_args = runs.open_subject("play", arguments)
+    with envs.opened(
+        source, drawable(source, env_args), num_envs=1, usual_num_envs=(1, 1), seed=seed, device=None
+    ) as env:
+        others = None if policy is None else players.actor(policy, env, seed)
+        shot = runs.shot_of(arguments) | {"trail": usual_trail(env, arguments.trail)}
+        print(f"Keys: {playing.HELP}.", flush=True)
+        playing.play(env, others, fps=fps or (1 / env.dt if env.dt else _USUAL_FPS), steps=steps, **shot)

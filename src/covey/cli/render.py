@@ -1,0 +1,22 @@
+"""``covey render RUN_OR_ENV --out FILE``"""
+
+import argparse
+
+from covey.api.recording import record
+from covey.cli import runs
+from covey.training.roles import RANDOM
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="FILE", required=True, help="ends in .mp4, .gif or .png")
+    parser.add_argument("--steps", metavar="N", help="default 200; or 0 for a PNG, which shows the last")
+    parser.add_argument("--num-envs", metavar="N", help="show this many, in a grid")
+    parser.add_argument("--deterministic", metavar="BOOL", nargs="?", const=True, default=True, help="default true")
+    runs.add_subject(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    policy, env, env_args = runs.open_subject("render", arguments, "--out", arguments.out)
+    given = {name: getattr(arguments, name) for name in ("out", "steps", "num_envs", "seed", "deterministic", "fps")}
+    record(policy or RANDOM, env, env_args=env_args, **given, **runs.shot_of(arguments))
+    print(f"Wrote {arguments.out}")

@@ -1,0 +1,79 @@
+"""Opening a run from the command line, with whatever code of the user's it needs."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from covey.api import envs, players
+from covey.api.code import load_reference
+from covey.api.loading import load
+from covey.cli import common
+from covey.training.policy import Policy
+from covey.training.roles import RANDOM
+from covey.training.run import Run
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env", help=f"for a run: {common.ENV_HELP}; by default the one it was trained on")
+    parser.add_argument(
+        "--code",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=FILE.py:Name",
+        help="your own connectors, encoders and scripted opponents",
+    )
+    parser.add_argument("--last", action="store_true", help="take the last weights, even if earlier ones did better")
+
+
+def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Policy, str, dict[str, Any]]:
+    """Its policy, env and env's keywords. `more` are words that the command cannot do without."""
+    given = common.key_values(arguments.code, "--code")
+    config = Run(arguments.run).config()
+    needed = {
+        piece.name: piece.code if piece.class_is_enough else "FILE.py:function_that_makes_it"
+        for role in config.roles.values()
+        for piece in role.pieces()
+        if piece.code
+    }
+    env = arguments.env or config.env
+    if needed.keys() - given.keys() or not (arguments.env or envs.is_safe_name(env)):
+        flags = [] if envs.is_safe_name(env) else ["--env", env]
+        flags += [word for name, where in (needed | given).items() for word in ("--code", f"{name}={where}")]
+        line = common.command_line("covey", command, arguments.run, *more, *flags)
+        raise ValueError(f"this run uses your own code, which is imported only if you name it: {line}")
+    code = {name: load_reference(where) for name, where in given.items()}
+    policy = load(arguments.run, code=code, best=not arguments.last, device=getattr(arguments, "device", None) or "cpu")
+    return policy, env, envs.arguments_again(env, policy._config, common.key_values(arguments.env_args))
+
+
+def add_subject(parser: argparse.ArgumentParser) -> None:
+    """The arguments of a command that shows a run or an env."""
+    parser.add_argument("run", metavar="RUN_OR_ENV", help=f"the folder that covey train wrote, or {common.ENV_HELP}")
+    parser.add_argument("--policy", choices=[RANDOM, players.HEURISTIC], help="for an env: who plays")
+    parser.add_argument("--seed", metavar="S", default=0, help="default 0")
+    common.add_env_args(parser)
+    add_run_flags(parser)
+    parser.add_argument("--size", metavar="PIXELS", default=512, help="of the longer side; default 512")
+    parser.add_argument("--view", metavar="X", nargs="+", help="in metres: LOW HIGH, or LEFT RIGHT BOTTOM TOP")
+    parser.add_argument("--follow", metavar="BODY", help="keep this body in the middle, such as agents_0")
+    parser.add_argument("--trail", metavar="STEPS", help="the length of trails; default 20")
+    parser.add_argument("--fps", metavar="X", help="steps per second")
+
+
+def open_subject(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Any, str, dict[str, Any]]:
+    """As `open_run`. For an env, the policy is that of ``--policy``, which may be None."""
+    name = arguments.run
+    if (Path(name) / "config.json").exists() or not (":" in name or name.endswith(".py") or name.isidentifier()):
+        if arguments.policy:
+            raise ValueError("--policy is for an env: a run has its own")
+        return open_run(command, arguments, *more)
+    if arguments.env or arguments.code or arguments.last:
+        raise ValueError(f"--env, --code and --last are for a run, but there is none in {name}")
+    return arguments.policy, name, dict(common.key_values(arguments.env_args))
+
+
+def shot_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    view = arguments.view and " ".join(arguments.view).replace(",", " ").split()
+    view = (view[:2], view[2:]) if view and len(view) == 4 else view
+    return {"size": arguments.size, "view": view, "follow": arguments.follow, "trail": arguments.trail}

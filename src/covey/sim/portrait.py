@@ -1,0 +1,96 @@
+"""Describing one env as a `Picture`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from covey.core.colors import PALETTE, rgb
+from covey.core.picture import Canvas, Figure, Picture
+from covey.sim import dynamics
+from covey.sim.engine import Engine
+from covey.sim.hooks import Hooks
+from covey.sim.plan import Plan, TeamPlan
+from covey.sim.sensors import Lidar
+from covey.sim.shapes import Box, Disc
+from covey.sim.world import World
+
+_FACELESS = (dynamics.Holonomic(), dynamics.Kinematic(), dynamics.Static())
+
+
+class Portraitist:
+    """It copies the env into a world of its own on the CPU, so drawing cannot disturb the batch."""
+
+    def __init__(self, live: Engine, hooks: Hooks) -> None:
+        self._live, self._hooks = live, hooks
+        self._world = World(Engine(live.plan, 1, torch.device("cpu")))
+
+    @torch.no_grad()
+    def __call__(self, index: int) -> Picture:
+        world, plan, fields, canvas = self._world, self._live.plan, self._world._engine.fields, Canvas()
+        if self._live.tape:
+            self._live.tape.push()
+        for name, field in fields.items():
+            field.copy_(self._live.fields[name][index : index + 1])
+        figures = [figure for team in plan.teams.values() for figure in _figures(world, plan, team)]
+        self._hooks.draw(world, canvas)
+        return Picture(
+            figures=figures,
+            names=tuple(f"{name}_{i}" for name, team in plan.teams.items() for i in range(team.count)),
+            episode=int(fields["episode"]),
+            step=int(fields["steps"]),
+            canvas=canvas,
+            view=plan.settings.view,
+            bounds=(plan.settings.x_bounds, plan.settings.y_bounds),
+        )
+
+
+def _figures(world: World, plan: Plan, team: TeamPlan) -> Iterator[Figure]:
+    color, agent, bodies = team.settings.color or _usual_color(plan, team), team.agent, world[team.name]
+    if color == "hidden":
+        return
+    colors = np.broadcast_to(rgb(np.arange(team.count) if color == "each" else color), (team.count, 3))
+    pos, angle, size = (field[0].numpy().astype(float) for field in (bodies.pos, bodies.angle, bodies.size))
+    faceless = agent is None or agent.dynamics in _FACELESS or isinstance(agent.dynamics, dynamics.VelocityController)
+    said = bodies.memory["message"][0].numpy().copy() if agent and agent.radio else [None] * team.count
+    rays = _rays(world, team)
+    shape: Any = "disc" if isinstance(team.shape, Disc) else "line"
+    if isinstance(team.shape, Box):
+        shape = "hollow" if team.shape.hollow else "box"
+    for i in bodies.active[0].nonzero().flatten().tolist():
+        yield Figure(
+            name=f"{team.name}_{i}",
+            shape=shape,
+            pos=pos[i],
+            angle=angle[i],
+            size=size[i],
+            color=colors[i],
+            role="agent" if agent else "solid" if team.settings.collide or team.dynamic else "marker",
+            moves=team.settings.movable and team.name not in plan.rods,
+            heading=not faceless or (agent is not None and angle[i] != 0),
+            message=said[i],
+            rays=None if rays is None else rays[i],
+        )
+
+
+def _usual_color(plan: Plan, team: TeamPlan) -> str:
+    if team.name in plan.groups:
+        lone = len(plan.groups) == 1 and team.count <= len(PALETTE)
+        return "each" if lone else list(PALETTE)[list(plan.groups).index(team.name) % len(PALETTE)]
+    if team.name in plan.rods or (team.settings.collide and not team.dynamic):
+        return "grey" if isinstance(team.shape, Disc | Box) else "black"
+    return "red" if team.dynamic else "green"
+
+
+def _rays(world: World, team: TeamPlan) -> np.ndarray | None:
+    """``[body, ray, 3]``, for all its lidars."""
+    me, found = world[team.name], []
+    for name, sensor in team.sensors.items():
+        if isinstance(sensor, Lidar):
+            reading = me.sense(name)[0]
+            reach = sensor.range - reading if sensor.proximity else reading
+            x, y = sensor._directions(world.device)
+            ends = torch.view_as_real(torch.polar(reach, me.angle[0, :, None] + torch.atan2(y, x)))
+            found.append(torch.cat([me.pos[0, :, None] + ends, (reach < sensor.range)[..., None]], -1))
+    return torch.cat(found, 1).numpy() if found else None

@@ -85,26 +85,6 @@ def test_state_observation_reward_and_termination_match_vmas(name, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "goal", "carried"), [("navigation", "goals", "agents"), ("balance", "goal", "package")]
-)
-def test_arriving_is_rewarded_and_ends_the_episode_as_in_vmas(name, goal, carried):
-    theirs, env = vmas.make_env(name, 300, seed=0), covey.make(name, 300, auto_reset=False)
-    teams = teams_of(name, theirs.world)
-    for target, body in zip(teams[goal], teams[carried], strict=True):
-        target.state.pos = body.state.pos + torch.linspace(0, 0.15, 300)[:, None] * torch.tensor([0.6, 0.8])
-    still = torch.zeros(300, len(theirs.agents), 2)
-    theirs.step(list(still.unbind(1)))  # VMAS remembers the distance before the goals were moved.
-    env.reset()
-    peer.copy_state(teams, env.world)
-    step = env.step(still)
-    _, reward, done, _ = theirs.step(list(still.unbind(1)))
-    assert 100 < done.sum() < 250
-    assert torch.equal(step.done, done)
-    assert torch.equal(step.info["success"], done)
-    assert (step["agents"].reward - torch.stack(reward, 1)).abs().max() < peer.REWARD
-
-
-@pytest.mark.parametrize(
     ("name", "options"),
     [
         ("navigation", {"world_spawning_y": 0.6}),

@@ -24,15 +24,15 @@ def rgb(color: Any) -> np.ndarray:
     if isinstance(color, str):
         if color not in NAMED:
             raise unknown("color", color, NAMED)
-        return np.array([NAMED[color]]) / 255
+        color = np.divide(NAMED[color], 255)
     values = as_numbers(color, "color", None)
     if values.dtype.kind in "iub":
         if isinstance(color, tuple | list) and len(color) == 3:
             raise ValueError(f"give red, green and blue as floats from 0.0 to 1.0, got {color}")
-        return _TABLE.take(values.ravel(), 0, mode="wrap")
+        values = _TABLE.take(values.ravel(), 0, mode="wrap")
     if values.shape[-1:] != (3,) or not ((values >= 0) & (values <= 1)).all():
         raise ValueError(f"a color is a name, a place in the palette, or 3 floats from 0 to 1; got {color!r}")
-    return np.asarray(values.reshape(-1, 3))
+    return np.reshape(values, (-1, 3))
 
 
 def as_numbers(value: Any, name: str, dtype: Any = float) -> np.ndarray:

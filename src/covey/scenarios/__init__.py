@@ -1,10 +1,64 @@
 """The built-in tasks. They use only the public scenario interface, so each is also an example."""
 
 from covey.scenarios.balance import Balance
+from covey.scenarios.ball_passage import BallPassage
+from covey.scenarios.ball_trajectory import BallTrajectory
+from covey.scenarios.buzz_wire import BuzzWire
+from covey.scenarios.discovery import Discovery
+from covey.scenarios.dispersion import Dispersion
+from covey.scenarios.dropout import Dropout
+from covey.scenarios.flocking import Flocking
+from covey.scenarios.give_way import GiveWay
+from covey.scenarios.joint_passage import JointPassage
+from covey.scenarios.joint_passage_size import JointPassageSize
+from covey.scenarios.mpe.simple import Simple
+from covey.scenarios.mpe.simple_adversary import SimpleAdversary
+from covey.scenarios.mpe.simple_crypto import SimpleCrypto
+from covey.scenarios.mpe.simple_push import SimplePush
+from covey.scenarios.mpe.simple_reference import SimpleReference
+from covey.scenarios.mpe.simple_speaker_listener import SimpleSpeakerListener
 from covey.scenarios.mpe.simple_spread import SimpleSpread
+from covey.scenarios.mpe.simple_tag import SimpleTag
+from covey.scenarios.mpe.simple_world_comm import SimpleWorldComm
+from covey.scenarios.multi_give_way import MultiGiveWay
 from covey.scenarios.navigation import Navigation
+from covey.scenarios.passage import Passage
+from covey.scenarios.reverse_transport import ReverseTransport
+from covey.scenarios.sampling import Sampling
+from covey.scenarios.transport import Transport
+from covey.scenarios.warehouse import Warehouse
+from covey.scenarios.wheel import Wheel
+from covey.scenarios.wind_flocking import WindFlocking
 from covey.sim.scenario import Scenario
 
-__all__ = ["Balance", "Navigation", "SimpleSpread"]
-
-BUILT_IN: dict[str, type[Scenario]] = {"balance": Balance, "navigation": Navigation, "simple_spread": SimpleSpread}
+BUILT_IN: dict[str, type[Scenario]] = {
+    "balance": Balance,
+    "ball_passage": BallPassage,
+    "ball_trajectory": BallTrajectory,
+    "buzz_wire": BuzzWire,
+    "discovery": Discovery,
+    "dispersion": Dispersion,
+    "dropout": Dropout,
+    "flocking": Flocking,
+    "give_way": GiveWay,
+    "joint_passage": JointPassage,
+    "joint_passage_size": JointPassageSize,
+    "multi_give_way": MultiGiveWay,
+    "navigation": Navigation,
+    "passage": Passage,
+    "reverse_transport": ReverseTransport,
+    "sampling": Sampling,
+    "simple": Simple,
+    "simple_adversary": SimpleAdversary,
+    "simple_crypto": SimpleCrypto,
+    "simple_push": SimplePush,
+    "simple_reference": SimpleReference,
+    "simple_speaker_listener": SimpleSpeakerListener,
+    "simple_spread": SimpleSpread,
+    "simple_tag": SimpleTag,
+    "simple_world_comm": SimpleWorldComm,
+    "transport": Transport,
+    "warehouse": Warehouse,
+    "wheel": Wheel,
+    "wind_flocking": WindFlocking,
+}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Box, Controls, Disc, Line, Scenario, World, option
 
 AGENT_RADIUS = 0.03  # m
@@ -12,6 +13,7 @@ BEAM_LENGTH = 0.8  # m
 BEAM_HEIGHT = -1 + 2 * AGENT_RADIUS  # m, at the start
 PROGRESS_REWARD = 100.0  # per metre
 FALL_REWARD = -10.0
+VIEW = (-1.15, 1.15), (-1.15, 1.15)  # m
 
 
 @dataclass(kw_only=True)
@@ -29,14 +31,16 @@ class Balance(Scenario):
     stop_at_bounds: bool = option(False, "a body at the top or bottom edge loses its vertical speed")
 
     def build(self, world: Blueprint) -> None:
-        world.configure(gravity=(0, -0.05), y_bounds=(-1, 1), stop_at_bounds=self.stop_at_bounds)
+        world.configure(gravity=(0, -0.05), y_bounds=(-1, 1), stop_at_bounds=self.stop_at_bounds, view=VIEW)
         reach = (BEAM_LENGTH - AGENT_RADIUS) / 2
         row = [(x, -1.0) for x in torch.linspace(-reach, reach, self.n_agents).tolist()]
         world.add_agents("agents", self.n_agents, Disc(AGENT_RADIUS), pos=row, controls=Controls(scale=0.7))
         world.add_bodies("goal", 1, Disc(0.05), collide=False)
         on_beam = (0, BEAM_HEIGHT + PACKAGE_RADIUS)
         world.add_bodies("package", 1, Disc(PACKAGE_RADIUS), pos=on_beam, mass=self.package_mass, movable=True)
-        world.add_bodies("line", 1, Line(BEAM_LENGTH), pos=(0, BEAM_HEIGHT), mass=5, movable=True, rotatable=True)
+        world.add_bodies(
+            "line", 1, Line(BEAM_LENGTH), pos=(0, BEAM_HEIGHT), mass=5, movable=True, rotatable=True, color="black"
+        )
         world.add_bodies("floor", 1, Box(10, 1), pos=(0, -1.5 - AGENT_RADIUS))
 
     def reset(self, world: World) -> None:
@@ -69,3 +73,13 @@ class Balance(Scenario):
 
     def fallen(self, world: World) -> Tensor:
         return (world.touching("line", "floor") + world.touching("package", "floor"))[:, 0] > 0
+
+    def heuristic(self, world: World) -> Tensor:
+        """Each robot keeps its place under the beam, and lifts so as to tilt the package towards the goal."""
+        me, line, package = world["agents"], world["line"], world["package"]
+        place = torch.linspace(-0.3, 0.3, self.n_agents, device=world.device)  # m along the beam
+        to_goal, along = world.offset("package", "goal"), world.offset("line", "package")[..., 0]
+        aim = (along + to_goal[..., 0]).clamp(-0.3, 0.3) - along
+        tilt = (4 * package.vel[..., 0] - aim).clamp(-0.2, 0.2)  # rad
+        lift = 0.45 + to_goal[..., 1].clamp(-0.2, 0.5) + 12 * place * (tilt - line.angle) + 3 * place * along
+        return torch.stack([steer(me, line.pos + place[:, None] - me.pos)[..., 0], lift], -1)

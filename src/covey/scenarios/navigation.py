@@ -1,14 +1,13 @@
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from covey.sim import Blueprint, Disc, Lidar, Line, Neighbors, Scenario, World, option
+from covey.scenarios.parts import NEAR_MISS, draw_links, steer
+from covey.sim import Blueprint, Canvas, Disc, Lidar, Neighbors, Scenario, World, option
 
 GOAL_RADIUS = 0.05  # m
 SPAWN_CLEARANCE = 0.05  # m between two robots as an episode starts
-NEAR_MISS = 0.005  # m: a gap this small counts as a collision
 
 
 @dataclass(kw_only=True)
@@ -40,6 +39,7 @@ class Navigation(Scenario):
     pos_shaping_factor: float = option(1.0, "reward per metre of progress")
     final_reward: float = option(0.01, "reward in a step when all are within 0.05 m of their goals")
     agent_collision_penalty: float = option(-1.0, "reward per step for each robot touched")
+    comms_range: float = option(0.0, "m: pictures link the robots that are this near", least=0)
 
     def __post_init__(self) -> None:
         sharing = self.agents_with_same_goal
@@ -65,12 +65,13 @@ class Navigation(Scenario):
         lidar = Lidar(self.n_lidar_rays, self.lidar_range, sees="agents", proximity=True)
         sensors = {"near": Neighbors(self.neighbors, self.lidar_range) if self.neighbors else lidar}
         collide = self.collisions or (self.walls and "walls")
-        world.add_agents("agents", self.n_agents, Disc(self.agent_radius), collide=collide, sensors=sensors)
-        world.add_bodies("goals", self.n_agents, Disc(GOAL_RADIUS), collide=False)
+        world.add_agents(
+            "agents", self.n_agents, Disc(self.agent_radius), collide=collide, sensors=sensors, color="each"
+        )
+        world.add_bodies("goals", self.n_agents, Disc(GOAL_RADIUS), collide=False, color="each")
         if self.walls:
             x, y = (high + self.agent_radius + SPAWN_CLEARANCE for _, high in self.area)
-            sides, upright = [(0, y), (0, -y), (x, 0), (-x, 0)], math.pi / 2
-            world.add_bodies("walls", 4, Line(2 * max(x, y)), pos=sides, angle=[0, 0, upright, upright])
+            world.add_walls("walls", [(x, y), (-x, y), (-x, -y), (x, -y), (x, y)])
 
     def reset(self, world: World) -> None:
         world.scatter("agents", "goals", within=self.area, gap=2 * self.agent_radius + SPAWN_CLEARANCE)
@@ -112,3 +113,14 @@ class Navigation(Scenario):
         return world.all_within("agents", "goals", self.agent_radius)
 
     success = terminated
+
+    def draw(self, world: World, canvas: Canvas) -> None:
+        draw_links(world, canvas, self.comms_range)
+
+    def heuristic(self, world: World) -> Tensor:
+        """Straight for the goal, veering to the right of any robot that is close."""
+        to_goal, others = world.offset("agents", "goals"), world.offset("agents", "agents", all_pairs=True)
+        crowding = (3.5 * self.agent_radius - others.norm(dim=-1, keepdim=True)).clamp_min(0) / self.agent_radius
+        away = -(crowding * others).sum(2) * to_goal.norm(dim=-1, keepdim=True).clamp_max(0.3) / 0.3
+        veer = torch.stack([-away[..., 1], away[..., 0]], -1)
+        return steer(world["agents"], to_goal.clamp(-0.15, 0.15) + away + veer)

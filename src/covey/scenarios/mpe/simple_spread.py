@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Disc, Scenario, World, option
 
 
@@ -18,7 +19,7 @@ class SimpleSpread(Scenario):
 
     def build(self, world: Blueprint) -> None:
         world.add_agents("agents", self.n_agents, Disc(0.15))
-        world.add_bodies("landmarks", self.n_agents, Disc(0.05), collide=False)
+        world.add_bodies("landmarks", self.n_agents, Disc(0.05), collide=False, color="black")
 
     def reset(self, world: World) -> None:
         world.scatter("agents", "landmarks", within=(-1, 1))
@@ -33,3 +34,7 @@ class SimpleSpread(Scenario):
             "distance": (-self.n_agents, world.nearest("landmarks", "agents").sum(-1)),
             "collision": (-1, world.touching("agents").sum(-1)),  # Both robots of a pair count it.
         }
+
+    def heuristic(self, world: World) -> Tensor:
+        """Robot i takes landmark i."""
+        return steer(world["agents"], world.offset("agents", "landmarks"))

@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from covey.adapters.vmas.env import BridgedEnv
 from covey.api import envs
 from covey.core import nested, options, spaces
 from covey.core.env import Env
@@ -57,7 +58,10 @@ def _problems(env: Env, episodes: int, seed: int) -> Iterator[tuple[str, str]]:
             break
     if not all(map(torch.equal, _trace(env, seed), _trace(env, seed))):
         cure = "world.uniform, and keep state in world.memory" if isinstance(env, SimEnv) else "self.np_random"
-        yield "seed", f"the same seed and actions gave different episodes: draw random numbers from {cure}"
+        cure = f"draw random numbers from {cure}"
+        if isinstance(env, BridgedEnv):
+            cure = "reset_world_at leaves something of the last episode, or a hook has a generator of its own"
+        yield "seed", f"the same seed and actions gave different episodes: {cure}"
 
 
 def _step_problems(env: Env, step: Step, when: str) -> Iterator[tuple[str, str]]:

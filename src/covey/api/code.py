@@ -31,6 +31,11 @@ def load_reference(text: str) -> Any:
     return found
 
 
+def find_in_file(file: str, name: str) -> Any:
+    """What `file` calls `name`; None if there is no such file or name."""
+    return getattr(_load_file(Path(file)), name, None) if Path(file).expanduser().is_file() else None
+
+
 def _load_file(path: Path) -> ModuleType:
     file = path.expanduser().resolve()
     if not file.is_file():

@@ -14,6 +14,8 @@ from covey.adapters.env import AdaptedEnv
 from covey.adapters.games import looks_like_env
 from covey.adapters.masks import MaskOptions
 from covey.adapters.rack import Recipe
+from covey.adapters.vmas import library as vmas
+from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
 from covey.core import options, references
 from covey.core.env import Env
@@ -29,6 +31,7 @@ _SIM_KEYWORDS = ("max_steps", "continuous_actions")
 _COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal", "differentiable")
 _PLACEMENT_KEYWORDS = ("processes", "timeout")  # They do not change what the env is.
 _MOST_ADAPTED_ENVS = 100_000
+_VMAS_CLASS = "Scenario"  # what VMAS looks for in a file
 
 
 class Origin(NamedTuple):
@@ -60,9 +63,10 @@ def make(
     Args:
         env: A built-in scenario's name, or a `Scenario`. Another library's env, as ``"gym:Taxi-v4"`` or
             ``"pettingzoo:classic/tictactoe-v3"``, as an object, or as a class or function that makes one.
+            A VMAS scenario, as ``"vmas:football"``, as an object or class, or as the ``"my/file.py"`` that has it.
             Or the place of any of those: ``"my/file.py:Name"``, ``"my.module:Name"``.
         num_envs: How many to step together; by default 1, or all of a vector env's.
-        seed: Env i plays the same episodes for a seed, whatever `num_envs` is.
+        seed: Env i plays the same episodes for a seed, whatever `num_envs` is; but not in a VMAS scenario.
         device: Where its tensors live.
         max_steps: Episodes are truncated after this many steps; by default the env's own limit.
         continuous_actions: For a scenario: Box actions, the default, or discrete ones.
@@ -70,15 +74,17 @@ def make(
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
         **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
-            `mask_parents`, `processes`, `timeout` and `env_kwargs`: see docs/your-own-env.md.
+            `mask_parents`, `processes`, `timeout` and `env_kwargs`: see docs/your-own-env.md. A VMAS scenario
+            takes `groups` and `multidiscrete_actions`: see docs/from-vmas.md.
     """
     source = _resolve(env)
     given = {"max_steps": max_steps, "continuous_actions": continuous_actions}
     keywords = env_args | {name: value for name, value in given.items() if value is not None}
     count = (source.num_envs if isinstance(source, VectorEnv) else 1) if num_envs is None else num_envs
-    if options.read("differentiable", differentiable, bool) and not is_scenario(source):
-        raise ValueError("only a covey scenario can be differentiable")
-    made = (functools.partial(_simulate, differentiable=differentiable) if is_scenario(source) else _adapt)(
+    if options.read("differentiable", differentiable, bool) and not _is_batched(source):
+        raise ValueError("only a covey scenario, or a VMAS one, can be differentiable")
+    simulate = functools.partial(_simulate if is_scenario(source) else _bridge, differentiable=differentiable)
+    made = (simulate if _is_batched(source) else _adapt)(
         source,
         dict(keywords),
         num_envs=options.read("num_envs", count, int, least=1, most=2**31 - 1),
@@ -104,7 +110,7 @@ def opened(
 ) -> Iterator[Env]:
     """An auto-resetting env to train or evaluate on: `env` if it is one already, or else made and closed.
 
-    `usual_num_envs` is for a scenario, and for another library's env.
+    `usual_num_envs` is for a scenario, covey's or VMAS's, and for another library's env.
     """
     if not isinstance(env_args, Mapping | None):
         raise ValueError(f"env_args must be a dict, got {env_args!r}")
@@ -122,7 +128,7 @@ def opened(
             raise ValueError(f"{name} cannot be among the env's arguments here: {reason}")
     source = _resolve(env)
     if num_envs is None and (not looks_like_env(source) or makers.can_duplicate(source)):
-        num_envs = usual_num_envs[0 if is_scenario(source) else 1]
+        num_envs = usual_num_envs[0 if _is_batched(source) else 1]
     with make(env, num_envs, seed=seed, device=device or "cpu", **(env_args or {})) as made:
         yield made
 
@@ -141,14 +147,14 @@ def is_scenario(source: Any) -> bool:
 
 def is_safe_name(name: str) -> bool:
     """Whether `name` is an env that can be made without importing anything that the name chooses."""
-    return name in BUILT_IN or (name.startswith(makers.PREFIXES) and name.count(":") == 1)
+    return name in BUILT_IN or (name.startswith((*makers.PREFIXES, vmas.PREFIX)) and name.count(":") == 1)
 
 
 def name_of(env: Any) -> str:
     """A built-in scenario's name, or else how the command line would name `env`."""
     env = _ORIGINS[env].source if isinstance(env, Env) and env in _ORIGINS else env
     if isinstance(env, str):
-        return env
+        return f"{env}:{_VMAS_CLASS}" if _is_bare_file(env) else env
     kind = references.named(getattr(env, "unwrapped", env) if looks_like_env(env) else env)
     return next((name for name, built_in in BUILT_IN.items() if kind is built_in), references.reference_to(kind))
 
@@ -188,15 +194,29 @@ def arguments_again(env: Any, config: RunConfig, given: Mapping[str, Any] | None
         )
     source = _resolve(env)
     known = [*options.fields(source), *_SIM_KEYWORDS] if is_scenario(source) else config.env_args
+    if vmas.is_scenario(source) and config.env in BUILT_IN:  # VMAS's task of the same name may have fewer options.
+        known = [*vmas.options_of(references.named(source)), *_SIM_KEYWORDS]
     kept = {name: value for name, value in config.env_args.items() if name in known and references.is_data(value)}
     return kept | dict(given or {})
+
+
+def _is_batched(source: Any) -> bool:
+    return is_scenario(source) or vmas.is_scenario(source)
+
+
+def _is_bare_file(name: str) -> bool:
+    return name.endswith(".py") and not name.startswith((*makers.PREFIXES, vmas.PREFIX))
 
 
 def _resolve(env: Any) -> Any:
     if not isinstance(env, str) or env.startswith(makers.PREFIXES):
         return env
+    if env.startswith(vmas.PREFIX):
+        return vmas.load(env)
     if code.is_reference(env):
-        return code.load_reference(env)
+        with vmas.needing_vmas(env):
+            found = code.find_in_file(env, _VMAS_CLASS) if _is_bare_file(env) else None
+            return found if vmas.is_scenario(found) else code.load_reference(env)
     if env not in BUILT_IN:
         hint = "" if "-v" not in env else f" For Gymnasium's, write gym:{env}"
         raise options.UnknownNameError(f"{options.unknown('scenario', env, BUILT_IN)}{hint and '.'}{hint}")
@@ -216,6 +236,12 @@ def _simulate(source: Any, given: dict[str, Any], **batch: Any) -> Env:
     else:
         options.validate(source)
     return SimEnv(source, **batch, **{name: given[name] for name in _SIM_KEYWORDS if name in given})
+
+
+def _bridge(source: Any, given: dict[str, Any], **batch: Any) -> Env:
+    own = {name: options.guess(value) for name, value in given.items()}
+    keywords = {name: own.pop(name) for name in vmas.KEYWORDS if name in own}
+    return BridgedEnv(source, own, **keywords, **batch)
 
 
 def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -> Env:

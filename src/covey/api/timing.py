@@ -9,15 +9,17 @@ from unittest import mock
 
 import torch
 
+from covey.adapters.vmas.env import BridgedEnv
 from covey.core.env import Env
 from covey.sim.env import SimEnv
 
 _STAGGER_STEPS = 100
+_VMAS_HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")
 
 
 def stagger(env: Env) -> None:
     """Spread the envs over all stages of their episodes, as in training, so that most steps restart some."""
-    length = min(env.max_steps, 10 * _STAGGER_STEPS) if isinstance(env, SimEnv) else _STAGGER_STEPS
+    length = min(env.max_steps, 10 * _STAGGER_STEPS) if isinstance(env, SimEnv | BridgedEnv) else _STAGGER_STEPS
     turn = torch.arange(env.num_envs, device=env.device) * length // env.num_envs
     env.reset()
     for step in range(length):
@@ -61,6 +63,9 @@ def shares_of_step(env: Env, seconds: float) -> dict[str, float]:
     ]
     if isinstance(env, SimEnv):
         targets += [(env._engine, "simulate", "physics"), (env._hooks, "_run", None)]
+    elif isinstance(env, BridgedEnv):
+        targets += [(env._physics, "step", "physics"), (env.scenario, "env_process_action", "scenario: process_action")]
+        targets += [(env.scenario, hook, f"scenario: {hook}") for hook in _VMAS_HOOKS]
     with contextlib.ExitStack() as stack:
         for owner, method, phase in targets:
             stack.enter_context(mock.patch.object(owner, method, timed(getattr(owner, method), phase)))

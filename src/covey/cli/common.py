@@ -13,7 +13,7 @@ from covey.api.progress import plain_console
 from covey.core.options import Typed
 from covey.training.evaluation import Result
 
-ENV_HELP = "a built-in scenario (see covey list), gym:ID, pettingzoo:ID, my/file.py:Name or my.module:Name"
+ENV_HELP = "a built-in scenario (see covey list), gym:ID, pettingzoo:ID, vmas:NAME, my/file.py:Name or my.module:Name"
 
 
 def add_env_args(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,152 @@
+"""A VMAS scenario run as an `Env`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from covey.adapters.vmas import library, resets, sensing
+from covey.adapters.vmas.agents import Roster
+from covey.adapters.vmas.physics import Physics
+from covey.adapters.vmas.portrait import portray
+from covey.adapters.vmas.stage import Fallbacks
+from covey.adapters.vmas.streams import Streams
+from covey.core import options
+from covey.core.env import Env
+from covey.core.nested import Nested
+from covey.core.picture import Picture
+from covey.core.resources import require_memory
+from covey.core.step import Frame, Step, moved
+
+_LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its stage and its observations
+
+
+class BridgedEnv(Env):
+    """Besides the `Env` contract, it has `max_steps`, and VMAS's own `scenario` and `world` objects.
+
+    ``step.info[name]`` has what the scenario's `info` returned for the agent that VMAS calls `name`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        scenario_options: Mapping[str, Any],
+        *,
+        num_envs: int,
+        seed: int,
+        device: torch.device,
+        max_steps: int = 100,
+        continuous_actions: bool = True,
+        multidiscrete_actions: bool = False,
+        groups: Any = None,
+        differentiable: bool = False,
+        auto_reset: bool = True,
+        illegal: Literal["raise", "pass"] = "raise",
+    ) -> None:
+        self.max_steps: int = options.read("max_steps", max_steps, int, least=1, most=2**31 - 1)
+        self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
+        self.differentiable = options.read("differentiable", differentiable, bool)
+        multidiscrete = options.read("multidiscrete_actions", multidiscrete_actions, bool)
+        if multidiscrete and self.continuous_actions:
+            raise ValueError("multidiscrete_actions needs continuous_actions=False")
+        self._home = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
+        require_memory(num_envs * _LEAST_BYTES_PER_ENV, f"num_envs={num_envs:,}", self._home)
+        self._streams, self._fallbacks = Streams(seed, self._home), Fallbacks()
+        with self._running_hooks():
+            self.scenario = library.instance_of(source)
+            self.world = library.build_world(self.scenario, num_envs, self._home, scenario_options)
+            if self.differentiable:
+                self._fallbacks.add("physics", "it needs gradients, which the bridge's kernels do not carry")
+            else:
+                sensing.replace_lidar(self.world, self._fallbacks)
+                sensing.replace_distances(self.world)
+            self.scenario.env_reset_world_at(None)  # Observations, and some filters, need an episode.
+            self._roster = Roster(
+                self.scenario,
+                continuous=self.continuous_actions,
+                multidiscrete=multidiscrete,
+                groups=groups,
+                detach=not self.differentiable,
+            )
+            self._physics = Physics(self.scenario, self._fallbacks)
+            self._steps, self._episodes = torch.zeros(2, num_envs, dtype=torch.long, device=self._home)
+        self.dt = float(self.world.dt)
+        super().__init__(
+            self._roster.groups, num_envs=num_envs, seed=seed, device=device, auto_reset=auto_reset, illegal=illegal
+        )
+        self._reseed(seed)
+
+    def detach(self) -> None:
+        if self.differentiable:
+            self.world.zero_grad()
+            self._last = self._last and moved(self._last, self.device, detached=True)
+
+    def _picture(self, index: int) -> Picture:
+        names = {id_: name for group in self.groups.values() for id_, name in zip(group.ids, group.names, strict=True)}
+        with torch.inference_mode(False):  # VMAS makes some tensors on first use, and hooks write to them later.
+            episode, step = int(self._episodes[index]), int(self._steps[index])
+            return portray(self.scenario, index, names, episode=episode, step=step)
+
+    def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
+        scenario, roster = self.scenario, self._roster
+        with self._running_hooks():
+            roster.act(actions)
+            for agent in self.world.agents:
+                scenario.env_process_action(agent)
+            scenario.pre_step()
+            self._physics.step()
+            scenario.post_step()
+            self._steps += 1
+            # Hooks pass results on to each other, so this is VMAS's order.
+            rewards, obs, info = roster.rewards(), roster.observations(), roster.infos()
+            terminated = roster.per_env(scenario.done(), "the scenario's done").bool()
+        done = terminated | (self._steps >= self.max_steps)
+        truncated = done & ~terminated
+        frames = {}
+        for name, reward in rewards.items():
+            alive = torch.ones_like(reward, dtype=torch.bool)
+            frames[name] = Frame(
+                obs=obs[name],
+                mask=None,
+                alive=alive,
+                acting=alive,
+                reward=reward,
+                terminated=terminated[:, None] & alive,
+                truncated=truncated[:, None] & alive,
+            )
+        return self._handed_out(Step(frames, done, info=info)), bool(done.any())
+
+    def _restart(self, where: Tensor, *, asked: bool) -> Step:
+        with self._running_hooks():
+            where = where.to(self._home, copy=True)
+            resets.restart(self.scenario, where)
+            self._steps.masked_fill_(where, 0)
+            self._episodes += where
+            return self._see()
+
+    def _look(self) -> Step:
+        with self._running_hooks():
+            return self._see()
+
+    def _see(self) -> Step:
+        obs = self._roster.observations()
+        frames = {}
+        for name, group in self.groups.items():
+            alive = torch.ones(self.num_envs, group.size, dtype=torch.bool, device=self._home)
+            frames[name] = Frame.start(obs[name], None, alive, alive)
+        return self._handed_out(Step(frames, torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)))
+
+    def _reseed(self, seed: int) -> None:
+        self._streams.seed(seed)
+
+    def _handed_out(self, step: Step) -> Step:
+        return step if self._home is self.device else moved(step, self.device)
+
+    @contextlib.contextmanager
+    def _running_hooks(self) -> Iterator[None]:
+        """With the env's own random streams, and outside inference mode: what hooks keep must stay writable."""
+        with_gradients = torch.is_grad_enabled() or not self.differentiable
+        with self._streams.in_use(), torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+            yield

@@ -1,0 +1,114 @@
+"""Finding VMAS's scenarios, building their worlds, and telling VMAS's own code from the user's."""
+
+import contextlib
+import copy
+import functools
+import importlib
+import inspect
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from covey.core import options
+
+PREFIX = "vmas:"
+KEYWORDS = ("max_steps", "continuous_actions", "multidiscrete_actions", "groups")
+"""The keywords of `covey.make` that are the bridge's, and not the scenario's."""
+
+_PACKAGE = "vmas.simulator."
+_SHELVES = {"scenarios": "", "mpe_scenarios": "mpe.", "debug_scenarios": "debug."}
+_UNUSED_OPTIONS = "Scenario kwargs: "  # how VMAS's warning starts
+
+
+@contextlib.contextmanager
+def needing_vmas(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "vmas" or sys.modules.get("vmas"):
+            raise
+        raise ValueError(f"{what} needs VMAS: pip install covey[vmas]") from None
+
+
+def load(name: str) -> type:
+    """The class of the scenario ``vmas:NAME``. Only those that VMAS lists can be named, so a name is not code."""
+    with needing_vmas(name):
+        vmas = importlib.import_module("vmas")
+    folders = {each: folder for shelf, folder in _SHELVES.items() for each in getattr(vmas, shelf)}
+    if (short := name.removeprefix(PREFIX)) not in folders:
+        raise options.unknown("VMAS scenario", short, sorted(folders))
+    kind: type = importlib.import_module(f"vmas.scenarios.{folders[short]}{short}").Scenario
+    return kind
+
+
+def is_scenario(source: Any) -> bool:
+    return "BaseScenario" in lineage(source if isinstance(source, type) else source.__class__)
+
+
+@functools.lru_cache(maxsize=256)
+def lineage(kind: type) -> frozenset[str]:
+    """The names of VMAS's classes among `kind` and its bases."""
+    return frozenset(base.__name__ for base in kind.__mro__ if is_stock(base))
+
+
+@functools.lru_cache(maxsize=256)
+def stock_name(kind: type) -> str | None:
+    """The name of a class, if it is VMAS's own."""
+    return kind.__name__ if is_stock(kind) else None
+
+
+def is_stock(code: Any) -> bool:
+    """Whether a class, function or method is VMAS's own."""
+    return (getattr(code, "__module__", None) or "").startswith(_PACKAGE) and not hasattr(code, "__wrapped__")
+
+
+def overridden(owner: Any, methods: Iterable[str]) -> str | None:
+    """The first of `methods` that `owner`'s class, or the object itself, has replaced."""
+    return next((name for name in methods if not is_stock(getattr(owner, name))), None)
+
+
+def instance_of(source: Any) -> Any:
+    """A scenario for one env alone. An object is copied, because building a world writes all over it."""
+    kind: Any = source if isinstance(source, type) else type(source)
+    if inspect.isabstract(kind):
+        raise ValueError(f"{kind.__name__} must define {', '.join(sorted(kind.__abstractmethods__))}")
+    try:
+        return kind() if source is kind else copy.deepcopy(source, {id(getattr(source, "_world", None)): None})
+    except (TypeError, RuntimeError) as error:
+        cure = "make one, and pass that" if source is kind else "pass its class, with options as keywords"
+        raise ValueError(f"cannot get a fresh {kind.__name__} ({error}): {cure}") from error
+
+
+def build_world(scenario: Any, num_envs: int, device: torch.device, given: Mapping[str, Any]) -> Any:
+    """Run the scenario's `make_world`. What VMAS would assert or warn about an option becomes a ValueError."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", _UNUSED_OPTIONS)
+        try:
+            return scenario.env_make_world(num_envs, device, **given)
+        except (UserWarning, AssertionError, TypeError) as error:
+            text = str(error) or traceback.extract_tb(error.__traceback__)[-1].line or ""
+            unused = text.startswith(_UNUSED_OPTIONS) or "unexpected keyword" in text
+            for name in (name for name in given if unused and repr(name) in text):
+                raise options.unknown("scenario option", name, [*options_of(type(scenario)), *KEYWORDS]) from None
+            if not given:
+                raise
+            raise ValueError(f"the scenario refuses the options {dict(given)}: {text}") from error
+
+
+def options_of(kind: type) -> list[str]:
+    """The options that a scenario's source is seen to read. VMAS keeps no list of them."""
+    found: list[str] = []
+    for method in methods_of(kind):
+        with contextlib.suppress(OSError):
+            found += re.findall(r"kwargs\.(?:pop|get)\(\s*[\"'](\w+)", inspect.getsource(method))
+    return list(dict.fromkeys(found))
+
+
+def methods_of(kind: type) -> list[Any]:
+    own = (base for base in kind.__mro__ if not is_stock(base))
+    return [member for base in own for member in vars(base).values() if inspect.isfunction(member)]

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import covey
+from covey.api.presets import PRESETS
 from covey.cli.main import main
 from covey.core import options
+from covey.scenarios import BUILT_IN
 from covey.sim.settings import TeamSettings, WorldSettings
 
 ROOT = Path(__file__).parents[1]
@@ -60,3 +62,10 @@ def test_gradient_descent_makes_the_trick_shot():
     first, *_, last = runpy.run_path(str(ROOT / "examples" / "trick_shot.py"))["solve"](rounds=60, num_envs=3)
     assert first.min() > 0.2
     assert last.max() < 0.06
+
+
+def test_the_gallery_shows_every_scenario_and_names_those_with_a_preset():
+    gallery, presets = (ROOT / "docs" / "gallery.md").read_text().split("## ")[:2]
+    assert set(re.findall(r"images/(\w+)\.png", gallery)) == set(BUILT_IN)
+    assert set(re.findall(r"`(\w+)`", presets)) == set(PRESETS)
+    assert sum(image.stat().st_size for image in (ROOT / "docs" / "images").iterdir()) < 5e6

@@ -11,7 +11,7 @@ from tests.support.worlds import close, push, sandbox
 
 ENVS = 300
 POSITION, VELOCITY = 1e-5, 5e-4  # for 99% of transitions: a nearly closed pin magnifies rounding
-ANCHORS = {"disc": (0.6, -0.5), "line": (-1.0, 0.0), "box": (0.4, 1.0)}
+ANCHORS = {"disc": (0.6, -0.5), "line": (-1.0, 0.7), "box": (0.4, 1.0)}
 FREE = {"movable": True, "rotatable": True}
 
 

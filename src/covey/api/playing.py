@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiDiscrete
 from torch import Tensor
 
 from covey.api.players import Act
@@ -62,6 +62,8 @@ def pressed(env: Env, team: str, frame: Frame, keys: Keys) -> Nested:
             return (values.clamp_min(0) * high - values.clamp_max(0) * low).clamp(low, high)
         if table is not None:
             return (table.cpu().sign() - wish).abs().sum(-1).argmin()
+        if isinstance(leaf, MultiDiscrete) and (leaf.start < 0).all():  # signed levels, one for each input
+            return torch.cat([wish, torch.zeros(leaf.nvec.size)])[: leaf.nvec.size].long().view(leaf.shape)
         count = torch.as_tensor(getattr(leaf, "nvec", 2 if leaf.shape else leaf.n))
         return torch.tensor(keys.digit or 0).expand(leaf.shape).minimum(count - 1) + torch.as_tensor(
             getattr(leaf, "start", 0)

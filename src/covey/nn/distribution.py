@@ -25,6 +25,9 @@ class Gaussian(NamedTuple):
     mean: Tensor  # [..., *shape]
     log_std: Tensor  # broadcasts to the mean
 
+    def noise(self, generator: torch.Generator | None) -> Tensor:
+        return torch.randn(self.mean.shape, generator=generator, device=self.mean.device)
+
 
 class ActionDistribution:
     """A distribution over one value per head. The batch axes ``...`` are usually ``[env, agent]``.
@@ -37,9 +40,12 @@ class ActionDistribution:
         self._heads = list(zip(heads, parts, heads.masks(mask), strict=True))
         self._known: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
 
-    def sample(self, generator: torch.Generator | None = None) -> list[Tensor]:
+    def sample(self, generator: torch.Generator | None = None, noises: Sequence[Tensor] = ()) -> list[Tensor]:
+        """`noises` may give the standard normal draws of each Box in turn."""
+        given = list(noises)
+
         def draw(part: Gaussian) -> Tensor:
-            noise = torch.randn(part.mean.shape, generator=generator, device=part.mean.device)
+            noise = given.pop(0) if given else part.noise(generator)
             return torch.addcmul(part.mean, noise, part.log_std.exp())
 
         def perturb(logits: Tensor) -> Tensor:  # The Gumbel-max trick.

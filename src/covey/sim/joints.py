@@ -11,7 +11,7 @@ from covey.core import options
 from covey.sim.bodies import assign
 from covey.sim.engine import Engine
 from covey.sim.plan import Anchor, PinPlan, Plan
-from covey.sim.shapes import Disc
+from covey.sim.shapes import Disc, Line, Shape
 from covey.sim.storage import JOINTS
 
 Members: TypeAlias = str | tuple[str, int | slice | Sequence[int]]
@@ -43,7 +43,7 @@ def add_pins(plan: Plan, a: list[int], b: list[int], at_a: Any, at_b: Any, locke
     if any(i == j for i, j in zip(a, b, strict=True)):
         raise ValueError("a body cannot be joined to itself")
     owners = plan.owners
-    anchors = [_anchors(at, [isinstance(owners[i].shape, Disc) for i in side]) for at, side in ((at_a, a), (at_b, b))]
+    anchors = [_anchors(at, [owners[i].shape for i in side]) for at, side in ((at_a, a), (at_b, b))]
     plan.pins += [PinPlan(i, j, on_a, on_b, locked, angle) for i, j, on_a, on_b in zip(a, b, *anchors, strict=True)]
 
 
@@ -75,11 +75,15 @@ def settler(engine: Engine) -> Callable[[], None]:
     return settle
 
 
-def _anchors(given: Any, on_discs: Sequence[bool]) -> list[Anchor]:
-    """An anchor beyond a disc's rim is taken back to it."""
+def _anchors(given: Any, shapes: Sequence[Shape]) -> list[Anchor]:
+    """An anchor beyond a disc's rim is taken back to it, and a line has no width."""
     read = options.read("an anchor", given, Anchor | tuple[Anchor, ...])
-    anchors = list(read) if read and isinstance(read[0], tuple) else [read] * len(on_discs)
-    if len(anchors) != len(on_discs) or any(abs(part) > 1 for anchor in anchors for part in anchor):
-        raise ValueError(f"an anchor is (x, y), each from -1 to 1; give one, or {len(on_discs)}. Got {given}")
-    shrunk = [max(1.0, math.hypot(*at)) if disc else 1.0 for at, disc in zip(anchors, on_discs, strict=True)]
-    return [(x / by, y / by) for (x, y), by in zip(anchors, shrunk, strict=True)]
+    anchors = list(read) if read and isinstance(read[0], tuple) else [read] * len(shapes)
+    if len(anchors) != len(shapes) or any(abs(part) > 1 for anchor in anchors for part in anchor):
+        raise ValueError(f"an anchor is (x, y), each from -1 to 1; give one, or {len(shapes)}. Got {given}")
+    return [_on(shape, *at) for shape, at in zip(shapes, anchors, strict=True)]
+
+
+def _on(shape: Shape, x: float, y: float) -> Anchor:
+    beyond = max(1.0, math.hypot(x, y)) if isinstance(shape, Disc) else 1.0
+    return x / beyond, 0.0 if isinstance(shape, Line) else y / beyond

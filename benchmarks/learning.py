@@ -2,12 +2,13 @@
 
 transfer: policies trained in covey, scored inside real VMAS.
 demo: `covey train navigation` as it stands, and trained ten times longer.
-presets: every built-in scenario beside a random policy.
+presets: each tuned preset beside a random policy and the heuristic. `balance` has 4 agents.
 
 Seconds are those of `covey.train`, with the kernels already compiled. Scores are over 1,000 episodes with
-deterministic actions. A return is per agent, up to the end of the episode or 100 steps.
+deterministic actions. A return is per agent, up to the end of the episode.
 """
 
+import importlib
 import sys
 
 import torch
@@ -58,24 +59,43 @@ def demo():
             )
 
 
+def vmas_heuristic(name, **options):
+    """The return of VMAS's own heuristic, inside VMAS."""
+    env = vmas.make_env(name, EPISODES, seed=1000, **options)
+    policy = importlib.import_module(f"vmas.scenarios.{name}").HeuristicPolicy(continuous_action=True)
+    obs, running, returns = env.reset(), torch.ones(EPISODES, dtype=torch.bool), torch.zeros(EPISODES)
+    for _ in range(100):
+        obs, rewards, done, _ = env.step([policy.compute_action(each, u_range=1.0) for each in obs])
+        returns += torch.stack(rewards).mean(0).flatten() * running
+        running &= ~done
+    return returns.mean().item()
+
+
 def presets():
-    table = Table("scenario", "actions", "algorithm", "steps", "seconds", "return on each seed", "random")
-    for name, preset in PRESETS.items():
-        for continuous in (True, False):
-            options = {"continuous_actions": continuous}
-            runs = [timed_training(name, seed=seed, env_args=options) for seed in SEEDS]
-            *trained, chance = (
-                covey.evaluate(policy, name, episodes=EPISODES, seed=1000, env_args=options).return_mean
-                for policy in [*(policy for policy, _ in runs), "random"]
-            )
-            cells = (
-                preset.algo,
-                f"{preset.steps:,}",
-                runs[-1][1],
-                ", ".join(f"{r:.4g}" for r in trained),
-                f"{chance:.4g}",
-            )
-            table.row(name, "continuous" if continuous else "discrete", *cells, ok=min(trained) > chance)
+    table = Table("scenario", "algorithm", "steps", "seconds", "return on each seed", "random", "heuristic", "also")
+    for name, given in [*((name, {}) for name in PRESETS), ("navigation", {"continuous_actions": False})]:
+        options = given | ({"n_agents": 4} if name == "balance" else {})
+
+        def score(policy, name=name, options=options, **more):
+            return covey.evaluate(policy, name, episodes=EPISODES, seed=1000, env_args=options | more)
+
+        policies, seconds = zip(*(timed_training(name, seed=seed, env_args=options) for seed in SEEDS), strict=True)
+        results, chance = [score(policy) for policy in policies], score("random").return_mean
+        returns, also = [result.return_mean for result in results], ""
+        ok = min(returns) > (55 if name == "balance" else chance)
+        if name in ("balance", "transport", "wheel"):
+            theirs = vmas_heuristic(name, **options)
+            ok, also = ok and min(returns) > theirs, f"VMAS's heuristic: {theirs:.3g}"
+        elif name in ("simple_reference", "simple_speaker_listener"):
+            muted = [score(policy, mute=True).return_mean for policy in policies]
+            ok = all(m - chance < (r - chance) / 2 for m, r in zip(muted, returns, strict=True))
+            also = "muted: " + ", ".join(f"{m:.3g}" for m in muted)
+        elif name == "navigation":
+            ok = min(result.success_rate for result in results) >= 0.9
+            also = "success: " + ", ".join(f"{result.success_rate:.1%}" for result in results)
+        clever = "" if given else f"{score('heuristic').return_mean:.3g}"
+        cells = PRESETS[name].algo, f"{PRESETS[name].steps:,}", seconds[-1], ", ".join(f"{r:.3g}" for r in returns)
+        table.row(name + ", discrete" * bool(given), *cells, f"{chance:.3g}", clever, also, ok=ok)
 
 
 if __name__ == "__main__":

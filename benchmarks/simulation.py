@@ -16,7 +16,6 @@ from common import Table, describe_machine, finish, thread_counts
 
 import covey
 from covey.api import timing
-from covey.scenarios import BUILT_IN
 
 SIZES = (64, 1024, 16384)
 TARGETS = {"navigation": 25}
@@ -50,7 +49,7 @@ def compare(name, num_envs):
 if __name__ == "__main__":
     describe_machine("vmas")
     table = Table("scenario", "envs", "covey", "VMAS", "ratio")
-    for name in sys.argv[1:] or BUILT_IN:
+    for name in sys.argv[1:] or ("balance", "navigation", "simple_spread"):
         for size in SIZES:
             ours, theirs = compare(name, size)
             cells = (f"{size:,}", f"{ours / 1e3:,.0f}k", f"{theirs / 1e3:,.0f}k", f"{ours / theirs:.1f}x")

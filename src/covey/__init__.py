@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from covey import connectors
+    from covey.algos.dqn import DQN, QMIX, VDN
     from covey.algos.policy_gradient import A2C, MAPPO, PG, PPO
+    from covey.algos.sac import MASAC, SAC
     from covey.api.checking import check
     from covey.api.envs import make
     from covey.api.evaluation import evaluate
@@ -44,9 +46,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "A2C",
+    "DQN",
     "MAPPO",
+    "MASAC",
     "PG",
     "PPO",
+    "QMIX",
+    "SAC",
+    "VDN",
     "BirdsEye",
     "Blueprint",
     "Bodies",
@@ -81,6 +88,8 @@ __all__ = [
 
 _MODULES = {
     "algos.policy_gradient": ("A2C", "MAPPO", "PG", "PPO"),
+    "algos.dqn": ("DQN", "QMIX", "VDN"),
+    "algos.sac": ("MASAC", "SAC"),
     "api.checking": ("check",),
     "connectors": ("Connector",),
     "api.envs": ("make",),

@@ -40,7 +40,7 @@ def test_a_scenario_that_cannot_be_found_is_explained(source, message):
 
 
 def test_a_built_in_scenario_gets_its_preset_however_it_is_given():
-    assert PRESETS.keys() == BUILT_IN.keys()
+    assert PRESETS.keys() < BUILT_IN.keys()
     assert {envs.name_of(env) for env in ("navigation", Navigation, Navigation(), covey.make("navigation"))} == {
         "navigation"
     }

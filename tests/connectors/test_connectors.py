@@ -197,3 +197,23 @@ def test_an_object_that_its_class_cannot_remake_is_asked_for_itself(tmp_path):
         covey.load(tmp_path, code={"Shift": Shift, "Tiny": encoder})
     loaded = covey.load(tmp_path, code={"Shift": shift, "Tiny": encoder})
     assert torch.equal(*(each.log_prob([[[1.0]]], [[0]], allow_unmasked=True) for each in (loaded, policy)))
+
+
+def test_an_approach_is_rewarded_within_a_life_and_only_for_learning(spy):
+    rows = []
+    train(Counter, stock.RewardApproach((0,), 10), spy, callbacks=[lambda row, _: rows.append(row)])
+    batch = spy.batches[0]
+    bonus = (batch.reward - batch.action)[:, 0, 0]  # The env pays each action its number.
+    assert bonus[:6].tolist() == [-10, -10, 0, -10, -10, 0]
+    assert bonus[-1] == 0
+    assert rows[-1]["return_mean"] > 0
+
+
+@pytest.mark.parametrize("algo", ["dqn", "sac"])
+@pytest.mark.parametrize("connector", [OwnMask(), stock.MaskFromObs()])
+def test_a_connectors_mask_reaches_the_replay_buffer(connector, algo, spy):
+    pieces = connector, stock.Previous(), stock.NormalizeRewards(), spy
+    train(InObs, *pieces, algo=algo, env_args={"mask": False}, algo_args={"warmup_steps": 8})
+    batch = spy.batches[-1]
+    assert batch.mask.sum(-1).unique().tolist() == [2]
+    assert batch.mask.gather(-1, batch.action[..., None])[batch.acting].all()

@@ -8,7 +8,8 @@ from gymnasium import spaces as gym
 from hypothesis import given
 
 from covey.core.step import heads_of
-from covey.nn.distribution import ActionDistribution, ActionLayer, Unpacker
+from covey.nn.action_layers import ActionLayer, Unpacker
+from covey.nn.distribution import ActionDistribution
 from tests.support.tasks import Still, any_space, group_with, random_mask
 
 CPU = torch.device("cpu")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import covey
+from covey.algos import ALGORITHMS
 from covey.training import evaluation
 from tests.support.envs import Counter, InObs
 from tests.support.tasks import lure
@@ -24,7 +25,7 @@ def weights(policy):
     return torch.cat([tensor.flatten().float() for tensor in policy._modules.state_dict().values()])
 
 
-@pytest.mark.parametrize("algo", ["ppo", "mappo", "a2c", "pg"])
+@pytest.mark.parametrize("algo", ALGORITHMS)
 def test_one_word_changes_the_algorithm_and_masks_hold_everywhere(algo):
     policy = train(InObs, algo, steps=4000, eval_every=2000)
     assert covey.evaluate(policy, InObs, episodes=3).return_mean == 2 + 3 + 2

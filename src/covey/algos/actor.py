@@ -7,7 +7,8 @@ from torch import Tensor
 
 from covey.algos.base import Actor, Task
 from covey.core.nested import Nested
-from covey.nn.distribution import ActionDistribution, ActionLayer, Unpacker
+from covey.nn.action_layers import ActionLayer, Unpacker
+from covey.nn.distribution import ActionDistribution
 from covey.nn.encoders import Encoder
 from covey.nn.layers import Activation, Team
 from covey.nn.memory import Cell, MemoryKind

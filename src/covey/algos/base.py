@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from covey.core.experience import Experience
 from covey.core.heads import Heads
-from covey.core.nested import Nested
+from covey.core.nested import Nested, Tensors
 from covey.core.options import Checked, option
 from covey.core.spaces import Space
 
@@ -26,8 +26,11 @@ class Task:
     device: torch.device
     encoder: Callable[[Space], nn.Module] | None
     """Makes the user's own first layers."""
-    review: Callable[[Experience], None]
-    """Shows the connectors each batch, before it is learned from."""
+    review: Callable[[Experience], None] | None
+    """Shows each batch to the connectors that want it, before it is learned from."""
+    replay: Callable[[Sequence[tuple[Any, Tensor]]], tuple[Nested, dict[str, Nested]]]
+    """Gives `Inputs.obs` and `extras`, from a turn's `Inputs.source` and those of the `history` turns before it."""
+    history: int
 
 
 class Inputs(NamedTuple):
@@ -42,6 +45,8 @@ class Inputs(NamedTuple):
     extras: dict[str, Nested]
     state: Tensor | None = None
     """``[env, feature]``: the rest of the env, if the algorithm is `centralized` and there is any."""
+    source: Nested = None
+    """If the algorithm `replays`: the observation before normalising and stacking."""
 
 
 class Outcome(NamedTuple):
@@ -51,7 +56,7 @@ class Outcome(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     final: Inputs | None
-    """What the agents saw before their envs restarted. It is there whenever a life was truncated."""
+    """What the agents saw before their envs restarted. It is there if a life was truncated, or with replay, ended."""
 
 
 class Actor(nn.Module, ABC):
@@ -92,12 +97,23 @@ class Learner(nn.Module, ABC):
     def update(self, following: Inputs, progress: float) -> dict[str, float]:
         """Learn, and return figures to log. `progress` runs from 0 to 1 over the whole of training."""
 
+    def experience(self) -> Tensors:
+        """What a checkpoint needs beyond `state_dict`, and another run would not start from. Its size may vary."""
+        return {}
+
+    def recall(self, saved: Tensors, *, same_episodes: bool) -> None:
+        """Take `experience` back. The episodes that were under way may have been lost."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(Checked, ABC):
     """An algorithm's settings."""
 
     name: ClassVar[str]
+    replays: ClassVar[bool] = False
+    """Whether its learner keeps old steps."""
+    continuous: ClassVar[bool] = True
+    """Whether it can choose Box actions."""
 
     normalize_obs: bool = option(True, "scale observations by their running mean and deviation")
 

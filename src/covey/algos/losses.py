@@ -17,3 +17,16 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
         clipped = old_value + (value - old_value).clamp(-clip, clip)
         error = torch.maximum(error, (clipped - target).square())
     return 0.5 * error
+
+
+def td_loss(value: Tensor, reward: Tensor, discount: Tensor, following: Tensor, huber: float | None) -> Tensor:
+    """Half the squared error against ``reward + discount * following``; beyond `huber` it grows only linearly."""
+    target = torch.addcmul(reward, discount, following.detach().where(discount != 0, 0.0))
+    if huber is None:
+        return 0.5 * (value - target).square()
+    return torch.nn.functional.huber_loss(value, target.expand_as(value), reduction="none", delta=huber)
+
+
+def temperature_loss(log_temperature: Tensor, entropy: Tensor, target: Tensor | float) -> Tensor:
+    """Descending it raises the temperature while the entropy is below its target (Haarnoja et al. 2018, eq. 18)."""
+    return log_temperature * (entropy - target).detach()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from covey.algos import losses, returns
 from covey.algos.actor import StochasticActor
@@ -36,7 +36,6 @@ class Method:
     hidden: tuple[int, ...]
     activation: Activation
     sequence_length: int
-    noise_memory: float
     gae_lambda: float = 1.0
     value_coef: float | None = None
     """None: there is no critic, and every value is 0."""
@@ -90,10 +89,6 @@ class OnPolicyLearner(Learner):
                 memory_size=actor.memory_size,
             )
         self.return_moments = Moments()
-        boxes = [head.shape for head in task.heads if head.box is not None and method.noise_memory]
-        self.noises = nn.ParameterList(
-            nn.Parameter(torch.randn(*example.alive.shape, *shape), requires_grad=False) for shape in boxes
-        )
         self.to(task.device)
         self.optimizer = Optimizer([*actor.parameters(), *self.parameters()], method.max_grad_norm)
         self._turns: list[Turn] = []
@@ -102,10 +97,7 @@ class OnPolicyLearner(Learner):
     @torch.no_grad()
     def act(self, inputs: Inputs) -> tuple[list[Tensor], Tensor | None]:
         distribution, memory = self._step(inputs.obs, inputs.mask, inputs.memory)
-        kept = self._method.noise_memory
-        for noise in self.noises:  # Each step's is still standard normal, but a robot wanders much farther.
-            noise.mul_(kept).add_(torch.empty_like(noise).normal_(generator=self._generator), alpha=(1 - kept**2) ** 0.5)
-        action = distribution.sample(self._generator, list(self.noises))
+        action = distribution.sample(self._generator)
         self._turns.append(Turn(inputs, action, distribution.log_prob(action)))
         return action, memory
 
@@ -189,7 +181,8 @@ class OnPolicyLearner(Learner):
             reward=reward,
             ended=terminated | truncated,
         )
-        self._task.review(experience)
+        if self._task.review:
+            self._task.review(experience)
         value = moments.denormalize(self._value(turns.inputs)).view_as(reward)
 
         # A life cut short goes on in principle: it is worth the value of its real last observation.

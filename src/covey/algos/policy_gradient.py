@@ -30,7 +30,6 @@ class PG(Algorithm):
     hidden: tuple[int, ...] = option((64, 64), "the widths of the actor's and the critic's layers", least=1)
     activation: Activation = option("relu", "relu, tanh, elu or silu")
     initial_std: float = option(0.6, "of continuous actions, as a share of half their range", above=0)
-    noise_memory: float = option(0.0, "each step's Gaussian noise has this correlation with the last", least=0, most=1)
     share_weights: bool = option(True, "a policy's agents use one network, rather than one each")
     memory: MemoryKind | None = option(None, "lstm or gru, for a policy that remembers its episode")
     memory_units: int = option(64, "the width of that memory", least=1, most=8192)

@@ -48,3 +48,15 @@ def advantages(
         earned = earned.masked_fill(acting[t], 0.0)
         known = known | acting[t]
     return advantage, valid
+
+
+def n_step_return(reward: Tensor, taken: Tensor, alive_after: Tensor, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The discounted rewards of up to n turns in a row, the discount on the value that follows, and the turns.
+
+    All three are ``[n, ...]``. `taken` is whether that turn was played and its outcome is known: the first that was
+    not ends the sum. `alive_after` is false if the turn ended the life for good, rather than by a time limit.
+    """
+    counted = taken.cumprod(0)
+    turns, powers = counted.sum(0), gamma ** torch.arange(len(reward), device=reward.device)
+    total = (reward * counted).movedim(0, -1) @ powers
+    return total, gamma**turns * (alive_after | (counted == 0)).all(0), turns

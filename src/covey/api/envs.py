@@ -133,6 +133,13 @@ def opened(
         yield made
 
 
+def preferring_choices(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """`env_args`, asking for discrete actions if `env` is a scenario and they do not say otherwise."""
+    if isinstance(env, Env) or not isinstance(env_args, Mapping | None) or not _is_batched(_resolve(env)):
+        return env_args
+    return {"continuous_actions": False, **(env_args or {})}
+
+
 def twin_of(env: Env) -> Origin:
     """What makes another env like `env`, that shares nothing with it."""
     if env not in _ORIGINS:

@@ -29,7 +29,8 @@ def resolve(
             f"policy must be a Policy, a run's folder, 'random', 'heuristic' or a function, got {policy!r}"
         )
     if env is not None:
-        return policy, env, env_args
+        discrete = isinstance(policy, Policy) and policy._config.env_args.get("continuous_actions") is False
+        return policy, env, envs.preferring_choices(env, env_args) if discrete else env_args
     if not isinstance(policy, Policy):
         raise ValueError("only a policy that covey trained can do without env")
     env = policy._config.env

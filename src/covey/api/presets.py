@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.algos import ALGORITHMS, Algorithm
+from covey.connectors import Connector, RewardApproach
 from covey.core import options
 
 Settings = Mapping[str, Any]
 
 ADAPTED_NUM_ENVS = 50
 """For another library's env, each of which costs Python time."""
+REPLAYING_NUM_ENVS = (50, 8)
+"""For an algorithm that learns from each step many times: on a scenario, and on another library's env."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +22,22 @@ class Preset:
     steps: int = 500_000
     num_envs: int = 250  # It divides the round numbers that people give for steps.
     settings: Settings = field(default_factory=dict)
-    """They replace the defaults of whichever algorithm is named, if it has options of those names."""
+    """They replace the defaults of whichever algorithm is named, if it has options of those names.
+
+    They were tuned with no replay buffer, so an algorithm that has one takes only `gamma`.
+    """
     cases: Sequence[tuple[Settings, Settings]] = ()
     """(when, then): further settings for when the algorithm's name and the env's options are these."""
+    connectors: Sequence[Connector] = ()
+    """For an algorithm given by name, unless the user has connectors of their own."""
+
+    def kind(self, algo: str | Algorithm | None) -> type[Algorithm]:
+        if isinstance(algo, Algorithm):
+            return type(algo)
+        name = self.algo if algo is None else getattr(algo, "name", algo)
+        if not isinstance(name, str) or name.lower() not in ALGORITHMS:
+            raise options.unknown("algorithm", name, ALGORITHMS)
+        return ALGORITHMS[name.lower()]
 
     def algorithm(self, algo: str | Algorithm | None, env_args: Settings, overrides: Settings | None) -> Algorithm:
         """A name gets this preset's settings, then `overrides`. A configured algorithm is taken as it is."""
@@ -29,10 +45,8 @@ class Preset:
             if overrides:
                 raise ValueError(f"algo_args go with an algorithm's name: put them in {type(algo).__name__}(...)")
             return algo
-        name = self.algo if algo is None else getattr(algo, "name", algo)
-        if not isinstance(name, str) or name.lower() not in ALGORITHMS:
-            raise options.unknown("algorithm", name, ALGORITHMS)
-        kind, tuned = ALGORITHMS[name.lower()], dict(self.settings)
+        kind = self.kind(algo)
+        tuned = {key: value for key, value in self.settings.items() if key == "gamma" or not kind.replays}
         for when, then in self.cases:
             if when.items() <= {**env_args, "algo": kind.name}.items():
                 tuned |= then
@@ -41,23 +55,43 @@ class Preset:
 
 
 _TEAMS = {"entropy_coef": 0, "minibatch_size": 512}
+_QUICK = {"entropy_coef": 0, "minibatch_size": 1024, "epochs": 2}
+_LEAN = {"normalize_obs": False, "updates": 1, "target_rate": 0.03}
 
 PRESETS = {
-    "balance": Preset(algo="mappo", steps=1_000_000, settings=_TEAMS | {"gamma": 0.98, "epochs": 2}),
+    "balance": Preset(algo="mappo", steps=2_000_000, settings=_QUICK | {"gamma": 0.98}),
+    "discovery": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
     "navigation": Preset(
         algo="mappo",
         steps=300_000,
         # Normalising would magnify the lidar's rare readings, and leave robots too timid to pass each other.
         settings=_TEAMS | {"lr": 6e-3, "gamma": 0.94, "gae_lambda": 0.7, "epochs": 2, "normalize_obs": False},
-        # A critic that sees one robot credits it with the team's progress, and so rewards staying away from
-        # the goal. Leaning on the critic as little as possible cures that.
-        cases=[({"algo": "ppo", "shared_rew": True}, {"gamma": 0.9, "gae_lambda": 1.0, "rollout_steps": 20})],
+        cases=[
+            # A critic that sees one robot credits it with the team's progress, and so rewards staying away from
+            # the goal. Leaning on the critic as little as possible cures that.
+            ({"algo": "ppo", "shared_rew": True}, {"gamma": 0.9, "gae_lambda": 1.0, "rollout_steps": 20}),
+            *(({"algo": name}, _LEAN | {"lr": 1e-3}) for name in ("dqn", "vdn", "qmix")),
+            *(({"algo": name}, _LEAN | {"temperature": 0.01}) for name in ("sac", "masac")),
+        ],
     ),
+    "sampling": Preset(settings=_QUICK | {"gamma": 0.9}),
+    "simple_reference": Preset(algo="mappo", steps=1_000_000, settings=_QUICK | {"gamma": 0.9}),
+    "simple_speaker_listener": Preset(algo="mappo", settings=_QUICK | {"gamma": 0.9}),
     "simple_spread": Preset(
         algo="mappo",
-        steps=1_000_000,
-        settings=_TEAMS | {"lr": 6e-3, "gamma": 0.95, "epochs": 1, "rollout_steps": 8},
+        steps=2_000_000,
+        settings=_TEAMS | {"gamma": 0.9, "gae_lambda": 0.8, "epochs": 1, "rollout_steps": 8, "normalize_obs": False},
     ),
+    "transport": Preset(
+        steps=4_000_000,
+        settings=_QUICK
+        | {"lr": 4e-3, "gamma": 0.98, "gae_lambda": 0.95, "rollout_steps": 32, "activation": "tanh"}
+        | {"initial_std": 1.5, "entropy_coef": 0.003},
+        # A random robot almost never meets the package, and 10 million steps without this learn nothing.
+        connectors=[RewardApproach((6, 7), 5.0)],
+    ),
+    "warehouse": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
+    "wheel": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.97}),
 }
 
 

@@ -62,6 +62,8 @@ class ProgressDisplay:
         )
         settings = " ".join(f"{k}={format_value(v)}" for k, v in options.values(config.algo).items())
         say(f"{'Settings, from its preset' if self._preset else 'Settings'}: {settings}", style="dim")
+        if pieces := [piece.name for role in config.roles.values() if role.learns for piece in role.connectors]:
+            say(f"Connectors: {', '.join(dict.fromkeys(pieces))}", style="dim")
         masks = ", ".join(f"{name} from {source}" for name, source in self._masks.items()) or "none"
         say(f"Action masks: {masks}{'' if config.use_masks else ' (hidden from the policy)'}", style="dim")
         if self._run is not None:

@@ -11,7 +11,7 @@ import torch
 from covey.algos import Algorithm
 from covey.api import envs
 from covey.api.evaluation import USUAL_NUM_ENVS
-from covey.api.presets import ADAPTED_NUM_ENVS, PRESETS, preset_for
+from covey.api.presets import ADAPTED_NUM_ENVS, PRESETS, REPLAYING_NUM_ENVS, preset_for
 from covey.api.progress import ProgressDisplay
 from covey.core import nested, options, references
 from covey.core.env import Env
@@ -70,7 +70,7 @@ def train(
         policies: Maps groups or agents to the name of a policy to train, or to an opponent: ``"random"``, a
             `Policy`, which stays frozen, or a function from a `Frame` to actions. By default each group has
             a policy of its own name.
-        connectors: A list of `Connector`s, or a dict of lists by policy name.
+        connectors: A list of `Connector`s, or a dict of lists by policy name. They replace the preset's.
         encoder: An `nn.Module` from observations to ``[batch, feature]``, or what makes one from their
             space; or a dict of those by policy name.
         use_masks: If false, the policy is not shown the masks. Its illegal actions reach the env, and are counted.
@@ -103,7 +103,9 @@ def train(
         raise ValueError(f"callbacks must be a list of functions of (metrics, policy), got {callbacks!r}")
     run = None if out is None else Run(out)
     with contextlib.ExitStack() as stack:
-        usual = (preset.num_envs, ADAPTED_NUM_ENVS)
+        kind = preset.kind(algo)
+        usual = REPLAYING_NUM_ENVS if kind.replays else (preset.num_envs, ADAPTED_NUM_ENVS)
+        env_args = env_args if kind.continuous else envs.preferring_choices(env, env_args)
         batch = stack.enter_context(
             envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device)
         )
@@ -113,6 +115,7 @@ def train(
             stack.enter_context(_deterministic_kernels())
         arguments = envs.arguments_of(batch)
         algorithm = preset.algorithm(algo, arguments, algo_args)
+        connectors = preset.connectors if connectors is None and algorithm is not algo else connectors
         if run and run.checkpoints():
             arguments = envs.without_newer_options(batch, arguments, run.config().env_args)
         first = batch.reset(seed=seed)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from covey.algos import ALGORITHMS
-from covey.api import envs
+from covey.api import envs, players
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.recording import record
 from covey.api.training import train
@@ -93,8 +93,9 @@ def run(arguments: argparse.Namespace) -> None:
             with contextlib.suppress(OSError):
                 Path(out).rmdir()  # Only if nothing was ever written to it.
                 Path(out).parent.rmdir()
+    _, _, used = players.resolve(policy, arguments.env, env_args)
     with envs.opened(
-        arguments.env, env_args, num_envs=None, usual_num_envs=(500, USUAL_NUM_ENVS[1]), seed=seed, device=policy.device
+        arguments.env, used, num_envs=None, usual_num_envs=(500, USUAL_NUM_ENVS[1]), seed=seed, device=policy.device
     ) as env:
         common.print_results(_scores(policy, env, episodes or (500 if env.has_snapshots else 100), seed ^ 1))
     if video:

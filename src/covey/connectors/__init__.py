@@ -5,6 +5,7 @@ from covey.connectors.base import Connector, Flow
 from covey.connectors.history import FrameStack, Previous
 from covey.connectors.normalize import NormalizeObs, NormalizeRewards
 from covey.connectors.reshape import Flatten, OneHot
+from covey.connectors.shaping import RewardApproach
 from covey.core.experience import Experience
 
 __all__ = [
@@ -19,9 +20,9 @@ __all__ = [
     "OneHot",
     "Previous",
     "RescaleActions",
+    "RewardApproach",
 ]
 
 STOCK: dict[str, type[Connector]] = {
-    kind.__name__: kind
-    for kind in (Flatten, FrameStack, MaskFromObs, NormalizeObs, NormalizeRewards, OneHot, Previous, RescaleActions)
+    kind.__name__: kind for kind in Connector.__subclasses__() if kind.__name__ in __all__
 }

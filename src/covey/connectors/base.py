@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import gymnasium
 from torch import Tensor, nn
@@ -36,6 +36,16 @@ class Flow:
     """If a connector `uses_previous`: the agent's last action as `spaces.features`; zeros at its first turn."""
     prev_reward: Tensor | None = None
     """Likewise: all that it has earned since."""
+
+
+class Source(NamedTuple):
+    """A `Flow` as it enters the connectors that can be run again from a replay buffer."""
+
+    obs: Nested
+    mask: Nested
+    extras: dict[str, Nested]
+    prev_action: Nested
+    prev_reward: Tensor | None
 
 
 class Connector(nn.Module):
@@ -76,6 +86,10 @@ class Connector(nn.Module):
         """For `Policy.log_prob`: the inverse of `to_env`, and the log of that inverse's Jacobian determinant."""
         return action, 0.0
 
+    def _turns_remembered(self) -> int | None:
+        """How many earlier turns decide what `to_policy` gives; None if there is no telling."""
+        return None if vars(self)["_initial"] else 0
+
     def remember(self, name: str, initial: Tensor) -> None:
         """Declare ``flow.memory[name]``. Each agent's starts each of its episodes as `initial`."""
         vars(self)["_initial"][name] = initial
@@ -110,14 +124,38 @@ class Pipeline(nn.Module):
             for name, value in vars(piece)["_initial"].items()
         }
         self._verified = False
+        spans = [connector._turns_remembered() for connector in connectors]
+        self._replayed = range(max((i + 1 for i, span in enumerate(spans) if span is None), default=0), len(spans))
+        self.history = sum(spans[i] or 0 for i in self._replayed)
+        """How many earlier turns `replay` needs."""
+        self.reviews = any(type(connector).to_learner is not Connector.to_learner for connector in connectors)
 
-    def to_policy(self, flow: Flow, memory: Tensors) -> None:
+    def to_policy(self, flow: Flow, memory: Tensors) -> Source:
+        """Returns what to store, so that `replay` can do this again with the statistics of that time."""
+        source = None
         for i, connector in self._lending(flow, memory, range(len(self._connectors))):
+            source = _source_of(flow) if i == self._replayed.start else source
             connector.to_policy(flow)
             if not self._verified:
                 name = f"{type(connector).__name__} does not keep to the space that it declared: obs"
                 spaces.conform(self._declared[i], flow.obs, tuple(flow.acting.shape), flow.acting.device, name)
         self._verified = True
+        return source or _source_of(flow)
+
+    def replay(self, turns: Sequence[tuple[Source, Tensor]]) -> tuple[Nested, dict[str, Nested]]:
+        """The obs and extras at the last of `turns`: each is a source, and where it belongs to the same life."""
+        batch = turns[0][1].shape
+        memory = {
+            name: value.to(turns[0][1].device).expand(*batch, *value.shape) for name, value in self.initial.items()
+        }
+        for source, real in turns:
+            flow, before = Flow(obs=source.obs, mask=source.mask, acting=real, extras=dict(source.extras)), dict(memory)
+            flow.prev_action, flow.prev_reward = source.prev_action, source.prev_reward
+            for _, connector in self._lending(flow, memory, self._replayed):
+                connector.to_policy(flow)
+            for name, old in before.items() if source is not turns[-1][0] else ():
+                memory[name] = memory[name].where(real.reshape(*batch, *[1] * (old.ndim - len(batch))), old)
+        return flow.obs, flow.extras
 
     def to_env(self, flow: Flow, memory: Tensors) -> None:
         for _, connector in self._lending(flow, memory, range(len(self._connectors))[::-1]):
@@ -152,6 +190,10 @@ class Pipeline(nn.Module):
                         f"{type(connector).__name__} must declare memory {name!r}, of this shape, with remember"
                     )
                 memory[f"{i}/{name}"] = value
+
+
+def _source_of(flow: Flow) -> Source:
+    return Source(flow.obs, flow.mask, dict(flow.extras), flow.prev_action, flow.prev_reward)
 
 
 def _declared(connector: Connector, space: Any) -> Space:

@@ -52,6 +52,9 @@ class FrameStack(Connector):
 
         flow.obs = map_leaves(self._space, flow.obs, stack)
 
+    def _turns_remembered(self) -> int:
+        return self._frames - 1
+
 
 class Previous(Connector):
     """Makes the observation ``{"obs": ..., "prev_action": ..., "prev_reward": ...}``.

@@ -57,3 +57,9 @@ def under(prefix: str, saved: Mapping[str, Tensor], separator: str = "/") -> Ten
     """The tensors whose names start with `prefix`, by the rest of their names."""
     start = prefix + separator
     return {name.removeprefix(start): tensor for name, tensor in saved.items() if name.startswith(start)}
+
+
+def split(value: Nested, size: int) -> list[Nested]:
+    """`value` in pieces of `size` along its first axis."""
+    leaves, structure = optree.tree_flatten(value)
+    return [structure.unflatten(pieces) for pieces in zip(*(leaf.split(size) for leaf in leaves), strict=True)]

@@ -1,5 +1,6 @@
-"""The state-value network."""
+"""Networks of state values and of action values."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -47,3 +48,68 @@ class Critic(nn.Module):
             mixed = mixed + (context if self.state is None else context + self.state(state))[:, None]
         values: Tensor = self.value(mixed)
         return values.squeeze(-1)
+
+
+class TwinCritic(nn.Module):
+    """Two independent estimates of action values, ``[2, batch, agent, output]``, which share only a `front`.
+
+    Continuous actions go in. With `others`, it also reads the mean of its teammates' encoded views and actions.
+    """
+
+    def __init__(
+        self,
+        front: Callable[[], Encoder],
+        hidden: Sequence[int],
+        activation: Activation,
+        *,
+        copies: int,
+        inputs: int,
+        outputs: int,
+        others: int | None,
+    ) -> None:
+        """`inputs` counts an agent's continuous actions and the env's state; `others`, a whole action's features."""
+        super().__init__()
+        self.front = Team(front, copies)
+        features, width = self.front.first.features, hidden[0] // 2
+        self.others = None
+        if others is not None:
+            make = ACTIVATIONS[activation]
+            self.others = nn.Sequential(linear(features + others, width), make(), linear(width, width), make())
+        widths = [features + inputs + (0 if others is None else width), *hidden, outputs]
+        self.twins = Team(lambda: _Twins(widths, activation), copies)
+
+    def see(self, obs: Nested, state: Tensor | None, alive: Tensor, actions: Tensor | None) -> Tensor:
+        """``[batch, agent, feature]``: all that a value depends on, but for the agent's own action."""
+        parts = [self.front(obs)]
+        if self.others is not None and actions is not None:
+            each = self.others(torch.cat([parts[0], actions], -1)) * alive[..., None]
+            parts.append((each.sum(1, keepdim=True) - each) / max(1, alive.shape[1] - 1))
+        if state is not None:
+            parts.append(state[:, None].expand(-1, alive.shape[1], -1))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def forward(self, seen: Tensor, numbers: Sequence[Tensor]) -> Tensor:
+        """`numbers` are the agent's Box actions, between -1 and 1."""
+        values: Tensor = self.twins(torch.cat([seen, *(x.reshape(*seen.shape[:2], -1) for x in numbers)], -1))
+        return values.movedim(-2, 0)
+
+
+class _Twins(nn.Module):
+    """Two networks as one, so that both cost a single call per layer. The output is ``[..., 2, output]``."""
+
+    def __init__(self, widths: Sequence[int], activation: Activation) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[activation]()
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in itertools.pairwise(widths):
+            layers = [nn.Linear(inputs, outputs) for _ in range(2)]
+            self.weights.append(torch.stack([layer.weight.T for layer in layers]).detach())
+            self.biases.append(torch.stack([layer.bias[None] for layer in layers]).detach())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values: Tensor = inputs.flatten(0, -2).expand(2, -1, -1)
+        for k, (weight, bias) in enumerate(
+            zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
+        ):
+            values = torch.baddbmm(bias, self.activation(values) if k else values, weight)  # type: ignore[arg-type]
+        return values.view(2, *inputs.shape[:-1], -1).movedim(0, -2)

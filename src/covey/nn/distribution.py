@@ -17,16 +17,38 @@ from covey.core.heads import Head, Heads
 from covey.core.nested import Nested
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_FLATTEST = math.log(0.85)  # With this log deviation, the tanh of a normal variable is close to uniform.
+_EDGE = 1 - 1e-6  # Beyond this, float32 cannot undo a tanh.
 
 
 class Gaussian(NamedTuple):
-    """Independent normal variables, in the env's own units."""
+    """Independent normal variables: in the env's own units, unless they are squashed into its range."""
 
     mean: Tensor  # [..., *shape]
     log_std: Tensor  # broadcasts to the mean
+    squash: tuple[Tensor, Tensor] | None = None  # a centre and half a range: the value is then centre + half * tanh
 
-    def noise(self, generator: torch.Generator | None) -> Tensor:
-        return torch.randn(self.mean.shape, generator=generator, device=self.mean.device)
+    def normal(self, generator: torch.Generator | None) -> Tensor:
+        noise = torch.randn(self.mean.shape, generator=generator, device=self.mean.device)
+        return torch.addcmul(self.mean, noise, self.log_std.exp())
+
+    def value_of(self, normal: Tensor) -> Tensor:
+        return normal if self.squash is None else torch.addcmul(*self.squash, normal.tanh())
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self.squash is None:
+            return self.log_density(value)
+        centre, half = self.squash
+        share = (value - centre) / half
+        inside = self.log_density(share.clamp(-_EDGE, _EDGE).atanh()) - half.log()
+        return inside.where(share.abs() <= 2 - _EDGE, -math.inf)
+
+    def log_density(self, normal: Tensor) -> Tensor:
+        """Of that draw of the normal variable; or if it is squashed, of its tanh (Haarnoja et al. 2018, eq. 21)."""
+        density = -0.5 * ((normal - self.mean) * (-self.log_std).exp()).square() - (self.log_std + _HALF_LOG_2PI)
+        if self.squash is None:
+            return density
+        return density - 2 * (math.log(2) - normal - nn.functional.softplus(-2 * normal))  # log(1 - tanh^2), stably
 
 
 class ActionDistribution:
@@ -40,13 +62,9 @@ class ActionDistribution:
         self._heads = list(zip(heads, parts, heads.masks(mask), strict=True))
         self._known: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
 
-    def sample(self, generator: torch.Generator | None = None, noises: Sequence[Tensor] = ()) -> list[Tensor]:
-        """`noises` may give the standard normal draws of each Box in turn."""
-        given = list(noises)
-
+    def sample(self, generator: torch.Generator | None = None) -> list[Tensor]:
         def draw(part: Gaussian) -> Tensor:
-            noise = given.pop(0) if given else part.noise(generator)
-            return torch.addcmul(part.mean, noise, part.log_std.exp())
+            return part.value_of(part.normal(generator))
 
         def perturb(logits: Tensor) -> Tensor:  # The Gumbel-max trick.
             uniform = torch.rand(logits.shape, generator=generator, device=logits.device)
@@ -56,15 +74,14 @@ class ActionDistribution:
 
     def mode(self) -> list[Tensor]:
         """The likeliest value of each head in turn."""
-        return self._choose(lambda part: part.mean, lambda logits: logits)
+        return self._choose(lambda part: part.value_of(part.mean), lambda logits: logits)
 
     def log_prob(self, values: Sequence[Tensor]) -> Tensor:
         """``[...]``: minus infinity for an illegal action. A Box gives its density, before any clamping."""
         terms = []
         for (head, part, mask), value in zip(self._heads, values, strict=True):
             if isinstance(part, Gaussian):
-                z = (value - part.mean) * (-part.log_std).exp()
-                term = -0.5 * z.square() - (part.log_std + _HALF_LOG_2PI)
+                term = part.log_prob(value)
             else:
                 term = self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
             terms.append(_total(term, head))
@@ -81,6 +98,37 @@ class ActionDistribution:
                 term = -(log_p.exp() * (log_p if legal is None else log_p.where(legal, 0.0))).sum(-1)
             terms.append(_total(term, head))
         return sum(terms[1:], terms[0])
+
+    def draw_boxes(self, generator: torch.Generator) -> tuple[list[Tensor], Tensor | float]:
+        """For squashed Boxes, with gradients: a draw of each between -1 and 1, and their log-density ``[...]``."""
+        values, density = [], 0.0
+        for head, part, _ in self._heads:
+            if isinstance(part, Gaussian):
+                normal = part.normal(generator)
+                values.append(normal.tanh())
+                density = _total(part.log_density(normal), head) + density  # type: ignore[assignment]
+        return values, density
+
+    def expect(self, tables: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
+        """Exactly, over all the choices: the mean of the sum of `tables`, and the entropy. Both are ``[...]``.
+
+        There is a table for each head that is not a Box, shaped like its logits but perhaps with more axes in front.
+        """
+        chances: dict[int, Tensor] = {}
+        mean, entropy, rest = torch.zeros(()), torch.zeros(()), iter(tables)
+        for i, (head, logits, mask) in enumerate(self._heads):
+            if isinstance(logits, Gaussian):
+                continue
+            legal = None if mask is None else Head.fall_back(mask)
+            log_p = (logits if legal is None else logits.where(legal, -math.inf)).log_softmax(-1)
+            joint = log_p.exp() if head.parent is None else log_p.exp() * chances[head.parent][..., None]
+            chances[i] = joint if head.parent is None else joint.sum(-2)
+            axes = tuple(range(-1 - len(head.shape) - (head.parent is not None), 0))
+            entropy = entropy - (joint * (log_p if legal is None else log_p.where(legal, 0.0))).sum(axes)
+            if tables:
+                table = next(rest)
+                mean = mean + (joint * (table if legal is None else table.where(legal, 0.0))).sum(axes)
+        return mean, entropy
 
     def _log_probs(
         self, head: Head, logits: Tensor, mask: Tensor | None, chosen: Sequence[Tensor]
@@ -103,47 +151,20 @@ class ActionDistribution:
         return values
 
 
-class ActionLayer(nn.Module):
-    """From features to the `parts` of an `ActionDistribution`, packed along one axis.
-
-    A Box is scaled to its range, and its log standard deviation is learned apart from the observation.
-    """
-
-    def __init__(self, heads: Heads, features: int, initial_std: float) -> None:
-        super().__init__()
-        self.linear = nn.Linear(features, sum(math.prod(shape) for shape in _shapes(heads)))
-        nn.init.orthogonal_(self.linear.weight, 0.01)  # Start close to uniform.
-        nn.init.zeros_(self.linear.bias)
-        continuous = sum(math.prod(head.shape) for head in heads if head.box is not None)
-        self.log_std = nn.Parameter(torch.full((continuous,), math.log(initial_std)))
-
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        return self.linear(features), self.log_std
+def uniform(heads: Heads, mask: Nested, like: Tensor) -> ActionDistribution:
+    """Each head's legal choices are equally likely, for the batch of `like`. A Box is about uniform over its range."""
+    parts: list[Tensor | Gaussian] = []
+    for head in heads:
+        zeros = torch.zeros(*like.shape, *(heads.mask_shape(head) if head.n else head.shape), device=like.device)
+        parts.append(zeros if head.box is None else Gaussian(zeros, zeros + _FLATTEST, range_of(head.box, like.device)))
+    return ActionDistribution(heads, parts, mask)
 
 
-class Unpacker:
-    """Turns an `ActionLayer`'s outputs into an `ActionDistribution`."""
-
-    def __init__(self, heads: Heads, device: torch.device) -> None:
-        self._heads = heads
-        self._shapes = _shapes(heads)
-        self._sizes = [math.prod(shape) for shape in self._shapes]
-        self._std_sizes = [0 if head.box is None else math.prod(head.shape) for head in heads]
-        self._ranges = [None if head.box is None else _centre_and_half(head.box, device) for head in heads]
-
-    def __call__(self, outputs: Tensor, log_std: Tensor, mask: Nested) -> ActionDistribution:
-        parts: list[Tensor | Gaussian] = []
-        pieces = zip(_split(outputs, self._sizes), _split(log_std, self._std_sizes), strict=True)
-        for head, shape, scaling, (piece, spread) in zip(self._heads, self._shapes, self._ranges, pieces, strict=True):
-            piece = _unflatten(piece, shape)
-            if head.box is None:
-                parts.append(piece)
-            elif scaling is None:
-                parts.append(Gaussian(piece, _unflatten(spread, shape)))
-            else:
-                centre, half = scaling
-                parts.append(Gaussian(centre + half * piece, _unflatten(spread, shape) + half.log()))
-        return ActionDistribution(self._heads, parts, mask)
+def range_of(box: Box, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The centre and half the width, which map [-1, 1] onto the box. Unbounded entries are left alone."""
+    bounds = Bounds(box, device)
+    scaled = bounds.finite & (bounds.high > bounds.low)
+    return (bounds.high / 2 + bounds.low / 2).where(scaled, 0.0), (bounds.high / 2 - bounds.low / 2).where(scaled, 1.0)
 
 
 def best_legal(scores: Tensor, legal: Tensor | None) -> Tensor:
@@ -161,24 +182,3 @@ def _options(head: Head, logits: Tensor, mask: Tensor | None, chosen: Sequence[T
 
 def _total(term: Tensor, head: Head) -> Tensor:
     return term.sum(tuple(range(-len(head.shape), 0))) if head.shape else term
-
-
-def _shapes(heads: Heads) -> list[tuple[int, ...]]:
-    return [head.shape if head.box is not None else heads.mask_shape(head) for head in heads]
-
-
-def _split(packed: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-    return packed.split(list(sizes), -1) if len(sizes) > 1 else [packed]
-
-
-def _unflatten(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return flat if len(shape) == 1 else flat.reshape((*flat.shape[:-1], *shape))
-
-
-def _centre_and_half(box: Box, device: torch.device) -> tuple[Tensor, Tensor] | None:
-    """What maps [-1, 1] onto the box; None if that is the identity. Unbounded entries are left alone."""
-    bounds = Bounds(box, device)
-    scaled = bounds.finite & (bounds.high > bounds.low)
-    centre = (bounds.high / 2 + bounds.low / 2).where(scaled, 0.0)
-    half = (bounds.high / 2 - bounds.low / 2).where(scaled, 1.0)
-    return (centre, half) if centre.any() or (half != 1).any() else None

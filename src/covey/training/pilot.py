@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from covey.algos.base import Task
 from covey.connectors import Flow, NormalizeObs
-from covey.connectors.base import Pipeline
+from covey.connectors.base import Pipeline, Source
 from covey.core import nested, sets, spaces
 from covey.core.actions import ActionRules
 from covey.core.nested import Nested, Tensors
@@ -38,7 +38,8 @@ class Pilot(nn.Module):
         inner = Group(group.name, agents, pipeline.observation_space, pipeline.action_space, parents=group.parents)
         self.rules = ActionRules(inner, device)
         encoder = role.encoder.encoder if role.encoder else None
-        self.task = Task(pipeline.observation_space, heads_of(inner), agents, device, encoder, pipeline.to_learner)
+        learning = pipeline.to_learner if pipeline.reviews else None, pipeline.replay, pipeline.history
+        self.task = Task(pipeline.observation_space, heads_of(inner), agents, device, encoder, *learning)
         self.actor = role.algo.actor(self.task)
         if self.actor.copies > 1 and len(role.seats) > 1:
             raise ValueError(f"share_weights=False cannot span the groups {list(role.seats)}: give each its own policy")
@@ -65,6 +66,7 @@ class View(NamedTuple):
     memory: Tensors
     own_mask: bool
     """A connector made or changed the mask."""
+    source: Source
 
 
 class Seat:
@@ -121,12 +123,12 @@ class Seat:
         memory = self.memory | (previous or {})
         flow = Flow(obs=frame.obs, mask=frame.mask, acting=frame.acting, training=training)
         flow.prev_action, flow.prev_reward = memory.get("prev_action"), memory.get("prev_reward")
-        pilot.pipeline.to_policy(flow, memory)
+        source = pilot.pipeline.to_policy(flow, memory)
         if not masked:
             flow.mask = None
         elif flow.mask is not frame.mask:
             flow.mask = pilot.task.heads.conform_mask(flow.mask, batch, self._device, "a connector's mask")
-        return View(flow, memory, masked and flow.mask is not frame.mask)
+        return View(flow, memory, masked and flow.mask is not frame.mask, source)
 
     def reply(self, view: View, values: Sequence[Tensor], actor_memory: Tensor | None) -> Nested:
         """The env's action for the pilot's `values`. The agents that act now remember this step."""

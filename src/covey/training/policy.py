@@ -139,7 +139,7 @@ class Policy:
                 raise ValueError("log_prob has no figure for a random or scripted agent: name another with group=")
             seat.require_team(seat.share_of(frame))
             kept = seat.memory
-            flow, memory, _ = seat.see(seat.share_of(frame), previous=seat.share(previous))
+            flow, memory, *_ = seat.see(seat.share_of(frame), previous=seat.share(previous))
             seat.memory = kept  # Even a batch of another size must not disturb an episode.
             own, log_jacobian = seat.pilot.pipeline.undo_action(seat.share(action))
             values = seat.pilot.rules.read(own, flow.acting, clamp=False)

@@ -23,6 +23,7 @@ _RECENT_EPISODES = 100  # The logged means cover this many episodes, or one per 
 class Trainer:
     def __init__(self, env: Env, first: Step, config: RunConfig) -> None:
         self.config = config
+        self._algo = config.algo
         self.policy = Policy(config, env.device)
         self.steps = 0
         self._env = env
@@ -101,6 +102,7 @@ class Trainer:
         parts: dict[str, Nested] = {
             "policy": self.policy._modules.state_dict(),
             "training": self._modules.state_dict(),
+            "experience": [learner.experience() for learner in self._learners.values()],
             "recent": self._recent,
             "counters": torch.tensor([self.steps, self._episode_count, self._env.illegal_actions]),
             "generator": self._generator.get_state(),
@@ -116,6 +118,8 @@ class Trainer:
 
         load_module(self.policy._modules, nested.under("policy", saved))
         load_module(self._modules, nested.under("training", saved))
+        for i, learner in enumerate(self._learners.values()):
+            learner.recall(nested.under(f"experience/{i}", saved), same_episodes=self._env.has_snapshots)
         self._recent = part("recent")
         self.steps, self._episode_count, self._env.illegal_actions = saved["counters"].tolist()
         if self._env.has_snapshots:
@@ -151,8 +155,8 @@ class Trainer:
         frames = {seat: _frame(seat, step) for seat in self._seats}
         for seat, frame in frames.items():
             seat.earn(frame)
-        truncated = any(frame.truncated.any() for frame in step.values())
-        final = self._see(step.final or step)[0] if truncated else {}  # It reads the memories before they clear.
+        wanted = any(f.truncated.any() or (self._algo.replays and f.terminated.any()) for f in step.values())
+        final = self._see(step.final or step)[0] if wanted else {}  # It reads the memories before they clear.
         for name, seats in self._teams.items():
             reward, terminated, cut = _join(
                 [(frames[s].reward, frames[s].terminated, frames[s].truncated) for s in seats]
@@ -172,10 +176,11 @@ class Trainer:
             parts = []
             for seat in seats:
                 frame = _frame(seat, step)
-                flow, memory, _ = views[seat] = seat.see(frame, training=training, masked=self.config.use_masks)
-                parts.append(Inputs(flow.obs, flow.mask, frame.alive, frame.acting, memory.get("actor"), flow.extras))
+                flow, memory, _, source = views[seat] = seat.see(frame, training=training, masked=self.config.use_masks)
+                seen = flow.obs, flow.mask, frame.alive, frame.acting, memory.get("actor"), flow.extras
+                parts.append(Inputs(*seen, source=source if self._algo.replays else None))
             inputs[name] = _join(parts)
-        if self.config.algo.centralized:
+        if self._algo.centralized:
             rest = self._rest(step, inputs, training)
             inputs = {name: own._replace(state=rest.get(name)) for name, own in inputs.items()}
         return inputs, views

@@ -1,0 +1,129 @@
+import gymnasium.spaces as gym
+import numpy as np
+import pytest
+import torch
+
+import covey
+from covey import connectors
+from covey.algos.off_policy import transitions
+from covey.algos.returns import n_step_return
+from covey.core import nested
+from covey.training.trainer import Trainer
+from tests.support.envs import Bandit, Counter, Gift, Market
+from tests.support.learners import trained
+
+IDLE = {"warmup_steps": 10**6, "normalize_obs": False, "gamma": 0.5, "minibatch_size": 2000}
+
+
+def drawn(env, steps=120, num_envs=2, algo="dqn", **keywords):
+    """The real transitions of a large batch, ``[transition, ...]``."""
+    _, learner, _ = trained(env, algo, steps, num_envs, IDLE | keywords.pop("algo_args", {}), **keywords)
+    (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
+    return nested.apply(lambda part: part[batch.real], batch._replace(now=batch.now[:2], then=batch.then[:2]))
+
+
+def distinct(*columns):
+    return {tuple(row) for row in torch.cat([c.reshape(len(c), -1).float() for c in columns], 1).tolist()}
+
+
+def test_n_step_returns_stop_at_an_ending_and_discount_only_a_life_that_goes_on():
+    reward = torch.tensor([[1.0] * 4, [2.0] * 4, [4.0] * 4])
+    taken = torch.tensor([[1, 1, 1, 0], [1, 1, 0, 1], [1, 0, 1, 1]]).bool()
+    alive_after = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 1], [1, 1, 1, 1]]).bool()
+    total, discount, turns = n_step_return(reward, taken, alive_after, 0.5)
+    assert (total.tolist(), discount.tolist(), turns.tolist()) == ([3, 2, 1, 0], [0.125, 0, 0.5, 1], [3, 2, 1, 0])
+
+
+@pytest.mark.parametrize("size", [20, 1000])
+@pytest.mark.parametrize("n_step", [1, 2])
+def test_each_mask_stays_with_its_observation_and_a_time_limit_leads_to_the_real_last_one(n_step, size):
+    batch = drawn(lambda: Counter(4), 400, algo_args={"n_step": n_step, "buffer_size": size})
+    for obs, mask in (batch.now, batch.then):
+        assert torch.equal(mask, (torch.arange(4) + obs) % 2 == 0)
+    start, end, action = batch.now[0][:, 0], batch.then[0][:, 0], batch.action[0]
+    assert batch.now[1].gather(1, action[:, None]).all()
+    assert distinct(start, end) >= {(t, min(t + n_step, 4)) for t in range(4)}
+    assert ((end > start) & (end <= start + n_step)).all()
+    last = start == 3
+    assert distinct(action[last], batch.reward[last], batch.discount[last]) <= {(1, 1, 0), (3, 3, 0.5)}
+    assert size == 20 or len(distinct(action[last])) == 2
+
+
+def test_a_turn_gets_all_that_its_agent_earned_until_its_next():
+    batch = drawn(Gift, 400, algo_args={"n_step": 1}, env_args={"cost": 0.25})
+    earned = {(gave, 2 * got - 0.25 * gave) for gave in (0, 1) for got in (0, 1)}
+    assert distinct(batch.action[0], batch.reward) == earned
+    assert set(batch.discount.tolist()) == {0, 0.5}
+
+
+@pytest.mark.parametrize("algo", ["dqn", "qmix"])
+def test_agents_that_leave_or_join_late_have_only_their_own_turns(algo):
+    batch = drawn(Market, algo=algo, algo_args={"n_step": 1})
+    assert distinct(batch.now[0], batch.discount) == {(0, 0), (2, 0.5), (3, 0.5)}
+    assert torch.equal(batch.reward, batch.action[0].float())
+
+
+def test_frames_are_stored_once_as_bytes_and_stacked_again_as_they_were_seen():
+    pieces = [connectors.FrameStack(3)]
+    batch = drawn(lambda: Counter(4), 400, connectors=pieces, algo_args={"n_step": 1, "buffer_size": 40})
+    stacks = [(0, 0, 0), (0, 0, 1), (0, 1, 2), (1, 2, 3), (2, 3, 4)]
+    assert distinct(batch.now[0], batch.then[0]) == {(*stacks[t], *stacks[t + 1]) for t in range(4)}
+
+    camera = Bandit(gym.Discrete(2), observation_space=gym.Box(0, 255, (20, 20, 3), np.uint8))
+    assert 1200 < trained(camera, "dqn", 200, connectors=pieces)[1]._replay.bytes_per_step < 1250
+
+
+def test_old_steps_are_normalised_with_todays_statistics():
+    policy, learner, _ = trained(Counter, "dqn", 300, algo_args=IDLE | {"normalize_obs": True})
+    (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
+    moments = policy._pilots["agents"].pipeline.pieces[0].moments["0"]
+    torch.testing.assert_close(batch.now.obs[batch.real].unique(), moments.normalize(torch.arange(3.0)))
+
+
+class Tally(covey.Connector):
+    """Its memory has no end, so what it gives cannot be worked out again."""
+
+    def observation_space(self, space, action_space):
+        self.remember("sum", torch.zeros(1))
+        return space
+
+    def to_policy(self, flow):
+        flow.obs = flow.memory["sum"] = flow.memory["sum"] + flow.obs
+        flow.extras["bonus"] = 10 * flow.obs[..., 0]
+
+    def to_learner(self, batch):
+        batch.reward = batch.extras["bonus"]
+
+
+def test_a_connector_with_its_own_memory_is_stored_as_it_ran_and_may_change_the_rewards():
+    batch = drawn(lambda: Counter(4), connectors=[Tally(), connectors.FrameStack(2)], algo_args={"n_step": 1})
+    assert distinct(batch.now[0], batch.reward) == {(0, 0, 0), (0, 1, 10), (1, 3, 30), (3, 6, 60)}
+
+
+def test_after_a_resume_that_loses_the_episodes_no_turn_leads_into_a_new_one(tmp_path):
+    keywords = {"out": tmp_path, "algo_args": {"n_step": 1}}
+    drawn(lambda: Counter(4), 12, **keywords)
+    batch = drawn(lambda: Counter(4), 24, **keywords | {"algo_args": {"n_step": 1}})
+    assert distinct(batch.now[0], batch.then[0]) == {(t, t + 1) for t in range(4)}
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(10**13, "buffer_size=10,000,000,000,000 would need"), (30, "at least 80")]
+)
+def test_a_buffer_of_an_impossible_size_is_refused(size, message):
+    with pytest.raises(ValueError, match=message):
+        trained(Counter, "dqn", 100, algo_args={"buffer_size": size})
+
+
+@pytest.mark.parametrize("algo", ["dqn", "vdn", "qmix", "sac", "masac"])
+def test_a_resumed_run_equals_an_uninterrupted_one(algo, tmp_path, monkeypatch):
+    def train(out, **keywords):
+        settings = {"buffer_size": 300, "updates": 0.7, "rollout_steps": 4}
+        options = {"env_args": {"max_steps": 7, "min_agents": 2}, "connectors": [connectors.FrameStack(2)]}
+        return trained("navigation", algo, 700, algo_args=settings, out=tmp_path / out, **options, **keywords)[2]
+
+    whole = Trainer.state(train("whole"))
+    assert train("parts", callbacks=[lambda row, _: row["steps"] > 400]).steps < 500
+    parts = Trainer.state(train("parts"))
+    assert whole.keys() == parts.keys()
+    assert [name for name in whole if not torch.equal(whole[name], parts[name])] == []

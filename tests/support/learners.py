@@ -1,0 +1,68 @@
+"""Reaching into a run, and tasks for the algorithms that replay."""
+
+from unittest import mock
+
+import gymnasium
+import numpy as np
+import pettingzoo
+from gymnasium import spaces as gym
+
+import covey
+from covey.training.trainer import Trainer
+
+SMALL = {"hidden": (16,), "warmup_steps": 100, "minibatch_size": 64, "target_rate": 0.1, "lr": 0.01, "updates": 1}
+
+
+def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):
+    """The policy, its learner, and the trainer."""
+    with mock.patch.object(Trainer, "advance", autospec=True, side_effect=Trainer.advance) as advance:
+        settings = SMALL | (algo_args or {})
+        policy = covey.train(env, algo, steps=steps, num_envs=num_envs, algo_args=settings, verbose=False, **keywords)
+    trainer = advance.call_args.args[0]
+    return policy, next(iter(trainer._learners.values())), trainer
+
+
+class Ladder(gymnasium.Env):
+    """Three rungs. Action 0 climbs for 0 and action 1 for 1. Action 2 pays 10, and is legal only on the first rung.
+
+    All rungs look alike to a network that has not been told otherwise, which it never is about action 2.
+    """
+
+    action_space, observation_space = gym.Discrete(3), gym.Box(0, 1, (3,))
+
+    def show(self):
+        return np.eye(4, 3, dtype=np.float32)[self.t] / 3 + 0.5, {"action_mask": np.int8([1, 1, self.t == 0])}
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.show()
+
+    def step(self, action):
+        assert action < 2 or self.t == 0, "illegal"
+        self.t += 1
+        obs, info = self.show()
+        return obs, (0.0, 1.0, 10.0)[action], self.t == 3, False, info
+
+
+class TwoStep(pettingzoo.ParallelEnv):
+    """The game of Rashid et al. (2018). The first agent picks a matrix: 7 whatever both do, or [[0, 1], [1, 8]]."""
+
+    possible_agents = ("agent_0", "agent_1")
+    metadata = {}  # noqa: RUF012
+
+    def observation_space(self, agent):
+        return gym.Discrete(6)
+
+    def action_space(self, agent):
+        return gym.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.stage = list(self.possible_agents), 0
+        return {"agent_0": 0, "agent_1": 3}, {}
+
+    def step(self, actions):
+        a, b = actions["agent_0"], actions["agent_1"]
+        over, reward = self.stage > 0, (0, 7, (0, 1, 8)[a + b])[self.stage]
+        self.stage, self.agents = self.stage or 1 + a, [] if over else self.agents
+        each = [dict.fromkeys(self.possible_agents, value) for value in (float(reward), over, False, {})]
+        return {"agent_0": self.stage, "agent_1": 3 + self.stage}, *each

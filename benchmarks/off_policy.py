@@ -42,8 +42,8 @@ def classic():
 def taxi():
     """The env raises on an illegal action, in training too."""
     table, fixed = Table(*HEADER), {"temperature": 1.0, "learn_temperature": False, "lr": 5e-3}
-    reach(table, "Taxi-v4", "gym:Taxi-v4", "dqn", 160_000, lambda score: score >= 7, num_envs=32)
-    reach(table, "Taxi-v4", "gym:Taxi-v4", "sac", 160_000, lambda score: score >= 7, num_envs=32, algo_args=fixed)
+    reach(table, "Taxi-v4", "gym:Taxi-v4", "dqn", 100_000, lambda score: score >= 7)
+    reach(table, "Taxi-v4", "gym:Taxi-v4", "sac", 160_000, lambda score: score >= 7, num_envs=64, algo_args=fixed)
 
 
 def teams():
@@ -59,9 +59,9 @@ def race(algo, env, hidden, batch, num_envs, updates, steps):
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
 
-    ours = {"hidden": hidden, "minibatch_size": batch, "updates": updates, "rollout_steps": 8, "warmup_steps": 100}
+    ours = {"hidden": hidden, "minibatch_size": batch, "updates": updates, "rollout_steps": 4, "warmup_steps": 100}
     ours |= {"n_step": 1, "normalize_obs": False} | ({"double": False, "dueling": False} if algo == "dqn" else {})
-    theirs = {"batch_size": batch, "train_freq": 8, "gradient_steps": round(8 * updates), "learning_starts": 100}
+    theirs = {"batch_size": batch, "train_freq": 4, "gradient_steps": round(4 * updates), "learning_starts": 100}
     theirs |= {"policy_kwargs": {"net_arch": list(hidden)}, "buffer_size": 100_000}
     sides = {
         "covey": lambda n: covey.train(f"gym:{env}", algo, steps=n, num_envs=num_envs, algo_args=ours, verbose=False),
@@ -81,9 +81,9 @@ def race(algo, env, hidden, batch, num_envs, updates, steps):
 def speed():
     table = Table("algorithm", "layers", "minibatch", "envs", "updates per env step", "covey", "SB3", "ratio")
     for algo, env, hidden, batch, num_envs, updates, steps in (
-        ("dqn", "CartPole-v1", (64, 64), 128, 8, 2, 3200),
+        ("dqn", "CartPole-v1", (64, 64), 128, 16, 4, 3200),
         ("dqn", "CartPole-v1", (64, 64), 32, 1, 0.25, 1600),
-        ("sac", "Pendulum-v1", (64, 64), 128, 8, 2, 1280),
+        ("sac", "Pendulum-v1", (64, 64), 128, 16, 4, 1280),
         ("sac", "Pendulum-v1", (256, 256), 256, 1, 1, 240),
     ):
         ours, theirs = race(algo, env, hidden, batch, num_envs, updates, steps)

@@ -86,7 +86,7 @@ def test_the_q_loss_equals_a_hand_computation(algo, double, dueling, huber):
         reward, discount, real = reward.mean(1), discount.max(1), real.max(1)
     error = np.abs(reward + discount * following - value)[real > 0]
     expected = error**2 / 2 if huber is None else np.where(error < huber, error**2 / 2, huber * (error - huber / 2))
-    assert learner.loss(batch)[0].item() == pytest.approx(expected.mean(), rel=1e-4)
+    assert learner.loss(learner.prepare(batch))[0].item() == pytest.approx(expected.mean(), rel=1e-4)
 
 
 @pytest.mark.parametrize("discrete", [False, True])
@@ -118,7 +118,7 @@ def test_sacs_losses_equal_a_hand_computation(discrete):
     q = both(learner.critic, obs if discrete else np.concatenate([obs, taken], -1))
     q = q[..., 0] + (np.take_along_axis(q[..., 1:], taken[None, ..., None], -1)[..., 0] if discrete else 0)
     wanted = reward + discount * soft(learner.target.networks[0], later, batch.then.mask)[0]
-    assert learner.critic_loss(batch, batch.now.obs).item() == pytest.approx(
+    assert learner.critic_loss(lesson := learner.prepare(batch), batch.now.obs).item() == pytest.approx(
         ((q - wanted) ** 2 / 2).sum(0)[real].mean(), rel=1e-3
     )
 
@@ -126,7 +126,7 @@ def test_sacs_losses_equal_a_hand_computation(discrete):
     goal = 0.2 * np.log(batch.now.mask.sum(-1).numpy()) if discrete else -2
     assert not discrete or len(np.unique(goal)) > 2
     expected = (log_alpha * (entropy - goal) - value)[real].mean()
-    assert learner.actor_loss(batch, batch.now.obs)[0].item() == pytest.approx(expected, rel=1e-3)
+    assert learner.actor_loss(lesson, batch.now.obs)[0].item() == pytest.approx(expected, rel=1e-3)
 
 
 def test_masacs_critic_reads_teammates_actions_but_not_its_own_twice():
@@ -222,11 +222,11 @@ def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(algo, terminates,
     )
     (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
     if soft:
-        value = learner.actor_loss(batch, learner._see(learner.critic, batch.now, batch.real, batch.action))[1].value[
-            batch.real
-        ]
+        value = learner.actor_loss(
+            learner.prepare(batch), learner._see(learner.critic, batch.now, batch.real, batch.action)
+        )[1].value[batch.real]
     else:
-        value = learner.loss(batch)[1][batch.real if algo == "dqn" else batch.real[:, 0]]
+        value = learner.loss(learner.prepare(batch))[1][batch.real if algo == "dqn" else batch.real[:, 0]]
     assert value.mean().item() == pytest.approx(worth, abs=0.1)
 
 

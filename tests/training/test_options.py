@@ -27,7 +27,7 @@ def weights(policy):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_one_word_changes_the_algorithm_and_masks_hold_everywhere(algo):
-    policy = train(InObs, algo, steps=4000, eval_every=2000)
+    policy = train(InObs, algo, steps=1600 if ALGORITHMS[algo].replays else 4000, eval_every=2000)
     assert covey.evaluate(policy, InObs, episodes=3).return_mean == 2 + 3 + 2
     obs, mask = torch.ones(20_000, 1, 1), torch.tensor([True, True, False, True]).expand(20_000, 1, 4)
     frequencies = policy.act(obs, mask, deterministic=False).flatten().bincount(minlength=4) / 20_000

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from covey.algos import losses
 from covey.algos.base import Actor, Inputs, Learner, Task
-from covey.algos.off_policy import OffPolicy, ReplayLearner, Target, Transitions, mean_over, transitions
+from covey.algos.off_policy import Lesson, OffPolicy, ReplayLearner, Target, Transitions, lesson_of, transitions
 from covey.algos.optimizer import Optimizer
 from covey.algos.replay import Seen
-from covey.core import spaces
+from covey.core import nested, spaces
 from covey.core.nested import Nested
 from covey.core.options import option
 from covey.nn.action_layers import Tables
@@ -152,26 +152,30 @@ class QLearner(ReplayLearner):
         settings = self._settings
         lr = self._falling(settings.lr, 0, 1) if settings.lr_decay else settings.lr
         for batch in transitions(self._replay, self._task, settings, count, self._generator):
-            loss, value = self.loss(batch)
-            grad_norm = self.optimizer.step(loss, lr)
-            self.target.follow(settings.target_rate)
+            for lesson in (lessons := nested.split(self.prepare(batch), settings.minibatch_size)):
+                loss, value = self.loss(lesson)
+                grad_norm = self.optimizer.step(loss, lr)
+            self.target.follow(settings.target_rate, len(lessons))
         figures = {"lr": lr, "grad_norm": grad_norm, "q_loss": loss.item(), "q_mean": value.mean().item()}
         return figures | ({"epsilon": self._epsilon()} if settings.exploration == "epsilon" else {})
 
-    def loss(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """The loss, and the values of the actions taken."""
-        now, action, reward, discount, then, real, alive_then = batch
-        with torch.no_grad():
-            later = self.target.networks[0](then.obs)
-            chooser = self._values(then.obs) if self._settings.double else later
-            following = later.of(chooser.policy(then.mask).mode())
-        value = self._values(now.obs).of(action)
+    @torch.no_grad()
+    def prepare(self, batch: Transitions) -> Lesson:
+        _, _, reward, discount, then, counted, alive = batch
+        later = self.target.networks[0](then.obs)
+        chooser = self._values(then.obs) if self._settings.double else later
+        following = later.of(chooser.policy(then.mask).mode()).where(alive, 0.0)
         if self.mixer is not None:
-            with torch.no_grad():
-                following = self.target.networks[1](following * alive_then, self._state(then, alive_then))
-            value = self.mixer(value * real, self._state(now, real))
-            reward, discount, real = reward.mean(1, True), discount.amax(1, True), real.any(1, True)
-        return mean_over(real, losses.td_loss(value, reward, discount, following, self._settings.huber)), value
+            following = self.target.networks[1](following, self._state(then, alive))
+            reward, discount, counted = reward.mean(1, True), discount.amax(1, True), counted.any(1, True)
+        return lesson_of(batch, reward + discount * following, counted, self._settings.minibatch_size)
+
+    def loss(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        """The loss, and the values of the actions taken."""
+        value = self._values(lesson.now.obs).of(lesson.action)
+        if self.mixer is not None:
+            value = self.mixer(value * lesson.real, self._state(lesson.now, lesson.real))
+        return (lesson.weight * losses.td_loss(value, lesson.target, self._settings.huber)).sum(), value
 
     def _state(self, seen: Seen, alive: Tensor) -> Tensor | None:
         """``[batch, feature]``: every living agent's observation, and the rest of the env."""

@@ -1,5 +1,7 @@
 """Losses as pure functions. Each gives one number per sample, for the caller to weight and average."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,12 +21,9 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
     return 0.5 * error
 
 
-def td_loss(value: Tensor, reward: Tensor, discount: Tensor, following: Tensor, huber: float | None) -> Tensor:
-    """Half the squared error against ``reward + discount * following``; beyond `huber` it grows only linearly."""
-    target = torch.addcmul(reward, discount, following.detach().where(discount != 0, 0.0))
-    if huber is None:
-        return 0.5 * (value - target).square()
-    return torch.nn.functional.huber_loss(value, target.expand_as(value), reduction="none", delta=huber)
+def td_loss(value: Tensor, target: Tensor, huber: float | None) -> Tensor:
+    """Half the squared error. Beyond `huber` it grows only linearly."""
+    return torch.nn.functional.huber_loss(value, target.expand_as(value), reduction="none", delta=huber or math.inf)
 
 
 def temperature_loss(log_temperature: Tensor, entropy: Tensor, target: Tensor | float) -> Tensor:

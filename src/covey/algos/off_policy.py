@@ -20,6 +20,7 @@ from covey.nn.distribution import uniform
 from covey.nn.layers import Activation
 
 _BYTES_AT_ONCE = 2**22  # Small batches are read from the buffer many at a time, up to this.
+_MOST_AT_ONCE = 16  # A target is then at most this many gradient steps stale.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,8 @@ class Replaying(Algorithm):
     gamma: float = option(0.99, "discount per turn", least=0, most=1)
     buffer_size: int = option(100_000, "env steps that the replay buffer holds", least=1)
     warmup_steps: int = option(1000, "env steps of uniformly random legal actions, before any learning", least=0)
-    rollout_steps: int = option(8, "turns per agent between rounds of learning", least=1)
-    updates: float = option(2.0, "gradient steps for each step of the whole batch of envs", above=0)
+    rollout_steps: int = option(4, "turns per agent between rounds of learning", least=1)
+    updates: float = option(4.0, "gradient steps for each step of the whole batch of envs", above=0)
     minibatch_size: int = option(128, "env steps per gradient step, each with all of its agents", least=1)
     max_grad_norm: float | None = option(10.0, "longer gradients are scaled down to this", above=0)
 
@@ -130,9 +131,10 @@ class Transitions(NamedTuple):
 def transitions(
     replay: Replay, task: Task, settings: OffPolicy, count: int, generator: torch.Generator
 ) -> Iterator[Transitions]:
-    """`count` minibatches."""
+    """`count` minibatches, many joined together. A learner works out all their targets at once, which is quicker."""
     size, steps = settings.minibatch_size, torch.arange(settings.n_step + 1, device=task.device)[:, None, None]
-    at_once = max(1, _BYTES_AT_ONCE // (size * replay.bytes_per_step * (task.history + 1)))
+    per_step = replay.bytes_per_step * (task.history + 1) + 4 * task.agents * max(settings.hidden)  # bytes
+    at_once = min(max(1, _BYTES_AT_ONCE // (size * per_step)), _MOST_AT_ONCE)
     for done in range(0, count, at_once):
         start = replay.draw(size * min(at_once, count - done), generator)
         facts = replay.facts(start.later(steps))  # [turn, batch, agent]
@@ -149,13 +151,24 @@ def transitions(
         total, discount, length = returns.n_step_return(reward, taken, facts.alive[1:], settings.gamma)
         now, then = (replay.seen(at)._replace(extras={}) for at in (start, start.later(length)))
         alive_then = facts.alive.gather(0, length[None])[0]
-        whole = Transitions(now, replay.actions(start), total, discount, then, taken[0] & facts.alive[0], alive_then)
-        yield from nested.split(whole, size)
+        yield Transitions(now, replay.actions(start), total, discount, then, taken[0] & facts.alive[0], alive_then)
 
 
-def mean_over(real: Tensor, samples: Tensor) -> Tensor:
-    """`samples` where they are `real`, which broadcasts to them. The others may hold anything."""
-    return samples.where(real, 0.0).sum() / real.sum().clamp_min(1)
+class Lesson(NamedTuple):
+    """Transitions with their targets worked out, ``[batch, agent, ...]``; for a team's value, ``[batch, 1]``."""
+
+    now: Seen
+    action: list[Tensor]
+    real: Tensor
+    target: Tensor
+    weight: Tensor
+    """Adds up to 1 over the real samples of each minibatch, and is 0 for the others."""
+
+
+def lesson_of(batch: Transitions, target: Tensor, counted: Tensor, size: int) -> Lesson:
+    weight = counted.view(-1, size * counted.shape[1]).float()
+    weight = (weight / weight.sum(1, keepdim=True).clamp_min(1)).view_as(counted)
+    return Lesson(batch.now, batch.action, batch.real, target.where(counted, 0.0), weight)
 
 
 class Target(nn.Module):
@@ -170,5 +183,5 @@ class Target(nn.Module):
         )
         self.requires_grad_(False)
 
-    def follow(self, rate: float) -> None:
-        torch._foreach_lerp_(self._trailing, self._leading, rate)
+    def follow(self, rate: float, steps: int) -> None:
+        torch._foreach_lerp_(self._trailing, self._leading, 1 - (1 - rate) ** steps)

@@ -2,10 +2,19 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
+
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-5,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class Optimizer(nn.Module):
@@ -40,20 +49,7 @@ class Optimizer(nn.Module):
             )
         if self._max_grad_norm is not None and norm > self._max_grad_norm:
             gradient *= self._max_grad_norm / norm
-        adam(
-            [self._flat],
-            [gradient],
-            [self.mean],
-            [self.square],
-            [],
-            [self.steps],
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=lr,
-            weight_decay=0.0,
-            eps=1e-5,
-            maximize=False,
-        )
+        self.steps += 1
+        tensors = [self._flat], [gradient], [self.mean], [self.square], [], [self.steps]
+        torch._fused_adam_(*tensors, lr=lr, **_ADAM)  # torch.optim's wrappers take three times as long as this.
         return norm

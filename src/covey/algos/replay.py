@@ -70,13 +70,14 @@ class Replay:
         # One more row takes the writes of the agents that have nothing to store, so that no write needs a branch.
         self._store = nested.apply(lambda x: x.new_zeros((self._rows + 1) * envs * agents, *x.shape[2:]), row)
         self._states = nested.apply(lambda x: x.new_zeros((self._rows + 1) * envs, *x.shape[1:]), example.state)
-        self._leaves = nested.tensors(self._store)
+        self._leaves, self._rewards = nested.tensors(self._store), self._store["facts"][:, 0]
         self._lanes = torch.arange(envs * agents, device=device).view(envs, agents)
         self._nowhere = self._lanes + self._rows * envs * agents
         self._count = torch.zeros_like(self._lanes)  # rows ever written
         self._age = torch.zeros_like(self._lanes)
         self._latest = self._nowhere.clone()  # where the rewards of a life go
         self._living = torch.zeros_like(example.alive)
+        self._no_reward = torch.zeros(envs, agents, device=device)
 
     def add(self, inputs: Inputs, action: Sequence[Tensor]) -> None:
         writing = self._together(inputs.acting)
@@ -86,7 +87,7 @@ class Replay:
         self._age += inputs.acting
 
     def record(self, outcome: Outcome) -> None:
-        self._store["facts"][:, 0].index_add_(0, self._latest.view(-1), outcome.reward.flatten())
+        self._rewards.index_add_(0, self._latest.view(-1), outcome.reward.flatten())
         if outcome.final is not None:
             ended = outcome.terminated | outcome.truncated
             self._living = self._living & ~ended
@@ -156,11 +157,11 @@ class Replay:
         return turn % self._rows * self._lanes.numel() + self._lanes[at.env[..., 0]]
 
     def _write(self, where: Tensor, inputs: Inputs, action: Sequence[Tensor], alive: Tensor, acted: Tensor) -> Tensor:
-        index = (self._count % self._rows * self._lanes.numel() + self._lanes).where(where, self._nowhere)
-        facts = torch.stack([torch.zeros_like(self._age), alive, acted, self._age], -1).float()
+        index = torch.add(self._lanes, self._count % self._rows, alpha=self._lanes.numel()).where(where, self._nowhere)
+        facts, flat = torch.stack([self._no_reward, alive, acted, self._age], -1), index.view(-1)
         row = {"seen": (inputs.source, inputs.mask), "action": list(action), "facts": facts}
         for ring, part in zip(self._leaves, nested.tensors(row), strict=True):
-            ring.index_copy_(0, index.view(-1), part.flatten(0, 1).to(ring.dtype))
+            ring.index_copy_(0, flat, (part if part.dtype == ring.dtype else part.to(ring.dtype)).flatten(0, 1))
         if self._states is not None and inputs.state is not None:
             self._states.index_copy_(0, index[:, 0] // self._shape[1], inputs.state)
         self._count += where

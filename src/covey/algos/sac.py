@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from covey.algos import losses
 from covey.algos.base import Actor, Inputs, Learner, Task
-from covey.algos.off_policy import OffPolicy, ReplayLearner, Target, Transitions, mean_over, transitions
+from covey.algos.off_policy import Lesson, OffPolicy, ReplayLearner, Target, Transitions, lesson_of, transitions
 from covey.algos.optimizer import Optimizer
 from covey.algos.replay import Seen
-from covey.core import spaces
+from covey.core import nested, spaces
 from covey.core.nested import Nested
 from covey.core.options import inherit, option
 from covey.nn.action_layers import SquashedLayer, Tables
@@ -147,25 +147,30 @@ class SoftLearner(ReplayLearner):
         assert isinstance(of_actor, Optimizer)
         lr = self._falling(settings.lr, 0, 1) if settings.lr_decay else settings.lr
         for batch in transitions(self._replay, self._task, settings, count, self._generator):
-            seen = self._see(self.critic, batch.now, batch.real, batch.action)
-            grad_norm = of_critic.step(q_loss := self.critic_loss(batch, seen), lr)
-            policy_loss, soft = self.actor_loss(batch, seen.detach())
-            of_actor.step(policy_loss, lr)
-            self.target.follow(settings.target_rate)
+            for lesson in (lessons := nested.split(self.prepare(batch), settings.minibatch_size)):
+                seen = self._see(self.critic, lesson.now, lesson.real, lesson.action)
+                grad_norm = of_critic.step(q_loss := self.critic_loss(lesson, seen), lr)
+                policy_loss, soft = self.actor_loss(lesson, seen.detach())
+                of_actor.step(policy_loss, lr)
+            self.target.follow(settings.target_rate, len(lessons))
         figures = {"q_loss": q_loss, "policy_loss": policy_loss, "temperature": self.log_temperatures[0].exp()}
-        figures["entropy"] = mean_over(batch.real, torch.stack(soft.entropies).sum(0))
+        figures["entropy"] = (lesson.weight * torch.stack(soft.entropies)).sum()
         return {"lr": lr, "grad_norm": grad_norm} | {name: value.item() for name, value in figures.items()}
 
-    def critic_loss(self, batch: Transitions, seen: Tensor) -> Tensor:
-        with torch.no_grad():
-            target, policy = self.target.networks[0], self._policy(batch.then.obs, batch.then.mask)
-            team = policy.sample(self._generator) if self.critic.others else ()
-            following = self._soft(target, self._see(target, batch.then, batch.alive_then, team), policy).value
+    @torch.no_grad()
+    def prepare(self, batch: Transitions) -> Lesson:
+        target, policy = self.target.networks[0], self._policy(batch.then.obs, batch.then.mask)
+        team = policy.sample(self._generator) if self.critic.others else ()
+        following = self._soft(target, self._see(target, batch.then, batch.alive_then, team), policy).value
+        following = following.where(batch.alive_then, 0.0)
+        return lesson_of(batch, batch.reward + batch.discount * following, batch.real, self._settings.minibatch_size)
+
+    def critic_loss(self, batch: Lesson, seen: Tensor) -> Tensor:
         outputs = self.critic(seen, [(batch.action[i] - centre) / half for i, (centre, half) in self._boxes.items()])
         values = QValues(self._task.heads, self._tables(outputs[..., 1:]), outputs[..., 0]).of(batch.action)
-        return mean_over(batch.real, losses.td_loss(values, batch.reward, batch.discount, following, None))
+        return (batch.weight * losses.td_loss(values, batch.target, None)).sum()
 
-    def actor_loss(self, batch: Transitions, seen: Tensor) -> tuple[Tensor, Soft]:
+    def actor_loss(self, batch: Lesson, seen: Tensor) -> tuple[Tensor, Soft]:
         """With that of the temperatures. Teammates are taken to act as they did."""
         soft, settings = self._soft(self.critic, seen, self._policy(batch.now.obs, batch.now.mask)), self._settings
         targets: list[Tensor | float] = [settings.target_entropy * self._numbers] if self._boxes else []
@@ -177,7 +182,7 @@ class SoftLearner(ReplayLearner):
             zip(self.log_temperatures, soft.entropies, targets, strict=True) if settings.learn_temperature else ()
         ):
             loss = loss + losses.temperature_loss(*each)
-        return mean_over(batch.real, loss), soft
+        return (batch.weight * loss).sum(), soft
 
     def _see(self, critic: Any, seen: Seen, alive: Tensor, team: Sequence[Tensor]) -> Tensor:
         actions = spaces.features(self._task.heads.space, self._task.heads.join(team)) if critic.others else None

@@ -12,7 +12,7 @@ Settings = Mapping[str, Any]
 
 ADAPTED_NUM_ENVS = 50
 """For another library's env, each of which costs Python time."""
-REPLAYING_NUM_ENVS = (50, 8)
+REPLAYING_NUM_ENVS = (100, 16)
 """For an algorithm that learns from each step many times: on a scenario, and on another library's env."""
 
 
@@ -56,7 +56,7 @@ class Preset:
 
 _TEAMS = {"entropy_coef": 0, "minibatch_size": 512}
 _QUICK = {"entropy_coef": 0, "minibatch_size": 1024, "epochs": 2}
-_LEAN = {"normalize_obs": False, "updates": 1, "target_rate": 0.03}
+_LEAN = {"normalize_obs": False, "updates": 2, "target_rate": 0.03}
 
 PRESETS = {
     "balance": Preset(algo="mappo", steps=2_000_000, settings=_QUICK | {"gamma": 0.98}),

@@ -31,6 +31,7 @@ class Encoder(nn.Module):
         super().__init__()
         self._space = space
         self._leaf_axes = len(next(spaces.leaves(space))[1].shape or ())
+        self._is_vector = own is None and isinstance(space, Box) and len(space.shape) == 1
         self.front: nn.Module
         if own is not None:
             self.front = own(space)
@@ -50,6 +51,11 @@ class Encoder(nn.Module):
 
     def forward(self, obs: Nested) -> Tensor:
         """``[..., features]``. The modules within see the leading axes as one."""
+        if self._is_vector:  # The commonest case, in which calls cost more than arithmetic.
+            values: Tensor = obs.float().flatten(0, -2)
+            for layer in self.layers:
+                values = layer.forward(values)
+            return values.view(*obs.shape[:-1], self.features)
         first = spaces.split(self._space, obs, "obs")[0]
         batch = first.shape[: first.ndim - self._leaf_axes]
         features: Tensor = self.layers(self.front(nested.apply(lambda part: part.flatten(0, len(batch) - 1), obs)))

@@ -31,13 +31,14 @@ class Team(nn.Module, Generic[M]):
     def __init__(self, make: Callable[[], M], copies: int) -> None:
         super().__init__()
         self.members = nn.ModuleList(make() for _ in range(copies))
+        self._only = list(self.members) if copies == 1 else []  # Indexing a ModuleList is slow.
 
     @property
     def first(self) -> M:
         return cast(M, self.members[0])
 
     def forward(self, inputs: Nested) -> Any:
-        if len(self.members) == 1:
-            return self.members[0](inputs)
+        if self._only:
+            return self._only[0].forward(inputs)
         outputs = [member(nested.apply(lambda x, i=i: x[:, i], inputs)) for i, member in enumerate(self.members)]
         return nested.apply(lambda *each: torch.stack(each, min(each[0].ndim - 1, 1)), *outputs)

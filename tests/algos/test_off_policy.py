@@ -218,7 +218,11 @@ def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(algo, terminates,
     )
     soft = {"temperature": 1e-4, "learn_temperature": False} if "sac" in algo else {}
     _, learner, _ = trained(
-        task, algo, 1500, algo_args={"gamma": 0.8, "updates": 2, "target_rate": 0.3} | soft, env_args={"max_steps": 2}
+        task,
+        algo,
+        1500,
+        algo_args=RAW | {"gamma": 0.8, "updates": 2, "target_rate": 0.3} | soft,
+        env_args={"max_steps": 2},
     )
     (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
     if soft:
@@ -307,7 +311,7 @@ CHANGED |= {
 def test_every_setting_has_an_effect(kind):
     def weights(name, value):
         needs = {"exploration": "soft"} if (kind, name) == (covey.QMIX, "temperature") else {}
-        env = "warehouse" if kind is covey.SAC else "navigation"
+        env = "warehouse" if kind is covey.SAC else "simple_spread"
         policy, *_ = trained(env, kind.name, 240, algo_args=needs | ({name: value} if value is not None else {}))
         return torch.cat([tensor.flatten() for tensor in policy._modules.parameters()])
 

@@ -10,7 +10,7 @@ demo: $(VENV)/.covey
 	$(BIN)/covey train navigation --video demo.mp4
 
 test: $(VENV)/.covey-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/.covey-dev
 	$(BIN)/ruff check

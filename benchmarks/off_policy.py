@@ -47,7 +47,7 @@ def taxi():
 
 
 def teams():
-    table, exploring = Table(*HEADER), {"epsilon": 1, "n_step": 1}
+    table, exploring = Table(*HEADER), {"final_epsilon": 1, "n_step": 1}
     reach(table, "two-step game", TwoStep, "vdn", 6000, lambda score: score == 7, algo_args=exploring)
     reach(table, "two-step game", TwoStep, "qmix", 6000, lambda score: score == 8, algo_args=exploring)
     for algo in ("qmix", "masac"):
@@ -59,7 +59,13 @@ def race(algo, env, hidden, batch, num_envs, updates, steps):
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
 
-    ours = {"hidden": hidden, "minibatch_size": batch, "updates": updates, "rollout_steps": 4, "warmup_steps": 100}
+    ours = {
+        "hidden": hidden,
+        "minibatch_size": batch,
+        "updates_per_step": updates,
+        "rollout_steps": 4,
+        "warmup_steps": 100,
+    }
     ours |= {"n_step": 1, "normalize_obs": False} | ({"double": False, "dueling": False} if algo == "dqn" else {})
     theirs = {"batch_size": batch, "train_freq": 4, "gradient_steps": round(4 * updates), "learning_starts": 100}
     theirs |= {"policy_kwargs": {"net_arch": list(hidden)}, "buffer_size": 100_000}

@@ -28,6 +28,8 @@ def vmas_seconds_per_step(env, seconds):
         actions = env.get_random_actions()
         start = time.perf_counter()
         env.step(actions)
+        if actions[0].is_cuda:
+            torch.cuda.synchronize()
         spent += time.perf_counter() - start
         steps += 1
     return spent / steps

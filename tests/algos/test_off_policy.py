@@ -57,7 +57,7 @@ def a_batch(algo, env_args, **chosen):
     ],
 )
 def test_the_q_loss_equals_a_hand_computation(algo, double, dueling, huber):
-    actor, learner, batch = a_batch(algo, SHIELDED, double=double, dueling=dueling, huber=huber)
+    actor, learner, batch = a_batch(algo, SHIELDED, double=double, dueling=dueling, huber_delta=huber)
     batch.then.mask.copy_((torch.rand(batch.then.mask.shape) < 0.4) | (torch.arange(9) == 3))
     batch.discount[::5] = 0
     obs, later, reward, discount, real = as_numpy(
@@ -92,7 +92,7 @@ def test_the_q_loss_equals_a_hand_computation(algo, double, dueling, huber):
 @pytest.mark.parametrize("discrete", [False, True])
 def test_sacs_losses_equal_a_hand_computation(discrete):
     actor, learner, batch = a_batch(
-        "sac", SHIELDED if discrete else {"max_steps": 6}, gamma=0.9, target_entropy_decay=0
+        "sac", SHIELDED if discrete else {"max_steps": 6}, gamma=0.9, target_entropy_decay_share=0
     )
     obs, later, reward, discount = as_numpy(batch.now.obs, batch.then.obs, batch.reward, batch.discount)
     real, (log_alpha,) = batch.real.numpy(), as_numpy(learner.log_temperatures[0])
@@ -155,7 +155,7 @@ def test_the_best_and_the_boltzmann_choice_are_exact_over_conditional_heads():
 
 @pytest.mark.parametrize(
     ("algo", "chosen"),
-    [("dqn", {"exploration": "soft", "temperature": 2}), ("dqn", {"epsilon": 0.3}), ("qmix", {}), ("sac", {})],
+    [("dqn", {"exploration": "soft", "temperature": 2}), ("dqn", {"final_epsilon": 0.3}), ("qmix", {}), ("sac", {})],
 )
 def test_sampled_frequencies_match_log_prob(algo, chosen):
     policy, *_ = trained(Counter, algo, 400, algo_args=chosen | RAW)
@@ -194,9 +194,9 @@ def test_q_values_are_exact_with_masked_targets_and_wrong_without(masked, double
         "double": double,
         "dueling": False,
         "n_step": n_step,
-        "huber": None,
-        "updates": 3,
-        "epsilon": 1,
+        "huber_delta": None,
+        "updates_per_step": 3,
+        "final_epsilon": 1,
     }
     policy, *_ = trained(Ladder, "dqn", 3000, algo_args=chosen | {"hidden": (32,), "lr": 0.02})
     obs = (torch.eye(3) / 3 + 0.5)[:, None]
@@ -221,7 +221,7 @@ def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(algo, terminates,
         task,
         algo,
         1500,
-        algo_args=RAW | {"gamma": 0.8, "updates": 2, "target_rate": 0.3} | soft,
+        algo_args=RAW | {"gamma": 0.8, "updates_per_step": 2, "target_rate": 0.3} | soft,
         env_args={"max_steps": 2},
     )
     (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
@@ -240,7 +240,7 @@ def test_discrete_sacs_temperature_does_not_run_away_where_one_action_is_legal()
 
 
 def test_warm_up_and_epsilon_are_uniform_over_the_legal_actions():
-    for chosen in ({"warmup_steps": 10**6}, {"epsilon": 1, "updates": 0.01}):
+    for chosen in ({"warmup_steps": 10**6}, {"final_epsilon": 1, "updates_per_step": 0.01}):
         bandit = Bandit(gym.Discrete(1000), np.int8(np.arange(1000) % 400 == 1))
         trained(bandit, "dqn", 900, 1, chosen)
         values, counts = np.unique(bandit.actions, return_counts=True)
@@ -250,7 +250,9 @@ def test_warm_up_and_epsilon_are_uniform_over_the_legal_actions():
 
 @pytest.mark.parametrize(("algo", "score"), [("vdn", 7), ("qmix", 8)])
 def test_qmix_solves_a_game_that_a_sum_cannot_represent(algo, score):
-    policy, *_ = trained(TwoStep, algo, 2500, algo_args={"epsilon": 1, "n_step": 1, "huber": None, "updates": 2})
+    policy, *_ = trained(
+        TwoStep, algo, 2500, algo_args={"final_epsilon": 1, "n_step": 1, "huber_delta": None, "updates_per_step": 2}
+    )
     assert covey.evaluate(policy, TwoStep, episodes=1).return_mean == score
 
 
@@ -296,12 +298,19 @@ def test_a_scenario_gets_discrete_actions_for_q_learning_unless_told_otherwise()
         trained("navigation", "dqn", 200, env_args={"continuous_actions": True})
 
 
-CHANGED = {"activation": "tanh", "hidden": (8,), "exploration": "soft", "buffer_size": 100, "huber": 0.01, "n_step": 1}
+CHANGED = {
+    "activation": "tanh",
+    "hidden": (8,),
+    "exploration": "soft",
+    "buffer_size": 100,
+    "huber_delta": 0.01,
+    "n_step": 1,
+}
 CHANGED |= {
     "max_grad_norm": 1e-4,
     "warmup_steps": 50,
     "minibatch_size": 8,
-    "updates": 0.5,
+    "updates_per_step": 0.5,
     "target_entropy": 5,
     "target_entropy_share": 1,
 }
@@ -318,6 +327,14 @@ def test_every_setting_has_an_effect(kind):
     usual, idle = weights("", None), []
     for name, default in options.values(kind()).items():
         changed = CHANGED.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
-        changed = 0.9 if name in ("epsilon", "epsilon_decay") else changed
+        changed = 0.9 if name in ("final_epsilon", "epsilon_decay_share") else changed
         idle += [name] * torch.equal(weights(name, None) if name == "temperature" else usual, weights(name, changed))
     assert idle == []
+
+
+def test_a_conditional_head_is_valued_beside_heads_of_other_shapes():
+    space = gym.Tuple([gym.MultiDiscrete([3, 4]), gym.MultiBinary(5)])
+    heads = heads_of(group_with(space, parents={(0, 1): (0, 0)}))
+    tables = [torch.ones(2, 7, 1, *heads.mask_shape(head)) for head in heads]  # two critics
+    action = [torch.zeros(7, 1, *head.shape, dtype=torch.long) for head in heads]
+    assert torch.equal(QValues(heads, tables).of(action), torch.full((2, 7, 1), 7.0))

@@ -10,7 +10,9 @@ from covey.algos.returns import n_step_return
 from covey.core import nested
 from covey.training.trainer import Trainer
 from tests.support.envs import Bandit, Counter, Gift, Market
-from tests.support.learners import trained
+from tests.support.learners import TwoStep, trained
+from tests.support.tasks import robots
+from tests.support.worlds import scenario
 
 IDLE = {"warmup_steps": 10**6, "normalize_obs": False, "gamma": 0.5, "minibatch_size": 2000}
 
@@ -118,7 +120,7 @@ def test_a_buffer_of_an_impossible_size_is_refused(size, message):
 @pytest.mark.parametrize("algo", ["dqn", "vdn", "qmix", "sac", "masac"])
 def test_a_resumed_run_equals_an_uninterrupted_one(algo, tmp_path, monkeypatch):
     def train(out, **keywords):
-        settings = {"buffer_size": 300, "updates": 0.7, "rollout_steps": 4}
+        settings = {"buffer_size": 300, "updates_per_step": 0.7, "rollout_steps": 4}
         options = {"env_args": {"max_steps": 7, "min_agents": 2}, "connectors": [connectors.FrameStack(2)]}
         return trained("navigation", algo, 700, algo_args=settings, out=tmp_path / out, **options, **keywords)[2]
 
@@ -127,3 +129,61 @@ def test_a_resumed_run_equals_an_uninterrupted_one(algo, tmp_path, monkeypatch):
     parts = Trainer.state(train("parts"))
     assert whole.keys() == parts.keys()
     assert [name for name in whole if not torch.equal(whole[name], parts[name])] == []
+
+
+class Relay(TwoStep):
+    """Each of two agents takes one step for a reward of 1. The second joins as the first leaves."""
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["agent_0"]
+        return {"agent_0": 0}, {}
+
+    def step(self, actions):
+        (runner,) = self.agents
+        self.agents = ["agent_1"] if runner == "agent_0" else []
+        return {runner: 2} | dict.fromkeys(self.agents, 1), {runner: 1.0}, {runner: True}, {}, {}
+
+
+def test_a_teams_value_outlives_any_one_agent():
+    _, learner, _ = trained(Relay, "vdn", 120, 2, IDLE | {"n_step": 1})
+    for team, discount in ((True, 0.5), (False, 0)):
+        (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator(), team=team)
+        assert set(batch.discount[batch.real[:, 0], 0].tolist()) == {discount}
+        assert set(batch.discount[batch.real[:, 1], 1].tolist()) == {0}
+
+
+def test_a_connector_that_needs_the_next_turn_gets_it_even_for_one_step_targets():
+    pieces = [connectors.RewardApproach((0,), 10)]
+    batch = drawn(lambda: Counter(4), connectors=pieces, algo_args={"n_step": 1})
+    assert distinct(batch.now[0], batch.reward - batch.action[0]) >= {(0, -10), (1, -10), (2, -10)}
+
+
+@pytest.mark.parametrize("terminated", [True, False])
+def test_a_nan_is_harmless_once_a_life_is_over_but_refused_at_a_time_limit(terminated):
+    task = scenario(
+        robots(2),
+        observe=lambda w: torch.ones(w.num_envs, 2, 1).where(w.steps[:, None, None] < 3, torch.nan),
+        reward=lambda w: torch.ones(w.num_envs),
+        terminated=lambda w: (w.steps >= 3) & terminated,
+    )
+    if terminated:
+        assert trained(task, "dqn", 300, env_args={"max_steps": 3})[2].metrics()["agents/grad_norm"] > 0
+    else:
+        with pytest.raises(ValueError, match="the last obs of a truncated life must be finite"):
+            trained(task, "dqn", 300, env_args={"max_steps": 3})
+
+
+def test_another_runs_weights_reach_the_target_but_its_temperature_does_not_replace_a_fixed_one(tmp_path):
+    policy, *_ = trained(Counter, "dqn", 300)
+    target = trained(Counter, "dqn", 10, init_from=policy)[1].target.networks[0]
+    torch.testing.assert_close(target.state_dict(), policy._pilots["agents"].actor.state_dict())
+
+    critic = trained(Counter, "sac", 300, out=tmp_path)[1].critic
+    _, learner, _ = trained(Counter, "sac", 10, 10, {"temperature": 3, "learn_temperature": False}, init_from=tmp_path)
+    torch.testing.assert_close(learner.target.networks[0].state_dict(), critic.state_dict())
+    assert learner.log_temperatures.exp().item() == pytest.approx(3)
+
+
+def test_a_run_that_ends_within_its_warm_up_says_so():
+    with pytest.warns(UserWarning, match="nothing will be learned"):
+        covey.train(Counter, "dqn", steps=100, verbose=False)

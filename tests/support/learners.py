@@ -10,7 +10,14 @@ from gymnasium import spaces as gym
 import covey
 from covey.training.trainer import Trainer
 
-SMALL = {"hidden": (16,), "warmup_steps": 100, "minibatch_size": 64, "target_rate": 0.1, "lr": 0.01, "updates": 1}
+SMALL = {
+    "hidden": (16,),
+    "warmup_steps": 100,
+    "minibatch_size": 64,
+    "target_rate": 0.1,
+    "lr": 0.01,
+    "updates_per_step": 1,
+}
 
 
 def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):

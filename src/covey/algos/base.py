@@ -97,6 +97,9 @@ class Learner(nn.Module, ABC):
     def update(self, following: Inputs, progress: float) -> dict[str, float]:
         """Learn, and return figures to log. `progress` runs from 0 to 1 over the whole of training."""
 
+    def adopt_weights(self) -> None:
+        """The trained weights have just been replaced by another run's."""
+
     def experience(self) -> Tensors:
         """What a checkpoint needs beyond `state_dict`, and another run would not start from. Its size may vary."""
         return {}

@@ -31,10 +31,10 @@ class DQN(OffPolicy):
 
     double: bool = option(True, "the trained network picks the next action, and the target one values it")
     dueling: bool = option(True, "learn a state's value apart from each action's advantage")
-    huber: float | None = option(None, "errors beyond this count linearly, not squared", above=0)
+    huber_delta: float | None = option(None, "errors beyond this count linearly, not squared", above=0)
     exploration: Literal["epsilon", "soft"] = option("epsilon", "epsilon-greedy, or soft-Q's Boltzmann distribution")
-    epsilon: float = option(0.05, "the final chance of a random legal action", least=0, most=1)
-    epsilon_decay: float = option(0.1, "the share of the run over which it falls from 1", least=0, most=1)
+    final_epsilon: float = option(0.05, "the final chance of a random legal action", least=0, most=1)
+    epsilon_decay_share: float = option(0.1, "the share of the run over which it falls from 1", least=0, most=1)
     temperature: float = option(1.0, "of soft-Q, in units of return", above=0)
 
     def actor(self, task: Task) -> Actor:
@@ -105,7 +105,7 @@ class QActor(Actor):
     ) -> tuple[list[Tensor], None]:
         if generator is None:
             return self.forward(obs).policy(mask).mode(), None
-        return self.explore(obs, mask, generator, self._settings.epsilon), None
+        return self.explore(obs, mask, generator, self._settings.final_epsilon), None
 
     def explore(self, obs: Nested, mask: Nested, generator: torch.Generator, epsilon: float) -> list[Tensor]:
         if self._settings.exploration == "soft":
@@ -125,7 +125,7 @@ class QActor(Actor):
         pairs = zip(values, self.forward(obs).policy(mask).mode(), strict=True)
         greedy = torch.cat([(a == b).reshape(*a.shape[:2], -1) for a, b in pairs], -1).all(-1)
         by_chance = uniform(self._heads, mask, greedy).log_prob(values).double().exp()
-        return (self._settings.epsilon * by_chance + (1 - self._settings.epsilon) * greedy).log().float()
+        return (self._settings.final_epsilon * by_chance + (1 - self._settings.final_epsilon) * greedy).log().float()
 
 
 class QLearner(ReplayLearner):
@@ -146,12 +146,13 @@ class QLearner(ReplayLearner):
         return self._choose(inputs.obs, inputs.mask, self._generator, self._epsilon()), None
 
     def _epsilon(self) -> float:
-        return self._falling(1, self._settings.epsilon, self._settings.epsilon_decay)
+        return self._falling(1, self._settings.final_epsilon, self._settings.epsilon_decay_share)
 
     def _learn(self, count: int) -> dict[str, float]:
         settings = self._settings
         lr = self._falling(settings.lr, 0, 1) if settings.lr_decay else settings.lr
-        for batch in transitions(self._replay, self._task, settings, count, self._generator):
+        team = self.mixer is not None
+        for batch in transitions(self._replay, self._task, settings, count, self._generator, team=team):
             for lesson in (lessons := nested.split(self.prepare(batch), settings.minibatch_size)):
                 loss, value = self.loss(lesson)
                 grad_norm = self.optimizer.step(loss, lr)
@@ -175,7 +176,7 @@ class QLearner(ReplayLearner):
         value = self._values(lesson.now.obs).of(lesson.action)
         if self.mixer is not None:
             value = self.mixer(value * lesson.real, self._state(lesson.now, lesson.real))
-        return (lesson.weight * losses.td_loss(value, lesson.target, self._settings.huber)).sum(), value
+        return (lesson.weight * losses.td_loss(value, lesson.target, self._settings.huber_delta)).sum(), value
 
     def _state(self, seen: Seen, alive: Tensor) -> Tensor | None:
         """``[batch, feature]``: every living agent's observation, and the rest of the env."""

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from covey.algos import returns
 from covey.algos.base import Algorithm, Inputs, Learner, Outcome, Task
-from covey.algos.replay import Replay, Seen
-from covey.core import nested
+from covey.algos.replay import Facts, Replay, Seen
 from covey.core.experience import Experience
 from covey.core.nested import Tensors
 from covey.core.options import option
@@ -32,7 +31,7 @@ class Replaying(Algorithm):
     buffer_size: int = option(100_000, "env steps that the replay buffer holds", least=1)
     warmup_steps: int = option(1000, "env steps of uniformly random legal actions, before any learning", least=0)
     rollout_steps: int = option(4, "turns per agent between rounds of learning", least=1)
-    updates: float = option(4.0, "gradient steps for each step of the whole batch of envs", above=0)
+    updates_per_step: float = option(4.0, "gradient steps for each step of the whole batch of envs", above=0)
     minibatch_size: int = option(128, "env steps per gradient step, each with all of its agents", least=1)
     max_grad_norm: float | None = option(10.0, "longer gradients are scaled down to this", above=0)
 
@@ -74,7 +73,7 @@ class ReplayLearner(Learner):
         action, memory = self._explore(inputs, warm=self._steps >= self._schedule.warmup_steps)
         self._replay.add(inputs, action)
         self._steps += len(inputs.alive)
-        self._owed += self._schedule.updates * (self._steps > self._schedule.warmup_steps)
+        self._owed += self._schedule.updates_per_step * (self._steps > self._schedule.warmup_steps)
         return action, memory
 
     def record(self, outcome: Outcome) -> None:
@@ -92,6 +91,11 @@ class ReplayLearner(Learner):
     def recall(self, saved: Tensors, *, same_episodes: bool) -> None:
         self._steps, self._owed, self._progress = saved["clock"].tolist()
         self._replay.restore(saved, same_episodes=same_episodes)
+
+    def adopt_weights(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Target):
+                module.follow(1, 1)
 
     def _require_teamwork(self, inputs: Inputs, settings: Replaying) -> None:
         if self._joint and inputs.alive is not inputs.acting and (inputs.alive & ~inputs.acting).any():
@@ -129,9 +133,12 @@ class Transitions(NamedTuple):
 
 
 def transitions(
-    replay: Replay, task: Task, settings: OffPolicy, count: int, generator: torch.Generator
+    replay: Replay, task: Task, settings: OffPolicy, count: int, generator: torch.Generator, *, team: bool = False
 ) -> Iterator[Transitions]:
-    """`count` minibatches, many joined together. A learner works out all their targets at once, which is quicker."""
+    """`count` minibatches, many joined together. A learner works out all their targets at once, which is quicker.
+
+    With `team`, the agents have one life between them, which lasts while any of them is there.
+    """
     size, steps = settings.minibatch_size, torch.arange(settings.n_step + 1, device=task.device)[:, None, None]
     per_step = replay.bytes_per_step * (task.history + 1) + 4 * task.agents * max(settings.hidden)  # bytes
     at_once = min(max(1, _BYTES_AT_ONCE // (size * per_step)), _MOST_AT_ONCE)
@@ -140,18 +147,28 @@ def transitions(
         facts = replay.facts(start.later(steps))  # [turn, batch, agent]
         taken, reward = facts.taken[:-1], facts.reward[:-1]
         if task.review:
-            turns = [start.later(k) for k in range(settings.n_step)]
-            seen, action = nested.apply(
-                lambda *each: torch.stack(each), *[(replay.seen(t), replay.actions(t)) for t in turns]
-            )
-            acting = (taken & facts.alive[:-1]).cumprod(0).bool()
-            shown = {"obs": seen.obs, "mask": seen.mask, "extras": seen.extras, "action": task.heads.join(action)}
-            task.review(batch := Experience(**shown, acting=acting, reward=reward, ended=acting & ~facts.taken[1:]))
-            reward = batch.reward
-        total, discount, length = returns.n_step_return(reward, taken, facts.alive[1:], settings.gamma)
+            turns = start.later(steps)
+            reward = reviewed(task, replay.seen_in_turn(turns), replay.actions(turns), facts, one_life=True)[:-1]
+        if team:
+            goes_on = facts.alive[1:].any(-1, keepdim=True).expand_as(taken)
+        else:  # In a team's rows, an agent's next life may follow at once.
+            goes_on = facts.alive[1:] & (facts.age[1:] > 0)
+            reward = torch.cat([reward[:1], reward[1:] * goes_on[:-1].cumprod(0)])
+        total, discount, length = returns.n_step_return(reward, taken, goes_on, settings.gamma)
         now, then = (replay.seen(at)._replace(extras={}) for at in (start, start.later(length)))
         alive_then = facts.alive.gather(0, length[None])[0]
         yield Transitions(now, replay.actions(start), total, discount, then, taken[0] & facts.alive[0], alive_then)
+
+
+def reviewed(task: Task, seen: Seen, action: list[Tensor], facts: Facts, *, one_life: bool) -> Tensor:
+    """The rewards of rows in a row, ``[turn, batch, agent]``, once the connectors have seen them."""
+    assert task.review is not None
+    acting = facts.taken & facts.alive
+    acting = acting.cumprod(0).bool() if one_life else acting
+    ended = acting & ~torch.cat([acting[1:], acting[-1:]])
+    shown = {"obs": seen.obs, "mask": seen.mask, "extras": seen.extras, "action": task.heads.join(action)}
+    task.review(batch := Experience(**shown, acting=acting, reward=facts.reward, ended=ended))
+    return batch.reward
 
 
 class Lesson(NamedTuple):

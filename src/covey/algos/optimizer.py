@@ -50,6 +50,6 @@ class Optimizer(nn.Module):
         if self._max_grad_norm is not None and norm > self._max_grad_norm:
             gradient *= self._max_grad_norm / norm
         self.steps += 1
-        tensors = [self._flat], [gradient], [self.mean], [self.square], [], [self.steps]
+        tensors: tuple[list[Tensor], ...] = [self._flat], [gradient], [self.mean], [self.square], [], [self.steps]
         torch._fused_adam_(*tensors, lr=lr, **_ADAM)  # torch.optim's wrappers take three times as long as this.
         return norm

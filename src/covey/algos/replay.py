@@ -91,8 +91,14 @@ class Replay:
         if outcome.final is not None:
             ended = outcome.terminated | outcome.truncated
             self._living = self._living & ~ended
-            closing = (self._latest != self._nowhere) & ~self._together(self._living)
-            self._write(closing, outcome.final, self._idle, outcome.truncated, torch.zeros_like(closing))
+            closing = (self._latest != self._nowhere) & ~self._together(self._living | (outcome.final.alive & ~ended))
+            if not self._joint:  # Cut short while it waited, it has no next turn whose value could be asked.
+                self._store["facts"][
+                    self._latest.where(outcome.truncated & ~outcome.final.acting, self._nowhere), 2
+                ] = 0
+            source = nested.apply(_finite, outcome.final.source)  # An env may show anything once a life is over.
+            final = outcome.final._replace(source=source, state=nested.apply(_finite, outcome.final.state))
+            self._write(closing, final, self._idle, outcome.truncated, torch.zeros_like(closing))
             self._latest = self._nowhere.where(closing, self._latest)
             self._age.masked_fill_(ended, 0)
 
@@ -125,6 +131,12 @@ class Replay:
             turns.insert(0, (nested.apply(lambda part, i=earlier: _rows(part, i), self._store["seen"][0]), real))
         obs, extras = self._task.replay(turns)
         return Seen(obs, mask, extras, nested.apply(lambda part: part[index[:, 0] // self._shape[1]], self._states))
+
+    def seen_in_turn(self, at: Places) -> Seen:
+        """Likewise, where `at.turn` is ``[turn, batch, agent]``."""
+        seen = self.seen(Places(at.env.repeat(len(at.turn), 1), at.turn.flatten(0, 1)))
+        result: Seen = nested.apply(lambda part: part.unflatten(0, at.turn.shape[:2]), seen)
+        return result
 
     def state(self) -> Tensors:
         """Only as much of the ring as has been reached."""
@@ -166,6 +178,10 @@ class Replay:
             self._states.index_copy_(0, index[:, 0] // self._shape[1], inputs.state)
         self._count += where
         return index
+
+
+def _finite(part: Tensor) -> Tensor:
+    return part.nan_to_num(0, 0, 0) if part.is_floating_point() else part
 
 
 def _rows(ring: Tensor, index: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class SAC(OffPolicy):
     learn_temperature: bool = option(True, "adjust it so that the entropy meets its target")
     target_entropy: float = option(-1.0, "nats for each number of a Box, scaled to lie between -1 and 1")
     target_entropy_share: float = option(0.2, "for choices: this share of a uniform legal one's", least=0, most=1)
-    target_entropy_decay: float = option(0.7, "the share of the run in which that falls from 0.95", least=0, most=1)
+    target_entropy_decay_share: float = option(0.7, "of the run, in which that falls from 0.95", least=0, most=1)
     central_critic: bool = option(False, "the critics also see the teammates, their actions, and the env's state")
 
     @property
@@ -175,7 +175,7 @@ class SoftLearner(ReplayLearner):
         soft, settings = self._soft(self.critic, seen, self._policy(batch.now.obs, batch.now.mask)), self._settings
         targets: list[Tensor | float] = [settings.target_entropy * self._numbers] if self._boxes else []
         if self._tables.size:  # What can be asked depends on how many choices are legal in each state.
-            share = self._falling(_FIRST_SHARE, settings.target_entropy_share, settings.target_entropy_decay)
+            share = self._falling(_FIRST_SHARE, settings.target_entropy_share, settings.target_entropy_decay_share)
             targets.append(share * uniform(self._task.heads, batch.now.mask, batch.real).expect()[1])
         loss = -soft.value
         for each in (

@@ -1,5 +1,6 @@
 """What `evaluate`, `record` and `covey play` share: a policy in any of its forms, and the env that goes with it."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
@@ -43,9 +44,15 @@ def actor(policy: Any, env: Env, seed: int, *, deterministic: bool = True) -> Ac
     """A function from each step to actions. A `Policy` is left as it was."""
     if isinstance(policy, Policy):
         evaluation.require_fit(policy, env)
-        fork = policy._fork(seed, masked=True)
+        fork = policy._fork(seed, masked=policy._config.use_masks)
         return lambda step: fork(step, deterministic=deterministic)
     if callable(policy):
         return policy  # type: ignore[no-any-return]
     choose = env.sample_actions if policy == RANDOM else env._heuristic()
     return lambda _: choose()
+
+
+def admitting(policy: Any, env: Env) -> contextlib.AbstractContextManager[Any]:
+    """While it lasts, `env` takes the illegal actions of a policy that was trained without masks."""
+    unmasked = isinstance(policy, Policy) and not policy._config.use_masks
+    return env._passing_illegal() if unmasked else contextlib.nullcontext()

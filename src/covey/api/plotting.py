@@ -1,6 +1,7 @@
 """From the folders of runs to learning curves."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,18 @@ from covey.training.run import Run
 
 
 def experiments(paths: Sequence[str], x: str, y: str) -> dict[str, list[np.ndarray]]:
-    """Curves ``[point, 2]``, under a label for each set of runs that differ only in their seed and length."""
+    """Curves ``[point, 2]``, under a label for each set of runs that differ only in their seed."""
     runs: dict[str, list[Run]] = {}
-    for run in _runs_in(paths):
-        settings = run.config().to_json() | {"seed": None, "steps": None}
-        runs.setdefault(json.dumps(settings, sort_keys=True), []).append(run)
+    found = _runs_in(paths)
+    settings = {run.path: run.config().to_json() | {"seed": None} for run in found}
+    curves = {run.path: _curve(run, x, y) for run in found}
+    if not any(map(len, curves.values())):
+        raise ValueError(f"{found[0].path} has no value of {y} yet")
+    for run in found:
+        if not len(curves[run.path]):
+            warnings.warn(f"{run.path} is left out: it has no value of {y} yet", stacklevel=2)
+            continue
+        runs.setdefault(json.dumps(settings[run.path], sort_keys=True), []).append(run)
     facts = [_facts(alike[0]) for alike in runs.values()]
     telling = [key for key in dict.fromkeys(k for f in facts for k in f) if len({str(f.get(key)) for f in facts}) > 1]
     if {"env", "algo"} & set(telling):  # Their options differ as a matter of course.
@@ -31,7 +39,7 @@ def experiments(paths: Sequence[str], x: str, y: str) -> dict[str, list[np.ndarr
         for f in facts
     ]
     return {
-        label if labels.count(label) == 1 else f"{label}: {alike[0].path}": [_curve(run, x, y) for run in alike]
+        label if labels.count(label) == 1 else f"{label}: {alike[0].path}": [curves[run.path] for run in alike]
         for label, alike in zip(labels, runs.values(), strict=True)
     }
 
@@ -48,7 +56,8 @@ def _runs_in(paths: Sequence[str]) -> list[Run]:
 
 def _facts(run: Run) -> dict[str, Any]:
     config = run.config()
-    names = {"env": config.env, "algo": config.algo.name, "num_envs": config.num_envs, "use_masks": config.use_masks}
+    names = {"env": config.env, "algo": config.algo.name, "steps": config.steps}
+    names |= {"num_envs": config.num_envs, "use_masks": config.use_masks}
     return names | dict(config.env_args) | options.values(config.algo)
 
 
@@ -59,6 +68,4 @@ def _curve(run: Run, x: str, y: str) -> np.ndarray:
         if rows and name not in known:
             raise options.unknown(f"metric of {run.path}:", name, known)
     points = [(row[x], row[y]) for row in rows if row.get(x) is not None and row.get(y) is not None]
-    if not points:
-        raise ValueError(f"{run.path} has no value of {y} yet")
     return np.array(points, dtype=float)

@@ -56,7 +56,7 @@ class Preset:
 
 _TEAMS = {"entropy_coef": 0, "minibatch_size": 512}
 _QUICK = {"entropy_coef": 0, "minibatch_size": 1024, "epochs": 2}
-_LEAN = {"normalize_obs": False, "updates": 2, "target_rate": 0.03}
+_LEAN = {"normalize_obs": False, "updates_per_step": 2, "target_rate": 0.03}
 
 PRESETS = {
     "balance": Preset(algo="mappo", steps=2_000_000, settings=_QUICK | {"gamma": 0.98}),

@@ -14,7 +14,7 @@ from covey.render import files
 from covey.render.camera import Camera, Shot
 
 _USUAL_STEPS, _USUAL_TRAIL, _USUAL_FPS = 200, 20, 30.0
-_SPEED_UP = 2
+_SPEED_UP, _FASTEST_FPS = 2, 50.0
 
 
 def record(
@@ -62,8 +62,9 @@ def record(
         shot = options.build(Shot, {"size": size, "view": view, "follow": follow, "trail": usual_trail(batch, trail)})
         shown = range(1 if num_envs is None else batch.num_envs)
         act = players.actor(policy, batch, seed, deterministic=deterministic)
-        usual_fps = _SPEED_UP / batch.dt if batch.dt else _USUAL_FPS
-        files.write(path, _images(batch, act, seed, steps, shown, shot, still), fps or usual_fps)
+        usual_fps = min(_SPEED_UP / batch.dt, _FASTEST_FPS) if batch.dt else _USUAL_FPS
+        with players.admitting(policy, batch):
+            files.write(path, _images(batch, act, seed, steps, shown, shot, still), fps or usual_fps)
 
 
 def drawable(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from covey.algos import Algorithm
-from covey.api import envs
+from covey.api import envs, players
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.presets import ADAPTED_NUM_ENVS, PRESETS, REPLAYING_NUM_ENVS, preset_for
 from covey.api.progress import ProgressDisplay
@@ -115,6 +116,8 @@ def train(
             stack.enter_context(_deterministic_kernels())
         arguments = envs.arguments_of(batch)
         algorithm = preset.algorithm(algo, arguments, algo_args)
+        if steps <= (warmup := getattr(algorithm, "warmup_steps", 0)):
+            warnings.warn(f"nothing will be learned: steps={steps:,} is within warmup_steps={warmup:,}", stacklevel=2)
         connectors = preset.connectors if connectors is None and algorithm is not algo else connectors
         if run and run.checkpoints():
             arguments = envs.without_newer_options(batch, arguments, run.config().env_args)
@@ -163,11 +166,12 @@ def _judge(stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, op
         return None
     if env is batch:
         raise ValueError("eval_env must not be the env that is being trained on")
-    source, keywords = envs.twin_of(batch) if env is None else (env, {})
+    source, keywords = envs.twin_of(batch) if env is None else players.resolve(policy, env, None)[1:]
     usual, seed = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1])), config.seed ^ 2**31
     arena = stack.enter_context(
         envs.opened(source, keywords, num_envs=None, usual_num_envs=usual, seed=seed, device=batch.device)
     )
+    evaluation.require_fit(policy, arena)
     if opponent is None and evaluation.is_contest(policy, arena):
         opponent = RANDOM  # Against itself, every policy would score alike.
     evaluate = functools.partial(evaluation.score, env=arena, episodes=episodes, seed=seed, opponent=opponent)

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 
 from covey.algos import ALGORITHMS
-from covey.api.presets import preset_for
+from covey.api.presets import PRESETS
 from covey.api.progress import format_value
 from covey.cli.common import print_table
 from covey.core import options
@@ -18,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.name is None:
-        scenarios = [(name, _summary(kind), preset_for(name).algo) for name, kind in BUILT_IN.items()]
+        scenarios = [
+            (name, _summary(kind), PRESETS[name].algo if name in PRESETS else "") for name, kind in BUILT_IN.items()
+        ]
         print_table(["scenario", "task", "preset"], scenarios)
         print_table(["algorithm", ""], [(name, _summary(kind)) for name, kind in ALGORITHMS.items()])
         print("For the options of one: covey list NAME")

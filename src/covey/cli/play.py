@@ -26,4 +26,5 @@ def run(arguments: argparse.Namespace) -> None:
         others = None if policy is None else players.actor(policy, env, seed)
         shot = runs.shot_of(arguments) | {"trail": usual_trail(env, arguments.trail)}
         print(f"Keys: {playing.HELP}.", flush=True)
-        playing.play(env, others, fps=fps or (1 / env.dt if env.dt else _USUAL_FPS), steps=steps, **shot)
+        with players.admitting(policy, env):
+            playing.play(env, others, fps=fps or (1 / env.dt if env.dt else _USUAL_FPS), steps=steps, **shot)

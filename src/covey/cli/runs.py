@@ -8,6 +8,7 @@ from covey.api import envs, players
 from covey.api.code import load_reference
 from covey.api.loading import load
 from covey.cli import common
+from covey.scenarios import BUILT_IN
 from covey.training.policy import Policy
 from covey.training.roles import RANDOM
 from covey.training.run import Run
@@ -64,7 +65,12 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
 def open_subject(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Any, str, dict[str, Any]]:
     """As `open_run`. For an env, the policy is that of ``--policy``, which may be None."""
     name = arguments.run
-    if (Path(name) / "config.json").exists() or not (":" in name or name.endswith(".py") or name.isidentifier()):
+    is_folder = Path(name).is_dir() and name not in BUILT_IN
+    if (
+        is_folder
+        or (Path(name) / "config.json").exists()
+        or not (":" in name or name.endswith(".py") or name.isidentifier())
+    ):
         if arguments.policy:
             raise ValueError("--policy is for an env: a run has its own")
         return open_run(command, arguments, *more)

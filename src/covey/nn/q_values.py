@@ -22,7 +22,7 @@ class QValues:
         """``[...]``, for one value per head. Any Boxes among them have already gone into the tables."""
         total, choices = self._base, [(head, value) for head, value in zip(self._heads, action, strict=True) if head.n]
         for (head, value), table in zip(choices, self._tables, strict=True):
-            row = head.row(table, [each.expand(table.shape[:-2]) for each in action] if head.parent is not None else ())
+            row = head.row(table, action)
             term = row.gather(-1, value.expand(row.shape[:-1])[..., None]).squeeze(-1)
             term = term.sum(tuple(range(-len(head.shape), 0))) if head.shape else term
             total = term if total is None else total + term

@@ -35,6 +35,8 @@ class Shot(options.Checked):
         if self.view is None:
             return None
         corners = np.broadcast_to(self.view, (2, 2)).T
+        if np.abs(corners).max() > 1e9:
+            raise ValueError(f"view must lie within a million kilometres of the origin, got {self.view}")
         if not (corners[0] < corners[1]).all():
             raise ValueError(f"view must give the low end of each axis first, got {self.view}")
         return corners

@@ -1,6 +1,7 @@
 """Writing images to a PNG, GIF or MP4 file, in memory that does not grow with their number."""
 
 import contextlib
+import functools
 import itertools
 import os
 import subprocess
@@ -14,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 STILL, MOVING = (".png",), (".gif", ".mp4")
+_FASTEST_GIF = 100  # It counts time in hundredths of a second.
 
 
 def destination(out: Any, suffixes: Sequence[str]) -> Path:
@@ -38,6 +40,8 @@ def drafting(path: Path) -> Iterator[Path]:
 
 def write(path: Path, images: Iterable[np.ndarray], fps: float) -> None:
     """`images` are uint8 ``[row, column, 3]``. A PNG gets the first."""
+    if path.suffix.lower() == ".gif" and fps > _FASTEST_GIF:
+        raise ValueError(f"a GIF can play at most {_FASTEST_GIF} images a second, not {fps:g}: lower fps, or use .mp4")
     rest = iter(images)
     first = next(rest)
     raw = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{first.shape[1]}x{first.shape[0]}", "-r", fps, "-i", "-"]
@@ -46,20 +50,21 @@ def write(path: Path, images: Iterable[np.ndarray], fps: float) -> None:
             Image.fromarray(first).save(draft, optimize=True)
         elif draft.suffix == ".mp4":
             playable = ["-vcodec", "libx264", "-pix_fmt", "yuv420p", "-crf", 18, "-movflags", "+faststart"]
-            _ffmpeg(*raw, *playable, draft, images=itertools.chain([first], rest))
+            _ffmpeg(draft.parent, *raw, *playable, draft.name, images=itertools.chain([first], rest))
         else:  # A GIF's palette depends on all the images, so they wait on the disk.
-            film, palette = draft.with_suffix(".mkv"), draft.with_suffix(".png")
-            _ffmpeg(*raw, "-vcodec", "ffv1", film, images=itertools.chain([first], rest))
-            _ffmpeg("-i", film, "-vf", "palettegen=max_colors=128", palette)
-            _ffmpeg("-i", film, "-i", palette, "-lavfi", "paletteuse=dither=none:diff_mode=rectangle", draft)
+            film, palette, run = "film.mkv", "palette.png", functools.partial(_ffmpeg, draft.parent)
+            run(*raw, "-vcodec", "ffv1", film, images=itertools.chain([first], rest))
+            run("-i", film, "-vf", "palettegen=max_colors=128", palette)
+            run("-i", film, "-i", palette, "-lavfi", "paletteuse=dither=none:diff_mode=rectangle", draft.name)
 
 
-def _ffmpeg(*arguments: Any, images: Iterable[np.ndarray] = ()) -> None:
+def _ffmpeg(folder: Path, *arguments: Any, images: Iterable[np.ndarray] = ()) -> None:
+    """It runs in `folder`, since it would read the likes of %d in a path as a pattern."""
     command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-y", *map(str, arguments)]
     with tempfile.TemporaryFile() as complaints:
         with (
             contextlib.suppress(BrokenPipeError),  # It has stopped, and will say why.
-            subprocess.Popen(command, stdin=subprocess.PIPE, stderr=complaints) as process,
+            subprocess.Popen(command, stdin=subprocess.PIPE, stderr=complaints, cwd=folder) as process,
         ):
             assert process.stdin is not None
             for image in images:

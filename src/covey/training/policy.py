@@ -238,10 +238,13 @@ def find_agent(groups: Mapping[str, Group], name: Any) -> tuple[str, int]:
     raise options.unknown("group or agent", name, [*groups, *agents])
 
 
-def require_finite(obs: Nested, name: str) -> None:
+def require_finite(obs: Nested, name: str, where: Tensor | None = None) -> None:
+    """`where` is ``[env, agent]``; by default everywhere."""
     for part in nested.tensors(obs):
-        if part.is_floating_point() and not math.isfinite(part.sum()) and len(bad := (~part.isfinite()).nonzero()):
-            raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {bad[0].tolist()}")
+        if part.is_floating_point() and not math.isfinite(part.sum()):
+            bad = (~part.isfinite()).nonzero()
+            if len(bad := bad if where is None else bad[where[bad[:, 0], bad[:, 1]]]):
+                raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {bad[0].tolist()}")
 
 
 def load_module(module: nn.Module, saved: Mapping[str, Tensor]) -> None:

@@ -69,9 +69,15 @@ class Trainer:
                 load_module(pilot, nested.under(f"policy/{names.index(name) if name in names else 0}", saved, "."))
             except ValueError as error:
                 raise ValueError(f"init_from needs the same spaces, connectors and layers: {error}") from None
-        ours, theirs = self._modules.state_dict(), nested.under("training", saved)
+        fixed = {name for name, weight in self._modules.named_parameters() if not weight.requires_grad}
+        ours, theirs = (
+            {name: value for name, value in each.items() if ".optimizer." not in name and name not in fixed}
+            for each in (self._modules.state_dict(), nested.under("training", saved))
+        )
         if {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}:
-            load_module(self._modules, {k: ours[k] if ".optimizer." in k else v for k, v in theirs.items()})
+            self._modules.load_state_dict(theirs, strict=False)
+        for learner in self._learners.values():
+            learner.adopt_weights()
 
     def advance(self) -> None:
         """Play until the learners want to update, or the steps are spent, and update."""
@@ -156,6 +162,8 @@ class Trainer:
         for seat, frame in frames.items():
             seat.earn(frame)
         wanted = any(f.truncated.any() or (self._algo.replays and f.terminated.any()) for f in step.values())
+        for name, last in (step.final or step).items() if wanted else ():
+            require_finite(last.obs, f"group {name!r}: the last obs of a truncated life", step[name].truncated)
         final = self._see(step.final or step)[0] if wanted else {}  # It reads the memories before they clear.
         for name, seats in self._teams.items():
             reward, terminated, cut = _join(

@@ -71,9 +71,11 @@ def vmas_heuristic(name, **options):
     return returns.mean().item()
 
 
-def presets():
+def presets(*only):
     table = Table("scenario", "algorithm", "steps", "seconds", "return on each seed", "random", "heuristic", "also")
     for name, given in [*((name, {}) for name in PRESETS), ("navigation", {"continuous_actions": False})]:
+        if only and name not in only:
+            continue
         options = given | ({"n_agents": 4} if name == "balance" else {})
 
         def score(policy, name=name, options=options, **more):

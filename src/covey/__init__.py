@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from covey import connectors
     from covey.algos.dqn import DQN, QMIX, VDN
+    from covey.algos.dreamer import Dreamer
     from covey.algos.policy_gradient import A2C, MAPPO, PG, PPO
     from covey.algos.sac import MASAC, SAC
     from covey.api.checking import check
@@ -62,6 +63,7 @@ __all__ = [
     "Connector",
     "Controls",
     "Disc",
+    "Dreamer",
     "Dynamics",
     "Env",
     "Frame",
@@ -89,6 +91,7 @@ __all__ = [
 _MODULES = {
     "algos.policy_gradient": ("A2C", "MAPPO", "PG", "PPO"),
     "algos.dqn": ("DQN", "QMIX", "VDN"),
+    "algos.dreamer": ("Dreamer",),
     "algos.sac": ("MASAC", "SAC"),
     "api.checking": ("check",),
     "connectors": ("Connector",),

@@ -117,7 +117,7 @@ def test_a_buffer_of_an_impossible_size_is_refused(size, message):
         trained(Counter, "dqn", 100, algo_args={"buffer_size": size})
 
 
-@pytest.mark.parametrize("algo", ["dqn", "vdn", "qmix", "sac", "masac"])
+@pytest.mark.parametrize("algo", ["dqn", "vdn", "qmix", "sac", "masac", "dreamer"])
 def test_a_resumed_run_equals_an_uninterrupted_one(algo, tmp_path, monkeypatch):
     def train(out, **keywords):
         settings = {"buffer_size": 300, "updates_per_step": 0.7, "rollout_steps": 4}

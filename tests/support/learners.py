@@ -18,12 +18,19 @@ SMALL = {
     "lr": 0.01,
     "updates_per_step": 1,
 }
+SMALL_DREAMS = {
+    "warmup_steps": 100,
+    "minibatch_size": 64,
+    "sequence_length": 4,
+    "imagined_steps": 4,
+    "updates_per_step": 1,
+}
 
 
 def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):
     """The policy, its learner, and the trainer."""
     with mock.patch.object(Trainer, "advance", autospec=True, side_effect=Trainer.advance) as advance:
-        settings = SMALL | (algo_args or {})
+        settings = (SMALL_DREAMS if algo == "dreamer" else SMALL) | (algo_args or {})
         policy = covey.train(env, algo, steps=steps, num_envs=num_envs, algo_args=settings, verbose=False, **keywords)
     trainer = advance.call_args.args[0]
     return policy, next(iter(trainer._learners.values())), trainer
@@ -73,3 +80,25 @@ class TwoStep(pettingzoo.ParallelEnv):
         self.stage, self.agents = self.stage or 1 + a, [] if over else self.agents
         each = [dict.fromkeys(self.possible_agents, value) for value in (float(reward), over, False, {})]
         return {"agent_0": self.stage, "agent_1": 3 + self.stage}, *each
+
+
+class Jackpot(gymnasium.Env):
+    """A corridor of 5 cells, for 20 steps. The actions are left, right, rest for 0.2, and the jackpot.
+
+    That pays 5 and leads back to the first cell, but is legal only in the last. So the best return is 20.
+    """
+
+    action_space, observation_space = gym.Discrete(4), gym.Discrete(5)
+
+    def show(self):
+        return self.cell, {"action_mask": np.int8([self.cell > 0, self.cell < 4, 1, self.cell == 4])}
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = self.t = 0
+        return self.show()
+
+    def step(self, action):
+        assert self.show()[1]["action_mask"][action], "illegal"
+        self.cell, self.t = self.cell + (-1, 1, 0, -4)[action], self.t + 1
+        obs, info = self.show()
+        return obs, (0.0, 0.0, 0.2, 5.0)[action], False, self.t == 20, info

@@ -115,6 +115,8 @@ class Algorithm(Checked, ABC):
     name: ClassVar[str]
     replays: ClassVar[bool] = False
     """Whether its learner keeps old steps."""
+    models: ClassVar[bool] = False
+    """Whether it learns a model of the env, and so needs few steps and much time for each."""
     continuous: ClassVar[bool] = True
     """Whether it can choose Box actions."""
 

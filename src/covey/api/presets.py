@@ -10,10 +10,9 @@ from covey.core import options
 
 Settings = Mapping[str, Any]
 
-ADAPTED_NUM_ENVS = 50
-"""For another library's env, each of which costs Python time."""
-REPLAYING_NUM_ENVS = (100, 16)
-"""For an algorithm that learns from each step many times: on a scenario, and on another library's env."""
+_ADAPTED_NUM_ENVS = 50  # Each of another library's envs costs Python time.
+_REPLAYING_NUM_ENVS = (100, 16)  # Each step is learned from many times.
+_MODELLING_STEPS, _MODELLING_NUM_ENVS = 50_000, (16, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +37,12 @@ class Preset:
         if not isinstance(name, str) or name.lower() not in ALGORITHMS:
             raise options.unknown("algorithm", name, ALGORITHMS)
         return ALGORITHMS[name.lower()]
+
+    def budget(self, kind: type[Algorithm]) -> tuple[int, tuple[int, int]]:
+        """The usual steps; and the usual number of envs, for a scenario and for another library's env."""
+        if kind.models:
+            return _MODELLING_STEPS, _MODELLING_NUM_ENVS
+        return self.steps, _REPLAYING_NUM_ENVS if kind.replays else (self.num_envs, _ADAPTED_NUM_ENVS)
 
     def algorithm(self, algo: str | Algorithm | None, env_args: Settings, overrides: Settings | None) -> Algorithm:
         """A name gets this preset's settings, then `overrides`. A configured algorithm is taken as it is."""

@@ -12,7 +12,7 @@ import torch
 from covey.algos import Algorithm
 from covey.api import envs, players
 from covey.api.evaluation import USUAL_NUM_ENVS
-from covey.api.presets import ADAPTED_NUM_ENVS, PRESETS, REPLAYING_NUM_ENVS, preset_for
+from covey.api.presets import PRESETS, preset_for
 from covey.api.progress import ProgressDisplay
 from covey.core import nested, options, references
 from covey.core.env import Env
@@ -89,7 +89,9 @@ def train(
     """
     name = envs.name_of(env)
     preset = preset_for(name)
-    steps = options.read("steps", preset.steps if steps is None else steps, int, least=1)
+    kind = preset.kind(algo)
+    usual_steps, usual = preset.budget(kind)
+    steps = options.read("steps", usual_steps if steps is None else steps, int, least=1)
     seed = options.read_seed(seed)
     use_masks = options.read("use_masks", use_masks, bool)
     checkpoint_seconds = options.read("checkpoint_seconds", checkpoint_seconds, float, least=0)
@@ -104,8 +106,6 @@ def train(
         raise ValueError(f"callbacks must be a list of functions of (metrics, policy), got {callbacks!r}")
     run = None if out is None else Run(out)
     with contextlib.ExitStack() as stack:
-        kind = preset.kind(algo)
-        usual = REPLAYING_NUM_ENVS if kind.replays else (preset.num_envs, ADAPTED_NUM_ENVS)
         env_args = env_args if kind.continuous else envs.preferring_choices(env, env_args)
         batch = stack.enter_context(
             envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device)

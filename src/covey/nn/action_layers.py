@@ -64,11 +64,19 @@ class Tables:
     def __init__(self, heads: Heads) -> None:
         self._shapes = [heads.mask_shape(head) for head in heads if head.n]
         self._sizes = [math.prod(shape) for shape in self._shapes]
+        self._is_choice = [head.n > 0 for head in heads]
         self.size = sum(self._sizes)
 
     def __call__(self, outputs: Tensor) -> list[Tensor]:
         pieces = _split(outputs, self._sizes) if self._sizes else ()
         return [_unflatten(piece, shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
+    def pack(self, masks: Sequence[Tensor | None], batch: Sequence[int]) -> Tensor:
+        """The inverse, for one mask or None per head, of which some is a mask: bool ``[*batch, size]``."""
+        true = next(mask for mask in masks if mask is not None).new_ones(())
+        choices = [mask for mask, is_choice in zip(masks, self._is_choice, strict=True) if is_choice]
+        pairs = zip(choices, self._sizes, strict=True)
+        return torch.cat([true.expand(*batch, n) if mask is None else mask.reshape(*batch, n) for mask, n in pairs], -1)
 
 
 class SquashedLayer(nn.Module):

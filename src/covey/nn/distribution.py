@@ -160,6 +160,14 @@ def uniform(heads: Heads, mask: Nested, like: Tensor) -> ActionDistribution:
     return ActionDistribution(heads, parts, mask)
 
 
+def mix_uniform(logits: Tensor, legal: Tensor | None, share: float) -> Tensor:
+    """Logits with which that `share` of the probability is spread evenly over the legal choices."""
+    if legal is None:
+        return (logits.softmax(-1) * (1 - share) + share / logits.shape[-1]).log()
+    legal = Head.fall_back(legal)
+    return (logits.where(legal, -math.inf).softmax(-1) * (1 - share) + share / legal.sum(-1, keepdim=True)).log()
+
+
 def range_of(box: Box, device: torch.device) -> tuple[Tensor, Tensor]:
     """The centre and half the width, which map [-1, 1] onto the box. Unbounded entries are left alone."""
     bounds = Bounds(box, device)

@@ -115,8 +115,7 @@ class Image(nn.Module):
         assert space.shape is not None
         self._channels_last = spaces.channel_axis(space) == -1
         channels, *sides = np.roll(space.shape, 1) if self._channels_last else space.shape
-        integers = isinstance(space, Box) and not np.issubdtype(space.dtype, np.floating)
-        self._scale = 1 / min(max(float(space.high.max()), 1.0), 255.0) if isinstance(space, Box) and integers else 1.0
+        self._scale = pixel_scale(space)
         large = min(sides) >= _SMALL_IMAGE
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]  # channels, kernel, stride
         self.layers = nn.Sequential()
@@ -131,6 +130,13 @@ class Image(nn.Module):
         image = image.permute(0, 3, 1, 2) if self._channels_last else image
         maps: Tensor = self.layers(image.float() if self._scale == 1 else image * self._scale)
         return maps.flatten(1)
+
+
+def pixel_scale(space: spaces.Leaf) -> float:
+    """What brings an image of integers down to between 0 and 1."""
+    if not isinstance(space, Box) or np.issubdtype(space.dtype, np.floating):
+        return 1.0
+    return 1 / min(max(float(space.high.max()), 1.0), 255.0)
 
 
 class Lookup(nn.Module):

@@ -1,0 +1,114 @@
+"""The part of Dreamer that acts: it follows the model's state, and chooses from that."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from covey.algos.base import Actor, Task
+from covey.algos.dreamer.maths import UNIFORM_MIX, symlog
+from covey.algos.dreamer.rssm import RSSM, Head, Size, State, Tail
+from covey.core import spaces
+from covey.core.actions import Bounds
+from covey.core.heads import Heads
+from covey.core.nested import Nested
+from covey.nn.action_layers import Tables
+from covey.nn.distribution import ActionDistribution, Gaussian, mix_uniform, range_of
+from covey.nn.encoders import Encoder
+from covey.nn.layers import linear
+
+_LEAST_STD, _MOST_STD = 0.1, 1.0  # as shares of half a Box's range
+
+
+class Agent(Actor):
+    """Its memory is the recurrent state. Outside training it takes the likeliest latents, so `log_prob` is exact."""
+
+    def __init__(self, task: Task, size: Size) -> None:
+        super().__init__()
+        self.copies, self.memory_size = 1, size.state
+        self.senses, self.policy = Senses(task, size), Chooser(task.heads, size, task.device)
+        self.rssm = RSSM(size, spaces.feature_count(task.heads.space))
+
+    def act(
+        self, obs: Nested, mask: Nested, memory: Tensor | None, generator: torch.Generator | None
+    ) -> tuple[list[Tensor], Tensor]:
+        state = self.state(obs, mask, memory, None)
+        distribution = self.policy(state, mask)
+        action = distribution.mode() if generator is None else distribution.sample(generator)
+        return action, self.advance(state, action)
+
+    def log_prob(self, obs: Nested, mask: Nested, memory: Tensor | None, values: Sequence[Tensor]) -> Tensor:
+        distribution: ActionDistribution = self.policy(self.state(obs, mask, memory, None), mask)
+        return distribution.log_prob(values)
+
+    def state(self, obs: Nested, mask: Nested, memory: Tensor | None, generator: torch.Generator | None) -> State:
+        assert memory is not None
+        return State(memory, self.rssm.draw(self.rssm.posterior(memory, self.senses(obs, mask)), generator))
+
+    def advance(self, state: State, action: Sequence[Tensor]) -> Tensor:
+        return self.rssm.advance(state, self.policy.features(action))
+
+
+class Senses(nn.Module):
+    """From an observation and its mask to ``[..., units]``."""
+
+    def __init__(self, task: Task, size: Size) -> None:
+        super().__init__()
+        self._space, self._heads, self._own = task.observation_space, task.heads, task.encoder is not None
+        self._tables = Tables(task.heads)
+        self.encoder = Encoder(self._space, (), "silu", task.encoder)
+        self.obs, self.tail = linear(self.encoder.features, size.units, 3.0), Tail(size.units, size.layers, size.units)
+        self.illegal = nn.Parameter(torch.randn(self._tables.size, size.units) / math.sqrt(self._tables.size + 1))
+
+    def forward(self, obs: Nested, mask: Nested) -> Tensor:
+        if not self._own:
+            parts = iter(spaces.split(self._space, obs, "obs"))
+            obs = spaces.assemble(self._space, lambda _, leaf: squashed(leaf, next(parts)))
+        mixed = self.obs(self.encoder(obs))
+        if mask is not None:
+            mixed = mixed + (~self._tables.pack(self._heads.masks(mask), mixed.shape[:-1])).float() @ self.illegal
+        seen: Tensor = self.tail(mixed)
+        return seen
+
+
+def squashed(leaf: spaces.Leaf, part: Tensor) -> Tensor:
+    """The symlog of numbers. Images and choices stay as they are."""
+    return symlog(part.float()) if isinstance(leaf, Box) and spaces.channel_axis(leaf) is None else part
+
+
+class Chooser(nn.Module):
+    """The actor. A choice is mixed with a uniform legal one; a Box has a bounded mean and deviation."""
+
+    def __init__(self, heads: Heads, size: Size, device: torch.device) -> None:
+        super().__init__()
+        self._heads, self._tables = heads, Tables(heads)
+        boxes = [head.box for head in heads if head.box is not None]
+        self._ranges = [(*range_of(box, device), Bounds(box, device).finite) for box in boxes]
+        self._sizes = [self._tables.size, *(2 * math.prod(box.shape) for box in boxes)]
+        self.head = Head(size, sum(self._sizes), gain=0.01)
+
+    def forward(self, state: State, mask: Nested) -> ActionDistribution:
+        choices, *numbers = self.head(state).split(self._sizes, -1)
+        tables, ranges = iter(self._tables(choices)), zip(numbers, self._ranges, strict=True)
+        parts: list[Tensor | Gaussian] = []
+        for head, legal in zip(self._heads, self._heads.masks(mask), strict=True):
+            if head.n:
+                parts.append(mix_uniform(next(tables), legal, UNIFORM_MIX))
+                continue
+            both, (centre, half, bounded) = next(ranges)
+            mean, width = (part.reshape((*part.shape[:-1], *head.shape)) for part in both.chunk(2, -1))
+            std = _LEAST_STD + (_MOST_STD - _LEAST_STD) * (width + 2).sigmoid()
+            parts.append(Gaussian(centre + half * mean.tanh().where(bounded, mean), (half * std).log()))
+        return ActionDistribution(self._heads, parts, mask)
+
+    def features(self, action: Sequence[Tensor]) -> Tensor:
+        """``[..., feature]``: choices are one-hot, and numbers lie between -1 and 1 where they have a range."""
+        ranges, values = iter(self._ranges), []
+        for head, value in zip(self._heads, action, strict=True):
+            if head.box is not None:
+                centre, half, bounded = next(ranges)
+                value = ((value - centre) / half).clamp(-1, 1).where(bounded, symlog(value))
+            values.append(value)
+        return spaces.features(self._heads.space, self._heads.join(values))

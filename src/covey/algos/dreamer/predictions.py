@@ -1,0 +1,111 @@
+"""What the world model predicts from its state, besides rewards and endings: the observation and the mask."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor, nn
+
+from covey.algos.dreamer.agent import squashed
+from covey.algos.dreamer.rssm import Head, Size, State
+from covey.core import heads, spaces
+from covey.core.nested import Nested
+from covey.nn.action_layers import Tables
+from covey.nn.encoders import pixel_scale
+
+_SEED_SIDE, _SEED_CHANNELS = 8, 32  # An image grows from a map no larger than this, doubling at each layer.
+
+
+class Decoder(nn.Module):
+    """Numbers and pixels have a squared error, and choices and bits a cross-entropy."""
+
+    def __init__(self, space: spaces.Space, size: Size) -> None:
+        super().__init__()
+        self._space, self._leaves = space, [leaf for _, leaf in spaces.leaves(space)]
+        painters = {i: Painter(leaf) for i, leaf in enumerate(self._leaves) if spaces.channel_axis(leaf)}
+        self.painters = nn.ModuleDict({str(i): painter for i, painter in painters.items()})
+        self._sizes = [
+            painters[i].inputs if i in painters else spaces.feature_count(leaf) for i, leaf in enumerate(self._leaves)
+        ]
+        self.head = Head(size, sum(self._sizes))
+
+    def loss(self, state: State, obs: Nested) -> Tensor:
+        """``[batch]``, summed over all of the observation."""
+        terms = []
+        parts = zip(
+            self._leaves, self.head(state).split(self._sizes, -1), spaces.split(self._space, obs, "obs"), strict=True
+        )
+        for i, (leaf, guess, part) in enumerate(parts):
+            truth = spaces.features(leaf, squashed(leaf, part))
+            if str(i) in self.painters:
+                guess, truth = self.painters[str(i)](guess).flatten(1), truth * pixel_scale(leaf)
+            if isinstance(leaf, MultiBinary):
+                terms.append(nn.functional.binary_cross_entropy_with_logits(guess, truth, reduction="none"))
+            elif isinstance(leaf, Discrete | MultiDiscrete):
+                sizes = np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec).tolist()
+                terms.append(-truth * torch.cat([each.log_softmax(-1) for each in guess.split(sizes, -1)], -1))
+            else:
+                terms.append((guess - truth).square())
+        return torch.stack([term.sum(-1) for term in terms]).sum(0)
+
+
+class Painter(nn.Module):
+    """From ``[batch, inputs]`` to an image, by transposed convolutions."""
+
+    def __init__(self, leaf: spaces.Leaf) -> None:
+        super().__init__()
+        assert isinstance(leaf, Box | MultiBinary)
+        self._channels_last = spaces.channel_axis(leaf) == -1
+        channels, *sides = np.roll(leaf.shape, int(self._channels_last)).tolist()
+        self._sides: list[int] = sides
+        doublings = max(1, math.ceil(math.log2(max(self._sides) / _SEED_SIDE)))
+        self._seed = (_SEED_CHANNELS, *(math.ceil(side / 2**doublings) for side in self._sides))
+        self.inputs = math.prod(self._seed)
+        self.layers, width = nn.Sequential(), _SEED_CHANNELS
+        for outputs in [*[_SEED_CHANNELS // 2] * (doublings - 1), channels]:
+            self.layers.extend([nn.SiLU(), nn.ConvTranspose2d(width, outputs, 4, stride=2, padding=1)])
+            width = outputs
+
+    def forward(self, seed: Tensor) -> Tensor:
+        image: Tensor = self.layers(seed.unflatten(1, self._seed))[..., : self._sides[0], : self._sides[1]]
+        return image.permute(0, 2, 3, 1) if self._channels_last else image
+
+
+class MaskHead(nn.Module):
+    """A Bernoulli variable for each choice of each head that `example` masks.
+
+    The model has never seen an illegal action, so an actor that could imagine one would exploit whatever it invents.
+    """
+
+    def __init__(self, actions: heads.Heads, example: Nested, size: Size) -> None:
+        super().__init__()
+        self._actions, self._masked = actions, [mask is not None for mask in actions.masks(example)]
+        self._tables = Tables(actions)
+        self.head = Head(size, self._tables.size)
+
+    def loss(self, state: State, mask: Nested, weight: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """``[batch]``; and the shares of illegal choices that are taken for legal, and the reverse."""
+        logits = self.head(state)
+        truth, guess = (self._pack(each, logits) for each in (self._actions.masks(mask), self._legal(logits.detach())))
+        errors = {
+            "false_legal": (weight @ (guess * (1 - truth)).sum(-1)) / (weight @ (1 - truth).sum(-1)).clamp_min(1e-9),
+            "false_illegal": (weight @ (truth * (1 - guess)).sum(-1)) / (weight @ truth.sum(-1)).clamp_min(1e-9),
+        }
+        return nn.functional.binary_cross_entropy_with_logits(logits, truth, reduction="none").sum(-1), errors
+
+    def forward(self, state: State) -> Nested:
+        """A mask. Where it would be empty, the likeliest choice is legal."""
+        return self._actions.join_masks(self._legal(self.head(state)))
+
+    def _legal(self, logits: Tensor) -> list[Tensor | None]:
+        tables = iter(self._tables(logits))
+        each = [next(tables) if head.n else None for head in self._actions]
+        return [
+            table >= table.amax(-1, keepdim=True).clamp_max(0) if masked and table is not None else None
+            for table, masked in zip(each, self._masked, strict=True)
+        ]
+
+    def _pack(self, masks: list[Tensor | None], like: Tensor) -> Tensor:
+        usable = [None if mask is None else heads.Head.fall_back(mask) for mask in masks]
+        return self._tables.pack(usable, like.shape[:-1]).float()

@@ -19,7 +19,7 @@ from covey.core.resources import require_memory
 if TYPE_CHECKING:
     from covey.algos.dreamer import Dreamer
 
-_DYNAMICS_WEIGHT, _REPRESENTATION_WEIGHT = 1.0, 0.1
+_DYNAMICS_WEIGHT, _REPRESENTATION_WEIGHT, _REPLAYED_VALUE_WEIGHT = 1.0, 0.1, 0.3
 _SLOW_CRITIC_RATE, _SPREAD_RATE = 0.02, 0.01
 
 
@@ -84,6 +84,7 @@ class DreamLearner(ReplayLearner):
             loss, states, figures = self.model_loss(turns)
             grad_norm = self._optimizers[0].step(loss, self._settings.lr)
             loss, more = self.behaviour_loss(*self.imagine(states, turns))
+            loss = loss + _REPLAYED_VALUE_WEIGHT * self.replayed_value_loss(states, turns)
             self._optimizers[1].step(loss, self._settings.policy_lr)
             self.target.follow(_SLOW_CRITIC_RATE, 1)
         return {"grad_norm": grad_norm} | {name: value.item() for name, value in (figures | more).items()}
@@ -165,6 +166,16 @@ class DreamLearner(ReplayLearner):
         value_loss = (weight * maths.two_hot_loss(log_probs, returns, slow)).sum()
         figures = {"policy_loss": policy_loss, "value_loss": value_loss, "imagined_return": returns[0].mean()}
         return policy_loss + value_loss, figures | {"entropy": entropy / weight.sum().clamp_min(1e-9)}
+
+    def replayed_value_loss(self, states: State, turns: Turns) -> Tensor:
+        """The critic also learns from real rewards and endings, which the model may fail to imagine."""
+        log_probs = self.critic(State(*map(Tensor.detach, states))).log_softmax(-1).unflatten(0, turns.alive.shape)
+        with torch.no_grad():
+            value, known = maths.two_hot_mean(log_probs.exp()), turns.follows[1:]
+            # Where it is not known what a turn led to, its return is just its value.
+            reward, discount = turns.reward[1:].where(known, value[:-1]), self._settings.gamma * known * turns.alive[1:]
+            returns = maths.lambda_returns(reward, discount, value[1:], self._settings.gae_lambda)
+        return (_shares(known) * maths.two_hot_loss(log_probs[:-1], returns)).sum()
 
 
 def _shares(flags: Tensor) -> Tensor:

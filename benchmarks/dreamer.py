@@ -3,6 +3,7 @@
 Settings are the defaults. Scores are over fresh episodes, with deterministic actions.
 
 masks: a corridor in whose last cell a jackpot is legal. The error rates are means over the last tenth of the run.
+memory: the answer must repeat a cue. Chance scores 0. It takes 2 gradient steps for each step of the envs.
 classic: it stops at the first evaluation, of 16 episodes, that is well past the target, and is scored on 100 others.
 speed: needs RLlib, so run it through tests/support/offline.sh. Both sides train their XS model on CartPole-v1, with 16
     sequences of 64 steps and 15 imagined steps from each of those. They take turns, and each figure is a median.
@@ -17,11 +18,11 @@ from pathlib import Path
 
 import torch
 from common import SEEDS, Table, describe_machine, finish, thread_counts, timed_training
-from other_envs import Recall
 
 import covey
 
 sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.envs import Recall
 from tests.support.learners import Jackpot, trained
 
 
@@ -42,10 +43,10 @@ def masks():
         table.row("on" if masked else "off", *cells, ok=not masked or (min(scores) >= 18 and max(worst) < 0.01))
 
 
-def reach(table, label, env, target, stop_at):
+def reach(table, label, env, target, stop_at, **settings):
     for seed in SEEDS:
         rows = []
-        plan = {"eval_every": 2500, "eval_episodes": 16, "target_return": stop_at}
+        plan = {"eval_every": 2500, "eval_episodes": 16, "target_return": stop_at, "algo_args": settings}
         callbacks = [lambda row, _, rows=rows: rows.append(row)]
         policy, seconds = timed_training(env, "dreamer", steps=50_000, seed=seed, callbacks=callbacks, **plan)
         score = covey.evaluate(policy, env, episodes=100, seed=1000).return_mean
@@ -59,7 +60,8 @@ def classic():
 
 
 def memory():
-    reach(Table("env", "seed", "steps", "seconds", "return"), "recalling a cue", Recall, 0.95, 1)
+    table = Table("env", "seed", "steps", "seconds", "return")
+    reach(table, "recalling a cue after 3 steps", Recall, 0.95, 1, updates_per_step=2)
 
 
 def covey_update():

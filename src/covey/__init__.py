@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from covey.api.checking import check
     from covey.api.envs import make
     from covey.api.evaluation import evaluate
+    from covey.api.exporting import export
+    from covey.api.hosting import to_gymnasium, to_gymnasium_vector, to_pettingzoo, to_rllib, to_sb3, to_torchrl
     from covey.api.loading import load
     from covey.api.recording import record
     from covey.api.training import train
@@ -81,10 +83,17 @@ __all__ = [
     "connectors",
     "dynamics",
     "evaluate",
+    "export",
     "load",
     "make",
     "option",
     "record",
+    "to_gymnasium",
+    "to_gymnasium_vector",
+    "to_pettingzoo",
+    "to_rllib",
+    "to_sb3",
+    "to_torchrl",
     "train",
 ]
 
@@ -97,6 +106,8 @@ _MODULES = {
     "connectors": ("Connector",),
     "api.envs": ("make",),
     "api.evaluation": ("evaluate",),
+    "api.exporting": ("export",),
+    "api.hosting": ("to_gymnasium", "to_gymnasium_vector", "to_pettingzoo", "to_rllib", "to_sb3", "to_torchrl"),
     "api.loading": ("load",),
     "api.recording": ("record",),
     "api.training": ("train",),

@@ -216,7 +216,7 @@ for name in ("vmas:football", "mine.py"):
 """
     shown = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert shown.stdout.splitlines() == [
-        f"{name} needs VMAS: pip install covey[vmas]" for name in ("vmas:football", "mine.py")
+        f'{name} needs vmas: pip install "covey[vmas]"' for name in ("vmas:football", "mine.py")
     ]
 
 

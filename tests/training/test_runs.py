@@ -15,6 +15,7 @@ from covey.training import files
 from covey.training.config import FORMAT
 from covey.training.run import Run
 from covey.training.trainer import Trainer
+from tests.support.runs import assert_same_run, rows
 
 SAVED_RUNS = Path(__file__).parent / "saved_runs"
 
@@ -23,18 +24,6 @@ def train(out, **changes):
     changes.setdefault("algo_args", None if "algo" in changes else {"rollout_steps": 16})
     settings = {"steps": 2400, "num_envs": 20, "env_args": {"max_steps": 13}, "checkpoint_seconds": 0, "verbose": False}
     return covey.train(changes.pop("env", "navigation"), out=out, **settings | changes)
-
-
-def rows(run):
-    lines = (run / "metrics.jsonl").read_text().splitlines()
-    return [{key: value for key, value in json.loads(line).items() if key != "seconds"} for line in lines]
-
-
-def assert_same_run(a, b):
-    first, second = Run(a).read_checkpoint(), Run(b).read_checkpoint()
-    assert first.keys() == second.keys()
-    assert [name for name in first if not torch.equal(first[name], second[name])] == ["seconds"]
-    assert rows(a) == rows(b)
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +102,7 @@ def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(changes, tmp_path, monkeyp
     at_call(monkeypatch, Trainer, "_play", 20, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "cut", **changes, checkpoint_seconds=1000)
-    assert 400 <= Run(tmp_path / "cut").read_checkpoint()["counters"][0] < 2400
+    assert 400 <= Run(tmp_path / "cut").read_checkpoint()["workers/0/counters"][0] < 2400
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     train(tmp_path / "cut", **changes)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
@@ -220,7 +209,7 @@ def test_a_copy_of_a_checkpoint_is_neither_loaded_nor_deleted(run):
     copy = shutil.copy(Run(run).checkpoints()[0], run / "checkpoints" / "step-best.safetensors")
     train(run, steps=3000)
     assert copy.exists()
-    assert Run(run).read_checkpoint()["counters"][0] == 3000
+    assert Run(run).read_checkpoint()["workers/0/counters"][0] == 3000
 
 
 def test_a_run_resumes_after_its_scenario_gains_an_option(tmp_path):

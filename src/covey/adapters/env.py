@@ -89,7 +89,7 @@ class AdaptedEnv(Env):
         return self._restart(torch.zeros(self.num_envs, dtype=torch.bool), asked=True)
 
     def _reseed(self, seed: int) -> None:
-        self._seeds = {i: (seed + i * _SEED_STRIDE) % 2**32 for i in range(self.num_envs)}
+        self._seeds = {i: (seed + (self._offset + i) * _SEED_STRIDE) % 2**32 for i in range(self.num_envs)}
 
     def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         if not self._workers:

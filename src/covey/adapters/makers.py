@@ -14,6 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from covey.adapters.games import as_game, layers
 from covey.adapters.sources import GameList, Source, Vector
 from covey.core import options
+from covey.core.extras import needing
 
 PREFIXES = ("gym:", "pettingzoo:")
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf"}
@@ -135,10 +136,8 @@ def _gymnasium(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
 
 
 def _pettingzoo(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-    try:
+    with needing("pettingzoo", f"pettingzoo:{env_id}"):
         import pettingzoo
-    except ModuleNotFoundError:
-        raise ValueError(f"pettingzoo:{env_id} needs PettingZoo: pip install pettingzoo") from None
     known = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
     env_id = env_id.replace("_v", "-v") if env_id[-1:].isdigit() else env_id
     kind = next((kind for kind, registry in known.items() if env_id in registry), None)

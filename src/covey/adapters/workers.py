@@ -1,16 +1,9 @@
-"""Racks in subprocesses, for slow envs. A worker that fails, dies or stalls becomes an error, never a wait.
-
-Workers are plain child processes that talk over their standard streams. Unlike `multiprocessing`, that never
-runs the user's script a second time, so the script needs no ``if __name__ == "__main__"``.
-"""
+"""Racks in subprocesses, for slow envs. A worker that fails, dies or stalls becomes an error, never a wait."""
 
 import contextlib
 import os
 import pickle
 import queue
-import signal
-import subprocess
-import sys
 import threading
 import time
 import traceback
@@ -20,9 +13,9 @@ from typing import IO, Any
 import cloudpickle
 
 from covey.adapters.rack import Rack, Recipe
+from covey.core import children
 
 _POLL_SECONDS = 0.2
-_CLOSING_SECONDS = 2.0
 
 
 class WorkerError(RuntimeError):
@@ -56,21 +49,14 @@ class Worker:
             ) from None
         self._name = f"the process for envs {offset} to {offset + size - 1}"
         self._timeout = timeout
-        start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
-        self._process = subprocess.Popen(
-            [sys.executable, "-X", "faulthandler", "-c", start],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={"OMP_NUM_THREADS": "1", **os.environ},
-            start_new_session=True,  # Ctrl-C is for the trainer, which needs its envs to finish the round.
-        )
+        self._process = children.start(serve, {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")})
         self._replies: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(self._process.stdout, self._replies), daemon=True).start()
-        self.close = weakref.finalize(self, _stop, self._process)
-        self._write(order)
+        self.close = weakref.finalize(self, children.stop, self._process)
+        children.send(self._process, order)
 
     def send(self, method: str, *arguments: Any) -> None:
-        self._write(pickle.dumps((method, arguments)))
+        children.send(self._process, pickle.dumps((method, arguments)))
 
     def receive(self) -> Any:
         deadline = time.monotonic() + self._timeout
@@ -89,19 +75,10 @@ class Worker:
                     f"{self._name} gave no answer in {self._timeout:g} s. If it is that slow, raise timeout"
                 )
 
-    def _write(self, data: bytes) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # It has died, and `receive` will say how.
-            self._process.stdin.write(data)
-            self._process.stdin.flush()
-
 
 def serve() -> None:
     """A worker's whole life: build a rack, then answer calls until the parent closes the stream."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    orders, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # What the env prints must not get among the replies.
+    orders, replies = children.streams()
     try:
         with contextlib.closing(Rack(*pickle.load(orders))) as rack:
             while orders.peek(1):
@@ -122,14 +99,3 @@ def _listen(stream: IO[bytes], replies: "queue.SimpleQueue[tuple[bool, Any]]") -
             pass
         except Exception:
             replies.put((False, traceback.format_exc()))
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    assert process.stdin is not None
-    with contextlib.suppress(OSError):
-        process.stdin.close()
-    try:
-        process.wait(_CLOSING_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from covey.core.heads import Heads
 from covey.core.nested import Nested, Tensors
 from covey.core.options import Checked, option
 from covey.core.spaces import Space
+
+_TOTALS = ("minibatch_size", "buffer_size", "warmup_steps", "imagined_starts")
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,11 @@ class Algorithm(Checked, ABC):
     def centralized(self) -> bool:
         """Whether the learner wants `Inputs.state`."""
         return False
+
+    def shared_by(self, workers: int) -> Self:
+        """The settings of one of that many workers. Those that count steps are totals, so each gets its share."""
+        totals = {name: getattr(self, name, None) for name in _TOTALS}
+        return replace(self, **{name: -(-total // workers) for name, total in totals.items() if total})
 
     @abstractmethod
     def actor(self, task: Task) -> Actor: ...

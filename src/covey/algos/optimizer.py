@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.core import crew
+
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
@@ -38,9 +40,9 @@ class Optimizer(nn.Module):
         self.register_buffer("steps", self._flat.new_zeros(()))
 
     def step(self, loss: Tensor, lr: float) -> float:
-        """Descend `loss`, and return the gradient's norm before clipping."""
+        """Descend the mean of every worker's `loss`, and return the gradient's norm before clipping."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
-        gradient = torch.cat([g.reshape(-1) for g in gradients])
+        gradient = crew.current().average(torch.cat([g.reshape(-1) for g in gradients]))
         norm = float(torch.linalg.vector_norm(gradient))
         if not math.isfinite(norm):
             raise FloatingPointError(

@@ -19,6 +19,7 @@ from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
 from covey.core import options, references
 from covey.core.env import Env
+from covey.core.extras import needing
 from covey.core.nested import Path
 from covey.core.resources import find_device
 from covey.render.camera import Camera
@@ -221,7 +222,7 @@ def _resolve(env: Any) -> Any:
     if env.startswith(vmas.PREFIX):
         return vmas.load(env)
     if code.is_reference(env):
-        with vmas.needing_vmas(env):
+        with needing("vmas", env):
             found = code.find_in_file(env, _VMAS_CLASS) if _is_bare_file(env) else None
             return found if vmas.is_scenario(found) else code.load_reference(env)
     if env not in BUILT_IN:

@@ -1,7 +1,7 @@
 """Showing a run's settings and progress: a live bar on a terminal, and occasional lines anywhere else."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from rich.console import Console
@@ -21,12 +21,14 @@ def plain_console() -> Console:
 
 
 class ProgressDisplay:
-    def __init__(self, trainer: Trainer, mask_sources: Mapping[str, str], run: Run | None, *, preset: bool) -> None:
+    def __init__(
+        self, trainer: Trainer, mask_sources: Mapping[str, str], places: Sequence[str], run: Run | None, *, preset: bool
+    ) -> None:
         self._config = config = trainer.config
         self._masks = {name: mask_sources.get(name, "the env") for name in config.masked}
         self._masks |= dict.fromkeys(trainer.masked_by_connectors(), "a connector")
         self._evaluated = ""
-        self._run = run
+        self._places, self._run = places, run
         self._preset = preset
         self._console = plain_console()
         self._bar = Progress(
@@ -66,6 +68,9 @@ class ProgressDisplay:
             say(f"Connectors: {', '.join(dict.fromkeys(pieces))}", style="dim")
         masks = ", ".join(f"{name} from {source}" for name, source in self._masks.items()) or "none"
         say(f"Action masks: {masks}{'' if config.use_masks else ' (hidden from the policy)'}", style="dim")
+        if config.workers > 1:
+            each = ", ".join(f"{rank} on {place}" for rank, place in enumerate(self._places))
+            say(f"Workers, with {config.num_envs // config.workers:,} envs each: {each}", style="dim")
         if self._run is not None:
             state = "Already finished in" if finished else f"Resuming at {steps:,} steps in"
             say(f"{state if steps else 'Saving to'} {self._run.path}", soft_wrap=True)

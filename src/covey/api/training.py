@@ -3,29 +3,36 @@
 import contextlib
 import functools
 import os
+import socket
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from covey.algos import Algorithm
-from covey.api import envs, players
+from covey.api import envs, launch, players
 from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.api.launch import cluster
 from covey.api.presets import PRESETS, preset_for
 from covey.api.progress import ProgressDisplay
+from covey.api.recording import record
+from covey.api.tracking import WandbReporter
 from covey.core import nested, options, references
 from covey.core.env import Env
+from covey.core.nested import Tensors
 from covey.training import evaluation, lineup
 from covey.training.config import RunConfig
 from covey.training.judge import Judge
-from covey.training.loop import Callback, fit
+from covey.training.loop import Callback, Reporter, fit
 from covey.training.policy import Policy, load_module
 from covey.training.roles import RANDOM
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 
 _EVALUATIONS_TO_A_TARGET = 30
+_FILMED_STEPS, _FILMED_PIXELS = 100, 320
 
 
 def train(
@@ -50,6 +57,9 @@ def train(
     target_return: float | None = None,
     callbacks: Sequence[Callback] = (),
     device: str | torch.device | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    wandb: str | None = None,
     deterministic: bool = False,
     checkpoint_seconds: float = 5.0,
     verbose: bool = True,
@@ -83,10 +93,15 @@ def train(
         target_return: Stop once an evaluation reaches this.
         callbacks: Each is called with every row of metrics and the policy. Returning true stops the run.
         device: Where to simulate and learn; by default the CPU.
+        workers: How many processes share the envs and the learning; by default 1, or all that torchrun started.
+            `steps`, `num_envs` and the algorithm's batch sizes are totals over them.
+        ray: The address of a Ray cluster on which to run them, or ``"auto"``. They must all be able to reach `out`.
+        wandb: A Weights & Biases project to log to, as ``"project"`` or ``"entity/project"``.
         deterministic: Make torch use only deterministic kernels. On a CPU, it does anyway.
         checkpoint_seconds: How often to save.
         verbose: Show the settings and the progress.
     """
+    request = dict(locals())
     name = envs.name_of(env)
     preset = preset_for(name)
     kind = preset.kind(algo)
@@ -104,8 +119,19 @@ def train(
     }
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise ValueError(f"callbacks must be a list of functions of (metrics, policy), got {callbacks!r}")
-    run = None if out is None else Run(out)
+    workers = options.read("workers", workers, int | None, least=1)
+    wandb = options.read("wandb", wandb, str | None)
+    if isinstance(env, Env) and (ray is not None or (workers or 1) > 1):
+        raise ValueError("each worker makes its own envs, so give the env as `covey.make` takes it, with env_args")
+    _shares(num_envs, usual, workers or 1)
+    if ray is not None:
+        return _on_cluster(request)
     with contextlib.ExitStack() as stack:
+        request["callbacks"] = ()  # They are for the first worker.
+        again = functools.partial(train, **request)
+        crew, device = stack.enter_context(launch.joined(workers, device, again))
+        run = Run(out) if out is not None and crew.leads else None
+        num_envs, usual = _shares(num_envs, usual, crew.size)
         env_args = env_args if kind.continuous else envs.preferring_choices(env, env_args)
         batch = stack.enter_context(
             envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device)
@@ -119,15 +145,18 @@ def train(
         if steps <= (warmup := getattr(algorithm, "warmup_steps", 0)):
             warnings.warn(f"nothing will be learned: steps={steps:,} is within warmup_steps={warmup:,}", stacklevel=2)
         connectors = preset.connectors if connectors is None and algorithm is not algo else connectors
-        if run and run.checkpoints():
-            arguments = envs.without_newer_options(batch, arguments, run.config().env_args)
+        begun = crew.lead(lambda: run.config().env_args if run and run.checkpoints() else None)
+        if begun is not None:
+            arguments = envs.without_newer_options(batch, arguments, begun)
+        batch._offset = crew.rank * batch.num_envs
         first = batch.reset(seed=seed)
         config = RunConfig(
             env=name,
             env_args=arguments,
             steps=steps,
             seed=seed,
-            num_envs=batch.num_envs,
+            num_envs=batch.num_envs * crew.size,
+            workers=crew.size,
             groups=batch.groups,
             masked=tuple(group for group, frame in first.items() if frame.mask is not None),
             use_masks=use_masks,
@@ -135,17 +164,52 @@ def train(
             plan=plan,
         )
         trainer = Trainer(batch, first, config)
-        if init_from is not None and not (run and run.checkpoints()):
+        if init_from is not None and begun is None:
             _start_from(trainer, init_from)
         judge = _judge(stack, batch, trainer.policy, eval_env, eval_opponent)
-        display = None
-        if options.read("verbose", verbose, bool):
+        reporters: list[Reporter] = []
+        places = crew.gather(f"{batch.device} of {socket.gethostname()}")
+        if options.read("verbose", verbose, bool) and crew.leads:
             tuned = name in PRESETS and algorithm is not algo
-            display = stack.enter_context(ProgressDisplay(trainer, batch.mask_sources, run, preset=tuned))
-        fit(trainer, run=run, judge=judge, reporter=display, callbacks=callbacks, checkpoint_seconds=checkpoint_seconds)
+            display = ProgressDisplay(trainer, batch.mask_sources, places, run, preset=tuned)
+            reporters.append(stack.enter_context(display))
+        if wandb is not None and crew.leads:
+            film = functools.partial(_film, trainer.policy, batch)
+            reporters.append(stack.enter_context(WandbReporter(wandb, config, run, film)))
+        callbacks = callbacks if crew.leads else ()
+        fit(trainer, run, judge, reporters=reporters, callbacks=callbacks, checkpoint_seconds=checkpoint_seconds)
     if judge is not None and judge.best:
         load_module(trainer.policy._modules, judge.best)
     return trainer.policy
+
+
+def _on_cluster(request: dict[str, Any]) -> Policy:
+    if request["out"] is None:
+        raise ValueError("ray needs out: a folder that every machine of the cluster can reach, to restart from")
+    address = options.read("ray", request["ray"], str)
+    workers = options.read("workers", request["workers"] or 1, int)
+    out = Run(request["out"]).path.resolve()
+    job = functools.partial(_train_remotely, request | {"ray": None, "workers": workers, "out": out})
+    config, weights = cluster.run(job, address, workers, request["device"], out.parent)
+    load_module((policy := Policy(config, torch.device("cpu")))._modules, weights)
+    return policy
+
+
+def _train_remotely(request: dict[str, Any]) -> tuple[RunConfig, Tensors]:
+    policy = train(**request)
+    return policy._config, {name: tensor.cpu() for name, tensor in policy._modules.state_dict().items()}
+
+
+def _shares(num_envs: Any, usual: tuple[int, int], workers: int) -> tuple[int | None, tuple[int, int]]:
+    """One worker's part of `num_envs`, and of the `usual` numbers, which are rounded up."""
+    if (total := options.read("num_envs", num_envs, int | None, least=1)) and total % workers:
+        raise ValueError(f"num_envs must be a multiple of workers={workers}, got {total}")
+    return total and total // workers, (-(-usual[0] // workers), -(-usual[1] // workers))
+
+
+def _film(policy: Policy, batch: Env, out: Path) -> None:
+    source, keywords = envs.twin_of(batch)
+    record(policy, source, out=out, env_args=keywords, steps=_FILMED_STEPS, size=_FILMED_PIXELS)
 
 
 def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:

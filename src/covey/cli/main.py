@@ -20,6 +20,7 @@ COMMANDS = {
     "render": "write a video or picture of a run or an env",
     "play": "drive an agent from the keyboard, in a window",
     "plot": "draw learning curves, with bands over seeds",
+    "export": "write a run's policy as an ONNX file, for a robot",
     "list": "show the built-in scenarios and algorithms, or the options of one",
     "check": "play whole episodes of an env or scenario, and name what is wrong with it",
     "bench": "time an env's step, and show where the time goes",

@@ -16,6 +16,10 @@ from covey.training.run import Run
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", help=f"for a run: {common.ENV_HELP}; by default the one it was trained on")
+    add_policy_flags(parser)
+
+
+def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--code",
         nargs="+",
@@ -28,7 +32,14 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Policy, str, dict[str, Any]]:
-    """Its policy, env and env's keywords. `more` are words that the command cannot do without."""
+    """Its policy, env and env's keywords."""
+    policy = open_policy(command, arguments, *more)
+    env = arguments.env or policy._config.env
+    return policy, env, envs.arguments_again(env, policy._config, common.key_values(arguments.env_args))
+
+
+def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Policy:
+    """`more` are words that the command cannot do without. If it has ``--env``, the user's own must be named there."""
     given = common.key_values(arguments.code, "--code")
     config = Run(arguments.run).config()
     needed = {
@@ -37,15 +48,14 @@ def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[P
         for piece in role.pieces()
         if piece.code
     }
-    env = arguments.env or config.env
-    if needed.keys() - given.keys() or not (arguments.env or envs.is_safe_name(env)):
-        flags = [] if envs.is_safe_name(env) else ["--env", env]
+    env = (arguments.env or config.env) if "env" in arguments else None
+    flags = [] if env is None or envs.is_safe_name(env) else ["--env", env]
+    if needed.keys() - given.keys() or (flags and not arguments.env):
         flags += [word for name, where in (needed | given).items() for word in ("--code", f"{name}={where}")]
         line = common.command_line("covey", command, arguments.run, *more, *flags)
         raise ValueError(f"this run uses your own code, which is imported only if you name it: {line}")
     code = {name: load_reference(where) for name, where in given.items()}
-    policy = load(arguments.run, code=code, best=not arguments.last, device=getattr(arguments, "device", None) or "cpu")
-    return policy, env, envs.arguments_again(env, policy._config, common.key_values(arguments.env_args))
+    return load(arguments.run, code=code, best=not arguments.last, device=getattr(arguments, "device", None) or "cpu")
 
 
 def add_subject(parser: argparse.ArgumentParser) -> None:

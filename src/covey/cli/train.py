@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from covey.algos import ALGORITHMS
-from covey.api import envs, players
+from covey.api import envs, launch, players
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.recording import record
 from covey.api.training import train
@@ -43,6 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval-episodes", metavar="N", default=100, help="for each such evaluation; default 100")
     parser.add_argument("--target-return", metavar="X", help="stop once an evaluation reaches this")
     parser.add_argument("--deterministic", action="store_true", help="use only deterministic GPU kernels")
+    parser.add_argument("--workers", metavar="N", help="processes that share the envs and the learning")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run the workers on this Ray cluster, such as auto")
+    parser.add_argument("--wandb", metavar="PROJECT", help="log metrics and videos to Weights & Biases")
     parser.add_argument(
         "--policies",
         nargs="+",
@@ -62,7 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
     episodes = options.read("episodes", arguments.episodes, int | None, least=1)
     seed = options.read_seed(arguments.seed)
     video = arguments.video and files.destination(arguments.video, files.MOVING)
-    out = _new_folder(arguments.env) if arguments.out is None else arguments.out
+    leads = not launch.torchrun_rank() or options.read("workers", arguments.workers, int | None) == 1
+    out = _new_folder(arguments.env) if arguments.out is None and leads else arguments.out
     try:
         policy = train(
             arguments.env,
@@ -81,18 +85,23 @@ def run(arguments: argparse.Namespace) -> None:
             target_return=arguments.target_return,
             deterministic=arguments.deterministic,
             device=arguments.device,
+            workers=arguments.workers,
+            ray=arguments.ray,
+            wandb=arguments.wandb,
             checkpoint_seconds=arguments.checkpoint_seconds,
         )
     except KeyboardInterrupt:
-        if Run(out).checkpoints():
+        if leads and Run(out).checkpoints():
             again = common.command_line("--out", out)
             print(f"Stopped and saved. To resume, repeat the command with {again}", file=sys.stderr)
         raise
     finally:
-        if arguments.out is None:
+        if arguments.out is None and leads:
             with contextlib.suppress(OSError):
                 Path(out).rmdir()  # Only if nothing was ever written to it.
                 Path(out).parent.rmdir()
+    if not leads:
+        return
     _, _, used = players.resolve(policy, arguments.env, env_args)
     with envs.opened(
         arguments.env, used, num_envs=None, usual_num_envs=(500, USUAL_NUM_ENVS[1]), seed=seed, device=policy.device

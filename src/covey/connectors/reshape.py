@@ -59,7 +59,8 @@ class OneHot(Connector):
         if self._depths is None:
             return spaces.features(leaf, part)
         index = part.long()
-        if (bad := (index < 0) | (index >= torch.tensor(self._depths, device=part.device))).any():
+        bad = (index < 0) | (index >= torch.tensor(self._depths, device=part.device))
+        if not torch.compiler.is_exporting() and bad.any():
             raise ValueError(
                 f"{label('obs', path)} holds {index[bad][0].item()}, beyond OneHot's depths {self._depths}"
             )

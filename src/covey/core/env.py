@@ -57,6 +57,7 @@ class Env(ABC):
         self._refuse_illegal = options.read("illegal", illegal, Literal["raise", "pass"]) == "raise"
         self._rules = {name: ActionRules(group, device) for name, group in self.groups.items()}
         self._seed = seed
+        self._offset = 0  # the index of its first env, among those of all the workers of a run
         self._samples = 0  # calls of sample_actions so far
         self._last: Step | None = None
         self._camera: Callable[..., np.ndarray] | None = None  # `covey.make` hands it down.

@@ -21,7 +21,7 @@ _SMALLEST_IMAGE = 5  # pixels a side
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
     """The parts of `space` that hold one tensor each, with their paths, in the space's own order."""
     if isinstance(space, Dict | Tuple):
-        for key, part in _parts(space):
+        for key, part in parts_of(space):
             yield from leaves(part, (*path, key))
     elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
         yield path, space
@@ -35,9 +35,9 @@ def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
 def assemble(space: Space, make: Callable[[Path, Any], Any], path: Path = ()) -> Nested:
     """A value nested like `space`, with `make(path, leaf)` for each leaf, called in order."""
     if isinstance(space, Dict):
-        return {key: assemble(part, make, (*path, key)) for key, part in _parts(space)}
+        return {key: assemble(part, make, (*path, key)) for key, part in parts_of(space)}
     if isinstance(space, Tuple):
-        return tuple(assemble(part, make, (*path, key)) for key, part in _parts(space))
+        return tuple(assemble(part, make, (*path, key)) for key, part in parts_of(space))
     return make(path, space)
 
 
@@ -53,7 +53,7 @@ def split(space: Space, value: Nested, name: str, path: Path = ()) -> list[Any]:
             raise ValueError(f"{label(name, path)} must be a tuple of {len(space)} parts, got {found}")
     else:
         return [value]
-    return [leaf for key, part in _parts(space) for leaf in split(part, value[key], name, (*path, key))]
+    return [leaf for key, part in parts_of(space) for leaf in split(part, value[key], name, (*path, key))]
 
 
 def as_tensor(value: Any, shape: tuple[int, ...] | None, device: torch.device, name: str) -> Tensor:
@@ -150,7 +150,7 @@ def rebuild(space: Space, parts: Sequence[Space]) -> Space:
 
     def visit(node: Space) -> Space:
         if isinstance(node, Dict):
-            return Dict([(key, visit(part)) for key, part in _parts(node)])
+            return Dict([(key, visit(part)) for key, part in parts_of(node)])
         return Tuple([visit(part) for part in node.spaces]) if isinstance(node, Tuple) else next(rest)
 
     return visit(space)
@@ -173,7 +173,7 @@ def feature_count(space: Space) -> int:
 def to_json(space: Space) -> dict[str, Any]:
     kind = type(space).__name__
     if isinstance(space, Dict):
-        return {"type": "Dict", "parts": [[key, to_json(part)] for key, part in _parts(space)]}
+        return {"type": "Dict", "parts": [[key, to_json(part)] for key, part in parts_of(space)]}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "parts": [to_json(part) for part in space.spaces]}
     if isinstance(space, Box):
@@ -207,7 +207,7 @@ def from_json(data: Mapping[str, Any]) -> Space:
     raise ValueError(f"unknown space type {data['type']!r}")
 
 
-def _parts(space: "Dict | Tuple[Any]") -> Iterator[tuple[Any, Space]]:
+def parts_of(space: "Dict | Tuple[Any]") -> Iterator[tuple[Any, Space]]:
     return iter(space.spaces.items()) if isinstance(space, Dict) else enumerate(space.spaces)
 
 

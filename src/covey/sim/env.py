@@ -198,6 +198,7 @@ class SimEnv(Env):
     def _reseed(self, seed: int) -> None:
         self._engine.fields["seed"].fill_(seed)
         self._engine.fields["episode"].zero_()
+        self._engine.fields["env_id"].copy_(torch.arange(self.num_envs) + self._offset)
 
     def _state(self) -> Nested:
         if self._engine.tape:

@@ -25,6 +25,8 @@ class RunConfig:
     steps: int
     seed: int
     num_envs: int
+    """Over all the workers."""
+    workers: int = 1
     groups: Mapping[str, Group]
     masked: tuple[str, ...]
     """The groups for which the env gives action masks."""
@@ -50,6 +52,7 @@ class RunConfig:
             "steps": self.steps,
             "seed": self.seed,
             "num_envs": self.num_envs,
+            "workers": self.workers,
             "use_masks": self.use_masks,
             "plan": self.plan,
             "policies": {name: role.to_json() for name, role in self.roles.items()},
@@ -77,6 +80,7 @@ class RunConfig:
             steps=options.read("steps", data["steps"], int, least=1),
             seed=options.read_seed(data["seed"]),
             num_envs=options.read("num_envs", data["num_envs"], int, least=1),
+            workers=options.read("workers", data["workers"], int, least=1),
             groups={name: _group(name, group) for name, group in data["groups"].items()},
             masked=tuple(name for name, group in data["groups"].items() if group["masked"]),
             use_masks=options.read("use_masks", data["use_masks"], bool),

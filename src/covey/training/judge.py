@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from covey.core import nested
+from covey.core import crew, nested
 from covey.core.nested import Tensors
 from covey.training.evaluation import Result
 from covey.training.policy import Policy
@@ -26,7 +26,7 @@ class Judge:
         return self._best_return >= self._target
 
     def assess(self, policy: Policy) -> dict[str, float]:
-        result = self._evaluate(policy)
+        result = crew.current().lead(lambda: self._evaluate(policy))
         if result.return_mean >= self._best_return:
             self._best_return = result.return_mean
             self.best = {name: tensor.clone() for name, tensor in policy._modules.state_dict().items()}

@@ -130,10 +130,15 @@ class Seat:
             flow.mask = pilot.task.heads.conform_mask(flow.mask, batch, self._device, "a connector's mask")
         return View(flow, memory, masked and flow.mask is not frame.mask, source)
 
-    def reply(self, view: View, values: Sequence[Tensor], actor_memory: Tensor | None) -> Nested:
-        """The env's action for the pilot's `values`. The agents that act now remember this step."""
+    def reply(
+        self, view: View, values: Sequence[Tensor], actor_memory: Tensor | None, *, traced: bool = False
+    ) -> Nested:
+        """The env's action for the pilot's `values`. The agents that act now remember this step.
+
+        Code that is being `traced` can neither raise an error nor take a short cut.
+        """
         pilot, flow, memory = self.pilot, view.flow, view.memory
-        if flow.mask is not None and (view.own_mask or not flow.training):  # In training, the env checks its own.
+        if not traced and flow.mask is not None and (view.own_mask or not flow.training):  # The env checks its own.
             pilot.rules.require_choices(values, flow.mask, flow.acting)
         flow.action = pilot.task.heads.join(pilot.rules.clamp(values))
         pilot.pipeline.to_env(flow, memory)
@@ -142,7 +147,7 @@ class Seat:
         if pilot.pipeline.uses_previous:
             memory["prev_action"] = spaces.features(self.group.action_space, flow.action)
             memory["prev_reward"] = torch.zeros_like(memory["prev_reward"])
-        if self.memory and flow.acting.all():
+        if self.memory and not traced and flow.acting.all():
             self.memory = {name: memory[name] for name in self.memory}
         else:
             self.memory = {name: _select(flow.acting, memory[name], old) for name, old in self.memory.items()}

@@ -1,5 +1,6 @@
 """The state of a training run, and one round of it: play, then learn. Every algorithm goes through here."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from covey.algos.base import Inputs, Outcome
 from covey.connectors import Flow, NormalizeObs
-from covey.core import nested, spaces
+from covey.core import crew, moments, nested, spaces
 from covey.core.env import Env
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Step
@@ -23,7 +24,8 @@ _RECENT_EPISODES = 100  # The logged means cover this many episodes, or one per 
 class Trainer:
     def __init__(self, env: Env, first: Step, config: RunConfig) -> None:
         self.config = config
-        self._algo = config.algo
+        self.crew = crew.current()
+        self._algo = config.algo.shared_by(config.workers)
         self.policy = Policy(config, env.device)
         self.steps = 0
         self._env = env
@@ -32,13 +34,14 @@ class Trainer:
         self._seats = [seat for seats in self._groups.values() for seat in seats]
         self._pilots = {name: pilot for name, pilot in self.policy._pilots.items() if pilot.role.learns}
         self._teams = {name: [s for s in self._seats if s.player is pilot] for name, pilot in self._pilots.items()}
-        self._generator = seeds.generator(config.seed, "learning", env.device)
+        self._generator = seeds.generator(config.seed, self._own("learning"), env.device)
         self._episodes = Episodes(first, learning_agents(self.policy))
         acting = sum(int(frame.acting[0].sum()) for frame in first.values())
-        self._round = max(1, sum(group.size for group in env.groups.values()) // max(acting, 1))
+        self._round = self.crew.lead(lambda: max(1, sum(group.size for group in env.groups.values()) // max(acting, 1)))
         """How many steps give every agent a turn. A learner's horizon counts these rounds."""
         self._episode_count = 0
         self._recent: Tensors = {}
+        self._kept_episodes = max(-(-_RECENT_EPISODES // config.workers), env.num_envs)
         self._losses: dict[str, float] = {}
         self._modules = nn.ModuleDict()
         if env.state_space is not None and config.algo.centralized and config.algo.normalize_obs:
@@ -47,10 +50,15 @@ class Trainer:
             normalizer.to(env.device)
         with seeds.initializing(config.seed, "learners"):
             self._learners = {
-                name: config.algo.learner(self._pilots[name].task, self._pilots[name].actor, inputs, self._generator)
+                name: self._algo.learner(self._pilots[name].task, self._pilots[name].actor, inputs, self._generator)
                 for name, inputs in self._see(first)[0].items()
             }
         self._modules["learners"] = nn.ModuleList(self._learners.values()).eval()
+        everything = (*self.policy._modules.modules(), *self._modules.modules())
+        opponents = {
+            part for pilot in self.policy._pilots.values() if not pilot.role.learns for part in pilot.modules()
+        }
+        self._moments = [part for part in everything if isinstance(part, moments.Moments) and part not in opponents]
 
     @property
     def finished(self) -> bool:
@@ -82,32 +90,37 @@ class Trainer:
     def advance(self) -> None:
         """Play until the learners want to update, or the steps are spent, and update."""
         progress = self.steps / self.config.steps
-        for _ in range(self._round * min(learner.horizon for learner in self._learners.values())):
-            self._play()
-            if self.finished:
-                break
-        # A user's layers may draw from the global generator, as dropout does.
-        with torch.enable_grad(), seeds.initializing(self.config.seed, f"update {self.steps}"):
-            self._losses = {
-                f"{name}/{key}": value
-                for name, inputs in self._see(self._step)[0].items()
-                for key, value in self._learners[name].update(inputs, progress).items()
-            }
+        with moments.pooling(self._moments, self.crew):
+            for _ in range(self._round * min(learner.horizon for learner in self._learners.values())):
+                self._play()
+                if self.finished:
+                    break
+            # A user's layers may draw from the global generator, as dropout does.
+            with torch.enable_grad(), seeds.initializing(self.config.seed, self._own(f"update {self.steps}")):
+                self._losses = {
+                    f"{name}/{key}": value
+                    for name, inputs in self._see(self._step)[0].items()
+                    for key, value in self._learners[name].update(inputs, progress).items()
+                }
 
     def metrics(self) -> dict[str, float | None]:
         """Means over the recent episodes (None before the first one ends), and the latest update's figures."""
-        means = {key: rows.mean().item() for key, rows in self._recent.items()}
+        own = _on_cpu(self._recent), self._episode_count, self._env.illegal_actions
+        recent, episodes, illegal = zip(*self.crew.gather(own), strict=True)
+        finished: Tensors = functools.reduce(join, filter(None, recent), {})
+        means = {key: rows.mean().item() for key, rows in finished.items()}
         headline = {"return_mean": means.pop("return", None), "length_mean": means.pop("length", None)}
         if "success" in means:
             headline["success_rate"] = means.pop("success")
-        counts = {"episodes": self._episode_count, "illegal_actions": self._env.illegal_actions}
-        return {**counts, **headline, **means, **self._losses}
+        return {"episodes": sum(episodes), "illegal_actions": sum(illegal), **headline, **means, **self._losses}
+
+    def weights(self) -> Tensors:
+        """What `restore` needs that every worker has alike."""
+        return nested.flatten({"policy": self.policy._modules.state_dict(), "training": self._modules.state_dict()})
 
     def state(self) -> Tensors:
-        """Everything that `restore` needs to continue: bit for bit, if the env can take snapshots."""
+        """The rest, which is this worker's own. It then continues bit for bit, if the env can take snapshots."""
         parts: dict[str, Nested] = {
-            "policy": self.policy._modules.state_dict(),
-            "training": self._modules.state_dict(),
             "experience": [learner.experience() for learner in self._learners.values()],
             "recent": self._recent,
             "counters": torch.tensor([self.steps, self._episode_count, self._env.illegal_actions]),
@@ -116,7 +129,7 @@ class Trainer:
         if self._env.has_snapshots:
             memories = [seat.memory for seat in self._seats]
             parts |= {"env": self._env.snapshot(), "episodes": self._episodes.totals, "memory": memories}
-        return nested.flatten(parts)
+        return _on_cpu(nested.flatten(parts))
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         def part(name: str) -> Tensors:
@@ -156,7 +169,7 @@ class Trainer:
                 replies[seat] = seat.play(_frame(seat, self._step), self._generator, deterministic=False)
         actions = {name: gather(seats, [replies[seat] for seat in seats]) for name, seats in self._groups.items()}
         self._step = step = self._env.step(actions)
-        self.steps += self._env.num_envs
+        self.steps += self.config.num_envs
 
         frames = {seat: _frame(seat, step) for seat in self._seats}
         for seat, frame in frames.items():
@@ -175,7 +188,11 @@ class Trainer:
                 seat.forget(ended)
         if (finished := self._episodes.add(step)) is not None:
             self._episode_count += len(finished["return"])
-            self._recent = join(self._recent, finished, keep=max(_RECENT_EPISODES, self._env.num_envs))
+            self._recent = join(self._recent, finished, keep=self._kept_episodes)
+
+    def _own(self, purpose: str) -> str:
+        """The name of this worker's random stream for that `purpose`."""
+        return purpose if self.crew.leads else f"{purpose} {self.crew.rank}"
 
     def _see(self, step: Step, *, training: bool = False) -> tuple[dict[str, Inputs], dict[Seat, View]]:
         """Each learner's inputs, and the views of the seats that make them up."""
@@ -204,6 +221,10 @@ class Trainer:
             return {}
         seen = {name: _features(self._pilots[name], own) for name, own in inputs.items()}
         return {name: torch.cat([seen[other] for other in seen if other != name], 1) for name in seen}
+
+
+def _on_cpu(tensors: Tensors) -> Tensors:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 def _frame(seat: Seat, step: Step) -> Frame:

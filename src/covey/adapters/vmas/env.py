@@ -139,7 +139,7 @@ class BridgedEnv(Env):
         return self._handed_out(Step(frames, torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)))
 
     def _reseed(self, seed: int) -> None:
-        self._streams.seed(seed)
+        self._streams.seed(seed ^ (self._offset << 12))
 
     def _handed_out(self, step: Step) -> Step:
         return step if self._home is self.device else moved(step, self.device)

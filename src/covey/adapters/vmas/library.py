@@ -6,15 +6,15 @@ import functools
 import importlib
 import inspect
 import re
-import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from covey.core import options
+from covey.core.extras import needing
 
 PREFIX = "vmas:"
 KEYWORDS = ("max_steps", "continuous_actions", "multidiscrete_actions", "groups")
@@ -25,19 +25,9 @@ _SHELVES = {"scenarios": "", "mpe_scenarios": "mpe.", "debug_scenarios": "debug.
 _UNUSED_OPTIONS = "Scenario kwargs: "  # how VMAS's warning starts
 
 
-@contextlib.contextmanager
-def needing_vmas(what: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "vmas" or sys.modules.get("vmas"):
-            raise
-        raise ValueError(f"{what} needs VMAS: pip install covey[vmas]") from None
-
-
 def load(name: str) -> type:
     """The class of the scenario ``vmas:NAME``. Only those that VMAS lists can be named, so a name is not code."""
-    with needing_vmas(name):
+    with needing("vmas", name):
         vmas = importlib.import_module("vmas")
     folders = {each: folder for shelf, folder in _SHELVES.items() for each in getattr(vmas, shelf)}
     if (short := name.removeprefix(PREFIX)) not in folders:

@@ -29,7 +29,7 @@ class Dreamer(Replaying):
     models: ClassVar[bool] = True
 
     lr: float = inherit(Replaying, "lr", 3e-3)
-    gamma: float = inherit(Replaying, "gamma", 0.99)
+    gamma: float = inherit(Replaying, "gamma", 0.997)
     updates_per_step: float = inherit(Replaying, "updates_per_step", 0.5)
     minibatch_size: int = inherit(Replaying, "minibatch_size", 512)
     max_grad_norm: float | None = inherit(Replaying, "max_grad_norm", 100.0)
@@ -38,7 +38,7 @@ class Dreamer(Replaying):
     imagined_steps: int = option(15, "the length of each imagined episode", least=1, most=1000)
     imagined_starts: int | None = option(256, "how many are imagined per gradient step; None for one per turn", least=1)
     imagine_masks: bool = option(True, "imagined actions keep to the masks that the model predicts")
-    policy_lr: float = option(2e-3, "the learning rate of the actor and the critic; lr is the model's", above=0)
+    policy_lr: float = option(1e-3, "the learning rate of the actor and the critic; lr is the model's", above=0)
     gae_lambda: float = option(0.95, "how far advantages look ahead", least=0, most=1)
     entropy_coef: float = option(3e-4, "weight of the entropy bonus", least=0)
 

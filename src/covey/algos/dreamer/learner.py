@@ -12,7 +12,7 @@ from covey.algos.dreamer.predictions import Decoder, MaskHead
 from covey.algos.dreamer.rssm import Head, State
 from covey.algos.off_policy import ReplayLearner, Target, reviewed
 from covey.algos.optimizer import Optimizer
-from covey.core import nested
+from covey.core import crew, nested
 from covey.core.nested import Nested
 from covey.core.resources import require_memory
 
@@ -62,7 +62,7 @@ class DreamLearner(ReplayLearner):
         floats = 4 * maths.BINS + 2 * size.state + 8 * size.layers * size.units
         require_memory(4 * rows * floats, f"a minibatch of {rows:,} real and imagined turns", task.device)
         self.decoder = Decoder(task.observation_space, size)
-        self.reward, self.goes_on = Head(size, maths.BINS, gain=0), Head(size, 1)
+        self.reward, self.goes_on = Head(size, maths.BINS, gain=0, of_the_past=True), Head(size, 1)
         self.legal = None if example.mask is None else MaskHead(task.heads, example.mask, size)
         model = [*agent.senses.parameters(), *agent.rssm.parameters(), *self.parameters()]
         self.critic = Head(size, maths.BINS, gain=0)
@@ -158,7 +158,7 @@ class DreamLearner(ReplayLearner):
             discount = settings.gamma * self.goes_on(then)[..., 0].sigmoid()
             returns = maths.lambda_returns(reward, discount, value[1:], settings.gae_lambda)
             weight = torch.cat([real[None].float(), discount[:-1]]).cumprod(0) / returns.numel()
-            self.spread.lerp_(maths.spread(returns), _SPREAD_RATE)
+            self.spread.lerp_(crew.current().average(maths.spread(returns)), _SPREAD_RATE)
             advantage = maths.scaled(returns - value[:-1], self.spread)
         policy = self._agent.policy(now, dream.mask)
         entropy = (weight * policy.entropy(dream.action)).sum()

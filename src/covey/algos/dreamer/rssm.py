@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from covey.algos.dreamer.maths import UNIFORM_MIX
 from covey.nn.layers import linear
-from covey.nn.memory import Cell
+
+_SHARPNESS = 5.0  # Posteriors that start out decided put more of the observation in the latents, and less noise.
 
 
 class Size(NamedTuple):
@@ -61,14 +62,28 @@ class Tail(nn.Sequential):
 class Head(nn.Module):
     """A network over the model's state."""
 
-    def __init__(self, size: Size, outputs: int, gain: float = 1.0) -> None:
+    def __init__(self, size: Size, outputs: int, gain: float = 1.0, *, of_the_past: bool = False) -> None:
+        """One whose answer is `of_the_past` starts by heeding the recurrent state, which varies far less."""
         super().__init__()
-        self.recurrent, self.latent = linear(size.state, size.units, 1.0), LatentLayer(size)
+        self.recurrent, self.latent = linear(size.state, size.units, 8.0 if of_the_past else 1.0), LatentLayer(size)
+        self.latent.weight.data *= 0.05 if of_the_past else 1.0
         self.tail = Tail(size.units, size.layers, outputs, gain)
 
     def forward(self, state: State) -> Tensor:
         outputs: Tensor = self.tail(self.recurrent(state.recurrent) + self.latent(state.latent))
         return outputs
+
+
+class NormalizedGRU(nn.Module):
+    """A GRU whose gates are normalised together, so that they cannot all saturate."""
+
+    def __init__(self, inputs: int, units: int) -> None:
+        super().__init__()
+        self.gates, self.norm = linear(inputs + units, 3 * units, 1.0), nn.RMSNorm(3 * units, eps=1e-4)
+
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
+        reset, candidate, update = self.norm(self.gates(torch.cat([inputs, state], -1))).chunk(3, -1)
+        return torch.lerp(state, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
 
 
 class RSSM(nn.Module):
@@ -77,10 +92,12 @@ class RSSM(nn.Module):
     def __init__(self, size: Size, action_features: int) -> None:
         super().__init__()
         self.size, outputs = size, size.classes * size.latents
-        self.latent, self.action = LatentLayer(size), linear(action_features, size.units, 3.0)
-        self.input, self.cell = Tail(size.units, 1, None), Cell("gru", size.units, size.state)
+        self.latent = LatentLayer(size)
+        # An action is normalised by itself, or the latents' noise would drown it.
+        self.action = nn.Sequential(linear(action_features, size.units, 3.0), Tail(size.units, 1, None))
+        self.input, self.cell = Tail(size.units, 1, None), NormalizedGRU(size.units, size.state)
         self.guess = nn.Sequential(linear(size.state, size.units, 1.0), Tail(size.units, 1, outputs))
-        self.context, self.infer = linear(size.state, size.units, 1.0), Tail(size.units, 1, outputs)
+        self.context, self.infer = linear(size.state, size.units, 1.0), Tail(size.units, 1, outputs, _SHARPNESS)
 
     def prior(self, recurrent: Tensor) -> Tensor:
         """``[..., class, latent]``: the chances of each latent's classes, before the turn is seen."""
@@ -122,7 +139,7 @@ class RSSM(nn.Module):
         return torch.arange(self.size.latents, device=chances.device).add(classes, alpha=self.size.latents)
 
     def _advance(self, state: State, pushed: Tensor) -> Tensor:
-        recurrent: Tensor = self.cell((self.input(self.latent(state.latent) + pushed), state.recurrent))
+        recurrent: Tensor = self.cell(self.input(self.latent(state.latent)) + pushed, state.recurrent)
         return recurrent
 
     def _chances(self, logits: Tensor) -> Tensor:

@@ -1,0 +1,127 @@
+"""A multi-agent batch, as the single-agent envs that Gymnasium and Stable-Baselines3 know: its lanes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor
+
+from covey.adapters.hosts import relay
+from covey.core import nested, spaces
+from covey.core.env import Env
+from covey.core.nested import Nested
+from covey.core.step import Step, heads_of
+
+
+class Result(NamedTuple):
+    """``[lane, ...]``, as numpy."""
+
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: dict[str, np.ndarray]
+
+
+class Lanes(relay.Relay):
+    """Each agent of each env is a lane; or if `joint`, each env is, with all its agents and their mean reward.
+
+    An agent's lane lasts as long as its env's episode. While it is not acting, its actions are ignored.
+    """
+
+    def __init__(self, env: Env, *, joint: bool) -> None:
+        super().__init__(env)
+        groups, agents = list(env.groups.values()), sum(group.size for group in env.groups.values())
+        self._joint, self.per_env = joint and agents > 1, 1 if joint else agents
+        self.count = env.num_envs * self.per_env
+        self.masked = any(frame.mask is not None for frame in self.now.values())
+        self.observation_space, self.action_space = groups[0].observation_space, groups[0].action_space
+        if self._joint:
+            self.observation_space = _by_group(env, [_together(g.observation_space, g.size) for g in groups])
+            self.action_space = _by_group(env, [_together(g.action_space, g.size) for g in groups])
+        elif any((g.observation_space, g.action_space) != (self.observation_space, self.action_space) for g in groups):
+            raise ValueError(
+                f"one policy cannot play each agent, as the groups {list(env.groups)} have different spaces. "
+                "Pass joint=True, or use a multi-agent trainer"
+            )
+
+    def obs(self, step: Step) -> Nested:
+        space, each = self.observation_space, [frame.obs for frame in step.values()]
+        if not self._joint:
+            return relay.arrays(space, nested.apply(_side_by_side, *each))
+        value = each[0] if len(each) == 1 else dict(zip(step, each, strict=True))
+        return relay.arrays(space, _reshaped(space, value, self.count))
+
+    def mask(self, step: Step) -> np.ndarray:
+        """Bool ``[lane, choice]``: the masks of the heads of `action_space`, end to end."""
+        if not self._joint:
+            tables = [relay.flat_mask(self.env.groups[name], frame) for name, frame in step.items()]
+            return _side_by_side(*tables).numpy(force=True)
+        tables = [step.done.new_ones(self.count, 0)]
+        for name, group in self.env.groups.items():  # The joint space runs through the leaves, and then the agents.
+            heads = heads_of(group)
+            legal = heads.join_masks(relay.legal_choices(group, step[name]))
+            for part in spaces.split(group.action_space, legal, "mask") if legal is not None else ():
+                tables += [] if part is None else [torch.cat(nested.tensors(part), -1).flatten(1)]
+        return torch.cat(tables, 1).numpy(force=True)
+
+    def play(self, action: Nested) -> Result:
+        """Take a step. `now` is then that step."""
+        step = self.step(self._actions(action))
+        terminated, truncated = relay.endings(step)
+        reward = _side_by_side(*(frame.reward for frame in step.values()))
+        if self._joint:
+            reward = reward.view(self.count, -1).mean(1)
+        else:
+            truncated = _side_by_side(*(frame.truncated & step.done[:, None] for frame in step.values()))
+            terminated = step.done.repeat_interleave(self.per_env) & ~truncated
+        info = {key: value.repeat(self.per_env, 0) for key, value in relay.plain_info(step).items()}
+        return Result(reward.numpy(force=True), terminated.numpy(force=True), truncated.numpy(force=True), info)
+
+    def _actions(self, action: Nested) -> dict[str, Nested]:
+        env = self.env
+        action = spaces.conform(self.action_space, action, (self.count,), env.device, "action")
+        parts = iter(spaces.split(self.action_space, action, "action"))
+        action = spaces.assemble(  # Stable-Baselines3 gives bits as floats.
+            self.action_space, lambda _, leaf: next(parts).long() if isinstance(leaf, MultiBinary) else next(parts)
+        )
+        actions, start = {}, 0
+        for name, group in env.groups.items():
+            if self._joint:
+                own = action if len(env.groups) == 1 else action[name]
+                actions[name] = _reshaped(group.action_space, own, env.num_envs, group.size)
+            else:
+                columns, start = slice(start, start + group.size), start + group.size
+                actions[name] = nested.apply(lambda x, c=columns: x.unflatten(0, (env.num_envs, -1))[:, c], action)
+        return actions
+
+
+def _side_by_side(*groups: Tensor) -> Tensor:
+    return (groups[0] if len(groups) == 1 else torch.cat(groups, 1)).flatten(0, 1)
+
+
+def _reshaped(space: spaces.Space, value: Nested, *batch: int) -> Nested:
+    parts = iter(spaces.split(space, value, "value"))
+    return spaces.assemble(space, lambda _, leaf: next(parts).reshape(*batch, *leaf.shape))
+
+
+def _by_group(env: Env, each: Sequence[spaces.Space]) -> spaces.Space:
+    return each[0] if len(each) == 1 else Dict(list(zip(env.groups, each, strict=True)))
+
+
+def _together(space: spaces.Space, count: int) -> spaces.Space:
+    """The space of `count` agents. Vectors and choices are joined end to end, and anything larger is stacked."""
+
+    def repeat(value: Any) -> np.ndarray:
+        return np.tile(value, count) if np.ndim(value) <= 1 else np.stack([value] * count)
+
+    def joined(leaf: Any) -> spaces.Space:
+        if isinstance(leaf, Box):
+            return Box(repeat(leaf.low), repeat(leaf.high), dtype=leaf.dtype.type)
+        if isinstance(leaf, MultiBinary):
+            shape = repeat(np.zeros(leaf.shape)).shape
+            return MultiBinary(shape[0] if len(shape) == 1 else shape)
+        return MultiDiscrete(repeat(leaf.n if isinstance(leaf, Discrete) else leaf.nvec), start=repeat(leaf.start))
+
+    return spaces.rebuild(space, [joined(leaf) for _, leaf in spaces.leaves(space)])

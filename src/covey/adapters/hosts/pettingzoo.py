@@ -1,0 +1,66 @@
+"""PettingZoo's `ParallelEnv`. ``infos[agent]["action_mask"]`` is what ``action_space.sample(mask=...)`` takes."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import pettingzoo
+
+from covey.adapters.hosts import relay
+from covey.adapters.hosts.gymnasium import metadata_of
+from covey.adapters.hosts.roster import Roster, Turn
+from covey.core.env import Env
+
+
+class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
+    render_mode = "rgb_array"
+
+    def __init__(self, env: Env) -> None:
+        self._roster = roster = Roster(env)
+        self.metadata = metadata_of(env) | {"name": "covey", "is_parallelizable": True}
+        self.possible_agents = list(roster.groups)
+        self.agents: list[str] = []
+        # A space has a random generator, so each agent gets its own.
+        self.observation_spaces = {agent: copy.deepcopy(g.observation_space) for agent, g in roster.groups.items()}
+        self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in roster.groups.items()}
+        if env.state_space is not None:
+            self.state_space = env.state_space
+
+    def observation_space(self, agent: str) -> Any:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> Any:
+        return self.action_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        turns = self._roster.start(seed)
+        self.agents, self._shown = list(turns), self._roster.now
+        return {agent: turn.obs for agent, turn in turns.items()}, self._infos(turns, {})
+
+    def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        if not self.agents:
+            raise ValueError("no agent is left to act: call reset")
+        turns = self._roster.play(actions)
+        self.agents = [agent for agent, turn in turns.items() if not (turn.terminated or turn.truncated)]
+        self._shown = self._roster.now.final or self._roster.now
+        fields = ("obs", "reward", "terminated", "truncated")
+        results = [{agent: getattr(turn, field) for agent, turn in turns.items()} for field in fields]
+        return *results, self._infos(turns, self._roster.info())
+
+    def state(self) -> Any:
+        if (space := self._roster.env.state_space) is None:
+            raise NotImplementedError("this env has no state beside its observations")
+        return relay.row(relay.arrays(space, self._shown.state), 0)
+
+    def render(self) -> Any:
+        return self._roster.env.render()
+
+    def close(self) -> None:
+        self._roster.env.close()
+
+    def _infos(self, turns: Mapping[str, Turn], shared: dict[str, Any]) -> dict[str, Any]:
+        infos = {agent: dict(shared) for agent in turns}
+        for agent, turn in turns.items():
+            if turn.mask is not None:
+                infos[agent]["action_mask"] = relay.sampling_mask(self.action_spaces[agent], turn.mask)
+        return infos

@@ -1,0 +1,57 @@
+"""RLlib's `MultiAgentEnv`, which RLlib cannot batch. Masks take the form of its action-masking example."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+
+from covey.adapters.hosts import relay
+from covey.adapters.hosts.roster import Roster, Turn
+from covey.core.env import Env
+
+
+class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
+    render_mode = "rgb_array"
+
+    def __init__(self, env: Env) -> None:
+        self._roster = roster = Roster(env)
+        self.possible_agents, self.agents = list(roster.groups), list(roster.groups)
+        self.action_spaces = {agent: group.action_space for agent, group in roster.groups.items()}
+        self.observation_spaces = {agent: group.observation_space for agent, group in roster.groups.items()}
+        for agent, group in roster.groups.items():
+            if (frame := roster.now[group.name]).mask is not None:
+                mask = Box(0, 1, relay.flat_mask(group, frame).shape[2:])
+                self.observation_spaces[agent] = Dict(observations=group.observation_space, action_mask=mask)
+        super().__init__()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        turns = self._roster.start(seed)
+        self.agents = list(turns)
+        return (obs := _observations(turns)), {agent: {} for agent in obs}
+
+    def step(self, action_dict: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        turns, info = self._roster.play(action_dict), self._roster.info()
+        self.agents = list(turns)
+        rewards, terminated, truncated = (
+            {agent: getattr(turn, field) for agent, turn in turns.items()}
+            for field in ("reward", "terminated", "truncated")
+        )
+        terminated["__all__"], truncated["__all__"] = map(bool, relay.endings(self._roster.now))
+        return (obs := _observations(turns)), rewards, terminated, truncated, {agent: dict(info) for agent in obs}
+
+    def render(self) -> Any:
+        return self._roster.env.render()
+
+    def close(self) -> None:
+        self._roster.env.close()
+
+
+def _observations(turns: Mapping[str, Turn]) -> dict[str, Any]:
+    """RLlib asks for an action from whoever it is shown, unless that agent has ended."""
+    return {
+        agent: t.obs if t.mask is None else {"observations": t.obs, "action_mask": t.mask.astype(np.float32)}
+        for agent, t in turns.items()
+        if t.acting or t.terminated or t.truncated
+    }

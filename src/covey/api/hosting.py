@@ -1,0 +1,74 @@
+"""`to_gymnasium` and its kin: a covey env, for another library's trainers.
+
+Each takes an env that `covey.make` made, or what `make` takes with its keywords. Closing the result closes the env.
+"""
+
+from typing import Any
+
+from covey.api import envs
+from covey.core import options
+from covey.core.env import Env
+from covey.core.extras import needing
+
+
+def to_gymnasium(env: Any, /, **keywords: Any) -> Any:
+    """A `gymnasium.Env`. Several agents act as one, for their mean reward."""
+    from covey.adapters.hosts.gymnasium import SingleEnv
+
+    return SingleEnv(_single(env, keywords))
+
+
+def to_gymnasium_vector(env: Any, /, *, joint: bool = False, **keywords: Any) -> Any:
+    """A `gymnasium.vector.VectorEnv`, in which each agent is an env; or if `joint`, all of an env's agents are one."""
+    from covey.adapters.hosts.gymnasium import BatchedEnv
+
+    return BatchedEnv(_made(env, keywords), joint=options.read("joint", joint, bool))
+
+
+def to_pettingzoo(env: Any, /, **keywords: Any) -> Any:
+    """A `pettingzoo.ParallelEnv`."""
+    with needing("pettingzoo", "to_pettingzoo"):
+        from covey.adapters.hosts.pettingzoo import ParallelEnv
+
+    return ParallelEnv(_single(env, keywords))
+
+
+def to_sb3(env: Any, /, *, joint: bool = False, **keywords: Any) -> Any:
+    """Stable-Baselines3's `VecEnv`, in which each agent is an env; or if `joint`, all of an env's agents are one."""
+    with needing("sb3", "to_sb3"):
+        from covey.adapters.hosts.sb3 import SB3Env
+
+    return SB3Env(_made(env, keywords), joint=options.read("joint", joint, bool))
+
+
+def to_torchrl(env: Any, /, **keywords: Any) -> Any:
+    """TorchRL's `EnvBase`, batched, on the env's device."""
+    with needing("torchrl", "to_torchrl"):
+        from covey.adapters.hosts.torchrl import TorchRLEnv
+
+    return TorchRLEnv(_made(env, keywords))
+
+
+def to_rllib(env: Any, /, **keywords: Any) -> Any:
+    """RLlib's `MultiAgentEnv`."""
+    with needing("rllib", "to_rllib"):
+        from covey.adapters.hosts.rllib import RLlibEnv
+
+    return RLlibEnv(_single(env, keywords))
+
+
+def _made(env: Any, keywords: dict[str, Any]) -> Env:
+    if not isinstance(env, Env):
+        return envs.make(env, **keywords)
+    if keywords:
+        raise ValueError(f"this env is already made, so it cannot take {list(keywords)}")
+    return env
+
+
+def _single(env: Any, keywords: dict[str, Any]) -> Env:
+    if (made := _made(env, keywords)).num_envs != 1:
+        raise ValueError(
+            f"this host takes one env at a time, got num_envs={made.num_envs}. "
+            "to_gymnasium_vector, to_sb3 and to_torchrl take a batch"
+        )
+    return made

@@ -1,0 +1,88 @@
+"""Workers on a Ray cluster. Ray Train places them, and starts them all again if one dies; they then resume the run."""
+
+import contextlib
+import functools
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from covey.api.launch import backend_for
+from covey.core.crew import LostWorkerError, portable
+from covey.core.extras import needing
+
+_RESTARTS = 3
+
+
+def run(job: Callable[[], Any], address: str, workers: int, device: str | torch.device | None, folder: Path) -> Any:
+    """The first worker's result of `job`. `folder` is where the run's own folder lies."""
+    with needing("ray", "training on a Ray cluster"):
+        import ray
+        from ray import train
+        from ray.train.torch import TorchConfig, TorchTrainer
+        from ray.util.queue import Queue
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if str(device or "cpu") not in ("cpu", "cuda"):
+        raise ValueError(f"on a Ray cluster, device must be 'cpu', or 'cuda' for a GPU each; got {device!r}")
+    gpu = str(device) == "cuda"
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            try:
+                ray.init(address)
+            except ConnectionError as error:
+                raise ValueError(f"there is no Ray cluster at {address!r}: {error}") from None
+            stack.callback(ray.shutdown)
+        _require_room(ray, workers, ("CPU", "GPU") if gpu else ("CPU",))
+        # Ray Train keeps its own notes in a folder, and checks that every worker can reach it.
+        notes = folder / f".ray-{uuid.uuid4().hex[:8]}"
+        stack.callback(shutil.rmtree, notes, ignore_errors=True)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        errors = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        stack.callback(errors.shutdown)
+        failures = train.FailureConfig(max_failures=_RESTARTS)
+        trainer = TorchTrainer(
+            functools.partial(_work, cloudpickle.dumps(job), os.getcwd(), errors),  # noqa: PTH109
+            torch_config=TorchConfig(backend=backend_for(device)),
+            scaling_config=train.ScalingConfig(num_workers=workers, use_gpu=gpu),
+            run_config=train.RunConfig(name=notes.name, storage_path=str(folder), failure_config=failures),
+        )
+        try:
+            result = trainer.fit().return_value
+        except train.TrainingFailedError as error:
+            if errors.empty():
+                raise LostWorkerError(f"the workers failed {_RESTARTS + 1} times: {error}") from error
+        if not errors.empty():
+            raise errors.get()
+        return cloudpickle.loads(result)
+
+
+def _work(order: bytes, folder: str, errors: Any) -> bytes | None:
+    """A death makes Ray Train start over. An error of the run's own would only come again, so it ends all quietly."""
+    with contextlib.suppress(OSError):  # Relative paths mean what they did to the caller.
+        os.chdir(folder)
+    try:
+        return cloudpickle.dumps(cloudpickle.loads(order)())  # type: ignore[no-any-return]
+    except LostWorkerError:
+        if errors.empty():
+            raise
+    except Exception as error:
+        errors.put(portable(error))
+    torch.distributed.destroy_process_group()  # The others are waiting for this one.
+    return None
+
+
+def _require_room(ray: Any, workers: int, kinds: tuple[str, ...]) -> None:
+    """Ray itself would wait for the cluster to grow."""
+    total, free = ray.cluster_resources(), ray.available_resources()
+    for kind in kinds:
+        if free.get(kind, 0) < workers:
+            raise ValueError(
+                f"workers={workers} need a {kind} each, but {free.get(kind, 0):g} of the cluster's "
+                f"{total.get(kind, 0):g} are free"
+            )

@@ -1,0 +1,108 @@
+"""Workers on this machine. The calling process is the first, and the others are its helpers."""
+
+import contextlib
+import ipaddress
+import os
+import pickle
+import socket
+import subprocess
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from unittest import mock
+
+import cloudpickle
+import psutil
+import torch
+import torch.distributed as dist
+
+from covey.core import children
+from covey.core.crew import LostWorkerError, portable
+from covey.core.resources import require_memory
+
+_BYTES_PER_WORKER = 2**28  # torch alone takes about this
+_LAST_WORDS_SECONDS = 10
+
+
+@contextlib.contextmanager
+def helpers(workers: int, backend: str, job: Callable[[], object]) -> Iterator[None]:
+    """While it lasts, this process is rank 0 of a process group whose other ranks do `job`."""
+    require_memory(workers * _BYTES_PER_WORKER, f"workers={workers:,}")
+    try:
+        order = cloudpickle.dumps(job)
+    except (pickle.PicklingError, TypeError) as error:
+        raise ValueError(
+            f"this run cannot be sent to workers ({error}): give the env as a name or a function"
+        ) from None
+    threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        store, share, processes = str(Path(folder, "store")), max(1, threads // workers), []
+        for rank in range(1, workers):
+            processes.append(children.start(serve, {"OMP_NUM_THREADS": str(share), "LOCAL_RANK": str(rank)}))
+            stack.callback(children.stop, processes[-1])
+        for rank, process in enumerate(processes, 1):
+            children.send(process, pickle.dumps((store, backend, rank, workers, order)))
+        for rank, process in enumerate(processes, 1):  # Joining would wait in vain for one that cannot start.
+            if (failure := _answer(process, rank)) is not None:
+                raise failure
+        _join(store, backend, 0, workers)
+        stack.callback(dist.destroy_process_group)
+        torch.set_num_threads(share)
+        stack.callback(torch.set_num_threads, threads)
+        try:
+            yield
+        except LostWorkerError as lost:
+            raise _cause(processes) or lost from None
+
+
+def serve() -> None:
+    """A helper's whole life. It answers None once it is ready; and then again, with its error, if it fails."""
+    orders, replies = children.streams()
+    warnings.simplefilter("ignore")  # The first worker has the same to say.
+    try:
+        store, backend, rank, workers, order = pickle.load(orders)
+        job = pickle.loads(order)
+        pickle.dump(None, replies)
+        replies.flush()
+        _join(store, backend, rank, workers)
+        job()
+    except Exception as error:
+        (sent := portable(error)).add_note(traceback.format_exc())
+        with contextlib.suppress(OSError), replies:
+            pickle.dump(sent, replies)
+    os._exit(0)  # At once, which is how the others learn of a failure.
+
+
+def _join(store: str, backend: str, rank: int, workers: int) -> None:
+    """Only over the loopback device, where no other machine can reach the workers."""
+    loopback = next(
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(each.family == socket.AF_INET and ipaddress.ip_address(each.address).is_loopback for each in addresses)
+    )
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback):
+        dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=workers)
+
+
+def _answer(process: children.Child, rank: int) -> BaseException | None:
+    assert process.stdout is not None
+    try:
+        error: BaseException | None = pickle.load(process.stdout)
+    except (EOFError, pickle.UnpicklingError):
+        return LostWorkerError(f"worker {rank} died, with exit code {process.wait()}")
+    return error
+
+
+def _cause(processes: Sequence[children.Child]) -> BaseException | None:
+    """Why a helper stopped, other than that another did."""
+    for _ in range(10 * _LAST_WORDS_SECONDS):
+        for rank, process in enumerate(processes, 1):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if process.stdout and not process.stdout.closed and process.wait(0.1 / len(processes)) is not None:
+                    error = _answer(process, rank)
+                    process.stdout.close()
+                    if process.returncode or not isinstance(error, LostWorkerError):
+                        return error
+    return None

@@ -1,0 +1,72 @@
+"""Logging a run to Weights & Biases: its settings, every row of metrics, and videos."""
+
+import tempfile
+import uuid
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from covey.core.extras import needing
+from covey.training.config import RunConfig
+from covey.training.metrics import Row
+from covey.training.run import Run
+
+_VIDEOS = 4  # in a run, evenly spaced
+
+
+class WandbReporter:
+    def __init__(self, project: str, config: RunConfig, run: Run | None, film: Callable[[Path], None]) -> None:
+        """`film` records the policy as it then is, to that file."""
+        with needing("wandb", "logging to Weights & Biases"):
+            import wandb
+
+        self._wandb, self._project, self._config, self._folder = wandb, project, config, run
+        self._film: Callable[[Path], None] | None = film
+        self._scratch = tempfile.TemporaryDirectory()
+        self._run: Any = None
+        self._steps = self._filmed_at = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self._scratch:
+            if self._run is not None:
+                if kind is None and self._steps > self._filmed_at:  # It reached its target early.
+                    self._run.log({"steps": self._steps, **self._video()})
+                self._run.finish(exit_code=int(kind is not None))
+
+    def start(self, steps: int, *, finished: bool) -> None:
+        self._steps = self._filmed_at = steps
+        if finished:
+            return
+        entity, _, project = self._project.rpartition("/")
+        keywords: dict[str, Any] = {"entity": entity or None, "project": project, "config": self._config.to_json()}
+        if self._folder is not None:  # A resumed run goes on under the same id.
+            path = self._folder.path
+            if not (path / "wandb-id").exists():
+                (path / "wandb-id").write_text(uuid.uuid4().hex[:12])
+            keywords |= {"dir": path, "name": path.name, "id": (path / "wandb-id").read_text(), "resume": "allow"}
+        try:
+            self._run = self._wandb.init(**keywords, reinit="create_new", allow_val_change=True)
+        except self._wandb.Error as error:
+            raise ValueError(f"Weights & Biases could not start: {error}") from None
+        self._run.define_metric("*", step_metric="steps")
+
+    def report(self, row: Row) -> None:
+        self._steps, total = int(row["steps"] or 0), self._config.steps
+        due = self._steps * _VIDEOS // total > self._filmed_at * _VIDEOS // total
+        self._run.log({key: value for key, value in row.items() if value is not None} | (self._video() if due else {}))
+
+    def _video(self) -> dict[str, Any]:
+        self._filmed_at, path = self._steps, Path(self._scratch.name, f"{self._steps}.mp4")
+        if self._film is None:
+            return {}
+        try:
+            self._film(path)
+        except ValueError as error:
+            warnings.warn(f"no videos will be logged: {error}", stacklevel=1)
+            self._film = None
+            return {}
+        return {"video": self._wandb.Video(str(path), format="mp4")}

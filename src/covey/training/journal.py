@@ -1,0 +1,78 @@
+"""A run's record as it trains: its clock, its metrics and its checkpoints. The first worker keeps it for all."""
+
+import contextlib
+import time
+from typing import Self
+
+import torch
+
+from covey.core import nested
+from covey.core.nested import Tensors
+from covey.training.judge import Judge
+from covey.training.metrics import MetricsLog, Row
+from covey.training.run import Run
+from covey.training.trainer import Trainer
+
+_SAVING_SHARE = 0.05  # Checkpoints that are slow to write come less often, to keep within this share of time.
+
+
+class Journal:
+    """Entering it claims the folder, and resumes from the newest checkpoint there."""
+
+    def __init__(self, trainer: Trainer, judge: Judge | None, run: Run | None, checkpoint_seconds: float) -> None:
+        self._trainer, self._judge, self._run, self._interval = trainer, judge, run, checkpoint_seconds
+        self._crew = trainer.crew
+        self._saves = self._crew.lead(lambda: run is not None)
+        self._log: MetricsLog | None = None
+        self._earlier = 0.0  # s of training before this process
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            if (saved := self._crew.deal(lambda: self._claim(stack))) is not None:
+                self._trainer.restore(saved)
+                if self._judge is not None:
+                    self._judge.restore(saved)
+                self._earlier = saved["seconds"].item()
+            if self._run is not None:
+                self._log = stack.enter_context(contextlib.closing(MetricsLog(self._run.path, self._trainer.steps)))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def begin(self) -> None:
+        """Start the clock."""
+        self._origin, self._due = time.monotonic() - self._earlier, time.monotonic() + self._interval
+        if self._trainer.steps == 0:
+            self.save()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    @property
+    def is_due(self) -> bool:
+        return self._run is not None and time.monotonic() >= self._due
+
+    def write(self, row: Row) -> None:
+        if self._log is not None:
+            self._log.write(row)
+
+    def save(self) -> None:
+        if not self._saves:
+            return
+        start, elapsed = time.monotonic(), torch.tensor(self.seconds, dtype=torch.float64)
+        states = self._crew.gather(self._trainer.state())
+        if self._run is not None and self._log is not None:
+            self._log.sync()
+            shared = self._trainer.weights() | (self._judge.state() if self._judge else {}) | {"seconds": elapsed}
+            self._run.write_checkpoint(self._trainer.steps, shared | nested.flatten({"workers": states}))
+        self._due = start + max(self._interval, (time.monotonic() - start) / _SAVING_SHARE)
+
+    def _claim(self, stack: contextlib.ExitStack) -> list[Tensors | None]:
+        """What each worker resumes from."""
+        if self._run is None or (saved := stack.enter_context(self._run.claim(self._trainer.config))) is None:
+            return [None] * self._crew.size
+        shared = {name: tensor for name, tensor in saved.items() if not name.startswith("workers/")}
+        return [shared | nested.under(f"workers/{rank}", saved) for rank in range(self._crew.size)]

@@ -1,0 +1,103 @@
+import os
+import runpy
+import signal
+from pathlib import Path
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+from ray.rllib.utils.pre_checks.env import check_multiagent_environments
+
+import covey
+from covey.core import crew
+from covey.scenarios.navigation import Navigation
+from tests.support.envs import Counter, Gift
+from tests.support.runs import assert_same_run
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def address():
+    """Of a cluster of two nodes, with one core each."""
+    os.environ["PYTHONPATH"] = str(ROOT)
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    cluster.add_node(num_cpus=1)
+    cluster.wait_for_nodes()
+    yield cluster.address
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def test_killing_a_worker_loses_only_the_steps_since_the_last_checkpoint(address, tmp_path):
+    class Mortal(Navigation):
+        def after_step(self, world):
+            super().after_step(world)
+            if world.num_envs == 10 and "RAY_JOB_ID" in os.environ:
+                with (log := tmp_path / f"worker-{crew.current().rank}").open("a") as file:
+                    print(ray.get_runtime_context().get_node_id(), file=file)
+                if crew.current().rank == 1 and len(log.read_text().split()) == 55:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+    keywords = {
+        "steps": 2000,
+        "num_envs": 20,
+        "workers": 2,
+        "algo_args": {"rollout_steps": 10},
+        "checkpoint_seconds": 0,
+    }
+    policy = covey.train(Mortal, out=tmp_path / "killed", ray=address, **keywords)
+    first, second = ((tmp_path / f"worker-{rank}").read_text().split() for rank in (0, 1))
+    assert first[0] != second[0]
+    assert len(second) in range(105, 156, 10)  # Slow checkpoints come less often than every round.
+    assert len(second) < 155
+    covey.train(Mortal, out=tmp_path / "whole", verbose=False, **keywords)
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    assert covey.evaluate(policy, Mortal, episodes=4) == covey.evaluate(tmp_path / "whole", Mortal, episodes=4)
+    assert not list(tmp_path.glob(".ray*"))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"workers": 3}, "need a CPU each, but 2 of the cluster's 2 are free"),
+        ({"workers": 2, "device": "cuda"}, "need a GPU each"),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_an_error(keywords, message, address, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        covey.train("navigation", ray=address, out=tmp_path / "run", **keywords)
+
+
+def test_one_workers_error_reaches_the_caller_with_no_restart(address, tmp_path):
+    class Failing(Counter):
+        def step(self, action):
+            if crew.current().rank:
+                (tmp_path / f"failed-{os.getpid()}").touch()
+                raise ValueError("the motor is on fire")
+            return super().step(action)
+
+    with pytest.raises(ValueError, match="on fire"):
+        covey.train(Failing, ray=address, workers=2, num_envs=2, out=tmp_path / "run")
+    assert len(list(tmp_path.glob("failed-*"))) == 1
+
+
+def test_rllib_gets_masks_turns_and_endings():
+    check_multiagent_environments(covey.to_rllib("navigation"))
+    env = covey.to_rllib(Counter, length=2)
+    for last, ending in ((1, [True, False]), (3, [False, True])):
+        obs = env.reset()[0]["agents_0"]
+        assert env.observation_spaces["agents_0"].contains(obs)
+        assert obs["action_mask"].tolist() == [1, 0, 1, 0]
+        env.step({"agents_0": 0})
+        obs, _, *flags, _ = env.step({"agents_0": last})
+        assert (obs["agents_0"]["observations"], [each["__all__"] for each in flags]) == (2, ending)
+    env = covey.to_rllib(Gift, cost=0.25)
+    assert list(env.reset()[0]) == ["agents_0"]
+    assert list(env.step({"agents_0": 1})[0]) == ["agents_1"]
+
+
+def test_rllib_improves_the_return(address):
+    ray.init(address)
+    before, after = runpy.run_path(str(ROOT / "examples" / "with_rllib.py"))["main"](8)
+    assert after > before + 0.5

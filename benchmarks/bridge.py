@@ -11,7 +11,7 @@ import sys
 import torch
 import vmas
 from common import Table, describe_machine, finish, thread_counts
-from simulation import vmas_seconds_per_step
+from peers import vmas_seconds_per_step
 
 import covey
 from covey.api import timing

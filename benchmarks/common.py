@@ -34,10 +34,15 @@ class Table:
     missed = False
 
     def __init__(self, *header):
-        print("\n| " + " | ".join(header) + " |\n|" + "---|" * len(header))
+        self._text = "| " + " | ".join(header) + " |\n|" + "---|" * len(header) + "\n"
+        print("\n" + self._text, end="")
+
+    def __str__(self):
+        return self._text
 
     def row(self, *cells, ok=True):
-        print("| " + " | ".join(map(str, cells)) + " |" + ("" if ok else " MISSED"), flush=True)
+        self._text += (line := "| " + " | ".join(map(str, cells)) + " |") + "\n"
+        print(line + ("" if ok else " MISSED"), flush=True)
         Table.missed |= not ok
 
 

@@ -1,6 +1,6 @@
 """covey and VMAS on one NVIDIA GPU: python benchmarks/gpu.py
 
-Env-steps per second as in `simulation.py`, waiting for the GPU after each step. Then `covey train navigation`, as it
+Env-steps per second as in `peers.py`, waiting for the GPU after each step. Then `covey train navigation`, as it
 stands and with a batch that suits a GPU, scored over 1,000 episodes.
 """
 
@@ -9,7 +9,7 @@ import statistics
 import torch
 import vmas
 from common import Table, describe_machine, finish, timed_training
-from simulation import vmas_seconds_per_step
+from peers import vmas_seconds_per_step
 
 import covey
 from covey.api import timing

@@ -49,8 +49,7 @@ def test_killing_a_worker_loses_only_the_steps_since_the_last_checkpoint(address
     policy = covey.train(Mortal, out=tmp_path / "killed", ray=address, **keywords)
     first, second = ((tmp_path / f"worker-{rank}").read_text().split() for rank in (0, 1))
     assert first[0] != second[0]
-    assert len(second) in range(105, 156, 10)  # Slow checkpoints come less often than every round.
-    assert len(second) < 155
+    assert len(second) == 100 + 5
     covey.train(Mortal, out=tmp_path / "whole", verbose=False, **keywords)
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
     assert covey.evaluate(policy, Mortal, episodes=4) == covey.evaluate(tmp_path / "whole", Mortal, episodes=4)

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 from dataclasses import make_dataclass
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +15,7 @@ from covey.training.config import FORMAT
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 from tests.support.runs import assert_same_run, rows
-
-SAVED_RUNS = Path(__file__).parent / "saved_runs"
+from tests.support.saved_runs import FAMILIES, SAVED_RUNS, behaviour
 
 
 def train(out, **changes):
@@ -193,12 +191,12 @@ def test_damaged_metrics_stop_a_resume_but_not_loading(run):
         train(run, steps=3000)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_saved_run_of_each_format_still_acts_and_resumes(version, tmp_path):
-    run = shutil.copytree(SAVED_RUNS / f"format-{version}", tmp_path / "run")
-    expected = json.loads((SAVED_RUNS / f"format-{version}.json").read_text())
-    action = covey.load(run).act(torch.tensor(expected["obs"]))
-    torch.testing.assert_close(action, torch.tensor(expected["action"]))
+def test_a_saved_run_of_each_format_and_family_still_acts_and_resumes(version, family, tmp_path):
+    run = shutil.copytree(SAVED_RUNS / f"format-{version}" / family, tmp_path / "run")
+    expected = json.loads((SAVED_RUNS / f"format-{version}" / f"{family}.json").read_text())
+    torch.testing.assert_close(behaviour(covey.load(run)), torch.tensor(expected), atol=1e-4, rtol=1e-4)
     config, earlier = Run(run).config(), rows(run)
     train(run, algo=config.algo, steps=2 * config.steps, num_envs=config.num_envs, env_args=config.env_args)
     assert rows(run)[: len(earlier)] == earlier

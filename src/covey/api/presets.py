@@ -96,7 +96,7 @@ PRESETS = {
         connectors=[RewardApproach((6, 7), 5.0)],
     ),
     "warehouse": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
-    "wheel": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.97}),
+    "wheel": Preset(steps=2_000_000, settings=_QUICK | {"gamma": 0.97, "initial_std": 1.0}),
 }
 
 

@@ -98,7 +98,7 @@ def train(
         ray: The address of a Ray cluster on which to run them, or ``"auto"``. They must all be able to reach `out`.
         wandb: A Weights & Biases project to log to, as ``"project"`` or ``"entity/project"``.
         deterministic: Make torch use only deterministic kernels. On a CPU, it does anyway.
-        checkpoint_seconds: How often to save.
+        checkpoint_seconds: How often to save; 0 for after every update.
         verbose: Show the settings and the progress.
     """
     request = dict(locals())

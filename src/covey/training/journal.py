@@ -68,7 +68,7 @@ class Journal:
             self._log.sync()
             shared = self._trainer.weights() | (self._judge.state() if self._judge else {}) | {"seconds": elapsed}
             self._run.write_checkpoint(self._trainer.steps, shared | nested.flatten({"workers": states}))
-        self._due = start + max(self._interval, (time.monotonic() - start) / _SAVING_SHARE)
+        self._due = start + (self._interval and max(self._interval, (time.monotonic() - start) / _SAVING_SHARE))
 
     def _claim(self, stack: contextlib.ExitStack) -> list[Tensors | None]:
         """What each worker resumes from."""

@@ -3,7 +3,7 @@
 Each part rewrites its table in docs/benchmarks.md, and `vmas` also draws the plot. The two sides take turns, so that
 both meet the same drift in the machine's speed. That page describes each method.
 
-JaxMARL's pins conflict with covey's, so `jaxmarl` needs JAXMARL_PYTHON: the Python of a virtual environment that has it.
+JaxMARL's pins conflict with covey's, so `jaxmarl` needs JAXMARL_PYTHON: the Python of an environment that has it.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """What averaging gradients costs, between two workers on this machine: python benchmarks/workers.py
 
-Each time is the mean of many calls in a row, so it leaves out any waiting for the slower worker. The estimates suppose a
-ring, whose 2 (n - 1) rounds each cost the latency measured here, and a network of 10 Gbit/s. They are not measurements.
+Each time is the mean of many calls in a row, so it leaves out any waiting for the slower worker. The estimates are not
+measurements. They suppose 10 Gbit/s, and a ring whose 2 (n - 1) rounds each cost the latency measured here.
 """
 
 import time

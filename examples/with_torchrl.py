@@ -32,7 +32,7 @@ def score(env, actor):
 
 def main(steps=100_000):
     torch.manual_seed(0)
-    env = covey.to_torchrl("navigation", num_envs=256, shared_rew=False)
+    env = covey.to_torchrl("navigation", num_envs=256, seed=0, shared_rew=False)
     actor, critic = networks(env.observation_spec[OBS].shape[-1])
     loss = ClipPPOLoss(
         actor, critic, entropy_bonus=False, normalize_advantage=True, normalize_advantage_exclude_dims=[-2]

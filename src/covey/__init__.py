@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from covey import connectors
+    from covey import connectors, dynamics
     from covey.algos.dqn import DQN, QMIX, VDN
     from covey.algos.dreamer import Dreamer
     from covey.algos.policy_gradient import A2C, MAPPO, PG, PPO
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
         Radio,
         Scenario,
         World,
-        dynamics,
         option,
     )
     from covey.training.evaluation import Result
@@ -114,7 +113,7 @@ _MODULES = {
     "core.env": ("Env",),
     "core.picture": ("Canvas",),
     "core.step": ("Frame", "Group", "Step"),
-    "sim": ("Blueprint", "Bodies", "Box", "Disc", "Line", "Scenario", "World", "dynamics", "option"),
+    "sim": ("Blueprint", "Bodies", "Box", "Disc", "Line", "Scenario", "World", "option"),
     "sim.controls": ("Controls", "Radio"),
     "sim.dynamics": ("Dynamics",),
     "sim.sensors": ("BirdsEye", "Lidar", "Neighbors"),
@@ -124,8 +123,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "connectors":
-        return import_module("covey.connectors")
+    if name in ("connectors", "dynamics"):
+        return import_module(f"covey.{name}")
     for module, names in _MODULES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"covey.{module}"), name)

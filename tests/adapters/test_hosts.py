@@ -99,6 +99,11 @@ def test_hosts_play_the_same_episodes_as_the_env_itself():
         assert lanes.step(np.concatenate([action, -action]))[1][:4] == pytest.approx(reward.numpy(), abs=1e-6)
 
 
+def test_copies_differ_unless_they_are_seeded():
+    for options, alike in (({"render_mode": "rgb_array"}, False), ({"seed": 3}, True)):
+        assert np.array_equal(*(covey.to_gymnasium("navigation", **options).reset()[0] for _ in "ab")) == alike
+
+
 def test_agents_come_and_go_in_pettingzoo():
     env, present = covey.to_pettingzoo(Market), []
     parallel_api_test(env, 10)

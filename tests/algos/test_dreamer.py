@@ -206,7 +206,7 @@ def test_every_setting_has_an_effect():
         policy, *_ = trained(Counter, "dreamer", 230, algo_args=chosen)
         return torch.cat([tensor.flatten() for tensor in policy._modules.parameters()])
 
-    changed = {"model_size": "1m", "buffer_size": 100, "max_grad_norm": 1e-4, "warmup_steps": 50, "minibatch_size": 32}
+    changed = {"model_size": "xxs", "buffer_size": 100, "max_grad_norm": 1e-4, "warmup_steps": 50, "minibatch_size": 32}
     changed |= {"sequence_length": 3, "imagined_starts": 2, "imagined_steps": 2}
     usual, idle = weights(), []
     for name, default in options.values(covey.Dreamer()).items():

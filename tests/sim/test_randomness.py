@@ -43,7 +43,7 @@ def test_an_env_plays_the_same_episodes_whatever_the_thread_count(name, openmp, 
     assert threads_used == set()
     request.getfixturevalue("threads")(3)
     if not openmp:
-        monkeypatch.setattr(threads, "_openmp", lambda: None)
+        monkeypatch.setattr(threads, "_openmp", lambda: ())
     shared = play(name, 101, 101)
     assert threads_used == {3}
     assert torch.equal(shared[0], alone[0])
@@ -54,8 +54,10 @@ def test_an_env_plays_the_same_episodes_whatever_the_thread_count(name, openmp, 
 def threads_used(monkeypatch):
     """Makes every launch count as large, and notes into how many parts launches are cut."""
     used = set()
-    monkeypatch.setattr(launch, "_SECONDS_PER_THREAD", 1e-12)
-    monkeypatch.setattr(launch, "run_together", lambda parts: (used.add(len(parts)), threads.run_together(parts)))
+    job_for = threads.job_for
+    monkeypatch.setattr(threads, "seconds_per_thread", lambda: 1e-12)
+    monkeypatch.setattr(launch.Launch, "_alone_until", 0)
+    monkeypatch.setattr(threads, "job_for", lambda *kernel: used.add(len(kernel[-1])) or job_for(*kernel))
     return used
 
 

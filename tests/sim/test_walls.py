@@ -10,7 +10,12 @@ from covey import dynamics
 from tests.support.worlds import close, push, sandbox
 
 ENVS = 1000
-MOVERS = {"dot": covey.Disc(0.01), "disc": covey.Disc(0.05), "box": covey.Box(), "hollow": covey.Box(0.2, 0.2, True)}
+MOVERS = {
+    "dot": covey.Disc(0.01),
+    "disc": covey.Disc(0.05),
+    "box": covey.Box(),
+    "hollow": covey.Box(0.2, 0.2, hollow=True),
+}
 SIDES = {"pos": [(0, 1), (0, -1), (1, 0), (-1, 0)], "angle": [0, 0, math.pi / 2, math.pi / 2]}
 ROOMS = {
     "lines": (4, covey.Line(2), SIDES),

@@ -72,7 +72,9 @@ def test_onnxruntime_gives_each_algorithms_masked_and_normalised_actions(algo, t
 
 
 def test_connectors_images_and_nested_spaces_go_inside(tmp_path):
-    seen = gym.Dict(image=gym.Box(0, 255, (7, 7, 3), np.uint8), more=gym.Tuple([gym.Discrete(3), gym.Box(0, 9, (2,))]))
+    seen = gym.Dict(
+        image=gym.Box(0, 255, (7, 7, 3), np.uint8), more=gym.Tuple([gym.Discrete(3), gym.Box(0, 9, (2,), np.int16)])
+    )
     actions = gym.Tuple([gym.MultiDiscrete([3, 2]), gym.Box(2, 7, (2,)), gym.MultiBinary(2)])
     env = Bandit(actions, ((np.int8([0, 1, 1]), np.int8([0, 0])), None, np.int8([[1, 0], [1, 1]])), seen)
     policy = jumbled(env, "ppo", connectors=[OneHot(), FrameStack(2), RescaleActions()])

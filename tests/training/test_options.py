@@ -8,7 +8,7 @@ import torch
 import covey
 from covey.algos import ALGORITHMS
 from covey.training import evaluation
-from tests.support.envs import Counter, InObs
+from tests.support.envs import Counter, Gift, InObs
 from tests.support.tasks import lure
 
 
@@ -118,3 +118,16 @@ def test_evaluating_an_endless_env_does_not_hang(monkeypatch):
     monkeypatch.setattr(evaluation, "_MOST_STEPS", 50)
     with pytest.raises(ValueError, match="max_steps"):
         covey.evaluate("random", Endless, episodes=1)
+
+
+def test_evaluation_can_have_an_env_and_an_opponent_of_its_own():
+    def score(env, **keywords):
+        rows, plan = [], {"steps": 40, "num_envs": 2, "eval_every": 40, "eval_episodes": 4, "verbose": False}
+        covey.train(env, callbacks=[lambda row, _: rows.append(row)], **plan, **keywords)
+        return rows[-1]
+
+    assert score(Counter, eval_env=lambda: Counter(7))["eval/length_mean"] == 7
+    stingy, generous = (
+        score(Gift, eval_opponent=lambda frame, n=n: torch.full_like(frame.acting, n, dtype=torch.long)) for n in (0, 1)
+    )
+    assert generous["eval/return_mean"] > stingy["eval/return_mean"]

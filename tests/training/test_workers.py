@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import gymnasium
 import psutil
 import pytest
 import torch
@@ -43,6 +44,8 @@ def under_torchrun(folder):
             for callbacks in ([lambda row, _: row["steps"] > 120], []):
                 covey.train("navigation", algo, out=folder / f"{algo}-resumed", callbacks=callbacks, **keywords)
     with mock.patch.object(Trainer, "advance", advance):
+        torch.manual_seed(dist.get_rank())
+        covey.train(Counter, steps=8, num_envs=2, encoder=torch.nn.Linear(1, 3), verbose=False)
         covey.train(Gift, steps=200, num_envs=2, algo_args={"rollout_steps": 1}, verbose=False)
 
     rank = dist.get_rank()
@@ -90,9 +93,10 @@ def test_a_helpers_failure_is_the_callers_error_and_keeps_the_checkpoint(how, tm
                 return 1 / 0 if how == "raise" else os.kill(os.getpid(), signal.SIGKILL)
             return super().step(action)
 
+    gymnasium.register(f"{how}-v0", Failing, disable_env_checker=True)
     kind, message = (ZeroDivisionError, "division") if how == "raise" else (ConnectionError, "worker 1 died")
     with pytest.raises(kind, match=message):
-        covey.train(Failing, workers=2, num_envs=2, out=tmp_path, verbose=False)
+        covey.train(f"gym:{how}-v0", workers=2, num_envs=2, out=tmp_path, verbose=False)
     assert covey.load(tmp_path).groups["agents"].size == 1
     assert not dist.is_initialized()
 

@@ -51,7 +51,7 @@ class AdaptedEnv(Env):
             auto_reset=auto_reset,
             illegal=illegal,
         )
-        self.mask_sources = description.mask_sources
+        self._mask_sources = description.mask_sources
         for path in dict.fromkeys(path for group in self.groups.values() for path in group.raw.dropped):
             warnings.warn(f"{label('obs', path)} is text, so it is left out of the observation", stacklevel=1)
         self._reseed(seed)

@@ -108,6 +108,11 @@ def from_vector(env: VectorEnv[Any, Any, Any], _size: int) -> Source:
     return source
 
 
+def registered(name: str) -> dict[str, EnvSpec]:
+    """The entry of Gymnasium's registry that an env's `name` stands for, if any."""
+    return {key: spec for key, spec in gymnasium.registry.items() if name == f"gym:{key}"}
+
+
 def _spec(env_id: str) -> EnvSpec:
     module, _, plain_id = env_id.rpartition(":")
     try:

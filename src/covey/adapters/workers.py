@@ -18,7 +18,7 @@ from covey.core import children
 _POLL_SECONDS = 0.2
 
 
-class WorkerError(RuntimeError):
+class WorkerError(ChildProcessError):
     """An env failed in a subprocess. The message has its traceback."""
 
 

@@ -132,7 +132,10 @@ class Algorithm(Checked, ABC):
     def shared_by(self, workers: int) -> Self:
         """The settings of one of that many workers. Those that count steps are totals, so each gets its share."""
         totals = {name: getattr(self, name, None) for name in _TOTALS}
-        return replace(self, **{name: -(-total // workers) for name, total in totals.items() if total})
+        try:
+            return replace(self, **{name: -(-total // workers) for name, total in totals.items() if total})
+        except ValueError as error:
+            raise ValueError(f"each of {workers} workers has only its share of the settings, and so: {error}") from None
 
     @abstractmethod
     def actor(self, task: Task) -> Actor: ...

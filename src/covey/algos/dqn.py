@@ -42,7 +42,7 @@ class DQN(OffPolicy):
             if head.box is not None:
                 raise ValueError(
                     f"{self.name} needs discrete actions, but {head.name} is {head.box}. Use sac, masac, ppo, mappo, "
-                    "a2c or pg; or for a scenario, continuous_actions=False"
+                    "a2c, pg or dreamer; or for a scenario, continuous_actions=False"
                 )
         return QActor(task, self)
 

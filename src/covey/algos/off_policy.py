@@ -15,6 +15,7 @@ from covey.algos.replay import Facts, Replay, Seen
 from covey.core.experience import Experience
 from covey.core.nested import Tensors
 from covey.core.options import option
+from covey.core.resources import require_memory
 from covey.nn.distribution import uniform
 from covey.nn.layers import Activation
 
@@ -63,6 +64,8 @@ class ReplayLearner(Learner):
         self.horizon = settings.rollout_steps
         self._task, self._generator, self._schedule = task, generator, settings
         self._replay = Replay(task, example, settings.buffer_size, joint=joint, span=span)
+        per_step = 4 * self._replay.bytes_per_step + 16 * task.agents * max(getattr(settings, "hidden", [0]))
+        require_memory(settings.minibatch_size * per_step, f"minibatch_size={settings.minibatch_size:,}", task.device)
         self._steps = 0.0  # env steps so far
         self._owed = 0.0  # gradient steps
         self._progress = 0.0
@@ -99,7 +102,10 @@ class ReplayLearner(Learner):
 
     def _require_teamwork(self, inputs: Inputs, settings: Replaying) -> None:
         if self._joint and inputs.alive is not inputs.acting and (inputs.alive & ~inputs.acting).any():
-            raise ValueError(f"{settings.name} needs agents that act at once. For turns, use dqn, sac, ppo or mappo")
+            raise ValueError(
+                f"{settings.name} needs agents that act at once. For turns, use "
+                "dqn, sac, ppo, mappo, a2c, pg or dreamer"
+            )
 
     def _falling(self, first: float, last: float, share: float) -> float:
         """A value that moves in a straight line over that `share` of the run."""

@@ -53,7 +53,8 @@ class SAC(OffPolicy):
         for head in task.heads:
             if head.box is not None and not (head.box.is_bounded() and (head.box.low < head.box.high).all()):
                 raise ValueError(
-                    f"{self.name} needs a finite range, but {head.name} is {head.box}. Use ppo, mappo, a2c or pg"
+                    f"{self.name} needs a finite range, but {head.name} is {head.box}. "
+                    "Use ppo, mappo, a2c, pg or dreamer"
                 )
         return SquashedActor(task, self)
 

@@ -136,7 +136,7 @@ def opened(
 
 def preferring_choices(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """`env_args`, asking for discrete actions if `env` is a scenario and they do not say otherwise."""
-    if isinstance(env, Env) or not isinstance(env_args, Mapping | None) or not _is_batched(_resolve(env)):
+    if isinstance(env, Env) or not isinstance(env_args, Mapping | None) or not is_simulated(env):
         return env_args
     return {"continuous_actions": False, **(env_args or {})}
 
@@ -151,6 +151,11 @@ def twin_of(env: Env) -> Origin:
 
 def is_scenario(source: Any) -> bool:
     return issubclass(source if isinstance(source, type) else type(source), Scenario)
+
+
+def is_simulated(env: Any) -> bool:
+    """Whether `env`, in any form, is a scenario of covey's or of VMAS's."""
+    return _is_batched(_resolve(env))
 
 
 def is_safe_name(name: str) -> bool:

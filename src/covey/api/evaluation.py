@@ -20,7 +20,7 @@ def evaluate(
     env: Any = None,
     *,
     episodes: int = 200,
-    seed: int = 0,
+    seed: int = 1,
     env_args: Mapping[str, Any] | None = None,
     num_envs: int | None = None,
     deterministic: bool = True,

@@ -1,8 +1,10 @@
 """`to_gymnasium` and its kin: a covey env, for another library's trainers.
 
 Each takes an env that `covey.make` made, or what `make` takes with its keywords. Closing the result closes the env.
+Without a `seed`, it draws one: hosts make many copies of an env, and expect them to differ.
 """
 
+import secrets
 from typing import Any
 
 from covey.api import envs
@@ -59,7 +61,9 @@ def to_rllib(env: Any, /, **keywords: Any) -> Any:
 
 def _made(env: Any, keywords: dict[str, Any]) -> Env:
     if not isinstance(env, Env):
-        return envs.make(env, **keywords)
+        if keywords.get("render_mode", "") in (None, "rgb_array") and envs.is_simulated(env):
+            del keywords["render_mode"]  # A scenario can always be drawn.
+        return envs.make(env, **{"seed": secrets.randbits(32)} | keywords)
     if keywords:
         raise ValueError(f"this env is already made, so it cannot take {list(keywords)}")
     return env

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from covey.core import options
 from covey.training.metrics import Row
@@ -15,9 +16,14 @@ from covey.training.trainer import Trainer
 _SECONDS_PER_LINE = 2.0
 
 
-def plain_console() -> Console:
-    """Names come from users, so nothing printed is read as markup."""
-    return Console(markup=False, highlight=False, emoji=False)
+class PlainConsole(Console):
+    """Names come from users, so nothing printed is read as markup, or as an order to the terminal."""
+
+    def __init__(self) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False)
+
+    def render_str(self, text: str, **keywords: Any) -> Text:
+        return super().render_str(options.printable(text), **keywords)
 
 
 class ProgressDisplay:
@@ -30,7 +36,7 @@ class ProgressDisplay:
         self._evaluated = ""
         self._places, self._run = places, run
         self._preset = preset
-        self._console = plain_console()
+        self._console = PlainConsole()
         self._bar = Progress(
             BarColumn(20),
             TextColumn("{task.description}", markup=False),

@@ -65,7 +65,7 @@ class WandbReporter:
             return {}
         try:
             self._film(path)
-        except ValueError as error:
+        except Exception as error:  # No picture is worth the run.
             warnings.warn(f"no videos will be logged: {error}", stacklevel=1)
             self._film = None
             return {}

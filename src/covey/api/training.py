@@ -9,8 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import torch
 
+from covey.adapters import makers
 from covey.algos import Algorithm
 from covey.api import envs, launch, players
 from covey.api.evaluation import USUAL_NUM_ENVS
@@ -60,7 +62,7 @@ def train(
     workers: int | None = None,
     ray: str | None = None,
     wandb: str | None = None,
-    deterministic: bool = False,
+    deterministic_kernels: bool = False,
     checkpoint_seconds: float = 5.0,
     verbose: bool = True,
 ) -> Policy:
@@ -91,13 +93,13 @@ def train(
         eval_env: Where to evaluate; by default a second env like `env`.
         eval_opponent: As `opponent` in `covey.evaluate`. Self-play in a zero-sum game defaults to ``"random"``.
         target_return: Stop once an evaluation reaches this.
-        callbacks: Each is called with every row of metrics and the policy. Returning true stops the run.
+        callbacks: Each is called with every row of metrics and the policy. Returning True stops the run.
         device: Where to simulate and learn; by default the CPU.
         workers: How many processes share the envs and the learning; by default 1, or all that torchrun started.
             `steps`, `num_envs` and the algorithm's batch sizes are totals over them.
         ray: The address of a Ray cluster on which to run them, or ``"auto"``. They must all be able to reach `out`.
         wandb: A Weights & Biases project to log to, as ``"project"`` or ``"entity/project"``.
-        deterministic: Make torch use only deterministic kernels. On a CPU, it does anyway.
+        deterministic_kernels: Make torch use only deterministic kernels. On a CPU, it does anyway.
         checkpoint_seconds: How often to save; 0 for after every update.
         verbose: Show the settings and the progress.
     """
@@ -127,8 +129,7 @@ def train(
     if ray is not None:
         return _on_cluster(request)
     with contextlib.ExitStack() as stack:
-        request["callbacks"] = ()  # They are for the first worker.
-        again = functools.partial(train, **request)
+        again = functools.partial(_train_elsewhere, request | {"callbacks": ()}, makers.registered(name))
         crew, device = stack.enter_context(launch.joined(workers, device, again))
         run = Run(out) if out is not None and crew.leads else None
         num_envs, usual = _shares(num_envs, usual, crew.size)
@@ -138,7 +139,7 @@ def train(
         )
         if not use_masks:
             stack.enter_context(batch._passing_illegal())
-        if options.read("deterministic", deterministic, bool):
+        if options.read("deterministic_kernels", deterministic_kernels, bool):
             stack.enter_context(_deterministic_kernels())
         arguments = envs.arguments_of(batch)
         algorithm = preset.algorithm(algo, arguments, algo_args)
@@ -166,12 +167,13 @@ def train(
         trainer = Trainer(batch, first, config)
         if init_from is not None and begun is None:
             _start_from(trainer, init_from)
-        judge = _judge(stack, batch, trainer.policy, eval_env, eval_opponent)
+        trainer.agree()
+        judge = _judge(stack, batch, trainer.policy, eval_env, eval_opponent, leads=crew.leads)
         reporters: list[Reporter] = []
         places = crew.gather(f"{batch.device} of {socket.gethostname()}")
         if options.read("verbose", verbose, bool) and crew.leads:
             tuned = name in PRESETS and algorithm is not algo
-            display = ProgressDisplay(trainer, batch.mask_sources, places, run, preset=tuned)
+            display = ProgressDisplay(trainer, batch._mask_sources, places, run, preset=tuned)
             reporters.append(stack.enter_context(display))
         if wandb is not None and crew.leads:
             film = functools.partial(_film, trainer.policy, batch)
@@ -189,13 +191,16 @@ def _on_cluster(request: dict[str, Any]) -> Policy:
     address = options.read("ray", request["ray"], str)
     workers = options.read("workers", request["workers"] or 1, int)
     out = Run(request["out"]).path.resolve()
-    job = functools.partial(_train_remotely, request | {"ray": None, "workers": workers, "out": out})
+    request = request | {"ray": None, "workers": workers, "out": out}
+    job = functools.partial(_train_elsewhere, request, makers.registered(envs.name_of(request["env"])))
     config, weights = cluster.run(job, address, workers, request["device"], out.parent)
     load_module((policy := Policy(config, torch.device("cpu")))._modules, weights)
     return policy
 
 
-def _train_remotely(request: dict[str, Any]) -> tuple[RunConfig, Tensors]:
+def _train_elsewhere(request: dict[str, Any], specs: Mapping[str, Any]) -> tuple[RunConfig, Tensors]:
+    """In another process, which has not run the user's script, and so lacks any Gymnasium `specs` that it made."""
+    gymnasium.registry.update(specs)
     policy = train(**request)
     return policy._config, {name: tensor.cpu() for name, tensor in policy._modules.state_dict().items()}
 
@@ -221,13 +226,18 @@ def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> No
     trainer.start_from(saved | nested.flatten({"policy": nested.under("best", saved)}), names)
 
 
-def _judge(stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, opponent: Any) -> Judge | None:
+def _judge(
+    stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, opponent: Any, *, leads: bool
+) -> Judge | None:
     config = policy._config
     every, episodes, target = (config.plan[key] for key in ("eval_every", "eval_episodes", "target_return"))
     if every is None and target is None:
         if env is not None or opponent is not None:
             raise ValueError("eval_env and eval_opponent need eval_every or target_return")
         return None
+    every = every or max(1, config.steps // _EVALUATIONS_TO_A_TARGET)
+    if not leads:  # It is told the results.
+        return Judge(None, every, target)
     if env is batch:
         raise ValueError("eval_env must not be the env that is being trained on")
     source, keywords = envs.twin_of(batch) if env is None else players.resolve(policy, env, None)[1:]
@@ -239,7 +249,7 @@ def _judge(stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, op
     if opponent is None and evaluation.is_contest(policy, arena):
         opponent = RANDOM  # Against itself, every policy would score alike.
     evaluate = functools.partial(evaluation.score, env=arena, episodes=episodes, seed=seed, opponent=opponent)
-    return Judge(evaluate, every or max(1, config.steps // _EVALUATIONS_TO_A_TARGET), target)
+    return Judge(evaluate, every, target)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich import box
 from rich.table import Table
 
-from covey.api.progress import plain_console
+from covey.api.progress import PlainConsole
 from covey.core.options import Typed
 from covey.training.evaluation import Result
 
@@ -58,7 +58,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers
         table.add_column(title, justify="right" if numbers and i else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    plain_console().print(table)
+    PlainConsole().print(table)
 
 
 def print_results(results: Mapping[str, Result]) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import covey
-from covey.core.options import unknown
+from covey.core.options import printable, unknown
 
 # Only the chosen command's module is imported, so `covey --help` loads neither torch nor Warp.
 COMMANDS = {
@@ -44,9 +45,11 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"covey: note: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: _complain(f"note: {message}")
             _dispatch(words)
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -56,9 +59,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, FloatingPointError) as error:
         if os.environ.get("COVEY_TRACEBACK"):
             raise
-        print(f"covey: error: {' '.join(str(error).splitlines())}{_place_in_users_code(error)}", file=sys.stderr)
+        between = "\n" if isinstance(error, ChildProcessError) else " "  # That one quotes a traceback.
+        _complain(f"error: {between.join(str(error).splitlines())}{_place_in_users_code(error)}")
         return 2 if isinstance(error, ValueError) else 1
     return 0
+
+
+def _complain(text: str) -> None:
+    print(f"covey: {printable(text)}", file=sys.stderr)
 
 
 def _dispatch(words: list[str]) -> None:

@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval-every", metavar="N", help="evaluate after this many steps, and keep the best weights")
     parser.add_argument("--eval-episodes", metavar="N", default=100, help="for each such evaluation; default 100")
     parser.add_argument("--target-return", metavar="X", help="stop once an evaluation reaches this")
-    parser.add_argument("--deterministic", action="store_true", help="use only deterministic GPU kernels")
+    parser.add_argument("--deterministic-kernels", action="store_true", help="on a GPU, use only those")
     parser.add_argument("--workers", metavar="N", help="processes that share the envs and the learning")
     parser.add_argument("--ray", metavar="ADDRESS", help="run the workers on this Ray cluster, such as auto")
     parser.add_argument("--wandb", metavar="PROJECT", help="log metrics and videos to Weights & Biases")
@@ -57,7 +57,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("algorithm settings")
     for name, field in _SETTINGS.items():
         bare = {"nargs": "?", "const": "true", "metavar": "BOOL"} if field.type is bool else {"metavar": "X"}
-        group.add_argument(f"--{name.replace('_', '-')}", help=field.metadata["doc"], **bare)  # type: ignore[arg-type]
+        group.add_argument(f"--{name.replace('_', '-')}", help=_help(name), **bare)  # type: ignore[arg-type]
+
+
+def _help(setting: str) -> str:
+    """What it means, and to which algorithms."""
+    users: dict[str, list[str]] = {}
+    for name, kind in ALGORITHMS.items():
+        if setting in (fields := options.fields(kind)):
+            users.setdefault(fields[setting].metadata["doc"], []).append(name)
+    return "; ".join(doc if names == [*ALGORITHMS] else f"{', '.join(names)}: {doc}" for doc, names in users.items())
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -83,7 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
             eval_every=arguments.eval_every,
             eval_episodes=arguments.eval_episodes,
             target_return=arguments.target_return,
-            deterministic=arguments.deterministic,
+            deterministic_kernels=arguments.deterministic_kernels,
             device=arguments.device,
             workers=arguments.workers,
             ray=arguments.ray,

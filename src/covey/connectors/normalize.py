@@ -19,7 +19,7 @@ class NormalizeObs(Connector):
     their moments, which count only those that are present.
     """
 
-    def __init__(self, clip: float = 10.0) -> None:
+    def __init__(self, *, clip: float = 10.0) -> None:
         super().__init__()
         self._clip: float = options.read("clip", clip, float, above=0)
         self.moments = nn.ModuleDict()
@@ -55,7 +55,7 @@ class NormalizeRewards(Connector):
     The sum runs along each batch. Logged and evaluated returns stay as the env gives them.
     """
 
-    def __init__(self, gamma: float = 0.99, clip: float = 10.0) -> None:
+    def __init__(self, *, gamma: float = 0.99, clip: float = 10.0) -> None:
         super().__init__()
         self._gamma: float = options.read("gamma", gamma, float, least=0, most=1)
         self._clip: float = options.read("clip", clip, float, above=0)

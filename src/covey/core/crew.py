@@ -5,16 +5,21 @@ Every worker must make the same calls in the same order. For a lone worker, none
 
 import contextlib
 import contextvars
+import datetime
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+PATIENCE = datetime.timedelta(hours=24)
+"""How long workers wait for a slow one, such as the first while it evaluates. A death is noticed at once."""
 
 
 class LostWorkerError(ConnectionError):
@@ -94,6 +99,14 @@ def working_in(crew: Crew) -> Iterator[Crew]:
         yield crew
     finally:
         _CURRENT.reset(token)
+
+
+def parcel(job: Callable[[], object]) -> bytes:
+    """`job`, for another process to unpickle and call."""
+    try:
+        return cloudpickle.dumps(job)  # type: ignore[no-any-return]
+    except (pickle.PicklingError, TypeError, ValueError) as error:
+        raise ValueError(f"this run cannot be sent to workers ({error}): give envs as names or functions") from None
 
 
 def portable(error: BaseException) -> BaseException:

@@ -52,7 +52,7 @@ class Env(ABC):
         self.auto_reset: bool = options.read("auto_reset", auto_reset, bool)
         self.illegal_actions = 0
         """How many illegal actions ``illegal="pass"`` has let through."""
-        self.mask_sources: Mapping[str, str] = {}
+        self._mask_sources: Mapping[str, str] = {}
         """For each group whose masks were found in another library's env, where."""
         self._refuse_illegal = options.read("illegal", illegal, Literal["raise", "pass"]) == "raise"
         self._rules = {name: ActionRules(group, device) for name, group in self.groups.items()}
@@ -86,7 +86,7 @@ class Env(ABC):
         return step
 
     def step(self, actions: Mapping[str, Nested]) -> Step:
-        """Apply each group's actions, ``[env, agent, ...]``. A lone group's may be given bare.
+        """Apply each group's actions, ``[env, agent, ...]``. A lone group's may be given bare, unless they are a dict.
 
         With `auto_reset`, a finished env restarts within the same step, and `Step.final` keeps its last
         frames. Without it, the env stays `done`, with no agent alive and no rewards, until it is reset.
@@ -139,7 +139,7 @@ class Env(ABC):
 
     def render(
         self,
-        env: int | Sequence[int] = 0,
+        index: int | Sequence[int] = 0,
         *,
         size: int = 512,
         view: tuple[float, float] | View | None = None,
@@ -149,7 +149,7 @@ class Env(ABC):
         """A picture of one env, or a grid of several: uint8 ``[row, column, 3]``. It needs no display.
 
         Args:
-            env: Its index, or theirs.
+            index: Which env, or envs.
             size: Pixels along the longer side of each env's picture.
             view: m: ``(low, high)``, or that for x and for y. By default the scenario's, or else all the bodies.
             follow: The name of a body to keep in the middle, such as ``"agents_0"``.
@@ -158,7 +158,7 @@ class Env(ABC):
         self._current("render")
         if self._camera is None:
             raise ValueError("only an env from covey.make can be drawn")
-        return self._camera(self, env, size=size, view=view, follow=follow, trail=trail)
+        return self._camera(self, index, size=size, view=view, follow=follow, trail=trail)
 
     def detach(self) -> None:  # noqa: B027 (most envs have no gradients)
         """Cut the gradients: what follows will not depend on anything before, as far as autograd knows."""

@@ -1,6 +1,7 @@
 """Running mean and variance, for normalising observations and value targets."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
@@ -37,6 +38,8 @@ class Moments(nn.Module):
         samples = samples.float()
         mean = samples.mean(0)
         variance = (samples - mean).square().mean(0)  # Several times faster than torch.var on this axis.
+        if not math.isfinite(variance.sum()):
+            raise FloatingPointError("a variance has overflowed. Check the env for huge observations and rewards")
         mean, variance = mean.to(self.mean.device), variance.to(self.mean.device)
         self.count += len(samples)
         share = len(samples) / self.count

@@ -60,6 +60,11 @@ class UnknownNameError(KeyError, ValueError):
     __str__ = ValueError.__str__
 
 
+def printable(text: str) -> str:
+    """`text`, with its control characters spelled out, but for line breaks."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
     """The error for a name that is not among `known`, with the nearest valid ones first."""
     names = list(known)

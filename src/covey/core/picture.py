@@ -32,8 +32,8 @@ class Canvas:
     def __init__(self) -> None:
         self._marks: list[Mark] = []
 
-    def disc(self, centre: Any, radius: Any, color: Any = "grey", *, opacity: Any = 1.0, fill: bool = True) -> None:
-        self._add("disc" if fill else "ring", _points(centre)[:, None], color, opacity, as_numbers(radius, "radius"))
+    def disc(self, pos: Any, radius: Any, color: Any = "grey", *, opacity: Any = 1.0, fill: bool = True) -> None:
+        self._add("disc" if fill else "ring", _points(pos)[:, None], color, opacity, as_numbers(radius, "radius"))
 
     def line(self, start: Any, end: Any, color: Any = "grey", *, opacity: Any = 1.0, width: float = 1.5) -> None:
         """`width` is in pixels of a picture 512 wide."""
@@ -47,8 +47,8 @@ class Canvas:
             raise ValueError(f"corners must be [..., 3 or more, 2], got shape {list(corners.shape)}")
         self._add("polygon", _points(corners).reshape(-1, *corners.shape[-2:]), color, opacity, np.zeros(()))
 
-    def text(self, centre: Any, text: Any, color: Any = "black") -> None:
-        self._add("text", _points(centre)[:, None], color, 1.0, np.array(text, dtype=str))
+    def text(self, pos: Any, text: Any, color: Any = "black") -> None:
+        self._add("text", _points(pos)[:, None], color, 1.0, np.array(text, dtype=str))
 
     def field(self, values: Any, within: View, color: Any = "green") -> None:
         """A heat map under everything else: `values` ``[x, y]``, from 0 to 1, on cells that fill `within`."""

@@ -53,5 +53,10 @@ def _free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    used = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(int(n) - used for n in limits if n.isdigit())])
+    process = psutil.Process()
+    used = process.memory_info()
+    free = [psutil.virtual_memory().available, *(int(n) - used.rss for n in limits if n.isdigit())]
+    if psutil.LINUX:  # as set by ulimit -v and -d
+        caps = (process.rlimit(psutil.RLIMIT_AS)[0], used.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], used.data)
+        free += [cap - taken for cap, taken in caps if cap != psutil.RLIM_INFINITY]
+    return max(min(free), 0)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.parts import NEAR_MISS, Shaped, direction
+from covey.scenarios.parts import NEAR_MISS, Shaped, direction, total
 from covey.sim import Blueprint, Disc, Lidar, World, option
 
 WANTED_GAP = 0.1  # m between centres
@@ -41,8 +41,9 @@ class Flocking(Shaped):
         return world.join(me.pos, me.vel, -world.offset("agents", "leader"), me.sense("lidar"))
 
     def costs(self, world: World) -> Tensor:
-        gaps = torch.cat([world.distance("agents", team, all_pairs=True) for team in ("leader", "agents")], -1)
-        return (gaps - WANTED_GAP).square().mean(-1)
+        gaps = world.distance("agents", "leader") - WANTED_GAP
+        others = world.distance("agents", "agents", all_pairs=True) - WANTED_GAP
+        return torch.addcmul(total(others * others), gaps, gaps) / self.n_agents
 
     def reward(self, world: World) -> dict[str, tuple[float, Tensor]]:
         touched = world.touching("agents", margin=NEAR_MISS) + world.touching("agents", "leader", margin=NEAR_MISS)

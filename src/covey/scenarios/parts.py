@@ -34,10 +34,11 @@ class Cruise(dynamics.VelocityController):
     deadband: float = 0.0  # m/s: less than this means stop
 
     def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
-        speed = inputs.norm(dim=-1, keepdim=True)
-        wanted = inputs * (self.top_speed / speed.clamp_min(self.top_speed)) * (speed >= self.deadband)
+        square = inputs.square() @ inputs.new_ones(2, 2)  # Of the speed, on both axes: broadcasting would be slower.
+        wanted = inputs * (square / self.top_speed**2).clamp_min(1).rsqrt() * (square >= self.deadband**2)
+        moving = (square >= max(self.deadband, _AT_REST) ** 2).float()
         for name in self.memory:
-            me.memory[name] = me.memory[name] * (speed >= max(self.deadband, _AT_REST))
+            me.memory[name] = me.memory[name] * moving
         return super().command(me, wanted, dt)
 
 
@@ -73,3 +74,8 @@ def draw_links(world: World, canvas: Canvas, reach: float) -> None:
     near = (torch.cdist(me.pos[0], me.pos[0]) < reach) & me.active & me.active.T
     a, b = near.triu(1).nonzero().T
     canvas.line(me.pos[0, a], me.pos[0, b], "grey")
+
+
+def total(values: Tensor) -> Tensor:
+    """``values.sum(-1)``, for floats. Over a short axis, this is two or three times as fast."""
+    return values @ values.new_ones(values.shape[-1])

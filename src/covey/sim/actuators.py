@@ -1,5 +1,6 @@
 """From the policies' actions to each team's command: decoding, `control`, scripts, noise, delay and dynamics."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -92,7 +93,8 @@ def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tenso
         queue = torch.cat([me.memory["delayed"], inputs[:, :, None]], 2)
         inputs, me.memory["delayed"] = queue[:, :, 0], queue[:, :, 1:]
     command = dynamics.command(me, inputs, dt)
-    for name in me.memory.keys() - {"message"}:  # An agent that comes back starts afresh.
+    names = [name for name in me.memory if name != "message"]
+    for name in names if names and not me.active.all() else ():  # An agent that comes back starts afresh.
         kept = me.memory[name]
         me.memory[name] = kept.where(me.active.view(*me.active.shape, *[1] * (kept.ndim - 2)), 0.0)
     if command is inputs and inputs.shape[-1] in _WIDTHS[dynamics.drive]:
@@ -105,7 +107,7 @@ def _checked(value: Any, me: Bodies, widths: tuple[int, ...], source: str) -> Te
     if not isinstance(value, Tensor) or list(value.shape) not in shapes or value.device != me._engine.device:
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"team {me.name!r}: {source} must give a tensor of shape {expected}, got {describe(value)}")
-    if not value.sum().isfinite() and len(bad := (~value.isfinite() & me.active[..., None]).nonzero()):
+    if not math.isfinite(value.detach().sum()) and len(bad := (~value.isfinite() & me.active[..., None]).nonzero()):
         raise ValueError(f"env {bad[0, 0]}, agent {me.name}_{bad[0, 1]}: {source} gave NaN or infinity")
     return value.float()
 

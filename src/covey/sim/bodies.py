@@ -121,7 +121,8 @@ def assign(
     if value is (view := views[name]):  # `bodies.pos += x` has already done its work.
         return
     try:
-        new = torch.as_tensor(value, dtype=view.dtype, device=view.device).expand_as(view)
+        new = torch.as_tensor(value, dtype=view.dtype, device=view.device)
+        new = new if new.shape == view.shape else new.expand_as(view)
     except (TypeError, ValueError, RuntimeError):
         found = list(value.shape) if hasattr(value, "shape") else repr(value)
         raise ValueError(f"{label} must broadcast to shape {list(view.shape)}, got {found}") from None
@@ -130,7 +131,7 @@ def assign(
     if engine.tape:
         views[name] = new.clone(memory_format=torch.contiguous_format)
     else:
-        view.copy_(engine.unshared(new.detach()))
+        view.copy_(engine.unshared(new.detach() if new.requires_grad else new))
 
 
 def _prepare_sensor(engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:

@@ -1,7 +1,7 @@
 """From a policy's action to the inputs of an agent's dynamics, and to the message that it sends."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ class Radio(Checked):
     """Lets a team speak: each action includes a message, which `World.hear` delivers after the step."""
 
     channels: int = option(1, "the numbers in a message, or the words to choose from", least=1, most=10_000)
+    _: KW_ONLY
     discrete: bool | None = option(None, "one word, sent one-hot, or numbers in [0, 1]; by default as the actions")
     range: float | None = option(None, "m between centres; by default any", above=0)
     noise: float = option(0.0, "the deviation of Gaussian noise on each number that a listener gets", least=0)

@@ -137,7 +137,8 @@ class Engine:
         """Call it to run one step of physics."""
         bodies = self.plan.num_bodies
         scratch = self.allocator((bodies, 3))().zero_(), self.allocator((bodies,))().fill_(math.inf)
-        launch = self.launch(physics.kernel_for(self.model.physics.needs), self.model.physics, *scratch)
+        dues = self.allocator((len(self.model.physics.contacts),))()
+        launch = self.launch(physics.kernel_for(self.model.physics.needs), self.model.physics, *scratch, dues)
         return functools.partial(self.tape.simulate, launch) if self.tape else launch
 
     def _describe_fault(self) -> str:

@@ -35,6 +35,7 @@ class Hooks:
                 raise ValueError(f"{self._owner} must define {hook}(self, world)")
         self._masked: dict[str, bool] = {}
         self._sizes: dict[str, int] = {}
+        self._shapes: dict[str, Nested] = {}
         self._groups: dict[str, Group] = {}
 
     def meet(
@@ -87,10 +88,15 @@ class Hooks:
         return self._run(f"script of {team}", script, world)
 
     def observe(self, world: World) -> dict[str, Nested]:
-        return {
-            group: self._tensors("observe", obs, world, (world.num_envs, self._sizes[group]))
-            for group, obs in self._by_group("observe", self.call("observe", world)).items()
-        }
+        seen = {}
+        for group, given in self._by_group("observe", self.call("observe", world)).items():
+            seen[group] = obs = self._tensors("observe", given, world, (world.num_envs, self._sizes[group]))
+            shapes = nested.apply(lambda part: [*part.shape[2:]], obs)
+            if self._shapes.setdefault(group, shapes) != shapes:
+                raise ValueError(
+                    f"{self._owner}.observe gave each of {group!r} {self._shapes[group]}, and now {shapes}"
+                )
+        return seen
 
     def state(self, world: World) -> Nested:
         state = self.call("state", world)

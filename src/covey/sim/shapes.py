@@ -1,6 +1,6 @@
 """The shapes a body can have. Length lies along the body's own x axis."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from covey.core.options import Checked, option
@@ -20,6 +20,7 @@ class Line(Checked):
 class Box(Checked):
     length: float = option(0.3, "m", above=0)
     width: float = option(0.1, "m", above=0)
+    _: KW_ONLY
     hollow: bool = option(False, "four walls that push from both sides, with room inside")
 
 

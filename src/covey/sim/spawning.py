@@ -1,5 +1,6 @@
 """Random placement that either succeeds or is refused within seconds."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +21,7 @@ def scatter(
     engine: Engine, teams: tuple[str, ...], within: Any, gap: float, avoid: tuple[str, ...], where: Any, stream: int
 ) -> None:
     """See `World.scatter`."""
-    area = options.read("within", within, Interval | tuple[Interval, Interval])
-    x, y = area if isinstance(area[0], tuple) else (area, area)
+    x, y = (_area if _is_constant(within) else _area.__wrapped__)(within)
     width, height = x[1] - x[0], y[1] - y[0]
     if width < 0 or height < 0:
         raise ValueError(f"within must give the low end of each axis first, got {within}")
@@ -39,6 +39,16 @@ def scatter(
         f"cannot place {count} bodies ({', '.join(teams)}) {gap:g} m apart in an area of {width:g} x {height:g} m"
         f"{' clear of ' + ', '.join(avoid) if avoid else ''}. Use fewer or smaller bodies, or a larger area"
     )
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (int, float)
+
+
+@functools.lru_cache(maxsize=64)
+def _area(within: Any) -> tuple[Interval, Interval]:
+    area = options.read("within", within, Interval | tuple[Interval, Interval])
+    return area if isinstance(area[0], tuple) else (area, area)
 
 
 def _prepare(

@@ -79,6 +79,8 @@ class Storage:
         for (name, field), count in zip(fields.items(), words, strict=True):
             flat = self.buffer[start : start + count].view(field.dtype)
             self.fields[name] = flat[: num_envs * math.prod(field.shape)].view(num_envs, *field.shape)
+            if name.startswith("memory/"):  # Writing to it need not make the engine inspect the bodies again.
+                self.fields[name] = self.fields[name].data
             self._spans[name] = (start * _WORD, field.size)
             start += count
         self.fields["size"].fill_(1.0)  # The entry that a disc or line does not use must still be positive.

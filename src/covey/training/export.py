@@ -62,7 +62,7 @@ class Graph(nn.Module):
         if pilot.blank:  # Its first entry says that the episode has begun, so zeros stand for any initial memory.
             begun, *parts = given["memory"].split(self._sizes, -1)
             for (name, blank), part in zip(pilot.blank.items(), parts, strict=True):
-                flat = part.to(blank.dtype).where(begun > 0, blank.flatten())
+                flat = part.where(begun > 0, blank.flatten().float()).to(blank.dtype)
                 seat.memory[name] = flat.reshape(*everyone.shape, *blank.shape)
         previous = {"prev_reward": given["prev_reward"]} if "prev_reward" in given else None
         view = seat.see(Frame.start(obs, _mask(self._heads, given), everyone, everyone), previous=previous)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import Self
 
 import torch
@@ -57,18 +58,32 @@ class Journal:
 
     def write(self, row: Row) -> None:
         if self._log is not None:
-            self._log.write(row)
+            with self._writing():
+                self._log.write(row)
 
     def save(self) -> None:
         if not self._saves:
             return
         start, elapsed = time.monotonic(), torch.tensor(self.seconds, dtype=torch.float64)
+        self._trainer.require_sound()
         states = self._crew.gather(self._trainer.state())
         if self._run is not None and self._log is not None:
-            self._log.sync()
             shared = self._trainer.weights() | (self._judge.state() if self._judge else {}) | {"seconds": elapsed}
-            self._run.write_checkpoint(self._trainer.steps, shared | nested.flatten({"workers": states}))
+            with self._writing():
+                self._log.sync()
+                self._run.write_checkpoint(self._trainer.steps, shared | nested.flatten({"workers": states}))
         self._due = start + (self._interval and max(self._interval, (time.monotonic() - start) / _SAVING_SHARE))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        assert self._run is not None
+        try:
+            yield
+        except OSError as error:
+            kept = "".join(
+                f". Once that is mended, it can resume from {path.name}" for path in self._run.checkpoints()[-1:]
+            )
+            raise OSError(f"could not write to the run in {self._run.path}: {error.strerror or error}{kept}") from error
 
     def _claim(self, stack: contextlib.ExitStack) -> list[Tensors | None]:
         """What each worker resumes from."""

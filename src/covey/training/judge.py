@@ -13,7 +13,8 @@ from covey.training.policy import Policy
 
 
 class Judge:
-    def __init__(self, evaluate: Callable[[Policy], Result], every: int, target: float | None) -> None:
+    def __init__(self, evaluate: Callable[[Policy], Result] | None, every: int, target: float | None) -> None:
+        """Only the first worker can `evaluate`."""
         self.every = every
         self._evaluate = evaluate
         self._target = math.inf if target is None else target
@@ -26,7 +27,8 @@ class Judge:
         return self._best_return >= self._target
 
     def assess(self, policy: Policy) -> dict[str, float]:
-        result = crew.current().lead(lambda: self._evaluate(policy))
+        result = crew.current().lead(lambda: self._evaluate and self._evaluate(policy))
+        assert result is not None
         if result.return_mean >= self._best_return:
             self._best_return = result.return_mean
             self.best = {name: tensor.clone() for name, tensor in policy._modules.state_dict().items()}

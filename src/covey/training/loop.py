@@ -6,6 +6,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
+from torch import Tensor
+
 from covey.training.journal import Journal
 from covey.training.judge import Judge
 from covey.training.metrics import Row
@@ -62,7 +65,7 @@ def fit(
                 for reporter in reporters:
                     reporter.report(row)
                 answers = [callback(dict(row), trainer.policy) for callback in callbacks]
-                called_off = any(answers)
+                called_off = any(isinstance(answer, bool | np.bool_ | Tensor) and bool(answer) for answer in answers)
             interrupted, called_off, due = trainer.crew.any(stop.is_set(), called_off, journal.is_due)
             if interrupted or called_off or due or finished():
                 journal.save()

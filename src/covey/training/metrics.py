@@ -1,13 +1,18 @@
 """A run's learning curves: ``metrics.jsonl``, and the same figures for TensorBoard."""
 
+import contextlib
 import itertools
 import json
 import math
 import operator
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 Row: TypeAlias = Mapping[str, float | None]
 
@@ -18,28 +23,33 @@ class MetricsLog:
     """Appends rows after those up to `steps`. Later ones are from a run that was killed, and will be redone."""
 
     def __init__(self, folder: Path, steps: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # Slow to import, and not needed for loading.
-
         kept = _bytes_up_to(folder / FILE, steps)
         self._file = (folder / FILE).open("ab")
         self._file.truncate(kept)
-        self._board = SummaryWriter(str(folder), purge_step=steps + 1, flush_secs=5)
+        # TensorBoard's own writer has a thread, in which a full disk would be a traceback and not our error.
+        self._events = (folder / f"events.out.tfevents.{time.time():.6f}.covey").open("ab")
+        self._board = RecordWriter(self._events)
+        self._announce(file_version="brain.Event:2")
+        self._announce(step=steps + 1, session_log=SessionLog(status=SessionLog.START))  # It drops the later ones.
 
     def write(self, row: Row) -> None:
         finite = {key: value if value is not None and math.isfinite(value) else None for key, value in row.items()}
         self._file.write(json.dumps(finite).encode() + b"\n")
         self._file.flush()
-        for key, value in finite.items():
-            if value is not None and key != "steps":
-                self._board.add_scalar(key, value, row["steps"])
+        scalars = [{"tag": k, "simple_value": v} for k, v in finite.items() if v is not None and k != "steps"]
+        self._announce(step=row["steps"], summary={"value": scalars})
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
-        self._board.flush()
 
     def close(self) -> None:
-        self._board.close()
-        self._file.close()
+        for file in (self._file, self._events):
+            with contextlib.suppress(OSError):  # Each write was flushed, so this has been raised already.
+                file.close()
+
+    def _announce(self, **fields: Any) -> None:
+        self._board.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._events.flush()
 
 
 def read_rows(folder: Path) -> list[Row]:

@@ -135,7 +135,7 @@ class Seat:
     ) -> Nested:
         """The env's action for the pilot's `values`. The agents that act now remember this step.
 
-        Code that is being `traced` can neither raise an error nor take a short cut.
+        Code that is being `traced` cannot raise an error, and all its agents act.
         """
         pilot, flow, memory = self.pilot, view.flow, view.memory
         if not traced and flow.mask is not None and (view.own_mask or not flow.training):  # The env checks its own.
@@ -147,7 +147,7 @@ class Seat:
         if pilot.pipeline.uses_previous:
             memory["prev_action"] = spaces.features(self.group.action_space, flow.action)
             memory["prev_reward"] = torch.zeros_like(memory["prev_reward"])
-        if self.memory and not traced and flow.acting.all():
+        if self.memory and (traced or flow.acting.all()):
             self.memory = {name: memory[name] for name in self.memory}
         else:
             self.memory = {name: _select(flow.acting, memory[name], old) for name, old in self.memory.items()}

@@ -90,28 +90,35 @@ class Policy:
         return gather(seats, [self._play(s, s.share_of(frame), deterministic, s.share(previous)) for s in seats])
 
     def act_single(
-        self, obs: Nested, mask: Nested = None, *, prev_action: Nested = None, prev_reward: Any = None, **keywords: Any
+        self,
+        obs: Nested,
+        mask: Nested = None,
+        *,
+        group: str | None = None,
+        deterministic: bool = True,
+        prev_action: Nested = None,
+        prev_reward: Any = None,
+        allow_unmasked: bool = False,
     ) -> Nested:
         """`act` for one agent's observation and mask, as its env gives them. The action comes back as numpy."""
-        seats = self._seats_of(keywords.get("group"))
+        seats = self._seats_of(group)
         if len(seats) > 1:
             raise ValueError(f"several policies play this group, so name the agent: group={seats[0].group.names[0]!r}")
-        group = seats[0].group
-        given = group.raw.mask_in(obs) if mask is None else mask
-        mask = heads_of(group).conform_mask(given, (), self.device, "mask")
+        team = seats[0].group
+        given = team.raw.mask_in(obs) if mask is None else mask
+        mask = heads_of(team).conform_mask(given, (), self.device, "mask")
         inputs = {
-            "obs": spaces.conform(
-                _space_for(seats, group.raw.strip(obs)), group.raw.strip(obs), (), self.device, "obs"
-            ),
-            "mask": nested.apply(torch.logical_not, mask) if group.raw.inverted else mask,
+            "obs": spaces.conform(_space_for(seats, team.raw.strip(obs)), team.raw.strip(obs), (), self.device, "obs"),
+            "mask": nested.apply(torch.logical_not, mask) if team.raw.inverted else mask,
             "prev_action": None
             if prev_action is None
-            else spaces.conform(group.action_space, prev_action, (), self.device, "prev_action"),
+            else spaces.conform(team.action_space, prev_action, (), self.device, "prev_action"),
             "prev_reward": None
             if prev_reward is None
             else spaces.as_tensor(prev_reward, (), self.device, "prev_reward"),
         }
-        action = self.act(**nested.apply(lambda x: x[None, None], inputs), **keywords)
+        batch = nested.apply(lambda x: x[None, None], inputs)
+        action = self.act(**batch, group=group, deterministic=deterministic, allow_unmasked=allow_unmasked)
         return nested.apply(lambda x: x.cpu().numpy()[0, 0], action)
 
     @torch.no_grad()

@@ -87,6 +87,11 @@ class Trainer:
         for learner in self._learners.values():
             learner.adopt_weights()
 
+    def agree(self) -> None:
+        """Take the first worker's weights. A user's own module may have been drawn anew in each process."""
+        if self.crew.size > 1:
+            self._load_weights(self.crew.lead(lambda: _on_cpu(self.weights())))
+
     def advance(self) -> None:
         """Play until the learners want to update, or the steps are spent, and update."""
         progress = self.steps / self.config.steps
@@ -118,6 +123,12 @@ class Trainer:
         """What `restore` needs that every worker has alike."""
         return nested.flatten({"policy": self.policy._modules.state_dict(), "training": self._modules.state_dict()})
 
+    def require_sound(self) -> None:
+        """So that a good checkpoint is never replaced by one that could not go on."""
+        for name, tensor in self.weights().items():
+            if tensor.is_floating_point() and not tensor.isfinite().all():
+                raise FloatingPointError(f"{name} has overflowed. Check the env for huge observations and rewards")
+
     def state(self) -> Tensors:
         """The rest, which is this worker's own. It then continues bit for bit, if the env can take snapshots."""
         parts: dict[str, Nested] = {
@@ -135,8 +146,7 @@ class Trainer:
         def part(name: str) -> Tensors:
             return {key: value.to(self._env.device, copy=True) for key, value in nested.under(name, saved).items()}
 
-        load_module(self.policy._modules, nested.under("policy", saved))
-        load_module(self._modules, nested.under("training", saved))
+        self._load_weights(saved)
         for i, learner in enumerate(self._learners.values()):
             learner.recall(nested.under(f"experience/{i}", saved), same_episodes=self._env.has_snapshots)
         self._recent = part("recent")
@@ -153,6 +163,10 @@ class Trainer:
             self._generator.set_state(saved["generator"].clone())
         else:  # It was saved on another kind of device.
             self._generator.manual_seed(self._generator.initial_seed() ^ self.steps)
+
+    def _load_weights(self, saved: Mapping[str, Tensor]) -> None:
+        load_module(self.policy._modules, nested.under("policy", saved))
+        load_module(self._modules, nested.under("training", saved))
 
     @torch.no_grad()
     def _play(self) -> None:
@@ -171,6 +185,8 @@ class Trainer:
         self._step = step = self._env.step(actions)
         self.steps += self.config.num_envs
 
+        for name, frame in step.items():
+            require_finite(frame.reward, f"group {name!r}: reward")
         frames = {seat: _frame(seat, step) for seat in self._seats}
         for seat, frame in frames.items():
             seat.earn(frame)

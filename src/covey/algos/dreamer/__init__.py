@@ -14,7 +14,7 @@ from covey.core.options import inherit, option
 
 SIZES = {
     "tiny": Size(state=96, units=64, latents=16, classes=8, layers=1),
-    "1m": Size(state=512, units=64, latents=32, classes=4, layers=3),
+    "xxs": Size(state=512, units=64, latents=32, classes=4, layers=3),
     "xs": Size(state=256, units=256, latents=32, classes=32, layers=1),
     "s": Size(state=512, units=512, latents=32, classes=32, layers=2),
     "m": Size(state=1024, units=640, latents=32, classes=32, layers=3),
@@ -33,7 +33,7 @@ class Dreamer(Replaying):
     updates_per_step: float = inherit(Replaying, "updates_per_step", 0.5)
     minibatch_size: int = inherit(Replaying, "minibatch_size", 512)
     max_grad_norm: float | None = inherit(Replaying, "max_grad_norm", 100.0)
-    model_size: Literal["tiny", "1m", "xs", "s", "m"] = option("tiny", "tiny, 1m, xs, s or m")
+    model_size: Literal["tiny", "xxs", "xs", "s", "m"] = option("tiny", "tiny, xxs, xs, s or m")
     sequence_length: int = option(16, "how many steps back the memory's gradient reaches", least=2)
     imagined_steps: int = option(15, "the length of each imagined episode", least=1, most=1000)
     imagined_starts: int | None = option(256, "how many are imagined per gradient step; None for one per turn", least=1)

@@ -43,7 +43,7 @@ def joined(
         if not running:
             stack.enter_context(local.helpers(workers, backend_for(device), again))
         elif not dist.is_initialized():
-            dist.init_process_group(backend_for(device))  # It is kept, as a script may train again.
+            dist.init_process_group(backend_for(device), timeout=crew.PATIENCE)  # It stays, for the next run.
         if dist.get_world_size() != workers:
             raise ValueError(f"workers={workers}, but this process is one of {dist.get_world_size()}")
         if isinstance(device, torch.device) and device.type == "cuda":

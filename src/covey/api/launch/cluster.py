@@ -4,6 +4,8 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +15,7 @@ import cloudpickle
 import torch
 
 from covey.api.launch import backend_for
-from covey.core.crew import LostWorkerError, portable
+from covey.core.crew import PATIENCE, LostWorkerError, parcel, portable
 from covey.core.extras import needing
 
 _RESTARTS = 3
@@ -30,7 +32,10 @@ def run(job: Callable[[], Any], address: str, workers: int, device: str | torch.
 
     if str(device or "cpu") not in ("cpu", "cuda"):
         raise ValueError(f"on a Ray cluster, device must be 'cpu', or 'cuda' for a GPU each; got {device!r}")
-    gpu = str(device) == "cuda"
+    gpu, order = str(device) == "cuda", parcel(job)
+    variables = {
+        name: value for name, value in os.environ.items() if name.startswith("WANDB_") and name != "WANDB_API_KEY"
+    }
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             try:
@@ -38,32 +43,37 @@ def run(job: Callable[[], Any], address: str, workers: int, device: str | torch.
             except ConnectionError as error:
                 raise ValueError(f"there is no Ray cluster at {address!r}: {error}") from None
             stack.callback(ray.shutdown)
-        _require_room(ray, workers, ("CPU", "GPU") if gpu else ("CPU",))
+        _require_room(ray, workers, "GPU" if gpu else "CPU")
         # Ray Train keeps its own notes in a folder, and checks that every worker can reach it.
         notes = folder / f".ray-{uuid.uuid4().hex[:8]}"
         stack.callback(shutil.rmtree, notes, ignore_errors=True)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         errors = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
         stack.callback(errors.shutdown)
-        failures = train.FailureConfig(max_failures=_RESTARTS)
+        failures = train.FailureConfig(max_failures=_RESTARTS, controller_failure_limit=_RESTARTS)  # No endless wait.
         trainer = TorchTrainer(
-            functools.partial(_work, cloudpickle.dumps(job), os.getcwd(), errors),  # noqa: PTH109
-            torch_config=TorchConfig(backend=backend_for(device)),
+            functools.partial(_work, order, os.getcwd(), variables, errors),  # noqa: PTH109
+            torch_config=TorchConfig(backend=backend_for(device), timeout_s=int(PATIENCE.total_seconds())),
             scaling_config=train.ScalingConfig(num_workers=workers, use_gpu=gpu),
             run_config=train.RunConfig(name=notes.name, storage_path=str(folder), failure_config=failures),
         )
+        if threading.current_thread() is threading.main_thread():  # Ray Train would leave its own handler behind.
+            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
         try:
             result = trainer.fit().return_value
+        except SystemExit:  # That is how its handler ends.
+            raise KeyboardInterrupt from None
         except train.TrainingFailedError as error:
             if errors.empty():
-                raise LostWorkerError(f"the workers failed {_RESTARTS + 1} times: {error}") from error
+                raise LostWorkerError(f"the workers died or found no room {_RESTARTS + 1} times: {error}") from error
         if not errors.empty():
             raise errors.get()
         return cloudpickle.loads(result)
 
 
-def _work(order: bytes, folder: str, errors: Any) -> bytes | None:
+def _work(order: bytes, folder: str, variables: dict[str, str], errors: Any) -> bytes | None:
     """A death makes Ray Train start over. An error of the run's own would only come again, so it ends all quietly."""
+    os.environ.update(variables)
     with contextlib.suppress(OSError):  # Relative paths mean what they did to the caller.
         os.chdir(folder)
     try:
@@ -77,12 +87,8 @@ def _work(order: bytes, folder: str, errors: Any) -> bytes | None:
     return None
 
 
-def _require_room(ray: Any, workers: int, kinds: tuple[str, ...]) -> None:
+def _require_room(ray: Any, workers: int, kind: str) -> None:
     """Ray itself would wait for the cluster to grow."""
-    total, free = ray.cluster_resources(), ray.available_resources()
-    for kind in kinds:
-        if free.get(kind, 0) < workers:
-            raise ValueError(
-                f"workers={workers} need a {kind} each, but {free.get(kind, 0):g} of the cluster's "
-                f"{total.get(kind, 0):g} are free"
-            )
+    total, free = ray.cluster_resources().get(kind, 0), ray.available_resources().get(kind, 0)
+    if free < workers:
+        raise ValueError(f"workers={workers} need a {kind} each, but {free:g} of the cluster's {total:g} are free")

@@ -7,19 +7,19 @@ import pickle
 import socket
 import subprocess
 import tempfile
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from unittest import mock
 
-import cloudpickle
 import psutil
 import torch
 import torch.distributed as dist
 
 from covey.core import children
-from covey.core.crew import LostWorkerError, portable
+from covey.core.crew import PATIENCE, LostWorkerError, parcel, portable
 from covey.core.resources import require_memory
 
 _BYTES_PER_WORKER = 2**28  # torch alone takes about this
@@ -30,12 +30,7 @@ _LAST_WORDS_SECONDS = 10
 def helpers(workers: int, backend: str, job: Callable[[], object]) -> Iterator[None]:
     """While it lasts, this process is rank 0 of a process group whose other ranks do `job`."""
     require_memory(workers * _BYTES_PER_WORKER, f"workers={workers:,}")
-    try:
-        order = cloudpickle.dumps(job)
-    except (pickle.PicklingError, TypeError) as error:
-        raise ValueError(
-            f"this run cannot be sent to workers ({error}): give the env as a name or a function"
-        ) from None
+    order = parcel(job)
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         store, share, processes = str(Path(folder, "store")), max(1, threads // workers), []
@@ -63,11 +58,14 @@ def serve() -> None:
     warnings.simplefilter("ignore")  # The first worker has the same to say.
     try:
         store, backend, rank, workers, order = pickle.load(orders)
+        threading.Thread(target=lambda: (orders.read(), os._exit(0)), daemon=True).start()  # It outlives no caller.
         job = pickle.loads(order)
         pickle.dump(None, replies)
         replies.flush()
         _join(store, backend, rank, workers)
         job()
+    except KeyboardInterrupt:  # The first worker has saved the run, and says so.
+        pass
     except Exception as error:
         (sent := portable(error)).add_note(traceback.format_exc())
         with contextlib.suppress(OSError), replies:
@@ -83,7 +81,7 @@ def _join(store: str, backend: str, rank: int, workers: int) -> None:
         if any(each.family == socket.AF_INET and ipaddress.ip_address(each.address).is_loopback for each in addresses)
     )
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback):
-        dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=workers)
+        dist.init_process_group(backend, init_method=f"file://{store}", timeout=PATIENCE, rank=rank, world_size=workers)
 
 
 def _answer(process: children.Child, rank: int) -> BaseException | None:

@@ -1,13 +1,14 @@
 """Summing the contacts between two teams into each body's `load`.
 
-Each function returns how many pairs passed the broad phase. Along the way it notes each body's `room`: how near
-its core may be to a line or box, if one is within the lookout.
+Each function returns their slack: how many metres nearer any two could come and still fail the broad phase, or 0 if
+some passed it. Along the way it notes each body's `room`: how near its core may be to a line or box, if one is within
+the lookout.
 """
 
 import warp as wp
 
 from covey.sim.kernels import forces
-from covey.sim.kernels.geometry import SKIN, TIE, Outline, cross, farther_than, outline_of, separation
+from covey.sim.kernels.geometry import SKIN, TIE, Outline, cross, farther_than, least_clearance, outline_of, separation
 from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, largest, no_grid, search
 from covey.sim.kernels.types import DISC, EVERYTHING, FORCE, Bodies, Model, Team
 
@@ -26,9 +27,14 @@ def is_driven(model: Model, one: Team, other: Team) -> bool:
 
 
 @wp.func(inline=True)
-def _lesser(a: wp.vec2, b: wp.vec2) -> wp.vec2:
+def _least(a: float, b: float) -> float:
     """Like wp.min, which is slower for its care with NaN."""
-    return wp.vec2(wp.where(a[0] < b[0], a[0], b[0]), wp.where(a[1] < b[1], a[1], b[1]))
+    return wp.where(a < b, a, b)
+
+
+@wp.func(inline=True)
+def _lesser(a: wp.vec2, b: wp.vec2) -> wp.vec2:
+    return wp.vec2(_least(a[0], b[0]), _least(a[1], b[1]))
 
 
 @wp.func(inline=True)
@@ -44,17 +50,19 @@ def _add_for(
     driven: bool,
     load: wp.array[wp.vec3],
     room: wp.array[float],
-) -> int:
-    """For body `i`, whose outline is `a`. Returns how many pairs passed the broad phase."""
-    near = int(0)
+) -> float:
+    """For body `i`, whose outline is `a`."""
+    slack = float(wp.inf)
     count = search(others, a.centre)
     k = wp.where(teammates, first_after(others, i), 0)
     while k < count:
         j = candidate(others, k)
         b = outline_of(bodies, j, kind)
-        close = not farther_than(a, b, lookout)
-        if close and (j > i or not teammates) and bodies.active[i] and bodies.active[j]:
-            near += 1
+        beyond = least_clearance(a, b) - lookout - TIE
+        if beyond > 0.0:
+            slack = _least(slack, beyond)
+        elif (j > i or not teammates) and bodies.active[i] and bodies.active[j]:
+            slack = 0.0
             if a.kind != DISC:
                 apart = separation(a, b)
                 room[i] = wp.min(room[i], apart)
@@ -64,7 +72,7 @@ def _add_for(
                 load[i] = load[i] + on_a
                 load[j] = load[j] + on_b
         k += 1
-    return near
+    return slack
 
 
 @wp.func(inline=True)
@@ -78,20 +86,21 @@ def add(
     driven: bool,
     load: wp.array[wp.vec3],
     room: wp.array[float],
-) -> int:
-    near = int(0)
+) -> float:
+    slack = float(wp.inf)
     i = one.first
     while i < one.last:
         a = outline_of(bodies, i, kinds[0])
-        near += _add_for(model, bodies, i, a, others, kinds[1], one.first == others.first, lookout, driven, load, room)
+        same = one.first == others.first
+        slack = _least(slack, _add_for(model, bodies, i, a, others, kinds[1], same, lookout, driven, load, room))
         i += 1
-    return near
+    return slack
 
 
 @wp.func(inline=True)
 def add_with_discs(
     model: Model, bodies: Bodies, one: Team, discs: Team, load: wp.array[wp.vec3], room: wp.array[float]
-) -> int:
+) -> float:
     """Between lines or boxes, and discs. A wall that has all the discs well to one side costs a single test."""
     low = wp.vec2(wp.inf)
     high = wp.vec2(-wp.inf)
@@ -104,21 +113,24 @@ def add_with_discs(
     lookout = lookout_of(discs)
     middle = 0.5 * (low + high)
     half = 0.5 * (high - low)
-    near = int(0)
+    slack = float(wp.inf)
     i = one.first
     while i < one.last:
         a = outline_of(bodies, i, one.kind)
         across = wp.abs(cross(a.axis, middle - a.centre)) - half[0] * wp.abs(a.axis[1]) - half[1] * wp.abs(a.axis[0])
-        if across <= a.half[1] + SKIN + TIE + lookout:
-            near += _add_for(model, bodies, i, a, no_grid(bodies, discs), DISC, False, lookout, False, load, room)
+        beyond = across - (a.half[1] + SKIN + TIE + lookout)
+        if beyond <= 0.0:
+            beyond = _add_for(model, bodies, i, a, no_grid(bodies, discs), DISC, False, lookout, False, load, room)
+        slack = _least(slack, beyond)
         i += 1
-    return near
+    return slack
 
 
 @wp.func
 def add_in_crowds(
     model: Model, bodies: Bodies, one: Team, other: Team, load: wp.array[wp.vec3], room: wp.array[float]
-) -> int:
+) -> float:
+    """Its slack counts only the neighbours in the grid."""
     reach = largest(bodies, one) + largest(bodies, other) + TIE
     if one.kind == DISC:
         return add(model, bodies, one, grid_of(bodies, other, reach), wp.vec2i(DISC, DISC), 0.0, False, load, room)

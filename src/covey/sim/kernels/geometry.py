@@ -123,6 +123,14 @@ def separation(a: Outline, b: Outline) -> float:
     return outside
 
 
+@wp.func(inline=True)
+def least_clearance(a: Outline, b: Outline) -> float:
+    """A quick lower bound on the `clearance`. Needs a.kind >= b.kind."""
+    if a.kind == DISC:
+        return wp.length(a.centre - b.centre) - a.radius - b.radius
+    return separation(a, b) - b.radius - SKIN
+
+
 @wp.func
 def farther_than(a: Outline, b: Outline, margin: float) -> bool:
     """The broad phase: true only if the clearance surely exceeds `margin`. Needs a.kind >= b.kind."""

@@ -15,10 +15,11 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from covey.sim.kernels.threads import run_together
+from covey.sim.kernels import threads
 
-_SECONDS_PER_THREAD = 60e-6  # With less work than this each, waking threads costs more than it saves.
 _TIMED_CALLS = 3
+_STALL_SECONDS = 1e-3  # A shared launch that takes this much longer than it would alone has waited for a core.
+_PAUSE_PER_STALL = 20  # Launches then run alone for this many times as long as it waited.
 
 
 class Launch:
@@ -27,6 +28,8 @@ class Launch:
     Tensors among `varying` must keep their shape, strides and dtype from call to call. Where a
     tensor has more axes than the kernel's array, the kernel sees those after the first as one.
     """
+
+    _alone_until = 0.0  # s, for all launches
 
     def __init__(self, kernel: Any, num_envs: int, device: torch.device, *fixed: Any) -> None:
         self._kernel = kernel
@@ -37,6 +40,7 @@ class Launch:
         self._run: Callable[[], None] = self._run_timed
         self._timings: list[float] = []  # s
         self._recorded: Any = None
+        self._kept: list[object] = []  # what native code holds the addresses of
 
     def __call__(self, *varying: Any) -> None:
         if self._recorded is None:
@@ -66,11 +70,8 @@ class Launch:
             fields = [(f"p{i}", type(param)) for i, param in enumerate(params)]
             self._packet = type("Packet", (ctypes.Structure,), {"_fields_": fields})(*params)
             params = [kind.from_buffer(self._packet, getattr(type(self._packet), n).offset) for n, kind in fields]
-            self._whole = self._bind(bounds, self._packet)
+            self._whole = functools.partial(recorded.hooks.forward, ctypes.byref(bounds), ctypes.byref(self._packet))
         self._slots = params[len(params) - len(varying) :]
-
-    def _bind(self, bounds: Any, packet: Any) -> Callable[[], None]:
-        return functools.partial(self._recorded.hooks.forward, ctypes.byref(bounds), ctypes.byref(packet))
 
     def _run_timed(self) -> None:
         # Envs are independent, so the split that follows from these timings cannot change any result.
@@ -78,24 +79,32 @@ class Launch:
         self._whole()
         self._timings.append(time.perf_counter() - start)
         if len(self._timings) == _TIMED_CALLS:
-            self._threads = min(int(min(self._timings) / _SECONDS_PER_THREAD), self._num_envs)
-            self._run = self._run_shared if self._threads > 1 else self._whole
-            self._bounds: dict[int, Any] = {}
+            self._most_parts = min(int(min(self._timings) / threads.seconds_per_thread()), self._num_envs)
+            self._run = self._run_shared if self._most_parts > 1 else self._whole
+            self._patience = 2 * max(self._timings) + _STALL_SECONDS
+            self._shared: dict[int, Callable[[], None]] = {1: self._whole}  # by thread count
 
     def _run_shared(self) -> None:
-        threads = min(self._threads, torch.get_num_threads())
-        if threads == 1:
-            self._whole()
-            return
+        start = time.perf_counter()
+        count = torch.get_num_threads() if start >= Launch._alone_until else 1
+        if count not in self._shared:
+            self._shared[count] = self._share(min(count, self._most_parts))
+            start = math.inf
+        self._shared[count]()
+        if count > 1 and (spent := time.perf_counter() - start) > self._patience:
+            Launch._alone_until = start + spent + _PAUSE_PER_STALL * min(spent - self._patience, 0.05)
+
+    def _share(self, count: int) -> Callable[[], None]:
         parts = []
-        for start, stop in itertools.pairwise(self._num_envs * i // threads for i in range(threads + 1)):
-            if stop - start not in self._bounds:
-                self._recorded.set_dim(stop - start)
-                self._bounds[stop - start] = self._recorded.bounds
-            packet = type(self._packet).from_buffer_copy(self._packet)
-            packet.p0 = start
-            parts.append(self._bind(self._bounds[stop - start], packet))
-        run_together(parts)
+        for start, stop in itertools.pairwise(self._num_envs * i // count for i in range(count + 1)):
+            self._recorded.set_dim(stop - start)
+            parts.append((start, self._recorded.bounds))
+        kernel = self._recorded.hooks.forward, self._packet, parts
+        if (job := threads.job_for(*kernel)) is None:
+            return functools.partial(threads.run_in_pool, *kernel)
+        (launch := Launch(threads.run_job, 1, self._device, job))._record(())
+        self._kept.append((launch, parts))
+        return launch._whole
 
 
 def struct(kind: Any, fields: Mapping[str, Any]) -> Any:

@@ -1,4 +1,7 @@
-"""One step of physics, in place: for each substep, contacts and joints, and then motion."""
+"""One step of physics, in place: for each substep, contacts and joints, and then motion.
+
+Two teams that are well apart are not tested again until the bodies have moved far enough to close that gap.
+"""
 
 import functools
 
@@ -42,7 +45,9 @@ def _integrate(
     loaded: bool,
     load: wp.array[wp.vec3],
     room: wp.array[float],
-) -> None:
+) -> float:
+    """Returns at least how many metres any point of any of the team's bodies has moved."""
+    farthest = float(0.0)
     i = team.first
     while i < team.last:
         contact = wp.vec3()
@@ -57,17 +62,43 @@ def _integrate(
             new = motion.move(model, team, bodies, i, contact, first_substep, turns)
             if model.needs != PUSHED_DISCS and team.walled and _may_reach_a_wall(team, bodies, i, new, noted):
                 new = walls.held(model, team, bodies, i, new)
+            way = wp.abs(new.pos - bodies.pos[i])
+            moved = way[0] + way[1]
+            if model.needs != PUSHED_DISCS and team.kind != DISC:
+                moved += wp.abs(new.angle - bodies.angle[i]) * 0.5 * (bodies.size[i][0] + bodies.size[i][1])
+            farthest = wp.where(moved > farthest, moved, farthest)
             motion.store(bodies, i, new)
         i += 1
+    return farthest
 
 
 @wp.func(inline=True)
-def _step(model: Model, state: State, env: int, load: wp.array[wp.vec3], room: wp.array[float]) -> None:
+def _collide(
+    model: Model, bodies: Bodies, one: Team, other: Team, load: wp.array[wp.vec3], room: wp.array[float]
+) -> float:
+    """Returns their slack; see `contacts`. Constant kinds give the commonest pairs loops of their own."""
+    few = no_grid(bodies, other)
+    if model.needs == EVERYTHING and is_crowd(one, other):
+        return wp.min(contacts.add_in_crowds(model, bodies, one, other, load, room), 1.0e-9)
+    if model.needs == PUSHED_DISCS or one.kind == DISC:
+        return contacts.add(model, bodies, one, few, wp.vec2i(DISC, DISC), 0.0, False, load, room)
+    if other.kind == DISC:
+        return contacts.add_with_discs(model, bodies, one, other, load, room)
+    lookout = wp.max(contacts.lookout_of(one), contacts.lookout_of(other))
+    driven = contacts.is_driven(model, one, other)
+    return contacts.add(model, bodies, one, few, wp.vec2i(one.kind, other.kind), lookout, driven, load, room)
+
+
+@wp.func(inline=True)
+def _step(
+    model: Model, state: State, env: int, load: wp.array[wp.vec3], room: wp.array[float], due: wp.array[float]
+) -> None:
     bodies = bodies_of(state, env)
+    closed = float(0.0)  # m: no two bodies have come nearer by more than this, since the step began
     pins = wp.where(model.needs == EVERYTHING, model.pins.shape[0], 0)
     substep = int(0)
     while substep < model.substeps:
-        near = int(pins)
+        near = bool(pins > 0)
         k = int(0)
         while k < pins:
             pin = model.pins[k]
@@ -77,27 +108,18 @@ def _step(model: Model, state: State, env: int, load: wp.array[wp.vec3], room: w
             k += 1
         k = int(0)
         while k < model.contacts.shape[0]:
-            one = model.contacts[k, 0]
-            other = model.contacts[k, 1]
-            few = no_grid(bodies, other)
-            # Constant kinds give the commonest pairs loops of their own.
-            if model.needs == EVERYTHING and is_crowd(one, other):
-                near += contacts.add_in_crowds(model, bodies, one, other, load, room)
-            elif model.needs == PUSHED_DISCS or one.kind == DISC:
-                near += contacts.add(model, bodies, one, few, wp.vec2i(DISC, DISC), 0.0, False, load, room)
-            elif other.kind == DISC:
-                near += contacts.add_with_discs(model, bodies, one, other, load, room)
-            else:
-                lookout = wp.max(contacts.lookout_of(one), contacts.lookout_of(other))
-                driven = contacts.is_driven(model, one, other)
-                near += contacts.add(
-                    model, bodies, one, few, wp.vec2i(one.kind, other.kind), lookout, driven, load, room
-                )
+            if substep == 0 or closed >= due[k] - 1.0e-6:
+                slack = _collide(model, bodies, model.contacts[k, 0], model.contacts[k, 1], load, room)
+                due[k] = closed + slack
+                near = near or slack == 0.0
             k += 1
+        farthest = float(0.0)
         k = int(0)
         while k < model.dynamic.shape[0]:
-            _integrate(model, bodies, model.dynamic[k], substep == 0, near > 0, load, room)
+            moved = _integrate(model, bodies, model.dynamic[k], substep == 0, near, load, room)
+            farthest = wp.where(moved > farthest, moved, farthest)
             k += 1
+        closed += 2.0 * farthest
         substep += 1
     state.steps[env] = state.steps[env] + 1
 
@@ -113,9 +135,10 @@ def kernel_for(needs: int) -> wp.Kernel:
         model: Model,
         loads: wp.array2d[wp.vec3],  # [env, body] scratch. For bodies that can move or turn, it starts and ends as 0.
         rooms: wp.array2d[float],  # [env, body] scratch, m: see `contacts`. It starts and ends as infinity.
+        dues: wp.array2d[float],  # [env, pair of teams] scratch, m: how far bodies may close in before its next test
     ) -> None:
         env = first + wp.tid()
         model.needs = needs  # a constant
-        _step(model, state, env, row(loads, env), row(rooms, env))
+        _step(model, state, env, row(loads, env), row(rooms, env), row(dues, env))
 
     return simulate

@@ -5,7 +5,7 @@ import warp as wp
 from covey.sim.kernels import geometry
 from covey.sim.kernels.geometry import SKIN, TIE, ordered, outline_of
 from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, is_crowd, largest, no_grid, search
-from covey.sim.kernels.types import DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, fill, row
+from covey.sim.kernels.types import DISC, FORWARD_ONLY, LINE, Bodies, State, Team, bodies_of, fill, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -70,5 +70,7 @@ def touching(first: int, state: State, one: Team, other: Team, margin: float, ou
         _count_touching(bodies, one, grid_of(bodies, other, reach), kinds, margin, counts)
     elif one.kind == DISC and other.kind == DISC:
         _count_touching(bodies, one, no_grid(bodies, other), wp.vec2i(DISC, DISC), margin, counts)
+    elif other.kind == DISC:  # Kinds that the compiler can tell apart give each case a loop of its own.
+        _count_touching(bodies, one, no_grid(bodies, other), wp.vec2i(wp.max(one.kind, LINE), DISC), margin, counts)
     else:
         _count_touching(bodies, one, no_grid(bodies, other), kinds, margin, counts)

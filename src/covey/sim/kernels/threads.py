@@ -2,47 +2,95 @@
 
 import ctypes
 import functools
-import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
+import warp as wp
 
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+from covey.sim.kernels.types import FORWARD_ONLY
+
+wp.set_module_options(FORWARD_ONLY)
+
+Part = tuple[int, Any]
+"""Its first env, and Warp's bounds for its number of envs."""
 
 
-def run_together(parts: Sequence[Callable[[], None]]) -> None:
-    """Call each of `parts` once, on a thread each. They must be native calls that release the GIL."""
-    if (parallel := _openmp()) is None:
-        _run_in_pool(parts)
-        return
-    # torch's OpenMP threads spin between its operators, so threads of our own would find no core free.
-    # Borrow torch's. The task runs no Python bytecode, so Ctrl-C cannot land (and get lost) inside it.
-    pending = map(operator.call, parts)
-    parallel(_Task(functools.partial(next, pending)), None, torch.get_num_threads(), 0)
-    list(pending)  # OpenMP may grant fewer threads than were asked for.
+def seconds_per_thread() -> float:
+    """With less work than this each, waking threads costs more than it saves."""
+    return 8e-6 if _openmp() else 60e-6
+
+
+def job_for(entry: Any, packet: Any, parts: Sequence[Part]) -> torch.Tensor | None:
+    """What `run_job` needs to call a kernel's `entry` on each part; or None, if that takes `run_in_pool`."""
+    if not (openmp := _openmp()):
+        return None
+    kernel = _address(entry), ctypes.addressof(packet), ctypes.sizeof(packet)
+    each = [number for first, bounds in parts for number in (first, ctypes.addressof(bounds))]
+    return torch.tensor([*openmp, torch.get_num_threads(), *kernel, len(parts), *each], device="cpu")
+
+
+# torch's OpenMP threads spin between its operators, so threads of our own would find no core free. This borrows them,
+# with no Python on the way. A thread always gets the same envs, which then stay in its core's cache.
+@wp.func_native(
+    """
+    #ifndef __CUDA_ARCH__
+    struct Job {
+        void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
+        int (*thread)(), (*threads)();
+        long long wanted;
+        void (*entry)(void* bounds, void* packet);
+        void* packet;
+        long long size, count;
+        struct { long long first; void* bounds; } parts[1];
+    };
+    ((Job*)job.data)->parallel([](void* given) {
+        Job* job = (Job*)given;
+        void* packet = __builtin_alloca(job->size);
+        memcpy(packet, job->packet, job->size);
+        for (int k = job->thread(); k < job->count; k += job->threads()) {
+            *(int*)packet = (int)(job->parts + k)->first;
+            job->entry((job->parts + k)->bounds, packet);
+        }
+    }, job.data, ((Job*)job.data)->wanted, 0);
+    #endif
+    """
+)
+def _in_parallel(job: wp.array[wp.int64]) -> None: ...
+
+
+@wp.kernel
+def run_job(first: int, job: wp.array[wp.int64]) -> None:
+    _in_parallel(job)
+
+
+def run_in_pool(entry: Callable[[Any, Any], None], packet: Any, parts: Sequence[Part]) -> None:
+    def run(first: int, bounds: Any) -> None:
+        own = type(packet).from_buffer_copy(packet)
+        own.p0 = first
+        entry(ctypes.byref(bounds), ctypes.byref(own))
+
+    others = [_pool(os.getpid()).submit(run, *part) for part in parts[1:]]
+    try:
+        run(*parts[0])
+    finally:  # Even after Ctrl-C: the other threads are writing to the caller's tensors.
+        wait(others)
 
 
 @functools.cache
-def _openmp() -> Any:
-    """The entry point of the OpenMP runtime that torch is linked to, where it has the GNU one."""
+def _openmp() -> tuple[int, ...]:
+    """Entry points of the OpenMP runtime that torch is linked to, where it has the GNU one."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        library = ctypes.CDLL(torch._C.__file__)
+        return tuple(map(_address, (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)))
     except (OSError, AttributeError):
-        return None
-    parallel.argtypes = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return parallel
+        return ()
 
 
-def _run_in_pool(parts: Sequence[Callable[[], None]]) -> None:
-    others = [_pool(os.getpid()).submit(part) for part in parts[1:]]
-    try:
-        parts[0]()
-    finally:  # Even after Ctrl-C: the other threads are writing to the caller's tensors.
-        wait(others)
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @functools.cache

@@ -33,7 +33,9 @@ def masks():
         for seed in SEEDS:
             with tempfile.TemporaryDirectory() as out:
                 settings = {"imagine_masks": masked}
-                policy, seconds = timed_training(Jackpot, "dreamer", steps=8000, seed=seed, algo_args=settings, out=out)
+                policy, seconds = timed_training(
+                    Jackpot, "dreamer", steps=16_000, seed=seed, algo_args=settings, out=out
+                )
                 rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()[-10:]]
             scores.append(covey.evaluate(policy, Jackpot, episodes=16).return_mean)
             for name, rates in errors.items():

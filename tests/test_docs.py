@@ -17,9 +17,12 @@ from covey.sim.settings import TeamSettings, WorldSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = [
-    page for page in PAGES if re.search(r"^(```python|covey [a-z]+ .*\n(.*\n)*```)", page.read_text(), re.M)
-]
+WITH_EXAMPLES = [page for page in PAGES if re.search(r"^```(python|sh\n([^`\n]*\n)*covey )", page.read_text(), re.M)]
+
+
+def long_enough(trainer):
+    """For an episode to end, or for a replay buffer to be learned from."""
+    return trainer.steps >= (1500 if trainer.config.algo.replays else 101 * trainer.config.num_envs)
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
@@ -27,7 +30,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     """As written, except that training is cut short."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("covey.training.trainer.Trainer.finished", property(lambda self: self.steps >= 2000))
+    monkeypatch.setattr("covey.training.trainer.Trainer.finished", property(long_enough))
     names, examples = {"__name__": "__main__"}, 0
     for language, source in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S):
         if language == "python":

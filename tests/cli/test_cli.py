@@ -119,7 +119,7 @@ def test_bench_shows_where_the_time_goes(covey):
 
 def test_a_process_that_is_interrupted_or_killed_resumes_to_the_same_weights(tmp_path):
     def start(name):
-        line = "-m covey train navigation --steps 30k --num-envs 20 --rollout-steps 8"
+        line = "-m covey train navigation --steps 16k --num-envs 20 --rollout-steps 8"
         line += " --episodes 1 --checkpoint-seconds 0 --out"
         pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([sys.executable, *line.split(), tmp_path / name], **pipes)

@@ -155,7 +155,7 @@ def test_memory_stays_flat_over_ten_thousand_frames():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"env": 3}, "must be at most 0"),
+        ({"index": 3}, "must be at most 0"),
         ({"size": 5}, "size must be at least 32"),
         ({"view": (1, -1)}, "low end"),
         ({"follow": "agent_0"}, "Did you mean 'agents_0'"),

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import covey
+from covey.core import nested
 from covey.scenarios import BUILT_IN
 from covey.sim.kernels import launch, threads
 from tests.support.tasks import robots
@@ -17,11 +18,13 @@ def play(name, num_envs, watched, disturb=False, seed=5):
     env.reset()
     states, observations = [], []
     for t in range(50):
-        actions = env.sample_actions()["agents"]
         if disturb:
-            actions[watched:] *= -1
             env.reset((torch.arange(num_envs) >= watched) & (torch.arange(num_envs) % 7 == t % 7))
-        observations.append(env.step(actions)["agents"].obs[:watched])
+        actions = env.sample_actions()
+        for part in nested.tensors(actions) if disturb else ():
+            part[watched:] *= -1 if part.is_floating_point() else 1
+        seen = nested.tensors([frame.obs for frame in env.step(actions).values()])
+        observations.append(torch.cat([part[:watched].flatten(1).float() for part in seen], 1))
         fields = [getattr(env.world[team], f) for team in env.world.teams for f in ("pos", "vel", "angle", "spin")]
         states.append(torch.cat([field[:watched].flatten(1) for field in fields], 1))
     return torch.stack(states), torch.stack(observations)
@@ -33,7 +36,7 @@ def test_an_env_plays_the_same_episodes_whatever_the_batch_and_its_neighbours(na
     for others in (play(name, 130, 3), play(name, 41, 3, disturb=True)):
         assert torch.equal(others[0], states)
         close(others[1], observations)
-    assert not torch.equal(play(name, 3, 3, seed=6)[0], states)
+    assert not torch.equal(play(name, 3, 3, seed=6)[1], observations)
 
 
 @pytest.mark.parametrize("openmp", [True, False])

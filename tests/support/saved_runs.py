@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import covey
+from covey import connectors
 from covey.training.config import FORMAT
 from covey.training.run import Run
 
@@ -18,26 +19,39 @@ FAMILIES = {
     "mappo": covey.MAPPO(hidden=(8, 8), rollout_steps=10, memory="gru", memory_units=4),
     "qmix": covey.QMIX(hidden=(8, 8), mixer_units=4, **_REPLAY),
     "masac": covey.MASAC(hidden=(8, 8), **_REPLAY),
+    "ppo": covey.PPO(hidden=(8, 8), rollout_steps=10, share_weights=False),
     "dreamer": covey.Dreamer(sequence_length=4, imagined_steps=3, **_REPLAY),
 }
 
 
+OPTIONS = {"max_steps": 13, "n_agents": 2}
+SHIELDED = OPTIONS | {"continuous_actions": False, "shield": True}
+CONNECTORS = [
+    connectors.RewardApproach((4, 5), 0.5),
+    connectors.Previous(),
+    connectors.Flatten(),
+    connectors.FrameStack(2),
+    connectors.NormalizeObs(clip=5),
+    connectors.NormalizeRewards(gamma=0.9),
+]
+"""The "ppo" run has these, and masks."""
+
+
 def behaviour(policy):
     """Actions and their log-probabilities, for some fixed observations in a row."""
-    found = []
+    found, shape = [], policy.groups["agents"].action_space.shape
+    mask = (torch.arange(9) % 2 == 0).expand(8, 2, 9) if policy._config.masked else None
     for obs in (torch.arange(3 * 8 * 2 * 18) * 7 % 23 / 8 - 1).view(3, 8, 2, 18):
-        log_prob = policy.log_prob(
-            obs, torch.zeros(8, 2, *policy.groups["agents"].action_space.shape, dtype=torch.long)
-        )
-        found += [log_prob.flatten(), policy.act(obs).flatten().float()]
+        found.append(policy.log_prob(obs, torch.zeros(8, 2, *shape, dtype=torch.long), mask).flatten())
+        found.append(policy.act(obs, mask).flatten().float())
     return torch.cat(found)
 
 
 if __name__ == "__main__":
     (folder := SAVED_RUNS / f"format-{FORMAT}").mkdir()
     for family, algo in FAMILIES.items():
-        options = {"max_steps": 13, "n_agents": 2}
-        policy = covey.train("navigation", algo, steps=120, num_envs=4, env_args=options, out=folder / family)
+        keywords = {"env_args": SHIELDED, "connectors": CONNECTORS} if family == "ppo" else {"env_args": OPTIONS}
+        policy = covey.train("navigation", algo, steps=120, num_envs=4, out=folder / family, **keywords)
         (folder / f"{family}.json").write_text(json.dumps([round(x, 6) for x in behaviour(policy).tolist()]) + "\n")
         for path in (
             *(folder / family).glob("events.*"),

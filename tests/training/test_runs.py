@@ -15,7 +15,7 @@ from covey.training.config import FORMAT
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 from tests.support.runs import assert_same_run, rows
-from tests.support.saved_runs import FAMILIES, SAVED_RUNS, behaviour
+from tests.support.saved_runs import CONNECTORS, FAMILIES, SAVED_RUNS, behaviour
 
 
 def train(out, **changes):
@@ -198,7 +198,8 @@ def test_a_saved_run_of_each_format_and_family_still_acts_and_resumes(version, f
     expected = json.loads((SAVED_RUNS / f"format-{version}" / f"{family}.json").read_text())
     torch.testing.assert_close(behaviour(covey.load(run)), torch.tensor(expected), atol=1e-4, rtol=1e-4)
     config, earlier = Run(run).config(), rows(run)
-    train(run, algo=config.algo, steps=2 * config.steps, num_envs=config.num_envs, env_args=config.env_args)
+    same = {"algo": config.algo, "num_envs": config.num_envs, "env_args": config.env_args}
+    train(run, steps=2 * config.steps, connectors=CONNECTORS if family == "ppo" else None, **same)
     assert rows(run)[: len(earlier)] == earlier
     assert rows(run)[-1]["steps"] == 2 * config.steps
 

@@ -63,7 +63,8 @@ def _made(env: Any, keywords: dict[str, Any]) -> Env:
     if not isinstance(env, Env):
         if keywords.get("render_mode", "") in (None, "rgb_array") and envs.is_simulated(env):
             del keywords["render_mode"]  # A scenario can always be drawn.
-        return envs.make(env, **{"seed": secrets.randbits(32)} | keywords)
+        keywords.setdefault("seed", secrets.randbits(32))
+        return envs.make(env, **keywords)
     if keywords:
         raise ValueError(f"this env is already made, so it cannot take {list(keywords)}")
     return env

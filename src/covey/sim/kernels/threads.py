@@ -20,7 +20,7 @@ Part = tuple[int, Any]
 
 def seconds_per_thread() -> float:
     """With less work than this each, waking threads costs more than it saves."""
-    return 8e-6 if _openmp() else 60e-6
+    return 12e-6 if _openmp() else 60e-6
 
 
 def job_for(entry: Any, packet: Any, parts: Sequence[Part]) -> torch.Tensor | None:
@@ -39,7 +39,7 @@ def job_for(entry: Any, packet: Any, parts: Sequence[Part]) -> torch.Tensor | No
     #ifndef __CUDA_ARCH__
     struct Job {
         void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
-        int (*thread)(), (*threads)();
+        signed (*thread)(), (*threads)();
         long long wanted;
         void (*entry)(void* bounds, void* packet);
         void* packet;

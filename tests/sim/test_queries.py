@@ -15,7 +15,7 @@ lengths = st.floats(0.05, 1.0)
 shapes = st.one_of(
     st.builds(covey.Disc, lengths),
     st.builds(covey.Line, lengths),
-    st.builds(covey.Box, lengths, lengths, st.booleans()),
+    st.builds(covey.Box, lengths, lengths, hollow=st.booleans()),
 )
 poses = st.tuples(st.floats(-0.7, 0.7), st.floats(-0.7, 0.7), st.floats(-7, 7) | st.sampled_from([0, math.pi / 2]))
 

@@ -102,7 +102,7 @@ def test_memory_connectors_and_opponents_resume_bit_for_bit(tmp_path):
         ],
         "policies": {"agents_1": "random", "agents_3": train("navigation", steps=10)},
         "steps": 600,
-        "deterministic": True,
+        "deterministic_kernels": True,
     }
     train("navigation", out=tmp_path, callbacks=[lambda row, _: row["steps"] == 300], **options)
     assert rows(tmp_path)[-1]["steps"] == 300

@@ -80,9 +80,10 @@ def test_under_torchrun_every_algorithms_workers_hold_the_same_weights_after_eac
 
 
 def test_two_workers_learn_navigation():
+    others = psutil.Process().children()
     policy = covey.train("navigation", steps=120_000, workers=2, env_args={"shared_rew": False}, verbose=False)
     assert covey.evaluate(policy).success_rate > 0.8
-    assert not psutil.Process().children()
+    assert psutil.Process().children() == others
 
 
 @pytest.mark.parametrize("how", ["raise", "die"])

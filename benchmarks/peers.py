@@ -122,10 +122,12 @@ def against_jaxmarl():
 def collector():
     import torchrl_peer
 
-    envs = covey.to_torchrl("navigation", num_envs=512), torchrl_peer.vmas_env("navigation", 512)
-    ours, theirs = in_turns(*(torchrl_peer.seconds_per_batch(env, 100).__next__ for env in envs))
-    table = Table("on covey", "on VMAS", "ratio")
-    table.row(rate(51200 / ours), rate(51200 / theirs), f"{theirs / ours:.1f}x", ok=theirs >= 10 * ours)
+    table = Table("policy", "on covey", "on VMAS", "ratio")
+    for policy in ("TorchRL's random one", "two layers of 64 units"):
+        envs = covey.to_torchrl("navigation", num_envs=512), torchrl_peer.vmas_env("navigation", 512)
+        batches = [torchrl_peer.seconds_per_batch(env, 100, random="random" in policy) for env in envs]
+        ours, theirs = in_turns(*(each.__next__ for each in batches))
+        table.row(policy, rate(51200 / ours), rate(51200 / theirs), f"{theirs / ours:.1f}x", ok=theirs >= 10 * ours)
     return table
 
 
@@ -152,9 +154,9 @@ def learning():
     import torchrl_peer
 
     def ours(seed, *task):
-        race, preset = Race(*task), COVEY_RACES[task[0]]
+        race = Race(*task)
         watch = [lambda row, policy: race.check(row["steps"], policy)]
-        covey.train(task[0], seed=seed, env_args=task[1], callbacks=watch, verbose=False, **preset)
+        covey.train(task[0], seed=seed, env_args=task[1], callbacks=watch, verbose=False)
         return race
 
     def theirs(settings, limit, *task):
@@ -186,9 +188,6 @@ def learning():
             ok=median.won and ratio >= target,
         )
     return table
-
-
-COVEY_RACES = {"navigation": {}, "balance": {}}
 
 
 def startup():

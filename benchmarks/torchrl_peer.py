@@ -37,9 +37,10 @@ def actor_for(env, units):
     return ProbabilisticActor(module, keys, [ACTION], distribution_class=TanhNormal, return_log_prob=True), layers
 
 
-def seconds_per_batch(env, steps):
+def seconds_per_batch(env, steps, *, random):
     """Yields how long each batch of that many steps took to collect."""
-    batches = iter(Collector(env, actor_for(env, 64)[0], frames_per_batch=steps * env.batch_size[0], total_frames=-1))
+    policy = None if random else actor_for(env, 64)[0]
+    batches = iter(Collector(env, policy, frames_per_batch=steps * env.batch_size[0], total_frames=-1))
     while True:
         start = time.perf_counter()
         next(batches)

@@ -14,6 +14,8 @@ from covey.core import nested
 from tests.support.envs import Bandit, ByAttribute, ByMethod, Counter, Fragile, InObs, RllibStyle, Silent
 from tests.support.tasks import any_space
 
+TAXI = "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"  # RLlib pins a Gymnasium that has only the older.
+
 EVEN, ODD = [True, False, True, False], [False, True, False, True]
 
 
@@ -103,7 +105,7 @@ def test_an_env_that_gave_no_mask_is_not_taken_to_have_no_legal_action():
 
 
 def test_gymnasium_envs_match_gymnasium_itself():
-    env, theirs = covey.make("gym:Taxi-v4", 3, seed=5), gymnasium.make("Taxi-v4")
+    env, theirs = covey.make(f"gym:{TAXI}", 3, seed=5), gymnasium.make(TAXI)
     step, (obs, info) = env.reset(), theirs.reset(seed=5)
     for _ in range(450):
         assert (step["agents"].obs[0].item(), step["agents"].mask[0, 0].tolist()) == (obs, list(info["action_mask"]))
@@ -202,7 +204,7 @@ def broken(**changes):
         (Counter, {"lenght": 2}, "Did you mean 'length'"),
         (Counter(), {"length": 2}, "already made"),
         ("gym:Taxy-v4", {}, "Did you mean: `Taxi`"),
-        ("gym:Taxi-v4", {"rain": True}, "unexpected keyword argument 'rain'"),
+        (f"gym:{TAXI}", {"rain": True}, "unexpected keyword argument 'rain'"),
         ("Taxi-v4", {}, "write gym:Taxi-v4"),
         ("pettingzoo:classic/tictacto-v3", {}, "Did you mean 'classic/tictactoe-v3'"),
         (Bandit(gym.Discrete(2), None, gym.Dict(g=gym.Sequence(gym.Discrete(2)))), {}, r"\['g'\] is a Sequence"),

@@ -76,7 +76,10 @@ def test_bad_training_options_are_refused_before_anything_is_written(keywords, m
 
 def test_every_public_name_loads():
     assert all(getattr(covey, name).__name__.endswith(name) for name in covey.__all__)
-    assert {name for names in covey._MODULES.values() for name in names} == {*covey.__all__} - {"connectors", "dynamics"}
+    assert {name for names in covey._MODULES.values() for name in names} == {*covey.__all__} - {
+        "connectors",
+        "dynamics",
+    }
 
 
 def test_importing_covey_and_asking_for_help_load_nothing_heavy():

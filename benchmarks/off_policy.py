@@ -22,6 +22,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.learners import TwoStep
 
 HEADER = ("env", "algorithm", "steps", "seconds", "score on each seed")
+ACROBOT = {"algo_args": {"n_step": 8, "gamma": 0.995, "lr": 4e-3}, "eval_every": 10_000, "eval_episodes": 50}
 
 
 def reach(table, label, env, algo, steps, good, measure="return_mean", **keywords):
@@ -35,7 +36,7 @@ def reach(table, label, env, algo, steps, good, measure="return_mean", **keyword
 def classic():
     table = Table(*HEADER)
     reach(table, "CartPole-v1", "gym:CartPole-v1", "dqn", 100_000, lambda score: score >= 475)
-    reach(table, "Acrobot-v1", "gym:Acrobot-v1", "dqn", 100_000, lambda score: score >= -90)
+    reach(table, "Acrobot-v1", "gym:Acrobot-v1", "dqn", 100_000, lambda score: score >= -90, **ACROBOT)
     reach(table, "Pendulum-v1", "gym:Pendulum-v1", "sac", 20_000, lambda score: score >= -200)
 
 

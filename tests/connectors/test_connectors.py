@@ -6,7 +6,7 @@ from gymnasium import spaces as gym
 
 import covey
 from covey import connectors as stock
-from covey.connectors.base import Pipeline
+from covey.connectors.pipeline import Pipeline
 from tests.support.envs import Bandit, Counter, Gift, InObs, Recall
 
 

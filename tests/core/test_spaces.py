@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces as gym
 from hypothesis import given
 
-from covey.core import spaces
+from covey.core import saved_spaces, spaces
 from covey.core.moments import Moments
 from tests.support.tasks import any_space
 
@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 @given(any_space)
 def test_spaces_survive_strict_json(space):
-    again = spaces.from_json(json.loads(json.dumps(spaces.to_json(space), allow_nan=False)))
+    again = saved_spaces.from_json(json.loads(json.dumps(saved_spaces.to_json(space), allow_nan=False)))
     assert again == space
     assert [path for path, _ in spaces.leaves(again)] == [path for path, _ in spaces.leaves(space)]
 

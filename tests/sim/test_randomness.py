@@ -1,4 +1,5 @@
 import random
+import time
 
 import numpy as np
 import pytest
@@ -167,3 +168,17 @@ def test_integers_and_permutations_are_uniform():
     orders, counts = world.permutation(3).unique(dim=0, return_counts=True)
     assert len(orders) == 6
     assert (counts / 5000 - 1).abs().max() < 0.05
+
+
+def test_a_launch_that_waits_for_a_core_runs_alone_for_a_while(threads_used, request):
+    request.getfixturevalue("threads")(2)
+    env, calls = covey.make("simple", 8), []
+    env.reset()
+    for _ in range(5):
+        env.step(env.sample_actions())
+    physics, launch.Launch._alone_until = env._engine.simulate, 0
+    physics._shared = {1: lambda: calls.append(1), 2: lambda: calls.append(2) or time.sleep(0.06)}
+    physics(), physics()
+    launch.Launch._alone_until = 0
+    physics()
+    assert calls == [2, 1, 2]

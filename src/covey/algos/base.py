@@ -129,6 +129,10 @@ class Algorithm(Checked, ABC):
         """Whether the learner wants `Inputs.state`."""
         return False
 
+    def _idle(self) -> dict[str, str]:
+        """The options that have no effect as things are, and what each would need."""
+        return {}
+
     def shared_by(self, workers: int) -> Self:
         """The settings of one of that many workers. Those that count steps are totals, so each gets its share."""
         totals = {name: getattr(self, name, None) for name in _TOTALS}

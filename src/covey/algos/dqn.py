@@ -50,6 +50,11 @@ class DQN(OffPolicy):
         assert isinstance(actor, QActor)
         return QLearner(self, task, actor, example, generator)
 
+    def _idle(self) -> dict[str, str]:
+        if self.exploration == "epsilon":
+            return {"temperature": "exploration='soft'"}
+        return dict.fromkeys(("final_epsilon", "epsilon_decay_share"), "exploration='epsilon'")
+
     def _mixer(self, agents: int, state_features: int) -> nn.Module | None:
         return None
 
@@ -115,9 +120,7 @@ class QActor(Actor):
         if not astray.any():
             return greedy
         random = uniform(self._heads, mask, astray).sample(generator)
-        return [
-            a.where(astray.view(*astray.shape, *[1] * (a.ndim - 2)), b) for a, b in zip(random, greedy, strict=True)
-        ]
+        return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)]
 
     def log_prob(self, obs: Nested, mask: Nested, memory: Tensor | None, values: Sequence[Tensor]) -> Tensor:
         if self._settings.exploration == "soft":

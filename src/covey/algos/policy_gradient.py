@@ -59,6 +59,9 @@ class PG(Algorithm):
         method = Method(policy_loss=self._policy_loss, **settings)
         return OnPolicyLearner(method, task, actor, example, generator)
 
+    def _idle(self) -> dict[str, str]:
+        return {} if self.memory else dict.fromkeys(("memory_units", "sequence_length"), "memory")
+
     def _policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         # The old log-probability in the ratio is a constant, so this has the gradient of -log_prob * advantage.
         return -log_ratio * advantage

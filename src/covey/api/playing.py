@@ -36,7 +36,7 @@ def play(env: Env, others: Act | None, *, fps: float, steps: int | None, **shot:
             mine = torch.arange(env.groups[team].size, device=env.device) == column
 
             def choose(ours: Tensor, theirs: Tensor, mine: Tensor = mine) -> Tensor:
-                return ours.where(mine.view(1, -1, *[1] * (ours.ndim - 2)), theirs)
+                return nested.select(mine[None], ours, theirs)
 
             step = env.step(actions | {team: nested.apply(choose, pressed(env, team, step[team], keys), actions[team])})
             total = 0.0 if step.done[0] else total + step[team].reward[0, column].item()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.adapters import makers
 from covey.api import envs, players
 from covey.core import options
 from covey.core.env import Env
@@ -69,7 +70,7 @@ def record(
 
 def drawable(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """`env_args`, with what another library's env needs in order to give images."""
-    named = isinstance(env, str) and env.startswith(("gym:", "pettingzoo:"))
+    named = isinstance(env, str) and env.startswith(makers.PREFIXES)
     return {"render_mode": "rgb_array", **(env_args or {})} if named else env_args
 
 

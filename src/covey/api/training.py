@@ -33,7 +33,7 @@ from covey.training.roles import RANDOM
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 
-_EVALUATIONS_TO_A_TARGET = 30
+_EVALUATIONS_TO_A_TARGET, _EVAL_EPISODES = 30, 100
 _FILMED_STEPS, _FILMED_PIXELS = 100, 320
 
 
@@ -53,7 +53,7 @@ def train(
     use_masks: bool = True,
     init_from: Policy | str | os.PathLike[str] | None = None,
     eval_every: int | None = None,
-    eval_episodes: int = 100,
+    eval_episodes: int = _EVAL_EPISODES,
     eval_env: Any = None,
     eval_opponent: Any = None,
     target_return: float | None = None,
@@ -143,8 +143,7 @@ def train(
             stack.enter_context(_deterministic_kernels())
         arguments = envs.arguments_of(batch)
         algorithm = preset.algorithm(algo, arguments, algo_args)
-        if steps <= (warmup := getattr(algorithm, "warmup_steps", 0)):
-            warnings.warn(f"nothing will be learned: steps={steps:,} is within warmup_steps={warmup:,}", stacklevel=2)
+        _warn_of_the_futile(algorithm, steps, plan)
         connectors = preset.connectors if connectors is None and algorithm is not algo else connectors
         begun = crew.lead(lambda: run.config().env_args if run and run.checkpoints() else None)
         if begun is not None:
@@ -183,6 +182,17 @@ def train(
     if judge is not None and judge.best:
         load_module(trainer.policy._modules, judge.best)
     return trainer.policy
+
+
+def _warn_of_the_futile(algorithm: Algorithm, steps: int, plan: Mapping[str, Any]) -> None:
+    known = options.fields(algorithm)
+    idle = {name: need for name, need in algorithm._idle().items() if getattr(algorithm, name) != known[name].default}
+    if plan["eval_episodes"] != _EVAL_EPISODES and plan["eval_every"] is None and plan["target_return"] is None:
+        idle["eval_episodes"] = "eval_every or target_return"
+    for name, need in idle.items():
+        warnings.warn(f"{name} has no effect without {need}", stacklevel=3)
+    if steps <= (warmup := getattr(algorithm, "warmup_steps", 0)):
+        warnings.warn(f"nothing will be learned: steps={steps:,} is within warmup_steps={warmup:,}", stacklevel=3)
 
 
 def _on_cluster(request: dict[str, Any]) -> Policy:

@@ -216,7 +216,7 @@ class Env(ABC):
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         """`new` in the envs `where`, and `old` in the others."""
-        return torch.where(where.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+        return nested.select(where, new, old)
 
     def _current(self, caller: str) -> Step:
         if self._last is None:

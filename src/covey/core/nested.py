@@ -63,3 +63,8 @@ def split(value: Nested, size: int) -> list[Nested]:
     """`value` in pieces of `size` along its first axis."""
     leaves, structure = optree.tree_flatten(value)
     return [structure.unflatten(pieces) for pieces in zip(*(leaf.split(size) for leaf in leaves), strict=True)]
+
+
+def select(where: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """`new` where the flags are true, and elsewhere `old`. The flags have only the leading axes of `old`."""
+    return new.where(where.reshape(*where.shape, *[1] * (old.ndim - where.ndim)), old)

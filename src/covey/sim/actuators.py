@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.core import nested
 from covey.core.nested import Nested
 from covey.core.spaces import Space
 from covey.sim import queries
@@ -95,8 +96,7 @@ def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tenso
     command = dynamics.command(me, inputs, dt)
     names = [name for name in me.memory if name != "message"]
     for name in names if names and not me.active.all() else ():  # An agent that comes back starts afresh.
-        kept = me.memory[name]
-        me.memory[name] = kept.where(me.active.view(*me.active.shape, *[1] * (kept.ndim - 2)), 0.0)
+        me.memory[name] = nested.select(me.active, me.memory[name], torch.zeros_like(me.memory[name]))
     if command is inputs and inputs.shape[-1] in _WIDTHS[dynamics.drive]:
         return inputs, command
     return inputs, _checked(command, me, _WIDTHS[dynamics.drive], f"{type(dynamics).__name__}.command")

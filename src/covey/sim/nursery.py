@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covey.core import nested
 from covey.core.step import Step
 from covey.sim.actuators import note_positions
 from covey.sim.engine import Engine
@@ -84,7 +85,7 @@ class Nursery:
                 f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
             )
         if self._engine.tape or old.device != self._engine.device:
-            return torch.where(where.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+            return nested.select(where, new, old)
         old = old.contiguous()
         merged = torch.empty_like(old)
         self._engine.prepared(_selector, old.nbytes)(where, new.contiguous(), old, merged)

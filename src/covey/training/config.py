@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from covey.algos import Algorithm
-from covey.core import options, references, spaces
+from covey.core import options, references, saved_spaces
 from covey.core.raw import RawForm
 from covey.core.step import Group
 from covey.training.roles import MissingCodeError, Role
@@ -60,8 +60,8 @@ class RunConfig:
                 name: {
                     "size": group.size,
                     "ids": group.ids,
-                    "observation_space": spaces.to_json(group.observation_space),
-                    "action_space": spaces.to_json(group.action_space),
+                    "observation_space": saved_spaces.to_json(group.observation_space),
+                    "action_space": saved_spaces.to_json(group.action_space),
                     "parents": list(group.parents.items()),
                     "masked": name in self.masked,
                     "raw": asdict(group.raw),
@@ -109,8 +109,8 @@ def _group(name: str, data: Mapping[str, Any]) -> Group:
     return Group(
         name,
         data["size"],
-        spaces.from_json(data["observation_space"]),
-        spaces.from_json(data["action_space"]),
+        saved_spaces.from_json(data["observation_space"]),
+        saved_spaces.from_json(data["action_space"]),
         parents={tuple(child): tuple(parent) for child, parent in data["parents"]},
         ids=tuple(data["ids"]),
         raw=RawForm(**{**data["raw"], "dropped": tuple(map(tuple, data["raw"]["dropped"]))}),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.core import nested, spaces
+from covey.core import nested, saved_spaces, spaces
 from covey.core.extras import needing
 from covey.core.heads import Heads
 from covey.core.nested import Tensors
@@ -106,7 +106,7 @@ def to_onnx(policy: Policy, name: str | None) -> bytes:
         node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
     model = program.model_proto
     for key, space in {"observation": graph._group.observation_space, "action": graph._group.action_space}.items():
-        model.metadata_props.add(key=f"{key}_space", value=json.dumps(spaces.to_json(space)))
+        model.metadata_props.add(key=f"{key}_space", value=json.dumps(saved_spaces.to_json(space)))
     data: bytes = model.SerializeToString()
     return data
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from covey.algos.base import Task
 from covey.connectors import Flow, NormalizeObs
-from covey.connectors.base import Pipeline, Source
+from covey.connectors.pipeline import Pipeline, Source
 from covey.core import nested, sets, spaces
 from covey.core.actions import ActionRules
 from covey.core.nested import Nested, Tensors
@@ -112,7 +112,7 @@ class Seat:
         """`where` is ``[env, agent]`` or ``[env, 1]``."""
         for name, value in self.memory.items():
             if len(value) == len(where):
-                self.memory[name] = _select(where, self.pilot.blank[name], value)
+                self.memory[name] = nested.select(where, self.pilot.blank[name], value)
 
     def see(
         self, frame: Frame, *, training: bool = False, masked: bool = True, previous: Tensors | None = None
@@ -150,7 +150,7 @@ class Seat:
         if self.memory and (traced or flow.acting.all()):
             self.memory = {name: memory[name] for name in self.memory}
         else:
-            self.memory = {name: _select(flow.acting, memory[name], old) for name, old in self.memory.items()}
+            self.memory = {name: nested.select(flow.acting, memory[name], old) for name, old in self.memory.items()}
         return flow.action
 
     def play(
@@ -195,7 +195,3 @@ def gather(seats: Sequence[Seat], parts: Sequence[Any]) -> Nested:
         return parts[0]
     order = torch.tensor([column for seat in seats for column in seat.columns or ()]).argsort()
     return nested.apply(lambda *each: torch.cat(each, 1)[:, order], *parts)
-
-
-def _select(where: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    return torch.where(where.reshape(*where.shape, *[1] * (old.ndim - 2)), new, old)

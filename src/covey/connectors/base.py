@@ -1,6 +1,7 @@
 """What a connector is."""
 
 import inspect
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -94,5 +95,5 @@ def arguments_of(connector: Connector) -> dict[str, Any]:
 
 def map_leaves(space: Space, value: Nested, change: Any) -> Nested:
     """`value`, with ``change(index, part)`` in place of each leaf's part."""
-    parts = iter(enumerate(spaces.split(space, value, "obs")))
-    return spaces.assemble(space, lambda *_: change(*next(parts)))
+    index = itertools.count()
+    return spaces.map_parts(space, value, "obs", lambda _, part: change(next(index), part))

@@ -56,6 +56,12 @@ def split(space: Space, value: Nested, name: str, path: Path = ()) -> list[Any]:
     return [leaf for key, part in parts_of(space) for leaf in split(part, value[key], name, (*path, key))]
 
 
+def map_parts(space: Space, value: Nested, name: str, change: Callable[[Any, Any], Any]) -> Nested:
+    """`value`, with ``change(leaf, part)`` in place of each part, called in order."""
+    parts = iter(split(space, value, name))
+    return assemble(space, lambda _, leaf: change(leaf, next(parts)))
+
+
 def as_tensor(value: Any, shape: tuple[int, ...] | None, device: torch.device, name: str) -> Tensor:
     """`value` as a tensor on `device`. If there is a `shape`, it must match exactly."""
     if not isinstance(value, Tensor):

@@ -11,9 +11,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
-
 Row: TypeAlias = Mapping[str, float | None]
 
 FILE = "metrics.jsonl"
@@ -23,12 +20,16 @@ class MetricsLog:
     """Appends rows after those up to `steps`. Later ones are from a run that was killed, and will be redone."""
 
     def __init__(self, folder: Path, steps: int) -> None:
+        # Slow to import, and not needed for loading.
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
         kept = _bytes_up_to(folder / FILE, steps)
         self._file = (folder / FILE).open("ab")
         self._file.truncate(kept)
         # TensorBoard's own writer has a thread, in which a full disk would be a traceback and not our error.
         self._events = (folder / f"events.out.tfevents.{time.time():.6f}.covey").open("ab")
-        self._board = RecordWriter(self._events)
+        self._board, self._event = RecordWriter(self._events), Event
         self._announce(file_version="brain.Event:2")
         self._announce(step=steps + 1, session_log=SessionLog(status=SessionLog.START))  # It drops the later ones.
 
@@ -48,7 +49,7 @@ class MetricsLog:
                 file.close()
 
     def _announce(self, **fields: Any) -> None:
-        self._board.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._board.write(self._event(wall_time=time.time(), **fields).SerializeToString())
         self._events.flush()
 
 

@@ -82,9 +82,8 @@ class Lanes(relay.Relay):
     def _actions(self, action: Nested) -> dict[str, Nested]:
         env = self.env
         action = spaces.conform(self.action_space, action, (self.count,), env.device, "action")
-        parts = iter(spaces.split(self.action_space, action, "action"))
-        action = spaces.assemble(  # Stable-Baselines3 gives bits as floats.
-            self.action_space, lambda _, leaf: next(parts).long() if isinstance(leaf, MultiBinary) else next(parts)
+        action = spaces.map_parts(  # Stable-Baselines3 gives bits as floats.
+            self.action_space, action, "action", lambda leaf, x: x.long() if isinstance(leaf, MultiBinary) else x
         )
         actions, start = {}, 0
         for name, group in env.groups.items():
@@ -102,8 +101,7 @@ def _side_by_side(*groups: Tensor) -> Tensor:
 
 
 def _reshaped(space: spaces.Space, value: Nested, *batch: int) -> Nested:
-    parts = iter(spaces.split(space, value, "value"))
-    return spaces.assemble(space, lambda _, leaf: next(parts).reshape(*batch, *leaf.shape))
+    return spaces.map_parts(space, value, "value", lambda leaf, part: part.reshape(*batch, *leaf.shape))
 
 
 def _by_group(env: Env, each: Sequence[spaces.Space]) -> spaces.Space:

@@ -91,8 +91,7 @@ def sampling_mask(space: spaces.Space, flat: np.ndarray) -> Any:
 
 def arrays(space: spaces.Space, value: Nested) -> Nested:
     """`value` as numpy, with the dtypes of `space`. The host may keep it, and write to it."""
-    parts = iter(spaces.split(space, value, "obs"))
-    return spaces.assemble(space, lambda _, leaf: next(parts).numpy(force=True).astype(leaf.dtype))
+    return spaces.map_parts(space, value, "obs", lambda leaf, part: part.numpy(force=True).astype(leaf.dtype))
 
 
 def stacked(space: spaces.Space, values: list[Any]) -> Nested:

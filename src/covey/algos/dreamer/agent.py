@@ -64,8 +64,7 @@ class Senses(nn.Module):
 
     def forward(self, obs: Nested, mask: Nested) -> Tensor:
         if not self._own:
-            parts = iter(spaces.split(self._space, obs, "obs"))
-            obs = spaces.assemble(self._space, lambda _, leaf: squashed(leaf, next(parts)))
+            obs = spaces.map_parts(self._space, obs, "obs", squashed)
         mixed = self.obs(self.encoder(obs))
         if mask is not None:
             mixed = mixed + (~self._tables.pack(self._heads.masks(mask), mixed.shape[:-1])).float() @ self.illegal

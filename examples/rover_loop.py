@@ -7,7 +7,10 @@
 `Robot` stands in for the hardware. On yours, `pose` comes from odometry, and `drive` sets the wheels and waits.
 """
 
+import os
 import sys
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before the import, or onnxruntime reports to its makers.
 
 import numpy as np
 import onnxruntime

@@ -10,7 +10,7 @@ import torch
 from common import SEEDS, Table, describe_machine, finish, timed_training
 
 import covey
-from covey.api import launch
+from covey.parallel import launch
 
 SIZES = (15_000, 250_000, 4_000_000)  # weights: about a preset's, two wide layers', and a small CNN's or Dreamer's
 BYTES_PER_SECOND = 10e9 / 8

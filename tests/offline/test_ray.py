@@ -9,7 +9,7 @@ from ray.cluster_utils import Cluster
 from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 
 import covey
-from covey.core import crew
+from covey.parallel import process_group
 from covey.scenarios.navigation import Navigation
 from tests.support.envs import Counter, Gift
 from tests.support.runs import assert_same_run
@@ -34,9 +34,9 @@ def test_killing_a_worker_loses_only_the_steps_since_the_last_checkpoint(address
         def after_step(self, world):
             super().after_step(world)
             if world.num_envs == 10 and "RAY_JOB_ID" in os.environ:
-                with (log := tmp_path / f"worker-{crew.current().rank}").open("a") as file:
+                with (log := tmp_path / f"worker-{process_group.current().rank}").open("a") as file:
                     print(ray.get_runtime_context().get_node_id(), file=file)
-                if crew.current().rank == 1 and len(log.read_text().split()) == 55:
+                if process_group.current().rank == 1 and len(log.read_text().split()) == 55:
                     os.kill(os.getpid(), signal.SIGKILL)
 
     keywords = {
@@ -71,7 +71,7 @@ def test_a_request_that_cannot_be_met_is_an_error(keywords, message, address, tm
 def test_one_workers_error_reaches_the_caller_with_no_restart(address, tmp_path):
     class Failing(Counter):
         def step(self, action):
-            if crew.current().rank:
+            if process_group.current().rank:
                 (tmp_path / f"failed-{os.getpid()}").touch()
                 raise ValueError("the motor is on fire")
             return super().step(action)

@@ -14,7 +14,9 @@ import torch.distributed as dist
 import covey
 from covey.algos import ALGORITHMS
 from covey.algos.optimizer import Optimizer
-from covey.core import crew, moments, nested
+from covey.core import moments, nested
+from covey.parallel import process_group
+from covey.parallel.pooling import pooling
 from covey.training import files
 from covey.training.run import Run
 from covey.training.trainer import Trainer
@@ -49,12 +51,12 @@ def under_torchrun(folder):
         covey.train(Gift, steps=200, num_envs=2, algo_args={"rollout_steps": 1}, verbose=False)
 
     rank = dist.get_rank()
-    with crew.working_in(crew.Crew(rank, 2)) as pair:
+    with process_group.working_in(process_group.ProcessGroup(rank, 2)) as pair:
         weight = torch.nn.Parameter(torch.zeros(2))
         assert Optimizer([weight], None).step(weight @ torch.tensor([[6.0, 0], [0, 8]])[rank], 0.1) == 5
         samples, pooled = 1000 + torch.randn(30, 3, generator=torch.Generator()), moments.Moments((3,))
         for parts in (samples[:10].split([3, 7]), samples[10:].split([20, 0])):
-            with moments.pooling([pooled], pair):
+            with pooling([pooled], pair):
                 pooled.update(parts[rank])
         torch.testing.assert_close(
             (pooled.mean.float(), pooled.variance.float()), (samples.mean(0), samples.var(0, False)), atol=1e-3, rtol=0
@@ -90,7 +92,7 @@ def test_two_workers_learn_navigation():
 def test_a_helpers_failure_is_the_callers_error_and_keeps_the_checkpoint(how, tmp_path):
     class Failing(Counter):
         def step(self, action):
-            if crew.current().rank:
+            if process_group.current().rank:
                 return 1 / 0 if how == "raise" else os.kill(os.getpid(), signal.SIGKILL)
             return super().step(action)
 

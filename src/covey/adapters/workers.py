@@ -13,7 +13,7 @@ from typing import IO, Any
 import cloudpickle
 
 from covey.adapters.rack import Rack, Recipe
-from covey.core import children
+from covey.parallel import children
 
 _POLL_SECONDS = 0.2
 

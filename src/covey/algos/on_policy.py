@@ -12,13 +12,14 @@ from covey.algos import losses, returns
 from covey.algos.actor import StochasticActor
 from covey.algos.base import Inputs, Learner, Outcome, Task
 from covey.algos.optimizer import Optimizer
-from covey.core import crew, nested
+from covey.core import nested
 from covey.core.experience import Experience
 from covey.core.moments import Moments
 from covey.core.resources import require_memory
 from covey.nn.critics import Critic
 from covey.nn.encoders import Encoder
 from covey.nn.layers import Activation
+from covey.parallel import process_group
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class OnPolicyLearner(Learner):
         self._generator = generator
         self._step, self._unroll = actor.forward, actor.unroll  # Not the module: the policy saves its weights.
         self._num_envs = num_envs = len(example.alive)
-        self.horizon = method.rollout_steps or max(16, math.ceil(2048 / (num_envs * crew.current().size)))
+        self.horizon = method.rollout_steps or max(16, math.ceil(2048 / (num_envs * process_group.current().size)))
         per_step = 4 * nested.size_in_bytes(example) + 12 * example.alive.numel() * max(method.hidden)
         require_memory(self.horizon * per_step, f"{self.horizon} steps of {num_envs:,} envs", task.device)
 
@@ -108,7 +109,7 @@ class OnPolicyLearner(Learner):
         method = self._method
         batch = self._batch(following)
         self._turns, self._outcomes = [], []
-        if not crew.current().any(bool(batch.weight.any()))[0]:
+        if not process_group.current().any(bool(batch.weight.any()))[0]:
             return {}
         lr = method.lr * (1 - progress) if method.lr_decay else method.lr
         for _ in range(method.epochs):

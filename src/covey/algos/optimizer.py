@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.core import crew
+from covey.parallel import process_group
 
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
@@ -42,7 +42,7 @@ class Optimizer(nn.Module):
     def step(self, loss: Tensor, lr: float) -> float:
         """Descend the mean of every worker's `loss`, and return the gradient's norm before clipping."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
-        gradient = crew.current().average(torch.cat([g.reshape(-1) for g in gradients]))
+        gradient = process_group.current().average(torch.cat([g.reshape(-1) for g in gradients]))
         norm = float(torch.linalg.vector_norm(gradient))
         if not math.isfinite(norm):
             raise FloatingPointError(

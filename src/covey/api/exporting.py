@@ -3,8 +3,8 @@
 import os
 
 from covey.api.loading import load
+from covey.core import seeds
 from covey.render import files
-from covey.training import seeds
 from covey.training.export import to_onnx
 from covey.training.policy import Policy
 

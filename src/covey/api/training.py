@@ -14,9 +14,8 @@ import torch
 
 from covey.adapters import makers
 from covey.algos import Algorithm
-from covey.api import envs, launch, players
+from covey.api import envs, players
 from covey.api.evaluation import USUAL_NUM_ENVS
-from covey.api.launch import cluster
 from covey.api.presets import PRESETS, preset_for
 from covey.api.progress import ProgressDisplay
 from covey.api.recording import record
@@ -24,6 +23,7 @@ from covey.api.tracking import WandbReporter
 from covey.core import nested, options, references
 from covey.core.env import Env
 from covey.core.nested import Tensors
+from covey.parallel import cluster, launch
 from covey.training import evaluation, lineup
 from covey.training.config import RunConfig
 from covey.training.judge import Judge

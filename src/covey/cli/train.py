@@ -9,13 +9,14 @@ import time
 from pathlib import Path
 
 from covey.algos import ALGORITHMS
-from covey.api import envs, launch, players
+from covey.api import envs, players
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.recording import record
 from covey.api.training import train
 from covey.cli import common
 from covey.core import options
 from covey.core.env import Env
+from covey.parallel import launch
 from covey.render import files
 from covey.training import evaluation
 from covey.training.episodes import learning_agents

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from covey.core import crew, nested
+from covey.core import nested
 from covey.core.nested import Tensors
+from covey.parallel import process_group
 from covey.training.evaluation import Result
 from covey.training.policy import Policy
 
@@ -27,7 +28,7 @@ class Judge:
         return self._best_return >= self._target
 
     def assess(self, policy: Policy) -> dict[str, float]:
-        result = crew.current().lead(lambda: self._evaluate and self._evaluate(policy))
+        result = process_group.current().lead(lambda: self._evaluate and self._evaluate(policy))
         assert result is not None
         if result.return_mean >= self._best_return:
             self._best_return = result.return_mean

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.core import nested, options, sets, spaces
+from covey.core import nested, options, seeds, sets, spaces
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Group, Step, heads_of
-from covey.training import seeds
 from covey.training.config import RunConfig
 from covey.training.pilot import Pilot, Player, Seat, gather, seats_for
 

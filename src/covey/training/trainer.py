@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from covey.algos.base import Inputs, Outcome
 from covey.connectors import Flow, NormalizeObs
-from covey.core import crew, moments, nested, spaces
+from covey.core import moments, nested, seeds, spaces
 from covey.core.env import Env
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Step
-from covey.training import seeds
+from covey.parallel import process_group
+from covey.parallel.pooling import pooling
 from covey.training.config import RunConfig
 from covey.training.episodes import Episodes, join, learning_agents
 from covey.training.pilot import Pilot, Seat, View, gather
@@ -24,7 +25,7 @@ _RECENT_EPISODES = 100  # The logged means cover this many episodes, or one per 
 class Trainer:
     def __init__(self, env: Env, first: Step, config: RunConfig) -> None:
         self.config = config
-        self.crew = crew.current()
+        self.crew = process_group.current()
         self._algo = config.algo.shared_by(config.workers)
         self.policy = Policy(config, env.device)
         self.steps = 0
@@ -95,7 +96,7 @@ class Trainer:
     def advance(self) -> None:
         """Play until the learners want to update, or the steps are spent, and update."""
         progress = self.steps / self.config.steps
-        with moments.pooling(self._moments, self.crew):
+        with pooling(self._moments, self.crew):
             for _ in range(self._round * min(learner.horizon for learner in self._learners.values())):
                 self._play()
                 if self.finished:

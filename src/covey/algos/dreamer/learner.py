@@ -12,9 +12,10 @@ from covey.algos.dreamer.predictions import Decoder, MaskHead
 from covey.algos.dreamer.rssm import Head, State
 from covey.algos.off_policy import ReplayLearner, Target, reviewed
 from covey.algos.optimizer import Optimizer
-from covey.core import crew, nested
+from covey.core import nested
 from covey.core.nested import Nested
 from covey.core.resources import require_memory
+from covey.parallel import process_group
 
 if TYPE_CHECKING:
     from covey.algos.dreamer import Dreamer
@@ -158,7 +159,7 @@ class DreamLearner(ReplayLearner):
             discount = settings.gamma * self.goes_on(then)[..., 0].sigmoid()
             returns = maths.lambda_returns(reward, discount, value[1:], settings.gae_lambda)
             weight = torch.cat([real[None].float(), discount[:-1]]).cumprod(0) / returns.numel()
-            self.spread.lerp_(crew.current().average(maths.spread(returns)), _SPREAD_RATE)
+            self.spread.lerp_(process_group.current().average(maths.spread(returns)), _SPREAD_RATE)
             advantage = maths.scaled(returns - value[:-1], self.spread)
         policy = self._agent.policy(now, dream.mask)
         entropy = (weight * policy.entropy(dream.action)).sum()

@@ -27,7 +27,7 @@ class LostWorkerError(ConnectionError):
 
 
 @dataclass(frozen=True)
-class Crew:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
 
@@ -84,19 +84,19 @@ class Crew:
         return received[0]
 
 
-_CURRENT = contextvars.ContextVar("crew", default=Crew())  # noqa: B039 (it is frozen)
+_CURRENT = contextvars.ContextVar("process_group", default=ProcessGroup())  # noqa: B039 (it is frozen)
 
 
-def current() -> Crew:
-    """The crew of the run that is being trained."""
+def current() -> ProcessGroup:
+    """The process group of the run that is being trained."""
     return _CURRENT.get()
 
 
 @contextlib.contextmanager
-def working_in(crew: Crew) -> Iterator[Crew]:
-    token = _CURRENT.set(crew)
+def working_in(group: ProcessGroup) -> Iterator[ProcessGroup]:
+    token = _CURRENT.set(group)
     try:
-        yield crew
+        yield group
     finally:
         _CURRENT.reset(token)
 

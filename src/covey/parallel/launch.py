@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from covey.api.launch import local
-from covey.core import crew
-from covey.core.crew import Crew
 from covey.core.resources import find_device
+from covey.parallel import local, process_group
+from covey.parallel.process_group import ProcessGroup
 
 
 def torchrun_rank() -> int | None:
@@ -26,13 +25,13 @@ def backend_for(device: str | torch.device | None) -> str:
 @contextlib.contextmanager
 def joined(
     workers: int | None, device: str | torch.device | None, again: Callable[[], object]
-) -> Iterator[tuple[Crew, str | torch.device | None]]:
-    """This process's crew and device. If the other workers are not running yet, they are started, and call `again`."""
-    inner = crew.current().size > 1  # A callback may train something of its own.
+) -> Iterator[tuple[ProcessGroup, str | torch.device | None]]:
+    """This process's group and device. If the other workers are not running yet, they are started, and call `again`."""
+    inner = process_group.current().size > 1  # A callback may train something of its own.
     if workers is None:
         workers = 1 if inner or torchrun_rank() is None else int(os.environ["WORLD_SIZE"])
     if workers == 1:
-        with crew.working_in(Crew()) as alone:
+        with process_group.working_in(ProcessGroup()) as alone:
             yield alone, device
         return
     if inner:
@@ -43,12 +42,12 @@ def joined(
         if not running:
             stack.enter_context(local.helpers(workers, backend_for(device), again))
         elif not dist.is_initialized():
-            dist.init_process_group(backend_for(device), timeout=crew.PATIENCE)  # It stays, for the next run.
+            dist.init_process_group(backend_for(device), timeout=process_group.PATIENCE)  # It stays, for the next run.
         if dist.get_world_size() != workers:
             raise ValueError(f"workers={workers}, but this process is one of {dist.get_world_size()}")
         if isinstance(device, torch.device) and device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        yield stack.enter_context(crew.working_in(Crew(dist.get_rank(), workers))), device
+        yield stack.enter_context(process_group.working_in(ProcessGroup(dist.get_rank(), workers))), device
 
 
 def _own_device(device: str | torch.device | None, here: int) -> torch.device | None:

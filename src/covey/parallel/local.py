@@ -18,9 +18,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from covey.core import children
-from covey.core.crew import PATIENCE, LostWorkerError, parcel, portable
 from covey.core.resources import require_memory
+from covey.parallel import children
+from covey.parallel.process_group import PATIENCE, LostWorkerError, parcel, portable
 
 _BYTES_PER_WORKER = 2**28  # torch alone takes about this
 _LAST_WORDS_SECONDS = 10

@@ -1,0 +1,1 @@
+"""Several processes: the group of a data-parallel run, child processes, and the ways to launch workers."""

@@ -1,14 +1,18 @@
 """Another library's envs, as one covey `Env`."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from covey.adapters.games import SOLO
+from covey.adapters.infos import numbers_in, preserved
 from covey.adapters.rack import Description, Recipe, Sheet
 from covey.adapters.workers import LocalWorker, Worker
 from covey.core import spaces
@@ -52,6 +56,10 @@ class AdaptedEnv(Env):
             illegal=illegal,
         )
         self._mask_sources = description.mask_sources
+        self._steps_per_round = description.steps_per_round
+        self._restarts_singly = description.restarts_singly
+        self._limit = description.step_limit
+        self._ids = {id_ for group in self.groups.values() for id_ in group.ids} - {SOLO}  # that may key an info
         for path in dict.fromkeys(path for group in self.groups.values() for path in group.raw.dropped):
             warnings.warn(f"{label('obs', path)} is text, so it is left out of the observation", stacklevel=1)
         self._reseed(seed)
@@ -60,6 +68,21 @@ class AdaptedEnv(Env):
         workers, self._workers = self._workers, []
         for worker in workers:
             worker.close()
+
+    def _step_limit(self) -> int | None:
+        return self._limit
+
+    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+        episodes = [numbers_in(info["envs"][i], self._ids) for i in index.tolist()]
+        return {
+            name: torch.from_numpy(np.array([each.get(name, math.nan) for each in episodes], np.float64))
+            for name in dict.fromkeys(itertools.chain.from_iterable(episodes))
+        }
+
+    def _timed_out(self, frame: Frame, where: Tensor) -> Frame:
+        frame = super()._timed_out(frame, where)
+        ending = where & (frame.terminated | frame.truncated)  # As an episode ends, a rack shows these as acting.
+        return replace(frame, alive=frame.alive | ending, acting=frame.acting | ending)
 
     def _picture(self, index: int) -> np.ndarray:
         asked = [(index - start if start <= index < stop else None,) for start, stop in self._spans]
@@ -81,6 +104,12 @@ class AdaptedEnv(Env):
         chosen = where.tolist()
         seeds = [({i - a: self._seeds.pop(i, None) for i in range(a, b) if chosen[i]},) for a, b in self._spans]
         return self._join(self._ask("reset", seeds), stepped=False)
+
+    def _restarted(self, step: Step, where: Tensor, done: Tensor, final: Step | None) -> Step:
+        infos = step.info["envs"]
+        for i in where.nonzero().flatten().tolist():
+            infos[i] = preserved(infos[i])
+        return super()._restarted(step, where, done, final)
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         return new  # A rack keeps the other envs' rows as they were.

@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from covey.adapters.foreign_spaces import kind_of
@@ -34,6 +35,10 @@ class Game(ABC):
     @abstractmethod
     def step(self, actions: Mapping[Hashable, Any]) -> Moment:
         """`actions` has an entry for each agent that is acting."""
+
+    def steps_per_round(self, first: Moment) -> int:
+        """How many steps give every agent a turn. `first` is what `reset` has just returned."""
+        return 1
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
@@ -82,6 +87,13 @@ class SimultaneousGame(Game):
             terminated.update(i for i in actions if i not in acting and i not in truncated)  # Gone without a flag.
         return Moment(obs, infos, acting, rewards, terminated, truncated, done=self._pettingzoo and not acting)
 
+    def steps_per_round(self, first: Moment) -> int:
+        if self._pettingzoo:
+            return 1
+        listed = getattr(self.env, "agents", None)
+        present = len(listed) if isinstance(listed, Collection) else 0
+        return max(1, (present or len(self.agents)) // max(1, len(first.acting)))
+
     def _acting(self, obs: Mapping[Hashable, Any]) -> list[Hashable]:
         return list(self.env.agents if self._pettingzoo else obs)
 
@@ -100,6 +112,9 @@ class TurnGame(Game):
     def step(self, actions: Mapping[Hashable, Any]) -> Moment:
         self.env.step(actions[self.env.agent_selection])
         return self._settle(dict(self.env.rewards))
+
+    def steps_per_round(self, first: Moment) -> int:
+        return len(self.agents)
 
     def _settle(self, rewards: Mapping[Hashable, float]) -> Moment:
         env = self.env
@@ -144,6 +159,13 @@ def layers(env: Any) -> list[Any]:
     while (inner := getattr(found[-1], "__dict__", {}).get("env")) is not None and inner not in found:
         found.append(inner)
     return found
+
+
+def time_limit(env: Any) -> int | None:
+    """The most steps that Gymnasium's `TimeLimit` wrappers, and the env's spec, allow an episode."""
+    limits = [getattr(layer, "_max_episode_steps", None) for layer in layers(env) if "TimeLimit" in kind_of(layer)]
+    limits.append(getattr(getattr(env, "spec", None), "max_episode_steps", None))
+    return min((int(limit) for limit in limits if isinstance(limit, Integral) and int(limit) > 0), default=None)
 
 
 def _reset(env: Any, seed: int | None, space: Any) -> tuple[Any, Any]:

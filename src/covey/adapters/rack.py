@@ -30,6 +30,9 @@ class Description(NamedTuple):
     groups: dict[str, Group]
     mask_sources: dict[str, str]
     state_space: Space | None
+    steps_per_round: int
+    step_limit: int | None
+    restarts_singly: bool
 
 
 class Sheet(NamedTuple):
@@ -47,6 +50,7 @@ class Rack:
         self._source = source = recipe.source(size)
         # Masks can be found only in an env that has been reset.
         first = source.reset(dict.fromkeys(range(size), 0))[0]
+        self._steps_per_round = source.steps_per_round(first)
         self._teams = {
             name: Team(name, ids, source, first, recipe.mask, offset)
             for name, ids in sort_agents(source.agents, recipe.groups).items()
@@ -61,8 +65,14 @@ class Rack:
         self._infos: list[Any] = [{}] * size
 
     def describe(self) -> Description:
-        sources = {name: team.mask_source for name, team in self._teams.items() if team.mask_source}
-        return Description({name: team.group for name, team in self._teams.items()}, sources, self._state_space)
+        return Description(
+            groups={name: team.group for name, team in self._teams.items()},
+            mask_sources={name: team.mask_source for name, team in self._teams.items() if team.mask_source},
+            state_space=self._state_space,
+            steps_per_round=self._steps_per_round,
+            step_limit=min(filter(None, (self._max_steps, self._source.time_limit())), default=None),
+            restarts_singly=self._source.restarts_singly,
+        )
 
     def reset(self, seeds: Mapping[int, int | None]) -> Sheet:
         """Restart the envs whose indices are the keys, which may be none."""

@@ -4,15 +4,16 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from covey.adapters.games import SOLO, Game, Moment, layers, solo_moment
+from covey.adapters.games import SOLO, Game, Moment, layers, solo_moment, time_limit
 
+T = TypeVar("T")
 Getter = Callable[[int], Any]
 """Reads something from the env of that index."""
 
@@ -21,6 +22,8 @@ class Source(ABC):
     size: int
     agents: Mapping[Hashable, tuple[Any, Any]]
     state_space: Any = None
+    restarts_singly = True
+    """Whether some envs can restart on request, while the others go on."""
 
     @abstractmethod
     def reset(self, seeds: Mapping[int, int | None]) -> dict[int, Moment]:
@@ -33,6 +36,14 @@ class Source(ABC):
     @abstractmethod
     def getter(self, name: str | Callable[[Any], Any]) -> Getter | None:
         """For an attribute, a method that needs no argument, or a function of the env. None if there is none."""
+
+    @abstractmethod
+    def time_limit(self) -> int | None:
+        """The first env's own, in steps, if it is known."""
+
+    def steps_per_round(self, first: Moment) -> int:
+        """How many steps give every agent a turn. `first` is what the first env's reset has just returned."""
+        return 1
 
     @abstractmethod
     def close(self) -> None: ...
@@ -63,6 +74,12 @@ class GameList(Source):
             return lambda i: getattr(owners[i], name)
         return (lambda i: getattr(owners[i], name)()) if _needs_no_argument(found) else None
 
+    def time_limit(self) -> int | None:
+        return time_limit(self._games[0].env)
+
+    def steps_per_round(self, first: Moment) -> int:
+        return self._games[0].steps_per_round(first)
+
     def close(self) -> None:
         for game in self._games[self._borrowed :]:
             game.close()
@@ -81,7 +98,7 @@ class Vector(Source):
         self.agents = {SOLO: (env.single_observation_space, env.single_action_space)}
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._on_request = self.mode is AutoresetMode.DISABLED or (
+        self.restarts_singly = self.mode is AutoresetMode.DISABLED or (
             # Without shared memory, Gymnasium's workers restart a second time after a request.
             isinstance(env, AsyncVectorEnv) and env.shared_memory
         )
@@ -95,7 +112,7 @@ class Vector(Source):
         listed: Any = [seeds.get(i) for i in range(self.size)]
         if len(seeds) == self.size:
             obs, infos = self._env.reset(seed=listed if isinstance(self._env.unwrapped, AsyncVectorEnv) else listed[0])
-        elif self._on_request:
+        elif self.restarts_singly:
             obs, infos = self._env.reset(seed=listed, options={"reset_mask": np.isin(range(self.size), list(seeds))})
         else:
             raise ValueError(f"{self._env} cannot restart some of its envs: build it with AutoresetMode.DISABLED")
@@ -117,7 +134,7 @@ class Vector(Source):
             if (terminated[i] or truncated[i]) and self.mode is AutoresetMode.SAME_STEP:
                 self._begun[i] = _start(row, info)
                 row, info = info.pop("final_obs"), info.pop("final_info", {})
-            elif (terminated[i] or truncated[i]) and not self._on_request:
+            elif (terminated[i] or truncated[i]) and not self.restarts_singly:
                 self._begun[i] = Moment({}, {}, ())
             moments[i] = solo_moment(row, rewards[i], terminated[i], truncated[i], info)
         return moments
@@ -134,6 +151,14 @@ class Vector(Source):
             )
         return functools.partial(self._call, name)
 
+    def time_limit(self) -> int | None:
+        def limit(env: Any) -> int | None:
+            # A vector env with no single envs counts its own steps, and its spec may be out of date.
+            own = getattr(env, "max_episode_steps", None) if isinstance(env, VectorEnv) else None
+            return own if isinstance(own, int) and own > 0 else time_limit(env)
+
+        return self._of_single(limit)
+
     def offers_masks(self) -> bool:
         """Whether the envs have a method or attribute of one of the usual names."""
         return self._has("action_masks") or self._has("action_mask")
@@ -142,15 +167,18 @@ class Vector(Source):
         """It is the user's to close."""
 
     def _has(self, name: str) -> bool:
+        return self._of_single(lambda env: _offers(env, name))
+
+    def _of_single(self, read: Callable[[Any], T]) -> T:
         # Asking an asynchronous env for what it lacks would end its workers, so look at a fresh single env.
         inner = self._env.unwrapped
         if singles := getattr(inner, "envs", None):
-            return _offers(singles[0], name)
+            return read(singles[0])
         if makers := getattr(inner, "env_fns", None):
             with makers[0]() as single:
                 single.reset()
-                return _offers(single, name)
-        return _offers(inner, name)
+                return read(single)
+        return read(inner)
 
     def _call(self, name: str, index: int) -> Any:
         if name not in self._called:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -16,8 +16,12 @@ from covey.core.actions import ActionRules
 from covey.core.nested import Nested, Tensors
 from covey.core.picture import Picture, View
 from covey.core.resources import keep_freed_memory
+from covey.core.sides import Sides
 from covey.core.spaces import Space
 from covey.core.step import Frame, Group, Step
+
+Phase: TypeAlias = tuple[Any, str, str | None]
+"""A part of a step: an object, its method, and what to call it; or None if the method's first argument names a hook."""
 
 
 class Env(ABC):
@@ -32,6 +36,8 @@ class Env(ABC):
     """s: how long a step lasts, if that is known."""
     differentiable: bool = False
     """Whether gradients flow from its rewards and observations to its actions and state."""
+    sides: Sides | None = None
+    """Which groups, or single agents, are together: a tuple of names for each side. None if the env does not say."""
 
     def __init__(
         self,
@@ -53,14 +59,15 @@ class Env(ABC):
         self.illegal_actions = 0
         """How many illegal actions ``illegal="pass"`` has let through."""
         self._mask_sources: Mapping[str, str] = {}
-        """For each group whose masks were found in another library's env, where."""
+        self._steps_per_round = 1
+        self._restarts_singly = True  # whether some envs can restart in mid-episode, while the others go on
         self._refuse_illegal = options.read("illegal", illegal, Literal["raise", "pass"]) == "raise"
         self._rules = {name: ActionRules(group, device) for name, group in self.groups.items()}
         self._seed = seed
         self._offset = 0  # the index of its first env, among those of all the workers of a run
         self._samples = 0  # calls of sample_actions so far
         self._last: Step | None = None
-        self._camera: Callable[..., np.ndarray] | None = None  # `covey.make` hands it down.
+        self._camera: Callable[..., np.ndarray] | None = None
 
     def reset(self, where: Any = None, *, seed: int | None = None) -> Step:
         """Start a new episode in every env, or in those `where` (bool ``[env]``) is true.
@@ -191,12 +198,25 @@ class Env(ABC):
     def _reseed(self, seed: int) -> None:
         """Make the next episodes the first ones of `seed`."""
 
+    @abstractmethod
+    def _step_limit(self) -> int | None:
+        """The time limit in steps, if one is known."""
+
+    @abstractmethod
+    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+        """The numbers in a step's `info`, as `episode_info` gives them."""
+
+    def _timed_out(self, frame: Frame, where: Tensor) -> Frame:
+        """`frame`, had the time limit come at its step in the envs `where` (bool ``[env, 1]``)."""
+        return replace(frame, truncated=frame.truncated | (where & frame.alive & ~frame.terminated))
+
+    def _phases(self) -> list[Phase]:
+        return [(self, "_read_actions", "checking actions"), (self, "_restarted", "restarting envs")]
+
     def _picture(self, index: int) -> Picture | np.ndarray:
-        """What that env looks like: a description, or a finished image."""
         raise ValueError("this env cannot be drawn")
 
     def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
-        """A function that gives the actions of the env's own hand-written policy."""
         raise ValueError("only a scenario can have a heuristic")
 
     def _state(self) -> Nested:
@@ -291,6 +311,89 @@ class Env(ABC):
             "first": torch.zeros_like(step.done) if step.first is None else step.first,
             "waiting": step.done & (not self.auto_reset),
         }
+
+
+def steps_per_round(env: Env) -> int:
+    """How many steps give every agent a turn. It does not depend on the seed."""
+    return env._steps_per_round
+
+
+def step_limit(env: Env) -> int | None:
+    """The most steps that an episode can have, if that is known."""
+    return env._step_limit()
+
+
+def episode_info(env: Env, step: Step, index: Tensor) -> dict[str, Tensor]:
+    """The numbers in the info of the envs `index`, whose episodes ended in `step`: each float64 ``[len(index)]``.
+
+    They are on the CPU, and NaN where an episode lacks one. Nested keys are joined by slashes, and a number that
+    several agents give is their mean.
+    """
+    return env._numbers(step.info, index) if step.info else {}
+
+
+def can_cut_short(env: Env) -> bool:
+    """Whether `cut_short` can restart some of its envs in mid-episode."""
+    return env.auto_reset and env._restarts_singly
+
+
+def cut_short(env: Env, step: Step, where: Tensor) -> Step:
+    """`step`, which `env.step` has just returned, had a time limit ended the episodes `where` (bool ``[env]``).
+
+    Those envs restart. Rewards and info stay as they are, so none of these episodes counts as a success.
+    """
+    if not can_cut_short(env):
+        raise ValueError("only an env that resets itself, and can restart its envs singly, can be cut short")
+    if step is not env._last:
+        raise ValueError("only the env's latest step can be cut short")
+    where = env._read_where(where)
+    if not where.any():
+        return step
+    if (where & step.done).any():
+        raise ValueError("an episode that has ended cannot be cut short")
+
+    def ended(step: Step) -> Step:
+        frames = {name: env._timed_out(frame, where[:, None]) for name, frame in step.items()}
+        return replace(step, frames=frames, done=step.done | where)
+
+    cut = ended(step)
+    env._last = env._restarted(cut, where, cut.done, cut if step.final is None else ended(step.final))
+    return env._last
+
+
+def passing_illegal(env: Env) -> contextlib.AbstractContextManager[None]:
+    """While it lasts, `env` counts illegal actions and passes them on."""
+    return env._passing_illegal()
+
+
+def set_offset(env: Env, offset: int) -> None:
+    """Make env i play the episodes of env ``offset + i`` of a larger batch, from the next ``reset(seed=...)`` on."""
+    env._offset = offset
+
+
+def mask_sources(env: Env) -> Mapping[str, str]:
+    """For each group whose masks were found in another library's env, where."""
+    return env._mask_sources
+
+
+def heuristic_of(env: Env) -> Callable[[], Mapping[str, Nested]]:
+    """A function that gives the actions of the env's own hand-written policy."""
+    return env._heuristic()
+
+
+def picture_of(env: Env, index: int) -> Picture | np.ndarray:
+    """What that env looks like: a description, or a finished image."""
+    return env._picture(index)
+
+
+def set_camera(env: Env, camera: Callable[..., np.ndarray]) -> None:
+    """Hand down what `Env.render` calls, with the env, the index and the keywords."""
+    env._camera = camera
+
+
+def phases_of(env: Env) -> list[Phase]:
+    """The parts of `Env.step` that are worth timing."""
+    return env._phases()
 
 
 def _hold_finished(step: Step, finished: Tensor) -> Step:

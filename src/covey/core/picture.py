@@ -69,6 +69,10 @@ class Canvas:
         self._marks += [Mark(kind, *mark) for mark in marks]
 
 
+def marks_of(canvas: Canvas) -> list[Mark]:
+    return canvas._marks
+
+
 @dataclass(frozen=True, kw_only=True)
 class Figure:
     """One body."""

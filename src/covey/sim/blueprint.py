@@ -163,6 +163,13 @@ class Blueprint:
             joints.add_pins(self._plan, rods, ends[k], (2 * k - 1, 0), at, lock, None)
         self._plan.rods[name] = slice(first, len(self._plan.pins))
 
+    def set_sides(self, *sides: Sequence[str]) -> None:
+        """Say who is together: ``world.set_sides(["speaker", "listener"], ["adversaries"])``.
+
+        A side lists groups, or single agents such as ``"agents_1"``. A group that is left out is a side of its own.
+        """
+        self._plan.sides = sides
+
     def remember(
         self, name: str, shape: int | tuple[int, ...] = (), *, dtype: torch.dtype = torch.float32, initial: Any = 0
     ) -> None:

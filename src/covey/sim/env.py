@@ -3,16 +3,18 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from covey.core import nested, options, spaces
-from covey.core.env import Env
+from covey.core.env import Env, Phase
+from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
 from covey.core.resources import require_memory
+from covey.core.sides import read_sides
 from covey.core.step import Frame, Group, Step, moved
 from covey.sim.actuators import Actuators
 from covey.sim.blueprint import draw_up
@@ -58,6 +60,7 @@ class SimEnv(Env):
         self.dt = self._plan.settings.dt
         self._actuators = Actuators(self._plan, self._hooks, self._home)
         groups, state_space = self._rehearse(seed, num_envs)
+        self.sides = None if self._plan.sides is None else read_sides(self._plan.sides, groups)
         super().__init__(
             groups,
             num_envs=num_envs,
@@ -83,6 +86,19 @@ class SimEnv(Env):
             tape.pull()
             tape.renew()
             self._last = self._last and moved(self._last, self.device, detached=True)
+
+    def _step_limit(self) -> int:
+        return self.max_steps
+
+    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+        own = {key: value for key, value in info.items() if key != "success"}
+        if not own:
+            return {}
+        sizes = [group.size for group in self.groups.values()]
+        return batched_numbers(own, index, self.num_envs, (*sizes, sum(sizes)))
+
+    def _phases(self) -> list[Phase]:
+        return [*super()._phases(), (self._engine, "simulate", "physics"), (self._hooks, "_run", None)]
 
     def _picture(self, index: int) -> Picture:
         return self._portraitist(index)

@@ -100,6 +100,8 @@ class Plan:
     pins: list[PinPlan] = field(default_factory=list)
     rods: dict[str, slice] = field(default_factory=dict)
     """For each team of rods, its pins: those at the first ends, and then those at the second ends."""
+    sides: tuple[Any, ...] | None = None
+    """As `build` gave them. They can be read only once the groups are known."""
 
     @property
     def num_bodies(self) -> int:

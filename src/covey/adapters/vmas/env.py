@@ -11,16 +11,19 @@ from covey.adapters.vmas import library, resets, sensing
 from covey.adapters.vmas.agents import Roster
 from covey.adapters.vmas.physics import Physics
 from covey.adapters.vmas.portrait import portray
+from covey.adapters.vmas.sides import sides_of
 from covey.adapters.vmas.stage import Fallbacks
 from covey.adapters.vmas.streams import Streams
 from covey.core import options
-from covey.core.env import Env
+from covey.core.env import Env, Phase
+from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
 from covey.core.resources import require_memory
 from covey.core.step import Frame, Step, moved
 
 _LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its stage and its observations
+_HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")
 
 
 class BridgedEnv(Env):
@@ -73,6 +76,7 @@ class BridgedEnv(Env):
             self._physics = Physics(self.scenario, self._fallbacks)
             self._steps, self._episodes = torch.zeros(2, num_envs, dtype=torch.long, device=self._home)
         self.dt = float(self.world.dt)
+        self.sides = sides_of(self.scenario, self._roster.groups)
         super().__init__(
             self._roster.groups, num_envs=num_envs, seed=seed, device=device, auto_reset=auto_reset, illegal=illegal
         )
@@ -82,6 +86,24 @@ class BridgedEnv(Env):
         if self.differentiable:
             self.world.zero_grad()
             self._last = self._last and moved(self._last, self.device, detached=True)
+
+    def _step_limit(self) -> int:
+        return self.max_steps
+
+    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+        found: dict[str, list[Tensor]] = {}
+        for own in info.values():
+            for name, values in batched_numbers(own, index, self.num_envs).items():
+                found.setdefault(name, []).append(values)
+        return {name: torch.stack(each).mean(0) for name, each in found.items()}
+
+    def _phases(self) -> list[Phase]:
+        return [
+            *super()._phases(),
+            (self._physics, "step", "physics"),
+            (self.scenario, "env_process_action", "scenario: process_action"),
+            *((self.scenario, hook, f"scenario: {hook}") for hook in _HOOKS),
+        ]
 
     def _picture(self, index: int) -> Picture:
         names = {id_: name for group in self.groups.values() for id_, name in zip(group.ids, group.names, strict=True)}

@@ -30,6 +30,7 @@ class SimpleAdversary(Scenario):
     def build(self, world: Blueprint) -> None:
         world.add_agents("adversaries", self.n_adversaries, Disc(0.15), collide=False, color="red")
         world.add_agents("agents", self.n_agents - self.n_adversaries, Disc(0.15), collide=False, color="blue")
+        world.set_sides(["adversaries"], ["agents"])
         world.add_bodies("landmarks", self.n_agents - 1, Disc(0.08), collide=False, color="black")
         add_goals(world, 1, 0.08, "green")
 

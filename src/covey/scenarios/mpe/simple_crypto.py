@@ -34,6 +34,7 @@ class SimpleCrypto(Scenario):
         ):
             still: dict[str, Any] = {"dynamics": dynamics.Static(), "movable": False, "collide": False}
             world.add_agents(name, 1, Disc(0.1), pos=pos, radio=Radio(self.dim_c), color=color, **still)
+        world.set_sides(["eve"], ["bob", "alice"])
         world.remember("secret", (1, self.dim_c))
         world.remember("key", (1, self.dim_c))
 

@@ -24,6 +24,7 @@ class SimplePush(Scenario):
     def build(self, world: Blueprint) -> None:
         world.add_agents("adversaries", 1, Disc(0.05), color="red")
         world.add_agents("agents", 1, Disc(0.05), color="blue")
+        world.set_sides(["adversaries"], ["agents"])
         world.add_bodies("landmarks", 2, Disc(0.05), collide=False, color="black")
         add_goals(world, 1, 0.05, "green")
 

@@ -25,6 +25,7 @@ class SimpleSpeakerListener(Scenario):
             "speaker", 1, Disc(0.075), dynamics=dynamics.Static(), radio=radio, movable=False, collide=False
         )
         world.add_agents("listener", 1, Disc(0.075), collide=False)
+        world.set_sides(["speaker", "listener"])
         world.add_bodies("landmarks", 3, Disc(0.04), collide=False, color="black")
         add_goals(world, 1, 0.04, "orange")
 

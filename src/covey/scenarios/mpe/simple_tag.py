@@ -41,6 +41,7 @@ class SimpleTag(Scenario):
         world.configure(substeps=10, contact_stiffness=500, x_bounds=area, y_bounds=area)
         world.add_agents("adversaries", self.num_adversaries, Disc(0.075), **HUNTER, color="red")
         world.add_agents("agents", self.num_good_agents, Disc(0.05), **PREY, color="blue")
+        world.set_sides(["adversaries"], ["agents"])
         world.add_bodies("landmarks", self.num_landmarks, Disc(0.2))
         world.remember("adversaries", self.num_adversaries)  # rewards, noted before anyone respawns
         world.remember("agents", self.num_good_agents)

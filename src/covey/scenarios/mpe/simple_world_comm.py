@@ -38,6 +38,7 @@ class SimpleWorldComm(Scenario):
         world.add_agents("leader", 1, Disc(0.075), radio=Radio(4), **HUNTER, color="purple")
         world.add_agents("adversaries", self.num_adversaries - 1, Disc(0.075), **HUNTER, color="red")
         world.add_agents("agents", self.num_good_agents, Disc(0.045), **PREY, color="blue")
+        world.set_sides(["leader", "adversaries"], ["agents"])
         world.add_bodies("landmarks", self.num_landmarks, Disc(0.2))
         world.add_bodies("food", self.num_food, Disc(0.03), collide=False, color="orange")
         world.add_bodies("forests", self.num_forests, Disc(0.3), collide=False)

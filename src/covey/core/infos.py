@@ -1,0 +1,30 @@
+"""The numbers in what envs give as info."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def entries(info: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values in nested dicts, each named by its keys joined with slashes."""
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, Mapping):
+            yield from entries(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def batched_numbers(info: Any, index: Tensor, num_envs: int, sizes: Collection[int] = ()) -> dict[str, Tensor]:
+    """The rows `index` of the tensors ``[env]``, ``[env, 1]`` and ``[env, agent]``, as float64 ``[row]`` on the CPU.
+
+    `sizes` are the lengths that an agent axis may have. It is averaged over.
+    """
+    shapes = {(num_envs,), *((num_envs, size) for size in (1, *sizes))}
+    numbers = {}
+    for name, value in entries(info):
+        if isinstance(value, Tensor) and value.shape in shapes and not value.is_complex():
+            rows = value.detach().index_select(0, index.to(value.device)).cpu().to(torch.float64)
+            numbers[name] = rows if rows.ndim == 1 else rows.mean(1)
+    return numbers

@@ -13,6 +13,7 @@ from covey.core import nested, options, spaces
 from covey.core.env import Env
 from covey.core.nested import label
 from covey.core.step import Step
+from covey.sim import inspection
 from covey.sim.env import SimEnv
 
 _ENVS = 4
@@ -78,16 +79,12 @@ def _step_problems(env: Env, step: Step, when: str) -> Iterator[tuple[str, str]]
 
 
 def _scenario_problems(env: SimEnv, seed: int) -> Iterator[tuple[str, str]]:
-    owner, world = type(env.scenario).__name__, env.world
-    over = env._hooks.flags("terminated", world)
-    if over is not None and over.all():
+    owner = type(env.scenario).__name__
+    if inspection.is_over_everywhere(env):
         yield "over", f"{owner}.terminated is true as every episode starts"
     env.step(env.sample_actions())
-    for hook in ("observe", "reward", "terminated", "success", "action_mask", "state", "info"):
-        before = nested.apply(torch.clone, world._engine.fields)
-        env._hooks.call(hook, world)
-        if changed := [key for key, field in world._engine.fields.items() if not _same(field, before[key])]:
-            yield hook, f"{owner}.{hook} changes the world's {changed[0]}: do that in before_step or after_step"
+    for hook, field in inspection.side_effects(env):
+        yield hook, f"{owner}.{hook} changes the world's {field}: do that in before_step or after_step"
     keywords = {"max_steps": env.max_steps, "continuous_actions": env.continuous_actions}
     alone = SimEnv(env.scenario, num_envs=1, seed=seed, device=env.device, **keywords)  # type: ignore[arg-type]
     repeats = all(map(torch.equal, _trace(env, seed), _trace(env, seed)))
@@ -100,7 +97,3 @@ def _trace(env: Env, seed: int, steps: int = _REPLAYED_STEPS) -> list[Tensor]:
     played = [env.reset(seed=seed), *(env.step(env.sample_actions()) for _ in range(steps))]
     values = [(frame.obs, frame.mask, frame.reward, step.done) for step in played for frame in step.values()]
     return [tensor.cpu().double().nan_to_num() for tensor in nested.tensors(values)]
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return bool(((a == b) | ((a != a) & (b != b))).all())

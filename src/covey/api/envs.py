@@ -18,7 +18,7 @@ from covey.adapters.vmas import library as vmas
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
 from covey.core import options, references
-from covey.core.env import Env
+from covey.core.env import Env, set_camera
 from covey.core.extras import needing
 from covey.core.nested import Path
 from covey.core.resources import find_device
@@ -94,7 +94,7 @@ def make(
         auto_reset=auto_reset,
         illegal=illegal,
     )
-    made._camera = Camera()
+    set_camera(made, Camera())
     _ORIGINS[made] = Origin(env, keywords)
     return made
 

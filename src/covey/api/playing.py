@@ -9,12 +9,13 @@ from torch import Tensor
 
 from covey.api.players import Act
 from covey.core import nested, spaces
+from covey.core.actions import ActionRules
 from covey.core.env import Env
 from covey.core.nested import Nested
 from covey.core.step import Frame
 from covey.render.window import Keys, Window
-from covey.sim import dynamics
 from covey.sim.env import SimEnv
+from covey.sim.inspection import Driving, driving_of
 
 HELP = "arrows or WASD drive, Q and E turn, digits choose or speak, Tab changes agent, R restarts, Esc leaves"
 
@@ -46,14 +47,10 @@ def pressed(env: Env, team: str, frame: Frame, keys: Keys) -> Nested:
     """The action that `keys` stand for, for every agent of the group. It is always legal."""
     group = env.groups[team]
     batch = frame.alive.shape
-    agent = env._plan.teams[team].agent if isinstance(env, SimEnv) else None
+    inputs, channels, facing, table = driving_of(env, team) if isinstance(env, SimEnv) else Driving(inputs=3)
     right, up, turn = keys.axes
-    facing = agent and (agent.dynamics.drive in ("wheels", "steering") or isinstance(agent.dynamics, dynamics.Forward))
     axes = [up, -right, turn] if facing else [right, up, turn]
-    inputs, channels = (len(agent.dynamics.ranges), agent.radio.channels if agent.radio else 0) if agent else (3, 0)
     wish = torch.tensor([*axes, *[0] * inputs][:inputs] + [float(k == keys.digit) for k in range(channels)])
-    decoder = env._actuators._decoders.get(team) if isinstance(env, SimEnv) else None
-    table = None if decoder is None else decoder._table
 
     def leaf_action(_: nested.Path, leaf: Any) -> Tensor:
         if isinstance(leaf, Box):
@@ -71,4 +68,4 @@ def pressed(env: Env, team: str, frame: Frame, keys: Keys) -> Nested:
 
     one = spaces.assemble(group.action_space, leaf_action)
     action = nested.apply(lambda part: part.to(env.device).expand(*batch, *part.shape).clone(), one)
-    return action if frame.mask is None else env._rules[team].made_legal(action, frame)
+    return action if frame.mask is None else ActionRules(group, env.device).made_legal(action, frame)

@@ -10,11 +10,10 @@ from unittest import mock
 import torch
 
 from covey.adapters.vmas.env import BridgedEnv
-from covey.core.env import Env
+from covey.core.env import Env, phases_of
 from covey.sim.env import SimEnv
 
 _STAGGER_STEPS = 100
-_VMAS_HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")
 
 
 def stagger(env: Env) -> None:
@@ -56,18 +55,8 @@ def shares_of_step(env: Env, seconds: float) -> dict[str, float]:
 
         return call
 
-    targets: list[tuple[Any, str, str | None]] = [
-        (env, "step", "step"),
-        (env, "_read_actions", "checking actions"),
-        (env, "_restarted", "restarting envs"),
-    ]
-    if isinstance(env, SimEnv):
-        targets += [(env._engine, "simulate", "physics"), (env._hooks, "_run", None)]
-    elif isinstance(env, BridgedEnv):
-        targets += [(env._physics, "step", "physics"), (env.scenario, "env_process_action", "scenario: process_action")]
-        targets += [(env.scenario, hook, f"scenario: {hook}") for hook in _VMAS_HOOKS]
     with contextlib.ExitStack() as stack:
-        for owner, method, phase in targets:
+        for owner, method, phase in [(env, "step", "step"), *phases_of(env)]:
             stack.enter_context(mock.patch.object(owner, method, timed(getattr(owner, method), phase)))
         seconds_per_step(env, seconds)
     total = spent.pop("step")

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from covey.core import options
-from covey.core.env import Env
-from covey.core.picture import Picture, View
+from covey.core.env import Env, picture_of
+from covey.core.picture import Picture, View, marks_of
 from covey.core.resources import require_memory
 from covey.render.painting import corners_of, paint
 from covey.render.sheet import Sheet
@@ -61,7 +61,7 @@ class Camera:
         indices = chosen if isinstance(chosen, tuple) else (chosen,)
         if not 1 <= len(indices) <= _MOST_TILES:
             raise ValueError(f"a picture can show from 1 to {_MOST_TILES} envs, got {len(indices)}")
-        pictures = [(i, env._picture(i)) for i in indices]
+        pictures = [(i, picture_of(env, i)) for i in indices]
         for i, picture in pictures:
             if isinstance(picture, Picture):
                 take = self._takes.get(i)
@@ -98,7 +98,7 @@ class _Take:
         if chosen is None:  # The image's shape must not change from one picture to the next.
             span = np.full(2, (2.0 if shot.follow else span.max()) * (1 + 2 * _MARGIN))
         width, height = (max(2, 2 * round(shot.size * side / span.max() / 2)) for side in span)
-        fields = [mark for mark in picture.canvas._marks if mark.kind == "field"]
+        fields = [mark for mark in marks_of(picture.canvas) if mark.kind == "field"]
         sheet = Sheet(width, height, self._centre(picture, shot.follow, corners), shot.size / span.max(), fields)
         paint(sheet, picture, {name: self._trail(name) for name in self._history[-1]})
         return sheet.finish()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.picture import Figure, Mark, Picture
+from covey.core.picture import Figure, Mark, Picture, marks_of
 from covey.render.sheet import Sheet
 
 _INK, _WHITE, _GRID, _BOUNDS = (0.18, 0.18, 0.2), (1.0, 1.0, 1.0), (0.0, 0.0, 0.0, 0.06), (0.45, 0.45, 0.48)
@@ -21,7 +21,7 @@ def paint(sheet: Sheet, picture: Picture, trails: Mapping[str, np.ndarray]) -> N
     _ground(sheet, picture)
     for figure in markers:
         _body(sheet, figure, (*figure.color, 0.25), (*figure.color, 1.0))
-    for mark in picture.canvas._marks:
+    for mark in marks_of(picture.canvas):
         _mark(sheet, mark)
     for figure in solids + agents:
         for age, step in enumerate(zip(trail := trails.get(figure.name, ()), trail[1:], strict=False), 1):

@@ -13,6 +13,7 @@ from covey.core import nested, options, spaces
 from covey.core.env import Env
 from covey.core.nested import label
 from covey.core.step import Step
+from covey.core.torch_mode import standard_mode
 from covey.sim import inspection
 from covey.sim.env import SimEnv
 
@@ -21,6 +22,7 @@ _MOST_STEPS = 10_000  # without an episode ending
 _REPLAYED_STEPS = 30
 
 
+@standard_mode()
 def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, Any] | None = None) -> list[str]:
     """Play `episodes` in each of a few envs with random legal actions. Returns the problems: none if all is well.
 

@@ -22,6 +22,7 @@ from covey.core.env import Env, set_camera
 from covey.core.extras import needing
 from covey.core.nested import Path
 from covey.core.resources import find_device
+from covey.core.torch_mode import standard_mode
 from covey.render.camera import Camera
 from covey.scenarios import BUILT_IN
 from covey.sim import Scenario
@@ -45,6 +46,7 @@ class Origin(NamedTuple):
 _ORIGINS: "weakref.WeakKeyDictionary[Env, Origin]" = weakref.WeakKeyDictionary()
 
 
+@standard_mode()
 def make(
     env: Any,
     /,

@@ -19,6 +19,7 @@ from covey.core.resources import keep_freed_memory
 from covey.core.sides import Sides
 from covey.core.spaces import Space
 from covey.core.step import Frame, Group, Step
+from covey.core.torch_mode import standard_mode
 
 Phase: TypeAlias = tuple[Any, str, str | None]
 """A part of a step: an object, its method, and what to call it; or None if the method's first argument names a hook."""
@@ -69,6 +70,7 @@ class Env(ABC):
         self._last: Step | None = None
         self._camera: Callable[..., np.ndarray] | None = None
 
+    @standard_mode()
     def reset(self, where: Any = None, *, seed: int | None = None) -> Step:
         """Start a new episode in every env, or in those `where` (bool ``[env]``) is true.
 
@@ -92,6 +94,7 @@ class Env(ABC):
         self._last = step
         return step
 
+    @standard_mode()
     def step(self, actions: Mapping[str, Nested]) -> Step:
         """Apply each group's actions, ``[env, agent, ...]``. A lone group's may be given bare, unless they are a dict.
 
@@ -109,6 +112,7 @@ class Env(ABC):
         self._last = step
         return step
 
+    @standard_mode()
     def observe(self) -> Step:
         """The envs as they are now, with zero rewards. Call it after editing a world by hand."""
         last = self._current("observe")
@@ -116,6 +120,7 @@ class Env(ABC):
         self._last = step if self.auto_reset else _hold_finished(step, last.done)
         return self._last
 
+    @standard_mode()
     def sample_actions(self) -> dict[str, Nested]:
         """Uniformly random legal actions for every group, from the env's own seeded stream."""
         last = self._current("sample_actions")
@@ -125,11 +130,13 @@ class Env(ABC):
             for i, (name, rules) in enumerate(self._rules.items())
         }
 
+    @standard_mode()
     def snapshot(self) -> Tensors:
         """A copy of everything that decides what happens next, as named tensors."""
         saved = nested.flatten(self._saved(self._current("snapshot")))
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in saved.items()}
 
+    @standard_mode()
     def restore(self, snapshot: Mapping[str, Tensor]) -> Step:
         """Go back to a `snapshot` of this env, or of one made alike. Returns its step, with zero rewards."""
         if not isinstance(snapshot, Mapping):
@@ -144,6 +151,7 @@ class Env(ABC):
         self._last = Step(frames, saved["waiting"], state=saved["state"], first=saved["first"])
         return self._last
 
+    @standard_mode()
     def render(
         self,
         index: int | Sequence[int] = 0,
@@ -337,6 +345,7 @@ def can_cut_short(env: Env) -> bool:
     return env.auto_reset and env._restarts_singly
 
 
+@standard_mode()
 def cut_short(env: Env, step: Step, where: Tensor) -> Step:
     """`step`, which `env.step` has just returned, had a time limit ended the episodes `where` (bool ``[env]``).
 
@@ -378,9 +387,10 @@ def mask_sources(env: Env) -> Mapping[str, str]:
 
 def heuristic_of(env: Env) -> Callable[[], Mapping[str, Nested]]:
     """A function that gives the actions of the env's own hand-written policy."""
-    return env._heuristic()
+    return standard_mode()(env._heuristic())
 
 
+@standard_mode()
 def picture_of(env: Env, index: int) -> Picture | np.ndarray:
     """What that env looks like: a description, or a finished image."""
     return env._picture(index)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.core.torch_mode import standard_mode
 from covey.sim.kernels.replay import MOTION, Replay
 from covey.sim.model import Model
 from covey.sim.plan import Plan
@@ -159,6 +160,7 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @standard_mode()
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = {name: tensor.detach() for name, tensor in zip(ctx.names, ctx.saved_tensors, strict=True)}
         run = Replay(saved)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covey.core.resources import require_memory
 from covey.sim.kernels import episode, grid, physics, tensors, types
-from covey.sim.kernels.launch import Launch, start_warp, struct
+from covey.sim.kernels.launch import LOADING, Launch, start_warp, struct
 from covey.sim.model import Model
 from covey.sim.plan import Plan
 from covey.sim.storage import Storage
@@ -138,7 +138,9 @@ class Engine:
         bodies = self.plan.num_bodies
         scratch = self.allocator((bodies, 3))().zero_(), self.allocator((bodies,))().fill_(math.inf)
         dues = self.allocator((len(self.model.physics.contacts),))()
-        launch = self.launch(physics.kernel_for(self.model.physics.needs), self.model.physics, *scratch, dues)
+        with LOADING:
+            kernel = physics.kernel_for(self.model.physics.needs)
+        launch = self.launch(kernel, self.model.physics, *scratch, dues)
         return functools.partial(self.tape.simulate, launch) if self.tape else launch
 
     def _describe_fault(self) -> str:

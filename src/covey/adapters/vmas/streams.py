@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from covey.core.seeds import GLOBAL_GENERATORS
+
 
 class Streams:
     """One env's own states of torch's, numpy's and Python's global generators."""
@@ -23,11 +25,12 @@ class Streams:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        callers = self._exchange(self._states)
-        try:
-            yield
-        finally:
-            self._states = self._exchange(callers)
+        with GLOBAL_GENERATORS:
+            callers = self._exchange(self._states)
+            try:
+                yield
+            finally:
+                self._states = self._exchange(callers)
 
     def _exchange(self, states: list[Any]) -> list[Any]:
         before = [random.getstate(), np.random.get_state(), torch.get_rng_state()]

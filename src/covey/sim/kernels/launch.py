@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,9 @@ import warp as wp
 from torch import Tensor
 
 from covey.sim.kernels import threads
+
+LOADING = threading.RLock()
+"""Held for whatever may start Warp, or compile or load a module: two threads must not do that at once."""
 
 _TIMED_CALLS = 3
 _STALL_SECONDS = 1e-3  # A shared launch that takes this much longer than it would alone has waited for a core.
@@ -60,7 +64,8 @@ class Launch:
         self._tensors = [isinstance(value, Tensor) for value in varying]
         values = [0, *self._fixed, *varying]
         inputs = [as_array(v, arg.type) for v, arg in zip(values, self._kernel.adj.args, strict=True)]
-        recorded = wp.launch(self._kernel, self._num_envs, inputs, device=str(self._device), record_cmd=True)
+        with LOADING:
+            recorded = wp.launch(self._kernel, self._num_envs, inputs, device=str(self._device), record_cmd=True)
         recorded.fwd_args = None  # Do not keep the first call's tensors alive.
         self._recorded, self._inputs = recorded, inputs[: len(values) - len(varying)]
         bounds, *params = recorded.params
@@ -122,9 +127,14 @@ def struct_array(kind: Any, items: Sequence[Any], device: torch.device, *inner: 
     return wp.array(items, dtype=kind, device=str(device)).reshape((-1, *inner))
 
 
-@functools.cache
 def start_warp() -> None:
     """Start Warp without its banner, or its warning to CPU users that there is no CUDA driver."""
+    with LOADING:
+        _start_quietly()
+
+
+@functools.cache
+def _start_quietly() -> None:
     if wp.config.log_level == wp.LOG_INFO:
         wp.config.log_level = wp.LOG_WARNING
     # The warning comes from native code, so it has to be caught at the file descriptor.

@@ -17,6 +17,7 @@ from common import SEEDS, Table, describe_machine, finish
 
 import covey
 from covey.connectors import FrameStack, OneHot
+from covey.policy.facade import mapping_of
 
 
 def reach(table, label, env, target, episodes=200, **keywords):
@@ -27,7 +28,7 @@ def reach(table, label, env, target, episodes=200, **keywords):
         scores.append(result.return_mean)
         illegal += result.illegal_actions
     cells = (
-        policy._config.algo.name,
+        mapping_of(policy).config.algo.name,
         f"{keywords['steps']:,}",
         ", ".join(f"{s:.3g}" for s in scores),
         illegal,

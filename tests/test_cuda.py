@@ -8,6 +8,7 @@ from covey import connectors
 from covey.algos import ALGORITHMS
 from covey.core import nested
 from covey.core.step import moved
+from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN
 from tests.support.envs import Counter, Gift
 
@@ -68,7 +69,7 @@ def test_a_run_trains_resumes_and_opens_on_the_cpu(env, algo, tmp_path):
     train(1200)
     policy, copy = train(1300), covey.load(tmp_path)
     assert covey.evaluate(policy, None if isinstance(env, str) else env, episodes=4).illegal_actions == 0
-    ours, theirs = (each._modules.state_dict() for each in (policy, copy))
+    ours, theirs = (mapping_of(each).weights() for each in (policy, copy))
     torch.testing.assert_close(ours, theirs, check_device=False)
 
 

@@ -4,13 +4,16 @@ The names in ``__all__`` are the public interface. Each loads on first use, so t
 costs neither torch nor Warp.
 """
 
+import threading
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from covey import connectors, dynamics
+    from covey import connectors, dynamics, nn
+    from covey.algos.base import Algorithm, Phase
     from covey.algos.dqn import DQN, QMIX, VDN
     from covey.algos.dreamer import Dreamer
+    from covey.algos.off_policy import OffPolicy
     from covey.algos.policy_gradient import A2C, MAPPO, PG, PPO
     from covey.algos.sac import MASAC, SAC
     from covey.api.checking import check
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from covey.connectors import Connector
     from covey.core.env import Env
     from covey.core.step import Frame, Group, Step
+    from covey.data.batch import Batch
+    from covey.policy.facade import Policy
     from covey.sim import (
         BirdsEye,
         Blueprint,
@@ -42,7 +47,6 @@ if TYPE_CHECKING:
         option,
     )
     from covey.training.evaluation import Result
-    from covey.training.policy import Policy
 
 __version__ = "0.1.0"
 
@@ -56,6 +60,8 @@ __all__ = [
     "QMIX",
     "SAC",
     "VDN",
+    "Algorithm",
+    "Batch",
     "BirdsEye",
     "Blueprint",
     "Bodies",
@@ -72,6 +78,8 @@ __all__ = [
     "Lidar",
     "Line",
     "Neighbors",
+    "OffPolicy",
+    "Phase",
     "Policy",
     "Radio",
     "Result",
@@ -85,6 +93,7 @@ __all__ = [
     "export",
     "load",
     "make",
+    "nn",
     "option",
     "record",
     "to_gymnasium",
@@ -97,6 +106,9 @@ __all__ = [
 ]
 
 _MODULES = {
+    "algos.base": ("Algorithm", "Phase"),
+    "algos.off_policy": ("OffPolicy",),
+    "data.batch": ("Batch",),
     "algos.policy_gradient": ("A2C", "MAPPO", "PG", "PPO"),
     "algos.dqn": ("DQN", "QMIX", "VDN"),
     "algos.dreamer": ("Dreamer",),
@@ -118,16 +130,19 @@ _MODULES = {
     "sim.dynamics": ("Dynamics",),
     "sim.sensors": ("BirdsEye", "Lidar", "Neighbors"),
     "training.evaluation": ("Result",),
-    "training.policy": ("Policy",),
+    "policy.facade": ("Policy",),
 }
 
 
+_IMPORTING = threading.RLock()  # Threads that import different parts at once can deadlock.
+
+
 def __getattr__(name: str) -> object:
-    if name in ("connectors", "dynamics"):
-        return import_module(f"covey.{name}")
-    for module, names in _MODULES.items():
-        if name in names:
-            globals()[name] = getattr(import_module(f"covey.{module}"), name)
+    for module, names in (*_MODULES.items(), *((each, None) for each in ("connectors", "dynamics", "nn"))):
+        if name in (names or [module]):
+            with _IMPORTING:
+                found = import_module(f"covey.{module}")
+            globals()[name] = getattr(found, name) if names else found
             return globals()[name]
     raise AttributeError(f"module 'covey' has no attribute {name!r}")
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import covey
+from covey.policy.facade import mapping_of
 from tests.support.envs import Gift, Market
 
 TICTACTOE = "pettingzoo:classic/tictactoe-v3"
@@ -60,11 +61,11 @@ def test_a_turn_based_agent_learns_from_its_own_rewards_and_not_its_opponents(al
 def test_one_policy_can_play_several_groups_and_a_group_can_have_several_policies(tmp_path):
     split = {"groups": {"early": ["buyer_0"], "late": ["buyer_1"], "shop": ["seller"]}}
     shared = covey.train(Market, steps=2000, env_args=split, policies={"early": "buyer", "late": "buyer"}, **QUICK)
-    assert list(shared._pilots) == ["buyer", "shop"]
+    assert list(mapping_of(shared).modules) == ["buyer", "shop"]
     assert covey.evaluate(shared, Market, episodes=1, env_args=split).return_mean == pytest.approx(7 / 3)
     covey.train(Market, steps=2000, policies={"buyer_1": "newcomer"}, out=tmp_path, **QUICK)
     apart = covey.load(tmp_path)
-    assert list(apart._pilots) == ["buyer", "newcomer", "seller"]
+    assert list(mapping_of(apart).modules) == ["buyer", "newcomer", "seller"]
     assert apart.act(torch.tensor([[[0.0], [2.0]]]), group="buyer").tolist() == [[1, 1]]
     assert apart.act_single([2.0], group="buyer_1") == 1
     with pytest.raises(ValueError, match="cannot play both 'buyer' and 'seller'"):
@@ -79,12 +80,12 @@ def always_give(frame):
 
 def test_opponents_can_be_scripted_frozen_or_random_and_do_not_count_in_the_return(tmp_path):
     generous = covey.train(Gift, steps=4000, env_args={"cost": -1}, **QUICK)
-    before = {name: tensor.clone() for name, tensor in generous._modules.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in mapping_of(generous).weights().items()}
     for i, (opponent, expected) in enumerate([(always_give, 4), (generous, 4), ("random", 2)]):
         covey.train(Gift, steps=3000, policies={"p2": opponent}, out=tmp_path / str(i), **QUICK)
         policy = covey.load(tmp_path / str(i), code={"always_give": always_give} if i == 0 else None)
         assert covey.evaluate(policy, Gift).return_mean == pytest.approx(expected, abs=0.3)
-    torch.testing.assert_close(generous._modules.state_dict(), before, atol=0, rtol=0)
+    torch.testing.assert_close(mapping_of(generous).weights(), before, atol=0, rtol=0)
     assert covey.evaluate(policy, Gift, episodes=3, policies={"agents_1": always_give}).return_mean == 4
     with pytest.raises(ValueError, match=r"code=\{'always_give': always_give\}"):
         covey.load(tmp_path / "0")

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 import covey
 from covey.adapters.workers import WorkerError
 from covey.core import nested
+from covey.policy.facade import mapping_of
 from tests.support.envs import Bandit, ByAttribute, ByMethod, Counter, Fragile, InObs, RllibStyle, Silent
 from tests.support.tasks import any_space
 
@@ -271,7 +272,7 @@ def test_an_env_whose_mask_function_holds_the_original_is_not_copied():
     masked = gymnasium.Wrapper(inner)
     masked.action_masks = lambda: inner.legal()
     with pytest.warns(UserWarning, match="one env at a time"):
-        assert covey.train(masked, steps=20, verbose=False)._config.num_envs == 1
+        assert mapping_of(covey.train(masked, steps=20, verbose=False)).config.num_envs == 1
 
 
 def test_an_envs_own_max_steps_and_other_shadowed_keywords_reach_it():

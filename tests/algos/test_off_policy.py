@@ -6,11 +6,11 @@ import gymnasium.spaces as gym
 import numpy as np
 import pytest
 import torch
+from covey.algos.replay import Seen
 from hypothesis import given, settings
 
 import covey
 from covey.algos.off_policy import transitions
-from covey.algos.replay import Seen
 from covey.core import nested, options
 from covey.core.step import heads_of
 from covey.nn.q_values import QValues

@@ -2,11 +2,11 @@ import gymnasium.spaces as gym
 import numpy as np
 import pytest
 import torch
+from covey.algos.returns import n_step_return
 
 import covey
 from covey import connectors
 from covey.algos.off_policy import transitions
-from covey.algos.returns import n_step_return
 from covey.core import nested
 from covey.training.trainer import Trainer
 from tests.support.envs import Bandit, Counter, Gift, Market

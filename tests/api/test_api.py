@@ -7,6 +7,7 @@ import pytest
 import covey
 from covey.api import code, envs
 from covey.api.presets import PRESETS
+from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN, Navigation
 
 REACH = Path(__file__).parents[2] / "examples" / "reach.py"
@@ -48,7 +49,9 @@ def test_a_built_in_scenario_gets_its_preset_however_it_is_given():
 
 def test_a_name_takes_the_preset_and_settings_of_your_own_are_taken_as_they_are():
     def algo(*given, **keywords):
-        return covey.train(covey.make("navigation", 2), *given, steps=2, verbose=False, **keywords)._config.algo
+        return mapping_of(
+            covey.train(covey.make("navigation", 2), *given, steps=2, verbose=False, **keywords)
+        ).config.algo
 
     assert algo("mappo", algo_args={"lr": 0.1}) == covey.MAPPO(**PRESETS["navigation"].settings | {"lr": 0.1})
     assert algo(covey.PPO(lr=0.1)) == covey.PPO(lr=0.1)

@@ -12,11 +12,15 @@ import torch
 
 import covey
 from covey.algos import Algorithm
+from covey.algos.base import Networks
 from covey.cli.main import COMMANDS, Parser
+from covey.policy.inspection import Inspection
 from covey.scenarios import BUILT_IN
 
 PINNED = Path(__file__).with_name("interface.txt")
 MADE_BY_COVEY = ("Env", "Policy", "World", "Bodies", "Blueprint", "Canvas", "Step", "Frame", "Group", "Result")
+MADE_BY_COVEY += ("Batch", "Networks", "Inspection")
+HOOKS = ("actor", "build", "explore", "prepare", "minibatches", "loss", "phases", "diagnostics", "estimate")
 INTERNAL = ("Frame.start", "Group.raw", "Step.frames")
 
 
@@ -38,6 +42,9 @@ def describe(name, value):
         return
     if issubclass(value, Algorithm):  # Their defaults may be retuned.
         yield from parameters(name, value, defaults=False)
+        if value is Algorithm:
+            yield from (line for hook in HOOKS for line in parameters(f"{name}.{hook}", getattr(value, hook)))
+            yield from (f"{name}.{trait}" for trait in ("centralized", "continuous", "joint", "name"))
         return
     if name in MADE_BY_COVEY:
         yield from (
@@ -56,6 +63,9 @@ def interface():
     lines = []
     for prefix, module in (("", covey), ("connectors.", covey.connectors), ("dynamics.", covey.dynamics)):
         lines += [line for name in module.__all__ for line in describe(prefix + name, getattr(module, name))]
+    lines += [line for name in covey.nn.__all__ for line in parameters(f"nn.{name}", getattr(covey.nn, name).__init__)]
+    lines += [*describe("Networks", Networks), *describe("Inspection", Inspection)]
+    lines += [f"Batch.{column}" for column in covey.Batch.__annotations__]
     lines += [line for name, kind in BUILT_IN.items() for line in parameters(f"scenario {name}", kind)]
     for command in COMMANDS:
         importlib.import_module(f"covey.cli.{command}").configure(parser := Parser())

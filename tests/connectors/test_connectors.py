@@ -7,6 +7,7 @@ from gymnasium import spaces as gym
 import covey
 from covey import connectors as stock
 from covey.connectors.pipeline import Pipeline
+from covey.policy.facade import mapping_of
 from tests.support.envs import Bandit, Counter, Gift, InObs, Recall
 
 
@@ -184,8 +185,8 @@ def test_a_connector_that_breaks_its_declared_space_is_named():
 @pytest.mark.filterwarnings("ignore:.*is text")
 def test_minigrid_needs_only_stock_connectors():
     pieces = (stock.OneHot("image", depths=(11, 6, 3)), stock.OneHot(), stock.FrameStack(2))
-    (pilot,) = train("gym:minigrid:MiniGrid-DoorKey-5x5-v0", *pieces)._pilots.values()
-    assert pilot.task.observation_space == gym.Dict(direction=gym.MultiBinary(8), image=gym.MultiBinary([7, 7, 40]))
+    (module,) = mapping_of(train("gym:minigrid:MiniGrid-DoorKey-5x5-v0", *pieces)).modules.values()
+    assert module.task.observation_space == gym.Dict(direction=gym.MultiBinary(8), image=gym.MultiBinary([7, 7, 40]))
 
 
 def test_an_object_that_its_class_cannot_remake_is_asked_for_itself(tmp_path):

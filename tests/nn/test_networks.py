@@ -6,6 +6,7 @@ from gymnasium import spaces as gym
 import covey
 from covey.connectors import OneHot
 from covey.nn.encoders import Encoder
+from covey.policy.facade import mapping_of
 from tests.support.envs import Bandit, Gift, Recall
 
 
@@ -46,13 +47,13 @@ def test_memory_is_cleared_exactly_at_episode_starts_and_never_by_log_prob():
     policy, env = train(Recall, steps=100, memory="gru"), covey.make(Recall, 2)
 
     def memory():
-        return policy._seats["agents"][0].memory["actor"].clone()
+        return mapping_of(policy).runners["agents"][0].memory["actor"].clone()
 
     def after(*observations):
-        fresh = policy._fork(0)
+        fresh = covey.Policy(mapping_of(policy).fork(0))
         for obs in observations:
             fresh.act([[obs]])
-        return fresh._seats["agents"][0].memory["actor"][0]
+        return mapping_of(fresh).runners["agents"][0].memory["actor"][0]
 
     step, episode = env.reset(), []
     for t in range(11):

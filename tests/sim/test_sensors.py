@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
+from covey.policy.facade import mapping_of
 from covey.sim.kernels.grid import CROWD
 from tests.support import peer
 from tests.support.worlds import close, sandbox
@@ -79,7 +80,7 @@ def test_a_picture_beside_a_vector_reaches_the_model_unflattened():
     env = sandbox(build, 2, observe=lambda world: {"self": world["agents"].pos, "map": world["agents"].sense("eye")})
     covey.train(env, steps=64, encoder=Spy(), verbose=False)
     assert seen[-1] == {"self": (2,), "map": (12, 12, 1)}
-    assert len(covey.train(env, steps=64, verbose=False)._pilots["agents"].state_dict()) > 10
+    assert len(mapping_of(covey.train(env, steps=64, verbose=False)).modules["agents"].state_dict()) > 10
 
 
 def crowd(pieces, shape, spread, seed):

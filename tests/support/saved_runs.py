@@ -10,7 +10,8 @@ import torch
 
 import covey
 from covey import connectors
-from covey.training.config import FORMAT
+from covey.policy.config import FORMAT
+from covey.policy.facade import mapping_of
 from covey.training.run import Run
 
 SAVED_RUNS = Path(__file__).parents[1] / "training" / "saved_runs"
@@ -40,7 +41,7 @@ CONNECTORS = [
 def behaviour(policy):
     """Actions and their log-probabilities, for some fixed observations in a row."""
     found, shape = [], policy.groups["agents"].action_space.shape
-    mask = (torch.arange(9) % 2 == 0).expand(8, 2, 9) if policy._config.masked else None
+    mask = (torch.arange(9) % 2 == 0).expand(8, 2, 9) if mapping_of(policy).config.masked else None
     for obs in (torch.arange(3 * 8 * 2 * 18) * 7 % 23 / 8 - 1).view(3, 8, 2, 18):
         found.append(policy.log_prob(obs, torch.zeros(8, 2, *shape, dtype=torch.long), mask).flatten())
         found.append(policy.act(obs, mask).flatten().float())

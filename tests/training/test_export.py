@@ -14,6 +14,7 @@ from covey.algos import ALGORITHMS
 from covey.cli.main import main
 from covey.connectors import FrameStack, MaskFromObs, OneHot, Previous, RescaleActions
 from covey.core import nested
+from covey.policy.facade import mapping_of
 from tests.support.envs import Bandit, Counter, InObs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -23,7 +24,7 @@ SHIELDED = {"continuous_actions": False, "shield": True, "max_steps": 7}
 def jumbled(env, algo, **keywords):
     """A policy with real statistics, and weights large enough for every input to matter."""
     policy = covey.train(env, algo, steps=64, num_envs=4, verbose=False, **keywords)
-    for weight in policy._modules.parameters():
+    for weight in mapping_of(policy).all_modules.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     return policy
 

@@ -7,6 +7,7 @@ import torch
 
 import covey
 from covey.algos import ALGORITHMS
+from covey.policy.facade import mapping_of
 from covey.training import evaluation
 from tests.support.envs import Counter, Gift, InObs
 from tests.support.tasks import lure
@@ -22,7 +23,8 @@ def rows(run):
 
 
 def weights(policy):
-    return torch.cat([tensor.flatten().float() for tensor in policy._modules.state_dict().values()])
+    mapping = mapping_of(policy) if isinstance(policy, covey.Policy) else policy
+    return torch.cat([tensor.flatten().float() for tensor in mapping.weights().values()])
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

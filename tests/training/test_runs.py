@@ -9,11 +9,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import covey
+from covey.core import files
+from covey.policy.config import FORMAT
 from covey.scenarios import SimpleSpread
-from covey.training import files
-from covey.training.config import FORMAT
+from covey.training.collector import Collector
 from covey.training.run import Run
-from covey.training.trainer import Trainer
 from tests.support.runs import assert_same_run, rows
 from tests.support.saved_runs import CONNECTORS, FAMILIES, SAVED_RUNS, behaviour
 
@@ -71,8 +71,8 @@ def test_a_loaded_policy_acts_like_the_trained_one_and_without_out_nothing_is_wr
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
     [
-        (Trainer, "_play", 1),
-        (Trainer, "_play", 29),
+        (Collector, "step", 1),
+        (Collector, "step", 29),
         (os, "fsync", 1),
         (os, "fsync", 4),
         (os, "fsync", 7),
@@ -97,7 +97,7 @@ def test_a_run_that_dies_resumes_bit_for_bit(owner, name, number, finished, tmp_
 )
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(changes, tmp_path, monkeypatch):
     train(tmp_path / "whole", **changes)
-    at_call(monkeypatch, Trainer, "_play", 20, lambda: signal.raise_signal(signal.SIGINT))
+    at_call(monkeypatch, Collector, "step", 20, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "cut", **changes, checkpoint_seconds=1000)
     assert 400 <= Run(tmp_path / "cut").read_checkpoint()["workers/0/counters"][0] < 2400
@@ -161,7 +161,7 @@ DAMAGE = {
     "foreign config": (lambda run: (run / "config.json").write_text("[]"), "no format version"),
     "missing key": (lambda run: edit(run / "config.json", lambda b: b.replace(b'"algo"', b'"x"')), "lacks 'algo'"),
     "newer format": (
-        lambda run: edit(run / "config.json", lambda b: b.replace(b'"format": 1', b'"format": 99')),
+        lambda run: edit(run / "config.json", lambda b: b.replace(f'"format": {FORMAT}'.encode(), b'"format": 99')),
         "Upgrade",
     ),
     "edited config": (

@@ -14,10 +14,9 @@ import torch.distributed as dist
 import covey
 from covey.algos import ALGORITHMS
 from covey.algos.optimizer import Optimizer
-from covey.core import moments, nested
+from covey.core import files, moments, nested
 from covey.parallel import process_group
 from covey.parallel.pooling import pooling
-from covey.training import files
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 from tests.support.envs import Counter, Gift
@@ -29,9 +28,9 @@ def under_torchrun(folder):
     """What each of two workers does."""
     real, updates = Trainer.advance, []
 
-    def advance(trainer):
-        real(trainer)
-        updates.append(checksums := trainer.crew.gather(files.checksum(trainer.weights())))
+    def advance(trainer, *arguments):
+        real(trainer, *arguments)
+        updates.append(checksums := trainer.group.gather(files.checksum(trainer.weights())))
         assert len(set(checksums)) == 1
 
     for algo, kind in ALGORITHMS.items():
@@ -53,7 +52,7 @@ def under_torchrun(folder):
     rank = dist.get_rank()
     with process_group.working_in(process_group.ProcessGroup(rank, 2)) as pair:
         weight = torch.nn.Parameter(torch.zeros(2))
-        assert Optimizer([weight], None).step(weight @ torch.tensor([[6.0, 0], [0, 8]])[rank], 0.1) == 5
+        assert Optimizer([weight], None).step([weight], [torch.tensor([[6.0, 0], [0, 8]])[rank]], 0.1) == 5
         samples, pooled = 1000 + torch.randn(30, 3, generator=torch.Generator()), moments.Moments((3,))
         for parts in (samples[:10].split([3, 7]), samples[10:].split([20, 0])):
             with pooling([pooled], pair):
@@ -77,7 +76,7 @@ def test_under_torchrun_every_algorithms_workers_hold_the_same_weights_after_eac
     saved = Run(tmp_path / "dqn").read_checkpoint()
     assert [saved[f"workers/{rank}/env/inner/env_id"].tolist() for rank in (0, 1)] == [[0, 1], [2, 3]]
     assert not torch.equal(saved["workers/0/generator"], saved["workers/1/generator"])
-    assert nested.under("workers/1/experience", saved)
+    assert nested.under("workers/1/replay", saved)
     assert (rows(tmp_path / "ppo")[-1]["steps"], rows(tmp_path / "ppo")[-1]["episodes"]) == (160, 16)
 
 

@@ -1,149 +1,168 @@
-"""What the training loop needs from an algorithm: settings that build an actor and its learner."""
+"""What an algorithm is: its settings, its networks, and pure losses over one batch."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from covey.core.experience import Experience
-from covey.core.heads import Heads
-from covey.core.nested import Nested, Tensors
-from covey.core.options import Checked, option
-from covey.core.spaces import Space
+from covey.core.options import Checked, Scheduled, option
+from covey.data.batch import Batch
+from covey.nn.actors import Actor, StochasticActor
+from covey.nn.task import Task
 
-_TOTALS = ("minibatch_size", "buffer_size", "warmup_steps", "imagined_starts")
+Terms: TypeAlias = dict[str, Tensor]
+"""By name: ``[row, agent]``; or ``[row]`` for a whole team; or a single number."""
+
+
+class Networks(nn.Module):
+    """The actors that one learner trains, and whatever `Algorithm.build` adds to them, such as ``nets.critic``.
+
+    A learner has one policy, unless its algorithm is `joint`.
+    """
+
+    def __init__(
+        self, tasks: Mapping[str, Task], actors: Mapping[str, Actor], teams: Tensor, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.names, self.tasks = list(tasks), list(tasks.values())
+        self.actors: Any = nn.ModuleList(actors[name] for name in tasks)
+        """One for each of its policies, as are `names` and `tasks`."""
+        self.teammates = {name: actors[name] for task in self.tasks for name in task.teammates}
+        """The actors of the other policies on its side, which other learners train."""
+        self.teams = teams
+        """``[agent, side]``, over the agents of all its policies: 1 where the agent is on that side, else 0."""
+        self.generator = generator
+        """Draw random numbers from this, so that a run repeats and resumes exactly."""
+        self.progress = 0.0
+        """From 0 to 1 over the run."""
+        self._lone = [actors[name] for name in tasks]  # Indexing a ModuleList is slow.
+
+    def __getattr__(self, name: str) -> Any:  # What `build` adds may be of any type.
+        return super().__getattr__(name)
+
+    @property
+    def actor(self) -> Any:
+        return self._lone[self._only("actors")]
+
+    @property
+    def task(self) -> Task:
+        return self.tasks[self._only("tasks")]
+
+    def _only(self, plural: str) -> int:
+        if len(self.names) > 1:
+            raise ValueError(f"the policies {self.names} learn together, so use nets.{plural}, which has one for each")
+        return 0
 
 
 @dataclass(frozen=True)
-class Task:
-    """The problem that one actor faces."""
+class Phase:
+    """One optimiser's step. For each minibatch, an algorithm's phases run in their order."""
 
-    observation_space: Space
-    """After the connectors."""
-    heads: Heads
-    agents: int
-    device: torch.device
-    encoder: Callable[[Space], nn.Module] | None
-    """Makes the user's own first layers."""
-    review: Callable[[Experience], None] | None
-    """Shows each batch to the connectors that want it, before it is learned from."""
-    replay: Callable[[Sequence[tuple[Any, Tensor]]], tuple[Nested, dict[str, Nested]]]
-    """Gives `Inputs.obs` and `extras`, from a turn's `Inputs.source` and those of the `history` turns before it."""
-    history: int
-
-
-class Inputs(NamedTuple):
-    """What a team has to go on at one moment. Every tensor leads with ``[env, agent]``, but for `state`."""
-
-    obs: Nested
-    mask: Nested
-    alive: Tensor
-    acting: Tensor
-    memory: Tensor | None
-    """The actor's, before it saw this observation."""
-    extras: dict[str, Nested]
-    state: Tensor | None = None
-    """``[env, feature]``: the rest of the env, if the algorithm is `centralized` and there is any."""
-    source: Nested = None
-    """If the algorithm `replays`: the observation before normalising and stacking."""
-
-
-class Outcome(NamedTuple):
-    """What came of a team's actions, ``[env, agent]``."""
-
-    reward: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    final: Inputs | None
-    """What the agents saw before their envs restarted. It is there if a life was truncated, or with replay, ended."""
-
-
-class Actor(nn.Module, ABC):
-    """The part of an algorithm that acts. It is all that a loaded policy keeps."""
-
-    copies: int
-    """1 if the team shares its weights, or else the number of agents."""
-    memory_size: int
-    """Of each agent's memory, which starts an episode as zeros; 0 if it has none."""
-
-    @abstractmethod
-    def act(
-        self, obs: Nested, mask: Nested, memory: Tensor | None, generator: torch.Generator | None
-    ) -> tuple[list[Tensor], Tensor | None]:
-        """One legal value per action head, drawn with `generator` or else the best; and the next memory."""
-
-    @abstractmethod
-    def log_prob(self, obs: Nested, mask: Nested, memory: Tensor | None, values: Sequence[Tensor]) -> Tensor:
-        """``[env, agent]``: how likely `act` is to draw `values`."""
-
-
-class Learner(nn.Module, ABC):
-    """Trains an actor. The loop calls `act` then `record` up to `horizon` times, and then `update`.
-
-    Between one `update` and the next `act`, `state_dict` must hold all that it needs to go on.
-    """
-
-    horizon: int
-
-    @abstractmethod
-    def act(self, inputs: Inputs) -> tuple[list[Tensor], Tensor | None]:
-        """As `Actor.act`, but exploring."""
-
-    @abstractmethod
-    def record(self, outcome: Outcome) -> None: ...
-
-    @abstractmethod
-    def update(self, following: Inputs, progress: float) -> dict[str, float]:
-        """Learn, and return figures to log. `progress` runs from 0 to 1 over the whole of training."""
-
-    def adopt_weights(self) -> None:
-        """The trained weights have just been replaced by another run's."""
-
-    def experience(self) -> Tensors:
-        """What a checkpoint needs beyond `state_dict`, and another run would not start from. Its size may vary."""
-        return {}
-
-    def recall(self, saved: Tensors, *, same_episodes: bool) -> None:
-        """Take `experience` back. The episodes that were under way may have been lost."""
+    loss: Callable[[Networks, Batch], Terms | tuple[Terms, dict[str, Any]]]
+    """As `Algorithm.loss`. It may also return a dict of columns, which the later phases get without gradients."""
+    parameters: Sequence[nn.Module | nn.Parameter]
+    """What it trains."""
+    _: KW_ONLY
+    period: int = 1
+    """It runs for one minibatch in this many."""
+    lr: float | None = None
+    """By default the algorithm's."""
+    prepare: Callable[[Networks, Batch], Batch] | None = None
+    """As `Algorithm.prepare`, but for each minibatch, after the earlier phases have had their step."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Algorithm(Checked, ABC):
-    """An algorithm's settings."""
+class Algorithm(Checked):
+    """A learning method: a frozen dataclass whose fields are its options. Subclass it, and write `loss`.
+
+    For each rollout, the library calls `prepare`, and then descends the `phases` for each of the `minibatches`. In those
+    methods, an option that has a schedule reads as its current value.
+    """
 
     name: ClassVar[str]
+    """A built-in algorithm's, which its subclasses inherit. Otherwise, by default, the name of the class."""
+    centralized: ClassVar[Any] = False
+    """Whether its batches have a `state`."""
+    joint: ClassVar[bool] = False
+    """Whether one learner trains all the policies of a side, rather than one learner each."""
+    continuous: ClassVar[bool] = True
+    """Whether it can choose Box actions. If not, a scenario gets discrete ones."""
     replays: ClassVar[bool] = False
-    """Whether its learner keeps old steps."""
+    """Whether it learns from a replay buffer."""
     models: ClassVar[bool] = False
     """Whether it learns a model of the env, and so needs few steps and much time for each."""
-    continuous: ClassVar[bool] = True
-    """Whether it can choose Box actions."""
 
     normalize_obs: bool = option(True, "scale observations by their running mean and deviation")
+    lr: Scheduled = option(3e-3, "Adam's learning rate, or a schedule for it", above=0)
+    gamma: float = option(0.99, "discount per turn", least=0, most=1)
+    rollout_steps: int | None = option(None, "turns per agent between updates; None for 16, or 2,048 in all", least=1)
+    max_grad_norm: float | None = option(1.0, "longer gradients are scaled down to this", above=0)
 
-    @property
-    def centralized(self) -> bool:
-        """Whether the learner wants `Inputs.state`."""
-        return False
+    def __init_subclass__(cls) -> None:
+        if not hasattr(cls, "name") or ("name" not in vars(cls) and cls.name == _named_after(cls)):
+            cls.name = cls.__name__
 
-    def _idle(self) -> dict[str, str]:
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        algorithm = super().__new__(cls)
+        vars(algorithm)["_keywords"] = frozenset(keywords)
+        return algorithm
+
+    def actor(self, task: Task) -> Actor:
+        """The network that acts for one policy: one of those in `covey.nn`."""
+        return StochasticActor(task)
+
+    def build(self, nets: Networks) -> None:
+        """Add what only training needs, as attributes of `nets`. Modules and parameters are saved and trained."""
+
+    def explore(self, nets: Networks, actor: Any, batch: Batch) -> dict[str, Any]:
+        """Act during training, for ``[env, agent]``: the `action`, and with a recurrent actor, the `next_memory`.
+
+        Any further entries become columns of the rollout.
+        """
+        action, memory = actor.act(batch, nets.generator)
+        return {"action": action, "next_memory": memory}
+
+    def prepare(self, nets: Networks, batch: Batch) -> Batch:
+        """Add what needs the whole batch and no gradients, such as advantages or targets."""
+        return batch
+
+    def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
+        """One for each gradient step. By default, the whole rollout once."""
+        return batch.minibatches(None, nets.generator)
+
+    def loss(self, nets: Networks, batch: Batch) -> Terms:
+        """The terms to descend for a minibatch, each per sample and with its coefficient applied.
+
+        The library averages each over the `valid` samples, and logs it under its name. It must not change anything.
+        With several phases, this is the loss of the one that trains the actor.
+        """
+        raise ValueError(f"{type(self).__name__} must define loss(self, nets, batch)")
+
+    def phases(self, nets: Networks) -> dict[str, Phase]:
+        """By the name of its optimiser. It is asked anew for each batch, and only the order and rates may change."""
+        return {"loss": Phase(self.loss, [nets])}
+
+    def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
+        """Like `loss`, but only logged. It is called before an update's last step, when a row of metrics is due."""
+        return {}
+
+    def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
+        """For `Policy.inspect`: the `value` ``[row, agent]`` in units of return, if it has a critic."""
+        return {}
+
+    def idle_options(self) -> dict[str, str]:
         """The options that have no effect as things are, and what each would need."""
         return {}
 
-    def shared_by(self, workers: int) -> Self:
-        """The settings of one of that many workers. Those that count steps are totals, so each gets its share."""
-        totals = {name: getattr(self, name, None) for name in _TOTALS}
-        try:
-            return replace(self, **{name: -(-total // workers) for name, total in totals.items() if total})
-        except ValueError as error:
-            raise ValueError(f"each of {workers} workers has only its share of the settings, and so: {error}") from None
 
-    @abstractmethod
-    def actor(self, task: Task) -> Actor: ...
+def _named_after(kind: type[Algorithm]) -> str:
+    """The name of the class from which `kind` has its `name`."""
+    return next(base for base in kind.__mro__ if "name" in vars(base)).__name__
 
-    @abstractmethod
-    def learner(self, task: Task, actor: Actor, example: Inputs, generator: torch.Generator) -> Learner:
-        """A learner for `actor`, whose inputs will be shaped like `example`."""
+
+def keywords_of(algorithm: Algorithm) -> frozenset[str]:
+    """The options that were named when it was made."""
+    keywords: frozenset[str] = vars(algorithm)["_keywords"]
+    return keywords

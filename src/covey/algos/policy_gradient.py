@@ -1,18 +1,22 @@
-"""The policy-gradient family's settings. Its members share one learner, and differ only as they say here."""
+"""The policy-gradient family: plain policy gradient, A2C, PPO and MAPPO. Each adds to the one before."""
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from covey.algos import losses
-from covey.algos.actor import StochasticActor
-from covey.algos.base import Actor, Algorithm, Inputs, Learner, Task
-from covey.algos.on_policy import Method, OnPolicyLearner
-from covey.core.options import inherit, option
+from covey.algos.base import Algorithm, Networks, Terms
+from covey.core.moments import Moments
+from covey.core.options import Scheduled, inherit, option
+from covey.data.batch import Batch
+from covey.nn.actors import Actor, StochasticActor
+from covey.nn.critics import Critic
 from covey.nn.layers import Activation
 from covey.nn.memory import MemoryKind
+from covey.nn.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +25,12 @@ class PG(Algorithm):
 
     name: ClassVar[str] = "pg"
 
-    lr: float = option(1e-2, "Adam's learning rate", above=0)
-    lr_decay: bool = option(True, "lower the rate linearly to 0 over the run")
-    gamma: float = option(0.99, "discount per turn", least=0, most=1)
-    rollout_steps: int | None = option(128, "turns per agent between updates; None for 16, or 2,048 in all", least=1)
-    entropy_coef: float | None = option(0.01, "weight of the entropy bonus; None for 0.1, or 0 for a Box", least=0)
-    max_grad_norm: float | None = option(1.0, "longer gradients are scaled down to this", above=0)
+    lr: Scheduled = inherit(Algorithm, "lr", 1e-2)
+    lr_decay: bool = option(True, "lower the rate linearly to 0 over the run, unless it has a schedule")
+    rollout_steps: int | None = inherit(Algorithm, "rollout_steps", 128)
+    entropy_coef: Scheduled | None = option(
+        0.01, "weight of the entropy bonus, or a schedule for it; None for 0.1, or 0 for a Box", least=0
+    )
     hidden: tuple[int, ...] = option((64, 64), "the widths of the actor's and the critic's layers", least=1)
     activation: Activation = option("relu", "relu, tanh, elu or silu")
     initial_std: float = option(0.6, "of continuous actions, as a share of half their range", above=0)
@@ -51,15 +55,37 @@ class PG(Algorithm):
             initial_std=self.initial_std,
         )
 
-    def learner(self, task: Task, actor: Actor, example: Inputs, generator: torch.Generator) -> Learner:
-        assert isinstance(actor, StochasticActor)
-        settings = {name: value for name, value in vars(self).items() if name in Method.__match_args__}
-        if self.entropy_coef is None:  # A Gaussian's entropy has no ceiling, so a bonus can inflate it for ever.
-            settings["entropy_coef"] = 0.0 if any(head.box is not None for head in task.heads) else 0.1
-        method = Method(policy_loss=self._policy_loss, **settings)
-        return OnPolicyLearner(method, task, actor, example, generator)
+    def explore(self, nets: Networks, actor: Any, batch: Batch) -> dict[str, Any]:
+        policy, memory = actor.step(batch)
+        action = policy.sample(nets.generator)
+        return {"action": action, "next_memory": memory, "log_prob": policy.log_prob(action)}
 
-    def _idle(self) -> dict[str, str]:
+    def prepare(self, nets: Networks, batch: Batch) -> Batch:
+        batch = batch.with_advantages(lambda rows: torch.zeros_like(rows.alive, dtype=torch.float32), self.gamma, 1.0)
+        # Rewards to go shrink towards a rollout's end, so each time has its own baseline.
+        count = batch.valid.sum((1, 2), keepdim=True)
+        baseline = (batch.advantage.sum((1, 2), keepdim=True) / count).where(count > 1, 0.0)
+        return batch.replace(advantage=_standardized(batch.advantage - baseline, batch.valid))
+
+    def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
+        return batch.minibatches(None, nets.generator, sequence_length=self.sequence_length)
+
+    def loss(self, nets: Networks, batch: Batch) -> Terms:
+        policy = nets.actor(batch)
+        log_ratio = (policy.log_prob(batch.action) - batch.log_prob) * batch.valid
+        terms = {"policy_loss": self._policy_loss(log_ratio, batch.advantage)}
+        if (entropy_coef := self.entropy_coef) is None:  # A Gaussian's entropy has no ceiling, so a bonus inflates it.
+            entropy_coef = 0.1 * all(head.box is None for head in nets.task.heads)
+        if entropy_coef > 0:
+            terms["entropy_loss"] = -entropy_coef * policy.entropy(batch.action)
+        return terms
+
+    def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
+        policy = nets.actor(batch)
+        log_ratio = policy.log_prob(batch.action) - batch.log_prob
+        return {"entropy": policy.entropy(batch.action), "kl": log_ratio.expm1() - log_ratio}
+
+    def idle_options(self) -> dict[str, str]:
         return {} if self.memory else dict.fromkeys(("memory_units", "sequence_length"), "memory")
 
     def _policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
@@ -72,17 +98,47 @@ class A2C(PG):
     """Advantage actor-critic (Mnih et al. 2016): one gradient step on each short rollout."""
 
     name: ClassVar[str] = "a2c"
+    centralized = property(lambda self: self.central_critic)
 
-    lr: float = inherit(PG, "lr", 3e-3)
+    lr: Scheduled = inherit(PG, "lr", 3e-3)
     rollout_steps: int | None = inherit(PG, "rollout_steps", 8)
     gae_lambda: float = option(0.9, "how far advantages look ahead", least=0, most=1)
     value_coef: float = option(1.0, "weight of the value loss", least=0)
     normalize_values: bool = option(True, "the critic predicts returns scaled by their running moments")
     central_critic: bool = option(False, "the critic also sees the other agents, and the env's state")
 
-    @property
-    def centralized(self) -> bool:
-        return self.central_critic
+    def build(self, nets: Networks) -> None:
+        nets.critic = Critic(
+            nets.task,
+            hidden=self.hidden,
+            activation=self.activation,
+            share_weights=self.share_weights,
+            central=self.central_critic,
+            memory_size=nets.actor.memory_size,
+        )
+        nets.return_moments = Moments()
+
+    def prepare(self, nets: Networks, batch: Batch) -> Batch:
+        """Adds `advantage`; and in the critic's units, the `value` so far and its `target`, the lambda return."""
+        batch = batch.with_advantages(functools.partial(_value, nets), self.gamma, self.gae_lambda)
+        target, moments = batch.value + batch.advantage, nets.return_moments
+        if self.normalize_values:
+            moments.update(target[batch.valid])
+        advantage = _standardized(batch.advantage, batch.valid)
+        return batch.replace(
+            advantage=advantage, value=moments.normalize(batch.value), target=moments.normalize(target)
+        )
+
+    def loss(self, nets: Networks, batch: Batch) -> Terms:
+        terms = super().loss(nets, batch)
+        return terms | {"value_loss": 0.5 * self.value_coef * self._squared_error(nets.critic(batch), batch)}
+
+    def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
+        return {"value": _value(nets, batch)}
+
+    def _squared_error(self, value: Tensor, batch: Batch) -> Tensor:
+        error: Tensor = value - batch.target
+        return error.square()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,20 +149,45 @@ class PPO(A2C):
 
     gamma: float = inherit(PG, "gamma", 0.98)
     rollout_steps: int | None = inherit(PG, "rollout_steps", None)
-    entropy_coef: float | None = inherit(PG, "entropy_coef", None)
+    entropy_coef: Scheduled | None = inherit(PG, "entropy_coef", None)
     epochs: int = option(3, "passes over each rollout", least=1)
     minibatch_size: int = option(256, "env steps per gradient step, each with all of its agents", least=1)
     clip: float = option(0.2, "how far an action's probability ratio may profitably move from 1", above=0)
     value_clip: float | None = option(None, "the same for values, in the critic's units", above=0)
 
+    def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
+        for _ in range(self.epochs):
+            yield from batch.minibatches(self.minibatch_size, nets.generator, sequence_length=self.sequence_length)
+
     def _policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
-        return losses.clipped_policy_loss(log_ratio, advantage, self.clip)
+        """Minus the surrogate objective (eq. 7)."""
+        ratio = log_ratio.exp()
+        return -torch.minimum(ratio * advantage, ratio.clamp(1 - self.clip, 1 + self.clip) * advantage)
+
+    def _squared_error(self, value: Tensor, batch: Batch) -> Tensor:
+        """With `value_clip`, moving further than that from the old value earns nothing."""
+        error = super()._squared_error(value, batch)
+        if self.value_clip is None:
+            return error
+        clipped = batch.value + (value - batch.value).clamp(-self.value_clip, self.value_clip)
+        return torch.maximum(error, super()._squared_error(clipped, batch))
 
 
 @dataclass(frozen=True, kw_only=True)
 class MAPPO(PPO):
-    """PPO with a central critic (Yu et al. 2022), which sees the whole team while training."""
+    """PPO with a central critic (Yu et al. 2022), which sees all the agents while training."""
 
     name: ClassVar[str] = "mappo"
 
     central_critic: bool = inherit(A2C, "central_critic", True)
+
+
+def _value(nets: Networks, batch: Batch) -> Tensor:
+    """In units of return."""
+    value: Tensor = nets.return_moments.denormalize(nets.critic(batch))
+    return value
+
+
+def _standardized(advantage: Tensor, valid: Tensor) -> Tensor:
+    known = advantage[valid]
+    return (advantage - known.mean()) / (known.std() + 1e-8) if len(known) > 1 else advantage

@@ -23,11 +23,11 @@ from covey.core.extras import needing
 from covey.core.nested import Path
 from covey.core.resources import find_device
 from covey.core.torch_mode import standard_mode
+from covey.policy.config import RunConfig
 from covey.render.camera import Camera
 from covey.scenarios import BUILT_IN
 from covey.sim import Scenario
 from covey.sim.env import SimEnv
-from covey.training.config import RunConfig
 
 _SIM_KEYWORDS = ("max_steps", "continuous_actions")
 _COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal", "differentiable")

@@ -8,13 +8,15 @@ import torch
 from covey.api import envs, players
 from covey.core import options
 from covey.core.env import Env
+from covey.core.torch_mode import standard_mode
+from covey.policy.facade import Policy, mapping_of
 from covey.training import evaluation
 from covey.training.evaluation import Result
-from covey.training.policy import Policy
 
 USUAL_NUM_ENVS = (1024, 25)  # for a scenario, and for another library's env
 
 
+@standard_mode()
 def evaluate(
     policy: players.AnyPolicy,
     env: Any = None,
@@ -64,6 +66,6 @@ def evaluate(
                 "opponent": opponent,
                 "use_masks": use_masks,
             }
-            return evaluation.score(policy, batch, episodes, seed, **choices)
+            return evaluation.score(mapping_of(policy), batch, episodes, seed, **choices)
         act = players.actor(policy, batch, seed)
         return evaluation.summarize(batch, *evaluation.play(batch, act, episodes, seed))

@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 
-from covey.core import nested, options
+from covey.algos import Algorithm
+from covey.core import options
 from covey.core.resources import find_device
-from covey.training.policy import Policy, load_module
+from covey.core.torch_mode import standard_mode
+from covey.policy.facade import Policy
+from covey.policy.mapping import PolicyMapping
+from covey.training.evaluator import best_weights
 from covey.training.run import Run
 
 
+@standard_mode(gradients=True)
 def load(
     run: str | os.PathLike[str],
     *,
@@ -23,7 +28,7 @@ def load(
 
     Args:
         run: Its folder.
-        code: Your own connectors, encoders and scripted opponents, by the name of their class or function.
+        code: Your own algorithm, connectors, encoders and scripted opponents, by the name of their class or function.
         best: If the run was evaluated as it trained, take the weights that did best rather than the last.
         device: Where the policy runs.
     """
@@ -31,11 +36,12 @@ def load(
         raise ValueError(f"code must map names to classes or functions, got {code!r}")
     folder = Run(run)
     config, checkpoint = folder.config(code), folder.read_checkpoint()
-    wanted = [piece.name for role in config.roles.values() for piece in role.pieces() if piece.code]
-    for name in (code or {}).keys() - wanted:
-        raise options.unknown("name in code:", name, wanted)
+    wanted = [component.name for component in config.own_code()]
+    for name, given in (code or {}).items():
+        unrecorded = config.sides is None and isinstance(given, type) and issubclass(given, Algorithm)  # by format 1
+        if name not in wanted and not unrecorded:
+            raise options.unknown("name in code:", name, wanted)
     config.require_code()
-    policy = Policy(config, find_device(device))
-    weights = nested.under("best", checkpoint) if options.read("best", best, bool) else {}
-    load_module(policy._modules, weights or nested.under("policy", checkpoint))
-    return policy
+    mapping = PolicyMapping(config, find_device(device))
+    mapping.load_weights(*best_weights(checkpoint, best=options.read("best", best, bool)))
+    return Policy(mapping)

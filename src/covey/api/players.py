@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeAlias
 
 from covey.api import envs
 from covey.api.loading import load
-from covey.core.env import Env
+from covey.core.env import Env, heuristic_of, passing_illegal
 from covey.core.step import Step
+from covey.policy.facade import Policy, mapping_of
+from covey.policy.specs import RANDOM
 from covey.training import evaluation
-from covey.training.policy import Policy
-from covey.training.roles import RANDOM
 
 HEURISTIC = "heuristic"
 
@@ -30,29 +30,29 @@ def resolve(
             f"policy must be a Policy, a run's folder, 'random', 'heuristic' or a function, got {policy!r}"
         )
     if env is not None:
-        discrete = isinstance(policy, Policy) and policy._config.env_args.get("continuous_actions") is False
+        discrete = isinstance(policy, Policy) and mapping_of(policy).config.env_args.get("continuous_actions") is False
         return policy, env, envs.preferring_choices(env, env_args) if discrete else env_args
     if not isinstance(policy, Policy):
         raise ValueError("only a policy that covey trained can do without env")
-    env = policy._config.env
+    env = mapping_of(policy).config.env
     if not envs.is_safe_name(env):
         raise ValueError(f"this policy was trained on your own code, so give it again: env={env!r}")
-    return policy, env, envs.arguments_again(env, policy._config, env_args)
+    return policy, env, envs.arguments_again(env, mapping_of(policy).config, env_args)
 
 
 def actor(policy: Any, env: Env, seed: int, *, deterministic: bool = True) -> Act:
     """A function from each step to actions. A `Policy` is left as it was."""
     if isinstance(policy, Policy):
-        evaluation.require_fit(policy, env)
-        fork = policy._fork(seed, masked=policy._config.use_masks)
+        evaluation.require_fit(mapping := mapping_of(policy), env)
+        fork = Policy(mapping.fork(seed, masked=mapping.config.use_masks))
         return lambda step: fork(step, deterministic=deterministic)
     if callable(policy):
         return policy  # type: ignore[no-any-return]
-    choose = env.sample_actions if policy == RANDOM else env._heuristic()
+    choose = env.sample_actions if policy == RANDOM else heuristic_of(env)
     return lambda _: choose()
 
 
 def admitting(policy: Any, env: Env) -> contextlib.AbstractContextManager[Any]:
     """While it lasts, `env` takes the illegal actions of a policy that was trained without masks."""
-    unmasked = isinstance(policy, Policy) and not policy._config.use_masks
-    return env._passing_illegal() if unmasked else contextlib.nullcontext()
+    unmasked = isinstance(policy, Policy) and not mapping_of(policy).config.use_masks
+    return passing_illegal(env) if unmasked else contextlib.nullcontext()

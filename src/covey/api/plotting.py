@@ -56,9 +56,9 @@ def _runs_in(paths: Sequence[str]) -> list[Run]:
 
 def _facts(run: Run) -> dict[str, Any]:
     config = run.config()
-    names = {"env": config.env, "algo": config.algo.name, "steps": config.steps}
+    names = {"env": config.env, "algo": config.algo_spec.label, "steps": config.steps}
     names |= {"num_envs": config.num_envs, "use_masks": config.use_masks}
-    return names | dict(config.env_args) | options.values(config.algo)
+    return names | dict(config.env_args) | dict(config.algo_spec.settings)
 
 
 def _curve(run: Run, x: str, y: str) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.algos import ALGORITHMS, Algorithm
+from covey.algos.off_policy import OffPolicy
 from covey.connectors import Connector, RewardApproach
 from covey.core import options
 
@@ -23,20 +24,12 @@ class Preset:
     settings: Settings = field(default_factory=dict)
     """They replace the defaults of whichever algorithm is named, if it has options of those names.
 
-    They were tuned with no replay buffer, so an algorithm that has one takes only `gamma`.
+    They were tuned with no replay buffer, so an algorithm that has one takes only `gamma`, as does a wholly new one.
     """
     cases: Sequence[tuple[Settings, Settings]] = ()
     """(when, then): further settings for when the algorithm's name and the env's options are these."""
     connectors: Sequence[Connector] = ()
     """For an algorithm given by name, unless the user has connectors of their own."""
-
-    def kind(self, algo: str | Algorithm | None) -> type[Algorithm]:
-        if isinstance(algo, Algorithm):
-            return type(algo)
-        name = self.algo if algo is None else getattr(algo, "name", algo)
-        if not isinstance(name, str) or name.lower() not in ALGORITHMS:
-            raise options.unknown("algorithm", name, ALGORITHMS)
-        return ALGORITHMS[name.lower()]
 
     def budget(self, kind: type[Algorithm]) -> tuple[int, tuple[int, int]]:
         """The usual steps; and the usual number of envs, for a scenario and for another library's env."""
@@ -44,19 +37,15 @@ class Preset:
             return _MODELLING_STEPS, _MODELLING_NUM_ENVS
         return self.steps, _REPLAYING_NUM_ENVS if kind.replays else (self.num_envs, _ADAPTED_NUM_ENVS)
 
-    def algorithm(self, algo: str | Algorithm | None, env_args: Settings, overrides: Settings | None) -> Algorithm:
-        """A name gets this preset's settings, then `overrides`. A configured algorithm is taken as it is."""
-        if isinstance(algo, Algorithm):
-            if overrides:
-                raise ValueError(f"algo_args go with an algorithm's name: put them in {type(algo).__name__}(...)")
-            return algo
-        kind = self.kind(algo)
-        tuned = {key: value for key, value in self.settings.items() if key == "gamma" or not kind.replays}
+    def settings_for(self, kind: type[Algorithm], env_args: Settings) -> dict[str, Any]:
+        """A subclass gets those of the algorithm that it is built on, but for any whose default it has changed."""
+        stock = ALGORITHMS.get(kind.name)
+        tuned = {key: value for key, value in self.settings.items() if key == "gamma" or (stock and not kind.replays)}
         for when, then in self.cases:
             if when.items() <= {**env_args, "algo": kind.name}.items():
                 tuned |= then
-        known = {key: value for key, value in tuned.items() if key in options.fields(kind)}
-        return options.build(kind, known | dict(overrides or {}))
+        known, inherited = options.fields(kind), options.fields(stock or (OffPolicy if kind.replays else Algorithm))
+        return {key: value for key, value in tuned.items() if key in known and known[key] is inherited.get(key)}
 
 
 _TEAMS = {"entropy_coef": 0, "minibatch_size": 512}

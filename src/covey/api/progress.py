@@ -28,14 +28,20 @@ class PlainConsole(Console):
 
 class ProgressDisplay:
     def __init__(
-        self, trainer: Trainer, mask_sources: Mapping[str, str], places: Sequence[str], run: Run | None, *, preset: bool
+        self,
+        trainer: Trainer,
+        mask_sources: Mapping[str, str],
+        places: Sequence[str],
+        run: Run | None,
+        source: str | None,
     ) -> None:
+        """`source` is where the settings that were not given come from, if not from the defaults."""
         self._config = config = trainer.config
         self._masks = {name: mask_sources.get(name, "the env") for name in config.masked}
-        self._masks |= dict.fromkeys(trainer.masked_by_connectors(), "a connector")
+        self._masks |= dict.fromkeys(trainer.masked_by_connectors, "a connector")
         self._evaluated = ""
         self._places, self._run = places, run
-        self._preset = preset
+        self._source = source
         self._console = PlainConsole()
         self._bar = Progress(
             BarColumn(20),
@@ -63,15 +69,17 @@ class ProgressDisplay:
         config, say = self._config, self._console.print
         teams = ", ".join(f"{group.size} {name}" for name, group in config.groups.items())
         say(
-            f"Training {config.env} ({teams}) with {config.algo.name}: "
+            f"Training {config.env} ({teams}) with {config.algo_spec.label}: "
             f"{config.steps:,} steps over {config.num_envs:,} envs, seed {config.seed}",
             style="bold",
             soft_wrap=True,
         )
         settings = " ".join(f"{k}={format_value(v)}" for k, v in options.values(config.algo).items())
-        say(f"{'Settings, from its preset' if self._preset else 'Settings'}: {settings}", style="dim")
-        if pieces := [piece.name for role in config.roles.values() if role.learns for piece in role.connectors]:
-            say(f"Connectors: {', '.join(dict.fromkeys(pieces))}", style="dim")
+        say(f"Settings{f', from {self._source}' if self._source else ''}: {settings}", style="dim")
+        if connectors := [each.name for spec in config.policies.values() if spec.learns for each in spec.connectors]:
+            say(f"Connectors: {', '.join(dict.fromkeys(connectors))}", style="dim")
+        if config.sides is not None and (len(config.sides) > 1 or len(config.groups) > 1):
+            say(f"Sides: {' | '.join(', '.join(side) for side in config.sides)}", style="dim", soft_wrap=True)
         masks = ", ".join(f"{name} from {source}" for name, source in self._masks.items()) or "none"
         say(f"Action masks: {masks}{'' if config.use_masks else ' (hidden from the policy)'}", style="dim")
         if config.workers > 1:
@@ -100,4 +108,6 @@ class ProgressDisplay:
 
 def format_value(value: object) -> str:
     """As it would be typed on the command line."""
+    if isinstance(value, options.Schedule):
+        return ",".join(f"{steps}:{each}" for steps, each in value)
     return ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)

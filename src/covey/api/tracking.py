@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from covey.core.extras import needing
-from covey.training.config import RunConfig
+from covey.policy.config import RunConfig
 from covey.training.metrics import Row
 from covey.training.run import Run
 

@@ -15,21 +15,26 @@ import torch
 from covey.adapters import makers
 from covey.algos import Algorithm
 from covey.api import envs, players
+from covey.api.choices import Choices, find_algorithm
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.presets import PRESETS, preset_for
 from covey.api.progress import ProgressDisplay
 from covey.api.recording import record
 from covey.api.tracking import WandbReporter
 from covey.core import nested, options, references
-from covey.core.env import Env
+from covey.core.env import Env, mask_sources, passing_illegal, set_offset
 from covey.core.nested import Tensors
+from covey.core.torch_mode import standard_mode
 from covey.parallel import cluster, launch
-from covey.training import evaluation, lineup
-from covey.training.config import RunConfig
-from covey.training.judge import Judge
+from covey.policy.assignment import plan_policies
+from covey.policy.config import RunConfig
+from covey.policy.facade import Policy, mapping_of
+from covey.policy.mapping import PolicyMapping
+from covey.policy.sides import choose_sides
+from covey.policy.specs import RANDOM
+from covey.training import evaluation
+from covey.training.evaluator import Evaluator, best_weights
 from covey.training.loop import Callback, Reporter, fit
-from covey.training.policy import Policy, load_module
-from covey.training.roles import RANDOM
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 
@@ -37,9 +42,10 @@ _EVALUATIONS_TO_A_TARGET, _EVAL_EPISODES = 30, 100
 _FILMED_STEPS, _FILMED_PIXELS = 100, 320
 
 
+@standard_mode(gradients=True)
 def train(
     env: Any,
-    algo: str | Algorithm | None = None,
+    algo: str | Algorithm | type[Algorithm] | None = None,
     *,
     steps: int | None = None,
     seed: int = 0,
@@ -50,6 +56,9 @@ def train(
     policies: Mapping[str, Any] | None = None,
     connectors: Any = None,
     encoder: Any = None,
+    team_encoder: Any = None,
+    critic_encoder: Any = None,
+    sides: Sequence[Sequence[str]] | None = None,
     use_masks: bool = True,
     init_from: Policy | str | os.PathLike[str] | None = None,
     eval_every: int | None = None,
@@ -66,14 +75,15 @@ def train(
     checkpoint_seconds: float = 5.0,
     verbose: bool = True,
 ) -> Policy:
-    """Train a policy for `env`. What is left out comes from the scenario's preset, or the defaults.
+    """Train a policy for `env`. What is left out comes from the run that is resumed, or else the preset or defaults.
 
     Ctrl-C saves the run, then raises KeyboardInterrupt.
 
     Args:
         env: Anything that `covey.make` takes, or an env that it made.
         algo: A name, such as ``"ppo"``, which gets the preset's settings; or settings of your own, such as
-            ``covey.PPO(lr=1e-3)``, which are taken as they are.
+            ``covey.PPO(lr=1e-3)``, which are taken as they are. A subclass of `Algorithm`, or its place as
+            ``"my/file.py:Name"``, counts as a name.
         steps: Env steps in total, rounded up to a whole step of the batch.
         seed: Decides the episodes, the first weights and the exploration.
         num_envs: How many envs to step together.
@@ -86,6 +96,11 @@ def train(
         connectors: A list of `Connector`s, or a dict of lists by policy name. They replace the preset's.
         encoder: An `nn.Module` from observations to ``[batch, feature]``, or what makes one from their
             space; or a dict of those by policy name.
+        team_encoder: In its place, one that reads all of a policy's agents at once: from `obs` and `alive`, which
+            lead with ``[batch, agent]``, to ``[batch, agent, feature]``.
+        critic_encoder: One like that, for the critic or the mixer alone.
+        sides: Lists of the groups, or agents, that are together; by default, as the env declares. A mixer joins the
+            agents of one side, and a central critic of actions reads those of its side.
         use_masks: If false, the policy is not shown the masks. Its illegal actions reach the env, and are counted.
         init_from: A policy, or the folder of a run, whose weights to start from.
         eval_every: Evaluate after this many steps, and at the end. The best weights are kept, and returned.
@@ -93,7 +108,8 @@ def train(
         eval_env: Where to evaluate; by default a second env like `env`.
         eval_opponent: As `opponent` in `covey.evaluate`. Self-play in a zero-sum game defaults to ``"random"``.
         target_return: Stop once an evaluation reaches this.
-        callbacks: Each is called with every row of metrics and the policy. Returning True stops the run.
+        callbacks: Each is called with every row of metrics and the policy. Numbers that it adds to the row are
+            logged. Returning True stops the run.
         device: Where to simulate and learn; by default the CPU.
         workers: How many processes share the envs and the learning; by default 1, or all that torchrun started.
             `steps`, `num_envs` and the algorithm's batch sizes are totals over them.
@@ -105,10 +121,8 @@ def train(
     """
     request = dict(locals())
     name = envs.name_of(env)
-    preset = preset_for(name)
-    kind = preset.kind(algo)
-    usual_steps, usual = preset.budget(kind)
-    steps = options.read("steps", usual_steps if steps is None else steps, int, least=1)
+    found = find_algorithm(algo)
+    steps = options.read("steps", steps, int | None, least=1)
     seed = options.read_seed(seed)
     use_masks = options.read("use_masks", use_masks, bool)
     checkpoint_seconds = options.read("checkpoint_seconds", checkpoint_seconds, float, least=0)
@@ -125,74 +139,83 @@ def train(
     wandb = options.read("wandb", wandb, str | None)
     if isinstance(env, Env) and (ray is not None or (workers or 1) > 1):
         raise ValueError("each worker makes its own envs, so give the env as `covey.make` takes it, with env_args")
-    _shares(num_envs, usual, workers or 1)
+    _share(num_envs, workers or 1)
     if ray is not None:
         return _on_cluster(request)
     with contextlib.ExitStack() as stack:
         again = functools.partial(_train_elsewhere, request | {"callbacks": ()}, makers.registered(name))
-        crew, device = stack.enter_context(launch.joined(workers, device, again))
-        run = Run(out) if out is not None and crew.leads else None
-        num_envs, usual = _shares(num_envs, usual, crew.size)
-        env_args = env_args if kind.continuous else envs.preferring_choices(env, env_args)
+        group, device = stack.enter_context(launch.joined(workers, device, again))
+        run = Run(out) if out is not None and group.leads else None
+        resumed = group.lead(lambda: run.config() if run and run.begun else None)
+        choices = Choices(found, preset_for(name), resumed)
+        env_args = env_args if choices.kind.continuous else envs.preferring_choices(env, env_args)
+        usual = -(-choices.num_envs[0] // group.size), -(-choices.num_envs[1] // group.size)
+        own_envs = _share(num_envs, group.size)
         batch = stack.enter_context(
-            envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device)
+            envs.opened(env, env_args, num_envs=own_envs, usual_num_envs=usual, seed=seed, device=device)
         )
         if not use_masks:
-            stack.enter_context(batch._passing_illegal())
+            stack.enter_context(passing_illegal(batch))
         if options.read("deterministic_kernels", deterministic_kernels, bool):
             stack.enter_context(_deterministic_kernels())
-        arguments = envs.arguments_of(batch)
-        algorithm = preset.algorithm(algo, arguments, algo_args)
+        arguments, steps = envs.arguments_of(batch), steps or choices.steps
+        algorithm = choices.algorithm(arguments, algo_args)
         _warn_of_the_futile(algorithm, steps, plan)
-        connectors = preset.connectors if connectors is None and algorithm is not algo else connectors
-        begun = crew.lead(lambda: run.config().env_args if run and run.checkpoints() else None)
-        if begun is not None:
-            arguments = envs.without_newer_options(batch, arguments, begun)
-        batch._offset = crew.rank * batch.num_envs
+        encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
+        specs = plan_policies(batch.groups, algorithm, policies, choices.connectors(connectors), encoders)
+        if resumed is not None and sides is None:
+            together = resumed.sides
+        else:
+            together = choose_sides(batch.sides if sides is None else sides, batch.groups, specs)
+        set_offset(batch, group.rank * batch.num_envs)
         first = batch.reset(seed=seed)
         config = RunConfig(
             env=name,
-            env_args=arguments,
+            env_args=arguments if resumed is None else envs.without_newer_options(batch, arguments, resumed.env_args),
             steps=steps,
             seed=seed,
-            num_envs=batch.num_envs * crew.size,
-            workers=crew.size,
+            num_envs=batch.num_envs * group.size,
+            workers=group.size,
             groups=batch.groups,
-            masked=tuple(group for group, frame in first.items() if frame.mask is not None),
+            masked=tuple(name for name, frame in first.items() if frame.mask is not None),
             use_masks=use_masks,
-            roles=lineup.plan_roles(batch.groups, algorithm, policies, connectors, encoder),
+            policies=choices.with_saved_connectors(specs, connectors),
+            sides=together,
+            state_space=batch.state_space,
             plan=plan,
         )
+        group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
         trainer = Trainer(batch, first, config)
-        if init_from is not None and begun is None:
+        if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
         trainer.agree()
-        judge = _judge(stack, batch, trainer.policy, eval_env, eval_opponent, leads=crew.leads)
+        evaluator = _evaluator(stack, batch, trainer.policy, eval_env, eval_opponent, leads=group.leads)
         reporters: list[Reporter] = []
-        places = crew.gather(f"{batch.device} of {socket.gethostname()}")
-        if options.read("verbose", verbose, bool) and crew.leads:
-            tuned = name in PRESETS and algorithm is not algo
-            display = ProgressDisplay(trainer, batch._mask_sources, places, run, preset=tuned)
-            reporters.append(stack.enter_context(display))
-        if wandb is not None and crew.leads:
+        places = group.gather(f"{batch.device} of {socket.gethostname()}")
+        if options.read("verbose", verbose, bool) and group.leads:
+            source = "the run" if resumed else "its preset" if name in PRESETS and choices.takes_preset else None
+            reporters.append(stack.enter_context(ProgressDisplay(trainer, mask_sources(batch), places, run, source)))
+        if wandb is not None and group.leads:
             film = functools.partial(_film, trainer.policy, batch)
             reporters.append(stack.enter_context(WandbReporter(wandb, config, run, film)))
-        callbacks = callbacks if crew.leads else ()
-        fit(trainer, run, judge, reporters=reporters, callbacks=callbacks, checkpoint_seconds=checkpoint_seconds)
-    if judge is not None and judge.best:
-        load_module(trainer.policy._modules, judge.best)
+        callbacks = callbacks if group.leads else ()
+        fit(trainer, run, evaluator, reporters=reporters, callbacks=callbacks, checkpoint_seconds=checkpoint_seconds)
+    if evaluator is not None and (best := best_weights(evaluator.state()))[0]:
+        trainer.mapping.load_weights(*best)
     return trainer.policy
 
 
 def _warn_of_the_futile(algorithm: Algorithm, steps: int, plan: Mapping[str, Any]) -> None:
     known = options.fields(algorithm)
-    idle = {name: need for name, need in algorithm._idle().items() if getattr(algorithm, name) != known[name].default}
+    idle = {
+        name: need for name, need in algorithm.idle_options().items() if getattr(algorithm, name) != known[name].default
+    }
     if plan["eval_episodes"] != _EVAL_EPISODES and plan["eval_every"] is None and plan["target_return"] is None:
         idle["eval_episodes"] = "eval_every or target_return"
     for name, need in idle.items():
-        warnings.warn(f"{name} has no effect without {need}", stacklevel=3)
+        warnings.warn(f"{name} has no effect without {need}", stacklevel=4)
     if steps <= (warmup := getattr(algorithm, "warmup_steps", 0)):
-        warnings.warn(f"nothing will be learned: steps={steps:,} is within warmup_steps={warmup:,}", stacklevel=3)
+        warnings.warn(f"nothing will be learned: steps={steps:,} is within warmup_steps={warmup:,}", stacklevel=4)
 
 
 def _on_cluster(request: dict[str, Any]) -> Policy:
@@ -203,23 +226,25 @@ def _on_cluster(request: dict[str, Any]) -> Policy:
     out = Run(request["out"]).path.resolve()
     request = request | {"ray": None, "workers": workers, "out": out}
     job = functools.partial(_train_elsewhere, request, makers.registered(envs.name_of(request["env"])))
-    config, weights = cluster.run(job, address, workers, request["device"], out.parent)
-    load_module((policy := Policy(config, torch.device("cpu")))._modules, weights)
-    return policy
+    config, weights, critics = cluster.run(job, address, workers, request["device"], out.parent)
+    (mapping := PolicyMapping(config, torch.device("cpu"))).load_weights(weights, critics)
+    return Policy(mapping)
 
 
-def _train_elsewhere(request: dict[str, Any], specs: Mapping[str, Any]) -> tuple[RunConfig, Tensors]:
+def _train_elsewhere(request: dict[str, Any], specs: Mapping[str, Any]) -> tuple[RunConfig, Tensors, Tensors]:
     """In another process, which has not run the user's script, and so lacks any Gymnasium `specs` that it made."""
     gymnasium.registry.update(specs)
-    policy = train(**request)
-    return policy._config, {name: tensor.cpu() for name, tensor in policy._modules.state_dict().items()}
+    mapping = mapping_of(train(**request))
+    weights, critics = nested.apply(torch.Tensor.cpu, (mapping.weights(), mapping.critic_weights()))
+    return mapping.config, weights, critics
 
 
-def _shares(num_envs: Any, usual: tuple[int, int], workers: int) -> tuple[int | None, tuple[int, int]]:
-    """One worker's part of `num_envs`, and of the `usual` numbers, which are rounded up."""
-    if (total := options.read("num_envs", num_envs, int | None, least=1)) and total % workers:
+def _share(num_envs: Any, workers: int) -> int | None:
+    """One worker's part of `num_envs`."""
+    total: int | None = options.read("num_envs", num_envs, int | None, least=1)
+    if total and total % workers:
         raise ValueError(f"num_envs must be a multiple of workers={workers}, got {total}")
-    return total and total // workers, (-(-usual[0] // workers), -(-usual[1] // workers))
+    return total and total // workers
 
 
 def _film(policy: Policy, batch: Env, out: Path) -> None:
@@ -229,17 +254,19 @@ def _film(policy: Policy, batch: Env, out: Path) -> None:
 
 def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:
     if isinstance(source, Policy):
-        trainer.start_from(nested.flatten({"policy": source._modules.state_dict()}), list(source._pilots))
+        trainer.start_from(mapping_of(source).weights(), {}, list(mapping_of(source).modules))
         return
     run = Run(source)
-    names, saved = [name for name, role in run.config().roles.items() if role.algo], run.read_checkpoint()
-    trainer.start_from(saved | nested.flatten({"policy": nested.under("best", saved)}), names)
+    names, saved = [name for name, spec in run.config().policies.items() if spec.algo], run.read_checkpoint()
+    weights, critics = best_weights(saved)
+    trainer.start_from(weights, critics or nested.under("training", saved), names)
 
 
-def _judge(
+def _evaluator(
     stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, opponent: Any, *, leads: bool
-) -> Judge | None:
-    config = policy._config
+) -> Evaluator | None:
+    mapping = mapping_of(policy)
+    config = mapping.config
     every, episodes, target = (config.plan[key] for key in ("eval_every", "eval_episodes", "target_return"))
     if every is None and target is None:
         if env is not None or opponent is not None:
@@ -247,7 +274,7 @@ def _judge(
         return None
     every = every or max(1, config.steps // _EVALUATIONS_TO_A_TARGET)
     if not leads:  # It is told the results.
-        return Judge(None, every, target)
+        return Evaluator(None, every, target)
     if env is batch:
         raise ValueError("eval_env must not be the env that is being trained on")
     source, keywords = envs.twin_of(batch) if env is None else players.resolve(policy, env, None)[1:]
@@ -255,11 +282,11 @@ def _judge(
     arena = stack.enter_context(
         envs.opened(source, keywords, num_envs=None, usual_num_envs=usual, seed=seed, device=batch.device)
     )
-    evaluation.require_fit(policy, arena)
-    if opponent is None and evaluation.is_contest(policy, arena):
+    evaluation.require_fit(mapping, arena)
+    if opponent is None and evaluation.is_contest(mapping, arena):
         opponent = RANDOM  # Against itself, every policy would score alike.
     evaluate = functools.partial(evaluation.score, env=arena, episodes=episodes, seed=seed, opponent=opponent)
-    return Judge(evaluate, every, target)
+    return Evaluator(evaluate, every, target)
 
 
 @contextlib.contextmanager

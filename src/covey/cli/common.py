@@ -76,4 +76,5 @@ def _figures(result: Result) -> dict[str, str]:
         figures[f"{prefix}return per agent"] = f"{group.return_mean:.2f}"
         figures |= {f"  {prefix}{term}": f"{value:z.2f}" for term, value in group.reward_terms.items()}
     figures["episode length"] = f"{result.length_mean:.1f}"
+    figures |= {f"info: {name}": f"{value:z.4g}" for name, value in result.info.items()}
     return figures | {"illegal actions": f"{result.illegal_actions:,}"}

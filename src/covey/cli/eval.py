@@ -7,7 +7,7 @@ import json
 from covey.api.evaluation import evaluate
 from covey.api.loading import load
 from covey.cli import common, runs
-from covey.training.roles import RANDOM
+from covey.policy.specs import RANDOM
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

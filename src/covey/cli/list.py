@@ -5,15 +5,18 @@ import dataclasses
 import inspect
 
 from covey.algos import ALGORITHMS
+from covey.api import code
 from covey.api.presets import PRESETS
 from covey.api.progress import format_value
 from covey.cli.common import print_table
-from covey.core import options
+from covey.core import options, references
 from covey.scenarios import BUILT_IN
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", nargs="?", help="a scenario or algorithm, to show its options")
+    parser.add_argument(
+        "name", metavar="NAME", nargs="?", help="a scenario or algorithm, also as my/file.py:Name, to show its options"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,9 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
         print("For the options of one: covey list NAME")
         return
     known: dict[str, type] = {**BUILT_IN, **ALGORITHMS}
-    if arguments.name not in known:
+    if arguments.name not in known and not code.is_reference(arguments.name):
         raise options.unknown("scenario or algorithm", arguments.name, known)
-    kind = known[arguments.name]
+    kind = known.get(arguments.name) or references.named(code.load_reference(arguments.name))
     print(inspect.getdoc(kind))
     rows = [
         (name, format_value(field.default), field.metadata.get("doc", ""))

@@ -4,7 +4,7 @@ import argparse
 
 from covey.api.recording import record
 from covey.cli import runs
-from covey.training.roles import RANDOM
+from covey.policy.specs import RANDOM
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

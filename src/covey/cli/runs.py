@@ -8,9 +8,9 @@ from covey.api import envs, players
 from covey.api.code import load_reference
 from covey.api.loading import load
 from covey.cli import common
+from covey.policy.facade import Policy, mapping_of
+from covey.policy.specs import RANDOM
 from covey.scenarios import BUILT_IN
-from covey.training.policy import Policy
-from covey.training.roles import RANDOM
 from covey.training.run import Run
 
 
@@ -26,7 +26,7 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME=FILE.py:Name",
-        help="your own connectors, encoders and scripted opponents",
+        help="your own algorithm, connectors, encoders and scripted opponents",
     )
     parser.add_argument("--last", action="store_true", help="take the last weights, even if earlier ones did better")
 
@@ -34,8 +34,8 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
 def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Policy, str, dict[str, Any]]:
     """Its policy, env and env's keywords."""
     policy = open_policy(command, arguments, *more)
-    env = arguments.env or policy._config.env
-    return policy, env, envs.arguments_again(env, policy._config, common.key_values(arguments.env_args))
+    env = arguments.env or mapping_of(policy).config.env
+    return policy, env, envs.arguments_again(env, mapping_of(policy).config, common.key_values(arguments.env_args))
 
 
 def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Policy:
@@ -43,10 +43,8 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
     given = common.key_values(arguments.code, "--code")
     config = Run(arguments.run).config()
     needed = {
-        piece.name: piece.code if piece.class_is_enough else "FILE.py:function_that_makes_it"
-        for role in config.roles.values()
-        for piece in role.pieces()
-        if piece.code
+        each.name: each.code if each.class_is_enough else "FILE.py:function_that_makes_it"
+        for each in config.own_code(needed=True)
     }
     env = (arguments.env or config.env) if "env" in arguments else None
     flags = [] if env is None or envs.is_safe_name(env) else ["--env", env]

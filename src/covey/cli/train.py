@@ -10,6 +10,7 @@ from pathlib import Path
 
 from covey.algos import ALGORITHMS
 from covey.api import envs, players
+from covey.api.choices import ALGO_HELP
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.recording import record
 from covey.api.training import train
@@ -17,20 +18,23 @@ from covey.cli import common
 from covey.core import options
 from covey.core.env import Env
 from covey.parallel import launch
+from covey.policy.facade import mapping_of
+from covey.policy.mapping import PolicyMapping
+from covey.policy.specs import RANDOM
 from covey.render import files
 from covey.training import evaluation
 from covey.training.episodes import learning_agents
-from covey.training.policy import Policy
-from covey.training.roles import RANDOM
 from covey.training.run import Run
 
 _SETTINGS = {name: field for kind in ALGORITHMS.values() for name, field in options.fields(kind).items()}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "What is left out comes from the scenario's preset. 500000, 5e5, 500_000 and 500k are alike."
+    parser.epilog = (
+        "What is left out comes from the run that is resumed, or the preset. 500000, 5e5, 500_000 and 500k are alike."
+    )
     parser.add_argument("env", metavar="ENV", help=common.ENV_HELP)
-    parser.add_argument("--algo", metavar="A", help=", ".join(ALGORITHMS))
+    parser.add_argument("--algo", metavar="A", help=ALGO_HELP)
     parser.add_argument("--steps", metavar="N", help="env steps in total")
     parser.add_argument("--seed", metavar="S", default=0, help="default 0")
     parser.add_argument("--out", metavar="DIR", help="by default a new folder in runs/; repeat it to resume")
@@ -55,7 +59,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="AGENT=NAME",
         help="for a group or agent, the name of the policy that learns to play it, or random",
     )
-    group = parser.add_argument_group("algorithm settings")
+    parser.add_argument(
+        "--sides",
+        nargs="+",
+        action="extend",
+        metavar="GROUP,GROUP",
+        help="for each side, the groups that are together; by default as the env declares",
+    )
+    group = parser.add_argument_group("algorithm settings", "A schedule is STEPS:VALUE,... such as 0:1e-3,100k:1e-4")
+    group.add_argument(
+        "--algo-args", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any, such as your own's"
+    )
     for name, field in _SETTINGS.items():
         bare = {"nargs": "?", "const": "true", "metavar": "BOOL"} if field.type is bool else {"metavar": "X"}
         group.add_argument(f"--{name.replace('_', '-')}", help=_help(name), **bare)  # type: ignore[arg-type]
@@ -77,6 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
     video = arguments.video and files.destination(arguments.video, files.MOVING)
     leads = not launch.torchrun_rank() or options.read("workers", arguments.workers, int | None) == 1
     out = _new_folder(arguments.env) if arguments.out is None and leads else arguments.out
+    flagged = [f"{name}={value}" for name in _SETTINGS if (value := getattr(arguments, name)) is not None]
     try:
         policy = train(
             arguments.env,
@@ -86,7 +101,8 @@ def run(arguments: argparse.Namespace) -> None:
             num_envs=arguments.num_envs,
             out=out,
             env_args=env_args,
-            algo_args={name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None},
+            algo_args=common.key_values(flagged + arguments.algo_args, "--algo-args"),
+            sides=arguments.sides and [[name.strip() for name in side.split(",")] for side in arguments.sides],
             policies={key: str(name) for key, name in common.key_values(arguments.policies, "--policies").items()},
             use_masks=not arguments.no_mask,
             init_from=arguments.init_from,
@@ -116,15 +132,22 @@ def run(arguments: argparse.Namespace) -> None:
     with envs.opened(
         arguments.env, used, num_envs=None, usual_num_envs=(500, USUAL_NUM_ENVS[1]), seed=seed, device=policy.device
     ) as env:
-        common.print_results(_scores(policy, env, episodes or (500 if env.has_snapshots else 100), seed ^ 1))
+        common.print_results(
+            _scores(mapping_of(policy), env, episodes or (500 if env.has_snapshots else 100), seed ^ 1)
+        )
     if video:
         record(policy, arguments.env, out=video, env_args=env_args, seed=seed ^ 1)
         print(f"Wrote {arguments.video}")
     own_code = [] if envs.is_safe_name(arguments.env) else ["--env", arguments.env]
+    own_code += [
+        word
+        for each in mapping_of(policy).config.own_code(needed=True)
+        for word in ("--code", f"{each.name}={each.code}")
+    ]
     print(f"Score it again with: {common.command_line('covey', 'eval', out, *own_code)}")
 
 
-def _scores(policy: Policy, env: Env, episodes: int, seed: int) -> dict[str, evaluation.Result]:
+def _scores(policy: PolicyMapping, env: Env, episodes: int, seed: int) -> dict[str, evaluation.Result]:
     if evaluation.is_contest(policy, env):
         return {"trained, against random": evaluation.score(policy, env, episodes, seed, opponent=RANDOM)}
     chance = evaluation.play(env, lambda _: env.sample_actions(), episodes, seed, learning_agents(policy))

@@ -75,13 +75,27 @@ class Connector(nn.Module):
         """For `Policy.log_prob`: the inverse of `to_env`, and the log of that inverse's Jacobian determinant."""
         return action, 0.0
 
+    def undo_value(self, value: Tensor) -> Tensor:
+        """For `Policy.inspect`: from a return in the units that `to_learner` gives, to one in the env's."""
+        return value
+
     def _turns_remembered(self) -> int | None:
-        """How many earlier turns decide what `to_policy` gives; None if there is no telling."""
         return None if vars(self)["_initial"] else 0
 
     def remember(self, name: str, initial: Tensor) -> None:
         """Declare ``flow.memory[name]``. Each agent's starts each of its episodes as `initial`."""
         vars(self)["_initial"][name] = initial
+
+
+def turns_remembered(connector: Connector) -> int | None:
+    """How many earlier turns decide what `to_policy` gives; None if there is no telling."""
+    return connector._turns_remembered()
+
+
+def initial_memory(connector: Connector) -> Tensors:
+    """What it has declared with `remember`."""
+    initial: Tensors = vars(connector)["_initial"]
+    return initial
 
 
 def arguments_of(connector: Connector) -> dict[str, Any]:

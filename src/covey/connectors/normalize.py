@@ -69,6 +69,9 @@ class NormalizeRewards(Connector):
         self.moments.update(sums[batch.acting | batch.ended])
         batch.reward = (batch.reward / self.moments.std).clamp(-self._clip, self._clip)
 
+    def undo_value(self, value: Tensor) -> Tensor:
+        return value * self.moments.std
+
 
 def _needs_scaling(box: Box) -> bool:
     if np.issubdtype(box.dtype, np.floating):

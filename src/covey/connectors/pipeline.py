@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import gymnasium
 from torch import Tensor, nn
 
-from covey.connectors.base import Connector, Flow
+from covey.connectors.base import Connector, Flow, initial_memory, turns_remembered
 from covey.core import nested, spaces
 from covey.core.experience import Experience
 from covey.core.nested import Nested, Tensors
 from covey.core.spaces import Space
 
 
-class Source(NamedTuple):
+class ReplayInput(NamedTuple):
     """A `Flow` as it enters the connectors that can be run again from a replay buffer."""
 
     obs: Nested
@@ -38,30 +38,28 @@ class Pipeline(nn.Module):
         self.observation_space, self.action_space = observation_space, action_space
         self.uses_previous = any(connector.uses_previous for connector in connectors)
         self.initial: Tensors = {
-            f"{i}/{name}": value
-            for i, piece in enumerate(connectors)
-            for name, value in vars(piece)["_initial"].items()
+            f"{i}/{name}": value for i, piece in enumerate(connectors) for name, value in initial_memory(piece).items()
         }
         self._verified = False
-        spans = [connector._turns_remembered() for connector in connectors]
+        spans = [turns_remembered(connector) for connector in connectors]
         self._replayed = range(max((i + 1 for i, span in enumerate(spans) if span is None), default=0), len(spans))
         self.history = sum(spans[i] or 0 for i in self._replayed)
         """How many earlier turns `replay` needs."""
         self.reviews = any(type(connector).to_learner is not Connector.to_learner for connector in connectors)
 
-    def to_policy(self, flow: Flow, memory: Tensors) -> Source:
+    def to_policy(self, flow: Flow, memory: Tensors) -> ReplayInput:
         """Returns what to store, so that `replay` can do this again with the statistics of that time."""
         source = None
         for i, connector in self._lending(flow, memory, range(len(self._connectors))):
-            source = _source_of(flow) if i == self._replayed.start else source
+            source = _replay_input(flow) if i == self._replayed.start else source
             connector.to_policy(flow)
             if not self._verified:
                 name = f"{type(connector).__name__} does not keep to the space that it declared: obs"
                 spaces.conform(self._declared[i], flow.obs, tuple(flow.acting.shape), flow.acting.device, name)
         self._verified = True
-        return source or _source_of(flow)
+        return source or _replay_input(flow)
 
-    def replay(self, turns: Sequence[tuple[Source, Tensor]]) -> tuple[Nested, dict[str, Nested]]:
+    def replay(self, turns: Sequence[tuple[ReplayInput, Tensor]]) -> tuple[Nested, dict[str, Nested]]:
         """The obs and extras at the last of `turns`: each is a source, and where it belongs to the same life."""
         batch = turns[0][1].shape
         memory = {
@@ -96,11 +94,16 @@ class Pipeline(nn.Module):
             total = total + log_jacobian
         return action, total
 
+    def undo_value(self, value: Tensor) -> Tensor:
+        for connector in reversed(self._connectors):
+            value = connector.undo_value(value)
+        return value
+
     def _lending(self, flow: Flow, memory: Tensors, order: range) -> Iterator[tuple[int, Connector]]:
         """Each connector, while `flow.memory` is its own share of `memory`."""
         for i in order:
             connector = self._connectors[i]
-            names = vars(connector)["_initial"]
+            names = initial_memory(connector)
             flow.memory = {name: memory[f"{i}/{name}"] for name in names}
             yield i, connector
             for name, value in flow.memory.items():
@@ -111,8 +114,8 @@ class Pipeline(nn.Module):
                 memory[f"{i}/{name}"] = value
 
 
-def _source_of(flow: Flow) -> Source:
-    return Source(flow.obs, flow.mask, dict(flow.extras), flow.prev_action, flow.prev_reward)
+def _replay_input(flow: Flow) -> ReplayInput:
+    return ReplayInput(flow.obs, flow.mask, dict(flow.extras), flow.prev_action, flow.prev_reward)
 
 
 def _declared(connector: Connector, space: Any) -> Space:

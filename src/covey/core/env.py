@@ -21,7 +21,7 @@ from covey.core.spaces import Space
 from covey.core.step import Frame, Group, Step
 from covey.core.torch_mode import standard_mode
 
-Phase: TypeAlias = tuple[Any, str, str | None]
+Stage: TypeAlias = tuple[Any, str, str | None]
 """A part of a step: an object, its method, and what to call it; or None if the method's first argument names a hook."""
 
 
@@ -218,7 +218,7 @@ class Env(ABC):
         """`frame`, had the time limit come at its step in the envs `where` (bool ``[env, 1]``)."""
         return replace(frame, truncated=frame.truncated | (where & frame.alive & ~frame.terminated))
 
-    def _phases(self) -> list[Phase]:
+    def _stages(self) -> list[Stage]:
         return [(self, "_read_actions", "checking actions"), (self, "_restarted", "restarting envs")]
 
     def _picture(self, index: int) -> Picture | np.ndarray:
@@ -401,9 +401,9 @@ def set_camera(env: Env, camera: Callable[..., np.ndarray]) -> None:
     env._camera = camera
 
 
-def phases_of(env: Env) -> list[Phase]:
+def stages_of(env: Env) -> list[Stage]:
     """The parts of `Env.step` that are worth timing."""
-    return env._phases()
+    return env._stages()
 
 
 def _hold_finished(step: Step, finished: Tensor) -> Step:

@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import itertools
 import math
 import numbers
 import re
@@ -13,13 +14,14 @@ import types
 import typing
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_POINT = re.compile(r"[(\[]([^()\[\],:]+),([^()\[\],:]+)[)\]]|([^\s()\[\],:]+):\s*([^\s()\[\],:]+)")
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 
 
@@ -34,6 +36,22 @@ def option(
 def inherit(parent: Any, name: str, default: T) -> T:
     """The option `name` of the dataclass `parent`, with another default."""
     return dataclasses.field(default=default, metadata=fields(parent)[name].metadata)
+
+
+class Schedule(tuple[tuple[int, float], ...]):
+    """``(env steps, value)`` points, joined by straight lines. Before the first and after the last, it is flat."""
+
+    def at(self, steps: int) -> float:
+        for (start, first), (end, last) in itertools.pairwise(self):
+            if start <= steps < end:
+                return first + (last - first) * (steps - start) / (end - start)
+        return self[0][1] if steps < self[0][0] else self[-1][1]
+
+
+if typing.TYPE_CHECKING:
+    Scheduled: TypeAlias = Any  # Users may give a schedule, but an algorithm reads a number.
+else:
+    Scheduled = float | Schedule
 
 
 class Typed(str):
@@ -90,10 +108,11 @@ def read(
         result = _convert(value, hint)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} must be {_describe(hint)}, got {value!r}") from None
-    for number in result if isinstance(result, tuple) else (result,):
+    scheduled = isinstance(result, Schedule)
+    for number in dict(result).values() if scheduled else result if isinstance(result, tuple) else (result,):
         if number is None:
             continue
-        if above is not None and number <= above:
+        if above is not None and (number < above if scheduled else number <= above):  # A rate may end at 0.
             raise ValueError(f"{name} must be above {above}, got {value}")
         if least is not None and number < least:
             raise ValueError(f"{name} must be at least {least}, got {value}")
@@ -163,6 +182,8 @@ def _convert(value: Any, hint: Any) -> Any:
         return _convert_union(value, arguments)
     if origin is Literal:
         return arguments[arguments.index(value)]
+    if hint is Schedule:
+        return _convert_schedule(value)
     if origin is dict:
         return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in dict(guess(value)).items()}
     if origin in (tuple, list) and arguments:
@@ -198,6 +219,17 @@ def _convert_union(value: Any, choices: tuple[Any, ...]) -> Any:
     raise ValueError
 
 
+def _convert_schedule(value: Any) -> Schedule:
+    if isinstance(value, str):  # As in Python, or as 0:1e-3,100k:1e-4.
+        if _POINT.sub("", value).strip("()[], "):
+            raise ValueError
+        value = [[part for part in found if part] for found in _POINT.findall(value)]
+    points = _convert(value.items() if isinstance(value, Mapping) else value, tuple[tuple[int, float], ...])
+    if not points or points[0][0] < 0 or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
+        raise ValueError
+    return Schedule(points)
+
+
 def _convert_number(value: Any, kind: type[int] | type[float]) -> float:
     if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip().lower())):
         value = Decimal(match[1]) * _SUFFIXES[match[2]]  # Decimal keeps 1.1k and 19-digit seeds exact.
@@ -212,6 +244,8 @@ def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         return ", or ".join(map(_describe, arguments))
+    if hint is Schedule:
+        return "a schedule [(steps, value), ...] whose steps rise"
     if origin is Literal:
         return " or ".join(map(repr, arguments))
     if origin in (tuple, list) and arguments:

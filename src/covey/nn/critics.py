@@ -1,97 +1,132 @@
 """Networks of state values and of action values."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
-from covey.core.nested import Nested
-from covey.nn.encoders import Encoder
-from covey.nn.layers import ACTIVATIONS, Activation, Team, linear
+from covey.core import spaces
+from covey.core.heads import Heads
+from covey.data.batch import Batch
+from covey.nn.action_layers import Tables
+from covey.nn.distribution import range_of
+from covey.nn.layers import ACTIVATIONS, Activation, PerAgent, linear
+from covey.nn.q_values import QValues
+from covey.nn.task import Task
+from covey.nn.team_encoder import TeamEncoder
 
 
 class Critic(nn.Module):
-    """Each agent's value, ``[batch, agent]``, from its observation and its actor's memory, if any.
+    """Each agent's value, ``[row, agent]``, from its observation and its actor's memory, if that has a `memory_size`.
 
-    A `central` one also sees the teammates, and the `state` ``[batch, feature]``. Teammates are encoded one by
-    one and averaged, so the cost is linear in their number, and what is learned about one holds for all.
+    A `central` one also sees the policy's other agents, and `Batch.state`. Those agents are encoded one by one and
+    averaged, so the cost is linear in their number, and what is learned about one holds for all.
     """
 
     def __init__(
         self,
-        encoder: Callable[[Sequence[int]], Encoder],
-        hidden: Sequence[int],
-        activation: Activation,
+        task: Task,
         *,
-        copies: int,
-        central: bool,
-        state_features: int,
-        memory_size: int,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "relu",
+        share_weights: bool = True,
+        central: bool = False,
+        memory_size: int = 0,
     ) -> None:
         super().__init__()
-        self.encoder = Team(lambda: encoder(hidden[:-1]), copies)
+        copies, self._remembers = 1 if share_weights else task.agents, memory_size > 0
+        self.team_encoder = TeamEncoder(task, task.critic_encoder or task.team_encoder)
+        self.encoder = PerAgent(lambda: self.team_encoder.encoder(hidden[:-1], activation), copies)
         features, width = self.encoder.first.features + memory_size, hidden[-1]
         gain = 1.0 if central else 2**0.5
-        self.own = Team(lambda: linear(features, width, gain), copies)
+        self.own = PerAgent(lambda: linear(features, width, gain), copies)
         self.team = linear(features, width, gain) if central else None
-        self.state = linear(state_features, width, gain) if state_features else None
-        self.value = Team(lambda: nn.Sequential(ACTIVATIONS[activation](), linear(width, 1, gain=1.0)), copies)
+        self.state = linear(task.state_features, width, gain) if central and task.state_features else None
+        self.value = PerAgent(lambda: nn.Sequential(ACTIVATIONS[activation](), linear(width, 1, gain=1.0)), copies)
 
-    def forward(self, obs: Nested, alive: Tensor, state: Tensor | None, memory: Tensor | None) -> Tensor:
-        features = self.encoder(obs)  # [batch, agent, feature]
-        if memory is not None:
-            features = torch.cat([features, memory], -1)
+    def forward(self, batch: Batch) -> Tensor:
+        features = self.encoder(self.team_encoder.forward(batch))  # [row, agent, feature]
+        if self._remembers:
+            assert batch.memory is not None
+            features = torch.cat([features, batch.memory], -1)
         mixed = self.own(features)
         if self.team is not None:
-            context = self.team((features * (alive / alive.shape[1])[..., None]).sum(1))
-            mixed = mixed + (context if self.state is None else context + self.state(state))[:, None]
+            context = self.team((features * (batch.alive / batch.alive.shape[1])[..., None]).sum(1))
+            mixed = mixed + (context if self.state is None else context + self.state(batch.state))[:, None]
         values: Tensor = self.value(mixed)
         return values.squeeze(-1)
 
 
 class TwinCritic(nn.Module):
-    """Two independent estimates of action values, ``[2, batch, agent, output]``, which share only a `front`.
+    """Two independent estimates of an action's value, which share only their first encoder.
 
-    Continuous actions go in. With `others`, it also reads the mean of its teammates' encoded views and actions.
+    A Box action goes into the networks, and a choice picks from their outputs. A `central` one also sees
+    `Batch.state`, the mean of the encoded observations and actions of the policy's other agents, and the actions of
+    its teammates in other policies.
     """
 
     def __init__(
         self,
-        front: Callable[[], Encoder],
-        hidden: Sequence[int],
-        activation: Activation,
+        task: Task,
         *,
-        copies: int,
-        inputs: int,
-        outputs: int,
-        others: int | None,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "relu",
+        share_weights: bool = True,
+        central: bool = False,
     ) -> None:
-        """`inputs` counts an agent's continuous actions and the env's state; `others`, a whole action's features."""
         super().__init__()
-        self.front = Team(front, copies)
-        features, width = self.front.first.features, hidden[0] // 2
-        self.others = None
-        if others is not None:
-            make = ACTIVATIONS[activation]
-            self.others = nn.Sequential(linear(features + others, width), make(), linear(width, width), make())
-        widths = [features + inputs + (0 if others is None else width), *hidden, outputs]
-        self.twins = Team(lambda: _Twins(widths, activation), copies)
+        copies, self._heads, self._tables = 1 if share_weights else task.agents, task.heads, Tables(task.heads)
+        self._boxes = {i: range_of(head.box, task.device) for i, head in enumerate(task.heads) if head.box is not None}
+        self._teammates = {name: each.heads for name, each in task.teammates.items() if central}
+        self._sees_state = central and task.state_features > 0
+        self.team_encoder = TeamEncoder(task, task.critic_encoder or task.team_encoder)
+        # A Discrete observation is looked up, which is much quicker than multiplying its one-hot form.
+        first = hidden[:1] if isinstance(self.team_encoder.space, Discrete) else ()
+        self.front = PerAgent(lambda: self.team_encoder.encoder(first, activation), copies)
+        inputs, self.others = self.front.first.features, None
+        if central and task.agents > 1:
+            make, width, seen = ACTIVATIONS[activation], hidden[0] // 2, inputs + spaces.feature_count(task.heads.space)
+            self.others = nn.Sequential(linear(seen, width), make(), linear(width, width), make())
+            inputs += width
+        if central:
+            inputs += task.state_features
+            inputs += sum(each.agents * spaces.feature_count(each.heads.space) for each in task.teammates.values())
+        inputs += sum(centre.numel() for centre, _ in self._boxes.values())
+        self.twins = PerAgent(lambda: _Twins([inputs, *hidden, self._tables.size + 1], activation), copies)
 
-    def see(self, obs: Nested, state: Tensor | None, alive: Tensor, actions: Tensor | None) -> Tensor:
-        """``[batch, agent, feature]``: all that a value depends on, but for the agent's own action."""
-        parts = [self.front(obs)]
-        if self.others is not None and actions is not None:
-            each = self.others(torch.cat([parts[0], actions], -1)) * alive[..., None]
-            parts.append((each.sum(1, keepdim=True) - each) / max(1, alive.shape[1] - 1))
-        if state is not None:
-            parts.append(state[:, None].expand(-1, alive.shape[1], -1))
+    def forward(self, batch: Batch, action: Sequence[Tensor]) -> Tensor:
+        """``[2, row, agent]``: the value of each agent's `action`, if all the others act as in the batch."""
+        return self.values(self.context(batch), self.scaled(action)).of(action)
+
+    def context(self, batch: Batch) -> Tensor:
+        """``[row, agent, feature]``: all that a value depends on, but for the agent's own action."""
+        parts = [self.front(self.team_encoder.forward(batch))]
+        agents = parts[0].shape[1]
+        if self.others is not None:
+            each = self.others(torch.cat([parts[0], _features(self._heads, batch)], -1)) * batch.alive[..., None]
+            parts.append((each.sum(1, keepdim=True) - each) / max(1, agents - 1))
+        shared = [batch.state] if self._sees_state else []
+        for name, heads in self._teammates.items():
+            teammates = batch.others[name]
+            shared.append((_features(heads, teammates) * teammates.alive[..., None]).flatten(1))
+        parts += [part[:, None].expand(-1, agents, -1) for part in shared if part is not None]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def forward(self, seen: Tensor, numbers: Sequence[Tensor]) -> Tensor:
-        """`numbers` are the agent's Box actions, between -1 and 1."""
-        values: Tensor = self.twins(torch.cat([seen, *(x.reshape(*seen.shape[:2], -1) for x in numbers)], -1))
-        return values.movedim(-2, 0)
+    def scaled(self, action: Sequence[Tensor]) -> list[Tensor]:
+        """The Boxes of `action`, between -1 and 1."""
+        return [(action[i] - centre) / half for i, (centre, half) in self._boxes.items()]
+
+    def values(self, context: Tensor, boxes: Sequence[Tensor]) -> QValues:
+        """``[2, row, agent]`` for any choices, given the `scaled` Box actions."""
+        inputs = torch.cat([context, *(box.reshape(*context.shape[:2], -1) for box in boxes)], -1)
+        outputs = self.twins(inputs).movedim(-2, 0)
+        return QValues(self._heads, self._tables(outputs[..., 1:]), outputs[..., 0])
+
+
+def _features(heads: Heads, batch: Batch) -> Tensor:
+    return spaces.features(heads.space, heads.join(batch.action))
 
 
 class _Twins(nn.Module):

@@ -5,7 +5,7 @@ So their probability and gradient are exactly zero, whatever the logits are.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from covey.core.nested import Nested
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _FLATTEST = math.log(0.85)  # With this log deviation, the tanh of a normal variable is close to uniform.
 _EDGE = 1 - 1e-6  # Beyond this, float32 cannot undo a tanh.
+_QUANTILES = 128  # They give a deviation to within 1%.
 
 
 class Gaussian(NamedTuple):
@@ -28,12 +29,20 @@ class Gaussian(NamedTuple):
     log_std: Tensor  # broadcasts to the mean
     squash: tuple[Tensor, Tensor] | None = None  # a centre and half a range: the value is then centre + half * tanh
 
-    def normal(self, generator: torch.Generator | None) -> Tensor:
-        noise = torch.randn(self.mean.shape, generator=generator, device=self.mean.device)
+    def normal(self, noise: Tensor) -> Tensor:
+        """The draw of the normal variable that standard normal `noise` stands for."""
         return torch.addcmul(self.mean, noise, self.log_std.exp())
 
     def value_of(self, normal: Tensor) -> Tensor:
         return normal if self.squash is None else torch.addcmul(*self.squash, normal.tanh())
+
+    def std(self) -> Tensor:
+        """Of the value. A squashed one has no formula, so it is taken over evenly spaced quantiles."""
+        if self.squash is None:
+            return self.log_std.exp().expand_as(self.mean)
+        noise = math.sqrt(2) * torch.linspace(-1, 1, 2 * _QUANTILES + 1, device=self.mean.device)[1::2].erfinv()
+        values = (self.mean[..., None] + self.log_std.exp()[..., None] * noise).tanh()
+        return self.squash[1] * (values - values.mean(-1, keepdim=True)).square().mean(-1).sqrt()
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self.squash is None:
@@ -64,7 +73,9 @@ class ActionDistribution:
 
     def sample(self, generator: torch.Generator | None = None) -> list[Tensor]:
         def draw(part: Gaussian) -> Tensor:
-            return part.value_of(part.normal(generator))
+            return part.value_of(
+                part.normal(torch.randn(part.mean.shape, generator=generator, device=part.mean.device))
+            )
 
         def perturb(logits: Tensor) -> Tensor:  # The Gumbel-max trick.
             uniform = torch.rand(logits.shape, generator=generator, device=logits.device)
@@ -99,14 +110,31 @@ class ActionDistribution:
             terms.append(_total(term, head))
         return sum(terms[1:], terms[0])
 
-    def draw_boxes(self, generator: torch.Generator) -> tuple[list[Tensor], Tensor | float]:
-        """For squashed Boxes, with gradients: a draw of each between -1 and 1, and their log-density ``[...]``."""
-        values, density = [], 0.0
-        for head, part, _ in self._heads:
-            if isinstance(part, Gaussian):
-                normal = part.normal(generator)
-                values.append(normal.tanh())
-                density = _total(part.log_density(normal), head) + density  # type: ignore[assignment]
+    def probs(self) -> list[Tensor | None]:
+        """For each head, shaped like its mask: the chance of each choice. None for a Box.
+
+        A conditional head gives the chance of each pair of its parent's choice and its own.
+        """
+        joints = {i: joint for i, _, joint, _, _ in self._joint_probs()}
+        return [joints.get(i) for i in range(len(self._heads))]
+
+    def mean_and_std(self) -> tuple[list[Tensor | None], list[Tensor | None]]:
+        """For each head: a Box's deterministic value and its deviation, before any clamping. None for a choice."""
+        parts = [part if isinstance(part, Gaussian) else None for _, part, _ in self._heads]
+        return [part and part.value_of(part.mean) for part in parts], [part and part.std() for part in parts]
+
+    def draw_boxes(self, noise: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """For squashed Boxes, with gradients: a draw of each between -1 and 1, and their log-density ``[...]``.
+
+        `noise` is standard normal, and has a tensor for each Box.
+        """
+        values, density = [], None
+        boxes = ((head, part) for head, part, _ in self._heads if isinstance(part, Gaussian))
+        for (head, part), draw in zip(boxes, noise, strict=True):
+            normal = part.normal(draw)
+            values.append(normal.tanh())
+            term = _total(part.log_density(normal), head)
+            density = term if density is None else density + term
         return values, density
 
     def expect(self, tables: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
@@ -114,8 +142,18 @@ class ActionDistribution:
 
         There is a table for each head that is not a Box, shaped like its logits but perhaps with more axes in front.
         """
-        chances: dict[int, Tensor] = {}
         mean, entropy, rest = torch.zeros(()), torch.zeros(()), iter(tables)
+        for _, head, joint, log_p, legal in self._joint_probs():
+            axes = tuple(range(-1 - len(head.shape) - (head.parent is not None), 0))
+            entropy = entropy - (joint * (log_p if legal is None else log_p.where(legal, 0.0))).sum(axes)
+            if tables:
+                table = next(rest)
+                mean = mean + (joint * (table if legal is None else table.where(legal, 0.0))).sum(axes)
+        return mean, entropy
+
+    def _joint_probs(self) -> Iterator[tuple[int, Head, Tensor, Tensor, Tensor | None]]:
+        """For each choice head: its index, itself, its `probs`, its log-probabilities given its parent, its mask."""
+        chances: dict[int, Tensor] = {}
         for i, (head, logits, mask) in enumerate(self._heads):
             if isinstance(logits, Gaussian):
                 continue
@@ -123,12 +161,7 @@ class ActionDistribution:
             log_p = (logits if legal is None else logits.where(legal, -math.inf)).log_softmax(-1)
             joint = log_p.exp() if head.parent is None else log_p.exp() * chances[head.parent][..., None]
             chances[i] = joint if head.parent is None else joint.sum(-2)
-            axes = tuple(range(-1 - len(head.shape) - (head.parent is not None), 0))
-            entropy = entropy - (joint * (log_p if legal is None else log_p.where(legal, 0.0))).sum(axes)
-            if tables:
-                table = next(rest)
-                mean = mean + (joint * (table if legal is None else table.where(legal, 0.0))).sum(axes)
-        return mean, entropy
+            yield i, head, joint, log_p, legal
 
     def _log_probs(
         self, head: Head, logits: Tensor, mask: Tensor | None, chosen: Sequence[Tensor]

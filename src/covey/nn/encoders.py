@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,8 +13,7 @@ from covey.core import nested, sets, spaces
 from covey.core.nested import Nested
 from covey.core.resources import require_memory
 from covey.nn.layers import ACTIVATIONS, Activation, linear
-
-MakeModule: TypeAlias = Callable[[spaces.Space], nn.Module]
+from covey.nn.task import MakeModule
 
 _BYTES_PER_WEIGHT = 40  # in an actor and a critic, with gradients and Adam's moments
 _SET_WIDTH = 32  # units in each layer that an item goes through

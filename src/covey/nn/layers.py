@@ -22,7 +22,7 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
-class Team(nn.Module, Generic[M]):
+class PerAgent(nn.Module, Generic[M]):
     """A network for a team: one that all share, or one for each agent. Inputs lead with ``[batch, agent]``.
 
     An output that has no batch axis, such as a parameter, gains only the agent axis, and only if not shared.

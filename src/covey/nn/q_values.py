@@ -1,15 +1,14 @@
-"""Action values over any space of choices, and networks that mix a team's into one."""
+"""Action values over any space of choices."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from covey.core.heads import Head, Heads
 from covey.core.nested import Nested
 from covey.nn.distribution import ActionDistribution
-from covey.nn.layers import linear
 
 
 class QValues:
@@ -29,41 +28,53 @@ class QValues:
         assert total is not None
         return total
 
+    def best(self, mask: Nested) -> list[Tensor]:
+        """The legal action of the highest value."""
+        return self.policy(mask).mode()
+
     def policy(self, mask: Nested, temperature: float | None = None) -> ActionDistribution:
         """Its `mode` is the best legal action. With a `temperature`, it is instead the Boltzmann distribution."""
-        scores = [table / temperature for table in self._tables] if temperature else list(self._tables)
+        return ActionDistribution(self._heads, self._scores(mask, temperature), mask)
+
+    def expected(self, policy: ActionDistribution) -> tuple[Tensor, Tensor | None]:
+        """The mean value over the choices of `policy`, exactly; and their entropy, if there are any."""
+        assert self._base is not None
+        if not self._tables:
+            return self._base, None
+        mean, entropy = policy.expect(self._tables)
+        return self._base + mean, entropy
+
+    def by_head(self, mask: Nested) -> list[Tensor | None]:
+        """For each head, shaped like its mask: the value of the best legal action that makes each choice.
+
+        It is minus infinity for an illegal choice, and None for a Box.
+        """
+        heads, total = list(self._heads), self._base
+        # First, by how much each choice falls short of the best action; then the best action's value is added.
+        tables: dict[int, Tensor] = {}
+        for i, (head, score, legal) in enumerate(zip(heads, self._scores(mask), self._heads.masks(mask), strict=True)):
+            if not head.n:
+                continue
+            score = score if legal is None else score.where(Head.fall_back(legal), -math.inf)
+            best = score.amax(-1, keepdim=True)
+            tables[i] = score - best
+            if head.parent is None:
+                best = best.sum(tuple(range(-1 - len(head.shape), 0)))
+                total = best if total is None else total + best
+            else:
+                above = tables[head.parent]
+                tables[i] = tables[i] + (above if heads[head.parent].parent is None else above.amax(-2))[..., None]
+        assert total is not None
+        spread = {i: t + total.reshape(*total.shape, *[1] * (t.ndim - total.ndim)) for i, t in tables.items()}
+        return [spread.get(i) for i in range(len(heads))]
+
+    def _scores(self, mask: Nested, temperature: float | None = None) -> list[Any]:
+        """For each head but a Box, its table, in which a choice is also worth what it lets the next head choose."""
+        tables = iter([table / temperature for table in self._tables] if temperature else self._tables)
+        scores: list[Any] = [next(tables) if head.n else None for head in self._heads]
         for i, (head, legal) in reversed(list(enumerate(zip(self._heads, self._heads.masks(mask), strict=True)))):
-            if head.parent is not None:  # A choice is also worth what it lets the next head choose.
+            if head.parent is not None:
                 rows = scores[i] if legal is None else scores[i].where(Head.fall_back(legal), -math.inf)
                 best, parent = rows.logsumexp(-1) if temperature else rows.amax(-1), scores[head.parent]
                 scores[head.parent] = parent + (best if parent.ndim == best.ndim else best[..., None, :])
-        return ActionDistribution(self._heads, scores, mask)
-
-
-class Sum(nn.Module):
-    """Value decomposition (Sunehag et al. 2018): the team's value is the sum of its agents'."""
-
-    def forward(self, values: Tensor, state: Tensor) -> Tensor:
-        return values.sum(-1, keepdim=True)
-
-
-class Monotonic(nn.Module):
-    """QMIX (Rashid et al. 2018): a network of the agents' values, whose weights are positive functions of the state."""
-
-    def __init__(self, agents: int, state_features: int, units: int) -> None:
-        super().__init__()
-        self._sizes = [agents * units, units, units, 1]
-        self.hyper = nn.Sequential(
-            linear(state_features, 4 * units), nn.ReLU(), linear(4 * units, sum(self._sizes), 0.1)
-        )
-        with torch.no_grad():  # It starts close to a sum.
-            first, _, second, _ = self.hyper[2].bias.split(self._sizes)  # type: ignore[operator]
-            first.fill_(units**-0.5)
-            second.fill_(units**-0.5)
-
-    def forward(self, values: Tensor, state: Tensor) -> Tensor:
-        """``[batch, 1]``, from ``[batch, agent]`` and ``[batch, feature]``."""
-        first, first_bias, second, second_bias = self.hyper(state).split(self._sizes, -1)
-        mixed = (values[..., None] * first.abs().unflatten(1, (values.shape[1], -1))).sum(1) + first_bias
-        total: Tensor = (nn.functional.elu(mixed) * second.abs()).sum(-1, keepdim=True) + second_bias
-        return total
+        return scores

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.core import nested, options, spaces
-from covey.core.env import Env, Phase
+from covey.core.env import Env, Stage
 from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
@@ -97,8 +97,8 @@ class SimEnv(Env):
         sizes = [group.size for group in self.groups.values()]
         return batched_numbers(own, index, self.num_envs, (*sizes, sum(sizes)))
 
-    def _phases(self) -> list[Phase]:
-        return [*super()._phases(), (self._engine, "simulate", "physics"), (self._hooks, "_run", None)]
+    def _stages(self) -> list[Stage]:
+        return [*super()._stages(), (self._engine, "simulate", "physics"), (self._hooks, "_run", None)]
 
     def _picture(self, index: int) -> Picture:
         return self._portraitist(index)

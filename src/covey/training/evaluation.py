@@ -3,18 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from covey.core import nested, options
-from covey.core.env import Env
+from covey.core.env import Env, passing_illegal
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
-from covey.training import lineup
-from covey.training.episodes import Episodes, join, learning_agents
-from covey.training.policy import Policy, pools_sets
+from covey.policy import assignment
+from covey.policy.mapping import PolicyMapping, pools_sets
+from covey.training.episodes import Episodes, join, learning_agents, means
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
 _PROBE_STEPS, _PROBE_EPISODES = 5000, 20
@@ -43,10 +43,14 @@ class Result:
     """None if the env does not define success."""
     illegal_actions: int
     groups: Mapping[str, GroupResult]
+    returns: tuple[float, ...] = field(default=(), repr=False)
+    """Each episode's, in the order in which they ended."""
+    info: Mapping[str, float] = field(default_factory=dict)
+    """The mean of each number that the env's info has at an episode's last step."""
 
 
 def score(
-    policy: Policy,
+    policy: PolicyMapping,
     env: Env,
     episodes: int,
     seed: int,
@@ -58,56 +62,58 @@ def score(
 ) -> Result:
     """See `covey.evaluate`. The policy itself is left as it was."""
     require_fit(policy, env)
-    masked = policy._config.use_masks if use_masks is None else use_masks
-    lineups = [lineup.assign(policy.groups, policies)]
+    masked = policy.config.use_masks if use_masks is None else use_masks
+    rounds = [assignment.assign(policy.config.groups, policies)]
     if opponent is not None:
-        everyone = [(name, i) for name, group in policy.groups.items() for i in range(group.size)]
+        everyone = [(name, i) for name, group in policy.config.groups.items() for i in range(group.size)]
         sides = (
-            [[seat] for seat in everyone]
-            if len(policy.groups) == 1
-            else [[s for s in everyone if s[0] == g] for g in policy.groups]
+            [[agent] for agent in everyone]
+            if len(policy.config.groups) == 1
+            else [[s for s in everyone if s[0] == g] for g in policy.config.groups]
         )
-        learners = [pilot for pilot in policy._pilots.values() if pilot.role.learns]
-        lineups = [
-            {seat: opponent for seat in everyone if seat not in side}
+        learners = list(policy.learning.values())
+        rounds = [
+            {agent: opponent for agent in everyone if agent not in side}
             for side in sides
-            if any(policy._players[name][i] in learners for name, i in side)
+            if any(policy.players[name][i] in learners for name, i in side)
         ]
         if policies or len(sides) < 2:
             raise ValueError("opponent needs an env with several agents, and cannot be given beside policies")
     figures: Tensors = {}
     illegal = 0
-    for turn, replaced in enumerate(lineups[:episodes]):
-        players = {name: list(each) for name, each in policy._players.items()}
+    for turn, replaced in enumerate(rounds[:episodes]):
+        players = {name: list(each) for name, each in policy.players.items()}
         for (name, i), choice in replaced.items():
-            players[name][i] = lineup.as_player(choice, policy.groups[name], i)
-        fork = policy._fork(seed, players, masked=masked)
+            players[name][i] = assignment.as_player(choice, policy.config.groups[name], i)
+        fork = policy.fork(seed, players, masked=masked)
         counted = learning_agents(fork)
         for name, i in replaced:  # The opponent may be this very policy.
-            counted.setdefault(name, torch.ones(policy.groups[name].size))[i] = 0
+            counted.setdefault(name, torch.ones(policy.config.groups[name].size))[i] = 0
         if counted.keys() == players.keys() and not any(each.any() for each in counted.values()):
             raise ValueError("policies must leave the policy at least one agent to play")
-        share = len(range(turn, episodes, len(lineups)))
-        with contextlib.nullcontext() if masked else env._passing_illegal():
+        share = len(range(turn, episodes, len(rounds)))
+        with contextlib.nullcontext() if masked else passing_illegal(env):
             act = functools.partial(fork, deterministic=deterministic, allow_unmasked=not masked)
             played, count = play(env, act, share, seed, counted)
         figures, illegal = join(figures, played), illegal + count
     return summarize(env, figures, illegal)
 
 
-def require_fit(policy: Policy, env: Env) -> None:
+def require_fit(policy: PolicyMapping, env: Env) -> None:
     for name, group in env.groups.items():
-        if name not in policy.groups:
-            raise options.unknown("group of this policy:", name, policy.groups)
+        if name not in policy.config.groups:
+            raise options.unknown("group of this policy:", name, policy.config.groups)
         problem = f"group {name!r} differs between training and this env"
-        lineup.require_alike(policy.groups[name], group, problem, any_set_size=pools_sets(policy._seats[name]))
+        assignment.require_alike(
+            policy.config.groups[name], group, problem, any_set_size=pools_sets(policy.runners[name])
+        )
 
 
-def is_contest(policy: Policy, env: Env) -> bool:
+def is_contest(policy: PolicyMapping, env: Env) -> bool:
     """Whether this is self-play in which some win and some lose, but an episode's returns always add up alike."""
     if sum(group.size for group in env.groups.values()) < 2 or learning_agents(policy):
         return False
-    player, step = policy._fork(0), env.reset(seed=0)
+    player, step = policy.fork(0), env.reset(seed=0)
     returns = torch.zeros((), device=env.device)  # [env, agent]
     finished: list[torch.Tensor] = []
     for _ in range(_PROBE_STEPS):
@@ -132,7 +138,7 @@ def play(
     owed = episodes // env.num_envs + (index < episodes % env.num_envs)
     illegal_before = env.illegal_actions
     step = env.reset(seed=seed)
-    tracker = Episodes(step, counted)
+    tracker = Episodes(env, step, counted)
     figures: Tensors = {}
     waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
     while (owed > 0).any():
@@ -142,31 +148,32 @@ def play(
         if (finished := tracker.add(step)) is not None:
             wanted = owed[step.done] > 0
             waited *= not wanted.any()
-            figures = join(figures, {key: rows[wanted] for key, rows in finished.items()})
+            figures = join(figures, {key: rows[wanted.cpu()] for key, rows in finished.items()})
             owed -= step.done.long()
     return figures, env.illegal_actions - illegal_before
 
 
 def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:
-    def mean(key: str) -> float:
-        return figures[key].cpu().double().mean().item()
+    mean = means(figures)
 
     def std(key: str) -> float:
-        return figures[key].cpu().double().std(correction=0).item()
+        return figures[key].std(correction=0).item()
 
     return Result(
         episodes=len(figures["return"]),
-        return_mean=mean("return"),
+        return_mean=mean["return"],
         return_std=std("return"),
-        length_mean=mean("length"),
-        success_rate=mean("success") if "success" in figures else None,
+        length_mean=mean["length"],
+        success_rate=mean["success"] if "success" in figures else None,
         illegal_actions=illegal_actions,
         groups={
             name: GroupResult(
-                return_mean=mean(f"{name}/return"),
+                return_mean=mean[f"{name}/return"],
                 return_std=std(f"{name}/return"),
-                reward_terms={t: mean(f"{name}/reward/{t}") for t in nested.under(f"{name}/reward", figures)},
+                reward_terms={t: mean[f"{name}/reward/{t}"] for t in nested.under(f"{name}/reward", figures)},
             )
             for name in env.groups
         },
+        returns=tuple(figures["return"].tolist()),
+        info={key.removeprefix("info/"): value for key, value in mean.items() if key.startswith("info/")},
     )

@@ -1,18 +1,21 @@
 """The training loop: rounds of a `Trainer`, with logging, checkpoints and a clean stop on Ctrl-C."""
 
 import contextlib
+import math
+import numbers
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
-from covey.training.journal import Journal
-from covey.training.judge import Judge
+from covey.policy.facade import Policy
+from covey.training.checkpointer import Checkpointer
+from covey.training.evaluator import Evaluator
 from covey.training.metrics import Row
-from covey.training.policy import Policy
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 
@@ -32,7 +35,7 @@ class Reporter(Protocol):
 def fit(
     trainer: Trainer,
     run: Run | None,
-    judge: Judge | None,
+    evaluator: Evaluator | None,
     *,
     reporters: Sequence[Reporter],
     callbacks: Sequence[Callback],
@@ -45,34 +48,50 @@ def fit(
     """
 
     def finished() -> bool:
-        return trainer.finished or (judge is not None and judge.satisfied)
+        return trainer.finished or (evaluator is not None and evaluator.satisfied)
 
     with contextlib.ExitStack() as stack:
-        journal = stack.enter_context(Journal(trainer, judge, run, checkpoint_seconds))
+        checkpointer = stack.enter_context(Checkpointer(trainer, evaluator, run, checkpoint_seconds))
         stop = stack.enter_context(_stop_requests())
         for reporter in reporters:
             reporter.start(trainer.steps, finished=finished())
-        journal.begin()
+        checkpointer.begin()
         spacing = min(max(trainer.config.steps // _ROWS_PER_RUN, 1), _MOST_STEPS_PER_ROW)
         while not finished():
             before, scores, called_off = trainer.steps, {}, False
-            trainer.advance()
-            if judge is not None and (trainer.finished or trainer.steps // judge.every > before // judge.every):
-                scores = judge.assess(trainer.policy)
+            trainer.advance([spacing] if evaluator is None else [spacing, evaluator.every])
+            if evaluator is not None and (
+                trainer.finished or trainer.steps // evaluator.every > before // evaluator.every
+            ):
+                scores = evaluator.assess(trainer.mapping)
             if scores or trainer.finished or trainer.steps // spacing > before // spacing:
-                row = {"steps": trainer.steps, "seconds": round(journal.seconds, 3), **trainer.metrics(), **scores}
-                journal.write(row)
+                row = {"steps": trainer.steps, "seconds": round(checkpointer.seconds, 3), **trainer.metrics(), **scores}
+                row, called_off = _after_callbacks(row, callbacks, trainer.policy)
+                checkpointer.write(row)
                 for reporter in reporters:
                     reporter.report(row)
-                answers = [callback(dict(row), trainer.policy) for callback in callbacks]
-                called_off = any(isinstance(answer, bool | np.bool_ | Tensor) and bool(answer) for answer in answers)
-            interrupted, called_off, due = trainer.crew.any(stop.is_set(), called_off, journal.is_due)
+            interrupted, called_off, due = trainer.group.any(stop.is_set(), called_off, checkpointer.is_due)
             if interrupted or called_off or due or finished():
-                journal.save()
+                checkpointer.save()
             if interrupted:
                 raise KeyboardInterrupt
             if called_off:
                 return
+
+
+def _after_callbacks(row: dict[str, Any], callbacks: Sequence[Callback], policy: Policy) -> tuple[dict[str, Any], bool]:
+    """`row` with the numbers that they add to it, and whether any asks to stop. They cannot change covey's own."""
+    own, called_off = set(row), False
+    for callback in callbacks:
+        answer = callback(given := dict(row), policy)
+        called_off |= isinstance(answer, bool | np.bool_ | Tensor) and bool(answer)
+        for key in [key for key in given if key not in own]:
+            value = given[key].item() if math.prod(getattr(given[key], "shape", [0])) == 1 else given[key]
+            if isinstance(key, str) and isinstance(value, numbers.Real | None):
+                row[key] = None if value is None else float(value)
+            else:
+                warnings.warn(f"a callback added {key!r} to the metrics, but only numbers are logged", stacklevel=1)
+    return row, called_off
 
 
 @contextlib.contextmanager

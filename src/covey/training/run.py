@@ -10,9 +10,11 @@ from typing import Any
 import filelock
 from torch import Tensor
 
+from covey.core import files, options, references
 from covey.core.nested import Tensors
-from covey.training import files
-from covey.training.config import FORMAT, RunConfig, differences, fingerprint
+from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
+from covey.policy.specs import MissingCodeError
+from covey.training import format1
 from covey.training.metrics import FILE as METRICS
 
 _CONFIG = "config.json"
@@ -29,17 +31,23 @@ class Run:
     def config(self, code: Mapping[str, Any] | None = None) -> RunConfig:
         data = self._config_json()
         try:
-            return RunConfig.from_json(data, code or {})
+            return RunConfig.from_json(format1.config(data) if data["format"] == 1 else data, code or {})
+        except MissingCodeError:
+            raise
         except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
             detail = f"it lacks {error}" if type(error) is KeyError else error
             raise ValueError(f"{self.path / _CONFIG} is damaged: {detail}") from None
+
+    @property
+    def begun(self) -> bool:
+        return (self.path / _CONFIG).is_file()
 
     def checkpoints(self) -> list[Path]:
         """Oldest first. A copy under any other name is the user's own: it is neither read nor deleted."""
         return sorted((self.path / "checkpoints").glob(f"step-{'[0-9]' * 12}.safetensors"))
 
-    def read_checkpoint(self) -> Tensors:
-        """The newest one."""
+    def read_checkpoint(self, *, with_replay: bool = False) -> Tensors:
+        """The newest one, in today's format. Unless `with_replay`, its replay buffers may be in their old form."""
         if not (paths := self.checkpoints()):
             raise ValueError(f"{self.path} has no checkpoint")
         try:
@@ -49,12 +57,17 @@ class Run:
             raise ValueError(f"{paths[-1]} is damaged ({error}){advice}") from None
         if notes.get("config") != fingerprint(self._config_json()):
             raise ValueError(f"{paths[-1]} does not belong with {_CONFIG}: one was edited, damaged or replaced")
+        if (version := options.read("its format", notes.get("format", 1), int)) > FORMAT:
+            raise ValueError(f"{paths[-1]} has format {version}, but this covey reads up to {FORMAT}. Upgrade it")
+        if version == 1:
+            tensors = format1.weights(tensors, config := self.config())
+            return format1.replay(tensors, config) if with_replay else tensors
         return tensors
 
     def write_checkpoint(self, steps: int, tensors: Mapping[str, Tensor]) -> None:
         path = self.path / "checkpoints" / f"step-{steps:012d}.safetensors"
         path.parent.mkdir(exist_ok=True)
-        files.write_tensors(path, tensors, {"config": fingerprint(self._config_json())})
+        files.write_tensors(path, tensors, {"config": fingerprint(self._config_json()), "format": str(FORMAT)})
         for old in [*self.checkpoints()[:-_KEPT_CHECKPOINTS], *path.parent.glob(f"step-*{files.PARTIAL}")]:
             old.unlink()
 
@@ -69,22 +82,31 @@ class Run:
         except filelock.Timeout:
             raise ValueError(f"another process is training in {self.path}") from None
         try:
-            yield self._prepare(config.to_json())
+            yield self._prepare(config)
         finally:
             lock.release()
 
-    def _prepare(self, wanted: dict[str, Any]) -> Tensors | None:
-        checkpoint = None
-        if (self.path / _CONFIG).exists():
-            saved = self.config().to_json()
-            if found := differences(saved, wanted | {"steps": saved["steps"]}):
-                raise ValueError(f"{self.path} holds a different run: {'; '.join(found[:3])}. Choose another folder")
-            if wanted["steps"] < saved["steps"]:
-                raise ValueError(
-                    f"{self.path} is a run of {saved['steps']:,} steps, which may be raised but not lowered"
-                )
+    def require_same(self, config: RunConfig) -> None:
+        """Refuse to go on with `config`, if the run was begun with another. Only its steps may be raised."""
+        if not self.begun:
+            return
+        saved, wanted = self.config().to_json(), config.to_json()
+        if self._config_json()["format"] == 1:
+            saved, wanted = format1.comparable(saved), format1.comparable(wanted)
+        if found := differences(saved, _without_new_options(wanted, saved, config) | {"steps": saved["steps"]}):
+            raise ValueError(
+                f"{self.path} holds a different run: {'; '.join(found[:3])}. Choose another folder. To start from "
+                f"this run's weights there, pass init_from={str(self.path)!r}, or --init-from on the command line"
+            )
+        if wanted["steps"] < saved["steps"]:
+            raise ValueError(f"{self.path} is a run of {saved['steps']:,} steps, which may be raised but not lowered")
+
+    def _prepare(self, config: RunConfig) -> Tensors | None:
+        self.require_same(config)
+        checkpoint, wanted = None, config.to_json()
+        if self.begun:
             if self.checkpoints():
-                checkpoint = self.read_checkpoint()
+                checkpoint = self.read_checkpoint(with_replay=True)
             elif (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:
                 raise ValueError(f"{self.path} has lost its checkpoints. Delete the folder to start again")
             wanted = self._config_json() | {"steps": wanted["steps"]}
@@ -114,3 +136,14 @@ class Run:
         if data["format"] > FORMAT:
             raise ValueError(f"{path} has format {data['format']}, but this covey reads up to {FORMAT}. Upgrade it")
         return data
+
+
+def _without_new_options(wanted: dict[str, Any], saved: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+    """`wanted`, less the options that the user's algorithm has gained since it was `saved`, if they are not set."""
+    defaults = {name: references.to_data(field.default) for name, field in options.fields(config.algo).items()}
+    policies = dict(wanted["policies"])
+    for name in policies.keys() & saved["policies"].keys():
+        if (ours := policies[name]["algo"]) and (theirs := saved["policies"][name]["algo"]):
+            kept = {key: value for key, value in ours.items() if key in theirs or value != defaults.get(key)}
+            policies[name] = policies[name] | {"algo": kept}
+    return wanted | {"policies": policies}

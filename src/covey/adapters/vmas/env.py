@@ -15,7 +15,7 @@ from covey.adapters.vmas.sides import sides_of
 from covey.adapters.vmas.stage import Fallbacks
 from covey.adapters.vmas.streams import Streams
 from covey.core import options
-from covey.core.env import Env, Phase
+from covey.core.env import Env, Stage
 from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
@@ -97,9 +97,9 @@ class BridgedEnv(Env):
                 found.setdefault(name, []).append(values)
         return {name: torch.stack(each).mean(0) for name, each in found.items()}
 
-    def _phases(self) -> list[Phase]:
+    def _stages(self) -> list[Stage]:
         return [
-            *super()._phases(),
+            *super()._stages(),
             (self._physics, "step", "physics"),
             (self.scenario, "env_process_action", "scenario: process_action"),
             *((self.scenario, hook, f"scenario: {hook}") for hook in _HOOKS),

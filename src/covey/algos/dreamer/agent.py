@@ -7,51 +7,55 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.algos.base import Actor, Task
 from covey.algos.dreamer.maths import UNIFORM_MIX, symlog
-from covey.algos.dreamer.rssm import RSSM, Head, Size, State, Tail
+from covey.algos.dreamer.rssm import RSSM, ModelState, Size, StateMLP, Tail
 from covey.core import spaces
 from covey.core.actions import Bounds
 from covey.core.heads import Heads
 from covey.core.nested import Nested
+from covey.data.batch import Batch
 from covey.nn.action_layers import Tables
+from covey.nn.actors import Actor
 from covey.nn.distribution import ActionDistribution, Gaussian, mix_uniform, range_of
 from covey.nn.encoders import Encoder
 from covey.nn.layers import linear
+from covey.nn.task import Task
 
 _LEAST_STD, _MOST_STD = 0.1, 1.0  # as shares of half a Box's range
 
 
-class Agent(Actor):
+class DreamerActor(Actor):
     """Its memory is the recurrent state. Outside training it takes the likeliest latents, so `log_prob` is exact."""
 
     def __init__(self, task: Task, size: Size) -> None:
-        super().__init__()
-        self.copies, self.memory_size = 1, size.state
-        self.senses, self.policy = Senses(task, size), Chooser(task.heads, size, task.device)
+        super().__init__(task, share_weights=True)
+        self.memory_size = size.state
+        self.senses, self.policy = ObsEncoder(task, size), ActorHead(task.heads, size, task.device)
         self.rssm = RSSM(size, spaces.feature_count(task.heads.space))
 
-    def act(
-        self, obs: Nested, mask: Nested, memory: Tensor | None, generator: torch.Generator | None
-    ) -> tuple[list[Tensor], Tensor]:
-        state = self.state(obs, mask, memory, None)
-        distribution = self.policy(state, mask)
+    def forward(self, batch: Batch) -> ActionDistribution:
+        return self.policy.forward(self.state(batch, None), batch.mask)
+
+    def act(self, batch: Batch, generator: torch.Generator | None) -> tuple[list[Tensor], Tensor]:
+        state = self.state(batch, None)
+        distribution = self.policy(state, batch.mask)
         action = distribution.mode() if generator is None else distribution.sample(generator)
         return action, self.advance(state, action)
 
-    def log_prob(self, obs: Nested, mask: Nested, memory: Tensor | None, values: Sequence[Tensor]) -> Tensor:
-        distribution: ActionDistribution = self.policy(self.state(obs, mask, memory, None), mask)
-        return distribution.log_prob(values)
+    def act_at_random(self, batch: Batch, generator: torch.Generator) -> tuple[list[Tensor], Tensor]:
+        action, _ = super().act_at_random(batch, generator)
+        return action, self.advance(self.state(batch, generator), action)
 
-    def state(self, obs: Nested, mask: Nested, memory: Tensor | None, generator: torch.Generator | None) -> State:
-        assert memory is not None
-        return State(memory, self.rssm.draw(self.rssm.posterior(memory, self.senses(obs, mask)), generator))
+    def state(self, batch: Batch, generator: torch.Generator | None) -> ModelState:
+        assert batch.memory is not None
+        posterior = self.rssm.posterior(batch.memory, self.senses(batch.obs, batch.mask))
+        return ModelState(batch.memory, self.rssm.draw(posterior, generator))
 
-    def advance(self, state: State, action: Sequence[Tensor]) -> Tensor:
+    def advance(self, state: ModelState, action: Sequence[Tensor]) -> Tensor:
         return self.rssm.advance(state, self.policy.features(action))
 
 
-class Senses(nn.Module):
+class ObsEncoder(nn.Module):
     """From an observation and its mask to ``[..., units]``."""
 
     def __init__(self, task: Task, size: Size) -> None:
@@ -77,7 +81,7 @@ def squashed(leaf: spaces.Leaf, part: Tensor) -> Tensor:
     return symlog(part.float()) if isinstance(leaf, Box) and spaces.channel_axis(leaf) is None else part
 
 
-class Chooser(nn.Module):
+class ActorHead(nn.Module):
     """The actor. A choice is mixed with a uniform legal one; a Box has a bounded mean and deviation."""
 
     def __init__(self, heads: Heads, size: Size, device: torch.device) -> None:
@@ -86,9 +90,9 @@ class Chooser(nn.Module):
         boxes = [head.box for head in heads if head.box is not None]
         self._ranges = [(*range_of(box, device), Bounds(box, device).finite) for box in boxes]
         self._sizes = [self._tables.size, *(2 * math.prod(box.shape) for box in boxes)]
-        self.head = Head(size, sum(self._sizes), gain=0.01)
+        self.head = StateMLP(size, sum(self._sizes), gain=0.01)
 
-    def forward(self, state: State, mask: Nested) -> ActionDistribution:
+    def forward(self, state: ModelState, mask: Nested) -> ActionDistribution:
         choices, *numbers = self.head(state).split(self._sizes, -1)
         tables, ranges = iter(self._tables(choices)), zip(numbers, self._ranges, strict=True)
         parts: list[Tensor | Gaussian] = []

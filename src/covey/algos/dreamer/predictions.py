@@ -1,6 +1,7 @@
 """What the world model predicts from its state, besides rewards and endings: the observation and the mask."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
 from covey.algos.dreamer.agent import squashed
-from covey.algos.dreamer.rssm import Head, Size, State
+from covey.algos.dreamer.rssm import ModelState, Size, StateMLP
 from covey.core import heads, spaces
 from covey.core.nested import Nested
 from covey.nn.action_layers import Tables
@@ -23,14 +24,14 @@ class Decoder(nn.Module):
     def __init__(self, space: spaces.Space, size: Size) -> None:
         super().__init__()
         self._space, self._leaves = space, [leaf for _, leaf in spaces.leaves(space)]
-        painters = {i: Painter(leaf) for i, leaf in enumerate(self._leaves) if spaces.channel_axis(leaf)}
-        self.painters = nn.ModuleDict({str(i): painter for i, painter in painters.items()})
+        images = {i: ConvDecoder(leaf) for i, leaf in enumerate(self._leaves) if spaces.channel_axis(leaf)}
+        self.images = nn.ModuleDict({str(i): image for i, image in images.items()})
         self._sizes = [
-            painters[i].inputs if i in painters else spaces.feature_count(leaf) for i, leaf in enumerate(self._leaves)
+            images[i].inputs if i in images else spaces.feature_count(leaf) for i, leaf in enumerate(self._leaves)
         ]
-        self.head = Head(size, sum(self._sizes))
+        self.head = StateMLP(size, sum(self._sizes))
 
-    def loss(self, state: State, obs: Nested) -> Tensor:
+    def loss(self, state: ModelState, obs: Nested) -> Tensor:
         """``[batch]``, summed over all of the observation."""
         terms = []
         parts = zip(
@@ -38,8 +39,8 @@ class Decoder(nn.Module):
         )
         for i, (leaf, guess, part) in enumerate(parts):
             truth = spaces.features(leaf, squashed(leaf, part))
-            if str(i) in self.painters:
-                guess, truth = self.painters[str(i)](guess).flatten(1), truth * pixel_scale(leaf)
+            if str(i) in self.images:
+                guess, truth = self.images[str(i)](guess).flatten(1), truth * pixel_scale(leaf)
             if isinstance(leaf, MultiBinary):
                 terms.append(nn.functional.binary_cross_entropy_with_logits(guess, truth, reduction="none"))
             elif isinstance(leaf, Discrete | MultiDiscrete):
@@ -50,7 +51,7 @@ class Decoder(nn.Module):
         return torch.stack([term.sum(-1) for term in terms]).sum(0)
 
 
-class Painter(nn.Module):
+class ConvDecoder(nn.Module):
     """From ``[batch, inputs]`` to an image, by transposed convolutions."""
 
     def __init__(self, leaf: spaces.Leaf) -> None:
@@ -73,28 +74,33 @@ class Painter(nn.Module):
 
 
 class MaskHead(nn.Module):
-    """A Bernoulli variable for each choice of each head that `example` masks.
+    """A Bernoulli variable for each choice of each head that is `masked`.
 
     The model has never seen an illegal action, so an actor that could imagine one would exploit whatever it invents.
     """
 
-    def __init__(self, actions: heads.Heads, example: Nested, size: Size) -> None:
+    def __init__(self, actions: heads.Heads, masked: Sequence[bool], size: Size) -> None:
         super().__init__()
-        self._actions, self._masked = actions, [mask is not None for mask in actions.masks(example)]
+        self._actions, self._masked = actions, masked
         self._tables = Tables(actions)
-        self.head = Head(size, self._tables.size)
+        self.head = StateMLP(size, self._tables.size)
 
-    def loss(self, state: State, mask: Nested, weight: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """``[batch]``; and the shares of illegal choices that are taken for legal, and the reverse."""
+    def loss(self, state: ModelState, mask: Nested) -> Tensor:
+        """``[batch]``"""
         logits = self.head(state)
-        truth, guess = (self._pack(each, logits) for each in (self._actions.masks(mask), self._legal(logits.detach())))
-        errors = {
+        truth = self._pack(self._actions.masks(mask), logits)
+        return nn.functional.binary_cross_entropy_with_logits(logits, truth, reduction="none").sum(-1)
+
+    def errors(self, state: ModelState, mask: Nested, weight: Tensor) -> dict[str, Tensor]:
+        """The shares of illegal choices that are taken for legal, and the reverse."""
+        logits = self.head(state)
+        truth, guess = (self._pack(each, logits) for each in (self._actions.masks(mask), self._legal(logits)))
+        return {
             "false_legal": (weight @ (guess * (1 - truth)).sum(-1)) / (weight @ (1 - truth).sum(-1)).clamp_min(1e-9),
             "false_illegal": (weight @ (truth * (1 - guess)).sum(-1)) / (weight @ truth.sum(-1)).clamp_min(1e-9),
         }
-        return nn.functional.binary_cross_entropy_with_logits(logits, truth, reduction="none").sum(-1), errors
 
-    def forward(self, state: State) -> Nested:
+    def forward(self, state: ModelState) -> Nested:
         """A mask. Where it would be empty, the likeliest choice is legal."""
         return self._actions.join_masks(self._legal(self.head(state)))
 

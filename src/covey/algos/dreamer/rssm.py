@@ -24,7 +24,7 @@ class Size(NamedTuple):
     """Hidden ones, in the encoder and in each head."""
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
     recurrent: Tensor
     """``[..., state]``: all that came before this turn."""
     latent: Tensor
@@ -59,7 +59,7 @@ class Tail(nn.Sequential):
             self.append(linear(units, outputs, gain))
 
 
-class Head(nn.Module):
+class StateMLP(nn.Module):
     """A network over the model's state."""
 
     def __init__(self, size: Size, outputs: int, gain: float = 1.0, *, of_the_past: bool = False) -> None:
@@ -69,7 +69,7 @@ class Head(nn.Module):
         self.latent.weight.data *= 0.05 if of_the_past else 1.0
         self.tail = Tail(size.units, size.layers, outputs, gain)
 
-    def forward(self, state: State) -> Tensor:
+    def forward(self, state: ModelState) -> Tensor:
         outputs: Tensor = self.tail(self.recurrent(state.recurrent) + self.latent(state.latent))
         return outputs
 
@@ -107,13 +107,13 @@ class RSSM(nn.Module):
         """Likewise, once it is. `seen` is ``[..., units]``."""
         return self._chances(self.infer(self.context(recurrent) + seen))
 
-    def advance(self, state: State, action: Tensor) -> Tensor:
+    def advance(self, state: ModelState, action: Tensor) -> Tensor:
         """The next recurrent state, after the action with those features."""
         return self._advance(state, self.action(action))
 
     def observe(
         self, seen: Tensor, action: Tensor, follows: Tensor, generator: torch.Generator
-    ) -> tuple[State, Tensor]:
+    ) -> tuple[ModelState, Tensor]:
         """The states and posteriors of turns ``[time, sequence, ...]``. A turn that `follows` none starts afresh."""
         recurrent, turns = seen.new_zeros(seen.shape[1], self.size.state), []
         for t, (evidence, pushed, keep) in enumerate(
@@ -125,12 +125,12 @@ class RSSM(nn.Module):
             hot = (-flat.detach()).scatter_add_(1, self.draw(chances.detach(), generator), torch.ones_like(flat))
             turns.append((recurrent, latent := flat + hot, chances))
             if t < len(seen) - 1:
-                recurrent = self._advance(State(recurrent, latent), pushed)
+                recurrent = self._advance(ModelState(recurrent, latent), pushed)
         recurrent, latent, chances = map(torch.stack, zip(*turns, strict=True))
-        return State(recurrent, latent), chances
+        return ModelState(recurrent, latent), chances
 
     def draw(self, chances: Tensor, generator: torch.Generator | None) -> Tensor:
-        """A `State.latent` of places. Without a generator, each latent takes its likeliest class."""
+        """A `ModelState.latent` of places. Without a generator, each latent takes its likeliest class."""
         if generator is None:
             classes = chances.argmax(-2)
         else:
@@ -138,7 +138,7 @@ class RSSM(nn.Module):
             classes = (chances.cumsum(-2)[..., :-1, :] < level).sum(-2)
         return torch.arange(self.size.latents, device=chances.device).add(classes, alpha=self.size.latents)
 
-    def _advance(self, state: State, pushed: Tensor) -> Tensor:
+    def _advance(self, state: ModelState, pushed: Tensor) -> Tensor:
         recurrent: Tensor = self.cell(self.input(self.latent(state.latent)) + pushed, state.recurrent)
         return recurrent
 

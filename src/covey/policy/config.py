@@ -9,10 +9,12 @@ from typing import Any
 from covey.algos import Algorithm
 from covey.core import options, references, saved_spaces
 from covey.core.raw import RawForm
+from covey.core.sides import Sides, read_sides
+from covey.core.spaces import Space
 from covey.core.step import Group
-from covey.training.roles import MissingCodeError, Role
+from covey.policy.specs import AlgorithmSpec, ComponentSpec, MissingCodeError, PolicySpec
 
-FORMAT = 1
+FORMAT = 2
 """The version of the files in a run directory."""
 
 
@@ -31,17 +33,28 @@ class RunConfig:
     masked: tuple[str, ...]
     """The groups for which the env gives action masks."""
     use_masks: bool = True
-    roles: Mapping[str, Role]
+    policies: Mapping[str, PolicySpec]
+    sides: Sides | None
+    """None in a run of format 1, where each policy learns apart and no critic sees an opponent."""
+    state_space: Space | None = None
+    """The env's, if it has one. A run of format 1 does not say."""
     plan: Mapping[str, Any] = field(default_factory=dict)
     """Options of `covey.train` that bear on how a run starts and ends, but not on what its policy is."""
 
     @property
+    def algo_spec(self) -> AlgorithmSpec:
+        return next(spec.algo for spec in self.policies.values() if spec.learns and spec.algo)
+
+    @property
     def algo(self) -> Algorithm:
-        return next(role.algo for role in self.roles.values() if role.learns and role.algo)
+        return next(spec.algorithm for spec in self.policies.values() if spec.learns)
+
+    def own_code(self, *, needed: bool = False) -> list[ComponentSpec]:
+        """The user's own components; with `needed`, only those that the policy cannot be built without."""
+        return [each for spec in self.policies.values() for each in spec.components(needed=needed) if each.code]
 
     def require_code(self) -> None:
-        pieces = [piece for role in self.roles.values() for piece in role.pieces()]
-        if missing := [piece for piece in pieces if piece.source is None]:
+        if missing := [each for each in self.own_code(needed=True) if each.source is None]:
             raise MissingCodeError(missing)
 
     def to_json(self) -> dict[str, Any]:
@@ -55,7 +68,9 @@ class RunConfig:
             "workers": self.workers,
             "use_masks": self.use_masks,
             "plan": self.plan,
-            "policies": {name: role.to_json() for name, role in self.roles.items()},
+            "sides": self.sides,
+            "state_space": None if self.state_space is None else saved_spaces.to_json(self.state_space),
+            "policies": {name: spec.to_json() for name, spec in self.policies.items()},
             "groups": {
                 name: {
                     "size": group.size,
@@ -74,6 +89,7 @@ class RunConfig:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], code: Mapping[str, Any]) -> "RunConfig":
+        groups = {name: _group(name, group) for name, group in data["groups"].items()}
         return cls(
             env=options.read("env", data["env"], str),
             env_args=dict(data["env_args"]),
@@ -81,10 +97,12 @@ class RunConfig:
             seed=options.read_seed(data["seed"]),
             num_envs=options.read("num_envs", data["num_envs"], int, least=1),
             workers=options.read("workers", data["workers"], int, least=1),
-            groups={name: _group(name, group) for name, group in data["groups"].items()},
+            groups=groups,
             masked=tuple(name for name, group in data["groups"].items() if group["masked"]),
             use_masks=options.read("use_masks", data["use_masks"], bool),
-            roles={name: Role.from_json(role, code) for name, role in data["policies"].items()},
+            policies={name: PolicySpec.from_json(spec, code) for name, spec in data["policies"].items()},
+            sides=None if data["sides"] is None else read_sides(data["sides"], groups),
+            state_space=data["state_space"] and saved_spaces.from_json(data["state_space"]),
             plan=dict(data["plan"]),
         )
 

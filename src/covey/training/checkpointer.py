@@ -9,7 +9,7 @@ import torch
 
 from covey.core import nested
 from covey.core.nested import Tensors
-from covey.training.judge import Judge
+from covey.training.evaluator import Evaluator
 from covey.training.metrics import MetricsLog, Row
 from covey.training.run import Run
 from covey.training.trainer import Trainer
@@ -17,22 +17,24 @@ from covey.training.trainer import Trainer
 _SAVING_SHARE = 0.05  # Checkpoints that are slow to write come less often, to keep within this share of time.
 
 
-class Journal:
+class Checkpointer:
     """Entering it claims the folder, and resumes from the newest checkpoint there."""
 
-    def __init__(self, trainer: Trainer, judge: Judge | None, run: Run | None, checkpoint_seconds: float) -> None:
-        self._trainer, self._judge, self._run, self._interval = trainer, judge, run, checkpoint_seconds
-        self._crew = trainer.crew
-        self._saves = self._crew.lead(lambda: run is not None)
+    def __init__(
+        self, trainer: Trainer, evaluator: Evaluator | None, run: Run | None, checkpoint_seconds: float
+    ) -> None:
+        self._trainer, self._evaluator, self._run, self._interval = trainer, evaluator, run, checkpoint_seconds
+        self._group = trainer.group
+        self._saves = self._group.lead(lambda: run is not None)
         self._log: MetricsLog | None = None
         self._earlier = 0.0  # s of training before this process
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            if (saved := self._crew.deal(lambda: self._claim(stack))) is not None:
+            if (saved := self._group.deal(lambda: self._claim(stack))) is not None:
                 self._trainer.restore(saved)
-                if self._judge is not None:
-                    self._judge.restore(saved)
+                if self._evaluator is not None:
+                    self._evaluator.restore(saved)
                 self._earlier = saved["seconds"].item()
             if self._run is not None:
                 self._log = stack.enter_context(contextlib.closing(MetricsLog(self._run.path, self._trainer.steps)))
@@ -66,9 +68,11 @@ class Journal:
             return
         start, elapsed = time.monotonic(), torch.tensor(self.seconds, dtype=torch.float64)
         self._trainer.require_sound()
-        states = self._crew.gather(self._trainer.state())
+        states = self._group.gather(self._trainer.state())
         if self._run is not None and self._log is not None:
-            shared = self._trainer.weights() | (self._judge.state() if self._judge else {}) | {"seconds": elapsed}
+            shared = (
+                self._trainer.weights() | (self._evaluator.state() if self._evaluator else {}) | {"seconds": elapsed}
+            )
             with self._writing():
                 self._log.sync()
                 self._run.write_checkpoint(self._trainer.steps, shared | nested.flatten({"workers": states}))
@@ -88,6 +92,6 @@ class Journal:
     def _claim(self, stack: contextlib.ExitStack) -> list[Tensors | None]:
         """What each worker resumes from."""
         if self._run is None or (saved := stack.enter_context(self._run.claim(self._trainer.config))) is None:
-            return [None] * self._crew.size
+            return [None] * self._group.size
         shared = {name: tensor for name, tensor in saved.items() if not name.startswith("workers/")}
-        return [shared | nested.under(f"workers/{rank}", saved) for rank in range(self._crew.size)]
+        return [shared | nested.under(f"workers/{rank}", saved) for rank in range(self._group.size)]

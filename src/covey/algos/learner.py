@@ -1,0 +1,185 @@
+"""Descending an algorithm's losses. Every algorithm's gradient steps are taken here."""
+
+import functools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from covey.algos.base import Algorithm, Networks, Phase, Terms
+from covey.algos.optimizer import Optimizer
+from covey.core import nested
+from covey.core.nested import Tensors
+from covey.data.batch import Batch
+from covey.nn.target import Target
+
+T = TypeVar("T")
+
+
+class Learner:
+    """The optimisers of some `Networks`."""
+
+    def __init__(self, algorithm: Algorithm, nets: Networks) -> None:
+        self.nets, self._label = nets, type(algorithm).__name__
+        self._targets = [module for module in nets.modules() if isinstance(module, Target)]
+        self._optimizers: dict[str, Optimizer] = {}
+        self._unchecked: set[str] = set()  # the phases that have not run yet in this process
+        self._steps = 0  # minibatches so far
+        phases = algorithm.phases(nets)
+        if not isinstance(phases, dict) or not phases or not all(isinstance(p, Phase) for p in phases.values()):
+            raise ValueError(f"{self._label}.phases must return a dict of covey.Phase objects by name, got {phases!r}")
+        saved, taken = set(nets.parameters()), set[nn.Parameter]()
+        for name, phase in phases.items():
+            trained = _parameters(phase.parameters)
+            if not trained or not saved.issuperset(trained) or type(phase.period) is not int or phase.period < 1:
+                raise ValueError(
+                    f"the phase {name!r} of {self._label} needs a period of at least 1, and parameters to train, "
+                    "all of which are attributes of nets"
+                )
+            self._optimizers[name] = Optimizer(trained, algorithm.max_grad_norm, shared=not taken.isdisjoint(trained))
+            self._unchecked.add(name)
+            taken.update(trained)
+        if idle := [name for name, p in nets.named_parameters() if p.requires_grad and p.numel() and p not in taken]:
+            warnings.warn(f"no phase of {self._label} trains nets.{idle[0]}", stacklevel=1)
+
+    def update(self, algorithm: Algorithm, batches: Iterable[Batch], *, report: bool) -> dict[str, float]:
+        """Learn from each batch. With `report`, return the figures of the last steps, as ``<policy>/<name>``."""
+        nets, latest, norms = self.nets, dict[str, tuple[Tensor, Tensor]](), dict[str, float]()
+        for batch, is_last_batch in _marking_last(batches):
+            with torch.no_grad():
+                prepared = algorithm.prepare(nets, batch)
+            if not isinstance(prepared, Batch):
+                raise ValueError(f"{self._label}.prepare must return a batch, such as batch.replace(...)")
+            phases, before = algorithm.phases(nets), self._steps
+            for minibatch, is_last in _marking_last(algorithm.minibatches(nets, prepared)):
+                self._steps += 1
+                due = [(name, phase) for name, phase in phases.items() if self._steps % phase.period == 0]
+                weights = _Weights(minibatch.valid)
+                for name, phase in due:
+                    terms, minibatch = self._terms(phase, minibatch)
+                    if report:
+                        final = is_last_batch and is_last and phase is due[-1][1]
+                        shown = (self._diagnostics(algorithm, minibatch) if final else {}) | terms
+                        latest |= {key: (term.detach(), minibatch.valid) for key, term in shown.items()}
+                    if minibatch.valid is not weights.valid:
+                        weights = _Weights(minibatch.valid)
+                    norms[name] = self._descend(name, terms, weights, algorithm.lr if phase.lr is None else phase.lr)
+            for target in self._targets:
+                target.follow(self._steps - before)
+        if not latest:
+            return {}
+        common = {"lr": algorithm.lr, "grad_norm": next(norms[name] for name in self._optimizers if name in norms)}
+        return self._figures(common, latest)
+
+    def adopt_weights(self) -> None:
+        """The trained weights have just been replaced by another run's."""
+        for target in self._targets:
+            target.follow()
+
+    def state(self) -> Tensors:
+        """What a checkpoint needs beside the networks."""
+        optimizers = {name: dict(optimizer.state_dict()) for name, optimizer in self._optimizers.items()}
+        return nested.flatten({"phases": optimizers, "steps": torch.tensor(self._steps)})
+
+    def restore(self, saved: Tensors) -> None:
+        saved = nested.unflatten(saved, like=self.state())
+        self._steps = int(saved["steps"])
+        for name, optimizer in self._optimizers.items():
+            optimizer.load_state_dict(nested.under(f"phases/{name}", saved))
+
+    def _terms(self, phase: Phase, batch: Batch) -> tuple[Terms, Batch]:
+        """The phase's loss, and the batch as the later phases get it."""
+        if phase.prepare is not None:
+            with torch.no_grad():
+                batch = phase.prepare(self.nets, batch)
+        terms = phase.loss(self.nets, batch)
+        if isinstance(terms, tuple):
+            terms, columns = terms
+            batch = batch.replace(**{name: nested.apply(Tensor.detach, column) for name, column in columns.items()})
+        return self._checked(terms, batch.valid, getattr(phase.loss, "__name__", "loss")), batch
+
+    @torch.no_grad()
+    def _diagnostics(self, algorithm: Algorithm, batch: Batch) -> Terms:
+        state = self.nets.generator.get_state()  # What is logged must not change what is learned.
+        with torch.random.fork_rng(devices=[], enabled=type(algorithm).__module__.partition(".")[0] != "covey"):
+            figures = algorithm.diagnostics(self.nets, batch)
+        self.nets.generator.set_state(state)
+        return self._checked(figures, batch.valid, "diagnostics")
+
+    def _checked(self, terms: Any, valid: Tensor, method: str) -> Terms:
+        if not isinstance(terms, dict):
+            raise ValueError(
+                f"{self._label}.{method} must return a dict of tensors by name, got {type(terms).__name__}"
+            )
+        rows = len(valid)
+        for name, term in terms.items():
+            if not isinstance(term, Tensor) or term.shape not in (valid.shape, (rows,), (rows, 1), ()):
+                found = list(term.shape) if isinstance(term, Tensor) else f"a {type(term).__name__}"
+                raise ValueError(
+                    f"{self._label}.{method}: {name!r} must be a tensor with a number for each sample, [row, agent] = "
+                    f"{list(valid.shape)}, or for each row, or a single number; got {found}"
+                )
+        return terms
+
+    def _descend(self, phase: str, terms: Terms, weights: "_Weights", lr: float) -> float:
+        optimizer, moving = self._optimizers[phase], [term for term in terms.values() if term.requires_grad]
+        if phase in self._unchecked:
+            self._unchecked.remove(phase)
+            idle = [name for name, term in terms.items() if not optimizer.is_reached_by(term)]
+            if len(idle) == len(terms):
+                raise ValueError(f"no term of {self._label}'s phase {phase!r} has a gradient for what it trains")
+            for name in idle:
+                warnings.warn(
+                    f"the term {name!r} has no gradient for what the phase {phase!r} of {self._label} trains, so it is "
+                    "only logged. If that is meant, return it from diagnostics",
+                    stacklevel=1,
+                )
+        return optimizer.step(moving, [weights.of(term) for term in moving], lr)
+
+    def _figures(self, common: dict[str, float], terms: dict[str, tuple[Tensor, Tensor]]) -> dict[str, float]:
+        """Each policy gets the mean over its own agents, of a term that has an agent axis."""
+        figures, start = dict[str, float](), 0
+        for policy, task in zip(self.nets.names, self.nets.tasks, strict=True):
+            own, start = slice(start, start + task.agents), start + task.agents
+            figures |= {f"{policy}/{name}": value for name, value in common.items()}
+            for name, (term, valid) in terms.items():
+                term, valid = (term[:, own], valid[:, own]) if term.shape == valid.shape else (term, valid)
+                weight = _Weights(valid).of(term)
+                figures[f"{policy}/{name}"] = (term.float().where(weight > 0, 0.0) * weight).sum().item()
+        return figures
+
+
+class _Weights:
+    """With which a term's sum is its mean over the `valid` samples, or over the rows that have any."""
+
+    def __init__(self, valid: Tensor) -> None:
+        self.valid = valid
+
+    def of(self, term: Tensor) -> Tensor:
+        if term.shape == self.valid.shape:
+            return self._samples
+        return self._rows.view_as(term) if term.ndim else torch.ones_like(term)
+
+    @functools.cached_property
+    def _samples(self) -> Tensor:
+        return self.valid / self.valid.sum().clamp_min(1)
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        counted = self.valid.any(-1)
+        return counted / counted.sum().clamp_min(1)
+
+
+def _parameters(parts: Sequence[nn.Module | nn.Parameter]) -> list[nn.Parameter]:
+    every = (p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part]))
+    return [p for p in dict.fromkeys(every) if p.requires_grad and p.numel()]
+
+
+def _marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
+    rest = iter(items)
+    following = next(rest, None)
+    while (item := following) is not None:
+        following = next(rest, None)
+        yield item, following is None

@@ -1,0 +1,94 @@
+"""Filling in what a call of `train` leaves out: from the run that it resumes, or else from the preset."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from covey.algos import ALGORITHMS, Algorithm
+from covey.algos.base import keywords_of
+from covey.api import code
+from covey.api.presets import Preset, Settings
+from covey.core import options, references
+from covey.policy.config import RunConfig
+from covey.policy.specs import PolicySpec
+
+ALGO_HELP = f"{', '.join(ALGORITHMS)}; or your own, as my/file.py:Name"
+
+
+def find_algorithm(algo: Any) -> Algorithm | type[Algorithm] | None:
+    """What a name or a reference stands for."""
+    if isinstance(algo, str) and algo.lower() in ALGORITHMS:
+        return ALGORITHMS[algo.lower()]
+    if isinstance(algo, str) and not code.is_reference(algo):
+        raise options.unknown("algorithm", algo, ALGORITHMS)
+    found = code.load_reference(algo) if isinstance(algo, str) else algo
+    kind = found if isinstance(found, type) else type(found)
+    if found is not None and not issubclass(kind, Algorithm):
+        raise ValueError(f"algo must be a covey.Algorithm, a subclass of that, or one of {ALGO_HELP}; got {algo!r}")
+    for base in kind.__mro__:
+        if lost := _fields_without_dataclass(base):
+            warnings.warn(
+                f"{base.__name__} sets {lost[0]}, but that is no option of it without "
+                "@dataclass(frozen=True, kw_only=True) above the class",
+                stacklevel=1,
+            )
+    return found  # type: ignore[no-any-return]
+
+
+class Choices:
+    def __init__(self, algo: Algorithm | type[Algorithm] | None, preset: Preset, run: RunConfig | None) -> None:
+        """`run` is the one that is being resumed."""
+        self._preset, self._run = preset, run
+        self._configured = algo if isinstance(algo, Algorithm) else None
+        if algo is None and run is not None:
+            if (own := run.algo_spec.own) is not None and own.code != "?":
+                raise ValueError(
+                    f"this run's algorithm is your own, so name it again: algo={own.name}, or --algo {own.code}"
+                )
+            algo = ALGORITHMS[run.algo_spec.name]
+        self.kind = algo if isinstance(algo, type) else ALGORITHMS[preset.algo] if algo is None else type(algo)
+        self.steps, self.num_envs = preset.budget(self.kind) if run is None else (run.steps, (run.num_envs,) * 2)
+        """The usual steps; and the usual number of envs, for a scenario and for another library's env."""
+
+    @property
+    def takes_preset(self) -> bool:
+        """An algorithm that comes with its settings takes nothing from a preset."""
+        return self._configured is None
+
+    def algorithm(self, env_args: Settings, overrides: Any) -> Algorithm:
+        if not isinstance(overrides, Mapping | None):
+            raise ValueError(f"algo_args must be a dict, got {overrides!r}")
+        known, saved = options.fields(self.kind), dict[str, Any]()
+        if self._run is not None and self._run.algo_spec.name == self.kind.name:
+            saved = {k: v for k, v in self._run.algo_spec.settings.items() if k in known and references.is_data(v)}
+        if (configured := self._configured) is None:
+            usual = saved or self._preset.settings_for(self.kind, env_args)
+            return options.build(self.kind, {**usual, **(overrides or {})})
+        if overrides:
+            raise ValueError(f"algo_args go with an algorithm's name: put them in {self.kind.__name__}(...)")
+        left_out = {k for k in saved.keys() - keywords_of(configured) if getattr(configured, k) == known[k].default}
+        changed = {k: saved[k] for k in left_out if saved[k] != references.to_data(known[k].default)}
+        return replace(configured, **changed) if changed else configured
+
+    def connectors(self, given: Any) -> Any:
+        return self._preset.connectors if given is None and self.takes_preset and self._run is None else given
+
+    def with_saved_connectors(self, policies: dict[str, PolicySpec], given: Any) -> dict[str, PolicySpec]:
+        """A preset's connectors are all stock ones, so a run can give them back."""
+        if given is not None or not self.takes_preset or self._run is None:
+            return policies
+        saved = {name: spec.connectors for name, spec in self._run.policies.items() if spec.learns}
+        stock = {name: own for name, own in saved.items() if all(not c.code and c.class_is_enough for c in own)}
+        return {
+            name: replace(spec, connectors=stock[name]) if name in stock and spec.learns else spec
+            for name, spec in policies.items()
+        }
+
+
+def _fields_without_dataclass(kind: type) -> list[str]:
+    if not issubclass(kind, Algorithm) or "__dataclass_fields__" in vars(kind):
+        return []
+    annotated = [name for name, hint in inspect.get_annotations(kind).items() if "ClassVar" not in str(hint)]
+    return [name for name in vars(kind) if name in annotated or name in options.fields(kind)]

@@ -1,0 +1,133 @@
+"""The one record that networks and losses read."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import nested
+from covey.core.nested import Nested
+from covey.data import returns
+
+
+class Batch:
+    """Named columns that share their leading axes. A row is one moment of one env, for all agents.
+
+    A rollout leads with ``[time, env, agent]``, and a minibatch with ``[row, agent]``. A column is worked out when it
+    is first read, so those that an algorithm does not use cost nothing.
+    """
+
+    obs: Nested
+    """After the connectors, and nested like the space that they declare."""
+    mask: Nested
+    """True where an action is legal; None if all are."""
+    alive: Tensor
+    acting: Tensor
+    """Alive, and its turn."""
+    memory: Tensor | None
+    """The actor's, before it saw this observation."""
+    extras: dict[str, Nested]
+    """What the connectors put aside."""
+    action: list[Tensor]
+    """One tensor for each action head, as the actor's distribution takes them. Choices are counted from 0."""
+    reward: Tensor
+    """After the connectors. From a replay buffer, the discounted sum over up to `n_step` turns."""
+    terminated: Tensor
+    """In a rollout: the agent's life ended in this step, and nothing follows it."""
+    truncated: Tensor
+    """In a rollout: the agent's life was cut short in this step."""
+    discount: Tensor
+    """From a replay buffer: the weight of the value of `next`. It is 0 if the agent was terminated."""
+    valid: Tensor
+    """The agent took a turn whose outcome is known. Losses are averaged over these samples."""
+    next: "Batch"
+    """What the agents saw afterwards. At a time limit it is the last observation; after a termination, undefined."""
+    state: Tensor | None
+    """``[..., feature]``, if the algorithm is `centralized`: the env's state, or else what all `others` observe."""
+    others: "dict[str, Batch]"
+    """The other policies and the opponents, at the same moments."""
+    parts: "list[Batch]"
+    """One for each policy that is being trained, in the order of `Networks.actors`."""
+    time: int
+    """The rows are this many steps in a row, time first, of each of several sequences."""
+
+    def __init__(self, source: Callable[[str], Any] | None = None, /, **columns: Any) -> None:
+        """`source` gives any other column by its name, or raises an AttributeError."""
+        self.__dict__ = columns
+        self._source = source
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._source is None:
+            raise AttributeError(f"this batch has no column {name!r}. `prepare` may add one, with `batch.replace`")
+        column = self.__dict__[name] = self._source(name)
+        return column
+
+    @property
+    def next_obs(self) -> Nested:
+        return self.next.obs
+
+    def replace(self, **columns: Any) -> "Batch":
+        """This batch with some columns added or replaced. Their tensors must have the same leading axes."""
+        return Batch(functools.partial(getattr, self), **columns)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """This batch with `change` applied to every tensor, such as ``lambda x: x[rows]``."""
+
+        def visit(part: Any) -> Any:
+            return change(part) if isinstance(part, Tensor) else part.map(change) if isinstance(part, Batch) else part
+
+        return Batch(lambda name: nested.apply(visit, getattr(self, name)))
+
+    def minibatches(
+        self, size: int | None = None, generator: torch.Generator | None = None, *, sequence_length: int = 32
+    ) -> Iterator["Batch"]:
+        """One shuffled pass over a rollout, in minibatches of about `size` rows, or else in one.
+
+        If the actor has a memory, a minibatch is made of sequences of up to `sequence_length` steps.
+        """
+        (steps, envs), device = self.valid.shape[:2], self.valid.device
+        length = min(sequence_length, steps) if any(part.memory is not None for part in self.parts) else 1
+        flat = self.map(_join_time)
+        if length == 1 and (size is None or size >= steps * envs):
+            yield flat.replace(time=1)
+            return
+        starts = torch.arange(0, steps, length, device=device).clamp_max(steps - length)  # The last may overlap.
+        times = torch.arange(length, device=device)[:, None] + starts
+        rows = (times[..., None] * envs + torch.arange(envs, device=device)).flatten(1)  # [time, sequence]
+        order = torch.randperm(rows.shape[1], generator=generator, device=device)
+        count = min(max(1, round(rows.numel() / (size or rows.numel()))), len(order))
+        for chosen in rows[:, order].tensor_split(count, 1):
+            minibatch = flat.map(functools.partial(torch.index_select, dim=0, index=chosen.flatten()))
+            if length > 1:
+                minibatch.parts = [part.replace(time=length) for part in minibatch.parts]
+            yield minibatch.replace(time=length)
+
+    def with_advantages(self, value: Callable[["Batch"], Tensor], gamma: float, gae_lambda: float) -> "Batch":
+        """A rollout with the columns `value` and `advantage` (GAE), which follow each agent's own turns.
+
+        `value` gives ``[row, agent]`` for a batch of rows. Turns whose outcome is not in yet are no longer `valid`.
+        """
+        values = value(self.map(_join_time)).view_as(self.reward)
+        bootstrapped = self.truncated.any(-1)  # A life that was cut short goes on in principle.
+        bootstrapped[-1] |= ~self.terminated[-1].all(-1)
+        next_values = torch.zeros_like(values)
+        if bootstrapped.any():
+            next_values[bootstrapped] = value(self.next.map(lambda x: x[bootstrapped]))
+        advantage, valid = returns.advantages(
+            value=values,
+            reward=self.reward,
+            acting=self.acting,
+            ended=self.terminated | self.truncated,
+            end_value=next_values.masked_fill(self.terminated, 0.0),
+            last_value=next_values[-1],
+            last_acting=self.next.acting[-1],
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+        )
+        return self.replace(value=values, advantage=advantage, valid=valid)
+
+
+def _join_time(column: Tensor) -> Tensor:
+    return column.flatten(0, 1)

@@ -1,0 +1,209 @@
+"""The networks that act. An actor is all of an algorithm that is needed to play."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.core import nested
+from covey.data.batch import Batch
+from covey.nn.action_layers import ActionLayer, SquashedLayer, Tables, Unpacker
+from covey.nn.distribution import ActionDistribution, uniform
+from covey.nn.layers import Activation, PerAgent, linear
+from covey.nn.memory import Cell, MemoryKind
+from covey.nn.q_values import QValues
+from covey.nn.task import Task
+from covey.nn.team_encoder import TeamEncoder
+
+
+class Actor(nn.Module):
+    """Unless it overrides the rest, `forward` gives the `ActionDistribution` of a batch ``[row, agent]``."""
+
+    def __init__(self, task: Task, *, share_weights: bool) -> None:
+        super().__init__()
+        self.heads = task.heads
+        self.copies = 1 if share_weights else task.agents
+        self.memory_size = 0
+        """Of each agent's memory, which starts an episode as zeros."""
+
+    def act(self, batch: Batch, generator: torch.Generator | None) -> tuple[list[Tensor], Tensor | None]:
+        """One legal value per action head, drawn with `generator` or else the best; and the next memory."""
+        distribution = self.forward(batch)
+        return distribution.mode() if generator is None else distribution.sample(generator), None
+
+    def act_at_random(self, batch: Batch, generator: torch.Generator) -> tuple[list[Tensor], Tensor | None]:
+        """Likewise, uniformly over the legal actions."""
+        return uniform(self.heads, batch.mask, batch.alive).sample(generator), None
+
+    def log_prob(self, batch: Batch, action: Sequence[Tensor]) -> Tensor:
+        """``[row, agent]``: how likely `act` is to draw `action`."""
+        log_prob: Tensor = self.forward(batch).log_prob(action)
+        return log_prob
+
+    def inspect(self, batch: Batch) -> dict[str, Any]:
+        """Some of `probs`, `mean`, `std` and `q`, each as a list with a tensor or None for each head."""
+        distribution = self.forward(batch)
+        mean, std = distribution.mean_and_std()
+        return {"probs": distribution.probs(), "mean": mean, "std": std}
+
+
+class StochasticActor(Actor):
+    """PPO's: a masked categorical for each choice, and for each Box a Gaussian whose deviation is a parameter.
+
+    Called with a batch, it gives the distribution, which has `log_prob(action)`, `entropy(action)`, `probs()`,
+    `mode()` and `sample(generator)`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "relu",
+        share_weights: bool = True,
+        memory: MemoryKind | None = None,
+        memory_units: int = 64,
+        initial_std: float = 0.6,
+    ) -> None:
+        super().__init__(task, share_weights=share_weights)
+        self.team_encoder = TeamEncoder(task, task.team_encoder)
+        self.encoder = PerAgent(lambda: self.team_encoder.encoder(hidden, activation), self.copies)
+        features = self.encoder.first.features
+        self.cell = PerAgent(lambda: Cell(memory, features, memory_units), self.copies) if memory else None
+        self.memory_size = self.cell.first.size if self.cell else 0
+        self._units = memory_units if memory else 0
+        self.action = PerAgent(lambda: ActionLayer(task.heads, features + self._units, initial_std), self.copies)
+        self._unpack = Unpacker(task.heads, task.device)
+
+    def forward(self, batch: Batch) -> ActionDistribution:
+        return self.step(batch)[0]
+
+    def step(self, batch: Batch) -> tuple[ActionDistribution, Tensor | None]:
+        """The distribution, and the memory of an agent that goes on to act."""
+        features, memory = self.encoder(self.team_encoder.forward(batch)), None
+        if self.cell is not None:  # The features pass beside the cell too, so reacting needs no remembering.
+            memory = self._unroll(self.cell, features, batch)
+            features = torch.cat([features, memory[..., : self._units]], -1)
+        outputs, log_std = self.action(features)
+        return self._unpack(outputs, log_std, batch.mask), memory
+
+    def act(self, batch: Batch, generator: torch.Generator | None) -> tuple[list[Tensor], Tensor | None]:
+        distribution, memory = self.step(batch)
+        return distribution.mode() if generator is None else distribution.sample(generator), memory
+
+    @staticmethod
+    def _unroll(cell: nn.Module, features: Tensor, batch: Batch) -> Tensor:
+        """Each sequence starts from the memory that was stored with its first step."""
+        assert batch.memory is not None
+        if (time := getattr(batch, "time", 1)) == 1:
+            following: Tensor = cell((features, batch.memory))
+            return following
+        columns = features, batch.acting, batch.terminated | batch.truncated
+        memory, states = batch.memory.chunk(time)[0], []
+        for seen, acts, ends in zip(*(column.chunk(time) for column in columns), strict=True):
+            states.append(cell((seen, memory)))
+            memory = states[-1].where(acts[..., None], memory).masked_fill(ends[..., None], 0.0)
+        return torch.cat(states)
+
+
+class SquashedActor(Actor):
+    """SAC's: like `StochasticActor`, but a Box is a Gaussian squashed into its range, with a deviation that varies."""
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "relu",
+        share_weights: bool = True,
+    ) -> None:
+        super().__init__(task, share_weights=share_weights)
+        self.team_encoder = TeamEncoder(task, task.team_encoder)
+
+        def network() -> nn.Sequential:
+            encoder = self.team_encoder.encoder(hidden, activation)
+            return nn.Sequential(encoder, SquashedLayer(task.heads, encoder.features))
+
+        self.network = PerAgent(network, self.copies)
+        layer = self.network.first[1]
+        assert isinstance(layer, SquashedLayer)
+        self._distribution = layer.distribution
+
+    def forward(self, batch: Batch) -> ActionDistribution:
+        return self._distribution(self.network(self.team_encoder.forward(batch)), batch.mask)
+
+
+class QActor(Actor):
+    """DQN's, for choices only. It explores epsilon-greedily, or with a `temperature` by the Boltzmann distribution.
+
+    Called with a batch, it gives the action values, which have `of(action)` and `best(mask)`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "relu",
+        share_weights: bool = True,
+        dueling: bool = True,
+        epsilon: float = 0.05,
+        temperature: float | None = None,
+    ) -> None:
+        super().__init__(task, share_weights=share_weights)
+        self._dueling, self._epsilon, self._temperature = dueling, epsilon, temperature
+        self._tables = Tables(task.heads)
+        self.team_encoder = TeamEncoder(task, task.team_encoder)
+
+        def network() -> nn.Module:
+            encoder = self.team_encoder.encoder(hidden, activation)
+            return nn.Sequential(encoder, linear(encoder.features, self._tables.size + dueling, gain=0.1))
+
+        self.network = PerAgent(network, self.copies)
+
+    def forward(self, batch: Batch) -> QValues:
+        outputs = self.network(self.team_encoder.forward(batch))
+        if not self._dueling:
+            return QValues(self.heads, self._tables(outputs))
+        # The mean is over all choices, legal or not, so that a value does not depend on the mask.
+        advantages = [table - table.mean(-1, keepdim=True) for table in self._tables(outputs[..., 1:])]
+        return QValues(self.heads, advantages, outputs[..., 0])
+
+    def act(
+        self, batch: Batch, generator: torch.Generator | None, epsilon: float | None = None
+    ) -> tuple[list[Tensor], None]:
+        if generator is not None and self._temperature:
+            return self.forward(batch).policy(batch.mask, self._temperature).sample(generator), None
+        greedy = self.forward(batch).best(batch.mask)
+        if generator is None:
+            return greedy, None
+        draws = torch.rand(batch.alive.shape, generator=generator, device=batch.alive.device)
+        if not (astray := draws < (self._epsilon if epsilon is None else epsilon)).any():
+            return greedy, None
+        random, _ = self.act_at_random(batch, generator)
+        return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)], None
+
+    def log_prob(self, batch: Batch, action: Sequence[Tensor]) -> Tensor:
+        if self._temperature:
+            return self.forward(batch).policy(batch.mask, self._temperature).log_prob(action)
+        pairs = zip(action, self.forward(batch).best(batch.mask), strict=True)
+        greedy = torch.cat([(a == b).reshape(*a.shape[:2], -1) for a, b in pairs], -1).all(-1)
+        by_chance = uniform(self.heads, batch.mask, greedy).log_prob(action).double().exp()
+        return (self._epsilon * by_chance + (1 - self._epsilon) * greedy).log().float()
+
+    def inspect(self, batch: Batch) -> dict[str, Any]:
+        q = self.forward(batch)
+        if self._temperature:
+            return {"probs": q.policy(batch.mask, self._temperature).probs(), "q": q.by_head(batch.mask)}
+        best, probs = q.best(batch.mask), []
+        for head, choice, even in zip(
+            self.heads, best, uniform(self.heads, batch.mask, batch.alive).probs(), strict=True
+        ):
+            assert even is not None
+            greedy = torch.arange(head.n, device=choice.device) == choice[..., None]
+            if head.parent is not None:
+                rows = torch.arange(even.shape[-2], device=choice.device) == best[head.parent][..., None]
+                greedy = rows[..., None] & greedy[..., None, :]
+            probs.append(self._epsilon * even + (1 - self._epsilon) * greedy)
+        return {"probs": probs, "q": q.by_head(batch.mask)}

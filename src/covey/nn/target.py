@@ -1,0 +1,36 @@
+"""Target networks."""
+
+import copy
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Target(nn.Module, Generic[M]):
+    """A copy of `network` that is called like it, and trails it (Polyak averaging).
+
+    The library moves it by `rate` for each gradient step, after each batch.
+    """
+
+    def __init__(self, network: M, rate: float) -> None:
+        super().__init__()
+        self.network: M = copy.deepcopy(network).requires_grad_(False)
+        self._rate, self._leader = rate, [network]  # In a list, so that its weights are not saved again.
+        self._tensors: list[list[Tensor]] = []
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.network(*inputs)
+
+    @torch.no_grad()
+    def follow(self, steps: int | None = None) -> None:
+        """Move as far as that many gradient steps would, or else all the way."""
+        self._tensors = self._tensors or [  # Only now, since moving to a device replaces them.
+            [t for t in (*each.parameters(), *each.buffers()) if t.is_floating_point() and t.numel()]
+            for each in (self.network, *self._leader)
+        ]
+        trailing, leading = self._tensors
+        if trailing:
+            torch._foreach_lerp_(trailing, leading, 1.0 if steps is None else 1 - (1 - self._rate) ** steps)

@@ -1,0 +1,68 @@
+"""The user's own first layers over a whole team."""
+
+import inspect
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from covey.core import nested, spaces
+from covey.core.nested import Nested
+from covey.data.batch import Batch
+from covey.nn.encoders import Encoder
+from covey.nn.layers import Activation
+from covey.nn.task import MakeModule, Task
+
+
+class TeamEncoder(nn.Module):
+    """Runs the module that `make` gives on all the agents at once. Without one, observations pass unchanged."""
+
+    def __init__(self, task: Task, make: MakeModule | None) -> None:
+        super().__init__()
+        self.module = None if make is None else make(task.observation_space)
+        self.space, self._own = task.observation_space, task.encoder
+        """One agent's, of what comes out."""
+        if make is not None:
+            self._takes_links = _takes_links(self.module)
+            self.space, self._own = Box(-np.inf, np.inf, (self._output_width(task),)), None
+
+    def encoder(self, hidden: Sequence[int], activation: Activation) -> Encoder:
+        """The layers that follow, for one agent at a time."""
+        return Encoder(self.space, hidden, activation, self._own)
+
+    def forward(self, batch: Batch) -> Nested:
+        if self.module is None:
+            return batch.obs
+        links = {"links": batch.alive[:, :, None] & batch.alive[:, None]} if self._takes_links else {}
+        return self.module(batch.obs, batch.alive, **links)
+
+    @torch.no_grad()
+    def _output_width(self, task: Task) -> int:
+        shape = (task.agents + 1, task.agents)  # Unequal, so that swapped axes show.
+        obs = nested.apply(lambda x: x.unflatten(0, shape), spaces.example(task.observation_space, shape[0] * shape[1]))
+        obs = nested.apply(lambda x: x.float() if x.is_floating_point() else x, obs)
+        output = self.eval().forward(Batch(obs=obs, alive=torch.ones(shape, dtype=torch.bool)))
+        if not isinstance(output, Tensor) or output.ndim != 3 or output.shape[:2] != shape:
+            found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise ValueError(
+                f"{type(self.module).__name__} must give [batch, agent, feature]; "
+                f"for [batch, agent] = {list(shape)} it gave {found}"
+            )
+        return output.shape[2]
+
+
+def _takes_links(module: object) -> bool:
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"a team's encoder must be a torch.nn.Module, or make one from a space; got {module!r}")
+    signature = inspect.signature(module.forward)
+    links = {"links": None} if "links" in signature.parameters else {}
+    try:
+        signature.bind(None, None, **links)
+    except TypeError:
+        raise ValueError(
+            f"{type(module).__name__}.forward must take (obs, alive), which lead with [batch, agent], "
+            f"but it takes {signature}. For a network that sees one agent at a time, use encoder="
+        ) from None
+    return bool(links)

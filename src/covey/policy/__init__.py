@@ -1,0 +1,1 @@
+"""From observations to actions: networks with their connectors, which agents each plays, and `Policy`."""

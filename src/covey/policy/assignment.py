@@ -1,0 +1,140 @@
+"""From the user's map of groups and agents to policies, to `PolicySpec`s and players."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from covey.algos import Algorithm
+from covey.core import files, nested, options, sets
+from covey.core.step import Group
+from covey.policy.facade import Policy, mapping_of
+from covey.policy.mapping import find_agent
+from covey.policy.module import PolicyModule
+from covey.policy.runner import Player
+from covey.policy.specs import RANDOM, AlgorithmSpec, ComponentSpec, PolicySpec
+
+
+def assign(groups: Mapping[str, Group], policies: Mapping[Any, Any] | None) -> dict[tuple[str, int], Any]:
+    """What was given for each (group, column). An agent's own entry beats its group's."""
+    if not isinstance(policies, Mapping | None):
+        raise ValueError(f"policies must map groups or agents to policies, got {policies!r}")
+    entries = (policies or {}).items()
+    whole = {(name, i): choice for name, choice in entries if name in groups for i in range(groups[name].size)}
+    return whole | {find_agent(groups, name): choice for name, choice in entries if name not in groups}
+
+
+def plan_policies(
+    groups: Mapping[str, Group],
+    algo: Algorithm,
+    policies: Mapping[Any, Any] | None,
+    connectors: Any,
+    encoders: Mapping[str, Any],
+) -> dict[str, PolicySpec]:
+    """An agent that `policies` leaves out is played by a learning policy named after its group."""
+    chosen = assign(groups, policies)
+    players: dict[Any, tuple[Any, dict[str, list[int]]]] = {}
+    for name, group in groups.items():
+        for column in range(group.size):
+            choice = chosen.get((name, column), name)
+            player = choice if isinstance(choice, str) else as_player(choice, group, column)
+            _, columns = players.setdefault(player if isinstance(player, str) else id(player), (player, {}))
+            columns.setdefault(name, []).append(column)
+
+    learners = [player for player, _ in players.values() if isinstance(player, str) and player != RANDOM]
+    if not learners:
+        raise ValueError("every agent is random, scripted or frozen, so there is nothing to train")
+    specs = {}
+    for player, columns in players.values():
+        first = next(iter(columns))
+        name = player if isinstance(player, str) else f"opponent of {groups[first].names[columns[first][0]]}"
+        if isinstance(player, PolicyModule):
+            weights = nested.apply(lambda x: x.clone(), dict(player.state_dict()))
+            acting = {key: each for key, each in player.spec.encoders.items() if key != "critic_encoder"}
+            frozen = replace(player.spec, frozen=files.checksum(weights), weights=weights)
+            specs[name] = replace(frozen, columns=columns, encoders=acting)
+        elif player in learners:
+            if "/" in name or not name:
+                raise ValueError(f"a policy's name cannot be empty or hold a slash, got {name!r}")
+            for other in columns:
+                require_alike(groups[first], groups[other], f"policy {name!r} cannot play both {first!r} and {other!r}")
+            listed = _for_policy("connectors", connectors, name, learners)
+            if not isinstance(listed, Sequence | None) or isinstance(listed, str):
+                raise ValueError(f"connectors must be a list of covey.Connector objects, got {listed!r}")
+            specs[name] = PolicySpec(
+                columns=columns,
+                algo=AlgorithmSpec.of(algo),
+                connectors=[ComponentSpec.of(connector) for connector in listed or ()],
+                encoders=_encoders_for(name, encoders, learners),
+            )
+        else:
+            specs[name] = PolicySpec(columns=columns, script=None if player == RANDOM else ComponentSpec.of(player))
+    _require_distinct_names([component for spec in specs.values() for component in spec.components(needed=True)])
+    return specs
+
+
+def as_player(choice: Any, group: Group, column: int) -> Player:
+    """For a `Policy`, the module with which it would play that agent."""
+    if isinstance(choice, Policy):
+        mapping = mapping_of(choice)
+        own, learners = mapping.players.get(group.name, []), list(mapping.learning.values())
+        module = next((player for player in [*own[column : column + 1], *own] if player in learners), learners[0])
+        assert isinstance(module, PolicyModule)
+        require_alike(module.group, group, f"{choice} cannot play group {group.name!r}", any_set_size=module.pools)
+        return module
+    if choice != RANDOM and not callable(choice):
+        raise ValueError(
+            f"an opponent is 'random', a covey.Policy, or a function from a Frame to actions; got {choice!r}"
+        )
+    return None if choice == RANDOM else choice
+
+
+def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: bool = False) -> None:
+    if any_set_size:
+        trained, given = (
+            replace(g, observation_space=sets.resized(g.observation_space, lambda _: 1)) for g in (trained, given)
+        )
+    if trained.raw.inverted != given.raw.inverted:
+        raise ValueError(f"{problem}: only one has invert_mask=True")
+    for kind in ("observation_space", "action_space", "parents"):
+        if getattr(trained, kind) != getattr(given, kind):
+            raise ValueError(
+                f"{problem}: one has the {kind} {getattr(trained, kind)}, the other {getattr(given, kind)}"
+            )
+
+
+def _encoders_for(name: str, given: Mapping[str, Any], learners: Sequence[str]) -> dict[str, ComponentSpec]:
+    encoders: dict[str, ComponentSpec] = {}
+    for key, value in given.items():
+        if (own := _for_policy(key, value, name, learners)) is not None:
+            spec = ComponentSpec.of(own)
+            # Objects of one class may differ, so a saved run asks for each by a name of its own.
+            prefix = [name] * isinstance(value, Mapping) + [key] * any(
+                e.name.endswith(spec.name) for e in encoders.values()
+            )
+            encoders[key] = spec if spec.class_is_enough else replace(spec, name=".".join([*prefix, spec.name]))
+    if "encoder" in encoders and "team_encoder" in encoders:
+        raise ValueError(
+            "a team_encoder takes the place of the encoder, so give only one: it may have the other inside"
+        )
+    return encoders
+
+
+def _for_policy(what: str, value: Any, name: str, learners: Sequence[str]) -> Any:
+    """`value` is for all learning policies, or is a dict by policy."""
+    if not isinstance(value, Mapping):
+        return value
+    for key in value:
+        if key not in learners:
+            raise options.unknown(f"policy in {what}:", key, learners)
+    return value.get(name)
+
+
+def _require_distinct_names(components: Sequence[ComponentSpec]) -> None:
+    """A saved run asks for the user's code by name."""
+    seen: dict[str, Any] = {}
+    for component in components:
+        kind = component.source if hasattr(component.source, "__name__") else type(component.source)
+        if component.code and seen.setdefault(component.name, kind) is not kind:
+            raise ValueError(
+                f"two different pieces of your code are both called {component.name}: give them their own names"
+            )

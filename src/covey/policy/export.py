@@ -1,0 +1,185 @@
+"""A policy as an ONNX graph: a trace of the same `PolicyRunner` that plays it in training and evaluation."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.core import nested, saved_spaces, spaces
+from covey.core.extras import needing
+from covey.core.heads import Heads
+from covey.core.nested import Tensors
+from covey.core.step import Frame, Group, heads_of
+from covey.policy.critics import is_central
+from covey.policy.inspection import inspect_view
+from covey.policy.mapping import PolicyMapping, find_agent
+from covey.policy.module import PolicyModule
+from covey.policy.runner import PolicyRunner
+
+_CPU = torch.device("cpu")
+_OPSET = 18
+
+
+class Graph(nn.Module):
+    """Tensors in and out, as docs/deploying.md describes them.
+
+    Each is ``[batch, ...]`` for that many agents; or with a team encoder, ``[batch, agent, ...]`` for that many teams.
+    """
+
+    def __init__(self, mapping: PolicyMapping, name: str, group: Group, member: int, extras: Collection[str]) -> None:
+        """`member` is which of the policy's networks to use, if its agents do not share one."""
+        super().__init__()
+        self.module = module = mapping.modules[name]
+        self.critics = mapping.critics() if "value" in extras else None
+        self.group, self._mapping, self._member, self._heads, self._extras = (
+            group,
+            mapping,
+            member,
+            heads_of(group),
+            extras,
+        )
+        self._runner = PolicyRunner(group, None, module, _CPU)
+        self._whole_team = module.task.team_encoder is not None
+        batch = (2, module.task.agents) if self._whole_team else (2,)
+        parts = spaces.split(group.observation_space, spaces.example(group.observation_space, 1), "obs")
+        self.inputs: Tensors = {
+            _name("obs", path): (part.float() if part.is_floating_point() else part)
+            .expand(*batch, *part.shape[1:])
+            .clone()
+            for (path, _), part in zip(spaces.leaves(group.observation_space), parts, strict=True)
+        }
+        """An example of each."""
+        if self._whole_team:
+            self.inputs["alive"] = torch.ones(batch, dtype=torch.bool)
+        for head in self._heads:
+            if head.n and group.name in mapping.config.masked and mapping.config.use_masks:
+                shape = (*batch, *self._heads.mask_shape(head))
+                self.inputs[_name("mask", head.path)] = torch.ones(shape, dtype=torch.bool)
+        if module.pipeline.uses_previous:
+            self.inputs["prev_reward"] = torch.zeros(batch)
+        self._sizes = [1, *(blank.numel() for blank in module.blank.values())]
+        if module.blank:
+            self.inputs["memory"] = torch.zeros(*batch, sum(self._sizes))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.outputs(*tensors).values())
+
+    def outputs(self, *tensors: Tensor) -> Tensors:
+        group, module, given = self.group, self.module, dict(zip(self.inputs, tensors, strict=True))
+        if not self._whole_team:
+            given = {name: x[:, None].expand(-1, module.actor.copies, *x.shape[1:]) for name, x in given.items()}
+            given["alive"] = torch.ones(tensors[0].shape[0], module.actor.copies, dtype=torch.bool)
+        obs, alive = spaces.assemble(group.observation_space, lambda path, _: given[_name("obs", path)]), given["alive"]
+        runner = self._runner.copy()
+        if module.blank:  # Its first entry says that the episode has begun, so zeros stand for any initial memory.
+            begun, *parts = given["memory"].split(self._sizes, -1)
+            for (name, blank), part in zip(module.blank.items(), parts, strict=True):
+                flat = part.where(begun > 0, blank.flatten().float()).to(blank.dtype)
+                runner.memory[name] = flat.reshape(*alive.shape, *blank.shape)
+        previous = {"prev_reward": given["prev_reward"]} if "prev_reward" in given else None
+        view = runner.see(Frame.start(obs, _mask(self._heads, given), alive, alive), previous=previous)
+        figures = self._extras and inspect_view(self._mapping, module, view, None if self.critics else {})
+        action = runner.reply(view, *module.actor.act(view.batch, None), traced=True)
+        paths = (path for path, _ in spaces.leaves(group.action_space))
+        parts = spaces.split(group.action_space, action, "action")
+        outputs = {_name("action", path): part for path, part in zip(paths, parts, strict=True)}
+        if module.blank:  # An agent that is not alive starts afresh.
+            kept = [alive, *runner.memory.values()]
+            outputs["next_memory"] = torch.cat([part.reshape(*alive.shape, -1).float() for part in kept], -1)
+        for key in self._extras:
+            if (figure := getattr(figures, key)) is None:
+                raise ValueError(f"{key} cannot be exported: {_LACKING[key]}")
+            outputs |= {name.replace("/", "."): part for name, part in nested.flatten({key: figure}).items()}
+        return outputs if self._whole_team else {name: output[:, self._member] for name, output in outputs.items()}
+
+
+_LACKING = {
+    "probs": "this policy makes no discrete choice",
+    "mean": "this policy has no Box action",
+    "std": "this policy has no Box action",
+    "value": "this run has no critic that matches its policy, or it is a central one, which needs the whole env",
+}
+
+
+def to_onnx(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -> bytes:
+    """`name` is of a group or an agent. It may be None if there is only one trained network."""
+    with needing("onnx", "export"):
+        import onnxscript  # noqa: F401 (torch's exporter runs on it)
+
+    graph = _graph(mapping, name, extras)
+    examples = tuple(graph.inputs.values())
+    try:
+        with torch.no_grad(), _quiet():
+            outputs = graph.outputs(*examples)  # Layers that prepare themselves on first use do that outside the trace.
+            program = torch.onnx.export(
+                graph,
+                examples,
+                input_names=list(graph.inputs),
+                output_names=list(outputs),
+                dynamic_shapes=(tuple({0: "batch"} for _ in examples),),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.errors.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        raise ValueError(
+            "this policy cannot be exported. A connector or encoder must be plain torch, and must not branch on the "
+            f"values of tensors: {cause}"
+        ) from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
+    model = program.model_proto
+    for key, space in {"observation": graph.group.observation_space, "action": graph.group.action_space}.items():
+        model.metadata_props.add(key=f"{key}_space", value=json.dumps(saved_spaces.to_json(space)))
+    data: bytes = model.SerializeToString()
+    return data
+
+
+def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -> Graph:
+    groups, networks = mapping.config.groups, dict[tuple[str, int], tuple[PolicyModule, int]]()
+    for key, players in mapping.players.items():
+        for column, player in enumerate(players):
+            if isinstance(player, PolicyModule) and (player.spec.learns or name is not None):
+                apart = player.actor.copies > 1 and player.task.team_encoder is None
+                networks[key, column] = player, players[:column].count(player) if apart else 0
+    if name is not None:
+        wanted = None if name in groups else find_agent(groups, name)
+        networks = {agent: network for agent, network in networks.items() if agent == wanted or agent[0] == name}
+    if not networks:
+        raise ValueError(f"{name!r} is played at random or by a script, so there is no network to export")
+    if len(distinct := {network: agent for agent, network in reversed(networks.items())}) > 1:
+        names = sorted(groups[key].names[column] for key, column in distinct.values())
+        raise ValueError(f"a file holds one network, so name the group or agent whose it is, such as {names}")
+    (module, member), (key, _) = distinct.popitem()
+    twin = PolicyMapping(mapping.config, _CPU)  # Tracing must leave nothing behind in the user's policy.
+    twin.load_weights(mapping.weights(), {} if is_central(module) else mapping.critic_weights())
+    policy = next(policy for policy, each in mapping.modules.items() if each is module)
+    return Graph(twin, policy, groups[key], member, extras).eval()
+
+
+def _name(root: str, path: nested.Path) -> str:
+    return ".".join([root, *map(str, path)])
+
+
+def _mask(heads: Heads, given: Tensors) -> Any:
+    return heads.join_masks([given.get(_name("mask", head.path)) for head in heads])
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own workings, in every way that it can."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

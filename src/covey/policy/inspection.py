@@ -1,0 +1,112 @@
+"""What a policy makes of an observation: its probabilities and its values."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import nested, spaces
+from covey.core.nested import Nested
+from covey.core.step import Step, moved
+from covey.policy.critics import is_central
+from covey.policy.mapping import PolicyMapping
+from covey.policy.module import PolicyModule
+from covey.policy.runner import PolicyRunner, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """What `Policy.inspect` returns. Tensors lead with ``[env, agent]``, or with nothing for a single observation.
+
+    All but `value` are nested like the action space, with None for the parts that they do not apply to.
+    """
+
+    probs: Nested = None
+    """Shaped like the mask: the chance of each choice with ``deterministic=False``. It is 0 for an illegal one.
+
+    A conditional head gives the chance of each pair of its parent's choice and its own.
+    """
+    mean: Nested = None
+    """A Box's deterministic action, before it is clamped to its range."""
+    std: Nested = None
+    """Its deviation with ``deterministic=False``, likewise."""
+    value: Tensor | None = None
+    """The discounted return that the critic expects, in units of reward."""
+    q: Nested = None
+    """Shaped like the mask: the value of the best legal action that makes each choice; minus infinity if illegal."""
+
+
+def each_tensor(change: Any, *inspections: Inspection) -> Inspection:
+    """`change` of each tensor and its counterparts. A field that any of them lacks is None."""
+    columns = {field.name: [getattr(each, field.name) for each in inspections] for field in fields(Inspection)}
+    whole = {name: parts for name, parts in columns.items() if all(part is not None for part in parts)}
+    return Inspection(**{name: nested.apply(change, *parts) for name, parts in whole.items()})
+
+
+def inspect_view(
+    mapping: PolicyMapping, module: PolicyModule, view: View, estimate: Mapping[str, Any] | None = None
+) -> Inspection:
+    """Without an `estimate`, the critic is asked for one, if it needs no more than this view."""
+    name = next((name for name, each in mapping.learning.items() if each is module), None)
+    if estimate is None and name is not None and not is_central(module) and (critics := mapping.critics()):
+        estimate = critics.estimate({name: view.batch.replace(state=None)}, name)
+    found, heads = module.actor.inspect(view.batch) | dict(estimate or {}), module.task.heads
+    if any(mean is not None for mean in found.get("mean", ())):
+        found["mean"], found["std"] = _in_env_units(module, view, found["mean"], found["std"])
+    nests = {key: heads.join_masks(found[key]) for key in ("probs", "mean", "std", "q") if key in found}
+    values = {"value": found.get("value"), "q": nests.get("q")}
+    return Inspection(**nests | {key: nested.apply(module.pipeline.undo_value, each) for key, each in values.items()})
+
+
+def inspect_step(mapping: PolicyMapping, step: Step, wanted: PolicyRunner, *, allow_unmasked: bool) -> Inspection:
+    """For the agents of one of `all_runners`, as if the policy were now called with `step`."""
+    step, runners = moved(replace(step, info={}, final=None), mapping.device), {}
+    frames = {
+        name: mapping.read(mapping.runners_of(name), frame.obs, frame.mask, allow_unmasked, frame)
+        for name, frame in step.items()
+    }
+    for runner in mapping.all_runners:
+        runners[runner] = twin = runner.copy()
+        if runner.group.name in frames:
+            twin.follow(twin.share_of(frames[runner.group.name]), step.first)
+    module, frame = wanted.module, wanted.share_of(replace(step, frames=frames)[wanted.group.name])
+    wanted.require_team(frame)
+    view = runners[wanted].see(frame)
+    name = next((name for name, each in mapping.learning.items() if each is module), None)
+    if name is None or not is_central(module) or (critics := mapping.critics(step.state)) is None:
+        return inspect_view(mapping, module, view)
+    groups, nets = mapping.config.groups, next(nets for nets in critics.networks if name in nets.names)
+    resized = any(group not in frames or frames[group].alive.shape[1] != groups[group].size for group in groups)
+    if resized and (len(groups) > 1 or critics.algorithm.joint or nets.tasks[0].state_features):
+        return inspect_view(mapping, module, view)  # This critic's inputs depend on the sizes of the groups.
+    batches, _ = critics.observer.observe(replace(step, frames=frames), list(runners.values()))
+    own = [runner for runner in runners if runner.player is module]
+    sizes = [runner.share(frames[runner.group.name].alive).shape[1] for runner in own]
+    estimate = nested.apply(lambda x: x.split(sizes, 1)[own.index(wanted)], critics.estimate(batches, name))
+    return inspect_view(mapping, module, view, estimate)
+
+
+def _in_env_units(module: PolicyModule, view: View, mean: list[Any], std: list[Any]) -> tuple[list[Any], list[Any]]:
+    """As far as connectors only rescale the actions. If they change their form, these stay as the actor has them."""
+    heads, outer = module.task.heads, module.group.action_space
+    forms = [[(path, type(leaf), leaf.shape) for path, leaf in spaces.leaves(space)] for space in (heads.space, outer)]
+    if heads.space is outer or forms[0] != forms[1]:
+        return mean, std
+
+    def through_connectors(deviations: int) -> list[Tensor]:
+        flow, shape = copy.copy(view.flow), view.flow.acting.shape
+        values = [
+            torch.zeros(*shape, *head.shape, dtype=torch.long, device=flow.acting.device)
+            if m is None
+            else m + deviations * s
+            for head, m, s in zip(heads, mean, std, strict=True)
+        ]
+        flow.action = heads.join(values)
+        module.pipeline.to_env(flow, dict(view.memory))
+        return heads.read(flow.action, shape, flow.acting.device, "action")
+
+    pairs = list(zip(heads, through_connectors(0), through_connectors(1), strict=True))
+    return [None if h.n else at for h, at, _ in pairs], [None if h.n else (above - at).abs() for h, at, above in pairs]

@@ -1,0 +1,174 @@
+"""Which player plays each agent: all that stands behind a `Policy`."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.core import nested, options, seeds, sets, spaces
+from covey.core.nested import Nested, Tensors
+from covey.core.step import Frame, Group, Step, heads_of
+from covey.policy.config import RunConfig
+from covey.policy.critics import Critics
+from covey.policy.module import PolicyModule, load_module
+from covey.policy.observer import Observer
+from covey.policy.runner import Player, PolicyRunner, gather, runners_for
+
+
+class PolicyMapping:
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.modules: dict[str, PolicyModule] = {}
+        """Of the policies that have a network, frozen ones too."""
+        self.players: dict[str, list[Player]] = {name: [None] * group.size for name, group in config.groups.items()}
+        self._names = {name: [""] * group.size for name, group in config.groups.items()}  # of each agent's policy
+        with seeds.initializing(config.seed, "actors"):
+            for name, spec in config.policies.items():
+                player: Player = spec.script.source if spec.script else None
+                if spec.algo is not None:
+                    player = self.modules[name] = PolicyModule(spec, config.groups[next(iter(spec.columns))], device)
+                    if spec.weights is not None:
+                        load_module(player, spec.weights)
+                for group, columns in spec.columns.items():
+                    for column in columns:
+                        self.players[group][column], self._names[group][column] = player, name
+        self.learning = {name: module for name, module in self.modules.items() if module.spec.learns}
+        self.all_modules = nn.ModuleList(self.modules.values())
+        self._critics: Critics | Tensors = {}  # Saved weights become networks when they are first needed.
+        self._masked = True
+        self._start(config.seed)
+
+    def weights(self) -> Tensors:
+        """Of the actors and their connectors."""
+        return dict(self.all_modules.state_dict())
+
+    def load_weights(self, weights: Mapping[str, Tensor], critics: Tensors) -> None:
+        """`critics` are the weights of those that match, and are empty if there are none."""
+        load_module(self.all_modules, weights)
+        self._critics = nested.apply(torch.clone, critics)
+
+    def use_critics(self, critics: Critics) -> None:
+        """Those that are being trained."""
+        self._critics = critics
+
+    def critic_weights(self) -> Tensors:
+        return self._critics.weights() if isinstance(self._critics, Critics) else self._critics
+
+    def critics(self, state: Nested = None) -> Critics | None:
+        """`state` is a `Step.state`, for a run that did not record its space."""
+        if not isinstance(self._critics, Critics) and (saved := self._critics):
+            unrecorded = self.config.sides is None and state is not None
+            observer = self.observer(spaces.space_of(state, 1) if unrecorded else self.config.state_space)
+            critics = Critics(self.config, self.config.algo, self.learning, observer, self._generator, {})
+            with contextlib.suppress(*[ValueError] * unrecorded):  # The space cannot always be told from a value.
+                critics.load_weights({name: saved[name] for name in critics.weights().keys() & saved.keys()})
+                self._critics = critics
+        return self._critics if isinstance(self._critics, Critics) else None
+
+    def observer(self, state_space: spaces.Space | None) -> Observer:
+        """For `all_runners`."""
+        names = [self._names[runner.group.name][(runner.columns or [0])[0]] for runner in self.all_runners]
+        return Observer(self.config, self.all_runners, names, state_space).to(self.device)
+
+    def fork(
+        self, seed: int, players: Mapping[str, list[Player]] | None = None, *, masked: bool = True
+    ) -> "PolicyMapping":
+        """The same weights, with memories and random draws of their own. Unless `masked`, learners see no masks."""
+        fork = copy.copy(self)
+        fork.players, fork._masked = dict(players or self.players), masked
+        fork._start(seed)
+        return fork
+
+    @torch.no_grad()
+    def __call__(self, step: Step, *, deterministic: bool = True, allow_unmasked: bool = False) -> dict[str, Nested]:
+        actions = {}
+        for name, given in step.items():
+            runners = self.runners_of(name)
+            frame = self.read(runners, given.obs, given.mask, allow_unmasked, given)
+            parts = []
+            for runner in runners:
+                runner.follow(share := runner.share_of(frame), step.first)
+                parts.append(self.play(runner, share, deterministic))
+            actions[name] = nested.apply(lambda part: part.to(step.done.device), gather(runners, parts))
+        return actions
+
+    def play(self, runner: PolicyRunner, frame: Frame, deterministic: bool, previous: Tensors | None = None) -> Nested:
+        masked = self._masked or runner.player not in self.learning.values()
+        return runner.play(frame, self._generator, deterministic=deterministic, masked=masked, previous=previous)
+
+    def runners_of(self, name: str | None) -> list[PolicyRunner]:
+        """Those of a group, or one for a single agent."""
+        groups = self.config.groups
+        if name is None:
+            if len(groups) > 1:
+                raise ValueError(f"this policy has several groups, so pass group=: one of {list(groups)}")
+            name = next(iter(groups))
+        if name not in self.runners:
+            group, column = find_agent(groups, name)
+            self.runners[name] = [PolicyRunner(groups[group], None, self.players[group][column], self.device)]
+        return self.runners[name]
+
+    def read(
+        self, runners: Sequence[PolicyRunner], obs: Nested, mask: Nested, unmasked: bool, given: Frame | None = None
+    ) -> Frame:
+        """A checked frame on our device. Without a `given` one, every agent is acting."""
+        group, name = runners[0].group, f"group {runners[0].group.name!r}"
+        space = space_for(runners, obs)
+        batch = spaces.batch_shape(space, obs, f"{name}: obs")
+        if len(runners) > 1 and batch[1] != group.size:
+            raise ValueError(f"several policies share the {group.size} agents of {name}, but obs has {batch[1]}")
+        if mask is None and group.name in self.config.masked and self.config.use_masks and not unmasked:
+            raise ValueError(f"{name} was trained with action masks: pass mask=, or allow_unmasked=True")
+        obs = spaces.conform(space, obs, batch, self.device, f"{name}: obs")
+        obs = nested.apply(lambda part: part.float() if part.is_floating_point() else part, obs)
+        require_finite(obs, f"{name}: obs")
+        spaces.require_choices_within(group.observation_space, obs, f"{name}: obs")
+        everyone = torch.ones(batch, dtype=torch.bool, device=self.device)
+        frame = Frame.start(
+            obs, heads_of(group).conform_mask(mask, batch, self.device, f"{name}: mask"), everyone, everyone
+        )
+        for field in ("alive", "acting", "reward", "terminated", "truncated") if given else ():
+            setattr(frame, field, getattr(given, field).to(self.device))
+        return frame
+
+    def _start(self, seed: int) -> None:
+        self._generator = seeds.generator(seed, "acting", self.device)
+        self.runners = {
+            name: runners_for(self.config.groups[name], players, self.device) for name, players in self.players.items()
+        }
+        """By group; and by agent, for those that have been asked for by name."""
+        self.all_runners = [runner for runners in self.runners.values() for runner in runners]
+        """Those of the groups."""
+
+
+def space_for(runners: Sequence[PolicyRunner], obs: Nested) -> spaces.Space:
+    space = runners[0].group.observation_space
+    return sets.fitted(space, obs, "obs") if pools_sets(runners) else space
+
+
+def pools_sets(runners: Sequence[PolicyRunner]) -> bool:
+    modules = [runner.player for runner in runners if isinstance(runner.player, PolicyModule)]
+    return bool(modules) and all(module.pools for module in modules)
+
+
+def find_agent(groups: Mapping[str, Group], name: Any) -> tuple[str, int]:
+    """The group and column of an agent, by covey's name for it or else its own library's."""
+    for names in ("names", "ids"):
+        for key, group in groups.items():
+            if name in getattr(group, names):
+                return key, getattr(group, names).index(name)
+    agents = [str(agent) for group in groups.values() for agent in (*group.names[:8], *group.ids[:8])]
+    raise options.unknown("group or agent", name, [*groups, *agents])
+
+
+def require_finite(obs: Nested, name: str, where: Tensor | None = None) -> None:
+    """`where` is ``[env, agent]``; by default everywhere."""
+    for part in nested.tensors(obs):
+        if part.is_floating_point() and not math.isfinite(part.sum()):
+            bad = (~part.isfinite()).nonzero()
+            if len(bad := bad if where is None else bad[where[bad[:, 0], bad[:, 1]]]):
+                raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {bad[0].tolist()}")

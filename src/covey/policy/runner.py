@@ -1,0 +1,189 @@
+"""Playing some of a group's agents. Training, evaluation and acting all go through here, masks and connectors too."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from covey.connectors import Flow
+from covey.connectors.pipeline import ReplayInput
+from covey.core import nested, spaces
+from covey.core.actions import ActionRules
+from covey.core.nested import Nested, Tensors
+from covey.core.step import Frame, Group
+from covey.data.batch import Batch
+from covey.policy.module import PolicyModule
+
+Player: TypeAlias = PolicyModule | Callable[[Frame], Nested] | None
+"""A network, a script, or None for random play."""
+
+
+class View(NamedTuple):
+    """What a module makes of a frame. Nothing is remembered of it until the runner replies."""
+
+    flow: Flow
+    memory: Tensors
+    own_mask: bool
+    """A connector made or changed the mask."""
+    batch: Batch
+    """``[env, agent]``, as the networks take it."""
+    replay_input: ReplayInput
+
+
+class PolicyRunner:
+    """A player's agents within one group, and what those agents remember."""
+
+    def __init__(self, group: Group, columns: Sequence[int] | None, player: Player, device: torch.device) -> None:
+        """`columns` is None for the whole group, whatever its size."""
+        self.group = group
+        self.columns = columns
+        self.player = player
+        self.memory: Tensors = {}
+        self.guide: PolicyRunner | None = None
+        """For random play: a runner whose connectors may know a mask that the env does not."""
+        self._rules = ActionRules(group, device)
+        self._device = device
+
+    @property
+    def module(self) -> PolicyModule:
+        assert isinstance(self.player, PolicyModule)
+        return self.player
+
+    def share(self, value: Nested) -> Nested:
+        """This runner's agents, of a value ``[env, agent, ...]`` for the whole group."""
+        return value if self.columns is None else nested.apply(lambda part: part[:, self.columns], value)
+
+    def share_of(self, frame: Frame) -> Frame:
+        if self.columns is None:
+            return frame
+        frame = copy.copy(frame)
+        frame.reward_terms = dict(frame.reward_terms)
+        return Frame(**{field.name: self.share(getattr(frame, field.name)) for field in fields(frame)})
+
+    def require_team(self, frame: Frame) -> None:
+        copies, agents = self.module.actor.copies, frame.acting.shape[1]
+        if copies not in (1, agents):
+            raise ValueError(f"group {self.group.name!r} has separate weights for {copies} agents, got {agents}")
+        if self.module.task.team_encoder is not None:
+            require_no_turns(frame, "a team_encoder")
+
+    def copy(self) -> "PolicyRunner":
+        """One that remembers the same, and whose memory can change without disturbing this one's."""
+        twin = copy.copy(self)
+        twin.memory = dict(self.memory)
+        return twin
+
+    def follow(self, frame: Frame, first: Tensor | None) -> None:
+        """Take in the rewards and endings that led to this runner's share of a frame. `first` is `Step.first`."""
+        if self.memory:
+            self.earn(frame)
+            ended = frame.terminated | frame.truncated
+            self.forget(ended if first is None else ended | first.to(self._device)[:, None])
+
+    def earn(self, frame: Frame) -> None:
+        if "prev_reward" in self.memory and self.memory["prev_reward"].shape == frame.reward.shape:
+            self.memory["prev_reward"] = self.memory["prev_reward"] + frame.reward
+
+    def forget(self, where: Tensor) -> None:
+        """`where` is ``[env, agent]`` or ``[env, 1]``."""
+        for name, value in self.memory.items():
+            if len(value) == len(where):
+                self.memory[name] = nested.select(where, self.module.blank[name], value)
+
+    def see(
+        self, frame: Frame, *, training: bool = False, masked: bool = True, previous: Tensors | None = None
+    ) -> View:
+        module, batch = self.module, tuple(frame.acting.shape)
+        if module.blank and (not self.memory or next(iter(self.memory.values())).shape[:2] != batch):
+            self.memory = {name: value.expand((*batch, *value.shape)) for name, value in module.blank.items()}
+        memory = self.memory | (previous or {})
+        flow = Flow(obs=frame.obs, mask=frame.mask, acting=frame.acting, training=training)
+        flow.prev_action, flow.prev_reward = memory.get("prev_action"), memory.get("prev_reward")
+        source = module.pipeline.to_policy(flow, memory)
+        if not masked:
+            flow.mask = None
+        elif flow.mask is not frame.mask:
+            flow.mask = module.task.heads.conform_mask(flow.mask, batch, self._device, "a connector's mask")
+        seen = Batch(obs=flow.obs, mask=flow.mask, alive=frame.alive, acting=frame.acting, extras=flow.extras)
+        seen.memory = memory.get("actor")
+        return View(flow, memory, masked and flow.mask is not frame.mask, seen, source)
+
+    def reply(
+        self, view: View, values: Sequence[Tensor], actor_memory: Tensor | None, *, traced: bool = False
+    ) -> Nested:
+        """The env's action for the module's `values`. The agents that act now remember this step.
+
+        Code that is being `traced` cannot raise an error, and all its agents act.
+        """
+        module, flow, memory = self.module, view.flow, view.memory
+        if not traced and flow.mask is not None and (view.own_mask or not flow.training):  # The env checks its own.
+            module.rules.require_choices(values, flow.mask, flow.acting)
+        flow.action = module.task.heads.join(module.rules.clamp(values))
+        module.pipeline.to_env(flow, memory)
+        if actor_memory is not None:
+            memory["actor"] = actor_memory
+        if module.pipeline.uses_previous:
+            memory["prev_action"] = spaces.features(self.group.action_space, flow.action)
+            memory["prev_reward"] = torch.zeros_like(memory["prev_reward"])
+        if self.memory and (traced or flow.acting.all()):
+            self.memory = {name: memory[name] for name in self.memory}
+        else:
+            self.memory = {name: nested.select(flow.acting, memory[name], old) for name, old in self.memory.items()}
+        return flow.action
+
+    def play(
+        self,
+        frame: Frame,
+        generator: torch.Generator,
+        *,
+        deterministic: bool,
+        masked: bool = True,
+        previous: Tensors | None = None,
+    ) -> Nested:
+        """Actions for this runner's share of a frame."""
+        if self.player is None:
+            key = int(torch.randint(2**62, (), generator=generator, device=self._device))
+            if self.guide is not None and (view := self.guide.see(frame)).own_mask:
+                frame = replace(frame, mask=view.flow.mask)
+            return self._rules.sample(frame, [key])
+        if not isinstance(self.player, PolicyModule):
+            return self._rules.heads.join(self._rules.read(self.player(frame), frame.acting))
+        view = self.see(frame, masked=masked, previous=previous)
+        self.require_team(frame)
+        draws = None if deterministic else generator
+        return self.reply(view, *self.module.actor.act(view.batch, draws))
+
+
+def someone_waits(agents: Frame | Batch) -> bool:
+    return agents.alive is not agents.acting and bool((agents.alive & ~agents.acting).any())
+
+
+def require_no_turns(agents: Frame | Batch, what: str, advice: str = "") -> None:
+    if someone_waits(agents):
+        raise ValueError(f"{what} needs agents that act at once, but these take turns{advice}")
+
+
+def runners_for(group: Group, players: Sequence[Player], device: torch.device) -> list[PolicyRunner]:
+    """One for each distinct player, given the player of each agent."""
+    distinct = list({id(player): player for player in players}.values())
+    if len(distinct) == 1:
+        return [PolicyRunner(group, None, distinct[0], device)]
+    runners = [
+        PolicyRunner(group, [i for i, p in enumerate(players) if p is player], player, device) for player in distinct
+    ]
+    guides = [player for player in distinct if isinstance(player, PolicyModule) and player.spec.connectors]
+    for runner in runners:
+        if runner.player is None and guides:
+            runner.guide = PolicyRunner(group, runner.columns, guides[0], device)
+    return runners
+
+
+def gather(runners: Sequence[PolicyRunner], parts: Sequence[Any]) -> Nested:
+    """A whole group's value from each of its runners' `parts`."""
+    if len(runners) == 1:
+        return parts[0]
+    order = torch.tensor([column for runner in runners for column in runner.columns or ()]).argsort()
+    return nested.apply(lambda *each: torch.cat(each, 1)[:, order], *parts)

@@ -1,0 +1,163 @@
+"""Playing the training envs, and storing what happens."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.algos import Algorithm
+from covey.algos.off_policy import Replaying
+from covey.core import nested
+from covey.core.env import Env, cut_short, steps_per_round
+from covey.core.nested import Nested, Tensors
+from covey.core.step import Step, heads_of
+from covey.data.batch import Batch
+from covey.parallel import process_group
+from covey.policy.critics import Critics, is_central
+from covey.policy.mapping import PolicyMapping, require_finite
+from covey.policy.observer import side_by_side
+from covey.policy.runner import PolicyRunner, View, gather, require_no_turns
+from covey.training.episodes import Episodes, RecentEpisodes, learning_agents
+from covey.training.stagger import Stagger
+from covey.training.storage import ReplayStorage, RolloutStorage, Storage
+
+
+class Collector:
+    def __init__(self, env: Env, first: Step, mapping: PolicyMapping, critics: Critics) -> None:
+        """It keeps its agents' memories in `mapping`, which must be its own."""
+        self._env, self._step, self._mapping, self._observer = env, first, mapping, critics.observer
+        self._networks = {name: nets for nets in critics.networks for name in nets.names}
+        self._generator = critics.networks[0].generator
+        self._runners = {
+            name: [mapping.all_runners[i] for i in places] for name, places in self._observer.runners.items()
+        }
+        algorithm, group = critics.algorithm, process_group.current()
+        turns = algorithm.rollout_steps or max(16, math.ceil(2048 / mapping.config.num_envs))
+        self.horizon = turns * group.lead(lambda: steps_per_round(env))
+        """How many steps of the envs make a round."""
+        example, self._replays = self.look()[0], algorithm.replays
+        self.storage: Storage
+        if isinstance(algorithm, Replaying):
+            central = any(map(is_central, mapping.learning.values()))
+            self.storage = ReplayStorage(algorithm, self._observer, example, allows_turns=not central)
+        else:
+            self.storage = RolloutStorage(algorithm, self._observer, example, self.horizon)
+        self._check(example)
+        self.recent = RecentEpisodes(env, group.size)
+        self._episodes = Episodes(env, first, learning_agents(mapping))
+        self._stagger = Stagger(env, self.horizon)
+
+    def look(self) -> tuple[dict[str, Batch], dict[PolicyRunner, View]]:
+        """What the agents see now."""
+        return self._observer.observe(self._step, self._mapping.all_runners)
+
+    @torch.no_grad()
+    def step(self, algorithm: Algorithm) -> None:
+        """Step every env once."""
+        mapping, runners = self._mapping, self._mapping.all_runners
+        for name, frame in self._step.items():
+            require_finite(frame.obs, f"group {name!r}: obs")
+        batches, views = self._observer.observe(self._step, runners, training=True)
+        self._check(batches)
+        replies = self._act(algorithm, batches, views)
+        actions = {name: gather(own, [replies[runner] for runner in own]) for name, own in mapping.runners.items()}
+        step = self._env.step(actions)
+        if (cut := self._stagger.due(step.done, self._episodes.next_length)) is not None:
+            step = cut_short(self._env, step, cut)
+        self._step = step
+
+        for name, frame in step.items():
+            require_finite(frame.reward, f"group {name!r}: reward")
+        frames = {runner: runner.share_of(step.frames[runner.group.name]) for runner in runners}
+        for runner, frame in frames.items():
+            runner.earn(frame)
+        for name, batch in batches.items():
+            outcomes = [(frames[r].reward, frames[r].terminated, frames[r].truncated) for r in self._runners[name]]
+            batch.reward, batch.terminated, batch.truncated = side_by_side(outcomes)
+        self.storage.add(batches, self._final(step), step.done)  # It reads the memories before they clear.
+        for runner, frame in frames.items():
+            if runner.memory and (ended := frame.terminated | frame.truncated).any():
+                runner.forget(ended)
+        self.recent.add(self._episodes.add(step, uncounted=cut))
+
+    @torch.no_grad()
+    def close_round(self) -> None:
+        self.storage.close({} if self._replays else self.look()[0])
+
+    def state(self) -> dict[str, Nested]:
+        """With it, the run continues bit for bit, if the env can take snapshots."""
+        state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.figures}
+        if self._env.has_snapshots:
+            state |= {"env": self._env.snapshot(), "episodes": self._episodes.totals, "stagger": self._stagger.state()}
+            state["memory"] = [runner.memory for runner in self._mapping.all_runners]
+        return state
+
+    def restore(self, saved: Mapping[str, Tensor], seed: int | None) -> None:
+        """If the episodes that were under way are lost, new ones begin from `seed`, unless that is None."""
+
+        def part(name: str) -> Tensors:
+            return {key: value.to(self._env.device, copy=True) for key, value in nested.under(name, saved).items()}
+
+        self.storage.restore(nested.under("replay", saved), same_episodes=self._env.has_snapshots)
+        self.recent.figures = {
+            name: rows.to(torch.float64, copy=True) for name, rows in nested.under("recent", saved).items()
+        }
+        if self._env.has_snapshots:
+            self._step = self._env.restore(nested.under("env", saved))
+            self._episodes.totals = part("episodes")
+            self._stagger.restore(part("stagger"))
+            for i, runner in enumerate(self._mapping.all_runners):
+                runner.memory = part(f"memory/{i}")
+        elif seed is not None:
+            self._step = self._env.reset(seed=seed)
+            self._episodes = Episodes(self._env, self._step, learning_agents(self._mapping))
+
+    def _check(self, batches: Mapping[str, Batch]) -> None:
+        for name, module in self._mapping.learning.items():
+            if module.task.team_encoder is not None:
+                require_no_turns(batches[name], "a team_encoder")
+        self.storage.check(batches)
+
+    def _act(
+        self, algorithm: Algorithm, batches: Mapping[str, Batch], views: Mapping[PolicyRunner, View]
+    ) -> dict[PolicyRunner, Nested]:
+        """Each runner's action for the env. The `batches` gain theirs."""
+        replies: dict[PolicyRunner, Nested] = {}
+        for name, module in self._mapping.learning.items():
+            batch, runners = batches[name], self._runners[name]
+            if self.storage.warm:
+                columns = algorithm.explore(self._networks[name], module.actor, batch)
+                chosen = columns["action"], columns.pop("next_memory", None)
+                vars(batch).update(columns)
+            else:
+                batch.action, _ = chosen = module.actor.act_at_random(batch, self._generator)
+            for runner, (values, memory) in zip(runners, _split(chosen, [views[r] for r in runners]), strict=True):
+                replies[runner] = runner.reply(views[runner], values, memory)
+        for runner in self._mapping.all_runners:
+            if runner not in replies:  # An opponent that always played alike would be too easy to exploit.
+                frame = runner.share_of(self._step.frames[runner.group.name])
+                replies[runner] = runner.play(frame, self._generator, deterministic=False)
+        for name in batches.keys() - self._mapping.learning.keys():
+            (runner,), batch = self._runners[name], batches[name]
+            batch.action = heads_of(runner.group).read(replies[runner], batch.alive.shape, self._env.device, "action")
+        return replies
+
+    def _final(self, step: Step) -> dict[str, Batch] | None:
+        """What was seen before any env restarted, if a life was truncated; or with replay, if anything ended."""
+        if not (self._replays and step.final is not None) and not any(
+            frame.truncated.any() or (self._replays and frame.terminated.any()) for frame in step.values()
+        ):
+            return None
+        for name, last in (step.final or step).items():
+            require_finite(last.obs, f"group {name!r}: the last obs of a truncated life", step[name].truncated)
+        return self._observer.observe(step.final or step, self._mapping.all_runners)[0]
+
+
+def _split(value: Any, views: list[View]) -> list[Any]:
+    """The inverse of `side_by_side`."""
+    if len(views) == 1:
+        return [value]
+    sizes = [view.flow.acting.shape[1] for view in views]
+    return [nested.apply(lambda x, i=i: x.split(sizes, 1)[i], value) for i in range(len(views))]

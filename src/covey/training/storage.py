@@ -1,0 +1,279 @@
+"""Where collected steps are kept, and how they come back as batches, with the connectors applied."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from covey.algos import Algorithm
+from covey.algos.base import Networks
+from covey.algos.off_policy import OffPolicy, Replaying
+from covey.core import nested
+from covey.core.experience import Experience
+from covey.core.nested import Tensors
+from covey.core.resources import require_memory
+from covey.data import returns
+from covey.data.batch import Batch
+from covey.data.replay import Facts, Places, Replay, Row
+from covey.data.rollout import Batches, Rollout
+from covey.parallel import process_group
+from covey.policy.observer import Observer
+from covey.policy.runner import require_no_turns, someone_waits
+
+_BYTES_AT_ONCE = 2**22  # Small minibatches are read from the replay buffer many at a time, up to this.
+_MOST_AT_ONCE = 16  # A target is then at most this many gradient steps stale.
+
+
+class Storage(Protocol):
+    @property
+    def warm(self) -> bool:
+        """False while actions are to be random."""
+
+    def check(self, step: Batches) -> None:
+        """Before the agents act on `step`."""
+
+    def add(self, step: Batches, final: Batches | None, done: Tensor) -> None:
+        """`step` has actions and their outcomes. `final` is what was seen before any env restarted, if it is wanted."""
+
+    def close(self, following: Batches) -> None:
+        """A round of steps is over. `following` is what the agents see next."""
+
+    def batches(self, nets: Networks) -> Iterator[Batch]:
+        """What one learner is to learn from after that round."""
+
+    def state(self) -> Tensors: ...
+
+    def restore(self, saved: Tensors, *, same_episodes: bool) -> None: ...
+
+
+class RolloutStorage:
+    """Each round's steps are one batch, ``[time, env, agent]``."""
+
+    warm = True
+
+    def __init__(self, algorithm: Algorithm, observer: Observer, example: Batches, horizon: int) -> None:
+        self._observer, self._rollout, self._batches = observer, Rollout(), dict[str, Batch]()
+        per_step = sum(
+            4 * nested.size_in_bytes((each.obs, each.mask, each.memory, each.extras, each.state))
+            + 12 * each.alive.numel() * _widest_layer(algorithm)
+            for each in example.values()
+        )
+        alive = next(iter(example.values())).alive
+        require_memory(horizon * per_step, f"{horizon} steps of {len(alive):,} envs", alive.device)
+
+    def check(self, step: Batches) -> None:
+        self._batches = {}
+
+    def add(self, step: Batches, final: Batches | None, done: Tensor) -> None:
+        self._rollout.add(step, final)
+
+    def close(self, following: Batches) -> None:
+        self._batches, self._rollout = self._rollout.read(following), Rollout()
+        for name in self._observer.learning:
+            if self._observer.pipelines[name].reviews:
+                batch = self._batches[name]
+                ended = batch.terminated | batch.truncated
+                batch.reward = _reviewed(self._observer, name, batch, batch.acting, batch.reward, ended)
+
+    def batches(self, nets: Networks) -> Iterator[Batch]:
+        batch = self._observer.view(self._batches, nets.names)
+        if process_group.current().any(bool(batch.acting.any()))[0]:
+            yield batch
+
+    def state(self) -> Tensors:
+        return {}
+
+    def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
+        """It is empty between rounds."""
+
+
+class ReplayStorage:
+    """Batches are drawn from a replay buffer, whose observations pass through the connectors again as they are now."""
+
+    def __init__(self, algorithm: Replaying, observer: Observer, example: Batches, *, allows_turns: bool) -> None:
+        self._algorithm, self._observer, self._allows_turns = algorithm, observer, allows_turns
+        self._names = list(example)
+        self._idle = {
+            name: [
+                each.alive.new_zeros(*each.alive.shape, *h.shape, dtype=torch.long if h.n else torch.float)
+                for h in observer.heads[name]
+            ]
+            for name, each in example.items()
+        }
+        self._history = max(pipeline.history for pipeline in observer.pipelines.values())
+        self._span: int = algorithm.n_step if isinstance(algorithm, OffPolicy) else vars(algorithm)["sequence_length"]
+        agents = [observer.agents[name] for name in example]
+        row = self._row(example, acted=False)
+        self.replay = Replay(row, agents, algorithm.buffer_size, history=self._history, span=self._span)
+        self._activation_bytes = 4 * sum(agents) * _widest_layer(algorithm)  # per row
+        size, per_step = algorithm.minibatch_size, 4 * (self.replay.bytes_per_step + self._activation_bytes)
+        require_memory(size * per_step, f"minibatch_size={size:,}", row.acting.device)
+        self._steps = 0.0  # env steps so far
+        self._owed = 0.0  # gradient steps
+        self._due = 0  # gradient steps for each learner, in this round
+
+    @property
+    def warm(self) -> bool:
+        return self._steps >= self._algorithm.warmup_steps
+
+    def check(self, step: Batches) -> None:
+        for name in () if self.replay.by_turn else self._observer.learning:
+            if someone_waits(step[name]):
+                if not self._allows_turns:
+                    advice = ". For turns, use dqn, sac, ppo, mappo, a2c, pg or dreamer"
+                    central = self._algorithm.centralized or self._algorithm.joint
+                    require_no_turns(
+                        step[name], self._algorithm.name if central else "a critic_encoder", advice * central
+                    )
+                self.replay.take_turns()
+
+    def add(self, step: Batches, final: Batches | None, done: Tensor) -> None:
+        self.replay.add(self._row(step, acted=True), _everyone(step, "reward"))
+        if final is not None:
+            endings = _everyone(step, "terminated"), _everyone(step, "truncated"), done
+            self.replay.end(self._row(final, acted=False), *endings)
+        self._steps += len(done)
+        self._owed += self._algorithm.updates_per_step * (self._steps > self._algorithm.warmup_steps)
+
+    def close(self, following: Batches) -> None:
+        due, self._owed = divmod(self._owed, 1)
+        self._due = int(due)
+
+    def batches(self, nets: Networks) -> Iterator[Batch]:
+        size = self._algorithm.minibatch_size
+        if not isinstance(self._algorithm, OffPolicy):
+            yield from (self.sequences(nets, size // self._span) for _ in range(self._due))
+            return
+        per_step = self.replay.bytes_per_step * (self._history + 1) + self._activation_bytes
+        at_once = min(max(1, _BYTES_AT_ONCE // (size * per_step)), _MOST_AT_ONCE)
+        for done in range(0, self._due, at_once):
+            yield self.transitions(nets, size * min(at_once, self._due - done))
+
+    @torch.no_grad()
+    def transitions(self, nets: Networks, count: int) -> Batch:
+        """``[count, agent]``: turns, each with the rewards of up to `n_step` and what followed those."""
+        start = self.replay.draw(count, nets.generator)
+        facts = self._facts(nets, start, self._span + 1, one_life=True)  # [turn, row, agent]
+        goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
+        if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
+            own, same_side = self._columns(nets.names), nets.teams @ nets.teams.T
+            goes_on[..., own] = facts.alive[1:, :, own].float() @ same_side > 0
+            next_alive = facts.alive.clone()  # An agent that is truncated while its side goes on has left.
+            next_alive[..., own] &= facts.acted[..., own] | (facts.acted[..., own].float() @ same_side == 0)
+        taken = facts.taken[:-1]
+        if not self.replay.by_turn and taken.shape[-1] > 1:  # All stop where any must be bootstrapped.
+            bootstrapped = (facts.alive & ~facts.taken)[1:-1].any(-1, keepdim=True)
+            taken = taken.any(-1, keepdim=True)
+            taken[1:] &= ~bootstrapped
+        reward = torch.cat([facts.reward[:1], facts.reward[1:-1] * goes_on[:-1].cumprod(0)])
+        total, discount, length = returns.n_step_return(reward, taken, goes_on, self._algorithm.gamma)
+        alive = next_alive.gather(0, length.expand_as(total)[None])[0]
+        following = self._seen(nets, start.later(length), alive=alive, acting=alive)
+        acted, valid = facts.acted[0], facts.taken[0]
+        batches = self._seen(nets, start, alive=acted, acting=acted, valid=valid, reward=total, discount=discount)
+        for name, batch in batches.items():
+            batch.next = following[name]
+        return self._observer.view(batches, nets.names)
+
+    @torch.no_grad()
+    def sequences(self, nets: Networks, count: int) -> Batch:
+        """``[time, count, agent]``: turns in a row, which may span several lives.
+
+        The row after a life's last turn has its last observation, and is `alive` only if the life was truncated.
+        """
+        start = self.replay.draw(count, nets.generator, room=self._span - 1)
+        facts = self._facts(nets, start, self._span, one_life=False)
+        columns = {"alive": facts.alive, "acting": facts.acted, "valid": facts.taken, "reward": facts.reward}
+        return self._observer.view(self._seen(nets, _window(start, self._span), **columns), nets.names)
+
+    def state(self) -> Tensors:
+        return self.replay.state() | {"clock": torch.tensor([self._steps, self._owed], dtype=torch.float64)}
+
+    def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
+        self._steps, self._owed = saved["clock"].tolist()
+        self.replay.restore(saved, same_episodes=same_episodes)
+
+    def _row(self, step: Batches, *, acted: bool) -> Row:
+        parts = [
+            {"input": each.replay_input, "mask": each.mask, "action": each.action if acted else self._idle[name]}
+            for name, each in step.items()
+        ]
+        return Row(parts, step[self._names[0]].state, _everyone(step, "acting"))
+
+    def _columns(self, names: Sequence[str]) -> list[int]:
+        places = (self.replay.columns[self._names.index(name)] for name in names)
+        return [column for place in places for column in range(place.start, place.stop)]
+
+    def _facts(self, nets: Networks, start: Places, turns: int, *, one_life: bool) -> Facts:
+        """``[turn, row, agent]``, with the learner's own rewards as its connectors make them."""
+        facts = self.replay.facts(window := _window(start, turns))
+        for name in nets.names:
+            if self._observer.pipelines[name].reviews:
+                own = self.replay.columns[self._names.index(name)]
+                acting = facts.taken[..., own].cumprod(0).bool() if one_life else facts.taken[..., own]
+                ended = acting & ~torch.cat([acting[1:], acting[-1:]])
+                seen, reward = self._seen(nets, window)[name], facts.reward[..., own].clone()
+                facts.reward[..., own] = _reviewed(self._observer, name, seen, acting, reward, ended)
+        return facts
+
+    def _seen(self, nets: Networks, at: Places, **columns: Tensor) -> dict[str, Batch]:
+        """Each policy's part of those rows, and of `columns`. In a turn-based game, the others' are other moments."""
+        index, batches = self.replay.index(at), {}
+        for i, name in enumerate(self._names):
+            if name in nets.names or not self.replay.by_turn:
+                own = {
+                    key: x if len(self._names) == 1 else x[..., self.replay.columns[i]] for key, x in columns.items()
+                }
+                connected = functools.cache(functools.partial(self._connect, i, at, index))
+                batches[name] = Batch(functools.partial(self._column, i, index, connected), memory=None, **own)
+        return batches
+
+    def _column(self, policy: int, index: Tensor, connected: Any, name: str) -> Any:
+        if name in ("obs", "extras"):
+            return connected()[name == "extras"]
+        if name in ("mask", "action"):
+            return self.replay.read(index, policy, name)
+        return self.replay.read_state(index) if name == "state" else getattr(Batch(), name)
+
+    @torch.no_grad()
+    def _connect(self, policy: int, at: Places, index: Tensor) -> tuple[Any, Any]:
+        """The `obs` and `extras` of those rows. Connectors take one leading axis before the agents'."""
+        pipeline, own = self._observer.pipelines[self._names[policy]], self.replay.columns[policy]
+
+        def stored(index: Tensor) -> Any:
+            return self.replay.read(index.flatten(0, -2), policy, "input")
+
+        shape = (index[..., 0].numel(), own.stop - own.start)
+        turns = [(stored(index), torch.ones(shape, dtype=torch.bool, device=index.device))]
+        age = self.replay.facts(at).age[..., own].reshape(shape) if pipeline.history else index
+        for back in range(1, pipeline.history + 1):
+            turns.insert(0, (stored(self.replay.index(at.later(-back))), age >= back))
+        connected: tuple[Any, Any] = pipeline.replay(turns)
+        return connected if index.ndim == 2 else nested.apply(lambda x: x.unflatten(0, index.shape[:-1]), connected)
+
+
+def _window(start: Places, turns: int) -> Places:
+    """``[turn, row, ...]``"""
+    return start.later(torch.arange(turns, device=start.turn.device)[:, None, None])
+
+
+def _everyone(step: Batches, name: str) -> Tensor:
+    columns = [getattr(batch, name) for batch in step.values()]
+    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+
+
+def _reviewed(observer: Observer, name: str, batch: Batch, acting: Tensor, reward: Tensor, ended: Tensor) -> Tensor:
+    """`reward` ``[time, row, agent]``, once that policy's connectors have seen these steps."""
+    seen = {"obs": batch.obs, "mask": batch.mask, "extras": batch.extras or {}}
+    shown = Experience(
+        **seen, action=observer.heads[name].join(batch.action), acting=acting, reward=reward, ended=ended
+    )
+    observer.pipelines[name].to_learner(shown)
+    return shown.reward
+
+
+def _widest_layer(algorithm: Algorithm) -> int:
+    hidden = getattr(algorithm, "hidden", ())
+    return max(hidden, default=0) if isinstance(hidden, tuple | list) else 0

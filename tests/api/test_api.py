@@ -82,6 +82,7 @@ def test_every_public_name_loads():
     assert {name for names in covey._MODULES.values() for name in names} == {*covey.__all__} - {
         "connectors",
         "dynamics",
+        "nn",
     }
 
 

@@ -48,6 +48,18 @@ def behaviour(policy):
     return torch.cat(found)
 
 
+def play(policy, env):
+    """For the runs with several groups or turns: the learning agents' log-probabilities, over a few random steps."""
+    found, step = [], env.reset(seed=0)
+    for _ in range(5):
+        actions = env.sample_actions()
+        for name, frame in step.items():
+            if name != "agents" or "adversaries" not in step:  # Those are played at random.
+                found.append(policy.log_prob(frame.obs, actions[name], frame.mask, group=name).flatten())
+        step = env.step(actions)
+    return torch.cat(found)
+
+
 if __name__ == "__main__":
     (folder := SAVED_RUNS / f"format-{FORMAT}").mkdir()
     for family, algo in FAMILIES.items():

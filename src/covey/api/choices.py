@@ -25,8 +25,10 @@ def find_algorithm(algo: Any) -> Algorithm | type[Algorithm] | None:
         raise options.unknown("algorithm", algo, ALGORITHMS)
     found = code.load_reference(algo) if isinstance(algo, str) else algo
     kind = found if isinstance(found, type) else type(found)
-    if found is not None and not issubclass(kind, Algorithm):
-        raise ValueError(f"algo must be a covey.Algorithm, a subclass of that, or one of {ALGO_HELP}; got {algo!r}")
+    if found is not None and (not issubclass(kind, Algorithm) or kind is Algorithm):
+        raise ValueError(
+            f"algo must be a subclass of covey.Algorithm, an object of one, or one of {ALGO_HELP}; got {algo!r}"
+        )
     for base in kind.__mro__:
         if lost := _fields_without_dataclass(base):
             warnings.warn(

@@ -74,7 +74,7 @@ class ProgressDisplay:
             style="bold",
             soft_wrap=True,
         )
-        settings = " ".join(f"{k}={format_value(v)}" for k, v in options.values(config.algo).items())
+        settings = " ".join(f"{k}={format_value(v)}" for k, v in sorted(options.values(config.algo).items()))
         say(f"Settings{f', from {self._source}' if self._source else ''}: {settings}", style="dim")
         if connectors := [each.name for spec in config.policies.values() if spec.learns for each in spec.connectors]:
             say(f"Connectors: {', '.join(dict.fromkeys(connectors))}", style="dim")

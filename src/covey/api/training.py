@@ -122,7 +122,7 @@ def train(
     request = dict(locals())
     name = envs.name_of(env)
     found = find_algorithm(algo)
-    steps = options.read("steps", steps, int | None, least=1)
+    steps = None if steps is None else options.read("steps", steps, int, least=1)
     seed = options.read_seed(seed)
     use_masks = options.read("use_masks", use_masks, bool)
     checkpoint_seconds = options.read("checkpoint_seconds", checkpoint_seconds, float, least=0)

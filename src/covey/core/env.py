@@ -206,13 +206,13 @@ class Env(ABC):
     def _reseed(self, seed: int) -> None:
         """Make the next episodes the first ones of `seed`."""
 
-    @abstractmethod
     def _step_limit(self) -> int | None:
         """The time limit in steps, if one is known."""
+        return None
 
-    @abstractmethod
     def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
         """The numbers in a step's `info`, as `episode_info` gives them."""
+        return {}
 
     def _timed_out(self, frame: Frame, where: Tensor) -> Frame:
         """`frame`, had the time limit come at its step in the envs `where` (bool ``[env, 1]``)."""

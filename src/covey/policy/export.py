@@ -17,7 +17,7 @@ from covey.core.heads import Heads
 from covey.core.nested import Tensors
 from covey.core.step import Frame, Group, heads_of
 from covey.policy.critics import is_central
-from covey.policy.inspection import inspect_view
+from covey.policy.inspection import inspection_of
 from covey.policy.mapping import PolicyMapping, find_agent
 from covey.policy.module import PolicyModule
 from covey.policy.runner import PolicyRunner
@@ -37,13 +37,8 @@ class Graph(nn.Module):
         super().__init__()
         self.module = module = mapping.modules[name]
         self.critics = mapping.critics() if "value" in extras else None
-        self.group, self._mapping, self._member, self._heads, self._extras = (
-            group,
-            mapping,
-            member,
-            heads_of(group),
-            extras,
-        )
+        self.group, self._heads = group, heads_of(group)
+        self._name, self._member, self._extras = name, member, extras
         self._runner = PolicyRunner(group, None, module, _CPU)
         self._whole_team = module.task.team_encoder is not None
         batch = (2, module.task.agents) if self._whole_team else (2,)
@@ -84,7 +79,8 @@ class Graph(nn.Module):
                 runner.memory[name] = flat.reshape(*alive.shape, *blank.shape)
         previous = {"prev_reward": given["prev_reward"]} if "prev_reward" in given else None
         view = runner.see(Frame.start(obs, _mask(self._heads, given), alive, alive), previous=previous)
-        figures = self._extras and inspect_view(self._mapping, module, view, None if self.critics else {})
+        estimate = self.critics.estimate({self._name: view.batch}, self._name) if self.critics else {}
+        figures = self._extras and inspection_of(module, view, estimate)
         action = runner.reply(view, *module.actor.act(view.batch, None), traced=True)
         paths = (path for path, _ in spaces.leaves(group.action_space))
         parts = spaces.split(group.action_space, action, "action")

@@ -46,14 +46,15 @@ def each_tensor(change: Any, *inspections: Inspection) -> Inspection:
     return Inspection(**{name: nested.apply(change, *parts) for name, parts in whole.items()})
 
 
-def inspect_view(
-    mapping: PolicyMapping, module: PolicyModule, view: View, estimate: Mapping[str, Any] | None = None
-) -> Inspection:
-    """Without an `estimate`, the critic is asked for one, if it needs no more than this view."""
-    name = next((name for name, each in mapping.learning.items() if each is module), None)
-    if estimate is None and name is not None and not is_central(module) and (critics := mapping.critics()):
-        estimate = critics.estimate({name: view.batch.replace(state=None)}, name)
-    found, heads = module.actor.inspect(view.batch) | dict(estimate or {}), module.task.heads
+def inspect_view(mapping: PolicyMapping, module: PolicyModule, view: View) -> Inspection:
+    """It has a value only if the critic needs no more than this view."""
+    name = _learner_name(mapping, module)
+    critics = None if name is None or is_central(module) else mapping.critics()
+    return inspection_of(module, view, critics.estimate({name: view.batch}, name) if critics and name else {})
+
+
+def inspection_of(module: PolicyModule, view: View, estimate: Mapping[str, Any]) -> Inspection:
+    found, heads = module.actor.inspect(view.batch) | dict(estimate), module.task.heads
     if any(mean is not None for mean in found.get("mean", ())):
         found["mean"], found["std"] = _in_env_units(module, view, found["mean"], found["std"])
     nests = {key: heads.join_masks(found[key]) for key in ("probs", "mean", "std", "q") if key in found}
@@ -75,7 +76,7 @@ def inspect_step(mapping: PolicyMapping, step: Step, wanted: PolicyRunner, *, al
     module, frame = wanted.module, wanted.share_of(replace(step, frames=frames)[wanted.group.name])
     wanted.require_team(frame)
     view = runners[wanted].see(frame)
-    name = next((name for name, each in mapping.learning.items() if each is module), None)
+    name = _learner_name(mapping, module)
     if name is None or not is_central(module) or (critics := mapping.critics(step.state)) is None:
         return inspect_view(mapping, module, view)
     groups, nets = mapping.config.groups, next(nets for nets in critics.networks if name in nets.names)
@@ -86,7 +87,12 @@ def inspect_step(mapping: PolicyMapping, step: Step, wanted: PolicyRunner, *, al
     own = [runner for runner in runners if runner.player is module]
     sizes = [runner.share(frames[runner.group.name].alive).shape[1] for runner in own]
     estimate = nested.apply(lambda x: x.split(sizes, 1)[own.index(wanted)], critics.estimate(batches, name))
-    return inspect_view(mapping, module, view, estimate)
+    return inspection_of(module, view, estimate)
+
+
+def _learner_name(mapping: PolicyMapping, module: PolicyModule) -> str | None:
+    """None for a frozen opponent."""
+    return next((name for name, each in mapping.learning.items() if each is module), None)
 
 
 def _in_env_units(module: PolicyModule, view: View, mean: list[Any], std: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -100,7 +100,7 @@ class Observer(nn.Module):
             return self.view({policy: batch.next for policy, batch in batches.items()}, own)
         if name == "state":
             if self._state_space is not None or not self._central or len(batches) == len(own):
-                return parts[0].state
+                return None if self._state_space is None else parts[0].state
             return torch.cat([self._features(policy, batches[policy]) for policy in batches if policy not in own], -1)
         if len(parts) == 1:
             return getattr(parts[0], name)

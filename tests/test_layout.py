@@ -1,0 +1,34 @@
+"""Outside the simulator, no file uses an underscore name that only another file defines."""
+
+import ast
+from pathlib import Path
+
+import torch
+
+import covey
+
+SOURCE = Path(covey.__file__).parent
+
+
+def private_names(tree):
+    """Those that it defines, and those that it reads from anything but `self`."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.ImportFrom):
+            used |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            own = ast.unparse(node.value) in ("self", "super()")
+            (defined if own else used).add(node.attr)
+    return ({name for name in names if name[0] == "_" and name[1:2] != "_"} for names in (defined, used))
+
+
+def test_no_file_reaches_into_anothers_private_names():
+    files = {path.relative_to(SOURCE): [*private_names(ast.parse(path.read_bytes()))] for path in SOURCE.rglob("*.py")}
+    ours = set().union(*(defined for defined, _ in files.values())) - set(vars(torch.nn.Module()))
+    reaching = {str(path): used & ours - defined for path, (defined, used) in files.items()}
+    assert reaching["sim/hooks.py"]  # The simulator still does, which shows that this can tell.
+    assert {path: names for path, names in reaching.items() if names and not path.startswith("sim/")} == {}

@@ -1,0 +1,143 @@
+"""Runs that the first release wrote, with several groups, opponents, turns and absent agents."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+
+import covey
+from covey.core import nested
+from covey.training.run import Run
+from covey.training.trainer import Trainer
+from tests.support.envs import Gift, Market
+from tests.support.runs import rows
+from tests.support.saved_runs import SAVED_RUNS, play
+
+SHORT = {"max_steps": 7}
+RUNS = {
+    "qmix-groups": ("simple_speaker_listener", {"env_args": SHORT | {"continuous_actions": False}}),
+    "masac-opponent": ("simple_tag", {"env_args": SHORT, "policies": {"agents": "random"}}),
+    "mappo-best": (Market, {"eval_every": 40, "eval_episodes": 2}),
+    "dqn-turns": (Gift, {}),
+    "sac-absent": (Market, {}),
+}
+
+
+@pytest.fixture
+def copied(tmp_path):
+    return lambda name: shutil.copytree(SAVED_RUNS / "format-1" / name, tmp_path / name)
+
+
+def restored(run, env, **keywords):
+    """The trainer, as it is on resuming a finished run."""
+    with mock.patch.object(Trainer, "restore", autospec=True, side_effect=Trainer.restore) as restore:
+        covey.train(env, out=run, verbose=False, **keywords)
+    return restore.call_args.args[0]
+
+
+def as_written(run):
+    return safetensors.torch.load_file(Run(run).checkpoints()[-1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", RUNS)
+def test_it_acts_alike_and_resumes_twice_with_no_setting_given_again(name, copied):
+    run, (env, keywords) = copied(name), RUNS[name]
+    options = {key: value for key, value in keywords.get("env_args", {}).items() if key != "max_steps"}
+    expected = torch.tensor(json.loads((SAVED_RUNS / "format-1" / f"{name}.json").read_text()))
+    torch.testing.assert_close(play(covey.load(run), covey.make(env, 2, **options)), expected, atol=1e-4, rtol=1e-4)
+    earlier, before = rows(run), json.loads((run / "config.json").read_text())
+    for steps in (200, 280):
+        covey.train(env, steps=steps, out=run, verbose=False, **keywords)
+    assert (rows(run)[: len(earlier)], rows(run)[-1]["steps"]) == (earlier, 280)
+    assert json.loads((run / "config.json").read_text()) == before | {"steps": 280}
+    assert covey.evaluate(covey.load(run), env, episodes=2, env_args=keywords.get("env_args")).episodes == 2
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_every_weight_and_optimiser_comes_back(name, copied):
+    def contents(tensors):
+        return sorted(tensor.flatten().tolist() for tensor in tensors)
+
+    env, keywords = RUNS[name]
+    old, new = as_written(run := copied(name)), restored(run, env, **keywords)
+    ours = [tensor for key, tensor in new.weights().items() if key.split("/")[2:] != ["steps"]]
+    if "eval_every" in keywords:  # The policy that is returned is the best one.
+        old = {key.replace("best/", "policy/"): tensor for key, tensor in old.items() if key[:7] != "policy/"}
+    assert contents(ours) == contents(t for key, t in old.items() if key.startswith(("policy/", "training/")))
+
+
+def test_it_keeps_its_teams_and_its_blind_critics(copied):
+    env, keywords = RUNS["qmix-groups"]
+    assert [nets.names for nets in restored(copied("qmix-groups"), env, **keywords).critics.networks] == [
+        ["speaker"],
+        ["listener"],
+    ]
+    env, keywords = RUNS["masac-opponent"]
+    assert restored(run := copied("masac-opponent"), env, **keywords).critics.networks[0].task.state_features == 0
+    with pytest.raises(ValueError, match="sides is None there"):
+        covey.train(env, out=run, sides=[["adversaries"], ["agents"]], **keywords)
+
+
+@pytest.mark.parametrize("name", ["qmix-groups", "masac-opponent", "dqn-turns", "sac-absent"])
+def test_its_replay_buffers_give_the_transitions_that_they_held(name, copied):
+    """Each old ring is read here by itself: row r of an agent is its turn r, and leads to its next row."""
+    env, keywords = RUNS[name]
+    old, trainer = as_written(run := copied(name)), restored(run, env, **keywords)
+    storage = trainer.collector.storage
+    for i, nets in enumerate(trainer.critics.networks):
+        buffer = nested.under(f"workers/0/experience/{i}", old)
+        count, held = buffer["cursors/0"].flatten().tolist(), set()
+        facts, obs, action = (
+            buffer[f"rings/agents/{key}"].unflatten(0, (-1, len(count))) for key in ("facts", "seen/0/0", "action/0")
+        )
+        for agent, written in enumerate(count):
+            for turn in range(max(written - 24, 0), written - 1):
+                now, after = (turn % 24, agent), ((turn + 1) % 24, agent)
+                if facts[now][1] and facts[now][2]:
+                    parts = obs[now], action[now], facts[now][0], obs[after], facts[after][1]
+                    held.add(tuple(torch.cat([part.flatten().float() for part in parts]).tolist()))
+        start = storage.replay.draw(5000, torch.Generator())
+        own, (now, after) = storage.replay.columns[i], (storage.replay.facts(start.later(k)) for k in (0, 1))
+        index, later = (storage.replay.index(start.later(k)) for k in (0, 1))
+        parts = (
+            storage.replay.read(index, i, "input").obs,
+            storage.replay.read(index, i, "action")[0],
+            now.reward[:, own],
+            storage.replay.read(later, i, "input").obs,
+            after.alive[:, own],
+        )
+        found = torch.cat([part.reshape(5000, nets.task.agents, -1).float() for part in parts], -1)[now.taken[:, own]]
+        assert len(held) > 1
+        assert set(map(tuple, found.tolist())) == held
+
+
+def test_a_value_is_given_only_by_a_critic_that_matches_the_weights(copied, monkeypatch):
+    step = covey.make(Market, 1).reset()
+    run = copied("mappo-best")
+    assert covey.load(run, best=False).inspect(step, group="seller").value.shape == (1, 1)
+    saved = as_written(run)
+    saved["best/0.actor.action.members.0.linear.bias"] += 1
+    monkeypatch.setattr(
+        "covey.core.files.read_tensors", lambda path, read=covey.core.files.read_tensors: (saved, read(path)[1])
+    )
+    assert covey.load(run).inspect(step, group="seller").value is None
+
+
+def test_the_run_of_a_subclass_opens_and_only_that_subclass_resumes_it(copied):
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(covey.PPO):
+        beta: float = 0.1
+
+    run = copied("subclass")
+    assert covey.evaluate(covey.load(run), episodes=1) == covey.evaluate(
+        covey.load(run, code={"Mine": Mine}), episodes=1
+    )
+    with pytest.raises(ValueError, match=r"algo\.beta is 0\.1 there"):
+        covey.train("simple", "ppo", steps=200, env_args=SHORT, out=run)
+    covey.train("simple", Mine(), steps=200, env_args=SHORT, out=run, verbose=False)
+    assert rows(run)[-1]["steps"] == 200

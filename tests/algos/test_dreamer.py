@@ -10,15 +10,29 @@ from hypothesis import given, settings
 import covey
 from covey.algos.dreamer import SIZES, maths
 from covey.algos.dreamer.predictions import Decoder
-from covey.algos.dreamer.rssm import RSSM, State
+from covey.algos.dreamer.rssm import RSSM, ModelState
 from covey.core import nested, options, spaces
 from covey.nn.distribution import mix_uniform
+from covey.policy.facade import mapping_of
 from tests.support.envs import Bandit, Counter, Gift, Market
-from tests.support.learners import Jackpot, trained
+from tests.support.learners import Jackpot, replayed, trained
 from tests.support.tasks import any_space, group_with, random_mask
 
 IDLE = {"warmup_steps": 10**6, "normalize_obs": False, "minibatch_size": 800, "sequence_length": 8}
 TINY = SIZES["tiny"]
+
+
+def turns_of(trainer):
+    """Replayed turns as the model learns from them, ``[time, sequence]``. A sequence is one agent's."""
+    return trainer.algorithm.prepare(trainer.learners[0].nets, replayed(trainer)).map(lambda x: x.flatten(1, 2))
+
+
+def dreamt(trainer):
+    """A minibatch as the actor's loss gets it."""
+    algorithm, nets = trainer.algorithm, trainer.learners[0].nets
+    with torch.no_grad():
+        (batch,) = algorithm.minibatches(nets, algorithm.prepare(nets, replayed(trainer)))
+        return algorithm.imagine(nets, batch.replace(**algorithm.model_loss(nets, batch)[1]))
 
 
 def test_symlog_and_its_inverse():
@@ -79,7 +93,7 @@ def test_latents_are_drawn_by_their_chances_and_read_alike_as_places_or_one_hot(
 
 @pytest.mark.parametrize("size", [40, 1000])
 def test_starts_rewards_actions_and_masks_line_up_in_replayed_sequences(size):
-    turns = trained(lambda: Counter(4), "dreamer", 300, 2, IDLE | {"buffer_size": size})[1].turns()
+    turns = turns_of(trained(lambda: Counter(4), "dreamer", 300, 2, IDLE | {"buffer_size": size})[2])
     count, (action,), follows = turns.obs[..., 0], turns.action, turns.follows[1:]
     assert torch.equal(turns.mask, (torch.arange(4) + turns.obs) % 2 == 0)
     assert turns.mask.gather(2, action[..., None])[count < 4].all()
@@ -92,13 +106,13 @@ def test_starts_rewards_actions_and_masks_line_up_in_replayed_sequences(size):
 
 
 def test_learning_follows_the_same_states_as_acting_and_forgets_at_a_new_life():
-    _, learner, _ = trained(lambda: Counter(4), "dreamer", 100, 2, IDLE)
-    agent, turns = learner._agent, learner.turns()
+    _, nets, trainer = trained(lambda: Counter(4), "dreamer", 100, 2, IDLE)
+    agent, turns = nets.actor, turns_of(trainer)
     seen, action = agent.senses(turns.obs, turns.mask), agent.policy.features(turns.action)
     states, _ = agent.rssm.observe(seen, action, turns.follows, torch.Generator())
     memory, twin = torch.zeros_like(states.recurrent[0]), torch.Generator()
     for t, follows in enumerate(turns.follows):
-        state = agent.state(turns.obs[t], turns.mask[t], memory * follows[:, None], twin)
+        state = agent.state(covey.Batch(obs=turns.obs[t], mask=turns.mask[t], memory=memory * follows[:, None]), twin)
         assert torch.isclose(state.recurrent, states.recurrent[t], atol=1e-4).all(-1).float().mean() > 0.97
         memory = agent.advance(state, [turns.action[0][t]])
     assert torch.equal(states.recurrent.any(-1), turns.follows)
@@ -106,23 +120,23 @@ def test_learning_follows_the_same_states_as_acting_and_forgets_at_a_new_life():
 
 @pytest.mark.parametrize("masked", [True, False])
 def test_imagined_actions_keep_to_the_real_mask_and_then_to_the_predicted_ones(masked):
-    _, learner, trainer = trained(Counter, "dreamer", 500, algo_args={"imagine_masks": masked, "policy_lr": 1e-9})
+    _, nets, trainer = trained(Counter, "dreamer", 500, algo_args={"imagine_masks": masked, "policy_lr": 1e-9})
     assert trainer.metrics()["agents/false_legal"] == trainer.metrics()["agents/false_illegal"] == 0
-    turns = learner.turns()
-    dream, _ = learner.imagine(learner.model_loss(turns)[1], turns)
-    legal = learner.legal(dream.state)[:-1].gather(2, dream.action[0][..., None])
+    dream = dreamt(trainer).dream
+    legal = nets.legal(dream.model_state).gather(2, dream.action[0][..., None])
     assert legal.all() if masked else legal.float().mean() < 0.7
 
 
 def test_the_first_imagined_mask_is_real_and_a_predicted_one_is_never_empty():
-    _, learner, _ = trained(Bandit(gym.Discrete(3), np.int8([1, 0, 1])), "dreamer", 200)
-    learner.legal.head.tail[-1].bias.data.copy_(torch.tensor([-900, -500, -900]))
-    turns = learner.turns()
-    dream, real = learner.imagine(learner.model_loss(turns)[1], turns)
+    _, nets, trainer = trained(Bandit(gym.Discrete(3), np.int8([1, 0, 1])), "dreamer", 200)
+    nets.legal.head.tail[-1].bias.data.copy_(torch.tensor([-900, -500, -900]))
+    batch = dreamt(trainer)
+    dream, real = batch.dream, batch.alive.flatten()[batch.dream.starts]
+    figures = trainer.algorithm.diagnostics(nets, batch)
     assert dream.action[0][0, real].unique().tolist() == [0, 2]
     assert dream.action[0][1:].unique().tolist() == [1]
-    assert learner.behaviour_loss(dream, real)[1]["entropy"] <= math.log(2)
-    assert learner.model_loss(turns)[2]["false_legal"] == learner.model_loss(turns)[2]["false_illegal"] == 1
+    assert figures["entropy"] <= math.log(2)
+    assert figures["false_legal"] == figures["false_illegal"] == 1
 
 
 class Hundred(gymnasium.Env):
@@ -182,7 +196,7 @@ def test_any_spaces_train_with_no_illegal_action(actions, observations):
 def test_the_decoder_learns_to_draw_an_image_beside_other_parts(image):
     space = gym.Dict(image=image, choice=gym.Discrete(3, start=1))
     obs = nested.apply(torch.ones_like, spaces.example(space, 1))
-    decoder, state = Decoder(space, TINY), State(torch.ones(1, TINY.state), torch.arange(TINY.latents)[None])
+    decoder, state = Decoder(space, TINY), ModelState(torch.ones(1, TINY.state), torch.arange(TINY.latents)[None])
     optimizer, losses = torch.optim.Adam(decoder.parameters(), 0.01), []
     for _ in range(40):
         optimizer.zero_grad()
@@ -194,17 +208,23 @@ def test_the_decoder_learns_to_draw_an_image_beside_other_parts(image):
 
 
 def test_agents_that_take_turns_or_come_and_go_each_have_their_own_sequences():
-    turns = trained(Gift, "dreamer", 400, 2, IDLE, env_args={"cost": 0.25})[1].turns()
+    turns = turns_of(trained(Gift, "dreamer", 400, 2, IDLE, env_args={"cost": 0.25})[2])
     pairs = torch.stack([turns.action[0][:-1], turns.reward[1:]], -1)[turns.follows[1:]]
     assert set(map(tuple, pairs.tolist())) == {(gave, 2 * got - 0.25 * gave) for gave in (0, 1) for got in (0, 1)}
-    turns = trained(Market, "dreamer", 400, 2, IDLE)[1].turns()
-    assert turns.obs[..., 0].unflatten(1, (-1, 2)).amin((0, 1)).tolist() == [0, 2]
+    turns = turns_of(trained(Market, "dreamer", 400, 2, IDLE)[2]).map(lambda x: x.unflatten(1, (-1, 2)))
+    learned = [turns.obs[..., i, 0][turns.valid[..., i]].unique().tolist() for i in (0, 1)]
+    assert learned == [[0, 1], [2, 3, 4]]
+
+
+def test_each_of_two_groups_learns_a_model():
+    metrics = trained(Market, "dreamer", 160)[2].metrics()
+    assert min(metrics["buyer/obs_loss"], metrics["seller/obs_loss"]) > 0
 
 
 def test_every_setting_has_an_effect():
     def weights(**chosen):
         policy, *_ = trained(Counter, "dreamer", 230, algo_args=chosen)
-        return torch.cat([tensor.flatten() for tensor in policy._modules.parameters()])
+        return torch.cat([tensor.flatten() for tensor in mapping_of(policy).all_modules.parameters()])
 
     changed = {"model_size": "xxs", "buffer_size": 100, "max_grad_norm": 1e-4, "warmup_steps": 50, "minibatch_size": 32}
     changed |= {"sequence_length": 3, "imagined_starts": 2, "imagined_steps": 2}

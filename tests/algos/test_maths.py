@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from covey.algos import losses, returns
+import covey
 from covey.algos.optimizer import Optimizer
+from covey.data import returns
 
 
 def advantages(value, reward, acting, ended, end_value, last_value, last_acting=True):
@@ -40,13 +43,15 @@ def test_a_turn_whose_outcome_is_not_in_yet_is_left_out():
 
 def test_the_policy_loss_is_clipped_only_where_the_change_pays():
     ratio, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]), torch.tensor([2.0, -2, 2, -2, 2])
-    assert losses.clipped_policy_loss(ratio.log(), advantage, 0.2).tolist() == pytest.approx([-2.4, 3, -1, 1.6, -2.2])
+    loss = covey.PPO(clip=0.2).policy_loss(ratio.log(), advantage)
+    assert loss.tolist() == pytest.approx([-2.4, 3, -1, 1.6, -2.2])
 
 
 def test_the_value_loss_is_clipped_only_where_the_change_pays():
-    value, old, target = torch.tensor([1.0, -1.0, 0.1]), torch.zeros(3), torch.ones(3)
-    assert losses.value_loss(value, old, target, None).tolist() == pytest.approx([0, 2, 0.405])
-    assert losses.value_loss(value, old, target, 0.2).tolist() == pytest.approx([0.32, 2, 0.405])
+    nets = SimpleNamespace(critic=lambda batch: torch.tensor([1.0, -1.0, 0.1]))
+    batch = covey.Batch(value=torch.zeros(3), target=torch.ones(3))
+    for clip, expected in ((None, [0, 2, 0.405]), (0.2, [0.32, 2, 0.405])):
+        assert covey.PPO(value_clip=clip).critic_loss(nets, batch)["value_loss"].tolist() == pytest.approx(expected)
 
 
 def test_the_optimizer_is_torchs_adam_with_norm_clipping():
@@ -54,7 +59,7 @@ def test_the_optimizer_is_torchs_adam_with_norm_clipping():
     theirs.load_state_dict(ours.state_dict())
     optimizer, adam = Optimizer(ours.parameters(), 0.5), torch.optim.Adam(theirs.parameters(), lr=0.1, eps=1e-5)
     for batch in inputs:
-        optimizer.step(ours(batch).square().sum(), 0.1)
+        optimizer.step([ours(batch).square()], [torch.ones(4, 2)], 0.1)
         adam.zero_grad()
         theirs(batch).square().sum().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
@@ -66,5 +71,5 @@ def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
     layer = torch.nn.Linear(1, 1)
     before = layer.weight.clone()
     with pytest.raises(FloatingPointError, match="no finite gradient"):
-        Optimizer(layer.parameters(), None).step(layer(torch.tensor([torch.nan])).sum(), 0.1)
+        Optimizer(layer.parameters(), None).step([layer(torch.tensor([torch.nan]))], [torch.ones(1)], 0.1)
     assert torch.equal(layer.weight, before)

@@ -1,21 +1,21 @@
 """Losses against numpy, and tasks with known answers."""
 
 import itertools
+from dataclasses import dataclass
 
 import gymnasium.spaces as gym
 import numpy as np
 import pytest
 import torch
-from covey.algos.replay import Seen
 from hypothesis import given, settings
 
 import covey
-from covey.algos.off_policy import transitions
 from covey.core import nested, options
 from covey.core.step import heads_of
 from covey.nn.q_values import QValues
+from covey.policy.facade import mapping_of
 from tests.support.envs import Bandit, Counter, Gift, Market
-from tests.support.learners import Ladder, TwoStep, trained
+from tests.support.learners import Ladder, TwoStep, replayed, trained
 from tests.support.tasks import any_space, group_with, random_mask, robots
 from tests.support.worlds import scenario
 
@@ -40,10 +40,28 @@ def mlp(x, *parameters):
     return x
 
 
-def a_batch(algo, env_args, **chosen):
-    policy, learner, _ = trained("navigation", algo, 300, algo_args={"target_rate": 0.02} | chosen, env_args=env_args)
-    (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
-    return policy._pilots["agents"].actor, learner, batch
+def q_table(network, x, dueling=True):
+    out = mlp(x, *as_numpy(*network.parameters()))
+    return out[..., :1] + out[..., 1:] - out[..., 1:].mean(-1, keepdims=True) if dueling else out
+
+
+def mix(hyper, values, state):
+    """By QMIX's hypernetwork, or if that has no weights, as a sum."""
+    if not list(hyper.parameters()):
+        return values.sum(-1)
+    w1, b1, w2, b2 = np.split(mlp(state, *as_numpy(*hyper.parameters())), 16 * (values.shape[1] + np.arange(3)), -1)
+    hidden = np.einsum("ba,bau->bu", values, np.abs(w1).reshape(len(values), -1, 16)) + b1
+    return (np.where(hidden > 0, hidden, np.expm1(hidden)) * np.abs(w2)).sum(-1) + b2[:, 0]
+
+
+def at(table, index):
+    return np.take_along_axis(table, np.asarray(index)[..., None], -1)[..., 0]
+
+
+def a_batch(algo, env_args, env="navigation", sides=None, **chosen):
+    chosen = {"target_rate": 0.02} | chosen
+    _, nets, trainer = trained(env, algo, 300, algo_args=chosen, env_args=env_args, sides=sides)
+    return trainer.algorithm, nets, replayed(trainer)
 
 
 @pytest.mark.parametrize(
@@ -57,46 +75,54 @@ def a_batch(algo, env_args, **chosen):
     ],
 )
 def test_the_q_loss_equals_a_hand_computation(algo, double, dueling, huber):
-    actor, learner, batch = a_batch(algo, SHIELDED, double=double, dueling=dueling, huber_delta=huber)
-    batch.then.mask.copy_((torch.rand(batch.then.mask.shape) < 0.4) | (torch.arange(9) == 3))
+    algorithm, nets, batch = a_batch(algo, SHIELDED, double=double, dueling=dueling, huber_delta=huber)
+    batch.next.mask.copy_((torch.rand(batch.next.mask.shape) < 0.4) | (torch.arange(9) == 3))
     batch.discount[::5] = 0
-    obs, later, reward, discount, real = as_numpy(
-        batch.now.obs, batch.then.obs, batch.reward, batch.discount, batch.real
-    )
-    alive = batch.alive_then.numpy()
+    obs, later, reward, discount, real = as_numpy(batch.obs, batch.next.obs, batch.reward, batch.discount, batch.valid)
+    alive, actor, (target,) = batch.next.alive.numpy(), nets.actor, nets.target_actors
 
-    def q(network, x):
-        out = mlp(x, *as_numpy(*network.parameters()))
-        return out[..., :1] + out[..., 1:] - out[..., 1:].mean(-1, keepdims=True) if dueling else out
-
-    def mix(mixer, values, x):
-        if algo == "vdn":
-            return values.sum(-1)
-        w1, b1, w2, b2 = np.split(mlp(x.reshape(len(x), -1), *as_numpy(*mixer.parameters())), [48, 64, 80], -1)
-        hidden = np.einsum("ba,bau->bu", values, np.abs(w1).reshape(-1, 3, 16)) + b1
-        return (np.where(hidden > 0, hidden, np.expm1(hidden)) * np.abs(w2)).sum(-1) + b2[:, 0]
-
-    target = learner.target.networks
-    best = np.where(batch.then.mask, q(actor if double else target[0], later), -np.inf).argmax(-1)
-    following = np.take_along_axis(q(target[0], later), best[..., None], -1)[..., 0]
-    value = np.take_along_axis(q(actor, obs), batch.action[0].numpy()[..., None], -1)[..., 0]
+    best = np.where(batch.next.mask, q_table(actor if double else target, later, dueling), -np.inf).argmax(-1)
+    following, value = at(q_table(target, later, dueling), best), at(q_table(actor, obs, dueling), batch.action[0])
     if algo != "dqn":
-        value = mix(learner.mixer, value * real, obs * real[..., None])
-        following = mix(target[1], following * alive, later * alive[..., None])
+        value = mix(nets.mixer, value * real, (obs * real[..., None]).reshape(len(obs), -1))
+        following = mix(nets.target_mixer, following * alive, (later * alive[..., None]).reshape(len(obs), -1))
         reward, discount, real = reward.mean(1), discount.max(1), real.max(1)
     error = np.abs(reward + discount * following - value)[real > 0]
     expected = error**2 / 2 if huber is None else np.where(error < huber, error**2 / 2, huber * (error - huber / 2))
-    assert learner.loss(learner.prepare(batch))[0].item() == pytest.approx(expected.mean(), rel=1e-4)
+    (loss,) = as_numpy(algorithm.loss(nets, algorithm.prepare(nets, batch))["q_loss"])
+    assert loss[real > 0].mean() == pytest.approx(expected.mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("algo", ["vdn", "qmix"])
+def test_the_loss_of_a_side_that_spans_two_groups_equals_a_hand_computation(algo):
+    algorithm, nets, batch = a_batch(algo, None, Market, [["buyer", "seller"]], gamma=0.5, n_step=1, **RAW)
+    assert nets.names == ["buyer", "seller"]
+    t = batch.parts[1].obs[:, 0, :1].numpy()  # [row, 1]. All that follows is worked out from it and the actions.
+    real, actions = t[:, 0] < 4, [part.action[0].numpy() for part in batch.parts]
+
+    def team(networks, mixer, t, actions=None):
+        alive = np.concatenate([t == 0, t >= 2, t >= 0], 1)
+        obs = [np.broadcast_to(t[..., None], (len(t), *shape)) for shape in ((2, 1), (1, 2))]
+        actions = actions or [q_table(actor, x).argmax(-1) for actor, x in zip(nets.actors, obs, strict=True)]
+        q = np.concatenate([at(q_table(*each[:2]), each[2]) for each in zip(networks, obs, actions, strict=True)], 1)
+        return mix(mixer, q * alive, np.concatenate([t * alive[:, :2], t, t, t], 1)), alive
+
+    value, alive = team(nets.actors, nets.mixer, t, actions)
+    reward = ((np.concatenate(actions, 1) == 1) * alive).mean(1)
+    error = reward + 0.5 * team(nets.target_actors, nets.target_mixer, t + 1)[0] - value
+    (loss,) = as_numpy(algorithm.loss(nets, algorithm.prepare(nets, batch))["q_loss"])
+    assert np.array_equal(batch.valid.any(1), real)
+    np.testing.assert_allclose(loss[real], error[real] ** 2 / 2, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("discrete", [False, True])
 def test_sacs_losses_equal_a_hand_computation(discrete):
-    actor, learner, batch = a_batch(
+    algorithm, nets, batch = a_batch(
         "sac", SHIELDED if discrete else {"max_steps": 6}, gamma=0.9, target_entropy_decay_share=0
     )
-    obs, later, reward, discount = as_numpy(batch.now.obs, batch.then.obs, batch.reward, batch.discount)
-    real, (log_alpha,) = batch.real.numpy(), as_numpy(learner.log_temperatures[0])
-    twin = torch.Generator().set_state(learner._generator.get_state())
+    obs, later, reward, discount = as_numpy(batch.obs, batch.next.obs, batch.reward, batch.discount)
+    actor, real, (log_alpha,) = nets.actor, batch.valid.numpy(), as_numpy(nets.log_temperatures[0])
+    twin = torch.Generator().set_state(nets.generator.get_state())
 
     def both(critic, x):
         w1, w2, b1, b2 = as_numpy(*critic.twins.parameters())
@@ -115,26 +141,49 @@ def test_sacs_losses_equal_a_hand_computation(discrete):
         return both(critic, np.concatenate([x, action], -1))[..., 0].min(0) + np.exp(log_alpha) * entropy, entropy
 
     taken = batch.action[0].numpy()
-    q = both(learner.critic, obs if discrete else np.concatenate([obs, taken], -1))
+    q = both(nets.critic, obs if discrete else np.concatenate([obs, taken], -1))
     q = q[..., 0] + (np.take_along_axis(q[..., 1:], taken[None, ..., None], -1)[..., 0] if discrete else 0)
-    wanted = reward + discount * soft(learner.target.networks[0], later, batch.then.mask)[0]
-    assert learner.critic_loss(lesson := learner.prepare(batch), batch.now.obs).item() == pytest.approx(
-        ((q - wanted) ** 2 / 2).sum(0)[real].mean(), rel=1e-3
-    )
+    wanted = reward + discount * soft(nets.target_critic.network, later, batch.next.mask)[0]
+    terms, columns = algorithm.critic_loss(nets, prepared := algorithm.prepare(nets, batch))
+    expected = ((q - wanted) ** 2 / 2).sum(0)[real].mean()
+    assert terms["q_loss"][batch.valid].mean().item() == pytest.approx(expected, rel=1e-3)
 
-    value, entropy = soft(learner.critic, obs, batch.now.mask)
-    goal = 0.2 * np.log(batch.now.mask.sum(-1).numpy()) if discrete else -2
+    value, entropy = soft(nets.critic, obs, batch.mask)
+    goal = 0.2 * np.log(batch.mask.sum(-1).numpy()) if discrete else -2
     assert not discrete or len(np.unique(goal)) > 2
     expected = (log_alpha * (entropy - goal) - value)[real].mean()
-    assert learner.actor_loss(lesson, batch.now.obs)[0].item() == pytest.approx(expected, rel=1e-3)
+    loss = sum(algorithm.loss(nets, prepared.replace(**columns)).values())
+    assert loss[batch.valid].mean().item() == pytest.approx(expected, rel=1e-3)
 
 
 def test_masacs_critic_reads_teammates_actions_but_not_its_own_twice():
-    _, learner, batch = a_batch("masac", {})
+    _, nets, batch = a_batch("masac", {})
     nudged = batch.action[0].clone()
     nudged[:, 0] += 0.5
-    before, after = (learner._see(learner.critic, batch.now, batch.real, [a]) for a in (batch.action[0], nudged))
+    before, after = (nets.critic.context(batch.replace(action=[a])) for a in (batch.action[0], nudged))
     assert ((after - before).abs().amax((0, 2)) > 1e-4).tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize("rival", ["rival", "random"])
+def test_masacs_critic_reads_the_actions_of_its_side_and_the_observations_of_all(rival):
+    names = ("own", "mate", "rival")
+    task = scenario(
+        lambda w: [w.add_agents(name, 1, covey.Disc(), collide=False) for name in names],
+        observe=lambda w: {name: w[name].pos for name in names},
+        reward=lambda w: dict.fromkeys(names, torch.zeros(w.num_envs)),
+    )
+    _, nets, trainer = trained(task, "masac", 200, sides=[["own", "mate"], ["rival"]], policies={"rival": rival})
+
+    def responds(other, column):
+        """The columns of a batch are worked out once, so the two values come from two batches of the same rows."""
+        state = nets.generator.get_state()
+        batch = replayed(trainer)
+        nets.generator.set_state(state)
+        seen = list((changed := replayed(trainer)).others.values())[other]
+        setattr(seen, column, nested.apply(lambda x: x + 0.5, getattr(seen, column)))
+        return not torch.equal(nets.critic(batch, batch.action), nets.critic(changed, batch.action))
+
+    assert [responds(other, column) for other in (0, 1) for column in ("obs", "action")] == [True, True, True, False]
 
 
 def test_the_best_and_the_boltzmann_choice_are_exact_over_conditional_heads():
@@ -165,30 +214,34 @@ def test_sampled_frequencies_match_log_prob(algo, chosen):
     torch.testing.assert_close(frequencies, expected, atol=0.008, rtol=0)
     assert frequencies[2] == expected[2] == 0
     if "temperature" in chosen:
-        values = policy._pilots["agents"].actor(obs[:4]).of([torch.arange(4)[:, None]]).flatten()
+        values = policy.inspect(obs[0, 0], torch.ones(4, dtype=torch.bool)).q
         torch.testing.assert_close(expected, (values / 2).where(mask[0, 0], -torch.inf).softmax(0))
 
 
 def test_a_squashed_gaussian_matches_its_frequencies_and_the_tanh_formula():
-    policy, *_ = trained(
+    policy, nets, _ = trained(
         Bandit(gym.Box(2, 6, (1,)), pay=lambda obs, action: 0.2 * action[0]), "sac", 200, algo_args=RAW
     )
     obs, points = torch.ones(200_000, 1, 1), torch.linspace(2.01, 5.99, 200)[:, None, None]
     density = policy.log_prob(obs[:200], points).exp().flatten()
     counts = policy.act(obs, deterministic=False).histc(10, 2, 6) / 200_000
     torch.testing.assert_close(counts, 0.02 * density.view(10, 20).sum(1), atol=0.005, rtol=0)
-    mean, log_std = policy._pilots["agents"].actor.network(obs[:1]).flatten().tolist()
+    mean, log_std = nets.actor.network(obs[:1]).flatten().tolist()
     share = (points.flatten().double() - 4) / 2
     formula = torch.distributions.Normal(mean, np.exp(log_std)).log_prob(share.atanh()).exp() / (2 * (1 - share**2))
     torch.testing.assert_close(density.double(), formula, rtol=1e-3, atol=1e-6)
     assert policy.log_prob(obs[:1], torch.full((1, 1, 1), 6.5)) == -torch.inf
 
 
+@dataclass(frozen=True, kw_only=True)
+class UnmaskedTargets(covey.DQN):
+    def prepare(self, nets, batch):
+        return super().prepare(nets, batch.replace(next=batch.next.replace(mask=None)))
+
+
 @pytest.mark.parametrize(("double", "n_step"), [(False, 1), (True, 1), (True, 2)])
 @pytest.mark.parametrize("masked", [True, False])
-def test_q_values_are_exact_with_masked_targets_and_wrong_without(masked, double, n_step, monkeypatch):
-    if not masked:
-        monkeypatch.setattr("covey.algos.replay.Seen", lambda obs, mask, *rest: Seen(obs, None, *rest))
+def test_q_values_are_exact_with_masked_targets_and_wrong_without(masked, double, n_step):
     chosen = RAW | {
         "gamma": 0.9,
         "double": double,
@@ -198,9 +251,10 @@ def test_q_values_are_exact_with_masked_targets_and_wrong_without(masked, double
         "updates_per_step": 3,
         "final_epsilon": 1,
     }
-    policy, *_ = trained(Ladder, "dqn", 3000, algo_args=chosen | {"hidden": (32,), "lr": 0.02})
+    algo = "dqn" if masked else UnmaskedTargets
+    policy, *_ = trained(Ladder, algo, 3000, algo_args=chosen | {"hidden": (32,), "lr": 0.02})
     obs = (torch.eye(3) / 3 + 0.5)[:, None]
-    q = torch.cat([policy._pilots["agents"].actor(obs).of([torch.full((3, 1), a)]) for a in range(3)], 1).detach()
+    q = policy.inspect(obs, torch.ones(3, 1, 3, dtype=torch.bool)).q[:, 0]
     second = 0.9 * (1 if n_step == 1 else 0.5)  # An n-step return averages over the random actions in between.
     first = 0.9 * (1.9 if n_step == 1 else 0.5 + 0.9)
     error = torch.cat([q[0], q[1, :2], q[2, :2]]) - torch.tensor(
@@ -217,26 +271,37 @@ def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(algo, terminates,
         robots(2), observe=lambda w: torch.ones(w.num_envs, 2, 1), reward=lambda w: torch.ones(w.num_envs), **ending
     )
     soft = {"temperature": 1e-4, "learn_temperature": False} if "sac" in algo else {}
-    _, learner, _ = trained(
+    policy, _, trainer = trained(
         task,
         algo,
         1500,
         algo_args=RAW | {"gamma": 0.8, "updates_per_step": 2, "target_rate": 0.3} | soft,
         env_args={"max_steps": 2},
     )
-    (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
-    if soft:
-        value = learner.actor_loss(
-            learner.prepare(batch), learner._see(learner.critic, batch.now, batch.real, batch.action)
-        )[1].value[batch.real]
-    else:
-        value = learner.loss(learner.prepare(batch))[1][batch.real if algo == "dqn" else batch.real[:, 0]]
+    value = policy.inspect(covey.make(task, 1, continuous_actions=bool(soft)).reset()).value
     assert value.mean().item() == pytest.approx(worth, abs=0.1)
+    # A third or a half of the buffer's rows only close an episode, and have no value.
+    assert soft or trainer.metrics()["agents/q_mean"] == pytest.approx(worth, abs=0.1)
+
+
+@pytest.mark.parametrize("algo", ["vdn", "qmix"])
+@pytest.mark.parametrize(("sides", "values"), [([["agents_0", "agents_1"], ["agents_2"]], [1, 1, -2]), (None, [0] * 3)])
+def test_one_policy_that_plays_two_sides_has_a_value_for_each(algo, sides, values):
+    task = scenario(
+        robots(3),
+        observe=lambda w: torch.eye(3).expand(w.num_envs, 3, 3),
+        reward=lambda w: torch.tensor([1.0, 1, -2]).expand(w.num_envs, 3),
+        terminated=lambda w: w.steps >= 1,
+    )
+    policy, nets, _ = trained(task, algo, 1500, algo_args=RAW | {"updates_per_step": 2}, sides=sides)
+    assert algo == "vdn" or len(nets.mixer.hypers) == (2 if sides else 1)
+    step = covey.make(task, 1, continuous_actions=False).reset()
+    assert policy.inspect(step).value[0].tolist() == pytest.approx(values, abs=0.05)
 
 
 def test_discrete_sacs_temperature_does_not_run_away_where_one_action_is_legal():
-    _, learner, _ = trained(Bandit(gym.Discrete(50), np.int8(np.arange(50) == 7)), "sac", 1000)
-    assert learner.log_temperatures.exp().item() == pytest.approx(0.1)
+    _, nets, _ = trained(Bandit(gym.Discrete(50), np.int8(np.arange(50) == 7)), "sac", 1000)
+    assert nets.log_temperatures.exp().item() == pytest.approx(0.1)
 
 
 def test_warm_up_and_epsilon_are_uniform_over_the_legal_actions():
@@ -263,10 +328,13 @@ def test_a_turn_based_agent_learns_from_its_own_rewards(algo, cost, expected):
     assert covey.evaluate(policy, Gift, episodes=1, env_args={"cost": cost}).return_mean == expected
 
 
-@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize(
+    ("share", "sides"),
+    [(True, [["buyer"], ["seller"]]), (False, [["buyer"], ["seller"]]), (True, [["buyer", "seller"]])],
+)
 @pytest.mark.parametrize("algo", ["dqn", "vdn", "qmix", "sac", "masac"])
-def test_groups_with_agents_that_come_and_go_each_learn(algo, share):
-    policy, *_ = trained(Market, algo, 1200, algo_args={"share_weights": share, "n_step": 1, "gamma": 0.5})
+def test_groups_with_agents_that_come_and_go_each_learn(algo, share, sides):
+    policy, *_ = trained(Market, algo, 1200, algo_args={"share_weights": share, "n_step": 1, "gamma": 0.5}, sides=sides)
     assert [group.return_mean for group in covey.evaluate(policy, Market, episodes=1).groups.values()] == [1.5, 4]
 
 
@@ -322,7 +390,7 @@ def test_every_setting_has_an_effect(kind):
         needs = {"exploration": "soft"} if (kind, name) == (covey.QMIX, "temperature") else {}
         env = "warehouse" if kind is covey.SAC else "simple_spread"
         policy, *_ = trained(env, kind.name, 240, algo_args=needs | ({name: value} if value is not None else {}))
-        return torch.cat([tensor.flatten() for tensor in policy._modules.parameters()])
+        return torch.cat([tensor.flatten() for tensor in mapping_of(policy).all_modules.parameters()])
 
     usual, idle = weights("", None), []
     for name, default in options.values(kind()).items():

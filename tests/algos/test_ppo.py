@@ -7,7 +7,6 @@ import torch
 
 import covey
 from covey.core import options
-from covey.training.trainer import Trainer
 from tests.support.tasks import lure, robots
 from tests.support.worlds import scenario
 
@@ -25,46 +24,40 @@ def train(env, algo="ppo", steps=12_000, env_args=None, out=None, **settings):
     )
 
 
-def learned_values(monkeypatch, env, algo="ppo", max_steps=3, **settings):
-    """Train, and return the critic's values ``[env, agent]`` and the observations that they are for."""
-    trainers = []
-    monkeypatch.setattr(
-        Trainer, "__init__", lambda self, *a, init=Trainer.__init__: (init(self, *a), trainers.append(self))[0]
-    )
-    train(env, algo, env_args={"max_steps": max_steps}, **{"gamma": 0.8} | settings)
-    trainer = trainers[-1]
-    (learner,), step = trainer._learners.values(), trainer._step
-    value = learner._value(trainer._see(step)[0]["agents"])
-    return learner.return_moments.denormalize(value).detach(), step
+def learned_values(env, algo="ppo", max_steps=3, **settings):
+    """Train, and return the critic's values ``[env, agent]`` as episodes start, and the step that they are for."""
+    policy = train(env, algo, env_args={"max_steps": max_steps}, **{"gamma": 0.8} | settings)
+    step = covey.make(env, 50, max_steps=max_steps).reset(seed=1)
+    return policy.inspect(step).value, step
 
 
 @pytest.mark.parametrize("algo", ["ppo", "mappo"])
-def test_a_task_cut_by_a_time_limit_learns_its_true_value(algo, monkeypatch):
+def test_a_task_cut_by_a_time_limit_learns_its_true_value(algo):
     endless = scenario(robots(), observe=blind(1), reward=lambda w: torch.ones(w.num_envs))
-    assert learned_values(monkeypatch, endless, algo, steps=30_000, lr_decay=False)[0].mean() == pytest.approx(
+    assert learned_values(endless, algo, steps=30_000, lr_decay=False)[0].mean() == pytest.approx(
         1 / (1 - 0.8), abs=0.1
     )
 
 
-def test_a_task_that_terminates_is_not_bootstrapped(monkeypatch):
+def test_a_task_that_terminates_is_not_bootstrapped():
     ending = scenario(
         robots(), observe=blind(1), reward=lambda w: torch.ones(w.num_envs), terminated=lambda w: w.steps >= 1
     )
-    assert learned_values(monkeypatch, ending)[0].mean() == pytest.approx(1, abs=0.05)
+    assert learned_values(ending)[0].mean() == pytest.approx(1, abs=0.05)
 
 
-def test_bootstrapping_uses_the_final_observation_and_not_the_next_episodes(monkeypatch):
+def test_bootstrapping_uses_the_final_observation_and_not_the_next_episodes():
     """Only an episode's first step pays. Bootstrapping from the next episode's start would make it worth 2.8."""
     once = scenario(
         robots(), observe=lambda w: (w.steps == 0).float()[:, None, None], reward=lambda w: (w.steps == 1).float()
     )
-    value, step = learned_values(monkeypatch, once, max_steps=2)
+    value, step = learned_values(once, max_steps=2)
     assert step["agents"].obs.all()
     assert value.mean() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("source", ["teammate", "state"])
-def test_only_a_central_critic_knows_what_an_agent_cannot_see(source, monkeypatch):
+def test_only_a_central_critic_knows_what_an_agent_cannot_see(source):
     def secret(world):
         return world["agents"].angle[:, 1]
 
@@ -80,7 +73,7 @@ def test_only_a_central_critic_knows_what_an_agent_cannot_see(source, monkeypatc
     )
     errors = {}
     for algo in ("ppo", "mappo"):
-        value, step = learned_values(monkeypatch, task, algo)
+        value, step = learned_values(task, algo)
         truth = step.state[:, 0] if source == "state" else step["agents"].obs[:, 1, 0]
         errors[algo] = (value[:, 0] - truth).abs().mean()
     assert errors["mappo"] < 0.05 < 0.15 < errors["ppo"]

@@ -2,15 +2,12 @@ import gymnasium.spaces as gym
 import numpy as np
 import pytest
 import torch
-from covey.algos.returns import n_step_return
 
 import covey
 from covey import connectors
-from covey.algos.off_policy import transitions
-from covey.core import nested
-from covey.training.trainer import Trainer
+from covey.data.returns import n_step_return
 from tests.support.envs import Bandit, Counter, Gift, Market
-from tests.support.learners import TwoStep, trained
+from tests.support.learners import TwoStep, replayed, trained
 from tests.support.tasks import robots
 from tests.support.worlds import scenario
 
@@ -19,9 +16,8 @@ IDLE = {"warmup_steps": 10**6, "normalize_obs": False, "gamma": 0.5, "minibatch_
 
 def drawn(env, steps=120, num_envs=2, algo="dqn", **keywords):
     """The real transitions of a large batch, ``[transition, ...]``."""
-    _, learner, _ = trained(env, algo, steps, num_envs, IDLE | keywords.pop("algo_args", {}), **keywords)
-    (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
-    return nested.apply(lambda part: part[batch.real], batch._replace(now=batch.now[:2], then=batch.then[:2]))
+    batch = replayed(trained(env, algo, steps, num_envs, IDLE | keywords.pop("algo_args", {}), **keywords)[2])
+    return batch.map(lambda part: part[batch.valid])
 
 
 def distinct(*columns):
@@ -40,10 +36,10 @@ def test_n_step_returns_stop_at_an_ending_and_discount_only_a_life_that_goes_on(
 @pytest.mark.parametrize("n_step", [1, 2])
 def test_each_mask_stays_with_its_observation_and_a_time_limit_leads_to_the_real_last_one(n_step, size):
     batch = drawn(lambda: Counter(4), 400, algo_args={"n_step": n_step, "buffer_size": size})
-    for obs, mask in (batch.now, batch.then):
-        assert torch.equal(mask, (torch.arange(4) + obs) % 2 == 0)
-    start, end, action = batch.now[0][:, 0], batch.then[0][:, 0], batch.action[0]
-    assert batch.now[1].gather(1, action[:, None]).all()
+    for seen in (batch, batch.next):
+        assert torch.equal(seen.mask, (torch.arange(4) + seen.obs) % 2 == 0)
+    start, end, action = batch.obs[:, 0], batch.next.obs[:, 0], batch.action[0]
+    assert batch.mask.gather(1, action[:, None]).all()
     assert distinct(start, end) >= {(t, min(t + n_step, 4)) for t in range(4)}
     assert ((end > start) & (end <= start + n_step)).all()
     last = start == 3
@@ -60,8 +56,8 @@ def test_a_turn_gets_all_that_its_agent_earned_until_its_next():
 
 @pytest.mark.parametrize("algo", ["dqn", "qmix"])
 def test_agents_that_leave_or_join_late_have_only_their_own_turns(algo):
-    batch = drawn(Market, algo=algo, algo_args={"n_step": 1})
-    assert distinct(batch.now[0], batch.discount) == {(0, 0), (2, 0.5), (3, 0.5)}
+    batch = drawn(Market, algo=algo, algo_args={"n_step": 1}, sides=[["buyer"], ["seller"]])
+    assert distinct(batch.obs, batch.discount) == {(0, 0), (2, 0.5), (3, 0.5)}
     assert torch.equal(batch.reward, batch.action[0].float())
 
 
@@ -69,17 +65,16 @@ def test_frames_are_stored_once_as_bytes_and_stacked_again_as_they_were_seen():
     pieces = [connectors.FrameStack(3)]
     batch = drawn(lambda: Counter(4), 400, connectors=pieces, algo_args={"n_step": 1, "buffer_size": 40})
     stacks = [(0, 0, 0), (0, 0, 1), (0, 1, 2), (1, 2, 3), (2, 3, 4)]
-    assert distinct(batch.now[0], batch.then[0]) == {(*stacks[t], *stacks[t + 1]) for t in range(4)}
+    assert distinct(batch.obs, batch.next.obs) == {(*stacks[t], *stacks[t + 1]) for t in range(4)}
 
     camera = Bandit(gym.Discrete(2), observation_space=gym.Box(0, 255, (20, 20, 3), np.uint8))
-    assert 1200 < trained(camera, "dqn", 200, connectors=pieces)[1]._replay.bytes_per_step < 1250
+    assert 1200 < trained(camera, "dqn", 200, connectors=pieces)[2].collector.storage.replay.bytes_per_step < 1250
 
 
 def test_old_steps_are_normalised_with_todays_statistics():
-    policy, learner, _ = trained(Counter, "dqn", 300, algo_args=IDLE | {"normalize_obs": True})
-    (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator())
-    moments = policy._pilots["agents"].pipeline.pieces[0].moments["0"]
-    torch.testing.assert_close(batch.now.obs[batch.real].unique(), moments.normalize(torch.arange(3.0)))
+    *_, trainer = trained(Counter, "dqn", 300, algo_args=IDLE | {"normalize_obs": True})
+    batch, moments = replayed(trainer), trainer.mapping.learning["agents"].pipeline.pieces[0].moments["0"]
+    torch.testing.assert_close(batch.obs[batch.valid].unique(), moments.normalize(torch.arange(3.0)))
 
 
 class Tally(covey.Connector):
@@ -99,14 +94,14 @@ class Tally(covey.Connector):
 
 def test_a_connector_with_its_own_memory_is_stored_as_it_ran_and_may_change_the_rewards():
     batch = drawn(lambda: Counter(4), connectors=[Tally(), connectors.FrameStack(2)], algo_args={"n_step": 1})
-    assert distinct(batch.now[0], batch.reward) == {(0, 0, 0), (0, 1, 10), (1, 3, 30), (3, 6, 60)}
+    assert distinct(batch.obs, batch.reward) == {(0, 0, 0), (0, 1, 10), (1, 3, 30), (3, 6, 60)}
 
 
 def test_after_a_resume_that_loses_the_episodes_no_turn_leads_into_a_new_one(tmp_path):
     keywords = {"out": tmp_path, "algo_args": {"n_step": 1}}
     drawn(lambda: Counter(4), 12, **keywords)
     batch = drawn(lambda: Counter(4), 24, **keywords | {"algo_args": {"n_step": 1}})
-    assert distinct(batch.now[0], batch.then[0]) == {(t, t + 1) for t in range(4)}
+    assert distinct(batch.obs, batch.next.obs) == {(t, t + 1) for t in range(4)}
 
 
 @pytest.mark.parametrize(
@@ -118,15 +113,15 @@ def test_a_buffer_of_an_impossible_size_is_refused(size, message):
 
 
 @pytest.mark.parametrize("algo", ["dqn", "vdn", "qmix", "sac", "masac", "dreamer"])
-def test_a_resumed_run_equals_an_uninterrupted_one(algo, tmp_path, monkeypatch):
+def test_a_resumed_run_equals_an_uninterrupted_one(algo, tmp_path):
     def train(out, **keywords):
         settings = {"buffer_size": 300, "updates_per_step": 0.7, "rollout_steps": 4}
         options = {"env_args": {"max_steps": 7, "min_agents": 2}, "connectors": [connectors.FrameStack(2)]}
         return trained("navigation", algo, 700, algo_args=settings, out=tmp_path / out, **options, **keywords)[2]
 
-    whole = Trainer.state(train("whole"))
+    whole = (trainer := train("whole")).state() | trainer.weights()
     assert train("parts", callbacks=[lambda row, _: row["steps"] > 400]).steps < 500
-    parts = Trainer.state(train("parts"))
+    parts = (trainer := train("parts")).state() | trainer.weights()
     assert whole.keys() == parts.keys()
     assert [name for name in whole if not torch.equal(whole[name], parts[name])] == []
 
@@ -145,17 +140,16 @@ class Relay(TwoStep):
 
 
 def test_a_teams_value_outlives_any_one_agent():
-    _, learner, _ = trained(Relay, "vdn", 120, 2, IDLE | {"n_step": 1})
-    for team, discount in ((True, 0.5), (False, 0)):
-        (batch,) = transitions(learner._replay, learner._task, learner._settings, 1, torch.Generator(), team=team)
-        assert set(batch.discount[batch.real[:, 0], 0].tolist()) == {discount}
-        assert set(batch.discount[batch.real[:, 1], 1].tolist()) == {0}
+    for algo, discount in (("vdn", 0.5), ("dqn", 0)):
+        batch = replayed(trained(Relay, algo, 120, 2, IDLE | {"n_step": 1})[2])
+        assert set(batch.discount[batch.valid[:, 0], 0].tolist()) == {discount}
+        assert set(batch.discount[batch.valid[:, 1], 1].tolist()) == {0}
 
 
 def test_a_connector_that_needs_the_next_turn_gets_it_even_for_one_step_targets():
     pieces = [connectors.RewardApproach((0,), 10)]
     batch = drawn(lambda: Counter(4), connectors=pieces, algo_args={"n_step": 1})
-    assert distinct(batch.now[0], batch.reward - batch.action[0]) >= {(0, -10), (1, -10), (2, -10)}
+    assert distinct(batch.obs, batch.reward - batch.action[0]) >= {(0, -10), (1, -10), (2, -10)}
 
 
 @pytest.mark.parametrize("terminated", [True, False])
@@ -174,14 +168,14 @@ def test_a_nan_is_harmless_once_a_life_is_over_but_refused_at_a_time_limit(termi
 
 
 def test_another_runs_weights_reach_the_target_but_its_temperature_does_not_replace_a_fixed_one(tmp_path):
-    policy, *_ = trained(Counter, "dqn", 300)
-    target = trained(Counter, "dqn", 10, init_from=policy)[1].target.networks[0]
-    torch.testing.assert_close(target.state_dict(), policy._pilots["agents"].actor.state_dict())
+    policy, nets, _ = trained(Counter, "dqn", 300)
+    (target,) = trained(Counter, "dqn", 10, init_from=policy)[1].target_actors
+    torch.testing.assert_close(target.network.state_dict(), nets.actor.state_dict())
 
     critic = trained(Counter, "sac", 300, out=tmp_path)[1].critic
-    _, learner, _ = trained(Counter, "sac", 10, 10, {"temperature": 3, "learn_temperature": False}, init_from=tmp_path)
-    torch.testing.assert_close(learner.target.networks[0].state_dict(), critic.state_dict())
-    assert learner.log_temperatures.exp().item() == pytest.approx(3)
+    _, nets, _ = trained(Counter, "sac", 10, 10, {"temperature": 3, "learn_temperature": False}, init_from=tmp_path)
+    torch.testing.assert_close(nets.target_critic.network.state_dict(), critic.state_dict())
+    assert nets.log_temperatures.exp().item() == pytest.approx(3)
 
 
 def test_a_run_that_ends_within_its_warm_up_says_so():

@@ -28,12 +28,20 @@ SMALL_DREAMS = {
 
 
 def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):
-    """The policy, its learner, and the trainer."""
+    """The policy, the networks of its first learner, and the trainer."""
     with mock.patch.object(Trainer, "advance", autospec=True, side_effect=Trainer.advance) as advance:
-        settings = (SMALL_DREAMS if algo == "dreamer" else SMALL) | (algo_args or {})
+        settings = (SMALL_DREAMS if getattr(algo, "name", algo) == "dreamer" else SMALL) | (algo_args or {})
         policy = covey.train(env, algo, steps=steps, num_envs=num_envs, algo_args=settings, verbose=False, **keywords)
     trainer = advance.call_args.args[0]
-    return policy, next(iter(trainer._learners.values())), trainer
+    return policy, trainer.learners[0].nets, trainer
+
+
+def replayed(trainer, learner=0):
+    """A minibatch from the replay buffer, as that learner's `prepare` gets it."""
+    storage, nets, algorithm = trainer.collector.storage, trainer.learners[learner].nets, trainer.algorithm
+    if isinstance(algorithm, covey.OffPolicy):
+        return storage.transitions(nets, algorithm.minibatch_size)
+    return storage.sequences(nets, algorithm.minibatch_size // algorithm.sequence_length)
 
 
 class Ladder(gymnasium.Env):

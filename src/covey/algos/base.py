@@ -77,7 +77,7 @@ class Phase:
 class Algorithm(Checked):
     """A learning method: a frozen dataclass whose fields are its options. Subclass it, and write `loss`.
 
-    For each rollout, the library calls `prepare`, and then descends the `phases` for each of the `minibatches`. In those
+    For each rollout, the library calls `prepare`, then descends the `phases` for each of the `minibatches`. In those
     methods, an option that has a schedule reads as its current value.
     """
 
@@ -141,7 +141,10 @@ class Algorithm(Checked):
         raise ValueError(f"{type(self).__name__} must define loss(self, nets, batch)")
 
     def phases(self, nets: Networks) -> dict[str, Phase]:
-        """By the name of its optimiser. It is asked anew for each batch, and only the order and rates may change."""
+        """By the name of its optimiser. It is asked anew for each batch, and all but names and parameters may change.
+
+        Here, `nets.generator` gives every worker the same numbers, so that they agree on a random order.
+        """
         return {"loss": Phase(self.loss, [nets])}
 
     def diagnostics(self, nets: Networks, batch: Batch) -> Terms:

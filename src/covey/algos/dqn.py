@@ -11,7 +11,7 @@ from covey.algos.base import Networks, Terms
 from covey.algos.off_policy import OffPolicy
 from covey.algos.settings import falling
 from covey.core.options import option
-from covey.data.batch import Batch
+from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, QActor
 from covey.nn.mixers import QMixer, VDNMixer
 from covey.nn.target import Target
@@ -68,7 +68,7 @@ class DQN(OffPolicy):
 
     def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
         values = [(actor(part), part.mask) for actor, part in zip(nets.actors, batch.parts, strict=True)]
-        return {"value": self._value_of(nets, batch, _joined([q.of(q.best(mask)) for q, mask in values]))}
+        return {"value": self._value_of(nets, batch, joined([q.of(q.best(mask)) for q, mask in values]))}
 
     def idle_options(self) -> dict[str, str]:
         if self.exploration == "epsilon":
@@ -77,7 +77,7 @@ class DQN(OffPolicy):
 
     def _q(self, nets: Networks, batch: Batch) -> Tensor:
         """``[row, agent]``: of the actions that were taken."""
-        return _joined([actor(part).of(part.action) for actor, part in zip(nets.actors, batch.parts, strict=True)])
+        return joined([actor(part).of(part.action) for actor, part in zip(nets.actors, batch.parts, strict=True)])
 
     def _next_q(self, nets: Networks, batch: Batch) -> Tensor:
         """``[row, agent]``: of the best legal actions, by the target networks."""
@@ -85,7 +85,7 @@ class DQN(OffPolicy):
         for actor, target_actor, part in zip(nets.actors, nets.target_actors, batch.parts, strict=True):
             q = target_actor(part)
             values.append(q.of((actor(part) if self.double else q).best(part.mask)))
-        return _joined(values).where(batch.alive, 0.0)
+        return joined(values).where(batch.alive, 0.0)
 
     def _td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Half the squared error, which grows only linearly beyond `huber_delta`."""
@@ -141,8 +141,3 @@ class QMIX(VDN):
 
     def _mixer(self, nets: Networks) -> nn.Module:
         return QMixer(nets.tasks, nets.teams, self.mixer_units)
-
-
-def _joined(values: list[Tensor]) -> Tensor:
-    """The agents of several policies, side by side."""
-    return values[0] if len(values) == 1 else torch.cat(values, -1)

@@ -14,6 +14,7 @@ from covey.core import nested
 from covey.core.nested import Tensors
 from covey.data.batch import Batch
 from covey.nn.target import Target
+from covey.parallel import process_group
 
 T = TypeVar("T")
 
@@ -27,11 +28,10 @@ class Learner:
         self._optimizers: dict[str, Optimizer] = {}
         self._unchecked: set[str] = set()  # the phases that have not run yet in this process
         self._steps = 0  # minibatches so far
-        phases = algorithm.phases(nets)
-        if not isinstance(phases, dict) or not phases or not all(isinstance(p, Phase) for p in phases.values()):
-            raise ValueError(f"{self._label}.phases must return a dict of covey.Phase objects by name, got {phases!r}")
+        self._seed = process_group.current().lead(nets.generator.initial_seed)
+        self._common = torch.Generator(nets.generator.device)
         saved, taken = set(nets.parameters()), set[nn.Parameter]()
-        for name, phase in phases.items():
+        for name, phase in self._phases(algorithm).items():
             trained = _parameters(phase.parameters)
             if not trained or not saved.issuperset(trained) or type(phase.period) is not int or phase.period < 1:
                 raise ValueError(
@@ -52,7 +52,7 @@ class Learner:
                 prepared = algorithm.prepare(nets, batch)
             if not isinstance(prepared, Batch):
                 raise ValueError(f"{self._label}.prepare must return a batch, such as batch.replace(...)")
-            phases, before = algorithm.phases(nets), self._steps
+            phases, before = self._phases(algorithm), self._steps
             for minibatch, is_last in _marking_last(algorithm.minibatches(nets, prepared)):
                 self._steps += 1
                 due = [(name, phase) for name, phase in phases.items() if self._steps % phase.period == 0]
@@ -60,7 +60,7 @@ class Learner:
                 for name, phase in due:
                     terms, minibatch = self._terms(phase, minibatch)
                     if report:
-                        final = is_last_batch and is_last and phase is due[-1][1]
+                        final = is_last_batch and is_last and name == due[-1][0]
                         shown = (self._diagnostics(algorithm, minibatch) if final else {}) | terms
                         latest |= {key: (term.detach(), minibatch.valid) for key, term in shown.items()}
                     if minibatch.valid is not weights.valid:
@@ -88,6 +88,22 @@ class Learner:
         self._steps = int(saved["steps"])
         for name, optimizer in self._optimizers.items():
             optimizer.load_state_dict(nested.under(f"phases/{name}", saved))
+
+    def _phases(self, algorithm: Algorithm) -> dict[str, Phase]:
+        """The workers average their gradients phase by phase, so all of them must draw the same order."""
+        own, self.nets.generator = self.nets.generator, self._common.manual_seed(self._seed ^ (self._steps + 1))
+        try:
+            phases = algorithm.phases(self.nets)
+        finally:
+            self.nets.generator = own
+        if not isinstance(phases, dict) or not phases or not all(isinstance(p, Phase) for p in phases.values()):
+            raise ValueError(f"{self._label}.phases must return a dict of covey.Phase objects by name, got {phases!r}")
+        if self._optimizers and phases.keys() != self._optimizers.keys():
+            raise ValueError(
+                f"{self._label}.phases must always have the same names, {list(self._optimizers)}, got {list(phases)}. "
+                "To run one less often, give it a period"
+            )
+        return phases
 
     def _terms(self, phase: Phase, batch: Batch) -> tuple[Terms, Batch]:
         """The phase's loss, and the batch as the later phases get it."""

@@ -53,7 +53,7 @@ class Optimizer(nn.Module):
         return term in ours or any(getattr(node, "variable", None) in ours for node in seen)
 
     def step(self, terms: Sequence[Tensor], weights: Sequence[Tensor], lr: float) -> float:
-        """Descend the weighted sum of `terms`, averaged over the workers. Returns the gradient's norm before clipping."""
+        """Descend the weighted sum of `terms`, averaged over the workers. Returns the gradient's unclipped norm."""
         gradients = torch.autograd.grad(terms, self._trained, weights, materialize_grads=True)
         gradient = process_group.current().average(torch.cat([g.reshape(-1) for g in gradients]))
         norm = float(torch.linalg.vector_norm(gradient))

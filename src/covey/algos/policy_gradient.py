@@ -11,9 +11,10 @@ from torch import Tensor
 from covey.algos.base import Algorithm, Networks, Terms
 from covey.core.moments import Moments
 from covey.core.options import Scheduled, inherit, option
-from covey.data.batch import Batch
+from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, StochasticActor
-from covey.nn.critics import Critic
+from covey.nn.critics import Critic, JointCritic
+from covey.nn.distribution import ActionDistribution
 from covey.nn.layers import Activation
 from covey.nn.memory import MemoryKind
 from covey.nn.task import Task
@@ -71,24 +72,26 @@ class PG(Algorithm):
         return batch.minibatches(None, nets.generator, sequence_length=self.sequence_length)
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
-        policy = nets.actor(batch)
-        log_ratio = (policy.log_prob(batch.action) - batch.log_prob) * batch.valid
-        terms = {"policy_loss": self._policy_loss(log_ratio, batch.advantage)}
+        played = _played(nets, batch)
+        log_ratio = (joined([policy.log_prob(action) for policy, action in played]) - batch.log_prob) * batch.valid
+        terms = {"policy_loss": self.policy_loss(log_ratio, batch.advantage)}
         if (entropy_coef := self.entropy_coef) is None:  # A Gaussian's entropy has no ceiling, so a bonus inflates it.
-            entropy_coef = 0.1 * all(head.box is None for head in nets.task.heads)
+            entropy_coef = 0.1 * all(head.box is None for task in nets.tasks for head in task.heads)
         if entropy_coef > 0:
-            terms["entropy_loss"] = -entropy_coef * policy.entropy(batch.action)
+            terms["entropy_loss"] = -entropy_coef * joined([policy.entropy(action) for policy, action in played])
         return terms
 
     def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
-        policy = nets.actor(batch)
-        log_ratio = policy.log_prob(batch.action) - batch.log_prob
-        return {"entropy": policy.entropy(batch.action), "kl": log_ratio.expm1() - log_ratio}
+        played = _played(nets, batch)
+        log_ratio = joined([policy.log_prob(action) for policy, action in played]) - batch.log_prob
+        entropy = joined([policy.entropy(action) for policy, action in played])
+        return {"entropy": entropy, "kl": log_ratio.expm1() - log_ratio}
 
     def idle_options(self) -> dict[str, str]:
         return {} if self.memory else dict.fromkeys(("memory_units", "sequence_length"), "memory")
 
-    def _policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    def policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+        """For each sample, given the log of the ratio of its action's probability now to that when it was taken."""
         # The old log-probability in the ratio is a constant, so this has the gradient of -log_prob * advantage.
         return -log_ratio * advantage
 
@@ -108,14 +111,18 @@ class A2C(PG):
     central_critic: bool = option(False, "the critic also sees the other agents, and the env's state")
 
     def build(self, nets: Networks) -> None:
-        nets.critic = Critic(
-            nets.task,
-            hidden=self.hidden,
-            activation=self.activation,
-            share_weights=self.share_weights,
-            central=self.central_critic,
-            memory_size=nets.actor.memory_size,
-        )
+        def critic(policy: int, task: Task) -> Critic:
+            return Critic(
+                task,
+                hidden=self.hidden,
+                activation=self.activation,
+                share_weights=self.share_weights,
+                central=self.central_critic,
+                memory_size=nets.actors[policy].memory_size,
+            )
+
+        alone = len(nets.tasks) == 1
+        nets.critic = critic(0, nets.task) if alone else JointCritic(nets.tasks, critic, central=self.central_critic)
         nets.return_moments = Moments()
 
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
@@ -130,8 +137,11 @@ class A2C(PG):
         )
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
-        terms = super().loss(nets, batch)
-        return terms | {"value_loss": 0.5 * self.value_coef * self._squared_error(nets.critic(batch), batch)}
+        return super().loss(nets, batch) | self.critic_loss(nets, batch)
+
+    def critic_loss(self, nets: Networks, batch: Batch) -> Terms:
+        """The part of `loss` that trains the critic."""
+        return {"value_loss": 0.5 * self.value_coef * self._squared_error(nets.critic(batch), batch)}
 
     def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
         return {"value": _value(nets, batch)}
@@ -159,7 +169,7 @@ class PPO(A2C):
         for _ in range(self.epochs):
             yield from batch.minibatches(self.minibatch_size, nets.generator, sequence_length=self.sequence_length)
 
-    def _policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    def policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """Minus the surrogate objective (eq. 7)."""
         ratio = log_ratio.exp()
         return -torch.minimum(ratio * advantage, ratio.clamp(1 - self.clip, 1 + self.clip) * advantage)
@@ -180,6 +190,11 @@ class MAPPO(PPO):
     name: ClassVar[str] = "mappo"
 
     central_critic: bool = inherit(A2C, "central_critic", True)
+
+
+def _played(nets: Networks, batch: Batch) -> list[tuple[ActionDistribution, list[Tensor]]]:
+    """For each policy: its distribution now, and the actions that it took."""
+    return [(actor(part), part.action) for actor, part in zip(nets.actors, batch.parts, strict=True)]
 
 
 def _value(nets: Networks, batch: Batch) -> Tensor:

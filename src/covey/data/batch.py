@@ -48,8 +48,6 @@ class Batch:
     """``[..., feature]``, if the algorithm is `centralized`: the env's state, or else what all `others` observe."""
     others: "dict[str, Batch]"
     """The other policies and the opponents, at the same moments."""
-    parts: "list[Batch]"
-    """One for each policy that is being trained, in the order of `Networks.actors`."""
     time: int
     """The rows are this many steps in a row, time first, of each of several sequences."""
 
@@ -63,6 +61,15 @@ class Batch:
             raise AttributeError(f"this batch has no column {name!r}. `prepare` may add one, with `batch.replace`")
         column = self.__dict__[name] = self._source(name)
         return column
+
+    @property
+    def parts(self) -> "list[Batch]":
+        """One for each policy that is being trained, in the order of `Networks.actors`. A lone one is this batch.
+
+        Several share its `state`, `others` and `time`, but not the columns that were added to it.
+        """
+        parts = self.__dict__.get("parts") or self.__getattr__("parts")
+        return [self] if len(parts) == 1 else [Batch(functools.partial(_of_part, self, part)) for part in parts]
 
     @property
     def next_obs(self) -> Nested:
@@ -100,8 +107,6 @@ class Batch:
         count = min(max(1, round(rows.numel() / (size or rows.numel()))), len(order))
         for chosen in rows[:, order].tensor_split(count, 1):
             minibatch = flat.map(functools.partial(torch.index_select, dim=0, index=chosen.flatten()))
-            if length > 1:
-                minibatch.parts = [part.replace(time=length) for part in minibatch.parts]
             yield minibatch.replace(time=length)
 
     def with_advantages(self, value: Callable[["Batch"], Tensor], gamma: float, gae_lambda: float) -> "Batch":
@@ -127,6 +132,15 @@ class Batch:
             gae_lambda=gae_lambda,
         )
         return self.replace(value=values, advantage=advantage, valid=valid)
+
+
+def joined(columns: list[Tensor]) -> Tensor:
+    """A column ``[..., agent]`` from each of a batch's `parts`, side by side."""
+    return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
+
+
+def _of_part(whole: Batch, part: Batch, name: str) -> Any:
+    return getattr(whole if name in ("state", "others", "time") else part, name)
 
 
 def _join_time(column: Tensor) -> Tensor:

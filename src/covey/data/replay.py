@@ -7,6 +7,7 @@ Once any agent has waited for its turn, each agent moves through the ring at its
 turns, each with all that it earned until the next.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -80,22 +81,33 @@ class Replay:
         """Whether an agent has ever waited. Until then, a row is one moment for all."""
         self._count = torch.zeros_like(self._env)  # [env, 1 or agent]: rows ever written
         self._age = torch.zeros_like(example.acting, dtype=torch.long)
-        self._cut_age: Tensor | None = None  # of those just truncated in an episode that goes on; otherwise 0
+        # Those who have just left an episode that goes on. Their last rows wait in the spare one, for the next moment.
+        self._left: Tensor | None = None
 
     def take_turns(self) -> None:
         """An agent is about to wait."""
         if not self.by_turn:
             self.by_turn, self._count = True, self._count.expand_as(self._age).clone()
+            if self._left is not None:
+                spare = nested.apply(torch.clone, self._spare())
+                self._write(Row(spare["parts"], None, self._left), spare["facts"], self._left)
+                self._left = None
 
     def add(self, row: Row, reward: Tensor) -> None:
-        alive, age = row.acting, self._age
+        facts = torch.stack([reward, row.acting, row.acting, self._age], -1)
         if self.by_turn:
             waiting = self._latest().where(~row.acting, self._nowhere)
             self._facts[..., REWARD].view(-1).index_add_(0, _flat(self._facts, waiting), reward.flatten())
-        elif self._cut_age is not None:
-            alive, age = alive | (self._cut_age > 0), age.where(alive, self._cut_age)
-        self._write(row, torch.stack([reward, alive, row.acting, age], -1), row.acting if self.by_turn else None)
-        self._age, self._cut_age = self._age + row.acting, None
+        elif self._left is not None:  # By now, their connectors' memories have been cleared.
+            left, spare = self._left & ~row.acting, self._spare()
+            facts[..., ALIVE:] = nested.select(left, spare["facts"], facts)[..., ALIVE:]
+            parts = [
+                nested.apply(functools.partial(nested.select, left[:, columns]), last, part)
+                for last, part, columns in zip(spare["parts"], row.parts, self.columns, strict=True)
+            ]
+            row = row._replace(parts=parts)
+        self._write(row, facts, row.acting if self.by_turn else None)
+        self._age, self._left = self._age + row.acting, None
 
     def end(self, final: Row, terminated: Tensor, truncated: Tensor, done: Tensor) -> None:
         """After `add`, if that step ended any life or episode. `final` is what was seen before any env restarted."""
@@ -103,8 +115,8 @@ class Replay:
         if self.by_turn:
             closing = ended & (self._age > 0)
             self._lose_outcomes(truncated & ~final.acting)  # It has no next turn whose value could be asked.
-        else:
-            self._cut_age = self._age * (truncated & ~closing)
+        elif (left := ended & ~closing & (self._age > 0)).any():
+            self._left = left
         nothing = torch.zeros_like(truncated, dtype=torch.float32)
         finite = nested.apply(_finite, final)  # An env may show anything once a life is over.
         self._write(finite, torch.stack([nothing, truncated, nothing, self._age], -1), closing)
@@ -141,7 +153,8 @@ class Replay:
         """Only as much of the ring as has been reached."""
         filled = min(int(self._count.max()), self._rows) * self._envs
         cursors = {"count": self._count, "age": self._age, "by_turn": torch.tensor(self.by_turn)}
-        cursors["cut_age"] = torch.zeros_like(self._age) if self._cut_age is None else self._cut_age
+        if self._left is not None:
+            cursors |= {"left": self._left, "spare": self._spare()}
         return nested.flatten({"rings": nested.apply(lambda ring: ring[:filled], self._rings), **cursors})
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
@@ -149,12 +162,18 @@ class Replay:
         for name, ring in nested.flatten({"rings": self._rings}).items():
             ring[: len(saved[name])] = saved[name]
         self.by_turn = bool(saved["by_turn"])
-        self._count, self._age, self._cut_age = (
-            saved[name].to(self._device, copy=True) for name in ("count", "age", "cut_age")
-        )
+        self._count, self._age = (saved[name].to(self._device, copy=True) for name in ("count", "age"))
+        self._left = saved["left"].to(self._device, copy=True) if "left" in saved else None
+        for name, row in nested.flatten({"spare": self._spare()}).items() if "left" in saved else ():
+            row.copy_(saved[name])
         if not same_episodes:
+            if self._left is not None:  # The moment after their last turn will never be written either.
+                self._age += self._left
             self._lose_outcomes(torch.ones_like(self._age, dtype=torch.bool))
-            self._age, self._cut_age = torch.zeros_like(self._age), None
+            self._age, self._left = torch.zeros_like(self._age), None
+
+    def _spare(self) -> Nested:
+        return nested.apply(lambda ring: ring[-self._envs :], self._rings)
 
     def _latest(self) -> Tensor:
         """``[env, agent]``: the row of each living agent's latest turn."""

@@ -27,6 +27,13 @@ class Actor(nn.Module):
         self.memory_size = 0
         """Of each agent's memory, which starts an episode as zeros."""
 
+    def parameters_of(self, agent: int) -> list[nn.Parameter]:
+        """Those that this one of its agents acts with: its own, and any that it shares."""
+        teams = (module.members for module in self.modules() if isinstance(module, PerAgent))
+        others = (each for team in teams if len(team) > 1 for each in team if each is not team[agent])
+        unused = {parameter for each in others for parameter in each.parameters()}
+        return [parameter for parameter in self.parameters() if parameter not in unused]
+
     def act(self, batch: Batch, generator: torch.Generator | None) -> tuple[list[Tensor], Tensor | None]:
         """One legal value per action head, drawn with `generator` or else the best; and the next memory."""
         distribution = self.forward(batch)

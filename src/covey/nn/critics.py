@@ -1,7 +1,8 @@
 """Networks of state values and of action values."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from gymnasium.spaces import Discrete
@@ -57,6 +58,33 @@ class Critic(nn.Module):
             mixed = mixed + (context if self.state is None else context + self.state(batch.state))[:, None]
         values: Tensor = self.value(mixed)
         return values.squeeze(-1)
+
+
+class JointCritic(nn.Module):
+    """The values ``[row, agent]`` of several policies that learn together, each from a critic of its own.
+
+    `make` is given each policy's place and task. The state of that task also holds what the other policies observe.
+    """
+
+    def __init__(self, tasks: Sequence[Task], make: Callable[[int, Task], nn.Module], *, central: bool) -> None:
+        super().__init__()
+        self._spaces = [task.observation_space for task in tasks] if central else []
+        widths = [central * task.agents * spaces.feature_count(task.observation_space) for task in tasks]
+        self.critics = nn.ModuleList(
+            make(i, replace(task, state_features=task.state_features + sum(widths) - widths[i]))
+            for i, task in enumerate(tasks)
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        parts = batch.parts
+        if self._spaces:
+            seen = [
+                (spaces.features(space, part.obs) * part.alive[..., None]).flatten(1)
+                for space, part in zip(self._spaces, parts, strict=True)
+            ]
+            rest = [] if batch.state is None else [batch.state]
+            parts = [part.replace(state=torch.cat(rest + seen[:i] + seen[i + 1 :], -1)) for i, part in enumerate(parts)]
+        return torch.cat([critic(part) for critic, part in zip(self.critics, parts, strict=True)], -1)
 
 
 class TwinCritic(nn.Module):

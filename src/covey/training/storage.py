@@ -212,7 +212,9 @@ class ReplayStorage:
         for name in nets.names:
             if self._observer.pipelines[name].reviews:
                 own = self.replay.columns[self._names.index(name)]
-                acting = facts.taken[..., own].cumprod(0).bool() if one_life else facts.taken[..., own]
+                acting = facts.taken[..., own]
+                if one_life:  # A side also earns the rewards of an agent that joins it later.
+                    acting = acting & (facts.taken.any(-1, True) if self._algorithm.joint else acting).cumprod(0).bool()
                 ended = acting & ~torch.cat([acting[1:], acting[-1:]])
                 seen, reward = self._seen(nets, window)[name], facts.reward[..., own].clone()
                 facts.reward[..., own] = _reviewed(self._observer, name, seen, acting, reward, ended)
@@ -223,9 +225,7 @@ class ReplayStorage:
         index, batches = self.replay.index(at), {}
         for i, name in enumerate(self._names):
             if name in nets.names or not self.replay.by_turn:
-                own = {
-                    key: x if len(self._names) == 1 else x[..., self.replay.columns[i]] for key, x in columns.items()
-                }
+                own = {key: x[..., self.replay.columns[i]].contiguous() for key, x in columns.items()}
                 connected = functools.cache(functools.partial(self._connect, i, at, index))
                 batches[name] = Batch(functools.partial(self._column, i, index, connected), memory=None, **own)
         return batches

@@ -22,6 +22,7 @@ RUNS = {
     "qmix-groups": ("simple_speaker_listener", {"env_args": SHORT | {"continuous_actions": False}}),
     "masac-opponent": ("simple_tag", {"env_args": SHORT, "policies": {"agents": "random"}}),
     "mappo-best": (Market, {"eval_every": 40, "eval_episodes": 2}),
+    "pg": ("simple", {"env_args": SHORT}),
     "dqn-turns": (Gift, {}),
     "sac-absent": (Market, {}),
 }
@@ -66,6 +67,7 @@ def test_every_weight_and_optimiser_comes_back(name, copied):
     env, keywords = RUNS[name]
     old, new = as_written(run := copied(name)), restored(run, env, **keywords)
     ours = [tensor for key, tensor in new.weights().items() if key.split("/")[2:] != ["steps"]]
+    old = {key: tensor for key, tensor in old.items() if name != "pg" or "return_moments" not in key}  # They were idle.
     if "eval_every" in keywords:  # The policy that is returned is the best one.
         old = {key.replace("best/", "policy/"): tensor for key, tensor in old.items() if key[:7] != "policy/"}
     assert contents(ours) == contents(t for key, t in old.items() if key.startswith(("policy/", "training/")))
@@ -78,7 +80,8 @@ def test_it_keeps_its_teams_and_its_blind_critics(copied):
         ["listener"],
     ]
     env, keywords = RUNS["masac-opponent"]
-    assert restored(run := copied("masac-opponent"), env, **keywords).critics.networks[0].task.state_features == 0
+    run = copied("masac-opponent")
+    assert restored(run, env, **keywords).critics.networks[0].task.state_features == 0
     with pytest.raises(ValueError, match="sides is None there"):
         covey.train(env, out=run, sides=[["adversaries"], ["agents"]], **keywords)
 

@@ -167,3 +167,19 @@ def test_a_frozen_opponent_has_probabilities_but_no_value():
     assert torch.equal(theirs.mean, frozen.inspect(step, group="agents").mean)
     assert (theirs.value, ours.value.shape) == (None, (2, 1))
     assert len(mapping_of(policy).critics().networks) == 1
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_a_player_who_waits_has_no_legal_choice(name):
+    game = "pettingzoo:classic/tictactoe-v3"
+    found = train(game, name, 10).inspect(covey.make(game).reset())
+    assert found.probs[0].sum(-1).tolist() == pytest.approx([1, 0])
+    assert found.q is None or found.q[0].isfinite().sum(-1).tolist() == [9, 0]
+
+
+def test_a_run_that_starts_from_a_policy_takes_its_critic():
+    first = train(Counter, "ppo", algo_args={"normalize_obs": False, "normalize_values": False})
+    second = train(
+        Counter, "ppo", 10, {"normalize_obs": False, "normalize_values": False, "lr": 1e-12}, init_from=first, seed=1
+    )
+    torch.testing.assert_close(*(each.inspect(OBS, [1, 0, 1, 0]).value for each in (first, second)))

@@ -141,6 +141,22 @@ def test_an_algorithm_in_a_file_works_from_the_command_line_and_on_workers(tmp_p
     assert "weight of that penalty" in capsys.readouterr().out
 
 
+def test_a_run_resumes_from_a_moved_file_but_not_with_another_modules_class(tmp_path):
+    for place in ("a/smooth_actions.py", "b/smooth_actions.py", "b/other.py"):
+        (tmp_path / place).parent.mkdir(exist_ok=True)
+        (tmp_path / place).write_text((EXAMPLES / "smooth_actions.py").read_text())
+
+    def train(place, steps):
+        covey.train("simple", f"{tmp_path / place}:Smooth", steps=steps, out=tmp_path / "run", **QUICK)
+
+    train("a/smooth_actions.py", 10)
+    train("b/smooth_actions.py", 20)
+    with pytest.raises(ValueError, match="'smooth_actions:Smooth' there but 'other:Smooth' here"):
+        train("b/other.py", 30)
+    with pytest.raises(ValueError, match=r"^what was given as Smooth cannot take the run's settings: .*'beta'"):
+        covey.load(tmp_path / "run", code={"Smooth": covey.MAPPO})
+
+
 def test_an_option_that_is_not_data_is_asked_for_as_an_object_and_a_new_option_strands_no_run(tmp_path):
     def make(**fields):
         namespace = {"__annotations__": dict.fromkeys(fields, object), **fields}

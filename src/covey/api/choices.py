@@ -47,7 +47,7 @@ class Choices:
         if algo is None and run is not None:
             if (own := run.algo_spec.own) is not None and own.code != "?":
                 raise ValueError(
-                    f"this run's algorithm is your own, so name it again: algo={own.name}, or --algo {own.code}"
+                    f"this run has its own algorithm, so name it again: algo={own.name} or --algo {own.code}"
                 )
             algo = ALGORITHMS[run.algo_spec.name]
         self.kind = algo if isinstance(algo, type) else ALGORITHMS[preset.algo] if algo is None else type(algo)

@@ -254,7 +254,8 @@ def _film(policy: Policy, batch: Env, out: Path) -> None:
 
 def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:
     if isinstance(source, Policy):
-        trainer.start_from(mapping_of(source).weights(), {}, list(mapping_of(source).modules))
+        mapping = mapping_of(source)
+        trainer.start_from(mapping.weights(), mapping.critic_weights(), list(mapping.modules))
         return
     run = Run(source)
     names, saved = [name for name, spec in run.config().policies.items() if spec.algo], run.read_checkpoint()

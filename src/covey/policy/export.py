@@ -36,7 +36,7 @@ class Graph(nn.Module):
         """`member` is which of the policy's networks to use, if its agents do not share one."""
         super().__init__()
         self.module = module = mapping.modules[name]
-        self.critics = mapping.critics() if "value" in extras else None
+        self.critics = mapping.critics() if "value" in extras and module.spec.learns else None
         self.group, self._heads = group, heads_of(group)
         self._name, self._member, self._extras = name, member, extras
         self._runner = PolicyRunner(group, None, module, _CPU)

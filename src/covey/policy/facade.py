@@ -157,7 +157,7 @@ class Policy:
 
     def __repr__(self) -> str:
         config = self._mapping.config
-        return f"<covey.Policy: {config.algo_spec.label} on {config.env}>"
+        return f"<covey.Policy: {config.algo_spec.name} on {config.env}>"
 
     def _inspect_step(self, step: Step, name: str | None, allow_unmasked: bool) -> Inspection:
         runners, column = self._mapping.runners_of(name), None

@@ -1,6 +1,7 @@
 """What a policy makes of an observation: its probabilities and its values."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -57,6 +58,10 @@ def inspection_of(module: PolicyModule, view: View, estimate: Mapping[str, Any])
     found, heads = module.actor.inspect(view.batch) | dict(estimate), module.task.heads
     if any(mean is not None for mean in found.get("mean", ())):
         found["mean"], found["std"] = _in_env_units(module, view, found["mean"], found["std"])
+    for i, (head, mask) in enumerate(zip(heads, heads.masks(view.batch.mask), strict=True)):
+        for key, illegal in {"probs": 0.0, "q": -math.inf}.items():  # An agent that waits may have no legal choice.
+            if key in found and mask is not None and not head.may_be_empty:
+                found[key][i] = found[key][i].where(mask, illegal)
     nests = {key: heads.join_masks(found[key]) for key in ("probs", "mean", "std", "q") if key in found}
     values = {"value": found.get("value"), "q": nests.get("q")}
     return Inspection(**nests | {key: nested.apply(module.pipeline.undo_value, each) for key, each in values.items()})

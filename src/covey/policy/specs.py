@@ -20,7 +20,11 @@ RANDOM = "random"
 ENCODERS = ("encoder", "team_encoder", "critic_encoder")
 
 
-class MissingCodeError(ValueError):
+class WrongCodeError(ValueError):
+    """The code that was supplied for a saved run does not fit it."""
+
+
+class MissingCodeError(WrongCodeError):
     """A saved run names code of the user's, which has to be supplied again."""
 
     def __init__(self, components: Iterable["ComponentSpec"]) -> None:
@@ -136,7 +140,14 @@ class AlgorithmSpec:
         ):
             raise MissingCodeError([component])
         kept = {} if isinstance(source, type) else options.values(source)
-        algorithm: Algorithm = options.build(source if isinstance(source, type) else type(source), kept | plain)
+        try:
+            algorithm: Algorithm = options.build(source if isinstance(source, type) else type(source), kept | plain)
+        except ValueError as error:
+            if component and component.source:
+                raise WrongCodeError(
+                    f"what was given as {own['name']} cannot take the run's settings: {error}"
+                ) from None
+            raise
         # An option that the algorithm has gained since has its default.
         return replace(spec, settings=settings | references.to_data(options.values(algorithm)), algorithm=algorithm)
 

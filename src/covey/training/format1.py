@@ -56,7 +56,8 @@ def weights(saved: Mapping[str, Tensor], run: RunConfig) -> Tensors:
     for name, tensor in saved.items():
         for old, new in rules:
             name = re.sub(old, new, name)
-        upgraded[name] = tensor
+        if run.algo_spec.name != "pg" or ".return_moments." not in name:  # It had them, but never used them.
+            upgraded[name] = tensor
     for i in range(sum(spec.learns for spec in run.policies.values())):
         upgraded[f"optimizers/{i}/steps"] = upgraded[f"optimizers/{i}/phases/{(*phases, 'loss')[0]}/steps"].long()
     best = nested.under("best", saved)

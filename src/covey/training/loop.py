@@ -66,8 +66,10 @@ def fit(
                 scores = evaluator.assess(trainer.mapping)
             if scores or trainer.finished or trainer.steps // spacing > before // spacing:
                 row = {"steps": trainer.steps, "seconds": round(checkpointer.seconds, 3), **trainer.metrics(), **scores}
-                row, called_off = _after_callbacks(row, callbacks, trainer.policy)
-                checkpointer.write(row)
+                try:
+                    called_off = _call_back(callbacks, row, trainer.policy)
+                finally:
+                    checkpointer.write(row)
                 for reporter in reporters:
                     reporter.report(row)
             interrupted, called_off, due = trainer.group.any(stop.is_set(), called_off, checkpointer.is_due)
@@ -79,8 +81,8 @@ def fit(
                 return
 
 
-def _after_callbacks(row: dict[str, Any], callbacks: Sequence[Callback], policy: Policy) -> tuple[dict[str, Any], bool]:
-    """`row` with the numbers that they add to it, and whether any asks to stop. They cannot change covey's own."""
+def _call_back(callbacks: Sequence[Callback], row: dict[str, Any], policy: Policy) -> bool:
+    """Whether any asks to stop. `row` gains the numbers that they add, but they cannot change covey's own."""
     own, called_off = set(row), False
     for callback in callbacks:
         answer = callback(given := dict(row), policy)
@@ -91,7 +93,7 @@ def _after_callbacks(row: dict[str, Any], callbacks: Sequence[Callback], policy:
                 row[key] = None if value is None else float(value)
             else:
                 warnings.warn(f"a callback added {key!r} to the metrics, but only numbers are logged", stacklevel=1)
-    return row, called_off
+    return called_off
 
 
 @contextlib.contextmanager

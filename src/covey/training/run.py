@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from covey.core import files, options, references
 from covey.core.nested import Tensors
 from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
-from covey.policy.specs import MissingCodeError
+from covey.policy.specs import WrongCodeError
 from covey.training import format1
 from covey.training.metrics import FILE as METRICS
 
@@ -32,7 +33,7 @@ class Run:
         data = self._config_json()
         try:
             return RunConfig.from_json(format1.config(data) if data["format"] == 1 else data, code or {})
-        except MissingCodeError:
+        except WrongCodeError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
             detail = f"it lacks {error}" if type(error) is KeyError else error
@@ -90,7 +91,7 @@ class Run:
         """Refuse to go on with `config`, if the run was begun with another. Only its steps may be raised."""
         if not self.begun:
             return
-        saved, wanted = self.config().to_json(), config.to_json()
+        saved, wanted = (_without_places(each.to_json()) for each in (self.config(), config))
         if self._config_json()["format"] == 1:
             saved, wanted = format1.comparable(saved), format1.comparable(wanted)
         if found := differences(saved, _without_new_options(wanted, saved, config) | {"steps": saved["steps"]}):
@@ -147,3 +148,12 @@ def _without_new_options(wanted: dict[str, Any], saved: Mapping[str, Any], confi
             kept = {key: value for key, value in ours.items() if key in theirs or value != defaults.get(key)}
             policies[name] = policies[name] | {"algo": kept}
     return wanted | {"policies": policies}
+
+
+def _without_places(config: dict[str, Any]) -> dict[str, Any]:
+    """The user's algorithm is known by its module's name and its own, wherever its file lies."""
+    for policy in config["policies"].values():
+        if own := policy["own_algo"]:
+            module = re.split(r"[./\\]", own["code"].rpartition(":")[0].removesuffix(".py"))[-1]
+            policy["own_algo"] = f"{module}:{own['name']}" if own["needed"] else own["name"]
+    return config

@@ -23,7 +23,7 @@ import covey
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.envs import Recall
-from tests.support.learners import Jackpot, trained
+from tests.support.learners import Jackpot, replayed, trained
 
 
 def masks():
@@ -69,8 +69,8 @@ def memory():
 def covey_update():
     settings = {"model_size": "xs", "sequence_length": 64, "minibatch_size": 16 * 64, "imagined_starts": None}
     settings |= {"imagined_steps": 15, "warmup_steps": 10**6}
-    _, learner, _ = trained("gym:CartPole-v1", "dreamer", 2048, 16, settings)
-    return lambda: learner._learn(1)
+    *_, trainer = trained("gym:CartPole-v1", "dreamer", 2048, 16, settings)
+    return lambda: trainer.learners[0].update(trainer.algorithm, [replayed(trainer)], report=False)
 
 
 def rllib_update():

@@ -113,5 +113,5 @@ def _merged(buffers: Sequence[Tensors], *, central: bool) -> Tensors:
             stacklevel=1,
         )
     age = torch.cat([buffer["cursors/1"] for buffer in buffers], 1)
-    cursors = {"count": count, "age": age, "cut_age": torch.zeros_like(age), "by_turn": torch.tensor(False)}
+    cursors = {"count": count, "age": age, "by_turn": torch.tensor(False)}
     return merged | cursors | {"clock": buffers[0]["clock"][:2]}

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import warp as wp
 
+from covey.compiler.native import start_warp
 from covey.sim import kernels
 from covey.sim.kernels import forces, physics, rays
 from covey.sim.kernels.geometry import outline
-from covey.sim.kernels.launch import start_warp
 from covey.sim.kernels.types import BOX, DISC, EVERYTHING, HOLLOW_BOX, LINE, PUSHED_DISCS, PUSHED_SHAPES
 
 MODULES = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]

@@ -47,7 +47,7 @@ def test_an_env_plays_the_same_episodes_whatever_the_thread_count(name, openmp, 
     assert threads_used == set()
     request.getfixturevalue("threads")(3)
     if not openmp:
-        monkeypatch.setattr(threads, "_openmp", lambda: ())
+        monkeypatch.setattr(threads.native, "openmp", lambda: ())
     shared = play(name, 101, 101)
     assert threads_used == {3}
     assert torch.equal(shared[0], alone[0])

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.compiler.native import LOADING, start_warp
 from covey.core.resources import require_memory
 from covey.sim.kernels import episode, grid, physics, tensors, types
-from covey.sim.kernels.launch import LOADING, Launch, start_warp, struct
+from covey.sim.kernels.launch import Launch, struct
 from covey.sim.model import Model
 from covey.sim.plan import Plan
 from covey.sim.storage import Storage

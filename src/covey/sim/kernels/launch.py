@@ -4,10 +4,6 @@ import ctypes
 import functools
 import itertools
 import math
-import os
-import sys
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,10 +12,8 @@ import torch
 import warp as wp
 from torch import Tensor
 
+from covey.compiler.native import LOADING
 from covey.sim.kernels import threads
-
-LOADING = threading.RLock()
-"""Held for whatever may start Warp, or compile or load a module: two threads must not do that at once."""
 
 _TIMED_CALLS = 3
 _STALL_SECONDS = 1e-3  # A shared launch that takes this much longer than it would alone has waited for a core.
@@ -125,31 +119,6 @@ def struct_array(kind: Any, items: Sequence[Any], device: torch.device, *inner: 
     if not items:
         return wp.empty((0, *inner), dtype=kind, device=str(device))
     return wp.array(items, dtype=kind, device=str(device)).reshape((-1, *inner))
-
-
-def start_warp() -> None:
-    """Start Warp without its banner, or its warning to CPU users that there is no CUDA driver."""
-    with LOADING:
-        _start_quietly()
-
-
-@functools.cache
-def _start_quietly() -> None:
-    if wp.config.log_level == wp.LOG_INFO:
-        wp.config.log_level = wp.LOG_WARNING
-    # The warning comes from native code, so it has to be caught at the file descriptor.
-    with tempfile.TemporaryFile() as caught:
-        original = os.dup(2)
-        os.dup2(caught.fileno(), 2)
-        try:
-            wp.init()
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
-        caught.seek(0)
-        for line in caught.read().decode(errors="replace").splitlines():
-            if "CUDA" not in line or torch.cuda.is_available():
-                print(line, file=sys.stderr)
 
 
 def as_array(value: Any, kind: Any) -> Any:

@@ -7,8 +7,9 @@ import torch
 import warp as wp
 from torch import Tensor
 
+from covey.compiler.native import LOADING
 from covey.sim.kernels import adjoints
-from covey.sim.kernels.launch import LOADING, as_array
+from covey.sim.kernels.launch import as_array
 from covey.sim.kernels.types import State
 
 MOTION = ("pos", "vel", "angle", "spin")

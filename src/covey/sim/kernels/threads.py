@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import warp as wp
 
+from covey.compiler import native
 from covey.sim.kernels.types import FORWARD_ONLY
 
 wp.set_module_options(FORWARD_ONLY)
@@ -20,14 +21,14 @@ Part = tuple[int, Any]
 
 def seconds_per_thread() -> float:
     """With less work than this each, waking threads costs more than it saves."""
-    return 12e-6 if _openmp() else 60e-6
+    return 12e-6 if native.openmp() else 60e-6
 
 
 def job_for(entry: Any, packet: Any, parts: Sequence[Part]) -> torch.Tensor | None:
     """What `run_job` needs to call a kernel's `entry` on each part; or None, if that takes `run_in_pool`."""
-    if not (openmp := _openmp()):
+    if not (openmp := native.openmp()):
         return None
-    kernel = _address(entry), ctypes.addressof(packet), ctypes.sizeof(packet)
+    kernel = native.address_of(entry), ctypes.addressof(packet), ctypes.sizeof(packet)
     each = [number for first, bounds in parts for number in (first, ctypes.addressof(bounds))]
     return torch.tensor([*openmp, torch.get_num_threads(), *kernel, len(parts), *each], device="cpu")
 
@@ -77,20 +78,6 @@ def run_in_pool(entry: Callable[[Any, Any], None], packet: Any, parts: Sequence[
         run(*parts[0])
     finally:  # Even after Ctrl-C: the other threads are writing to the caller's tensors.
         wait(others)
-
-
-@functools.cache
-def _openmp() -> tuple[int, ...]:
-    """Entry points of the OpenMP runtime that torch is linked to, where it has the GNU one."""
-    try:
-        library = ctypes.CDLL(torch._C.__file__)
-        return tuple(map(_address, (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)))
-    except (OSError, AttributeError):
-        return ()
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @functools.cache

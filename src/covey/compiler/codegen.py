@@ -1,0 +1,207 @@
+"""A scheduled graph as C++. The source is made only of numbers, and of names from covey's own tables."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from covey.compiler.graph import Affine, Node, Value, affine
+from covey.compiler.schedule import REDUCTIONS, TILE, Schedule, Stage, element_bytes
+
+_VECTOR = {torch.bool: "B", torch.int64: "I", torch.float32: "F", torch.float64: "D"}
+_LANE = {torch.bool: "int", torch.int64: "Long", torch.float32: "float", torch.float64: "double"}
+_STORED = _LANE | {
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+}
+_COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+_LEAST_SHARED_WORK = 40_000  # elements of a tile, or about 20 us: below this, waking threads costs more than it saves
+
+
+def source_of(schedule: Schedule) -> str:
+    """It defines ``run``, for `native.load`."""
+    definitions, calls = [], []
+    for number, stage in enumerate(schedule.stages):
+        definitions.append(_function(f"Once{number}", "const Call& call", 1, schedule, stage, stage.once))
+        calls.append(f"Once{number}::run(*call);")
+        if stage.per_tile:
+            parameters = "const Call& call, const Tile& tile, char* __restrict scratch, char* __restrict sums"
+            definitions.append(_function(f"Rows{number}", parameters, TILE, schedule, stage, stage.per_tile))
+            sizes = f"call->shared + {stage.sums}, {stage.sum_bytes}, {stage.scratch_bytes}"
+            worth = f"call->rows / TILE * {sum(map(_work, stage.per_tile))} > {_LEAST_SHARED_WORK}"
+            calls.append(f"Pass{{call, Rows{number}::run, {sizes}}}.run({worth});")
+    return "\n".join([*definitions, 'extern "C" void run(const Call* call) {', *calls, "}\n"])
+
+
+def multiply_adds(node: Node) -> int:
+    """For one row, if it is a matrix product."""
+    return node.inputs[0].index.size * node.inputs[1].shape[2] if node.op in ("dense", "outer") else 0
+
+
+def _work(node: Node) -> int:
+    return multiply_adds(node) or 2 * max([node.size * node.varying, *(value.index.size for value in node.inputs)])
+
+
+def _function(name: str, parameters: str, lanes: int, schedule: Schedule, stage: Stage, nodes: Sequence[Node]) -> str:
+    body = "\n".join(_Statement(schedule, stage, lanes).of(node) for node in nodes if node.size)
+    head = f"static __attribute__((noinline)) void run({parameters})"
+    return f"struct {name} : Lanes<{lanes}> {{ {head} {{\nchar* __restrict shared = call.shared;\n{body}\n}} }};"
+
+
+class _Statement:
+    """Writes the code of one node, with those that are fused into it. Loop variables are i0, i1 and so on."""
+
+    def __init__(self, schedule: Schedule, stage: Stage, lanes: int) -> None:
+        self._schedule, self._stage, self._lanes = schedule, stage, lanes
+        self._before: dict[str, str] = {}  # declarations ahead of the loops, with their names
+
+    def of(self, node: Node) -> str:
+        writers: dict[str, Callable[[Node], str]] = {
+            "input": self._input,
+            "output": self._output,
+            "assemble": self._assemble,
+            "row_sum": self._row_sum,
+            "dense": self._product,
+            "outer": self._product,
+            "lookup": self._lookup,
+            "scatter_rows": self._lookup,
+        }
+        body = writers.get(node.op, self._reduce if node.op in REDUCTIONS else self._map)(node)
+        return f"{{ {''.join(text.replace('@', name) for text, name in self._before.items())}{body} }}"
+
+    def _input(self, node: Node) -> str:
+        buffer, stored = node.data
+        kinds = f"{_LANE[node.dtype]}, {_STORED[stored]}"
+        return f"read_rows<{kinds}>({self._address(node)}, call.buffer({buffer}), tile, {node.size});"
+
+    def _output(self, node: Node) -> str:
+        lane, stored, source = _LANE[node.dtype], _STORED[node.dtype], self._address(node.inputs[0].node)
+        if node.varying:
+            return f"write_rows<{lane}, {stored}>(call.buffer({node.data}), {source}, tile, {node.size});"
+        if lane == stored:
+            return f"__builtin_memcpy(call.buffer({node.data}).data, {source}, {node.size * element_bytes(node)});"
+        return f"{_loops([node.size])}(({stored}*)call.buffer({node.data}).data)[i0] = (({lane}*)({source}))[i0];"
+
+    def _map(self, node: Node) -> str:
+        index = np.arange(node.size).reshape(node.inputs[0].shape)
+        return _loops(index.shape) + self._store(node, self._offset(index), self._computed(node, index))
+
+    def _assemble(self, node: Node) -> str:
+        statements = []
+        for places, value in zip(node.data, node.inputs, strict=True):
+            offset = _linear(places) if isinstance(places, Affine) else self._offset(np.reshape(places, value.shape))
+            statements.append(_loops(value.shape) + self._store(node, offset, self._read(value.node, value.index)))
+        return " ".join(statements)
+
+    def _reduce(self, node: Node) -> str:
+        (value,), kind = node.inputs, _VECTOR[node.dtype]
+        kept = value.shape[: len(value.shape) - node.data]
+        infinite = "INFINITE" if node.dtype.is_floating_point else f"{2**63 - 1}LL"
+        start = {"sum": "0", "amax": f"-{infinite}" + " - 1" * (node.dtype == torch.int64), "amin": infinite}[node.op]
+        step = f"total = {_COMBINE[node.op]}(total, {self._read(value.node, value.index)});"
+        inner = _loops(value.shape[len(kept) :], first=len(kept))
+        stored = self._store(node, self._offset(np.arange(node.size).reshape(kept)), "total")
+        return f"{_loops(kept)}{{ {kind} total = {kind}({_LANE[node.dtype]}({start})); {inner}{step} {stored} }}"
+
+    def _row_sum(self, node: Node) -> str:
+        (value,) = node.inputs
+        total = f"{self._floats(node)}[{self._offset(np.arange(node.size).reshape(value.shape))}]"
+        return f"{_loops(value.shape)}{total} += sum_of_rows({self._read(value.node, value.index)}, tile);"
+
+    def _product(self, node: Node) -> str:
+        (a, b), batches = node.inputs, len(node.inputs[0].index)
+        strides = [*_strides(a)[1:], *_strides(b)[1:]]
+        parameters = ", ".join(map(str, [*a.shape[1:], b.shape[2], *strides]))
+        first, second = (
+            f"{self._floats(v.node)} + {self._scale(v.node)} * ({_linear(_first_axis(v))})" for v in (a, b)
+        )
+        result = f"{self._floats(node)} + i0 * {self._scale(node) * node.size // batches}"
+        rows = ", tile.count" if node.op == "outer" else ""
+        return f"for (int i0 = 0; i0 < {batches}; i0++) {node.op}<{parameters}>({result}, {first}, {second}{rows});"
+
+    def _lookup(self, node: Node) -> str:
+        given, index = node.inputs
+        width, places = given.shape[-1], f"(const Long*)({self._address(index.node)})"
+        if node.op == "scatter_rows":
+            sizes = f"{index.node.size}, {node.size // width}, {width}"
+            return f"scatter_rows<{sizes}>({self._floats(node)}, {self._floats(given.node)}, {places}, tile.count);"
+        sizes = ", ".join(map(str, [index.node.size, *given.shape, *_strides(given)]))
+        return f"lookup<{sizes}>({self._floats(node)}, {self._floats(given.node)} + {given.index.flat[0]}, {places});"
+
+    def _computed(self, node: Node, index: np.ndarray) -> str:
+        """Those elements of an elementwise node."""
+        inputs = [self._read(value.node, np.asarray(value.index.ravel()[index])) for value in node.inputs]
+        if node.op != "cast":
+            return f"{'copy' if node.op == 'spread' else node.op}({', '.join(inputs)})"
+        source = node.inputs[0].dtype
+        if node.dtype == torch.bool:
+            return f"ne({inputs[0]}, {_VECTOR[source]}(0))"
+        return f"convert<{_VECTOR[node.dtype]}>({'-' * (source == torch.bool)}{inputs[0]})"
+
+    def _read(self, node: Node, index: np.ndarray) -> str:
+        if node in self._schedule.fused:
+            return self._computed(node, index)
+        kind, offset = _VECTOR[node.dtype], self._offset(index)
+        if node.op == "rows":
+            return "I(call.rows)"
+        if node.varying:
+            text = f"load<{kind}>({self._address(node)} + ({offset}) * sizeof({kind}))"
+        else:
+            stored = _STORED[node.data[1]] if node.op == "tensor" else _LANE[node.dtype]
+            pointer = self._declare(f"const {stored}* @ = (const {stored}*)({self._address(node)}); ")
+            text = f"{kind}({'-' * (stored == 'bool')}{_LANE[node.dtype]}({pointer}[{offset}]))"
+        return self._declare(f"const {kind} @ = {text}; ") if offset.isdigit() else text
+
+    def _store(self, node: Node, offset: str, value: str) -> str:
+        return f"store({self._address(node)} + ({offset}) * sizeof({_VECTOR[node.dtype]}), {value});"
+
+    def _offset(self, index: np.ndarray) -> str:
+        if (found := affine(index)) is not None:
+            return _linear(found)
+        table = self._declare(f"static const int @[] = {{{', '.join(map(str, index.ravel().tolist()))}}}; ")
+        return f"{table}[{self._offset(np.arange(index.size).reshape(index.shape))}]"
+
+    def _address(self, node: Node) -> str:
+        if node.op == "tensor":
+            return f"call.buffer({node.data[0]}).data"
+        if node.varying:
+            return f"scratch + {self._stage.scratch[node]}"
+        if self._lanes > 1 and node in self._stage.per_tile:
+            return f"sums + {self._schedule.shared[node] - self._stage.sums}"
+        return f"shared + {self._schedule.shared[node]}"
+
+    def _floats(self, node: Node) -> str:
+        return f"((float*)({self._address(node)}))"
+
+    def _declare(self, text: str) -> str:
+        return self._before.setdefault(text, f"v{len(self._before)}")
+
+    @staticmethod
+    def _scale(node: Node) -> int:
+        return TILE if node.varying else 1
+
+
+def _loops(shape: Sequence[int], first: int = 0) -> str:
+    if math.prod(shape) == 1 and len(shape) != 1:
+        return ""
+    return "".join(
+        f"for (int i{i} = 0; i{i} < {n}; i{i}++) " for i, n in enumerate(shape, first) if n != 1 or len(shape) == 1
+    )
+
+
+def _linear(places: Affine) -> str:
+    return " + ".join([str(places.offset), *(f"i{i} * {step}" for i, step in enumerate(places.strides) if step)])
+
+
+def _strides(value: Value) -> tuple[int, ...]:
+    found = affine(value.index)
+    assert found is not None
+    return found.strides
+
+
+def _first_axis(value: Value) -> Affine:
+    return Affine(int(value.index.flat[0]), _strides(value)[:1])

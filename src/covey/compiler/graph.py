@@ -1,0 +1,206 @@
+"""The graph: what happens to one row, in a few kinds of node.
+
+A tensor has at most one long axis, whose length is a multiple of the number of rows. The graph leaves that factor out,
+so ``[rows * 4, 64]`` is ``[4, 64]`` here. A view is only an array of indices into a node, so it costs nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DTYPES = (torch.bool, torch.int64, torch.float32, torch.float64)
+"""In which it computes. Narrower integers can be read, and become int64."""
+_READABLE = (*DTYPES, torch.uint8, torch.int8, torch.int16, torch.int32)
+
+SUMS_OVER_ROWS = ("row_sum", "outer", "scatter_rows")
+"""The operators that take a value from each row, and give one for all."""
+
+
+class Untraceable(Exception):
+    """This function cannot be compiled. The message completes "it is not compiled, because ..."."""
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    dtype: torch.dtype
+    size: int
+    """How many elements it has; if it is `varying`, for each row."""
+    inputs: "Sequence[Value]" = ()
+    varying: bool = False
+    """Whether each row has its own."""
+    data: Any = None
+    """What else the operator needs. For "input", "output" and "tensor", the place of the buffer."""
+    passes: int = 0
+    """How many passes over the rows must be over before it can be computed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor, as elements of a node."""
+
+    node: Node
+    index: np.ndarray
+    row: int | None = None
+    """Which axis has lost its factor of rows. The rows are the outermost part of that axis."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.index.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.dtype
+
+    def permute(self, order: Sequence[int]) -> "Value":
+        order = [axis % len(order) for axis in order]
+        return Value(self.node, self.index.transpose(order), None if self.row is None else order.index(self.row))
+
+    def unsqueeze(self, axis: int) -> "Value":
+        axis %= self.index.ndim + 1
+        row = self.row if self.row is None else self.row + (axis <= self.row)
+        return Value(self.node, np.expand_dims(self.index, axis), row)
+
+    def take(self, axis: int, which: Any) -> "Value":
+        """`which` is a slice or an array of places, or one place, which drops the axis."""
+        axis = self.short_axis(axis)
+        index = np.asarray(self.index[(slice(None),) * axis + (which,)])
+        after = self.row is not None and self.row > axis
+        return Value(self.node, index, self.row + index.ndim - self.index.ndim if after and self.row else self.row)
+
+    def short_axis(self, axis: int) -> int:
+        if (axis := axis % max(self.index.ndim, 1)) == self.row:
+            raise Untraceable("it picks or reorders rows")
+        return axis
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    """Each comes after its inputs."""
+    buffers: list[Tensor | None] = field(default_factory=list)
+    """The tensors that it reads where they lie, such as weights; and None for each input and output."""
+    _known: dict[Any, Value] = field(default_factory=dict)
+
+    def add(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        inputs: Sequence[Value],
+        row: int | None,
+        data: Any = None,
+    ) -> Value:
+        """A node and all its elements. The same is never computed twice."""
+        if dtype not in DTYPES:
+            raise Untraceable(f"it computes in {dtype}")
+        key = (op, dtype, tuple(shape), repr(data), *((v.node, v.shape, v.index.tobytes()) for v in inputs))
+        if key not in self._known:
+            summed = op in SUMS_OVER_ROWS
+            varying = not summed and (op in ("input", "spread") or any(v.node.varying for v in inputs))
+            passes = max((v.node.passes for v in inputs), default=0) + summed
+            self.nodes.append(node := Node(op, dtype, math.prod(shape), inputs, varying, data, passes))
+            self._known[key] = Value(node, np.arange(node.size).reshape(shape))
+        return replace(self._known[key], row=row)
+
+    def input(self, example: Tensor) -> Value:
+        """For contiguous tensors ``[row, ...]`` like `example`."""
+        self.buffers.append(None)
+        data = len(self.buffers) - 1, example.dtype
+        return self.add("input", _computed_as(example), (1, *example.shape[1:]), (), 0, data)
+
+    def tensor(self, tensor: Tensor) -> Value:
+        """It is read anew at each call."""
+        self.buffers.append(tensor)
+        whole = self.add("tensor", _computed_as(tensor), (), (), None, (len(self.buffers) - 1, tensor.dtype))
+        return Value(whole.node, _strided(tensor.shape, tensor.stride()))
+
+    def constant(self, number: Any, dtype: torch.dtype) -> Value:
+        """It is data, not source, so that other hyperparameters find the same kernel in the cache."""
+        if (key := ("constant", repr(number), dtype)) not in self._known:
+            self._known[key] = self.tensor(torch.tensor(number, dtype=dtype))
+        return self._known[key]
+
+    def output(self, value: Value) -> int:
+        """The place of the buffer that will receive `value`."""
+        self.buffers.append(None)
+        whole = value.node.varying == (value.row is not None) and value.node.op != "tensor"
+        if not whole or not np.array_equal(value.index.ravel(), np.arange(value.node.size)):
+            value = self.copy(value)
+        self.add("output", value.dtype, value.shape, [value], value.row, len(self.buffers) - 1)
+        return len(self.buffers) - 1
+
+    def copy(self, value: Value) -> Value:
+        """In memory of its own, in order; and for each row if it has an axis of rows."""
+        return self.add("copy" if value.row is None else "spread", value.dtype, value.shape, [value], value.row)
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return value if value.dtype == dtype else self.add("cast", dtype, value.shape, [value], value.row)
+
+    def map(self, op: str, dtype: torch.dtype, *values: Value) -> Value:
+        """An elementwise operator, with broadcasting."""
+        shape = np.broadcast_shapes(*(value.shape for value in values))
+        rows = {value.row + len(shape) - len(value.shape) for value in values if value.row is not None}
+        if len(rows) > 1:
+            raise Untraceable("it combines each row with every other")
+        inputs = [Value(value.node, np.broadcast_to(value.index, shape)) for value in values]
+        return self.add(op, dtype, shape, inputs, rows.pop() if rows else None)
+
+    def reduce(self, op: str, value: Value, axes: Sequence[int], keep: bool = False) -> Value:
+        """`op` is "sum", "amax" or "amin". Only a sum may run over the rows."""
+        axes = sorted({axis % len(value.shape) for axis in axes}) if value.shape else []
+        kept = [axis for axis in range(len(value.shape)) if axis not in axes]
+        shape, over_rows = [value.shape[axis] for axis in kept], value.row in axes
+        if over_rows and (op != "sum" or value.dtype != torch.float32):
+            raise Untraceable(f"it takes the {op} of {value.dtype} over all rows")
+        row = None if value.row is None or over_rows else kept.index(value.row)
+        result = Value(value.node, value.index.transpose([*kept, *axes]))
+        if math.prod(value.shape[axis] for axis in axes) == 1:
+            result = Value(value.node, result.index.reshape(shape), row)
+        else:
+            result = self.add(op, value.dtype, shape, [result], row, len(axes))
+        if over_rows:
+            result = self.add("row_sum", value.dtype, shape, [result], None)
+        for axis in axes if keep else ():
+            result = result.unsqueeze(axis)
+        return result
+
+    def assemble(self, shape: Sequence[int], row: int | None, pieces: Sequence[tuple[np.ndarray, Value]]) -> Value:
+        """Each piece is the flat places to fill, and what fills them. Later ones overwrite earlier ones."""
+        pieces = [(places, value) for places, value in pieces if places.size]
+        if len(pieces) == 1 and np.array_equal(pieces[0][0].ravel(), np.arange(math.prod(shape))):
+            return Value(pieces[0][1].node, pieces[0][1].index.reshape(shape), row)
+        places = tuple(affine(places) or tuple(places.ravel().tolist()) for places, _ in pieces)
+        dtype = pieces[0][1].dtype if pieces else torch.float32
+        return self.add("assemble", dtype, shape, [value for _, value in pieces], row, places)
+
+
+@dataclass(frozen=True)
+class Affine:
+    offset: int
+    strides: tuple[int, ...]
+
+
+def affine(index: np.ndarray) -> Affine | None:
+    """The offset and strides that give `index`, if any do."""
+    if not index.size:
+        return Affine(0, (0,) * index.ndim)
+    offset = int(index.flat[0])
+    strides = tuple(int(index.take(1, axis).flat[0]) - offset if n > 1 else 0 for axis, n in enumerate(index.shape))
+    return Affine(offset, strides) if np.array_equal(offset + _strided(index.shape, strides), index) else None
+
+
+def _strided(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    steps: Sequence[np.ndarray] = np.indices(tuple(shape), sparse=True)
+    return np.asarray(sum(step * stride for step, stride in zip(steps, strides, strict=True)), int)
+
+
+def _computed_as(tensor: Tensor) -> torch.dtype:
+    if tensor.dtype not in _READABLE or tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise Untraceable(f"it reads a tensor of {tensor.dtype} on {tensor.device}")
+    return tensor.dtype if tensor.dtype in DTYPES else torch.int64

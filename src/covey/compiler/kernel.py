@@ -1,0 +1,148 @@
+"""Compiling a function of rows, and calling the result."""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+
+from covey.compiler import codegen, native
+from covey.compiler.graph import Untraceable
+from covey.compiler.guards import Guard, is_plain, same
+from covey.compiler.schedule import TILE, Schedule
+from covey.compiler.tracing import Tracer
+
+_FEWEST_TRIAL_ROWS = 101
+_MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a core's cache.
+_MOST_SHARED_BYTES = 2**24
+_MOST_NODES = 3000  # Beyond this, compiling takes too long.
+_HEADER = 11  # the fields of runtime.h's Call, before its buffers
+
+
+class _Output(NamedTuple):
+    buffer: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    has_rows: bool
+
+
+class Kernel:
+    """A traced function. One thread at a time may call it."""
+
+    def __init__(self, tracer: Tracer, result: Any) -> None:
+        graph, self._inputs, self._draws = tracer.graph, tracer.inputs, tracer.draws
+        self._leaves, self._structure = optree.tree_flatten(result)
+        self._outputs: dict[int, _Output] = {}  # by the place among the leaves
+        for place, leaf in enumerate(self._leaves):
+            if isinstance(leaf, Tensor):
+                if (value := tracer.value_of(leaf)).row or value.dtype != leaf.dtype:
+                    raise Untraceable(f"it returns a tensor of {leaf.dtype}, or one that does not lead with its rows")
+                self._outputs[place] = _Output(graph.output(value), value.shape, leaf.dtype, value.row == 0)
+                self._leaves[place] = None
+            elif not is_plain(leaf):
+                raise Untraceable(f"it returns a {type(leaf).__name__}")
+        counts = (graph.cast(flags, torch.float32) for flags in tracer.checks)
+        totals = [graph.reduce("sum", count, range(len(count.shape))) for count in counts]
+        while len(totals) > 1:
+            totals.append(graph.map("add", torch.float32, totals.pop(), totals.pop()))
+        self._faults, faults = ctypes.c_float(0), [graph.output(total) for total in totals]
+
+        schedule = Schedule(graph)
+        self._scratch_bytes = max(stage.scratch_bytes for stage in schedule.stages)
+        self._sum_bytes = max(stage.sum_bytes for stage in schedule.stages)
+        self._shared_bytes = schedule.shared_bytes
+        if (
+            self._scratch_bytes > _MOST_SCRATCH_BYTES
+            or self._shared_bytes > _MOST_SHARED_BYTES
+            or len(graph.nodes) > _MOST_NODES
+        ):
+            raise Untraceable("its networks or teams are too large to gain from it")
+        self.source = codegen.source_of(schedule)
+        self.multiply_adds = sum(codegen.multiply_adds(node) for stage in schedule.stages for node in stage.per_tile)
+        """In matrix products, for each row."""
+        self.tensors = graph.buffers
+        self._call = call = (ctypes.c_int64 * (_HEADER + 2 * len(graph.buffers)))()
+        call[8:_HEADER] = list(native.openmp() or (0, 0, 0))
+        for buffer, tensor in enumerate(graph.buffers):
+            call[_HEADER + 2 * buffer] = ctypes.addressof(self._faults) if buffer in faults else _pointer(tensor)
+        self._space, self._plan = torch.empty(0, dtype=torch.uint8), (0, 0)
+        self._run: Callable[[int], None] | None = None
+
+    def is_like(self, other: "Kernel") -> bool:
+        if (self.source, self._structure, self._outputs) != (other.source, other._structure, other._outputs):
+            return False
+        return all(map(_alike, self.tensors, other.tensors)) and all(map(same, self._leaves, other._leaves))
+
+    def load(self, announce: Callable[[], None] | None = None) -> None:
+        """Find it in the cache, or else `announce` that and compile it."""
+        self._run = native.load(self.source, announce=announce)
+
+    def __call__(self, inputs: Sequence[tuple[Tensor, bool]], rows: int, index: Tensor | int = 0) -> Any:
+        """What the function returns; or None, if it would raise an error for an index that is out of range.
+
+        Each input is contiguous, and like the example that the tracer was given, but for its length. Its flag says
+        whether to take only the rows at `index`, or those from there on. The caller makes sure that they exist.
+        """
+        call, threads = self._call, torch.get_num_threads() if self._call[8] else 1
+        if self._plan != (rows, threads):
+            self._make_room(rows, threads)
+        call[3], call[4] = (0, index) if isinstance(index, int) else (index.data_ptr(), 0)
+        for buffer, (tensor, indexed) in zip(self._inputs, inputs, strict=True):
+            call[_HEADER + 2 * buffer], call[_HEADER + 2 * buffer + 1] = tensor.data_ptr(), indexed
+        drawn = []
+        for buffer, draw, shape, generator in self._draws:
+            drawn.append(draw((rows * shape[0], *shape[1:]), generator=generator))
+            call[_HEADER + 2 * buffer] = drawn[-1].data_ptr()
+        leaves = self._leaves.copy()
+        for place, (buffer, shape, dtype, has_rows) in self._outputs.items():
+            leaves[place] = output = torch.empty((rows * shape[0], *shape[1:]) if has_rows else shape, dtype=dtype)
+            call[_HEADER + 2 * buffer] = output.data_ptr()
+        assert self._run is not None
+        self._run(ctypes.addressof(call))
+        return None if self._faults.value else self._structure.unflatten(leaves)
+
+    def _make_room(self, rows: int, threads: int) -> None:
+        tiles = -(-rows // TILE)
+        chunks = min(-(-tiles // 2), 2 ** (1 + tiles.bit_length() // 2))  # Each costs a set of sums.
+        partial, scratch = self._shared_bytes, self._shared_bytes + max(chunks - 1, 0) * self._sum_bytes
+        if (size := scratch + threads * self._scratch_bytes) > len(self._space):
+            self._space = torch.zeros(size, dtype=torch.uint8)
+        start = self._space.data_ptr()
+        self._call[:3], self._call[5:8] = [rows, chunks, threads], [start, start + partial, start + scratch]
+        self._plan = rows, threads
+
+
+def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: Collection[int] = ()) -> Kernel:
+    """`function` asks the tracer for its inputs, and returns any nesting of tensors. It is called more than once.
+
+    A tensor that it reads from elsewhere is read anew at each call. With a `guard`, the rest of what the user's code
+    reads is noted there. `sizes` are those of its short axes, as far as they are known, so that none is taken for rows.
+    It raises `Untraceable`, or whatever the function does.
+    """
+    kernels: list[Kernel] = []
+    # Two traces must agree, which shows that nothing depends on the number of rows. A third is for coincidences.
+    for rows in itertools.islice(_primes_dividing_none(sizes), 3):
+        tracer = Tracer(rows, guard)
+        kernel = Kernel(tracer, tracer.run(function))
+        if any(map(kernel.is_like, kernels)):
+            return kernel
+        kernels.append(kernel)
+    raise Untraceable("it does not do the same for every batch, whatever the number of rows")
+
+
+def _primes_dividing_none(sizes: Collection[int]) -> Iterator[int]:
+    primes = (n for n in itertools.count(_FEWEST_TRIAL_ROWS) if all(n % k for k in range(2, n)))
+    return (prime for prime in primes if all(size % prime for size in sizes if size))
+
+
+def _pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _alike(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None or a.data_ptr() == b.data_ptr():
+        return (a is None) == (b is None)
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())

@@ -1,0 +1,133 @@
+"""From C++ to a function that Python can call, by the clang inside Warp, with a cache on disk."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import warp as wp
+from warp._src import build, context
+
+from covey.core import files
+
+LOADING = threading.RLock()
+"""Held for whatever may start Warp, or compile or load a module: two threads must not do that at once."""
+
+_FLAGS = "-march=native -mprefer-vector-width=512 -fno-unroll-loops"
+_DIGEST_BYTES = 32
+_LOADED: dict[str, bytes] = {}  # the name of each source's module
+
+
+@functools.cache
+def vector_lanes() -> int:
+    """How many floats a vector holds. It follows torch, so ``ATEN_CPU_CAPABILITY=avx2`` switches AVX-512 off."""
+    return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+
+
+def load(source: str, name: str = "run", announce: Callable[[], None] | None = None) -> Callable[[int], None]:
+    """The function ``extern "C" void name(void*)`` of `source`, which may use all of runtime.h.
+
+    `announce` is called first, if it is not in the cache.
+    """
+    with LOADING:
+        start_warp()
+        llvm = cast(Any, context.runtime).llvm
+        if source not in _LOADED:
+            _LOADED[source] = _link(llvm, source, announce)
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(llvm.wp_lookup(_LOADED[source], name.encode()))
+
+
+def cache_folder() -> Path:
+    """It lies in Warp's, which ``WARP_CACHE_PATH`` moves."""
+    start_warp()
+    return Path(str(wp.config.kernel_cache_dir), "covey")
+
+
+def start_warp() -> None:
+    """Start Warp without its banner, or its warning to CPU users that there is no CUDA driver."""
+    with LOADING:
+        _start_quietly()
+
+
+@functools.cache
+def openmp() -> tuple[int, ...]:
+    """Entry points of the OpenMP runtime that torch is linked to, where it has the GNU one.
+
+    torch's threads spin between its operators, so threads of our own would find no core free.
+    """
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        return tuple(map(address_of, (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)))
+    except (OSError, AttributeError):
+        return ()
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _link(llvm: Any, source: str, announce: Callable[[], None] | None) -> bytes:
+    flags = _FLAGS + {16: "", 8: " -target-feature -avx512f"}.get(vector_lanes(), "")
+    text = f"#define LANES {vector_lanes()}\n{Path(__file__).with_name('runtime.h').read_text()}\n{source}"
+    machine = llvm.wp_llvm_version(), llvm.wp_get_host_cpu_name(), sorted(llvm.wp_get_host_cpu_features().split(b","))
+    key = hashlib.sha256(repr((text, flags, machine)).encode()).hexdigest()[:32]
+    if (code := _read(path := cache_folder() / f"{key}.o")) is None:
+        if announce is not None:
+            announce()
+        code = _compile(text, flags, path)
+    if llvm.wp_load_obj_from_bytes(code, len(code), module := f"covey_{key}".encode(), wp.config.legacy_cpu_linker):
+        raise RuntimeError(f"Warp could not load the kernel {path}")
+    return module
+
+
+def _read(path: Path) -> bytes | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(OSError):
+        data = path.read_bytes()
+        if data[:_DIGEST_BYTES] == _digest(path, data[_DIGEST_BYTES:]):
+            return data[_DIGEST_BYTES:]
+    return None
+
+
+def _compile(text: str, flags: str, path: Path) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(folder, "kernel.cpp"), Path(folder, "kernel.o")
+        source.write_text(text)
+        build.build_cpu(str(built), str(source), extra_flags=flags)
+        code = built.read_bytes()
+    with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as partial:
+            partial.write_bytes(_digest(path, code) + code)
+    return code
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+@functools.cache
+def _start_quietly() -> None:
+    if wp.config.log_level == wp.LOG_INFO:
+        wp.config.log_level = wp.LOG_WARNING
+    # The warning comes from native code, so it has to be caught at the file descriptor.
+    with tempfile.TemporaryFile() as caught:
+        original = os.dup(2)
+        os.dup2(caught.fileno(), 2)
+        try:
+            wp.init()
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+        caught.seek(0)
+        for line in caught.read().decode(errors="replace").splitlines():
+            if "CUDA" not in line or torch.cuda.is_available():
+                print(line, file=sys.stderr)

@@ -1,0 +1,110 @@
+"""Deciding when each node is computed, which nodes are fused into their users, and where the others are kept."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node
+
+TILE = 32
+"""How many rows go through the graph together, as in runtime.h."""
+REDUCTIONS = ("sum", "amax", "amin")
+_NEED_MEMORY = ("dense", "outer", "lookup", "scatter_rows", "output")  # They take their inputs by address.
+_NOT_ELEMENTWISE = (*_NEED_MEMORY, *REDUCTIONS, "row_sum", "assemble", "input", "tensor", "rows")
+_ALIGNMENT = 64  # bytes
+
+
+@dataclass
+class Stage:
+    """Work that is done once, and then a pass over the rows. The last stage has no pass."""
+
+    once: list[Node] = field(default_factory=list)
+    per_tile: list[Node] = field(default_factory=list)
+    """A node that two passes need is computed in both."""
+    scratch: dict[Node, int] = field(default_factory=dict)
+    """Bytes into a thread's scratch space, for those that differ from row to row."""
+    scratch_bytes: int = 0
+    sums: int = 0
+    """Bytes into the shared space, where the pass's sums lie together."""
+    sum_bytes: int = 0
+
+
+class Schedule:
+    def __init__(self, graph: Graph) -> None:
+        nodes = _needed_for(graph.nodes, [node for node in graph.nodes if node.op == "output"])
+        self.fused = _fused(nodes)
+        """Those that are computed within their only user, and never stored."""
+        self.shared: dict[Node, int] = {}
+        """Bytes into the space that the threads share, for the nodes that are the same for all rows."""
+        self.shared_bytes = 0
+        ends = [node for node in nodes if node.op in SUMS_OVER_ROWS or (node.op == "output" and node.varying)]
+        last = max((node.passes - (node.op != "output") for node in ends), default=-1)
+        # A sum that no row needs waits for the last pass, where what it depends on is probably computed anyway.
+        early = set(_needed_for(nodes, [value.node for node in ends for value in node.inputs]))
+        ready: dict[Node, int] = {}
+        self.stages = [Stage() for _ in range(last + 2)]
+        for node in nodes:
+            ready[node] = max((ready[value.node] for value in node.inputs), default=0)
+            if node.op in SUMS_OVER_ROWS:
+                ready[node] = node.passes if node in early else last + 1
+            elif not node.varying and node not in self.fused and node.op not in ("tensor", "rows"):
+                self.stages[ready[node]].once.append(node)
+                self._share(node)
+        for number, stage in enumerate(self.stages[:-1]):
+            own = [node for node in ends if (last if node.op == "output" else ready[node] - 1) == number]
+            stage.per_tile = [node for node in _needed_for(nodes, own, varying=True) if node not in self.fused]
+            stage.sums = self.shared_bytes
+            for node in own:
+                self._share(node)
+            stage.sum_bytes = self.shared_bytes - stage.sums
+            self._allocate(stage)
+
+    def stored_inputs(self, node: Node) -> list[Node]:
+        inputs = (value.node for value in node.inputs)
+        return [stored for each in inputs for stored in (self.stored_inputs(each) if each in self.fused else [each])]
+
+    def _share(self, node: Node) -> None:
+        if node.op != "output":
+            self.shared[node] = self.shared_bytes
+            self.shared_bytes += -(-node.size * element_bytes(node) // _ALIGNMENT) * _ALIGNMENT
+
+    def _allocate(self, stage: Stage) -> None:
+        """Space is used again once its node has had its last use, so that a tile stays in the cache."""
+        last_use = {each: node for node in stage.per_tile for each in self.stored_inputs(node)}
+        free: dict[int, list[int]] = collections.defaultdict(list)  # by size
+        for node in stage.per_tile:
+            if node.varying and node.op != "output":
+                if not (places := free[size := node.size * element_bytes(node) * TILE]):
+                    places.append(stage.scratch_bytes)
+                    stage.scratch_bytes += size
+                stage.scratch[node] = places.pop()
+            for each in dict.fromkeys(self.stored_inputs(node)):
+                if each.varying and last_use[each] is node:
+                    free[each.size * element_bytes(each) * TILE].append(stage.scratch[each])
+
+
+def element_bytes(node: Node) -> int:
+    return max(node.dtype.itemsize, 4)
+
+
+def _needed_for(nodes: Sequence[Node], ends: Iterable[Node], *, varying: bool = False) -> list[Node]:
+    """In order. With `varying`, it does not look into what is the same for all rows."""
+    needed = set(ends)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(value.node for value in node.inputs if value.node.varying or not varying)
+    return [node for node in nodes if node in needed]
+
+
+def _fused(nodes: Sequence[Node]) -> set[Node]:
+    uses = collections.defaultdict(list)
+    for node in nodes:
+        for value in node.inputs:
+            uses[value.node].append((node, value))
+    fused = set()
+    for node, ((user, value), *others) in uses.items():
+        same_place = node.varying == (user.varying or user.op in SUMS_OVER_ROWS)
+        fusible = node.op not in _NOT_ELEMENTWISE and user.op not in _NEED_MEMORY
+        if fusible and same_place and not others and value.index.size <= node.size:
+            fused.add(node)
+    return fused

@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,8 +13,8 @@ def advantages(value, reward, acting, ended, end_value, last_value, last_acting=
     floats = {"value": value, "reward": reward, "end_value": end_value, "last_value": last_value}
     flags = {"acting": acting, "ended": ended, "last_acting": last_acting}
     advantage, valid = returns.advantages(
-        **{k: torch.tensor(v).float() for k, v in floats.items()},
-        **{k: torch.tensor(v).bool() for k, v in flags.items()},
+        **{k: np.float32(v) for k, v in floats.items()},
+        **{k: np.bool_(v) for k, v in flags.items()},
         gamma=0.5,
         gae_lambda=0.5,
     )
@@ -54,22 +55,26 @@ def test_the_value_loss_is_clipped_only_where_the_change_pays():
         assert covey.PPO(value_clip=clip).critic_loss(nets, batch)["value_loss"].tolist() == pytest.approx(expected)
 
 
-def test_the_optimizer_is_torchs_adam_with_norm_clipping():
-    ours, theirs, inputs = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2), torch.randn(5, 4, 3)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("most", [0.5, 1000])
+def test_the_optimizer_is_torchs_adam_with_norm_clipping(compiled, most):
+    ours, theirs, inputs = torch.nn.Linear(70, 2), torch.nn.Linear(70, 2), torch.randn(5, 4, 70)
     theirs.load_state_dict(ours.state_dict())
-    optimizer, adam = Optimizer(ours.parameters(), 0.5), torch.optim.Adam(theirs.parameters(), lr=0.1, eps=1e-5)
+    optimizer = Optimizer(ours.parameters(), most, compiled=compiled)
+    adam = torch.optim.Adam(theirs.parameters(), lr=0.1, eps=1e-5)
     for batch in inputs:
-        optimizer.step([ours(batch).square()], [torch.ones(4, 2)], 0.1)
+        norm = optimizer.step(optimizer.gradient([ours(batch).square()], [torch.ones(4, 2)]), 0.1)
         adam.zero_grad()
         theirs(batch).square().sum().backward()
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.parameters(), most).item(), rel=1e-4)
         adam.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_leaves_the_weights_alone(compiled, bad):
     layer = torch.nn.Linear(1, 1)
     before = layer.weight.clone()
-    with pytest.raises(FloatingPointError, match="no finite gradient"):
-        Optimizer(layer.parameters(), None).step([layer(torch.tensor([torch.nan]))], [torch.ones(1)], 0.1)
+    assert not np.isfinite(Optimizer(layer.parameters(), None, compiled=compiled).step(torch.tensor([1, bad]), 0.1))
     assert torch.equal(layer.weight, before)

@@ -114,7 +114,9 @@ def test_its_replay_buffers_give_the_transitions_that_they_held(name, copied):
             storage.replay.read(later, i, "input").obs,
             after.alive[:, own],
         )
-        found = torch.cat([part.reshape(5000, nets.task.agents, -1).float() for part in parts], -1)[now.taken[:, own]]
+        found = torch.cat([torch.as_tensor(part).reshape(5000, nets.task.agents, -1).float() for part in parts], -1)[
+            now.taken[:, own]
+        ]
         assert len(held) > 1
         assert set(map(tuple, found.tolist())) == held
 

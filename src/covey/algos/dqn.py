@@ -95,7 +95,7 @@ class DQN(OffPolicy):
         """``[row, agent]``: the return that each agent expects, given its `q`."""
         return q
 
-    def _epsilon(self, nets: Networks) -> float:
+    def _epsilon(self, nets: Networks) -> Any:
         return falling(1, self.final_epsilon, self.epsilon_decay_share, nets.progress)
 
 

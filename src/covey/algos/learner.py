@@ -1,14 +1,17 @@
 """Descending an algorithm's losses. Every algorithm's gradient steps are taken here."""
 
 import functools
+import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from covey.algos.base import Algorithm, Networks, Phase, Terms
+from covey.algos.compilation import Compilation
+from covey.algos.off_policy import OffPolicy
 from covey.algos.optimizer import Optimizer
 from covey.core import nested
 from covey.core.nested import Tensors
@@ -22,8 +25,10 @@ T = TypeVar("T")
 class Learner:
     """The optimisers of some `Networks`."""
 
-    def __init__(self, algorithm: Algorithm, nets: Networks) -> None:
+    def __init__(self, algorithm: Algorithm, nets: Networks, compilation: Compilation | None = None) -> None:
         self.nets, self._label = nets, type(algorithm).__name__
+        self._compilation = compilation or Compilation(algorithm, [nets], enabled=False)
+        self._prefix = "+".join(nets.names)
         self._targets = [module for module in nets.modules() if isinstance(module, Target)]
         self._optimizers: dict[str, Optimizer] = {}
         self._unchecked: set[str] = set()  # the phases that have not run yet in this process
@@ -38,7 +43,8 @@ class Learner:
                     f"the phase {name!r} of {self._label} needs a period of at least 1, and parameters to train, "
                     "all of which are attributes of nets"
                 )
-            self._optimizers[name] = Optimizer(trained, algorithm.max_grad_norm, shared=not taken.isdisjoint(trained))
+            shared, compiled = not taken.isdisjoint(trained), self._compilation.enabled
+            self._optimizers[name] = Optimizer(trained, algorithm.max_grad_norm, shared=shared, compiled=compiled)
             self._unchecked.add(name)
             taken.update(trained)
         if idle := [name for name, p in nets.named_parameters() if p.requires_grad and p.numel() and p not in taken]:
@@ -46,28 +52,27 @@ class Learner:
 
     def update(self, algorithm: Algorithm, batches: Iterable[Batch], *, report: bool) -> dict[str, float]:
         """Learn from each batch. With `report`, return the figures of the last steps, as ``<policy>/<name>``."""
-        nets, latest, norms = self.nets, dict[str, tuple[Tensor, Tensor]](), dict[str, float]()
+        nets, latest, norms = self.nets, dict[str, tuple[Tensor, Batch]](), dict[str, float]()
         for batch, is_last_batch in _marking_last(batches):
-            with torch.no_grad():
-                prepared = algorithm.prepare(nets, batch)
-            if not isinstance(prepared, Batch):
-                raise ValueError(f"{self._label}.prepare must return a batch, such as batch.replace(...)")
+            prepared = self._prepared(algorithm, batch)
             phases, before = self._phases(algorithm), self._steps
             for minibatch, is_last in _marking_last(algorithm.minibatches(nets, prepared)):
                 self._steps += 1
                 due = [(name, phase) for name, phase in phases.items() if self._steps % phase.period == 0]
-                weights = _Weights(minibatch.valid)
                 for name, phase in due:
-                    terms, minibatch = self._terms(phase, minibatch)
+                    differentiate = functools.partial(self._differentiate, name, phase.prepare, phase.loss)
+                    gradient, terms, idle, minibatch = self._call(name, differentiate, minibatch)
+                    if name in self._unchecked:
+                        self._warn_of(name, idle)
                     if report:
                         final = is_last_batch and is_last and name == due[-1][0]
                         shown = (self._diagnostics(algorithm, minibatch) if final else {}) | terms
-                        latest |= {key: (term.detach(), minibatch.valid) for key, term in shown.items()}
-                    if minibatch.valid is not weights.valid:
-                        weights = _Weights(minibatch.valid)
-                    norms[name] = self._descend(name, terms, weights, algorithm.lr if phase.lr is None else phase.lr)
+                        latest |= {key: (term, minibatch) for key, term in shown.items()}
+                    norms[name] = self._optimizers[name].step(gradient, algorithm.lr if phase.lr is None else phase.lr)
+                    if not math.isfinite(norms[name]):
+                        raise _not_finite(terms, minibatch.valid)
             for target in self._targets:
-                target.follow(self._steps - before)
+                target.follow(self._steps - before, compiled=self._compilation.enabled)
         if not latest:
             return {}
         common = {"lr": algorithm.lr, "grad_norm": next(norms[name] for name in self._optimizers if name in norms)}
@@ -105,16 +110,41 @@ class Learner:
             )
         return phases
 
-    def _terms(self, phase: Phase, batch: Batch) -> tuple[Terms, Batch]:
-        """The phase's loss, and the batch as the later phases get it."""
-        if phase.prepare is not None:
+    def _call(self, part: str, function: Callable[[Batch], T], batch: Batch) -> T:
+        return self._compilation.call(f"{self._prefix}/{part}", function, batch)
+
+    @torch.no_grad()
+    def _prepared(self, algorithm: Algorithm, batch: Batch) -> Batch:
+        """Replayed transitions are rows, so that is compiled whole. Of a rollout, only the values are."""
+        prepare = functools.partial(self._prepare, algorithm)
+        if isinstance(algorithm, OffPolicy):
+            return self._call("prepare", prepare, batch)[0]
+        return prepare(batch.replace(evaluate=functools.partial(self._call, "values")))[0]
+
+    def _prepare(self, algorithm: Algorithm, batch: Batch) -> tuple[Batch]:
+        if not isinstance(prepared := algorithm.prepare(self.nets, batch), Batch):
+            raise ValueError(f"{self._label}.prepare must return a batch, such as batch.replace(...)")
+        return (prepared,)
+
+    def _differentiate(
+        self, phase: str, prepare: Any, loss: Any, batch: Batch
+    ) -> tuple[Tensor, Terms, list[str], Batch]:
+        """A phase's gradient, its terms, which of those have no gradient, and the batch as the later phases get it."""
+        if prepare is not None:
             with torch.no_grad():
-                batch = phase.prepare(self.nets, batch)
-        terms = phase.loss(self.nets, batch)
+                batch = prepare(self.nets, batch)
+        terms = loss(self.nets, batch)
         if isinstance(terms, tuple):
             terms, columns = terms
             batch = batch.replace(**{name: nested.apply(Tensor.detach, column) for name, column in columns.items()})
-        return self._checked(terms, batch.valid, getattr(phase.loss, "__name__", "loss")), batch
+        terms = self._checked(terms, batch.valid, getattr(loss, "__name__", "loss"))
+        optimizer, weights = self._optimizers[phase], _Weights(batch.valid)
+        idle = [name for name, term in terms.items() if phase in self._unchecked and not optimizer.is_reached_by(term)]
+        if len(idle) == len(terms):
+            raise ValueError(f"no term of {self._label}'s phase {phase!r} has a gradient for what it trains")
+        moving = [term for term in terms.values() if term.requires_grad]
+        gradient = optimizer.gradient(moving, [weights.of(term) for term in moving])
+        return gradient, {name: term.detach() for name, term in terms.items()}, idle, batch
 
     @torch.no_grad()
     def _diagnostics(self, algorithm: Algorithm, batch: Batch) -> Terms:
@@ -139,28 +169,23 @@ class Learner:
                 )
         return terms
 
-    def _descend(self, phase: str, terms: Terms, weights: "_Weights", lr: float) -> float:
-        optimizer, moving = self._optimizers[phase], [term for term in terms.values() if term.requires_grad]
-        if phase in self._unchecked:
-            self._unchecked.remove(phase)
-            idle = [name for name, term in terms.items() if not optimizer.is_reached_by(term)]
-            if len(idle) == len(terms):
-                raise ValueError(f"no term of {self._label}'s phase {phase!r} has a gradient for what it trains")
-            for name in idle:
-                warnings.warn(
-                    f"the term {name!r} has no gradient for what the phase {phase!r} of {self._label} trains, so it is "
-                    "only logged. If that is meant, return it from diagnostics",
-                    stacklevel=1,
-                )
-        return optimizer.step(moving, [weights.of(term) for term in moving], lr)
+    def _warn_of(self, phase: str, idle: Sequence[str]) -> None:
+        self._unchecked.remove(phase)
+        for name in idle:
+            warnings.warn(
+                f"the term {name!r} has no gradient for what the phase {phase!r} of {self._label} trains, so it is "
+                "only logged. If that is meant, return it from diagnostics",
+                stacklevel=1,
+            )
 
-    def _figures(self, common: dict[str, float], terms: dict[str, tuple[Tensor, Tensor]]) -> dict[str, float]:
+    def _figures(self, common: dict[str, float], terms: dict[str, tuple[Tensor, Batch]]) -> dict[str, float]:
         """Each policy gets the mean over its own agents, of a term that has an agent axis."""
         figures, start = dict[str, float](), 0
         for policy, task in zip(self.nets.names, self.nets.tasks, strict=True):
             own, start = slice(start, start + task.agents), start + task.agents
             figures |= {f"{policy}/{name}": value for name, value in common.items()}
-            for name, (term, valid) in terms.items():
+            for name, (term, batch) in terms.items():
+                valid = batch.valid
                 term, valid = (term[:, own], valid[:, own]) if term.shape == valid.shape else (term, valid)
                 weight = _Weights(valid).of(term)
                 figures[f"{policy}/{name}"] = (term.float().where(weight > 0, 0.0) * weight).sum().item()
@@ -186,6 +211,14 @@ class _Weights:
     def _rows(self) -> Tensor:
         counted = self.valid.any(-1)
         return counted / counted.sum().clamp_min(1)
+
+
+def _not_finite(terms: Terms, valid: Tensor) -> FloatingPointError:
+    loss = sum((term * _Weights(valid).of(term)).sum().item() for term in terms.values())
+    return FloatingPointError(
+        f"the loss ({loss:g}) has no finite gradient. Check the env for NaN or huge observations and rewards, "
+        "or lower lr"
+    )
 
 
 def _parameters(parts: Sequence[nn.Module | nn.Parameter]) -> list[nn.Parameter]:

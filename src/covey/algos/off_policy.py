@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from covey.algos.base import Algorithm, Networks
 from covey.core.options import Scheduled, inherit, option
-from covey.data.batch import Batch
+from covey.data.batch import Batch, Selection
 from covey.nn.layers import Activation
 
 
@@ -45,5 +45,5 @@ class OffPolicy(Replaying):
             raise ValueError("hidden must have at least one layer, got ()")
 
     def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
-        for start in range(0, len(batch.valid), self.minibatch_size):
-            yield batch.map(lambda x, start=start: x[start : start + self.minibatch_size])  # type: ignore[misc]
+        rows, size = len(batch.valid), self.minibatch_size
+        return [Selection(batch, slice(start, min(start + size, rows)), rows) for start in range(0, rows, size)]

@@ -7,16 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.compiler import updates
 from covey.parallel import process_group
 
-_ADAM: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-5,
-    "weight_decay": 0.0,
-    "amsgrad": False,
-    "maximize": False,
-}
+_BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
 
 class Optimizer(nn.Module):
@@ -30,7 +24,12 @@ class Optimizer(nn.Module):
     steps: Tensor
 
     def __init__(
-        self, parameters: Iterable[nn.Parameter], max_grad_norm: float | None, *, shared: bool = False
+        self,
+        parameters: Iterable[nn.Parameter],
+        max_grad_norm: float | None,
+        *,
+        shared: bool = False,
+        compiled: bool = False,
     ) -> None:
         """If some are `shared` with an earlier optimizer, they stay where they are, and are copied for each step."""
         super().__init__()
@@ -42,6 +41,10 @@ class Optimizer(nn.Module):
         self.register_buffer("mean", torch.zeros_like(self._flat))
         self.register_buffer("square", torch.zeros_like(self._flat))
         self.register_buffer("steps", self._flat.new_zeros(()))
+        state = [self._flat, self.mean, self.square, self.steps]
+        self._adam = (
+            updates.Adam(state, _BETAS, _EPSILON) if compiled and updates.can_update(state) else self._eager_adam
+        )
 
     def is_reached_by(self, term: Tensor) -> bool:
         """Whether `term` was computed from any of the parameters."""
@@ -52,27 +55,31 @@ class Optimizer(nn.Module):
                 nodes += [earlier for earlier, _ in node.next_functions]
         return term in ours or any(getattr(node, "variable", None) in ours for node in seen)
 
-    def step(self, terms: Sequence[Tensor], weights: Sequence[Tensor], lr: float) -> float:
-        """Descend the weighted sum of `terms`, averaged over the workers. Returns the gradient's unclipped norm."""
+    def gradient(self, terms: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+        """Of the weighted sum of `terms`, as one vector."""
         gradients = torch.autograd.grad(terms, self._trained, weights, materialize_grads=True)
-        gradient = process_group.current().average(torch.cat([g.reshape(-1) for g in gradients]))
-        norm = float(torch.linalg.vector_norm(gradient))
-        if not math.isfinite(norm):
-            loss = sum((term * weight).sum().item() for term, weight in zip(terms, weights, strict=True))
-            raise FloatingPointError(
-                f"the loss ({loss:g}) has no finite gradient. Check the env for NaN or huge "
-                "observations and rewards, or lower lr"
-            )
-        if self._max_grad_norm is not None and norm > self._max_grad_norm:
-            gradient *= self._max_grad_norm / norm
-        self.steps += 1
+        return torch.cat([g.reshape(-1) for g in gradients])
+
+    def step(self, gradient: Tensor, lr: float) -> float:
+        """Descend the `gradient`, averaged over the workers. Returns its norm; unless finite, nothing moves."""
         if self._shared:
-            self._flat = nn.utils.parameters_to_vector(self._trained).detach()
-        tensors: tuple[list[Tensor], ...] = [self._flat], [gradient], [self.mean], [self.square], [], [self.steps]
-        torch._fused_adam_(*tensors, lr=lr, **_ADAM)  # torch.optim's wrappers take three times as long as this.
+            self._flat.copy_(nn.utils.parameters_to_vector(self._trained).detach())
+        norm = self._adam(process_group.current().average(gradient), lr, self._max_grad_norm)
         if self._shared:
             for parameter, moved in zip(
                 self._trained, self._flat.split([p.numel() for p in self._trained]), strict=True
             ):
                 parameter.data.copy_(moved.view_as(parameter))
+        return norm
+
+    def _eager_adam(self, gradient: Tensor, lr: float, max_norm: float | None) -> float:
+        if not math.isfinite(norm := float(torch.linalg.vector_norm(gradient))):
+            return norm
+        if max_norm is not None and norm > max_norm:
+            gradient *= max_norm / norm
+        self.steps += 1
+        tensors: tuple[list[Tensor], ...] = [self._flat], [gradient], [self.mean], [self.square], [], [self.steps]
+        options: dict[str, Any] = {"eps": _EPSILON, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+        # torch.optim's wrappers take three times as long as this.
+        torch._fused_adam_(*tensors, lr=lr, beta1=_BETAS[0], beta2=_BETAS[1], **options)
         return norm

@@ -1,15 +1,18 @@
 """The policy-gradient family: plain policy gradient, A2C, PPO and MAPPO. Each adds to the one before."""
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covey.algos.base import Algorithm, Networks, Terms
-from covey.core.moments import Moments
+from covey.core import host
+from covey.core.moments import Moments, mean_and_variance
 from covey.core.options import Scheduled, inherit, option
 from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, StochasticActor
@@ -64,8 +67,8 @@ class PG(Algorithm):
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
         batch = batch.with_advantages(lambda rows: torch.zeros_like(rows.alive, dtype=torch.float32), self.gamma, 1.0)
         # Rewards to go shrink towards a rollout's end, so each time has its own baseline.
-        count = batch.valid.sum((1, 2), keepdim=True)
-        baseline = (batch.advantage.sum((1, 2), keepdim=True) / count).where(count > 1, 0.0)
+        total, count = (host.array(column).sum((1, 2), keepdims=True) for column in (batch.advantage, batch.valid))
+        baseline = host.tensor(total / np.maximum(count, 1, dtype=np.float32) * (count > 1), batch.valid.device)
         return batch.replace(advantage=_standardized(batch.advantage - baseline, batch.valid))
 
     def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
@@ -77,7 +80,7 @@ class PG(Algorithm):
         terms = {"policy_loss": self.policy_loss(log_ratio, batch.advantage)}
         if (entropy_coef := self.entropy_coef) is None:  # A Gaussian's entropy has no ceiling, so a bonus inflates it.
             entropy_coef = 0.1 * all(head.box is None for task in nets.tasks for head in task.heads)
-        if entropy_coef > 0:
+        if isinstance(entropy_coef, Tensor) or entropy_coef > 0:  # A schedule is traced as a tensor.
             terms["entropy_loss"] = -entropy_coef * joined([policy.entropy(action) for policy, action in played])
         return terms
 
@@ -130,7 +133,7 @@ class A2C(PG):
         batch = batch.with_advantages(functools.partial(_value, nets), self.gamma, self.gae_lambda)
         target, moments = batch.value + batch.advantage, nets.return_moments
         if self.normalize_values:
-            moments.update(target[batch.valid])
+            moments.update(_where_valid(target, batch.valid))
         advantage = _standardized(batch.advantage, batch.valid)
         return batch.replace(
             advantage=advantage, value=moments.normalize(batch.value), target=moments.normalize(target)
@@ -204,5 +207,11 @@ def _value(nets: Networks, batch: Batch) -> Tensor:
 
 
 def _standardized(advantage: Tensor, valid: Tensor) -> Tensor:
-    known = advantage[valid]
-    return (advantage - known.mean()) / (known.std() + 1e-8) if len(known) > 1 else advantage
+    if (count := len(known := _where_valid(advantage, valid))) < 2:
+        return advantage
+    mean, variance = map(float, mean_and_variance(known))
+    return (advantage - mean) / (math.sqrt(variance * count / (count - 1)) + 1e-8)
+
+
+def _where_valid(column: Tensor, valid: Tensor) -> Tensor:
+    return column.flatten() if host.every(valid) else column[valid]

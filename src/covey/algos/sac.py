@@ -82,7 +82,7 @@ class SAC(OffPolicy):
 
         heads, entropies = nets.task.heads, []
         if numbers := sum(math.prod(head.shape) for head in heads if head.box is not None):
-            entropies.append(torch.full_like(target, self.target_entropy * numbers))
+            entropies.append(torch.zeros_like(target) + self.target_entropy * numbers)
         if any(head.n for head in heads):  # What can be asked depends on how many choices are legal in each state.
             share = falling(_FIRST_SHARE, self.target_entropy_share, self.target_entropy_decay_share, nets.progress)
             entropies.append(share * uniform(heads, batch.mask, batch.valid).expect()[1])

@@ -1,10 +1,14 @@
 """An algorithm's settings as one worker needs them, and as they are at one point of a run."""
 
 import copy
+import math
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from torch import Tensor
 
 from covey.algos.base import Algorithm
+from covey.algos.off_policy import Replaying
 from covey.core import options
 
 A = TypeVar("A", bound=Algorithm)
@@ -26,12 +30,33 @@ def share_of(algorithm: A, workers: int) -> A:
 def after(algorithm: A, steps: int, total: int) -> A:
     """With each schedule replaced by its value after `steps` of the `total`, and `lr_decay` applied."""
     current = copy.copy(algorithm)
-    if getattr(algorithm, "lr_decay", False) and not isinstance(algorithm.lr, options.Schedule):
-        vars(current)["lr"] *= 1 - steps / total
-    vars(current).update({k: v.at(steps) for k, v in vars(algorithm).items() if isinstance(v, options.Schedule)})
+    vars(current).update(values_after(algorithm, steps, total))
     return current
 
 
-def falling(first: float, last: float, share: float, progress: float) -> float:
-    """A value that moves in a straight line over that `share` of the run."""
+def values_after(algorithm: Algorithm, steps: int, total: int) -> dict[str, float]:
+    """Of the options that change as a run goes."""
+    values = {k: v.at(steps) for k, v in vars(algorithm).items() if type(v) is options.Schedule}
+    if getattr(algorithm, "lr_decay", False) and "lr" not in values:
+        values["lr"] = algorithm.lr * (1 - steps / total)
+    return values
+
+
+def falling(first: float, last: float, share: float, progress: Any) -> Any:
+    """A value that moves in a straight line over that `share` of the run. While tracing, `progress` is a tensor."""
+    if isinstance(progress, Tensor):
+        return (first + (last - first) * progress / share).where(progress < share, last)
     return last if progress >= share else first + (last - first) * progress / share
+
+
+def rollout_turns(algorithm: Algorithm, num_envs: int) -> int:
+    return algorithm.rollout_steps or max(16, math.ceil(2048 / num_envs))
+
+
+def gradient_steps(algorithm: Algorithm, steps: int, num_envs: int) -> float:
+    """About how many a run takes. A user's algorithm is judged by the options that it has of the usual names."""
+    if isinstance(algorithm, Replaying):
+        return (steps - algorithm.warmup_steps) / num_envs * algorithm.updates_per_step
+    known = {name: value for name, value in options.values(algorithm).items() if type(value) is int and value > 0}
+    rollout = rollout_turns(algorithm, num_envs) * num_envs
+    return known.get("epochs", 1) * steps / min(rollout, known.get("minibatch_size", rollout))

@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from covey.algos import ALGORITHMS, Algorithm
+import torch
+
+from covey.algos import ALGORITHMS, Algorithm, settings
 from covey.algos.base import keywords_of
 from covey.api import code
-from covey.api.presets import Preset, Settings
+from covey.api.presets import PRESETS, Preset, Settings
 from covey.core import options, references
 from covey.policy.config import RunConfig
 from covey.policy.specs import PolicySpec
 
 ALGO_HELP = f"{', '.join(ALGORITHMS)}; or your own, as my/file.py:Name"
+_STEPS_WORTH_COMPILING = 2000  # gradient steps
 
 
 def find_algorithm(algo: Any) -> Algorithm | type[Algorithm] | None:
@@ -73,6 +76,21 @@ class Choices:
         left_out = {k for k in saved.keys() - keywords_of(configured) if getattr(configured, k) == known[k].default}
         changed = {k: saved[k] for k in left_out if saved[k] != references.to_data(known[k].default)}
         return replace(configured, **changed) if changed else configured
+
+    def compiles(
+        self, asked: bool | str, algorithm: Algorithm, steps: int, num_envs: int, device: torch.device
+    ) -> bool:
+        """It follows from the settings alone, since compiled code rounds differently."""
+        if asked is True and device.type != "cpu":
+            raise ValueError(f"compile=True needs device='cpu': on {device}, training is not compiled. Use 'auto'")
+        if isinstance(asked, bool):
+            return asked
+        if device.type != "cpu" or algorithm.models:
+            return False
+        if self._run is not None and steps == self._run.steps:
+            return self._run.compiled
+        is_preset = any(self._preset is each for each in PRESETS.values()) and steps >= self._preset.steps
+        return is_preset or settings.gradient_steps(algorithm, steps, num_envs) >= _STEPS_WORTH_COMPILING
 
     def connectors(self, given: Any) -> Any:
         return self._preset.connectors if given is None and self.takes_preset and self._run is None else given

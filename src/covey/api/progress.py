@@ -1,5 +1,6 @@
 """Showing a run's settings and progress: a live bar on a terminal, and occasional lines anywhere else."""
 
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -55,6 +56,7 @@ class ProgressDisplay:
         self._task = self._bar.add_task("", total=config.steps)
         self._latest = ""  # not yet printed
         self._printed_at = time.monotonic()
+        trainer.compilation.say = functools.partial(self._console.print, style="dim", soft_wrap=True)
 
     def __enter__(self) -> Self:
         return self

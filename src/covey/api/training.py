@@ -7,7 +7,7 @@ import socket
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 import torch
@@ -71,6 +71,7 @@ def train(
     workers: int | None = None,
     ray: str | None = None,
     wandb: str | None = None,
+    compile: bool | Literal["auto"] = "auto",
     deterministic_kernels: bool = False,
     checkpoint_seconds: float = 5.0,
     verbose: bool = True,
@@ -115,6 +116,8 @@ def train(
             `steps`, `num_envs` and the algorithm's batch sizes are totals over them.
         ray: The address of a Ray cluster on which to run them, or ``"auto"``. They must all be able to reach `out`.
         wandb: A Weights & Biases project to log to, as ``"project"`` or ``"entity/project"``.
+        compile: Whether to compile acting and learning for the CPU. ``"auto"`` does for a preset, and for a run of
+            2,000 gradient steps or more, and leaves eager what cannot be compiled. With True, that is an error.
         deterministic_kernels: Make torch use only deterministic kernels. On a CPU, it does anyway.
         checkpoint_seconds: How often to save; 0 for after every update.
         verbose: Show the settings and the progress.
@@ -125,6 +128,7 @@ def train(
     steps = None if steps is None else options.read("steps", steps, int, least=1)
     seed = options.read_seed(seed)
     use_masks = options.read("use_masks", use_masks, bool)
+    compile = options.read("compile", compile, bool | Literal["auto"])
     checkpoint_seconds = options.read("checkpoint_seconds", checkpoint_seconds, float, least=0)
     plan = {
         "init_from": None if init_from is None else str(init_from),
@@ -183,9 +187,10 @@ def train(
             sides=together,
             state_space=batch.state_space,
             plan=plan,
+            compiled=choices.compiles(compile, algorithm, steps, batch.num_envs * group.size, batch.device),
         )
         group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
-        trainer = Trainer(batch, first, config)
+        trainer = Trainer(batch, first, config, must_compile=compile is True)
         if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
         trainer.agree()

@@ -47,6 +47,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval-every", metavar="N", help="evaluate after this many steps, and keep the best weights")
     parser.add_argument("--eval-episodes", metavar="N", default=100, help="for each such evaluation; default 100")
     parser.add_argument("--target-return", metavar="X", help="stop once an evaluation reaches this")
+    parser.add_argument(
+        "--compile", nargs="?", const="true", default="auto", metavar="WHEN", help="auto (the default), true or false"
+    )
     parser.add_argument("--deterministic-kernels", action="store_true", help="on a GPU, use only those")
     parser.add_argument("--workers", metavar="N", help="processes that share the envs and the learning")
     parser.add_argument("--ray", metavar="ADDRESS", help="run the workers on this Ray cluster, such as auto")
@@ -109,6 +112,7 @@ def run(arguments: argparse.Namespace) -> None:
             eval_every=arguments.eval_every,
             eval_episodes=arguments.eval_episodes,
             target_return=arguments.target_return,
+            compile=arguments.compile,
             deterministic_kernels=arguments.deterministic_kernels,
             device=arguments.device,
             workers=arguments.workers,

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from covey.connectors.base import Connector, Flow, map_leaves
-from covey.core import options, sets, spaces
+from covey.core import host, options, sets, spaces
 from covey.core.experience import Experience
 from covey.core.moments import Moments
 from covey.core.spaces import Space
@@ -43,7 +43,7 @@ class NormalizeObs(Connector):
                 present = spaces.split(self._space, flow.obs, "obs")[self._sets[i]]
                 moments.update(part[(present != 0) & flow.acting[..., None]])
             elif flow.training:
-                moments.update(part.flatten(0, flow.acting.ndim - 1) if flow.acting.all() else part[flow.acting])
+                moments.update(part.flatten(0, flow.acting.ndim - 1) if host.every(flow.acting) else part[flow.acting])
             return moments.normalize(part).clamp_(-self._clip, self._clip)
 
         flow.obs = map_leaves(self._space, flow.obs, scale)

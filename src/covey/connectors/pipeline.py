@@ -43,6 +43,8 @@ class Pipeline(nn.Module):
         self._verified = False
         spans = [turns_remembered(connector) for connector in connectors]
         self._replayed = range(max((i + 1 for i, span in enumerate(spans) if span is None), default=0), len(spans))
+        self.replays = bool(self._replayed)
+        """Whether `replay` has anything to do."""
         self.history = sum(spans[i] or 0 for i in self._replayed)
         """How many earlier turns `replay` needs."""
         self.reviews = any(type(connector).to_learner is not Connector.to_learner for connector in connectors)

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from covey.core import spaces
 from covey.core.nested import Nested, Path, label
+from covey.core.tracing import is_tracing
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Head:
     def fall_back(legal: Tensor) -> Tensor:
         """`legal`, but with choice 0 allowed wherever no other is."""
         some = legal.any(-1, keepdim=True)
-        return legal if not is_exporting() and some.all() else torch.cat([legal[..., :1] | ~some, legal[..., 1:]], -1)
+        return legal if not is_tracing() and some.all() else torch.cat([legal[..., :1] | ~some, legal[..., 1:]], -1)
 
 
 class Heads:
@@ -202,7 +202,7 @@ def part_at(mask: Any, path: Path) -> Any:
 
 def require_binary(mask: Any, name: str) -> None:
     """Refuse the likes of 0 and minus infinity, which would read as the opposite of what was meant."""
-    if not is_exporting() and (odd := (mask != 0) & (mask != 1)).any():
+    if not is_tracing() and (odd := (mask != 0) & (mask != 1)).any():
         raise ValueError(f"{name} must hold only 1 (legal) and 0 (illegal), got {mask[odd].flatten()[0].item()}")
 
 

@@ -1,13 +1,26 @@
 """Running mean and variance, for normalising observations and value targets."""
 
-import math
 from collections.abc import Callable
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-_MIN_VARIANCE = 1e-8
+from covey.core import host
+
+_MIN_VARIANCE, _MOST_VARIANCE = 1e-8, torch.finfo(torch.float32).max
+
+
+def mean_and_variance(samples: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Over the first axis. On a CPU, they do not depend on the number of threads."""
+    if not samples.is_cpu:
+        variance, mean = torch.var_mean(samples.float(), 0, correction=0)
+        return host.array(mean), host.array(variance)
+    values = host.array(samples).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        values -= (centre := np.einsum("i...->...", values) / len(values))
+    return centre, np.einsum("i...,i...->...", values, values) / len(values)
 
 
 class Moments(nn.Module):
@@ -32,17 +45,17 @@ class Moments(nn.Module):
         """Take in ``[sample, *shape]``, by the pairwise formula of Chan, Golub and LeVeque."""
         if not len(samples):
             return
-        samples = samples.float()
-        mean = samples.mean(0)
-        variance = (samples - mean).square().mean(0)  # Several times faster than torch.var on this axis.
-        if not math.isfinite(variance.sum()):
+        new_mean, new_variance = mean_and_variance(samples)
+        if not new_variance.sum() < _MOST_VARIANCE:
             raise FloatingPointError("a variance has overflowed. Check the env for huge observations and rewards")
-        mean, variance = mean.to(self.mean.device), variance.to(self.mean.device)
-        self.count += len(samples)
-        share = len(samples) / self.count
-        shift = mean - self.mean
-        self.mean += share * shift
-        self.variance += share * (variance - self.variance + (1 - share) * shift.square())
+        totals = self.count, self.mean, self.variance
+        count, mean, variance = arrays = [*map(host.array, totals)]
+        count += len(samples)
+        share, shift = len(samples) / float(count), new_mean - mean
+        mean += share * shift
+        variance += share * (new_variance - variance + (1 - share) * shift * shift)
+        for total, array in () if totals[0].is_cpu else zip(totals, arrays, strict=True):
+            total.copy_(torch.from_numpy(array))
 
     def normalize(self, value: Tensor) -> Tensor:
         return (value.float() - self.mean.float().to(value.device)) / self.std.to(value.device)

@@ -16,11 +16,13 @@ def apply(function: Callable[..., Any], value: Nested, *others: Nested) -> Neste
     """`function` of each tensor in `value` and its counterparts in `others`. Dicts are matched by key."""
     if isinstance(value, Tensor):  # The common cases skip optree's overhead.
         return function(value, *others)
+    if type(value) is list and not others:
+        return [apply(function, each) for each in value]
     return None if value is None else optree.tree_map(function, value, *others)
 
 
 def tensors(value: Nested) -> list[Tensor]:
-    return optree.tree_leaves(value)
+    return [value] if isinstance(value, Tensor) else optree.tree_leaves(value)
 
 
 def size_in_bytes(value: Nested) -> int:

@@ -1,13 +1,15 @@
 """The one record that networks and losses read."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import nested
+from covey.core import host, nested
 from covey.core.nested import Nested
 from covey.data import returns
 
@@ -50,6 +52,8 @@ class Batch:
     """The other policies and the opponents, at the same moments."""
     time: int
     """The rows are this many steps in a row, time first, of each of several sequences."""
+    evaluate: "Callable[[Callable[[Batch], Tensor], Batch], Tensor]"
+    """In a rollout: what calls a network on rows for `with_advantages`, compiled if the run is."""
 
     def __init__(self, source: Callable[[str], Any] | None = None, /, **columns: Any) -> None:
         """`source` gives any other column by its name, or raises an AttributeError."""
@@ -77,15 +81,11 @@ class Batch:
 
     def replace(self, **columns: Any) -> "Batch":
         """This batch with some columns added or replaced. Their tensors must have the same leading axes."""
-        return Batch(functools.partial(getattr, self), **columns)
+        return _Extended(self, columns)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """This batch with `change` applied to every tensor, such as ``lambda x: x[rows]``."""
-
-        def visit(part: Any) -> Any:
-            return change(part) if isinstance(part, Tensor) else part.map(change) if isinstance(part, Batch) else part
-
-        return Batch(lambda name: nested.apply(visit, getattr(self, name)))
+        return Batch(functools.partial(_changed, self, change))
 
     def minibatches(
         self, size: int | None = None, generator: torch.Generator | None = None, *, sequence_length: int = 32
@@ -96,9 +96,9 @@ class Batch:
         """
         (steps, envs), device = self.valid.shape[:2], self.valid.device
         length = min(sequence_length, steps) if any(part.memory is not None for part in self.parts) else 1
-        flat = self.map(_join_time)
+        flat = self.map(_join_time).replace(time=length)
         if length == 1 and (size is None or size >= steps * envs):
-            yield flat.replace(time=1)
+            yield flat
             return
         starts = torch.arange(0, steps, length, device=device).clamp_max(steps - length)  # The last may overlap.
         times = torch.arange(length, device=device)[:, None] + starts
@@ -106,37 +106,98 @@ class Batch:
         order = torch.randperm(rows.shape[1], generator=generator, device=device)
         count = min(max(1, round(rows.numel() / (size or rows.numel()))), len(order))
         for chosen in rows[:, order].tensor_split(count, 1):
-            minibatch = flat.map(functools.partial(torch.index_select, dim=0, index=chosen.flatten()))
-            yield minibatch.replace(time=length)
+            yield Selection(flat, chosen.flatten(), steps * envs)
 
     def with_advantages(self, value: Callable[["Batch"], Tensor], gamma: float, gae_lambda: float) -> "Batch":
         """A rollout with the columns `value` and `advantage` (GAE), which follow each agent's own turns.
 
         `value` gives ``[row, agent]`` for a batch of rows. Turns whose outcome is not in yet are no longer `valid`.
         """
+        value = functools.partial(getattr(self, "evaluate", operator.call), value)
         values = value(self.map(_join_time)).view_as(self.reward)
-        bootstrapped = self.truncated.any(-1)  # A life that was cut short goes on in principle.
-        bootstrapped[-1] |= ~self.terminated[-1].all(-1)
-        next_values = torch.zeros_like(values)
-        if bootstrapped.any():
-            next_values[bootstrapped] = value(self.next.map(lambda x: x[bootstrapped]))
+        terminated, truncated, device = host.array(self.terminated), host.array(self.truncated), values.device
+        bootstrapped = truncated.any(-1)  # A life that was cut short goes on in principle.
+        bootstrapped[-1] |= ~terminated[-1].all(-1)
+        next_values = np.zeros_like(estimates := host.array(values))
+        if len(rows := np.flatnonzero(bootstrapped)):
+            following = Selection(self.next.map(_join_time), host.tensor(rows, device), bootstrapped.size)
+            next_values[bootstrapped] = host.array(value(following)).reshape(len(rows), -1)
         advantage, valid = returns.advantages(
-            value=values,
-            reward=self.reward,
-            acting=self.acting,
-            ended=self.terminated | self.truncated,
-            end_value=next_values.masked_fill(self.terminated, 0.0),
+            value=estimates,
+            reward=host.array(self.reward),
+            acting=host.array(self.acting),
+            ended=terminated | truncated,
+            end_value=np.where(terminated, np.float32(0), next_values),
             last_value=next_values[-1],
-            last_acting=self.next.acting[-1],
+            last_acting=host.array(self.next.acting)[-1],
             gamma=gamma,
             gae_lambda=gae_lambda,
         )
-        return self.replace(value=values, advantage=advantage, valid=valid)
+        return self.replace(value=values, advantage=host.tensor(advantage, device), valid=host.tensor(valid, device))
+
+
+class Selection(Batch):
+    """Some rows of a `whole` batch of that `length`. Compiled code reads them where they lie, with no copying."""
+
+    def __init__(self, whole: Batch, rows: Tensor | slice, length: int, /, **columns: Any) -> None:
+        """`rows` is contiguous, and within the batch."""
+        pick = operator.itemgetter(rows) if isinstance(rows, slice) else lambda x: x.index_select(0, rows)
+        super().__init__(functools.partial(_changed, whole, pick), **columns)
+        self._whole, self._rows, self._length = whole, rows, length
+
+    def replace(self, **columns: Any) -> Batch:
+        return Selection(self._whole, self._rows, self._length, **_columns_of(self) | columns)
+
+
+class _Extended(Batch):
+    def __init__(self, base: Batch, columns: dict[str, Any]) -> None:
+        super().__init__(functools.partial(getattr, base), **columns)
+        self._base, self._added = base, columns
+
+
+def selection_of(batch: Batch) -> tuple[Tensor | int, int, int]:
+    """For a `Selection`: its rows or the first of them, how many, and how many the whole has. Otherwise zeros."""
+    if not isinstance(batch, Selection):
+        return 0, 0, 0
+    rows = batch._rows
+    return (
+        (rows.start, rows.stop - rows.start, batch._length)
+        if isinstance(rows, slice)
+        else (rows, rows.shape[0], batch._length)
+    )
+
+
+def stored_column(batch: Batch, name: str, default: Any) -> tuple[Any, bool]:
+    """A column, and whether it is that of the whole batch from which this one was selected."""
+    if isinstance(batch, Selection) and name not in vars(batch):
+        return getattr(batch._whole, name, default), True
+    return getattr(batch, name, default), False
+
+
+def added_columns(base: Batch, batch: Batch) -> dict[str, Any] | None:
+    """What `replace` has made of `base` to give `batch`; or None, if it was not made in that way."""
+    columns: dict[str, Any] = {}
+    while batch is not base:
+        if not isinstance(batch, _Extended):
+            return None
+        batch, columns = batch._base, batch._added | columns
+    return columns
 
 
 def joined(columns: list[Tensor]) -> Tensor:
     """A column ``[..., agent]`` from each of a batch's `parts`, side by side."""
     return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
+
+
+def _columns_of(batch: Batch) -> dict[str, Any]:
+    return {name: column for name, column in vars(batch).items() if name[0] != "_"}
+
+
+def _changed(batch: Batch, change: Callable[[Tensor], Tensor], name: str) -> Any:
+    def visit(part: Any) -> Any:
+        return change(part) if isinstance(part, Tensor) else part.map(change) if isinstance(part, Batch) else part
+
+    return nested.apply(visit, getattr(batch, name))
 
 
 def _of_part(whole: Batch, part: Batch, name: str) -> Any:

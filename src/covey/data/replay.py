@@ -5,16 +5,19 @@ row, so each observation is stored once. An episode ends with a row of its last 
 
 Once any agent has waited for its turn, each agent moves through the ring at its own pace. Its rows are then its own
 turns, each with all that it earned until the next.
+
+Observations and actions stay on the env's device. Places, rewards and flags are numpy arrays.
 """
 
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import nested
+from covey.core import host, nested
 from covey.core.nested import Nested, Tensors
 from covey.core.resources import require_memory
 
@@ -25,24 +28,24 @@ REWARD, ALIVE, ACTED, AGE = range(4)
 class Places(NamedTuple):
     """Rows of the buffer. The two broadcast to ``[..., 1]``, or in a turn-based game to ``[..., agent]``."""
 
-    env: Tensor
-    turn: Tensor
+    env: np.ndarray
+    turn: np.ndarray
     """Counted from the start of the run."""
 
-    def later(self, turns: Tensor | int) -> "Places":
+    def later(self, turns: np.ndarray | int) -> "Places":
         return Places(self.env, self.turn + turns)
 
 
 class Facts(NamedTuple):
     """The small parts of some rows, ``[..., agent]``, over the agents of all policies."""
 
-    reward: Tensor
-    alive: Tensor
+    reward: np.ndarray
+    alive: np.ndarray
     """Its observation has a value: it acts here, or a time limit has just ended its life."""
-    acted: Tensor
-    taken: Tensor
+    acted: np.ndarray
+    taken: np.ndarray
     """It acted, and the next row is there."""
-    age: Tensor
+    age: np.ndarray
     """How many turns of this life came before."""
 
 
@@ -52,64 +55,64 @@ class Row(NamedTuple):
     parts: list[dict[str, Nested]]
     """For each policy, whatever is to be kept of it, ``[env, agent, ...]``."""
     state: Tensor | None
-    acting: Tensor
+    acting: np.ndarray
     """``[env, agent]``, over the agents of all policies."""
 
 
 class Replay:
     def __init__(self, example: Row, agents: Sequence[int], size: int, *, history: int, span: int) -> None:
         """`agents` counts each policy's. `size` is in env steps. Reads reach `history` turns back and `span` ahead."""
-        self._envs, self._history, self._device = len(example.acting), history, example.acting.device
+        self._envs, self._history, self.device = len(example.acting), history, nested.tensors(example.parts)[0].device
         self._rows = size // self._envs
         if self._rows < (least := 2 * (span + history + 1)):
             envs = self._envs
             raise ValueError(f"buffer_size must be at least {least * envs:,} for {envs:,} envs, got {size:,}")
-        ends = torch.tensor(agents).cumsum(0).tolist()
+        ends = np.cumsum(agents).tolist()
         self.columns = [slice(end - count, end) for end, count in zip(ends, agents, strict=True)]
         """Each policy's place among all the agents."""
-        facts = torch.zeros(*example.acting.shape, 4, device=self._device)
-        row = {"parts": example.parts, "state": example.state, "facts": facts}
+        row = {"parts": example.parts, "state": example.state, "facts": torch.zeros(*example.acting.shape, 4)}
         self.bytes_per_step = nested.size_in_bytes(row) // self._envs
-        require_memory(size * self.bytes_per_step, f"buffer_size={size:,}", self._device)
+        require_memory(size * self.bytes_per_step, f"buffer_size={size:,}", self.device)
         # One more row takes the writes of those that have nothing to store, so that no write needs a branch.
-        self._rings = nested.apply(lambda x: x.new_zeros((self._rows + 1) * self._envs, *x.shape[1:]), row)
-        self._leaves = [nested.tensors(part) for part in self._rings["parts"]]
-        self._facts: Tensor = self._rings["facts"]
-        self._env = torch.arange(self._envs, device=self._device)[:, None]
+        self._tensors = nested.apply(lambda x: x.new_zeros((self._rows + 1) * self._envs, *x.shape[1:]), row)
+        rings = nested.apply(_Ring, self._tensors)
+        self._parts, self._state, self._facts = rings["parts"], rings["state"], self._tensors["facts"].numpy()
+        self._leaves = [nested.tensors(part) for part in self._parts]
+        self._env, self._agent = np.arange(self._envs)[:, None], np.arange(ends[-1])
         self._nowhere = self._env + self._rows * self._envs
         self.by_turn = False
         """Whether an agent has ever waited. Until then, a row is one moment for all."""
-        self._count = torch.zeros_like(self._env)  # [env, 1 or agent]: rows ever written
-        self._age = torch.zeros_like(example.acting, dtype=torch.long)
+        self._count = np.zeros_like(self._env)  # [env, 1 or agent]: rows ever written
+        self._age = np.zeros(example.acting.shape, np.int64)
         # Those who have just left an episode that goes on. Their last rows wait in the spare one, for the next moment.
-        self._left: Tensor | None = None
+        self._left: np.ndarray | None = None
 
     def take_turns(self) -> None:
         """An agent is about to wait."""
         if not self.by_turn:
-            self.by_turn, self._count = True, self._count.expand_as(self._age).clone()
+            self.by_turn, self._count = True, self._count + np.zeros_like(self._age)
             if self._left is not None:
                 spare = nested.apply(torch.clone, self._spare())
-                self._write(Row(spare["parts"], None, self._left), spare["facts"], self._left)
+                self._write(Row(spare["parts"], None, self._left), spare["facts"].numpy(), self._left)
                 self._left = None
 
-    def add(self, row: Row, reward: Tensor) -> None:
-        facts = torch.stack([reward, row.acting, row.acting, self._age], -1)
+    def add(self, row: Row, reward: np.ndarray) -> None:
+        facts = self._packed(reward, row.acting, row.acting)
         if self.by_turn:
-            waiting = self._latest().where(~row.acting, self._nowhere)
-            self._facts[..., REWARD].view(-1).index_add_(0, _flat(self._facts, waiting), reward.flatten())
+            self._facts[np.where(row.acting, self._nowhere, self._latest()), self._agent, REWARD] += reward
         elif self._left is not None:  # By now, their connectors' memories have been cleared.
             left, spare = self._left & ~row.acting, self._spare()
-            facts[..., ALIVE:] = nested.select(left, spare["facts"], facts)[..., ALIVE:]
+            facts[left, ALIVE:] = spare["facts"].numpy()[left, ALIVE:]
             parts = [
-                nested.apply(functools.partial(nested.select, left[:, columns]), last, part)
+                nested.apply(functools.partial(nested.select, host.tensor(left[:, columns], self.device)), last, part)
                 for last, part, columns in zip(spare["parts"], row.parts, self.columns, strict=True)
             ]
             row = row._replace(parts=parts)
         self._write(row, facts, row.acting if self.by_turn else None)
-        self._age, self._left = self._age + row.acting, None
+        self._age += row.acting
+        self._left = None
 
-    def end(self, final: Row, terminated: Tensor, truncated: Tensor, done: Tensor) -> None:
+    def end(self, final: Row, terminated: np.ndarray, truncated: np.ndarray, done: np.ndarray) -> None:
         """After `add`, if that step ended any life or episode. `final` is what was seen before any env restarted."""
         ended, closing = terminated | truncated | done[:, None], done[:, None]
         if self.by_turn:
@@ -117,103 +120,121 @@ class Replay:
             self._lose_outcomes(truncated & ~final.acting)  # It has no next turn whose value could be asked.
         elif (left := ended & ~closing & (self._age > 0)).any():
             self._left = left
-        nothing = torch.zeros_like(truncated, dtype=torch.float32)
-        finite = nested.apply(_finite, final)  # An env may show anything once a life is over.
-        self._write(finite, torch.stack([nothing, truncated, nothing, self._age], -1), closing)
-        self._age = self._age.masked_fill(ended, 0)
+        parts, state = nested.apply(_finite, (final.parts, final.state))  # After a life, an env may show anything.
+        self._write(Row(parts, state, final.acting), self._packed(0, truncated, 0), closing)
+        self._age[ended] = 0
 
     def draw(self, count: int, generator: torch.Generator, room: int = 1) -> Places:
         """`count` rows, uniformly among those that have `room` more after them, where there are any."""
-        env = torch.randint(self._envs, (count, 1), generator=generator, device=self._device)
+        env = host.array(torch.randint(self._envs, (count, 1), generator=generator, device=self.device))
         written = self._count[env[:, 0]]
-        oldest = (written - self._rows + self._history).clamp_min_(0)
-        share = torch.rand(written.shape, generator=generator, device=self._device)
-        return Places(env, oldest + (share * (written - room - oldest).clamp_min_(0)).long())
+        oldest = np.maximum(written - (self._rows - self._history), 0)
+        share = host.array(torch.rand(written.shape, generator=generator, device=self.device))
+        return Places(env, oldest + (share * np.maximum(written - room - oldest, 0)).astype(np.int64))
 
     def facts(self, at: Places) -> Facts:
-        reward, alive, acted, age = _read(self._facts, self.index(at)).unbind(-1)
         left = self._count[at.env[..., 0]] - at.turn
-        written, acted = left > 0, acted > 0
-        return Facts(reward.where(written, 0.0), (alive > 0) & written, acted & written, acted & (left > 1), age)
+        index = at.turn % self._rows * self._envs + at.env
+        found = self._facts[index, self._agent] if self.by_turn else self._facts.take(index[..., 0], 0)
+        written, acted = left > 0, found[..., ACTED] > 0
+        reward, alive = np.where(written, found[..., REWARD], np.float32(0)), found[..., ALIVE] > 0
+        return Facts(reward, alive & written, acted & written, acted & (left > 1), found[..., AGE] * written)
 
-    def index(self, at: Places) -> Tensor:
+    def index(self, at: Places) -> np.ndarray:
         """For `read`. A row that is not written yet reads as the newest one."""
-        turn = at.turn.minimum(self._count[at.env[..., 0]] - 1).clamp_min(0)
-        return turn % self._rows * self._envs + at.env
+        turn = np.maximum(np.minimum(at.turn, self._count[at.env[..., 0]] - 1), 0)
+        index: np.ndarray = turn % self._rows * self._envs + at.env
+        return index
 
-    def read(self, index: Tensor, policy: int, name: str) -> Nested:
+    def read(self, index: np.ndarray, policy: int, name: str) -> Nested:
         """``[..., agent, ...]``: what was kept under `name` for that policy."""
         own = index[..., self.columns[policy]] if self.by_turn else index
-        return nested.apply(lambda ring: _read(ring, own), self._rings["parts"][policy][name])
+        return nested.apply(lambda ring: ring.read(own), self._parts[policy][name])
 
-    def read_state(self, index: Tensor) -> Tensor | None:
-        return None if self._rings["state"] is None else _read(self._rings["state"], index)
+    def read_state(self, index: np.ndarray) -> Tensor | None:
+        return None if self._state is None else self._state.read(index)
 
     def state(self) -> Tensors:
         """Only as much of the ring as has been reached."""
         filled = min(int(self._count.max()), self._rows) * self._envs
-        cursors = {"count": self._count, "age": self._age, "by_turn": torch.tensor(self.by_turn)}
-        if self._left is not None:
-            cursors |= {"left": self._left, "spare": self._spare()}
-        return nested.flatten({"rings": nested.apply(lambda ring: ring[:filled], self._rings), **cursors})
+        cursors = {"count": self._count, "age": self._age, "by_turn": self.by_turn, "left": self._left}
+        rings = nested.apply(lambda ring: ring[:filled], self._tensors)
+        spare = None if self._left is None else self._spare()
+        return nested.flatten({"rings": rings, "spare": spare, **nested.apply(torch.tensor, cursors)})
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         """Without `same_episodes`, those that were under way have been lost."""
-        for name, ring in nested.flatten({"rings": self._rings}).items():
+        for name, ring in nested.flatten({"rings": self._tensors}).items():
             ring[: len(saved[name])] = saved[name]
         self.by_turn = bool(saved["by_turn"])
-        self._count, self._age = (saved[name].to(self._device, copy=True) for name in ("count", "age"))
-        self._left = saved["left"].to(self._device, copy=True) if "left" in saved else None
+        self._count, self._age = (host.array(saved[name]).copy() for name in ("count", "age"))
+        self._left = host.array(saved["left"]).copy() if "left" in saved else None
         for name, row in nested.flatten({"spare": self._spare()}).items() if "left" in saved else ():
             row.copy_(saved[name])
         if not same_episodes:
             if self._left is not None:  # The moment after their last turn will never be written either.
                 self._age += self._left
-            self._lose_outcomes(torch.ones_like(self._age, dtype=torch.bool))
-            self._age, self._left = torch.zeros_like(self._age), None
+            self._lose_outcomes(np.ones_like(self._age, bool))
+            self._age, self._left = np.zeros_like(self._age), None
 
     def _spare(self) -> Nested:
-        return nested.apply(lambda ring: ring[-self._envs :], self._rings)
+        return nested.apply(lambda ring: ring[-self._envs :], self._tensors)
 
-    def _latest(self) -> Tensor:
+    def _packed(self, reward: np.ndarray | int, alive: np.ndarray, acted: np.ndarray | int) -> np.ndarray:
+        facts = np.empty((*self._age.shape, 4), np.float32)
+        facts[..., REWARD], facts[..., ALIVE], facts[..., ACTED], facts[..., AGE] = reward, alive, acted, self._age
+        return facts
+
+    def _latest(self) -> np.ndarray:
         """``[env, agent]``: the row of each living agent's latest turn."""
-        return ((self._count - 1) % self._rows * self._envs + self._env).where(self._age > 0, self._nowhere)
+        return np.where(self._age > 0, (self._count - 1) % self._rows * self._envs + self._env, self._nowhere)
 
-    def _lose_outcomes(self, where: Tensor) -> None:
+    def _lose_outcomes(self, where: np.ndarray) -> None:
         """The latest turn of those agents will not be learned from."""
-        self._facts[..., ACTED].view(-1)[_flat(self._facts, self._latest().where(where, self._nowhere))] = 0
+        self._facts[np.where(where, self._latest(), self._nowhere), self._agent, ACTED] = 0
 
-    def _write(self, row: Row, facts: Tensor, where: Tensor | None) -> None:
+    def _write(self, row: Row, facts: np.ndarray, where: np.ndarray | None) -> None:
         """`where` is shaped like the count; None for everywhere."""
-        index = torch.add(self._env, self._count % self._rows, alpha=self._envs)
-        index = index if where is None else index.where(where, self._nowhere)
+        index = self._count % self._rows * self._envs + self._env
+        index = index if where is None else np.where(where, index, self._nowhere)
+        whole = _key(index)
         for rings, part, columns in zip(self._leaves, row.parts, self.columns, strict=True):
+            key = _key(index[:, columns]) if self.by_turn else whole
             for ring, value in zip(rings, nested.tensors(part), strict=True):
-                _store(ring, index[:, columns] if self.by_turn else index, value)
-        _store(self._facts, index, facts)
+                ring.write(key, value)
+        self._facts[whole] = facts
         if row.state is not None:
-            _store(self._rings["state"], index, row.state)
+            self._state.write(whole, row.state)
         self._count += 1 if where is None else where
+
+
+class _Ring:
+    """``[row, agent, ...]``, on any device."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._array = tensor.numpy() if tensor.is_cpu and tensor.dtype != torch.bfloat16 else None
+
+    def write(self, key: tuple[np.ndarray, ...], value: Tensor) -> None:
+        if self._array is None:
+            self._tensor[self._moved(key)] = value.to(self._tensor.dtype)
+        else:
+            self._array[key] = host.array(value)
+
+    def read(self, index: np.ndarray) -> Tensor:
+        key = _key(index)
+        if self._array is None:
+            return self._tensor[self._moved(key)]
+        return torch.from_numpy(self._array.take(key[0], 0) if len(key) == 1 else self._array[key])
+
+    def _moved(self, key: tuple[np.ndarray, ...]) -> tuple[Tensor, ...]:
+        return tuple(host.tensor(each, self._tensor.device) for each in key)
+
+
+def _key(index: np.ndarray) -> tuple[np.ndarray, ...]:
+    """From one row for all, ``[..., 1]``, or one for each agent, to what indexes a ring."""
+    return (index[..., 0],) if index.shape[-1] == 1 else (index, np.arange(index.shape[-1]))
 
 
 def _finite(part: Tensor) -> Tensor:
     return part.nan_to_num(0, 0, 0) if part.is_floating_point() else part
-
-
-def _flat(ring: Tensor, index: Tensor) -> Tensor:
-    """From each agent's row, ``[..., agent]``, to places along the ring's first two axes joined."""
-    return (index * ring.shape[1] + torch.arange(ring.shape[1], device=index.device)).view(-1)
-
-
-def _read(ring: Tensor, index: Tensor) -> Tensor:
-    if index.shape[-1] == 1:
-        return ring.index_select(0, index.reshape(-1)).view(*index.shape[:-1], *ring.shape[1:])
-    return ring.flatten(0, 1).index_select(0, _flat(ring, index)).view(*index.shape, *ring.shape[2:])
-
-
-def _store(ring: Tensor, index: Tensor, value: Tensor) -> None:
-    value = value if value.dtype == ring.dtype else value.to(ring.dtype)
-    if index.shape[-1] == 1:
-        ring.index_copy_(0, index.view(-1), value)
-    else:
-        ring.flatten(0, 1).index_copy_(0, _flat(ring, index), value.flatten(0, 1))

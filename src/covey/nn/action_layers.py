@@ -82,7 +82,7 @@ class Tables:
 class SquashedLayer(nn.Module):
     """Like `ActionLayer`, but a Box gets a deviation that depends on the features. `distribution` squashes it."""
 
-    def __init__(self, heads: Heads, features: int) -> None:
+    def __init__(self, heads: Heads, features: int, device: torch.device) -> None:
         super().__init__()
         self._heads, self._tables = heads, Tables(heads)
         self._boxes = [head for head in heads if head.box is not None]
@@ -91,14 +91,13 @@ class SquashedLayer(nn.Module):
             *(math.prod(head.shape) for head in self._boxes for _ in ("mean", "deviation")),
         ]
         self.linear = linear(features, sum(self._sizes), gain=0.01)
-        self._ranges: list[tuple[Tensor, Tensor]] = []
+        self._ranges = [range_of(head.box, device) for head in heads if head.box is not None]
 
     def forward(self, features: Tensor) -> Tensor:
         outputs: Tensor = self.linear(features)
         return outputs
 
     def distribution(self, outputs: Tensor, mask: Nested) -> ActionDistribution:
-        self._ranges = self._ranges or [range_of(head.box, outputs.device) for head in self._boxes if head.box]
         choices, *numbers = outputs.split(self._sizes, -1)
         tables, gaussians = self._tables(choices), []
         for head, mean, spread, squash in zip(self._boxes, numbers[::2], numbers[1::2], self._ranges, strict=True):

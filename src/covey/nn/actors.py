@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.core import nested
+from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
 from covey.nn.action_layers import ActionLayer, SquashedLayer, Tables, Unpacker
 from covey.nn.distribution import ActionDistribution, uniform
@@ -130,7 +131,7 @@ class SquashedActor(Actor):
 
         def network() -> nn.Sequential:
             encoder = self.team_encoder.encoder(hidden, activation)
-            return nn.Sequential(encoder, SquashedLayer(task.heads, encoder.features))
+            return nn.Sequential(encoder, SquashedLayer(task.heads, encoder.features, task.device))
 
         self.network = PerAgent(network, self.copies)
         layer = self.network.first[1]
@@ -186,7 +187,8 @@ class QActor(Actor):
         if generator is None:
             return greedy, None
         draws = torch.rand(batch.alive.shape, generator=generator, device=batch.alive.device)
-        if not (astray := draws < (self._epsilon if epsilon is None else epsilon)).any():
+        astray = draws < (self._epsilon if epsilon is None else epsilon)
+        if not is_tracing() and not astray.any():
             return greedy, None
         random, _ = self.act_at_random(batch, generator)
         return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)], None

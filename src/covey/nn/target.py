@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from covey.compiler import updates
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -20,17 +22,23 @@ class Target(nn.Module, Generic[M]):
         self.network: M = copy.deepcopy(network).requires_grad_(False)
         self._rate, self._leader = rate, [network]  # In a list, so that its weights are not saved again.
         self._tensors: list[list[Tensor]] = []
+        self._polyak: updates.Polyak | None = None
 
     def forward(self, *inputs: Any) -> Any:
         return self.network(*inputs)
 
-    @torch.no_grad()
-    def follow(self, steps: int | None = None) -> None:
+    def follow(self, steps: int | None = None, *, compiled: bool = False) -> None:
         """Move as far as that many gradient steps would, or else all the way."""
-        self._tensors = self._tensors or [  # Only now, since moving to a device replaces them.
-            [t for t in (*each.parameters(), *each.buffers()) if t.is_floating_point() and t.numel()]
-            for each in (self.network, *self._leader)
-        ]
+        if not self._tensors:  # Only now, since moving to a device replaces them.
+            self._tensors += [
+                [t.detach() for t in (*each.parameters(), *each.buffers()) if t.is_floating_point() and t.numel()]
+                for each in (self.network, *self._leader)
+            ]
         trailing, leading = self._tensors
-        if trailing:
-            torch._foreach_lerp_(trailing, leading, 1.0 if steps is None else 1 - (1 - self._rate) ** steps)
+        share = 1.0 if steps is None else 1 - (1 - self._rate) ** steps
+        if compiled and share < 1 and (self._polyak or updates.can_update(trailing + leading)):
+            if self._polyak is None:
+                self._polyak = updates.Polyak(trailing, leading)
+            self._polyak(share)
+        elif trailing:
+            torch._foreach_lerp_(trailing, leading, share)

@@ -40,6 +40,8 @@ class RunConfig:
     """The env's, if it has one. A run of format 1 does not say."""
     plan: Mapping[str, Any] = field(default_factory=dict)
     """Options of `covey.train` that bear on how a run starts and ends, but not on what its policy is."""
+    compiled: bool = False
+    """Whether its training is compiled, as far as it can be. Like `steps`, it may change on resuming."""
 
     @property
     def algo_spec(self) -> AlgorithmSpec:
@@ -68,6 +70,7 @@ class RunConfig:
             "workers": self.workers,
             "use_masks": self.use_masks,
             "plan": self.plan,
+            "compiled": self.compiled,
             "sides": self.sides,
             "state_space": None if self.state_space is None else saved_spaces.to_json(self.state_space),
             "policies": {name: spec.to_json() for name, spec in self.policies.items()},
@@ -104,12 +107,14 @@ class RunConfig:
             sides=None if data["sides"] is None else read_sides(data["sides"], groups),
             state_space=data["state_space"] and saved_spaces.from_json(data["state_space"]),
             plan=dict(data["plan"]),
+            compiled=options.read("compiled", data.get("compiled", False), bool),
         )
 
 
 def fingerprint(data: Mapping[str, Any]) -> str:
-    """Identifies a saved configuration, but for `steps`, which may be raised."""
-    return hashlib.sha256(json.dumps({**data, "steps": None}, sort_keys=True).encode()).hexdigest()
+    """Identifies a saved configuration, but for `steps` and `compiled`, which may change."""
+    lasting = {key: value for key, value in data.items() if key != "compiled"} | {"steps": None}
+    return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[str]:

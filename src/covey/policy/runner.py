@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covey.connectors import Flow
 from covey.connectors.pipeline import ReplayInput
-from covey.core import nested, spaces
+from covey.core import host, nested, spaces
 from covey.core.actions import ActionRules
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Group
@@ -128,7 +128,7 @@ class PolicyRunner:
         if module.pipeline.uses_previous:
             memory["prev_action"] = spaces.features(self.group.action_space, flow.action)
             memory["prev_reward"] = torch.zeros_like(memory["prev_reward"])
-        if self.memory and (traced or flow.acting.all()):
+        if self.memory and (traced or host.every(flow.acting)):
             self.memory = {name: memory[name] for name in self.memory}
         else:
             self.memory = {name: nested.select(flow.acting, memory[name], old) for name, old in self.memory.items()}
@@ -158,7 +158,7 @@ class PolicyRunner:
 
 
 def someone_waits(agents: Frame | Batch) -> bool:
-    return agents.alive is not agents.acting and bool((agents.alive & ~agents.acting).any())
+    return agents.alive is not agents.acting and host.some(agents.alive & ~agents.acting)
 
 
 def require_no_turns(agents: Frame | Batch, what: str, advice: str = "") -> None:

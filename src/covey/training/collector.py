@@ -1,15 +1,16 @@
 """Playing the training envs, and storing what happens."""
 
-import math
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.algos import Algorithm
+from covey.algos import settings
+from covey.algos.compilation import Compilation
 from covey.algos.off_policy import Replaying
-from covey.core import nested
+from covey.core import host, nested
 from covey.core.env import Env, cut_short, steps_per_round
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, heads_of
@@ -25,16 +26,23 @@ from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 
 
 class Collector:
-    def __init__(self, env: Env, first: Step, mapping: PolicyMapping, critics: Critics) -> None:
+    def __init__(
+        self, env: Env, first: Step, mapping: PolicyMapping, critics: Critics, compilation: Compilation
+    ) -> None:
         """It keeps its agents' memories in `mapping`, which must be its own."""
         self._env, self._step, self._mapping, self._observer = env, first, mapping, critics.observer
-        self._networks = {name: nets for nets in critics.networks for name in nets.names}
+        self._compilation = compilation
+        self._explore = {
+            name: functools.partial(compilation.algorithm.explore, nets, actor)
+            for nets in critics.networks
+            for name, actor in zip(nets.names, nets.actors, strict=True)
+        }
         self._generator = critics.networks[0].generator
         self._runners = {
             name: [mapping.all_runners[i] for i in places] for name, places in self._observer.runners.items()
         }
         algorithm, group = critics.algorithm, process_group.current()
-        turns = algorithm.rollout_steps or max(16, math.ceil(2048 / mapping.config.num_envs))
+        turns = settings.rollout_turns(algorithm, mapping.config.num_envs)
         self.horizon = turns * group.lead(lambda: steps_per_round(env))
         """How many steps of the envs make a round."""
         example, self._replays = self.look()[0], algorithm.replays
@@ -45,8 +53,8 @@ class Collector:
         else:
             self.storage = RolloutStorage(algorithm, self._observer, example, self.horizon)
         self._check(example)
-        self.recent = RecentEpisodes(env, group.size)
         self._episodes = Episodes(env, first, learning_agents(mapping))
+        self.recent = RecentEpisodes(env, group.size, self._episodes.figures)
         self._stagger = Stagger(env, self.horizon)
 
     def look(self) -> tuple[dict[str, Batch], dict[PolicyRunner, View]]:
@@ -54,33 +62,10 @@ class Collector:
         return self._observer.observe(self._step, self._mapping.all_runners)
 
     @torch.no_grad()
-    def step(self, algorithm: Algorithm) -> None:
-        """Step every env once."""
-        mapping, runners = self._mapping, self._mapping.all_runners
-        for name, frame in self._step.items():
-            require_finite(frame.obs, f"group {name!r}: obs")
-        batches, views = self._observer.observe(self._step, runners, training=True)
-        self._check(batches)
-        replies = self._act(algorithm, batches, views)
-        actions = {name: gather(own, [replies[runner] for runner in own]) for name, own in mapping.runners.items()}
-        step = self._env.step(actions)
-        if (cut := self._stagger.due(step.done, self._episodes.next_length)) is not None:
-            step = cut_short(self._env, step, cut)
-        self._step = step
-
-        for name, frame in step.items():
-            require_finite(frame.reward, f"group {name!r}: reward")
-        frames = {runner: runner.share_of(step.frames[runner.group.name]) for runner in runners}
-        for runner, frame in frames.items():
-            runner.earn(frame)
-        for name, batch in batches.items():
-            outcomes = [(frames[r].reward, frames[r].terminated, frames[r].truncated) for r in self._runners[name]]
-            batch.reward, batch.terminated, batch.truncated = side_by_side(outcomes)
-        self.storage.add(batches, self._final(step), step.done)  # It reads the memories before they clear.
-        for runner, frame in frames.items():
-            if runner.memory and (ended := frame.terminated | frame.truncated).any():
-                runner.forget(ended)
-        self.recent.add(self._episodes.add(step, uncounted=cut))
+    def collect(self, steps: int) -> None:
+        """Step every env that many times."""
+        for _ in range(steps):
+            self._advance()
 
     @torch.no_grad()
     def close_round(self) -> None:
@@ -90,7 +75,7 @@ class Collector:
         """With it, the run continues bit for bit, if the env can take snapshots."""
         state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.figures}
         if self._env.has_snapshots:
-            state |= {"env": self._env.snapshot(), "episodes": self._episodes.totals, "stagger": self._stagger.state()}
+            state |= {"env": self._env.snapshot(), "episodes": self._episodes.state(), "stagger": self._stagger.state()}
             state["memory"] = [runner.memory for runner in self._mapping.all_runners]
         return state
 
@@ -106,7 +91,7 @@ class Collector:
         }
         if self._env.has_snapshots:
             self._step = self._env.restore(nested.under("env", saved))
-            self._episodes.totals = part("episodes")
+            self._episodes.restore(nested.under("episodes", saved))
             self._stagger.restore(part("stagger"))
             for i, runner in enumerate(self._mapping.all_runners):
                 runner.memory = part(f"memory/{i}")
@@ -114,21 +99,46 @@ class Collector:
             self._step = self._env.reset(seed=seed)
             self._episodes = Episodes(self._env, self._step, learning_agents(self._mapping))
 
+    def _advance(self) -> None:
+        mapping, runners = self._mapping, self._mapping.all_runners
+        for name, frame in self._step.frames.items():
+            require_finite(frame.obs, f"group {name!r}: obs")
+        batches, views = self._observer.observe(self._step, runners, training=True)
+        self._check(batches)
+        replies = self._act(batches, views)
+        actions = {name: gather(own, [replies[runner] for runner in own]) for name, own in mapping.runners.items()}
+        step = self._env.step(actions)
+        if (cut := self._stagger.due(step.done, self._episodes.next_length)) is not None:
+            step = cut_short(self._env, step, cut)
+        self._step = step
+
+        for name, frame in step.frames.items():
+            require_finite(frame.reward, f"group {name!r}: reward")
+        frames = {runner: runner.share_of(step.frames[runner.group.name]) for runner in runners}
+        for runner, frame in frames.items():
+            runner.earn(frame)
+        for name, batch in batches.items():
+            outcomes = [(frames[r].reward, frames[r].terminated, frames[r].truncated) for r in self._runners[name]]
+            batch.reward, batch.terminated, batch.truncated = side_by_side(outcomes)
+        self.storage.add(batches, self._final(step), step.done)  # It reads the memories before they clear.
+        for runner, frame in frames.items():
+            if runner.memory and host.some(ended := frame.terminated | frame.truncated):
+                runner.forget(ended)
+        self.recent.add(self._episodes.add(step, uncounted=cut))
+
     def _check(self, batches: Mapping[str, Batch]) -> None:
         for name, module in self._mapping.learning.items():
             if module.task.team_encoder is not None:
                 require_no_turns(batches[name], "a team_encoder")
         self.storage.check(batches)
 
-    def _act(
-        self, algorithm: Algorithm, batches: Mapping[str, Batch], views: Mapping[PolicyRunner, View]
-    ) -> dict[PolicyRunner, Nested]:
+    def _act(self, batches: Mapping[str, Batch], views: Mapping[PolicyRunner, View]) -> dict[PolicyRunner, Nested]:
         """Each runner's action for the env. The `batches` gain theirs."""
         replies: dict[PolicyRunner, Nested] = {}
         for name, module in self._mapping.learning.items():
             batch, runners = batches[name], self._runners[name]
             if self.storage.warm:
-                columns = algorithm.explore(self._networks[name], module.actor, batch)
+                columns = self._compilation.call(f"{name}/explore", self._explore[name], batch)
                 chosen = columns["action"], columns.pop("next_memory", None)
                 vars(batch).update(columns)
             else:
@@ -147,7 +157,7 @@ class Collector:
     def _final(self, step: Step) -> dict[str, Batch] | None:
         """What was seen before any env restarted, if a life was truncated; or with replay, if anything ended."""
         if not (self._replays and step.final is not None) and not any(
-            frame.truncated.any() or (self._replays and frame.terminated.any()) for frame in step.values()
+            host.some(each.truncated) or (self._replays and host.some(each.terminated)) for each in step.frames.values()
         ):
             return None
         for name, last in (step.final or step).items():

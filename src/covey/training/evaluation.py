@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-from covey.core import nested, options
+from covey.core import host, nested, options
 from covey.core.env import Env, passing_illegal
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
 from covey.policy import assignment
 from covey.policy.mapping import PolicyMapping, pools_sets
-from covey.training.episodes import Episodes, join, learning_agents, means
+from covey.training.episodes import Episodes, Totals, join, learning_agents, means
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
 _PROBE_STEPS, _PROBE_EPISODES = 5000, 20
@@ -134,23 +135,22 @@ def play(
 
     Each env plays a fixed share of the episodes: taking the first to finish would favour short ones.
     """
-    index = torch.arange(env.num_envs, device=env.device)
-    owed = episodes // env.num_envs + (index < episodes % env.num_envs)
+    owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
     illegal_before = env.illegal_actions
     step = env.reset(seed=seed)
     tracker = Episodes(env, step, counted)
-    figures: Tensors = {}
+    played: list[Totals] = []
     waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
     while (owed > 0).any():
         if (waited := waited + 1) > patience:
             raise ValueError(f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps")
         step = env.step(act(step))
         if (finished := tracker.add(step)) is not None:
-            wanted = owed[step.done] > 0
+            wanted = owed[done := host.array(step.done)] > 0
             waited *= not wanted.any()
-            figures = join(figures, {key: rows[wanted.cpu()] for key, rows in finished.items()})
-            owed -= step.done.long()
-    return figures, env.illegal_actions - illegal_before
+            played.append({key: rows[wanted] for key, rows in finished.items()})
+            owed -= done
+    return tracker.figures(played), env.illegal_actions - illegal_before
 
 
 def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:

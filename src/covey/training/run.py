@@ -94,7 +94,8 @@ class Run:
         saved, wanted = (_without_places(each.to_json()) for each in (self.config(), config))
         if self._config_json()["format"] == 1:
             saved, wanted = format1.comparable(saved), format1.comparable(wanted)
-        if found := differences(saved, _without_new_options(wanted, saved, config) | {"steps": saved["steps"]}):
+        free = {key: saved[key] for key in ("steps", "compiled")}
+        if found := differences(saved, _without_new_options(wanted, saved, config) | free):
             raise ValueError(
                 f"{self.path} holds a different run: {'; '.join(found[:3])}. Choose another folder. To start from "
                 f"this run's weights there, pass init_from={str(self.path)!r}, or --init-from on the command line"
@@ -110,7 +111,8 @@ class Run:
                 checkpoint = self.read_checkpoint(with_replay=True)
             elif (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:
                 raise ValueError(f"{self.path} has lost its checkpoints. Delete the folder to start again")
-            wanted = self._config_json() | {"steps": wanted["steps"]}
+            saved = self._config_json()
+            wanted = saved | {key: wanted[key] for key in ("steps", "compiled") if wanted[key] != saved.get(key, False)}
         with files.replacing(self.path / _CONFIG) as partial:
             partial.write_text(json.dumps(wanted, indent=2) + "\n", encoding="utf-8")
         return checkpoint

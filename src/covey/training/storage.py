@@ -1,16 +1,18 @@
 """Where collected steps are kept, and how they come back as batches, with the connectors applied."""
 
-import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covey.algos import Algorithm
 from covey.algos.base import Networks
 from covey.algos.off_policy import OffPolicy, Replaying
-from covey.core import nested
+from covey.connectors.pipeline import Pipeline
+from covey.core import host, nested
 from covey.core.experience import Experience
 from covey.core.nested import Tensors
 from covey.core.resources import require_memory
@@ -79,7 +81,7 @@ class RolloutStorage:
 
     def batches(self, nets: Networks) -> Iterator[Batch]:
         batch = self._observer.view(self._batches, nets.names)
-        if process_group.current().any(bool(batch.acting.any()))[0]:
+        if process_group.current().any(host.some(batch.acting))[0]:
             yield batch
 
     def state(self) -> Tensors:
@@ -109,7 +111,7 @@ class ReplayStorage:
         self.replay = Replay(row, agents, algorithm.buffer_size, history=self._history, span=self._span)
         self._activation_bytes = 4 * sum(agents) * _widest_layer(algorithm)  # per row
         size, per_step = algorithm.minibatch_size, 4 * (self.replay.bytes_per_step + self._activation_bytes)
-        require_memory(size * per_step, f"minibatch_size={size:,}", row.acting.device)
+        require_memory(size * per_step, f"minibatch_size={size:,}", self.replay.device)
         self._steps = 0.0  # env steps so far
         self._owed = 0.0  # gradient steps
         self._due = 0  # gradient steps for each learner, in this round
@@ -132,9 +134,9 @@ class ReplayStorage:
     def add(self, step: Batches, final: Batches | None, done: Tensor) -> None:
         self.replay.add(self._row(step, acted=True), _everyone(step, "reward"))
         if final is not None:
-            endings = _everyone(step, "terminated"), _everyone(step, "truncated"), done
+            endings = _everyone(step, "terminated"), _everyone(step, "truncated"), host.array(done)
             self.replay.end(self._row(final, acted=False), *endings)
-        self._steps += len(done)
+        self._steps += done.shape[0]
         self._owed += self._algorithm.updates_per_step * (self._steps > self._algorithm.warmup_steps)
 
     def close(self, following: Batches) -> None:
@@ -151,25 +153,26 @@ class ReplayStorage:
         for done in range(0, self._due, at_once):
             yield self.transitions(nets, size * min(at_once, self._due - done))
 
-    @torch.no_grad()
     def transitions(self, nets: Networks, count: int) -> Batch:
         """``[count, agent]``: turns, each with the rewards of up to `n_step` and what followed those."""
         start = self.replay.draw(count, nets.generator)
         facts = self._facts(nets, start, self._span + 1, one_life=True)  # [turn, row, agent]
         goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
         if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
-            own, same_side = self._columns(nets.names), nets.teams @ nets.teams.T
-            goes_on[..., own] = facts.alive[1:, :, own].float() @ same_side > 0
-            next_alive = facts.alive.clone()  # An agent that is truncated while its side goes on has left.
-            next_alive[..., own] &= facts.acted[..., own] | (facts.acted[..., own].float() @ same_side == 0)
-        taken = facts.taken[:-1]
+            own, teams = self._columns(nets.names), host.array(nets.teams)
+            goes_on[..., own] = _anyone(facts.alive[1:, :, own], teams @ teams.T)
+            next_alive = facts.alive.copy()  # An agent that is truncated while its side goes on has left.
+            next_alive[..., own] &= facts.acted[..., own] | ~_anyone(facts.acted[..., own], teams @ teams.T)
+        taken, reward = facts.taken[:-1], facts.reward[:-1]
         if not self.replay.by_turn and taken.shape[-1] > 1:  # All stop where any must be bootstrapped.
-            bootstrapped = (facts.alive & ~facts.taken)[1:-1].any(-1, keepdim=True)
-            taken = taken.any(-1, keepdim=True)
-            taken[1:] &= ~bootstrapped
-        reward = torch.cat([facts.reward[:1], facts.reward[1:-1] * goes_on[:-1].cumprod(0)])
+            taken = _anyone(taken)
+            taken[1:] &= ~_anyone((facts.alive & ~facts.taken)[1:-1])
+        for turn in range(1, self._span):
+            reward[turn:] *= goes_on[turn - 1]
         total, discount, length = returns.n_step_return(reward, taken, goes_on, self._algorithm.gamma)
-        alive = next_alive.gather(0, length.expand_as(total)[None])[0]
+        alive = next_alive[0]
+        for turn in range(1, self._span + 1):
+            alive = np.where(length == turn, next_alive[turn], alive)
         following = self._seen(nets, start.later(length), alive=alive, acting=alive)
         acted, valid = facts.acted[0], facts.taken[0]
         batches = self._seen(nets, start, alive=acted, acting=acted, valid=valid, reward=total, discount=discount)
@@ -177,7 +180,6 @@ class ReplayStorage:
             batch.next = following[name]
         return self._observer.view(batches, nets.names)
 
-    @torch.no_grad()
     def sequences(self, nets: Networks, count: int) -> Batch:
         """``[time, count, agent]``: turns in a row, which may span several lives.
 
@@ -214,56 +216,87 @@ class ReplayStorage:
                 own = self.replay.columns[self._names.index(name)]
                 acting = facts.taken[..., own]
                 if one_life:  # A side also earns the rewards of an agent that joins it later.
-                    acting = acting & (facts.taken.any(-1, True) if self._algorithm.joint else acting).cumprod(0).bool()
-                ended = acting & ~torch.cat([acting[1:], acting[-1:]])
-                seen, reward = self._seen(nets, window)[name], facts.reward[..., own].clone()
-                facts.reward[..., own] = _reviewed(self._observer, name, seen, acting, reward, ended)
+                    acting = acting & np.logical_and.accumulate(
+                        _anyone(facts.taken) if self._algorithm.joint else acting
+                    )
+                ended = acting & ~np.concatenate([acting[1:], acting[-1:]])
+                shown = (host.tensor(x, self.replay.device) for x in (acting, facts.reward[..., own].copy(), ended))
+                facts.reward[..., own] = host.array(
+                    _reviewed(self._observer, name, self._seen(nets, window)[name], *shown)
+                )
         return facts
 
-    def _seen(self, nets: Networks, at: Places, **columns: Tensor) -> dict[str, Batch]:
-        """Each policy's part of those rows, and of `columns`. In a turn-based game, the others' are other moments."""
-        index, batches = self.replay.index(at), {}
-        for i, name in enumerate(self._names):
-            if name in nets.names or not self.replay.by_turn:
-                own = {key: x[..., self.replay.columns[i]].contiguous() for key, x in columns.items()}
-                connected = functools.cache(functools.partial(self._connect, i, at, index))
-                batches[name] = Batch(functools.partial(self._column, i, index, connected), memory=None, **own)
-        return batches
+    def _seen(self, nets: Networks, at: Places, **facts: np.ndarray) -> dict[str, Batch]:
+        """Each policy's part of those rows, and of `facts`. In a turn-based game, the others' are other moments."""
+        index = self.replay.index(at)
+        return {
+            name: Batch(_Replayed(self.replay, i, self._observer.pipelines[name], at, index, facts), memory=None)
+            for i, name in enumerate(self._names)
+            if name in nets.names or not self.replay.by_turn
+        }
 
-    def _column(self, policy: int, index: Tensor, connected: Any, name: str) -> Any:
+
+@dataclass
+class _Replayed:
+    """The source of one policy's columns, for some rows of a replay buffer."""
+
+    replay: Replay
+    policy: int
+    pipeline: Pipeline
+    at: Places
+    index: np.ndarray
+    facts: dict[str, np.ndarray]
+    """Over the agents of all policies."""
+    connected: tuple[Any, Any] | None = None
+
+    def __call__(self, name: str) -> Any:
+        if name in self.facts:
+            return host.tensor(self.facts[name][..., self.replay.columns[self.policy]], self.replay.device)
         if name in ("obs", "extras"):
-            return connected()[name == "extras"]
+            self.connected = self.connected or self._connect()
+            return self.connected[name == "extras"]
         if name in ("mask", "action"):
-            return self.replay.read(index, policy, name)
-        return self.replay.read_state(index) if name == "state" else getattr(Batch(), name)
+            return self.replay.read(self.index, self.policy, name)
+        return self.replay.read_state(self.index) if name == "state" else getattr(Batch(), name)
 
-    @torch.no_grad()
-    def _connect(self, policy: int, at: Places, index: Tensor) -> tuple[Any, Any]:
-        """The `obs` and `extras` of those rows. Connectors take one leading axis before the agents'."""
-        pipeline, own = self._observer.pipelines[self._names[policy]], self.replay.columns[policy]
+    def _connect(self) -> tuple[Any, Any]:
+        """The `obs` and `extras`. Connectors take one leading axis before the agents'."""
+        replay, index, own = self.replay, self.index, self.replay.columns[self.policy]
 
-        def stored(index: Tensor) -> Any:
-            return self.replay.read(index.flatten(0, -2), policy, "input")
+        def stored(index: np.ndarray) -> Any:
+            return replay.read(index.reshape(-1, index.shape[-1]), self.policy, "input")
 
-        shape = (index[..., 0].numel(), own.stop - own.start)
-        turns = [(stored(index), torch.ones(shape, dtype=torch.bool, device=index.device))]
-        age = self.replay.facts(at).age[..., own].reshape(shape) if pipeline.history else index
-        for back in range(1, pipeline.history + 1):
-            turns.insert(0, (stored(self.replay.index(at.later(-back))), age >= back))
-        connected: tuple[Any, Any] = pipeline.replay(turns)
+        if not self.pipeline.replays:
+            source = replay.read(index, self.policy, "input")
+            return source.obs, source.extras
+        shape = (index[..., 0].size, own.stop - own.start)
+        turns = [(stored(index), torch.ones(shape, dtype=torch.bool, device=replay.device))]
+        age = replay.facts(self.at).age[..., own].reshape(shape) if self.pipeline.history else index
+        for back in range(1, self.pipeline.history + 1):
+            turns.insert(0, (stored(replay.index(self.at.later(-back))), host.tensor(age >= back, replay.device)))
+        with torch.no_grad():
+            connected: tuple[Any, Any] = self.pipeline.replay(turns)
         return connected if index.ndim == 2 else nested.apply(lambda x: x.unflatten(0, index.shape[:-1]), connected)
 
 
 def _window(start: Places, turns: int) -> Places:
     """``[turn, row, ...]``"""
-    return start.later(torch.arange(turns, device=start.turn.device)[:, None, None])
+    return start.later(np.arange(turns)[:, None, None])
 
 
-def _everyone(step: Batches, name: str) -> Tensor:
-    columns = [getattr(batch, name) for batch in step.values()]
-    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+def _everyone(step: Batches, name: str) -> np.ndarray:
+    columns = [host.array(getattr(batch, name)) for batch in step.values()]
+    return columns[0] if len(columns) == 1 else np.concatenate(columns, 1)
 
 
+def _anyone(flags: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
+    """Over the last axis, which it keeps: all its agents, or for each column of `among`, those that have a 1 there."""
+    among = np.ones((flags.shape[-1], 1), np.float32) if among is None else among
+    counts: np.ndarray = flags.astype(np.float32) @ among  # Far quicker than any() along a short axis.
+    return counts > 0
+
+
+@torch.no_grad()
 def _reviewed(observer: Observer, name: str, batch: Batch, acting: Tensor, reward: Tensor, ended: Tensor) -> Tensor:
     """`reward` ``[time, row, agent]``, once that policy's connectors have seen these steps."""
     seen = {"obs": batch.obs, "mask": batch.mask, "extras": batch.extras or {}}

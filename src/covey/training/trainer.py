@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covey.algos import settings
+from covey.algos.compilation import Compilation
 from covey.algos.learner import Learner
 from covey.core import nested, seeds
 from covey.core.env import Env
@@ -26,7 +27,7 @@ _OPPONENTS = "observer.opponents."  # Their moments belong to the run that met t
 
 
 class Trainer:
-    def __init__(self, env: Env, first: Step, config: RunConfig) -> None:
+    def __init__(self, env: Env, first: Step, config: RunConfig, *, must_compile: bool = False) -> None:
         self.config, self.group, self.steps = config, process_group.current(), 0
         self.algorithm = settings.share_of(config.algo, config.workers)
         self.mapping = mapping = PolicyMapping(config, env.device)
@@ -41,8 +42,12 @@ class Trainer:
         masked = {name: tuple(m is not None for m in observer.heads[name].masks(seen[name].mask)) for name in seen}
         self.critics = Critics(config, self.algorithm, mapping.learning, observer, self._generator, masked)
         mapping.use_critics(self.critics)
-        self.collector = Collector(env, first, playing, self.critics)
-        self.learners = [Learner(self.algorithm, nets) for nets in self.critics.networks]
+        self._own_code = bool(config.own_code())
+        self.compilation = Compilation(
+            self.algorithm, self.critics.networks, enabled=config.compiled, strict=must_compile, own_code=self._own_code
+        )
+        self.collector = Collector(env, first, playing, self.critics, self.compilation)
+        self.learners = [Learner(self.algorithm, nets, self.compilation) for nets in self.critics.networks]
         self._figures: dict[str, float] = {}
         trained = [part for owner in (*mapping.learning.values(), self.critics) for part in owner.modules()]
         self._moments = [part for part in dict.fromkeys(trained) if isinstance(part, Moments)]
@@ -80,19 +85,16 @@ class Trainer:
 
         The update's figures are worked out if the run then ends, or has passed a multiple of one of the `intervals`.
         """
-        before, algorithm = self.steps, settings.after(self.algorithm, self.steps, self.config.steps)
-        for nets in self.critics.networks:
-            nets.progress = self.steps / self.config.steps
+        before, algorithm = self.steps, self.compilation.algorithm
+        self.compilation.advance(self.steps, self.config.steps)
         with pooling(self._moments, self.group):
-            for _ in range(self.collector.horizon):
-                self.collector.step(algorithm)
-                self.steps += self.config.num_envs
-                if self.finished:
-                    break
+            turns = min(self.collector.horizon, -((self.steps - self.config.steps) // self.config.num_envs))
+            self.collector.collect(turns)
+            self.steps += turns * self.config.num_envs
             report = self.finished or any(self.steps // each > before // each for each in intervals)
             # The user's own code may draw from the global generator, which threads have to take turns with.
-            seeded = seeds.initializing(self.config.seed, self._own(f"update {self.steps}"))
-            with seeded if self.config.own_code() else contextlib.nullcontext():
+            purpose = self._own(f"update {self.steps}")
+            with seeds.initializing(self.config.seed, purpose) if self._own_code else contextlib.nullcontext():
                 self.collector.close_round()
                 self._figures = {}
                 for learner in self.learners:
@@ -118,12 +120,13 @@ class Trainer:
     def state(self) -> Tensors:
         """The rest, which is this worker's own."""
         counters = torch.tensor([self.steps, self.collector.recent.count, self._env.illegal_actions])
-        own = {"counters": counters, "generator": self._generator.get_state()}
+        own = {"counters": counters, "generator": self._generator.get_state(), "eager": self.compilation.state()}
         return _on_cpu(nested.flatten(self.collector.state() | own))
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         self._load_weights(saved)
         self.steps, self.collector.recent.count, self._env.illegal_actions = saved["counters"].tolist()
+        self.compilation.restore(nested.under("eager", saved))
         self.collector.restore(saved, self.config.seed ^ self.steps if self.steps else None)
         if saved["generator"].shape == self._generator.get_state().shape:
             self._generator.set_state(saved["generator"].clone())

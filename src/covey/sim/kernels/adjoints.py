@@ -11,7 +11,8 @@ from covey.sim.kernels.contacts import is_driven
 from covey.sim.kernels.geometry import farther_than, heading, ordered, outline_of, point_outline, seen_from
 from covey.sim.kernels.types import Model, State, Team, bodies_of
 
-wp.set_module_options({"fuse_fp": False})
+# Level 2 is Warp's default for the CPU. Its default for CUDA, 3, takes about three times as long to compile.
+wp.set_module_options({"fuse_fp": False, "optimization_level": 2})
 
 
 @wp.kernel

@@ -1,5 +1,9 @@
 """On an NVIDIA GPU, against the CPU. They are skipped where there is none."""
 
+import runpy
+from pathlib import Path
+
+import onnxruntime
 import pytest
 import torch
 
@@ -10,13 +14,27 @@ from covey.core import nested
 from covey.core.step import moved
 from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN
-from tests.support.envs import Counter, Gift
+from tests.sim.test_gradients import CASES, outcome
+from tests.support.envs import Counter, Gift, Recall
+from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained
+from tests.support.runs import assert_same_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 CPU = torch.device("cpu")
 BUSY = {"continuous_actions": False, "shield": True, "walls": True, "neighbors": 2, "min_agents": 2}
 CROWD = {"n_agents": 100, "world_spawning_x": 5, "world_spawning_y": 5, "neighbors": 4}
+EXAMPLES = Path(__file__).parents[1] / "examples"
+QUICK = {"num_envs": 10, "device": "cuda", "verbose": False}
+
+
+def example(file, name):
+    return runpy.run_path(str(EXAMPLES / file))[name]
+
+
+def small(name):
+    kind = ALGORITHMS[name]
+    return SMALL_DREAMS if kind.models else SMALL if kind.replays else {"rollout_steps": 4}
 
 
 def share_alike(ours, theirs):
@@ -59,6 +77,17 @@ def test_gradients_are_those_of_the_cpu(name):
     torch.testing.assert_close(gradient("cuda"), expected, atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_of_contacts_joints_sensors_masses_and_sizes_are_those_of_the_cpu(case):
+    def gradient(device):
+        point = [0.1, -0.2, 0.15, 0.05, 0.2, 0.3, 0.1, 0.4, 0.2, 0.3, -0.1, 0.2]
+        inputs = torch.tensor([point], device=device, requires_grad=True)
+        outcome(case, inputs, device=device, differentiable=True).sum().backward()
+        return inputs.grad.cpu()
+
+    torch.testing.assert_close(gradient("cuda"), gradient("cpu"), atol=1e-3, rtol=1e-2)
+
+
 @pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("env", ["navigation", "warehouse", Counter])
 def test_a_run_trains_resumes_and_opens_on_the_cpu(env, algo, tmp_path):
@@ -78,6 +107,78 @@ def test_memory_turns_and_connectors(algo):
     pieces = [connectors.Previous(), connectors.Flatten(), connectors.FrameStack(2), connectors.NormalizeRewards()]
     policy = covey.train(Gift, algo, steps=400, num_envs=4, connectors=pieces, device="cuda", verbose=False)
     assert covey.evaluate(policy, Gift, episodes=4).episodes == 4
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru"])
+def test_a_memory_task_is_solved(memory):
+    algo = covey.PPO(memory=memory, memory_units=16, hidden=(16,), rollout_steps=14, lr=0.01)
+    assert covey.evaluate(covey.train(Recall, algo, steps=6000, **QUICK), Recall).return_mean == 1
+
+
+def test_dreamer_learns():
+    chosen = {"sequence_length": 8, "minibatch_size": 128, "imagined_steps": 8, "imagined_starts": 64}
+    chosen |= {"warmup_steps": 2000, "updates_per_step": 3}
+    policy, *_ = trained(Jackpot, "dreamer", 3000, algo_args=chosen, device="cuda")
+    assert covey.evaluate(policy, Jackpot, episodes=1).return_mean == 20
+
+
+def assert_inspects_alike_on_the_cpu(policy, run, step, group=None, **load):
+    ours = policy.inspect(step, group=group)
+    theirs = covey.load(run, **load).inspect(step, group=group)
+    torch.testing.assert_close(vars(ours), vars(theirs), atol=1e-3, rtol=1e-3, check_device=False)
+    return ours
+
+
+@pytest.mark.parametrize("algo", ["qmix", "vdn", "mappo", "masac"])
+def test_one_learner_spans_groups(algo, tmp_path):
+    options = {"continuous_actions": False}
+    policy = covey.train(
+        "simple_speaker_listener", algo, steps=300, env_args=options, algo_args=small(algo), out=tmp_path, **QUICK
+    )
+    step = covey.make("simple_speaker_listener", 3, device="cuda", **options).reset()
+    for group in step:
+        assert assert_inspects_alike_on_the_cpu(policy, tmp_path, step, group).value.isfinite().all()
+
+
+@pytest.mark.parametrize("algo", ["ppo", "mappo", "qmix", "masac"])
+def test_a_team_encoder(algo, tmp_path):
+    encoder, options = example("attention_critic.py", "Attention"), {"continuous_actions": False, "min_agents": 2}
+    settings = {"env_args": options, "algo_args": small(algo), "team_encoder": encoder}
+    policy = covey.train("navigation", algo, steps=300, out=tmp_path, **settings, **QUICK)
+    step = covey.make("navigation", 3, device="cuda", **options).reset()
+    assert_inspects_alike_on_the_cpu(policy, tmp_path, step, code={"Attention": encoder})
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_inspect_gives_what_it_does_on_the_cpu(algo, tmp_path):
+    covey.train(Counter, algo, steps=200, algo_args=small(algo), out=tmp_path, **QUICK)
+    policy = covey.load(tmp_path, device="cuda")
+    found = assert_inspects_alike_on_the_cpu(policy, tmp_path, covey.make(Counter, 3, device="cuda").reset())
+    assert found.probs.is_cuda
+    assert policy.inspect([1.0], [0, 1, 0, 1]).probs.argmax() == policy.act_single([1.0], [0, 1, 0, 1])
+
+
+@pytest.mark.parametrize(("file", "name"), [("awr.py", "AWR"), ("smooth_actions.py", "Smooth")])
+def test_an_example_learns_and_exports(file, name, tmp_path):
+    task = {"env_args": {"shared_rew": False, "n_agents": 2}, "device": "cuda", "verbose": False}
+    policy = covey.train("navigation", example(file, name), steps=80_000, **task)
+    assert covey.evaluate(policy, episodes=100).success_rate > 0.7
+    covey.export(policy, tmp_path / "policy.onnx")
+    obs = torch.randn(5, 1, 18)
+    (action,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"obs": obs[:, 0].numpy()})
+    torch.testing.assert_close(torch.from_numpy(action), policy.act(obs)[:, 0].cpu(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("algo", ["mappo", "qmix", "masac", "dreamer"])
+def test_with_deterministic_kernels_a_resumed_run_is_the_whole_one(algo, tmp_path):
+    def train(out, **keywords):
+        settings = {"env_args": BUSY, "algo_args": small(algo), "deterministic_kernels": True}
+        covey.train("navigation", algo, steps=240, out=tmp_path / out, **settings, **QUICK, **keywords)
+
+    train("whole")
+    train("parts", callbacks=[lambda row, _: row["steps"] > 120])
+    train("parts")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
 def test_navigation_is_learned():

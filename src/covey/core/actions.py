@@ -62,12 +62,15 @@ class ActionRules:
 
     def count_illegal(self, values: Sequence[Tensor], frame: Frame, *, refuse: bool) -> int:
         """How many acting agents break their mask. With `refuse`, the first of them raises a ValueError."""
-        offenders = torch.zeros_like(frame.acting)
+        offenders = None
         for head, value, mask in zip(self.heads, values, self.heads.masks(frame.mask), strict=True):
             if (legal := head.legal(mask, values)) is None:
                 continue
-            illegal = _among(~legal.gather(-1, value[..., None]).squeeze(-1), frame.acting)
-            if refuse and illegal.any():
+            if (allowed := legal.gather(-1, value.unsqueeze(-1))).all():
+                continue
+            if not (illegal := _among(~allowed.squeeze(-1), frame.acting)).any():
+                continue
+            if refuse:
                 self._require_choice(head, legal, frame.acting)
                 at = tuple(illegal.nonzero()[0].tolist())
                 choices = legal[at].nonzero().flatten().tolist()
@@ -75,8 +78,9 @@ class ActionRules:
                     f"{self._locate(head, at)} is choice {value[at].item()}, which is illegal. "
                     f"Its mask allows {choices[:20]}{' and more' if len(choices) > 20 else ''}"
                 )
-            offenders |= illegal.reshape(*frame.acting.shape, -1).any(-1)
-        return int(offenders.sum())
+            agents = illegal.reshape(*frame.acting.shape, -1).any(-1)
+            offenders = agents if offenders is None else offenders | agents
+        return 0 if offenders is None else int(offenders.sum())
 
     def require_choices(self, values: Sequence[Tensor], mask: Nested, acting: Tensor) -> None:
         """Refuse a mask that leaves an acting agent nothing to choose."""

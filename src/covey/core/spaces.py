@@ -15,6 +15,7 @@ from covey.core.nested import Nested, Path, label
 Space: TypeAlias = gymnasium.Space[Any]
 Leaf: TypeAlias = "Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary"
 
+_LEAVES = (Box, Discrete, MultiDiscrete, MultiBinary)  # Ask for these first: Dict and Tuple are slow to rule out.
 _SMALLEST_IMAGE = 5  # pixels a side
 
 
@@ -23,7 +24,7 @@ def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
     if isinstance(space, Dict | Tuple):
         for key, part in parts_of(space):
             yield from leaves(part, (*path, key))
-    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+    elif isinstance(space, _LEAVES):
         yield path, space
     else:
         raise ValueError(
@@ -41,18 +42,25 @@ def assemble(space: Space, make: Callable[[Path, Any], Any], path: Path = ()) ->
     return make(path, space)
 
 
+def nest(space: Space, parts: Sequence[Any]) -> Nested:
+    """The inverse of `split`."""
+    if isinstance(space, _LEAVES):
+        return parts[0]
+    rest = iter(parts)
+    return assemble(space, lambda *_: next(rest))
+
+
 def split(space: Space, value: Nested, name: str, path: Path = ()) -> list[Any]:
     """The part of `value` for each leaf of `space`. Parts are looked up by key, never by position."""
+    if isinstance(space, _LEAVES) or not isinstance(space, Dict | Tuple):
+        return [value]
     if isinstance(space, Dict):
         if not isinstance(value, Mapping) or set(value) != set(space.spaces):
             found = f"keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
             raise ValueError(f"{label(name, path)} must be a dict with keys {list(space)}, got {found}")
-    elif isinstance(space, Tuple):
-        if not isinstance(value, tuple | list) or len(value) != len(space):
-            found = f"{len(value)} parts" if isinstance(value, tuple | list) else f"a {type(value).__name__}"
-            raise ValueError(f"{label(name, path)} must be a tuple of {len(space)} parts, got {found}")
-    else:
-        return [value]
+    elif not isinstance(value, tuple | list) or len(value) != len(space):
+        found = f"{len(value)} parts" if isinstance(value, tuple | list) else f"a {type(value).__name__}"
+        raise ValueError(f"{label(name, path)} must be a tuple of {len(space)} parts, got {found}")
     return [leaf for key, part in parts_of(space) for leaf in split(part, value[key], name, (*path, key))]
 
 

@@ -123,3 +123,12 @@ def test_an_rllib_env_may_keep_its_sub_envs_in_agents():
         agents, _agent_ids = (object(), object()), frozenset(["p1", "p2"])
 
     assert sorted(covey.make(Older).groups["agents"].ids) == ["p1", "p2"]
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+def test_acting_is_alive_itself_unless_an_agent_waits(processes):
+    for name, some_wait in (("gym:CartPole-v1", False), ("pettingzoo:classic/tictactoe_v3", True)):
+        with covey.make(name, 3, processes=processes, max_steps=3) as env:
+            steps = [env.reset(), *(env.step(env.sample_actions()) for _ in range(4))]
+        assert steps[3].final is not None
+        assert all((step["agents"].acting is not step["agents"].alive) == some_wait for step in steps)

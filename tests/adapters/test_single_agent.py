@@ -252,7 +252,7 @@ def test_subprocesses_give_the_same_steps():
 def test_a_worker_that_fails_gives_an_error_and_never_a_hang(how, message):
     env = covey.make(Fragile, how=how, processes=1)
     env.reset()
-    (worker,) = env._workers
+    (worker,) = env._rack._workers
     worker._timeout = 0.3 if how == "hang" else 60
     with pytest.raises(WorkerError, match=message):
         env.step(env.sample_actions())

@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.adapters.games import SOLO
+from covey.adapters.games import MAPPINGS, SOLO
 from covey.adapters.infos import numbers_in, preserved
-from covey.adapters.rack import Description, Recipe, Sheet
-from covey.adapters.workers import LocalWorker, Worker
+from covey.adapters.rack import Rack, Recipe, Sheet
+from covey.adapters.workers import RemoteRack
 from covey.core import spaces
 from covey.core.env import Env
 from covey.core.nested import Nested, label
@@ -39,13 +39,10 @@ class AdaptedEnv(Env):
         auto_reset: bool = True,
         illegal: Literal["raise", "pass"] = "raise",
     ) -> None:
-        parts = max(1, min(processes, num_envs))
-        self._spans = list(itertools.pairwise(num_envs * i // parts for i in range(parts + 1)))
-        self._workers: list[LocalWorker | Worker] = [
-            Worker(recipe, stop - start, start, timeout) if processes else LocalWorker(recipe, num_envs)
-            for start, stop in self._spans
-        ]
-        description: Description = self._ask("describe", [()] * parts)[0]
+        self._rack: Rack | RemoteRack | None = (
+            RemoteRack(recipe, num_envs, processes, timeout) if processes else Rack(recipe, num_envs)
+        )
+        description = self._rack.describe()
         super().__init__(
             description.groups,
             num_envs=num_envs,
@@ -54,6 +51,9 @@ class AdaptedEnv(Env):
             state_space=description.state_space,
             auto_reset=auto_reset,
             illegal=illegal,
+        )
+        self._tensor: Callable[[np.ndarray], Tensor] = (
+            torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
         )
         self._mask_sources = description.mask_sources
         self._steps_per_round = description.steps_per_round
@@ -65,9 +65,9 @@ class AdaptedEnv(Env):
         self._reseed(seed)
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
-        for worker in workers:
-            worker.close()
+        rack, self._rack = self._rack, None
+        if rack is not None:
+            rack.close()
 
     def _step_limit(self) -> int | None:
         return self._limit
@@ -85,29 +85,30 @@ class AdaptedEnv(Env):
         return replace(frame, alive=frame.alive | ending, acting=frame.acting | ending)
 
     def _picture(self, index: int) -> np.ndarray:
-        asked = [(index - start if start <= index < stop else None,) for start, stop in self._spans]
-        image = next((each for each in self._ask("render", asked) if each is not None), None)
+        image = self._open_rack().render(index)
         if not isinstance(image, np.ndarray) or image.ndim != 3:
             raise ValueError("this env's render() gives no image: make it with render_mode='rgb_array'")
         return image.astype(np.uint8)
 
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
         leaves = {
-            name: [part.cpu().numpy() for part in spaces.split(group.action_space, actions[name], "action")]
+            name: [part.numpy(force=True) for part in spaces.split(group.action_space, actions[name], "action")]
             for name, group in self.groups.items()
         }
-        shares = [({name: [part[a:b] for part in parts] for name, parts in leaves.items()},) for a, b in self._spans]
-        sheets = self._ask("step", shares)
-        return self._join(sheets, stepped=True), any(sheet.done.any() for sheet in sheets)
+        sheet = self._open_rack().step(leaves)
+        step = self._step_of(sheet)
+        if some_done := any(sheet.done):
+            success = [_success(info) if sheet.done[i] else None for i, info in enumerate(sheet.infos)]
+            if success.count(None) < len(success):
+                step.info = {**step.info, "success": self._tensor(np.array([bool(flag) for flag in success]))}
+        return step, some_done
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
-        chosen = where.tolist()
-        seeds = [({i - a: self._seeds.pop(i, None) for i in range(a, b) if chosen[i]},) for a, b in self._spans]
-        return self._join(self._ask("reset", seeds), stepped=False)
+        return self._step_of(self._open_rack().reset({i: self._seeds.pop(i, None) for i in _indices(where)}))
 
     def _restarted(self, step: Step, where: Tensor, done: Tensor, final: Step | None) -> Step:
         infos = step.info["envs"]
-        for i in where.nonzero().flatten().tolist():
+        for i in _indices(where):
             infos[i] = preserved(infos[i])
         return super()._restarted(step, where, done, final)
 
@@ -120,43 +121,33 @@ class AdaptedEnv(Env):
     def _reseed(self, seed: int) -> None:
         self._seeds = {i: (seed + (self._offset + i) * _SEED_STRIDE) % 2**32 for i in range(self.num_envs)}
 
-    def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        if not self._workers:
+    def _open_rack(self) -> Rack | RemoteRack:
+        if self._rack is None:
             raise ValueError("this env is closed")
-        try:
-            for worker, each in zip(self._workers, arguments, strict=True):
-                worker.send(method, *each)
-            return [worker.receive() for worker in self._workers]
-        except BaseException:
-            if isinstance(self._workers[0], Worker):  # Some may still owe an answer, so none can be asked again.
-                self.close()
-            raise
+        return self._rack
 
-    def _join(self, sheets: Sequence[Sheet], *, stepped: bool) -> Step:
-        def tensor(parts: Sequence[Any]) -> Any:
-            if parts[0] is None:
-                return None
-            return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts)).to(self.device)
-
-        frames = {}
+    def _step_of(self, sheet: Sheet) -> Step:
+        tensor, frames = self._tensor, {}
         for name, group in self.groups.items():
-            fields = {key: [sheet.frames[name][key] for sheet in sheets] for key in sheets[0].frames[name]}
-            obs, masks = ([tensor(parts) for parts in zip(*fields.pop(key), strict=True)] for key in ("obs", "mask"))
+            obs, masks, alive, acting, reward, terminated, truncated = sheet.frames[name]
+            present = tensor(alive)
             frames[name] = Frame(
-                obs=spaces.assemble(group.observation_space, lambda *_, obs=obs: obs.pop(0)),
-                mask=heads_of(group).join_masks(masks),
-                **{key: tensor(parts) for key, parts in fields.items()},
+                obs=spaces.nest(group.observation_space, [*map(tensor, obs)]),
+                mask=heads_of(group).join_masks([m if m is None else tensor(m) for m in masks]) if masks else None,
+                alive=present,
+                acting=present if acting.tobytes() == alive.tobytes() else tensor(acting),  # `is` says that none waits.
+                reward=tensor(reward),
+                terminated=tensor(terminated),
+                truncated=tensor(truncated),
             )
-        done = tensor([sheet.done for sheet in sheets])
-        infos = [info for sheet in sheets for info in sheet.infos]
-        info: dict[str, Any] = {"envs": infos}
-        if stepped and any(sheet.done.any() for sheet in sheets):
-            success = [_success(each) if ended else None for each, ended in zip(infos, done.tolist(), strict=True)]
-            if any(flag is not None for flag in success):
-                info["success"] = torch.tensor([bool(flag) for flag in success], device=self.device)
-        return Step(frames, done, state=tensor([sheet.state for sheet in sheets]), info=info)
+        state = None if sheet.state is None else tensor(sheet.state)
+        return Step(frames, tensor(np.array(sheet.done, bool)), state=state, info={"envs": sheet.infos})
+
+
+def _indices(where: Tensor) -> Iterator[int]:
+    return itertools.compress(itertools.count(), where.tolist())
 
 
 def _success(info: Any) -> bool | None:
-    flags = [info[key] for key in _SUCCESS_KEYS if key in info] if isinstance(info, Mapping) else []
+    flags = [info[key] for key in _SUCCESS_KEYS if key in info] if isinstance(info, MAPPINGS) else []
     return bool(np.all(flags[0])) if flags else None

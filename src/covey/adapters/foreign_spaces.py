@@ -1,5 +1,6 @@
 """Spaces of Gymnasium and of old `gym`, recognised by name, as the spaces that covey works with."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,10 @@ from covey.core.spaces import Space
 _TEXT = {"Text", "MissionSpace"}
 
 
-def kind_of(space: Any) -> set[str]:
-    return {base.__name__ for base in type(space).__mro__}
+def kind_of(thing: Any) -> frozenset[str]:
+    """The names of its class and of all that class's bases."""
+    kind: type = type(thing)
+    return _lineage(kind)
 
 
 def convert(space: Any, name: str, dropped: list[Path] | None = None, path: Path = ()) -> Space:
@@ -44,6 +47,11 @@ def convert(space: Any, name: str, dropped: list[Path] | None = None, path: Path
         f"{label(name, path)} is a {type(space).__name__}, which is not supported. "
         "Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
     )
+
+
+@functools.lru_cache
+def _lineage(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
 def _is_all_text(space: Any) -> bool:

@@ -3,21 +3,25 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Final
 
 from covey.adapters.foreign_spaces import kind_of
 
 SOLO = "agent"
+MAPPINGS: Final = (dict, Mapping)
+"""For `isinstance` once per agent and step: it knows a dict several times sooner than it knows a Mapping."""
 
 
-class Moment(NamedTuple):
+@dataclass(slots=True)
+class Moment:
     """One env after a reset or a step. An agent missing from a dict has nothing new there."""
 
     obs: Mapping[Hashable, Any]
     infos: Mapping[Hashable, Any]
     acting: Collection[Hashable]
-    rewards: Mapping[Hashable, float] = {}
+    rewards: Mapping[Hashable, float] = field(default_factory=dict)
     terminated: Collection[Hashable] = ()
     truncated: Collection[Hashable] = ()
     done: bool = False
@@ -177,7 +181,7 @@ def _reset(env: Any, seed: int | None, space: Any) -> tuple[Any, Any]:
         if callable(getattr(env, "seed", None)):
             env.seed(seed)
         result = env.reset()
-    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], MAPPINGS)
     if paired and "Tuple" in kind_of(space) and len(space.spaces) == 2 and "Dict" in kind_of(space.spaces[1]):
         paired = set(result[1]) != set(space.spaces[1].spaces)  # Otherwise it is old gym's bare observation.
     return result if paired else (result, {})
@@ -192,11 +196,14 @@ def _takes_seed(env: Any) -> bool:
     return True
 
 
-def _five(result: Any, env: Any) -> tuple[Any, Any, Any, Any, Any]:
-    """A step's values. With the old four, `truncated` is None."""
-    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
-        raise ValueError(f"{type(env).__name__}.step must return (obs, reward, terminated, truncated, info)")
-    return result[0], result[1], result[2], result[3] if len(result) == 5 else None, result[-1]
+def _five(result: Any, env: Any) -> Any:
+    """A step's five values. With the old four, `truncated` is None."""
+    count = len(result) if isinstance(result, (tuple, list)) else 0
+    if count == 5:
+        return result
+    if count == 4:
+        return result[0], result[1], result[2], None, result[3]
+    raise ValueError(f"{type(env).__name__}.step must return (obs, reward, terminated, truncated, info)")
 
 
 def _raised(flags: Mapping[Hashable, bool]) -> set[Hashable]:

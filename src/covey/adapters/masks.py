@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.adapters.games import SOLO, Moment
+from covey.adapters.games import MAPPINGS, SOLO, Moment
 from covey.adapters.sources import Getter, Source
 from covey.core.heads import Heads
 from covey.core.nested import Path, label
@@ -50,7 +50,7 @@ def find_places(source: Source, first: Moment, agent: Hashable, options: MaskOpt
         name = f"{place}.{getattr(key, '__name__', key)}"
         if place == "obs" and key in keys_of(source.agents[agent][0]):
             places.append(Place(name, partial(_from_obs, key)))
-        elif place == "info" and any(_lookup(first.infos, other, key) is not None for other in first.infos):
+        elif place == "info" and any(_from_info(key, 0, first, other) is not None for other in first.infos):
             places.append(Place(name, partial(_from_info, key)))
         elif place == "env" and (get := source.getter(key)):
             places.append(Place(name, partial(_from_env, get)))
@@ -87,17 +87,14 @@ def infer_parents(action_space: Space, mask: Any) -> dict[Path, Path]:
     return parents
 
 
-def _lookup(table: Mapping[Hashable, Any], agent: Hashable, key: str) -> Any:
-    entry = table.get(agent)
-    return entry.get(key) if isinstance(entry, Mapping) else None
-
-
 def _from_obs(key: str, _env: int, moment: Moment, agent: Hashable) -> Any:
-    return _lookup(moment.obs, agent, key)
+    obs = moment.obs.get(agent)
+    return obs.get(key) if isinstance(obs, MAPPINGS) else None
 
 
 def _from_info(key: str, _env: int, moment: Moment, agent: Hashable) -> Any:
-    return _lookup(moment.infos, agent, key)
+    info = moment.infos.get(agent)
+    return info.get(key) if isinstance(info, MAPPINGS) else None
 
 
 def _from_env(get: Getter, env: int, moment: Moment, agent: Hashable) -> Any:

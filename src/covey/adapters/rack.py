@@ -1,13 +1,13 @@
 """A batch of games as numpy arrays. It runs in this process or, unchanged, in a worker."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from covey.adapters.foreign_spaces import convert
-from covey.adapters.games import SOLO, Moment
+from covey.adapters.games import MAPPINGS, SOLO, Moment
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import Source
 from covey.adapters.teams import Arrays, Team, sort_agents
@@ -39,7 +39,7 @@ class Sheet(NamedTuple):
     """A rack's part of a step."""
 
     frames: dict[str, Arrays]
-    done: np.ndarray
+    done: list[bool]
     state: np.ndarray | None
     infos: list[Any]
 
@@ -61,7 +61,7 @@ class Rack:
         self._state_space = self._get_state and convert(source.state_space, "the state space", [])
         self._state = None if self._state_space is None else np.zeros((size, *source.state_space.shape), np.float32)
         self._steps = [0] * size
-        self._done = np.zeros(size, bool)
+        self._done = [False] * size
         self._infos: list[Any] = [{}] * size
 
     def describe(self) -> Description:
@@ -85,13 +85,14 @@ class Rack:
 
     def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> Sheet:
         """Step the envs that are not done. `leaves` has each group's actions, one array per leaf of its space."""
-        actions: list[dict[Hashable, Any] | None] = [None if done else {} for done in self._done.tolist()]
+        actions: list[dict[Hashable, Any] | None] = [None if done else {} for done in self._done]
         for name, team in self._teams.items():
             team.actions(leaves[name], actions)
         for env, moment in self._source.step(actions).items():
-            self._steps[env] += bool(actions[env])
+            if actions[env]:
+                self._steps[env] += 1
             timeout = self._steps[env] == self._max_steps
-            self._write(env, moment._replace(acting=(), done=True) if timeout else moment)
+            self._write(env, replace(moment, acting=(), done=True) if timeout else moment)
         return self._take()
 
     def render(self, env: int | None) -> Any:
@@ -102,7 +103,7 @@ class Rack:
         self._source.close()
 
     def _write(self, env: int, moment: Moment) -> None:
-        if not isinstance(moment.obs, Mapping):
+        if not isinstance(moment.obs, MAPPINGS):
             raise ValueError(f"a multi-agent env must give a dict of observations, got a {type(moment.obs).__name__}")
         for agent in moment.acting:
             if agent not in self._source.agents:
@@ -118,6 +119,4 @@ class Rack:
 
     def _take(self) -> Sheet:
         state = None if self._state is None else self._state.copy()
-        return Sheet(
-            {name: team.take() for name, team in self._teams.items()}, self._done.copy(), state, [*self._infos]
-        )
+        return Sheet({name: team.take() for name, team in self._teams.items()}, [*self._done], state, [*self._infos])

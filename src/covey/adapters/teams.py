@@ -1,8 +1,8 @@
 """Sorting an env's agents into groups, and packing each group's values into arrays ``[env, agent, ...]``."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces as gym
@@ -22,8 +22,19 @@ from covey.core.step import Group, heads_of
 _USUAL_INNER_KEYS = ({"observation"}, {"observations"})
 _ARRAY_COPIES = 4  # ours, this step's, the last one's and the final one's
 
-Arrays = dict[str, Any]
-"""A group's part of a step: the fields of a `Frame`, with a list of arrays for `obs` and for `mask`."""
+
+class Arrays(NamedTuple):
+    """A group's part of a step: the fields of a `Frame`."""
+
+    obs: list[np.ndarray]
+    """One for each leaf of the space."""
+    masks: list[np.ndarray | None]
+    """One for each head; or none at all, if the env has no masks."""
+    alive: np.ndarray
+    acting: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
 
 
 def sort_agents(
@@ -43,6 +54,37 @@ def sort_agents(
     return {"agents": list(agents)} if len(groups) == 1 else groups
 
 
+class _Shelf:
+    """The latest values of one leaf of a group's observation."""
+
+    def __init__(self, path: Path, leaf: spaces.Leaf, batch: tuple[int, int]) -> None:
+        self.name, self._shape = label("obs", path), leaf.shape or ()
+        self._dtype = np.dtype(np.float32 if isinstance(leaf, gym.MultiBinary) else leaf.dtype)  # Ready for a network.
+        self._is_whole = self._dtype.kind != "f"
+        self.array = np.empty((*batch, *self._shape), self._dtype)
+        self.blank = np.asarray(getattr(leaf, "start", 0), self._dtype)
+        self.rule: tuple[str, Callable[[np.ndarray], np.ndarray]] | None = None
+        """What each value must be, and a function that tells which are."""
+        if isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
+            self._end = np.asarray(leaf.start + (leaf.n if isinstance(leaf, gym.Discrete) else leaf.nvec))
+            self.rule = "in its space", self._are_choices
+        elif not self._is_whole:
+            self.rule = "finite", np.isfinite
+
+    def write(self, at: tuple[int, int], part: Any) -> None:
+        kind = type(part)
+        shape = part.shape if kind is np.ndarray else () if kind is int else np.shape(part)
+        if shape != self._shape or part is None:
+            found = "None" if part is None else list(shape)
+            raise ValueError(f"{self.name} must have shape {list(self._shape)}, got {found}")
+        self.array[at] = part
+        if self._is_whole and getattr(part, "dtype", self._dtype) != self._dtype and (self.array[at] != part).any():
+            raise ValueError(f"{self.name} has values that its space's {self._dtype} cannot hold")
+
+    def _are_choices(self, values: np.ndarray) -> np.ndarray:
+        return (values >= self.blank) & (values < self._end)
+
+
 class Team:
     """One group in a batch of envs. It keeps the latest of everything that the envs have said about it."""
 
@@ -60,39 +102,50 @@ class Team:
         parents = masks.infer_parents(action_space, next(examples, None)) if mask.parents is None else mask.parents
         self.group = Group(name, len(ids), observation_space, action_space, parents=parents, ids=tuple(ids), raw=raw)
         self._heads = heads_of(self.group)
-        self._leaves = list(spaces.leaves(observation_space))
         self._plain = not isinstance(observation_space, gym.Dict | gym.Tuple) and raw == RawForm(inverted=raw.inverted)
+        self._action_leaves = [leaf for _, leaf in spaces.leaves(action_space)]
+        self._nested_actions = isinstance(action_space, gym.Dict | gym.Tuple)
 
-        batch = (source.size, len(ids))
-        per_agent = sum(np.zeros(leaf.shape or (), leaf.dtype).nbytes for _, leaf in self._leaves)
+        self._batch = batch = (source.size, len(ids))
+        leaves = list(spaces.leaves(observation_space))
+        per_agent = sum(np.zeros(leaf.shape or (), leaf.dtype).nbytes for _, leaf in leaves)
         require_memory(_ARRAY_COPIES * per_agent * source.size * len(ids), f"{source.size:,} envs")
-        self._blanks = [np.zeros(leaf.shape or (), leaf.dtype) + getattr(leaf, "start", 0) for _, leaf in self._leaves]
-        self._obs = [np.empty((*batch, *(leaf.shape or ())), _dtype(leaf)) for _, leaf in self._leaves]
+        self._shelves = [_Shelf(path, leaf, batch) for path, leaf in leaves]
         self._masks = [
-            np.ones((*batch, *self._heads.mask_shape(head)), np.float32) if head.n and self._places else None
-            for head in self._heads
+            np.ones((*batch, *self._heads.mask_shape(head)), np.float32) if head.n else None
+            for head in (self._heads if self._places else ())
         ]
-        self._alive, self._acting, self._terminated, self._truncated, self._gone = np.zeros((5, *batch), bool)
-        self._reward = np.zeros(batch, np.float32)
+        self._masked = [(i, array) for i, array in enumerate(self._masks) if array is not None]
+        self._alive, self._acting, self._gone = np.zeros((3, *batch), bool)
+        self._clear_outcome()
 
     def forget(self, env: int) -> None:
         """Before a new episode."""
-        self._alive[env] = self._gone[env] = False
-        for array, blank in zip(self._obs, self._blanks, strict=True):
-            array[env] = blank
+        self._alive[env] = self._acting[env] = self._gone[env] = False
+        for shelf in self._shelves:
+            shelf.array[env] = shelf.blank
 
     def write(self, env: int, moment: Moment) -> None:
         for k, agent in self._columns:
             at = (env, k)
             if agent in moment.obs:
                 self._write_obs(at, moment.obs[agent])
-                self._write_mask(at, moment, agent)
+                if self._places:
+                    self._write_mask(at, moment, agent)
+                elif self._may_appear and isinstance(info := moment.infos.get(agent), dict) and masks.USUAL_KEY in info:
+                    raise ValueError(
+                        f"{self._locate(at)}: info has an {masks.USUAL_KEY} now, but had none after reset. "
+                        "Give it there too, or pass mask=False"
+                    )
             if agent in moment.rewards:
-                self._reward[at] = self._number(at, moment.rewards[agent])
-            self._acting[at] = acting = agent in moment.acting
-            if acting:
-                self._alive[at], self._gone[at] = True, False
-            elif agent in moment.terminated or agent in moment.truncated or moment.done:
+                reward = moment.rewards[agent]
+                self._reward[at] = reward if isinstance(reward, (float, int)) else self._number(at, reward)
+            if agent in moment.acting:
+                if not self._acting[at]:
+                    self._acting[at], self._alive[at], self._gone[at] = True, True, False
+                continue
+            self._acting[at] = False
+            if agent in moment.terminated or agent in moment.truncated or moment.done:
                 if self._alive[at] or (agent in moment.rewards and not self._gone[at]):
                     (self._terminated if agent in moment.terminated else self._truncated)[at] = True
                     self._alive[at] = self._acting[at] = moment.done  # At an episode's end, as in `final`.
@@ -102,78 +155,71 @@ class Team:
 
     def actions(self, leaves: Sequence[np.ndarray], into: Sequence[dict[Hashable, Any] | None]) -> None:
         """Add the acting agents' actions to each env's dict, as Gymnasium's own samples would be."""
-        space = self.group.action_space
         columns = [
             part.tolist() if isinstance(leaf, gym.Discrete) else part.astype(leaf.dtype)
-            for part, (_, leaf) in zip(leaves, spaces.leaves(space), strict=True)
+            for part, leaf in zip(leaves, self._action_leaves)  # noqa: B905 (strict is slow)
         ]
-        nested = isinstance(space, gym.Dict | gym.Tuple)
-        for env, k in np.argwhere(self._acting).tolist():
-            if (actions := into[env]) is not None:
-                parts = [column[env][k] for column in columns]
-                action = spaces.assemble(space, lambda *_, parts=parts: parts.pop(0)) if nested else parts[0]
-                actions[self._columns[k][1]] = action
+        for env, acting in enumerate(self._acting.tolist()):
+            if (actions := into[env]) is None:
+                continue
+            for k, agent in self._columns:
+                if acting[k]:
+                    actions[agent] = self._nested(columns, env, k) if self._nested_actions else columns[0][env][k]
 
     def take(self) -> Arrays:
-        """Checked copies of the arrays. Rewards and endings then start from nothing again."""
-        self._check()
-        outcome = {"reward": self._reward, "terminated": self._terminated, "truncated": self._truncated}
-        arrays: Arrays = {name: array.copy() for name, array in outcome.items()}
-        for array in outcome.values():
-            array.fill(0)
-        return arrays | {
-            "obs": [array.copy() for array in self._obs],
-            "mask": [None if array is None else array != 0 for array in self._masks],
-            "alive": self._alive.copy(),
-            "acting": self._acting.copy(),
-        }
+        """Checked arrays, which are the caller's to keep. Rewards and endings then start from nothing again."""
+        self._require("the reward", self._reward, "finite", np.isfinite)
+        for shelf in self._shelves:
+            if shelf.rule:
+                self._require(shelf.name, shelf.array, *shelf.rule)
+        arrays = Arrays(
+            [shelf.array.copy() for shelf in self._shelves],
+            [None if mask is None else self._legal(mask) for mask in self._masks],
+            self._alive.copy(),
+            self._acting.copy(),
+            self._reward,
+            self._terminated,
+            self._truncated,
+        )
+        self._clear_outcome()
+        return arrays
+
+    def _clear_outcome(self) -> None:
+        self._reward = np.zeros(self._batch, np.float32)
+        self._terminated, self._truncated = np.zeros(self._batch, bool), np.zeros(self._batch, bool)
+
+    def _nested(self, columns: Sequence[Any], env: int, k: int) -> Any:
+        return spaces.nest(self.group.action_space, [column[env][k] for column in columns])
 
     def _write_obs(self, at: tuple[int, int], obs: Any) -> None:
         try:
-            parts = (
-                [obs] if self._plain else spaces.split(self.group.observation_space, self.group.raw.strip(obs), "obs")
-            )
-            for array, part, (path, _) in zip(self._obs, parts, self._leaves):  # noqa: B905 (strict is slow)
-                shape = () if type(part) is int else np.shape(part)
-                if shape != array.shape[2:] or part is None:
-                    found = "None" if part is None else list(shape)
-                    raise ValueError(f"{label('obs', path)} must have shape {list(array.shape[2:])}, got {found}")
-                array[at] = part
-                if (
-                    array.dtype.kind != "f"
-                    and getattr(part, "dtype", array.dtype) != array.dtype
-                    and (array[at] != part).any()
-                ):
-                    raise ValueError(f"{label('obs', path)} has values that its space's {array.dtype} cannot hold")
+            if self._plain:
+                self._shelves[0].write(at, obs)
+            else:
+                parts = spaces.split(self.group.observation_space, self.group.raw.strip(obs), "obs")
+                for shelf, part in zip(self._shelves, parts):  # noqa: B905 (strict is slow)
+                    shelf.write(at, part)
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{self._locate(at)}: {error}") from None
 
     def _write_mask(self, at: tuple[int, int], moment: Moment, agent: Hashable) -> None:
-        if self._may_appear and isinstance(info := moment.infos.get(agent), dict) and masks.USUAL_KEY in info:
-            raise ValueError(
-                f"{self._locate(at)}: info has an {masks.USUAL_KEY} now, but had none after reset. "
-                "Give it there too, or pass mask=False"
-            )
-        if not self._places:
-            return
-        agreed: tuple[str, list[Any]] | None = None
-        for place in self._places:
-            if (raw := place.read(at[0], moment, agent)) is None:
+        agreed, first = None, ""
+        for name, read in self._places:
+            if (raw := read(at[0], moment, agent)) is None:
                 continue
             try:
-                parts = self._heads.read_masks(raw, (), np.asarray, place.name)
+                parts = self._heads.read_masks(raw, (), np.asarray, name)
             except ValueError as error:
                 raise ValueError(f"{self._locate(at)}: {error}") from None
-            if agreed and agent in moment.acting and not all(map(np.array_equal, parts, agreed[1])):
+            if agreed is None:
+                agreed, first = parts, name
+            elif agent in moment.acting and not all(map(np.array_equal, parts, agreed)):
                 raise ValueError(
-                    f"{self._locate(at)}: the masks in {agreed[0]} and {place.name} disagree. "
-                    f"Choose one, such as mask={agreed[0]!r}"
+                    f"{self._locate(at)}: the masks in {first} and {name} disagree. Choose one, such as mask={first!r}"
                 )
-            agreed = agreed or (place.name, parts)
-        for i, array in enumerate(self._masks):
-            if array is not None:
-                part = agreed[1][i] if agreed else None
-                array[at] = 1 if part is None else 1.0 - part if self.group.raw.inverted else part
+        for i, array in self._masked:
+            part = None if agreed is None else agreed[i]
+            array[at] = 1 if part is None else 1.0 - part if self.group.raw.inverted else part
 
     def _number(self, at: tuple[int, int], reward: Any) -> float:
         try:
@@ -181,28 +227,20 @@ class Team:
         except (TypeError, ValueError):
             raise ValueError(f"{self._locate(at)}: the reward must be one number, got {reward!r}") from None
 
-    def _check(self) -> None:
-        faults = [("the reward must be finite", self._reward, ~np.isfinite(self._reward))]
-        for array, (path, leaf) in zip(self._obs, self._leaves, strict=True):
-            if isinstance(leaf, gym.Discrete | gym.MultiDiscrete):
-                index, count = array - leaf.start, leaf.n if isinstance(leaf, gym.Discrete) else leaf.nvec
-                faults.append((f"{label('obs', path)} must be in its space", array, (index < 0) | (index >= count)))
-            elif array.dtype.kind == "f":
-                faults.append((f"{label('obs', path)} must be finite", array, ~np.isfinite(array)))
-        for rule, array, bad in faults:
-            if bad.any():
-                at = tuple(np.argwhere(bad)[0])
-                raise ValueError(f"{self._locate(at)}: {rule}, got {array[at]}")
-        for mask in self._masks:
-            if mask is not None:
-                require_binary(mask, f"the mask in {self.mask_source}")
+    def _legal(self, mask: np.ndarray) -> np.ndarray:
+        legal = mask.astype(bool)
+        if np.count_nonzero(legal != mask):
+            require_binary(mask, f"the mask in {self.mask_source}")
+        return legal
+
+    def _require(self, name: str, values: np.ndarray, rule: str, follow: Callable[[np.ndarray], np.ndarray]) -> None:
+        good = follow(values)
+        if np.count_nonzero(good) < good.size:  # On small arrays, `all` takes three times as long.
+            at = tuple(np.argwhere(~good)[0])
+            raise ValueError(f"{self._locate(at)}: {name} must be {rule}, got {values[at]}")
 
     def _locate(self, at: Sequence[int]) -> str:
         return f"env {self._offset + at[0]}, agent {self.group.name}_{at[1]}"
-
-
-def _dtype(leaf: spaces.Leaf) -> Any:
-    return np.float32 if isinstance(leaf, gym.MultiBinary) else leaf.dtype  # Ready for a network.
 
 
 def _split_space(space: Any, mask: MaskOptions) -> tuple[spaces.Space, RawForm]:

@@ -1,6 +1,7 @@
 """Racks in subprocesses, for slow envs. A worker that fails, dies or stalls becomes an error, never a wait."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import queue
@@ -8,11 +9,14 @@ import threading
 import time
 import traceback
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 
-from covey.adapters.rack import Rack, Recipe
+from covey.adapters.rack import Description, Rack, Recipe, Sheet
+from covey.core import nested
 from covey.parallel import children
 
 _POLL_SECONDS = 0.2
@@ -22,21 +26,45 @@ class WorkerError(ChildProcessError):
     """An env failed in a subprocess. The message has its traceback."""
 
 
-class LocalWorker:
-    """A rack in this process, behind the same two calls."""
+class RemoteRack:
+    """What a `Rack` does, shared among workers."""
 
-    def __init__(self, recipe: Recipe, size: int) -> None:
-        self._rack = Rack(recipe, size)
-        self._result: Any = None
+    def __init__(self, recipe: Recipe, size: int, processes: int, timeout: float) -> None:
+        count = min(processes, size)
+        self._spans = list(itertools.pairwise(size * i // count for i in range(count + 1)))
+        self._workers = [Worker(recipe, stop - start, start, timeout) for start, stop in self._spans]
 
-    def send(self, method: str, *arguments: Any) -> None:
-        self._result = getattr(self._rack, method)(*arguments)
+    def describe(self) -> Description:
+        description: Description = self._ask("describe", [()] * len(self._spans))[0]
+        return description
 
-    def receive(self) -> Any:
-        return self._result
+    def reset(self, seeds: Mapping[int, int | None]) -> Sheet:
+        shares = [({i - a: seed for i, seed in seeds.items() if a <= i < b},) for a, b in self._spans]
+        return _joined(self._ask("reset", shares))
+
+    def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> Sheet:
+        shares = [({name: [part[a:b] for part in parts] for name, parts in leaves.items()},) for a, b in self._spans]
+        return _joined(self._ask("step", shares))
+
+    def render(self, env: int) -> Any:
+        images = self._ask("render", [(env - a if a <= env < b else None,) for a, b in self._spans])
+        return next((image for image in images if image is not None), None)
 
     def close(self) -> None:
-        self._rack.close()
+        workers, self._workers = self._workers, []
+        for worker in workers:
+            worker.close()
+
+    def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if not self._workers:
+            raise ValueError("this env is closed")
+        try:
+            for worker, each in zip(self._workers, arguments, strict=True):
+                worker.send(method, *each)
+            return [worker.receive() for worker in self._workers]
+        except BaseException:
+            self.close()  # Some may still owe an answer, so none can be asked again.
+            raise
 
 
 class Worker:
@@ -88,6 +116,13 @@ def serve() -> None:
     except Exception:
         with contextlib.suppress(OSError), replies:
             replies.write(pickle.dumps((False, traceback.format_exc())))
+
+
+def _joined(sheets: Sequence[Sheet]) -> Sheet:
+    arrays = [(sheet.frames, sheet.state) for sheet in sheets]
+    frames, state = nested.apply(lambda *parts: np.concatenate(parts), *arrays)
+    done = [flag for sheet in sheets for flag in sheet.done]
+    return Sheet(frames, done, state, [info for sheet in sheets for info in sheet.infos])
 
 
 def _listen(stream: IO[bytes], replies: "queue.SimpleQueue[tuple[bool, Any]]") -> None:

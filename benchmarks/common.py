@@ -11,12 +11,44 @@ import torch
 import covey
 
 SEEDS = (0, 1, 2)
+NAVIGATION = "navigation", {"shared_rew": False}, lambda r: r.success_rate >= 0.9 and r.return_mean >= 0.95
+"""A task for a `Race`."""
 
 
 def timed_training(*arguments, **keywords):
     start = time.perf_counter()
     policy = covey.train(*arguments, verbose=False, **keywords)
     return policy, f"{time.perf_counter() - start:.1f}"
+
+
+class Race:
+    """Times training until a policy is good enough, and leaves out the time of finding out whether it is."""
+
+    def __init__(self, name, options, good):
+        self.name, self.options, self.good = name, options, good
+        self.spent, self.since, self.won, self.result = 0.0, time.perf_counter(), False, None
+
+    def check(self, steps, act):
+        self.spent += time.perf_counter() - self.since
+        with torch.no_grad():
+            self.result = covey.evaluate(act, self.name, episodes=500, seed=1000, env_args=self.options)
+        self.steps, self.won, self.since = steps, self.good(self.result), time.perf_counter()
+        return self.won
+
+    def __str__(self):
+        missed = f", at a return of {self.result.return_mean:.2f}"
+        return f"{self.spent:.1f} s, {self.steps:,} steps" if self.won else f"not in {self.spent:.0f} s{missed}"
+
+
+def train_until(name, options, good, seed):
+    race = Race(name, options, good)
+    watch = [lambda row, policy: race.check(row["steps"], policy)]
+    covey.train(name, seed=seed, env_args=options, callbacks=watch, verbose=False)
+    return race
+
+
+def median_race(*task):
+    return sorted((train_until(*task, seed) for seed in SEEDS), key=lambda race: (not race.won, race.spent))[1]
 
 
 def describe_machine(*packages):

@@ -23,6 +23,7 @@ from tests.support.learners import TwoStep
 
 HEADER = ("env", "algorithm", "steps", "seconds", "score on each seed")
 ACROBOT = {"algo_args": {"n_step": 8, "gamma": 0.995, "lr": 4e-3}, "eval_every": 10_000, "eval_episodes": 50}
+ONE_CARTPOLE = ("dqn", "CartPole-v1", (64, 64), 32, 1, 0.25)
 
 
 def reach(table, label, env, algo, steps, good, measure="return_mean", **keywords):
@@ -55,10 +56,14 @@ def teams():
         reach(table, "navigation, success", "navigation", algo, 300_000, lambda score: score >= 0.8, "success_rate")
 
 
-def race(algo, env, hidden, batch, num_envs, updates, steps):
-    """Env steps per second of covey and of Stable-Baselines3. `updates` is per step of all the envs."""
-    import stable_baselines3 as sb3
-    from stable_baselines3.common.env_util import make_vec_env
+def trainers(algo, env, hidden, batch, num_envs, updates):
+    """For each side, a function that trains for so many steps. `updates` is per step of all the envs."""
+
+    def with_sb3(n):
+        import stable_baselines3 as sb3
+        from stable_baselines3.common.env_util import make_vec_env
+
+        getattr(sb3, algo.upper())("MlpPolicy", make_vec_env(env, num_envs), **theirs).learn(n)
 
     ours = {
         "hidden": hidden,
@@ -70,11 +75,15 @@ def race(algo, env, hidden, batch, num_envs, updates, steps):
     ours |= {"n_step": 1, "normalize_obs": False} | ({"double": False, "dueling": False} if algo == "dqn" else {})
     theirs = {"batch_size": batch, "train_freq": 4, "gradient_steps": round(4 * updates), "learning_starts": 100}
     theirs |= {"policy_kwargs": {"net_arch": list(hidden)}, "buffer_size": 100_000}
-    sides = {
+    return {
         "covey": lambda n: covey.train(f"gym:{env}", algo, steps=n, num_envs=num_envs, algo_args=ours, verbose=False),
-        "sb3": lambda n: getattr(sb3, algo.upper())("MlpPolicy", make_vec_env(env, num_envs), **theirs).learn(n),
+        "sb3": with_sb3,
     }
-    rates = {}
+
+
+def race(*settings, steps):
+    """Env steps per second of covey and of Stable-Baselines3."""
+    sides, rates = trainers(*settings), {}
     for turn in range(4):  # The first pays for imports.
         for threads in thread_counts():
             torch.set_num_threads(threads)
@@ -89,11 +98,11 @@ def speed():
     table = Table("algorithm", "layers", "minibatch", "envs", "updates per env step", "covey", "SB3", "ratio")
     for algo, env, hidden, batch, num_envs, updates, steps in (
         ("dqn", "CartPole-v1", (64, 64), 128, 16, 4, 3200),
-        ("dqn", "CartPole-v1", (64, 64), 32, 1, 0.25, 1600),
+        (*ONE_CARTPOLE, 1600),
         ("sac", "Pendulum-v1", (64, 64), 128, 16, 4, 1280),
         ("sac", "Pendulum-v1", (256, 256), 256, 1, 1, 240),
     ):
-        ours, theirs = race(algo, env, hidden, batch, num_envs, updates, steps)
+        ours, theirs = race(algo, env, hidden, batch, num_envs, updates, steps=steps)
         cells = hidden, batch, num_envs, f"{updates / num_envs:g}", f"{ours:,.0f}", f"{theirs:,.0f}"
         table.row(algo, *cells, f"{ours / theirs:.2f}x", ok=ours >= 1.5 * theirs)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 import vmas
-from common import SEEDS, Table, describe_machine, finish, thread_counts
+from common import NAVIGATION, Race, Table, describe_machine, finish, median_race, thread_counts
 from matplotlib.figure import Figure
 
 import covey
@@ -131,33 +131,8 @@ def collector():
     return table
 
 
-class Race:
-    """Times training until a policy is good enough, and leaves out the time of finding out whether it is."""
-
-    def __init__(self, name, options, good):
-        self.name, self.options, self.good = name, options, good
-        self.spent, self.since, self.won, self.result = 0.0, time.perf_counter(), False, None
-
-    def check(self, steps, act):
-        self.spent += time.perf_counter() - self.since
-        with torch.no_grad():
-            self.result = covey.evaluate(act, self.name, episodes=500, seed=1000, env_args=self.options)
-        self.steps, self.won, self.since = steps, self.good(self.result), time.perf_counter()
-        return self.won
-
-    def __str__(self):
-        missed = f", at a return of {self.result.return_mean:.2f}"
-        return f"{self.spent:.1f} s, {self.steps:,} steps" if self.won else f"not in {self.spent:.0f} s{missed}"
-
-
 def learning():
     import torchrl_peer
-
-    def ours(seed, *task):
-        race = Race(*task)
-        watch = [lambda row, policy: race.check(row["steps"], policy)]
-        covey.train(task[0], seed=seed, env_args=task[1], callbacks=watch, verbose=False)
-        return race
 
     def theirs(settings, limit, *task):
         race = Race(*task)
@@ -167,16 +142,15 @@ def learning():
         return race
 
     covey.train("navigation", steps=1000, verbose=False)  # Pays for the imports.
-    navigation = "navigation", {"shared_rew": False}, lambda r: r.success_rate >= 0.9 and r.return_mean >= 0.95
     balance = "balance", {"n_agents": 4}, lambda r: r.return_mean >= 50
     table = Table("task", "covey, median of 3 seeds", "TorchRL's settings", "TorchRL", "ratio")
     for task, label, limit, target in (
-        (navigation, "tutorial", 300, 25),
-        (navigation, "tuned", 60, 0),
+        (NAVIGATION, "tutorial", 300, 25),
+        (NAVIGATION, "tuned", 60, 0),
         (balance, "tuned", 240, 5),
     ):
         if label == "tutorial" or task is balance:
-            median = sorted((ours(seed, *task) for seed in SEEDS), key=lambda race: (not race.won, race.spent))[1]
+            median = median_race(*task)
         peer = theirs(getattr(torchrl_peer, label.upper()), limit, *task)
         ratio = peer.spent / median.spent
         table.row(

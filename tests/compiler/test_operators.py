@@ -21,6 +21,7 @@ EXTREMES = torch.tensor(
 
 ELEMENTWISE = {
     "arithmetic": lambda a, b: [a + b, a - b, 2 - a, a * b, a / b, -a, a.add(b, alpha=0.5), a.abs(), a.reciprocal()],
+    "activations": lambda a, b: [a.addcmul(a, b, value=0.5), functional.softplus(a), functional.softplus(a, 2, 5)],
     "roots": lambda a, b: [a.sqrt(), a.rsqrt(), a**2, a**3, a**-1, a**0, a.abs() ** 0.5, a.sign(), a.sgn()],
     "transcendental": lambda a, b: [a.exp(), a.expm1(), a.log(), a.log1p(), a.tanh(), a.sigmoid(), a.erf(), a.atanh()],
     "comparisons": lambda a, b: [a == b, a != b, a < b, a <= 0.5, a > b, a >= b, a.isnan(), a.isfinite()],
@@ -150,8 +151,9 @@ def attention(x, weight):
 DIFFERENTIATED = {
     **{
         name: lambda x, w, name=name: getattr(functional, name)(x @ w)
-        for name in ("relu", "elu", "silu", "gelu", "softplus", "leaky_relu", "sigmoid")
+        for name in ("relu", "elu", "silu", "gelu", "softplus", "leaky_relu", "sigmoid", "tanh")
     },
+    "scaled elus": lambda x, w: functional.selu(x @ w) + functional.celu(x @ w, 2) + functional.elu_(x @ w, 0.5),
     "layer norm": lambda x, w: functional.layer_norm(x @ w, (5,), w[0], w[1]),
     "attention": attention,
     "huber": lambda x, w: functional.huber_loss(x @ w, x, reduction="none"),
@@ -183,7 +185,7 @@ def test_these_tests_use_every_operator_in_the_table(monkeypatch):
         monkeypatch.setitem(
             operators.OPERATORS, name, lambda *a, name=name, entry=entry, **k: (used.add(name), entry(*a, **k))[1]
         )
-    monkeypatch.setattr("covey.compiler.native.load", lambda source: None)
+    monkeypatch.setattr("covey.compiler.native.load", lambda *_, **__: None)
     x, weight = torch.randn(4, 3, 5), torch.randn(5, 5, requires_grad=True)
     for function in ELEMENTWISE.values():
         compiled(function, x[:, 0], x[:, 1])

@@ -1,6 +1,5 @@
 """Q-learning: DQN for agents that learn apart, and VDN and QMIX for a team that learns one value together."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -89,7 +88,9 @@ class DQN(OffPolicy):
 
     def _td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Half the squared error, which grows only linearly beyond `huber_delta`."""
-        return nn.functional.huber_loss(q, target, reduction="none", delta=self.huber_delta or math.inf)
+        if self.huber_delta is None:
+            return 0.5 * (q - target).square()
+        return nn.functional.huber_loss(q, target, reduction="none", delta=self.huber_delta)
 
     def _value_of(self, nets: Networks, batch: Batch, q: Tensor) -> Tensor:
         """``[row, agent]``: the return that each agent expects, given its `q`."""

@@ -57,7 +57,9 @@ class Optimizer(nn.Module):
 
     def gradient(self, terms: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
         """Of the weighted sum of `terms`, as one vector."""
-        gradients = torch.autograd.grad(terms, self._trained, weights, materialize_grads=True)
+        # Given the weights as the gradients of the terms, torch would import sympy, which takes a second.
+        first, *rest = ((term * weight).sum() for term, weight in zip(terms, weights, strict=True))
+        gradients = torch.autograd.grad(sum(rest, first), self._trained, materialize_grads=True)
         return torch.cat([g.reshape(-1) for g in gradients])
 
     def step(self, gradient: Tensor, lr: float) -> float:

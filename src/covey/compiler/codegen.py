@@ -76,7 +76,7 @@ class _Statement:
     def _input(self, node: Node) -> str:
         buffer, stored = node.data
         kinds = f"{_LANE[node.dtype]}, {_STORED[stored]}"
-        return f"read_rows<{kinds}>({self._address(node)}, call.buffer({buffer}), tile, {node.size});"
+        return f"read_rows<{kinds}, {node.size}>({self._address(node)}, call.buffer({buffer}), tile);"
 
     def _output(self, node: Node) -> str:
         lane, stored, source = _LANE[node.dtype], _STORED[node.dtype], self._address(node.inputs[0].node)

@@ -75,11 +75,17 @@ class Guard:
             sys.setprofile(before if callable(before) else None)
             if collecting:
                 gc.enable()
-            changed = self.change()
-            for container, contents in self._containers.values() if changed else ():
-                _refill(container, contents)
-        if self._failure or changed:
-            raise self._failure or Untraceable(f"it has a side effect on {changed}")
+            if changed := self.change():
+                self._failure = self._failure or Untraceable(f"it has a side effect on {changed}")
+                for container, contents in self._containers.values():
+                    _refill(container, contents)
+        if self._failure is not None:
+            raise self._failure
+
+    @property
+    def failed(self) -> bool:
+        """Whether the function did anything that cannot be guarded."""
+        return self._failure is not None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -217,7 +223,8 @@ class Guard:
         module = isinstance(thing, types.ModuleType)
         transparent = _is_users(thing.__code__.co_filename) if function else module or all(map(_is_users_class, kinds))
         if not transparent or not hasattr(thing, "__dict__"):
-            raise Untraceable(f"it uses {name}, whose state cannot be watched")
+            self._failure = Untraceable(f"it uses {name or type(thing).__name__}, whose state cannot be watched")
+            raise self._failure
         self._objects[id(thing)] = thing
         self._watch_attributes(thing)
         parts = [*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__] if function else kinds

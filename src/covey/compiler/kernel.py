@@ -1,16 +1,18 @@
 """Compiling a function of rows, and calling the result."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor
 
 from covey.compiler import codegen, native
-from covey.compiler.graph import Untraceable
+from covey.compiler.graph import DTYPES, Untraceable
 from covey.compiler.guards import Guard, is_plain, same
 from covey.compiler.schedule import TILE, Schedule
 from covey.compiler.tracing import Tracer
@@ -20,6 +22,7 @@ _MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a 
 _MOST_SHARED_BYTES = 2**24
 _MOST_NODES = 3000  # Beyond this, compiling takes too long.
 _HEADER = 11  # the fields of runtime.h's Call, before its buffers
+_IN_NUMPY = {dtype: torch.empty(0, dtype=dtype).numpy().dtype for dtype in DTYPES}
 
 
 class _Output(NamedTuple):
@@ -33,7 +36,7 @@ class Kernel:
     """A traced function. One thread at a time may call it."""
 
     def __init__(self, tracer: Tracer, result: Any) -> None:
-        graph, self._inputs, self._draws = tracer.graph, tracer.inputs, tracer.draws
+        graph, self._slots, self._draws = tracer.graph, [*map(_slot, tracer.inputs)], tracer.draws
         self._leaves, self._structure = optree.tree_flatten(result)
         self._outputs: dict[int, _Output] = {}  # by the place among the leaves
         for place, leaf in enumerate(self._leaves):
@@ -67,9 +70,9 @@ class Kernel:
         self._call = call = (ctypes.c_int64 * (_HEADER + 2 * len(graph.buffers)))()
         call[8:_HEADER] = list(native.openmp() or (0, 0, 0))
         for buffer, tensor in enumerate(graph.buffers):
-            call[_HEADER + 2 * buffer] = ctypes.addressof(self._faults) if buffer in faults else _pointer(tensor)
+            call[_slot(buffer)] = ctypes.addressof(self._faults) if buffer in faults else _pointer(tensor)
         self._space, self._plan = torch.empty(0, dtype=torch.uint8), (0, 0)
-        self._run: Callable[[int], None] | None = None
+        self._address = ctypes.addressof(call)
 
     def is_like(self, other: "Kernel") -> bool:
         if (self.source, self._structure, self._outputs) != (other.source, other._structure, other._outputs):
@@ -77,7 +80,7 @@ class Kernel:
         return all(map(_alike, self.tensors, other.tensors)) and all(map(same, self._leaves, other._leaves))
 
     def load(self, announce: Callable[[], None] | None = None) -> None:
-        """Find it in the cache, or else `announce` that and compile it."""
+        """Find it in the cache, or else `announce` that and compile it. Only then can it be called."""
         self._run = native.load(self.source, announce=announce)
 
     def __call__(self, inputs: Sequence[tuple[Tensor, bool]], rows: int, index: Tensor | int = 0) -> Any:
@@ -90,18 +93,15 @@ class Kernel:
         if self._plan != (rows, threads):
             self._make_room(rows, threads)
         call[3], call[4] = (0, index) if isinstance(index, int) else (index.data_ptr(), 0)
-        for buffer, (tensor, indexed) in zip(self._inputs, inputs, strict=True):
-            call[_HEADER + 2 * buffer], call[_HEADER + 2 * buffer + 1] = tensor.data_ptr(), indexed
-        drawn = []
-        for buffer, draw, shape, generator in self._draws:
-            drawn.append(draw((rows * shape[0], *shape[1:]), generator=generator))
-            call[_HEADER + 2 * buffer] = drawn[-1].data_ptr()
+        for slot, (tensor, indexed) in zip(self._slots, inputs):  # noqa: B905 (strict is slow)
+            call[slot], call[slot + 1] = tensor.data_ptr(), indexed
+        for draw in self._drawing:
+            draw()
         leaves = self._leaves.copy()
-        for place, (buffer, shape, dtype, has_rows) in self._outputs.items():
-            leaves[place] = output = torch.empty((rows * shape[0], *shape[1:]) if has_rows else shape, dtype=dtype)
-            call[_HEADER + 2 * buffer] = output.data_ptr()
-        assert self._run is not None
-        self._run(ctypes.addressof(call))
+        for place, slot, shape, dtype in self._allocations:
+            leaves[place] = output = torch.from_numpy(np.empty(shape, dtype))  # Quicker than torch.empty.
+            call[slot] = output.data_ptr()
+        self._run(self._address)
         return None if self._faults.value else self._structure.unflatten(leaves)
 
     def _make_room(self, rows: int, threads: int) -> None:
@@ -112,6 +112,14 @@ class Kernel:
             self._space = torch.zeros(size, dtype=torch.uint8)
         start = self._space.data_ptr()
         self._call[:3], self._call[5:8] = [rows, chunks, threads], [start, start + partial, start + scratch]
+        self._drawing = []
+        for buffer, fill, shape, generator in self._draws:
+            self._call[_slot(buffer)] = (numbers := torch.empty(rows * shape[0], *shape[1:])).data_ptr()
+            self._drawing.append(functools.partial(fill, numbers, generator=generator))
+        self._allocations = [
+            (place, _slot(buffer), (rows * shape[0], *shape[1:]) if has_rows else shape, _IN_NUMPY[dtype])
+            for place, (buffer, shape, dtype, has_rows) in self._outputs.items()
+        ]
         self._plan = rows, threads
 
 
@@ -122,11 +130,17 @@ def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: 
     reads is noted there. `sizes` are those of its short axes, as far as they are known, so that none is taken for rows.
     It raises `Untraceable`, or whatever the function does.
     """
-    kernels: list[Kernel] = []
+    kernels, failures = list[Kernel](), list[Untraceable]()
     # Two traces must agree, which shows that nothing depends on the number of rows. A third is for coincidences.
     for rows in itertools.islice(_primes_dividing_none(sizes), 3):
         tracer = Tracer(rows, guard)
-        kernel = Kernel(tracer, tracer.run(function))
+        try:
+            kernel = Kernel(tracer, tracer.run(function))
+        except Untraceable as error:
+            if failures or (guard and guard.failed):
+                raise
+            failures.append(error)
+            continue
         if any(map(kernel.is_like, kernels)):
             return kernel
         kernels.append(kernel)
@@ -136,6 +150,10 @@ def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: 
 def _primes_dividing_none(sizes: Collection[int]) -> Iterator[int]:
     primes = (n for n in itertools.count(_FEWEST_TRIAL_ROWS) if all(n % k for k in range(2, n)))
     return (prime for prime in primes if all(size % prime for size in sizes if size))
+
+
+def _slot(buffer: int) -> int:
+    return _HEADER + 2 * buffer
 
 
 def _pointer(tensor: Tensor | None) -> int:

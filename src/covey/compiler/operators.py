@@ -138,6 +138,11 @@ def _mul(call: Call, a: Any, b: Any) -> Value:
     return call.map("bit_and" if call.dtype == torch.bool else "mul", a, b)
 
 
+@operator("addcmul")
+def _addcmul(call: Call, base: Value, a: Value, b: Value, value: Any = 1) -> Value:
+    return _add(call, base, _mul(call, a, b), value)
+
+
 @operator("div")
 def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
@@ -405,6 +410,62 @@ for _name, _logic in (("max", "any"), ("min", "all")):
     OPERATORS[f"arg{_name}"] = functools.partial(_place_of_extreme, f"a{_name}")
     OPERATORS[_name] = functools.partial(_extreme_and_place, f"a{_name}")
     OPERATORS[_logic] = functools.partial(_any_or_all, f"a{_name}")
+
+
+# Activations and losses. torch could decompose these, but would first import its own compiler, which takes seconds.
+
+
+@operator("threshold_backward")
+def _relu_backward(call: Call, gradient: Value, x: Value, threshold: Any) -> Value:
+    return call.where(call.map("le", x, threshold), 0, gradient)
+
+
+@operator("tanh_backward")
+def _tanh_backward(call: Call, gradient: Value, y: Value) -> Value:
+    return _mul(call, gradient, _sub(call, 1, _mul(call, y, y)))
+
+
+@operator("elu")
+def _elu(call: Call, x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Value:
+    below = _mul(call, _elementwise("expm1", call, _mul(call, x, input_scale)), alpha * scale)
+    return call.where(call.map("gt", x, 0), _mul(call, x, scale), below)
+
+
+@operator("elu_backward")
+def _elu_backward(
+    call: Call, gradient: Value, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Value
+) -> Value:
+    if is_result:  # It was applied in place.
+        below = _add(call, x, alpha * scale)
+    else:
+        below = _mul(call, _elementwise("exp", call, _mul(call, x, input_scale)), alpha * scale)
+    return _mul(call, gradient, call.where(call.map("gt", x, 0), scale, _mul(call, below, input_scale)))
+
+
+@operator("softplus")
+def _softplus(call: Call, x: Value, beta: Any = 1, threshold: Any = 20) -> Value:
+    scaled = _mul(call, x, beta)
+    smooth = _div(call, _elementwise("log1p", call, _elementwise("exp", call, scaled)), beta)
+    return call.where(call.map("gt", scaled, threshold), x, smooth)
+
+
+@operator("softplus_backward")
+def _softplus_backward(call: Call, gradient: Value, x: Value, beta: Any, threshold: Any) -> Value:
+    scaled = _mul(call, x, beta)
+    smooth = _mul(call, gradient, _elementwise("sigmoid", call, scaled))
+    return call.where(call.map("gt", scaled, threshold), gradient, smooth)
+
+
+@operator("_log_softmax")
+def _log_softmax(call: Call, x: Value, dim: int, _: bool) -> Value:
+    shifted = _sub(call, x, _extreme("amax", call, x, dim, keepdim=True))
+    total = _sum(call, _elementwise("exp", call, shifted), dim, keepdim=True)
+    return _sub(call, shifted, _elementwise("log", call, total))
+
+
+@operator("_log_softmax_backward_data")
+def _log_softmax_backward(call: Call, gradient: Value, y: Value, dim: int, _: Any) -> Value:
+    return _sub(call, gradient, _mul(call, _elementwise("exp", call, y), _sum(call, gradient, dim, keepdim=True)))
 
 
 # Indexing by tensors. Along a short axis, comparing with every place is quicker than moving single lanes.

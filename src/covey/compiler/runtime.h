@@ -5,8 +5,10 @@
 
 typedef long long Long;
 constexpr int TILE = 32;
-constexpr int VECTORS = TILE / LANES;              // for each element
-constexpr bool MANY_REGISTERS = LANES != 8;        // AVX-512 and NEON have 32, and AVX2 has 16
+// A product keeps a block of HEIGHT by breadth(HEIGHT) vectors in registers, of which AVX2 has 16 and the others 32.
+// AVX-512 can broadcast within a multiply-add, which is much quicker on Zen 4, but only a number that is used once.
+constexpr int HEIGHT = LANES == 16 ? 16 : LANES == 8 ? 6 : 8;
+constexpr int breadth(int height) { return LANES == 16 && height >= 8 ? 1 : 2; }
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 
@@ -120,10 +122,42 @@ struct Tile {
     Long rows[2][TILE];  // in a buffer that is not indexed, and in one that is
 };
 
-template <class Lane, class T> void read_rows(char* to, const Buffer& from, const Tile& tile, int size) {
+// Interleaving the two halves log2(LANES) times transposes a square.
+template <class, int... I> struct Interleave {
+    template <int HALF> INLINE Native of(Native a, Native b) {
+        return __builtin_shufflevector(a, b, (HALF * LANES / 2 + I / 2 + I % 2 * LANES)...);
+    }
+};
+INLINE void transpose(Native* square) {
+    typedef __make_integer_seq<Interleave, int, LANES> Zip;
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        Native next[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = Zip::of<0>(square[i], square[i + LANES / 2]);
+            next[2 * i + 1] = Zip::of<1>(square[i], square[i + LANES / 2]);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
+
+// For rows of at least LANES floats. The last square may overlap the one before.
+static __attribute__((noinline)) void read_squares(float* to, const float* from, const Long* rows, int size) {
+    for (int lane = 0; lane < TILE; lane += LANES)
+        for (int next = 0; next < size; next += LANES) {
+            int first = next + LANES > size ? size - LANES : next;
+            Native square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = load<Native>(from + rows[lane + i] * size + first);
+            transpose(square);
+            UNROLL for (int i = 0; i < LANES; i++) store(to + (first + i) * TILE + lane, square[i]);
+        }
+}
+
+template <class Lane, class T, int SIZE> void read_rows(char* to, const Buffer& from, const Tile& tile) {
+    const Long* rows = tile.rows[from.indexed];
+    if constexpr (__is_same(T, float) && SIZE >= LANES) return read_squares((float*)to, (const float*)from.data, rows, SIZE);
     for (int lane = 0; lane < TILE; lane++) {
-        const T* row = (const T*)from.data + tile.rows[from.indexed][lane] * size;
-        _Pragma("unroll 4") for (int i = 0; i < size; i++)
+        const T* row = (const T*)from.data + rows[lane] * SIZE;
+        _Pragma("unroll 8") for (int i = 0; i < SIZE; i++)
             ((Lane*)to)[i * TILE + lane] = __is_same(T, bool) ? -Lane(row[i]) : Lane(row[i]);
     }
 }
@@ -144,48 +178,26 @@ INLINE float sum_of_rows(Lanes<TILE>::F x, const Tile& tile) {
     return x2.x + x2.y;
 }
 
-// y[n] = the sum over k of x[k] w[k, n], for OUTPUTS of them and two vectors of rows, all in registers.
-template <int OUTPUTS, int K, int X_K, int W_K, int W_N> INLINE void dense_block(float* y, const float* x, const float* w) {
-    Native sums[OUTPUTS][2] = {};
-    _Pragma("unroll 2") for (int k = 0; k < K; k++) {
-        Native first = load<Native>(x + k * X_K * TILE), second = load<Native>(x + k * X_K * TILE + LANES);
-        UNROLL for (int n = 0; n < OUTPUTS; n++) {
-            float weight = w[k * W_K + n * W_N];
-            sums[n][0] += weight * first;
-            sums[n][1] += weight * second;
-        }
+// y[n] = the sum over k of x[k] w[k, n], for OUTPUTS of them and BREADTH vectors of rows, all in registers.
+template <int OUTPUTS, int BREADTH, int K, int X_K, int W_K, int W_N> INLINE void dense_block(float* y, const float* x, const float* w) {
+    for (int lane = 0; lane < TILE; lane += BREADTH * LANES) {
+        Native sums[OUTPUTS][BREADTH] = {};
+        for (int k = 0; k < K; k++)
+            UNROLL for (int n = 0; n < OUTPUTS; n++)
+                UNROLL for (int v = 0; v < BREADTH; v++) sums[n][v] += w[k * W_K + n * W_N] * load<Native>(x + k * X_K * TILE + lane + v * LANES);
+        UNROLL for (int n = 0; n < OUTPUTS; n++) UNROLL for (int v = 0; v < BREADTH; v++) store(y + n * TILE + lane + v * LANES, sums[n][v]);
     }
-    UNROLL for (int n = 0; n < OUTPUTS; n++) store(y + n * TILE, sums[n][0]), store(y + n * TILE + LANES, sums[n][1]);
 }
 
 // y[m, n] = the sum over k of x[m, k] w[k, n]. The other parameters are strides.
 template <int M, int K, int N, int X_M, int X_K, int W_K, int W_N>
 __attribute__((noinline)) void dense(float* __restrict y, const float* __restrict x, const float* __restrict w) {
-    constexpr int BLOCK = MANY_REGISTERS ? 8 : 6, REST = N % BLOCK;
-    for (int m = 0; m < M; m++)
-        for (int lane = 0; lane < TILE; lane += 2 * LANES) {
-            const float* from = x + m * X_M * TILE + lane;
-            float* to = y + m * N * TILE + lane;
-            for (int n = 0; n < N - REST; n += BLOCK) dense_block<BLOCK, K, X_K, W_K, W_N>(to + n * TILE, from, w + n * W_N);
-            if constexpr (REST > 0) dense_block<REST, K, X_K, W_K, W_N>(to + (N - REST) * TILE, from, w + (N - REST) * W_N);
-        }
-}
-
-// Interleaving the two halves log2(LANES) times transposes a square.
-template <class, int... I> struct Interleave {
-    template <int HALF> INLINE Native of(Native a, Native b) {
-        return __builtin_shufflevector(a, b, (HALF * LANES / 2 + I / 2 + I % 2 * LANES)...);
-    }
-};
-INLINE void transpose(Native* square) {
-    typedef __make_integer_seq<Interleave, int, LANES> Zip;
-    UNROLL for (int round = 1; round < LANES; round *= 2) {
-        Native next[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            next[2 * i] = Zip::of<0>(square[i], square[i + LANES / 2]);
-            next[2 * i + 1] = Zip::of<1>(square[i], square[i + LANES / 2]);
-        }
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
+    constexpr int REST = N % HEIGHT;
+    for (int m = 0; m < M; m++) {
+        const float* from = x + m * X_M * TILE;
+        float* to = y + m * N * TILE;
+        for (int n = 0; n < N - REST; n += HEIGHT) dense_block<HEIGHT, breadth(HEIGHT), K, X_K, W_K, W_N>(to + n * TILE, from, w + n * W_N);
+        if constexpr (REST > 0) dense_block<REST, breadth(REST), K, X_K, W_K, W_N>(to + (N - REST) * TILE, from, w + (N - REST) * W_N);
     }
 }
 
@@ -201,31 +213,30 @@ static __attribute__((noinline)) void rows_of(float* to, int width, const float*
         }
 }
 
-template <int HEIGHT, int BREADTH, int WIDTH, int A_P> INLINE void outer_block(float* sums, const float* a, const float* b, int rows) {
-    Native block[HEIGHT][BREADTH];
-    UNROLL for (int p = 0; p < HEIGHT; p++) UNROLL for (int q = 0; q < BREADTH; q++) block[p][q] = load<Native>(sums + p * WIDTH + q * LANES);
+template <int P, int BREADTH, int WIDTH, int A_P> INLINE void outer_block(float* sums, const float* a, const float* b, int rows) {
+    Native block[P][BREADTH];
+    UNROLL for (int p = 0; p < P; p++) UNROLL for (int q = 0; q < BREADTH; q++) block[p][q] = load<Native>(sums + p * WIDTH + q * LANES);
     for (int row = 0; row < rows; row++)
-        UNROLL for (int p = 0; p < HEIGHT; p++)
+        UNROLL for (int p = 0; p < P; p++)
             UNROLL for (int q = 0; q < BREADTH; q++) block[p][q] += a[p * A_P * TILE + row] * load<Native>(b + row * WIDTH + q * LANES);
-    UNROLL for (int p = 0; p < HEIGHT; p++) UNROLL for (int q = 0; q < BREADTH; q++) store(sums + p * WIDTH + q * LANES, block[p][q]);
+    UNROLL for (int p = 0; p < P; p++) UNROLL for (int q = 0; q < BREADTH; q++) store(sums + p * WIDTH + q * LANES, block[p][q]);
 }
 
-template <int P, int BREADTH, int WIDTH, int A_P> INLINE void outer_strip(float* sums, const float* a, const float* b, int rows) {
-    constexpr int HEIGHT = MANY_REGISTERS ? (BREADTH > 2 ? 4 : 8) : 6, REST = P % HEIGHT;
-    for (int p = 0; p < P - REST; p += HEIGHT) outer_block<HEIGHT, BREADTH, WIDTH, A_P>(sums + p * WIDTH, a + p * A_P * TILE, b, rows);
-    if constexpr (REST > 0) outer_block<REST, BREADTH, WIDTH, A_P>(sums + (P - REST) * WIDTH, a + (P - REST) * A_P * TILE, b, rows);
+template <int P, int WIDTH, int A_P> INLINE void outer_strip(float* sums, const float* a, const float* b, int rows) {
+    constexpr int BREADTH = P <= 3 ? 4 : breadth(P), REST = WIDTH / LANES % BREADTH, WHOLE = WIDTH - REST * LANES;
+    for (int q = 0; q < WHOLE; q += BREADTH * LANES) outer_block<P, BREADTH, WIDTH, A_P>(sums + q, a, b + q, rows);
+    if constexpr (REST > 0) outer_block<P, REST, WIDTH, A_P>(sums + WHOLE, a, b + WHOLE, rows);
 }
 
 // sums[p, q] += the sum over the rows and m of a[m, p] b[m, q], with q padded to whole vectors.
 template <int M, int P, int Q, int A_M, int A_P, int B_M, int B_Q>
 __attribute__((noinline)) void outer(float* __restrict sums, const float* a, const float* b, int rows) {
-    constexpr int WIDTH = (Q + LANES - 1) / LANES * LANES, BREADTH = MANY_REGISTERS ? 4 : 2, REST = WIDTH / LANES % BREADTH;
+    constexpr int WIDTH = (Q + LANES - 1) / LANES * LANES, REST = P % HEIGHT, WHOLE = P - REST;
     alignas(64) float by_row[TILE * WIDTH];
-    for (int m = 0; m < M; m++) {
+    for (int m = 0; m < M; m++, a += A_M * TILE) {
         rows_of(by_row, WIDTH, b + m * B_M * TILE, Q, B_Q);
-        int q = 0;
-        for (; q < WIDTH - REST * LANES; q += BREADTH * LANES) outer_strip<P, BREADTH, WIDTH, A_P>(sums + q, a + m * A_M * TILE, by_row + q, rows);
-        if constexpr (REST > 0) outer_strip<P, REST, WIDTH, A_P>(sums + q, a + m * A_M * TILE, by_row + q, rows);
+        for (int p = 0; p < WHOLE; p += HEIGHT) outer_strip<HEIGHT, WIDTH, A_P>(sums + p * WIDTH, a + p * A_P * TILE, by_row, rows);
+        if constexpr (REST > 0) outer_strip<REST, WIDTH, A_P>(sums + WHOLE * WIDTH, a + WHOLE * A_P * TILE, by_row, rows);
     }
 }
 

@@ -15,7 +15,7 @@ from covey.compiler.guards import Guard
 from covey.compiler.operators import OPERATORS, Call
 from covey.core import tracing
 
-_DRAWS = {"rand": torch.rand, "rand_like": torch.rand, "randn": torch.randn, "randn_like": torch.randn}
+_DRAWS = {"rand": Tensor.uniform_, "rand_like": Tensor.uniform_, "randn": Tensor.normal_, "randn_like": Tensor.normal_}
 # These hand a tensor's numbers to Python, or change what it is, without any operator.
 _ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__repr__", "__format__"}
 _ESCAPES |= {"item", "__set__", "backward", "apply_", "map_", "__deepcopy__", "__reduce_ex__", "register_hook"}
@@ -25,7 +25,7 @@ class Draw(NamedTuple):
     """An input of random numbers, which torch draws before each call, just as the function would have."""
 
     buffer: int
-    function: Callable[..., Tensor]
+    fill: Callable[..., Tensor]
     shape: tuple[int, ...]
     """For one row."""
     generator: torch.Generator | None

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from covey.core import nested
-from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
 from covey.nn.action_layers import ActionLayer, SquashedLayer, Tables, Unpacker
 from covey.nn.distribution import ActionDistribution, uniform
@@ -188,8 +187,6 @@ class QActor(Actor):
             return greedy, None
         draws = torch.rand(batch.alive.shape, generator=generator, device=batch.alive.device)
         astray = draws < (self._epsilon if epsilon is None else epsilon)
-        if not is_tracing() and not astray.any():
-            return greedy, None
         random, _ = self.act_at_random(batch, generator)
         return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)], None
 

@@ -37,6 +37,7 @@ def under_torchrun(folder):
         settings = SMALL_DREAMS if kind.models else SMALL if kind.replays else {"rollout_steps": 4}
         keywords = {"steps": 160, "num_envs": 4, "algo_args": settings | {"normalize_obs": True}, "verbose": False}
         keywords |= {"env_args": {"max_steps": 9}, "eval_every": 80, "eval_episodes": 2}
+        keywords["compile"] = algo in ("ppo", "qmix")
         with mock.patch.object(Trainer, "advance", advance):
             covey.train("navigation", algo, out=folder / algo, **keywords)
         assert updates[-1] != updates[0]

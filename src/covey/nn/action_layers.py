@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from covey.core.heads import Heads
 from covey.core.nested import Nested
 from covey.nn.distribution import ActionDistribution, Gaussian, range_of
-from covey.nn.layers import linear
+from covey.nn.layers import linear, make_orthogonal
 
 _LOG_STD = (-10.0, 2.0)
 
@@ -24,7 +24,7 @@ class ActionLayer(nn.Module):
     def __init__(self, heads: Heads, features: int, initial_std: float) -> None:
         super().__init__()
         self.linear = nn.Linear(features, sum(math.prod(shape) for shape in _shapes(heads)))
-        nn.init.orthogonal_(self.linear.weight, 0.01)  # Start close to uniform.
+        make_orthogonal(self.linear.weight, 0.01)  # Start close to uniform.
         nn.init.zeros_(self.linear.bias)
         continuous = sum(math.prod(head.shape) for head in heads if head.box is not None)
         self.log_std = nn.Parameter(torch.full((continuous,), math.log(initial_std)))

@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.core.actions import Bounds
 from covey.core.heads import Head, Heads
 from covey.core.nested import Nested
 
@@ -203,9 +203,11 @@ def mix_uniform(logits: Tensor, legal: Tensor | None, share: float) -> Tensor:
 
 def range_of(box: Box, device: torch.device) -> tuple[Tensor, Tensor]:
     """The centre and half the width, which map [-1, 1] onto the box. Unbounded entries are left alone."""
-    bounds = Bounds(box, device)
-    scaled = bounds.finite & (bounds.high > bounds.low)
-    return (bounds.high / 2 + bounds.low / 2).where(scaled, 0.0), (bounds.high / 2 - bounds.low / 2).where(scaled, 1.0)
+    with np.errstate(over="ignore"):
+        low, high = box.low.astype(np.float32), box.high.astype(np.float32)
+    scaled = np.isfinite(low) & np.isfinite(high) & (high > low)
+    low, high = np.where(scaled, low, -1), np.where(scaled, high, 1)
+    return torch.tensor(high / 2 + low / 2, device=device), torch.tensor(high / 2 - low / 2, device=device)
 
 
 def best_legal(scores: Tensor, legal: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from covey.core import nested, sets, spaces
 from covey.core.nested import Nested
 from covey.core.resources import require_memory
-from covey.nn.layers import ACTIVATIONS, Activation, linear
+from covey.nn.layers import ACTIVATIONS, Activation, linear, make_orthogonal
 from covey.nn.task import MakeModule
 
 _BYTES_PER_WEIGHT = 40  # in an actor and a critic, with gradients and Adam's moments
@@ -119,7 +119,7 @@ class Image(nn.Module):
         self.layers = nn.Sequential()
         for outputs, kernel, stride in plan:
             convolution = nn.Conv2d(int(channels), outputs, kernel, stride)
-            nn.init.orthogonal_(convolution.weight, math.sqrt(2))
+            make_orthogonal(convolution.weight, math.sqrt(2))
             self.layers.extend([convolution, nn.ReLU()])
             channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
         self.features = int(channels * math.prod(sides))

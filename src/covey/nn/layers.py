@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from covey.core import nested
 from covey.core.nested import Nested
@@ -15,9 +15,18 @@ Activation: TypeAlias = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
+def make_orthogonal(weight: Tensor, gain: float) -> None:
+    """Like `nn.init.orthogonal_`, whose rounding depends on the number of threads. In float64 that does not show."""
+    normal = torch.empty(len(weight), weight.shape[1:].numel()).normal_().double()
+    wide = normal.shape[0] < normal.shape[1]
+    q, r = torch.linalg.qr(normal.T if wide else normal)
+    q *= gain * r.diagonal().sign()
+    weight.detach().copy_((q.T if wide else q).reshape(weight.shape))
+
+
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
+    make_orthogonal(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
 

@@ -5,10 +5,17 @@
 
 typedef long long Long;
 constexpr int TILE = 32;
-// A product keeps a block of HEIGHT by breadth(HEIGHT) vectors in registers, of which AVX2 has 16 and the others 32.
-// AVX-512 can broadcast within a multiply-add, which is much quicker on Zen 4, but only a number that is used once.
-constexpr int HEIGHT = LANES == 16 ? 16 : LANES == 8 ? 6 : 8;
-constexpr int breadth(int height) { return LANES == 16 && height >= 8 ? 1 : 2; }
+// A product keeps a block of height by breadth vectors in registers, of which AVX2 has 16 and the others 32. The shape
+// does not change the result. Zen 4 is much quicker if it broadcasts within a multiply-add, so uses each number once.
+#ifdef __znver4__
+constexpr bool NARROW = LANES == 16;
+#else
+constexpr bool NARROW = false;
+#endif
+constexpr int TALLEST = NARROW ? 16 : LANES == 16 ? 13 : LANES == 8 ? 6 : 8;
+constexpr int divided_up(int a, int b) { return (a + b - 1) / b; }
+constexpr int height(int outputs) { return divided_up(outputs, divided_up(outputs, TALLEST)); }  // Blocks are about equal.
+constexpr int breadth(int height) { return NARROW && height >= 8 ? 1 : 2; }
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 
@@ -192,7 +199,7 @@ template <int OUTPUTS, int BREADTH, int K, int X_K, int W_K, int W_N> INLINE voi
 // y[m, n] = the sum over k of x[m, k] w[k, n]. The other parameters are strides.
 template <int M, int K, int N, int X_M, int X_K, int W_K, int W_N>
 __attribute__((noinline)) void dense(float* __restrict y, const float* __restrict x, const float* __restrict w) {
-    constexpr int REST = N % HEIGHT;
+    constexpr int HEIGHT = height(N), REST = N % HEIGHT;
     for (int m = 0; m < M; m++) {
         const float* from = x + m * X_M * TILE;
         float* to = y + m * N * TILE;
@@ -231,7 +238,7 @@ template <int P, int WIDTH, int A_P> INLINE void outer_strip(float* sums, const 
 // sums[p, q] += the sum over the rows and m of a[m, p] b[m, q], with q padded to whole vectors.
 template <int M, int P, int Q, int A_M, int A_P, int B_M, int B_Q>
 __attribute__((noinline)) void outer(float* __restrict sums, const float* a, const float* b, int rows) {
-    constexpr int WIDTH = (Q + LANES - 1) / LANES * LANES, REST = P % HEIGHT, WHOLE = P - REST;
+    constexpr int WIDTH = divided_up(Q, LANES) * LANES, HEIGHT = height(P), REST = P % HEIGHT, WHOLE = P - REST;
     alignas(64) float by_row[TILE * WIDTH];
     for (int m = 0; m < M; m++, a += A_M * TILE) {
         rows_of(by_row, WIDTH, b + m * B_M * TILE, Q, B_Q);

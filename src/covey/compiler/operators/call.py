@@ -1,0 +1,83 @@
+"""What an entry of the table is given, and how it is entered."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.compiler.graph import Graph, Untraceable, Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+"""By the name that torch's ATen library has for each."""
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+@dataclass
+class Call:
+    """One call of an operator, during a trace with that many `rows`."""
+
+    graph: Graph
+    rows: int
+    arguments: Sequence[Any]
+    """As torch got them."""
+    result: Any
+    """As torch gave it."""
+    checks: list[Value]
+    """Flags for what torch would refuse, such as an index that is out of range."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = (self.result if isinstance(self.result, Tensor) else self.result[0]).dtype
+        return dtype
+
+    def value(self, given: Any, dtype: torch.dtype | None = None) -> Value:
+        """A tensor or a number, by default in the dtype of the result."""
+        graph, dtype = self.graph, dtype or self.dtype
+        if isinstance(given, Value):
+            return graph.cast(given, dtype)
+        if given and math.isfinite(given) and abs(given) < 2**24 and given % self.rows == 0:  # As in a mean's gradient.
+            rows = graph.cast(graph.add("rows", torch.int64, (), (), None), dtype)
+            return graph.map("mul", dtype, rows, graph.constant(given // self.rows, dtype))
+        return graph.constant(given, dtype)
+
+    def map(self, op: str, *given: Any, dtype: torch.dtype | None = None) -> Value:
+        values = [self.value(each, dtype) for each in given]
+        return self.graph.map(op, torch.bool if op in COMPARISONS else values[0].dtype, *values)
+
+    def where(self, condition: Value, yes: Any, no: Any, dtype: torch.dtype | None = None) -> Value:
+        yes, no = self.value(yes, dtype), self.value(no, dtype)
+        return self.graph.map("where", yes.dtype, self.graph.cast(condition, torch.bool), yes, no)
+
+    def expand(self, value: Value, shape: Sequence[int]) -> Value:
+        """`shape` is torch's. An axis that grows to a multiple of the rows becomes theirs."""
+        own = (1,) * (len(shape) - len(value.shape)) + value.shape
+        row = None if value.row is None else value.row + len(shape) - len(value.shape)
+        long = [i for i, n in enumerate(shape) if i == row or (n and n != own[i] and n % self.rows == 0)]
+        if len(long) > 1:
+            raise Untraceable("it combines each row with every other")
+        short = [n // self.rows if i in long else n for i, n in enumerate(shape)]
+        return Value(value.node, np.broadcast_to(value.index, short), long[0] if long else None)
+
+    def count(self, length: int, axis: int, like: Value) -> Value:
+        """0, 1, 2 and so on along `axis`, to broadcast with `like`."""
+        places = self.graph.tensor(torch.arange(length))
+        return Value(places.node, places.index.reshape(length, *[1] * (len(like.shape) - 1 - axis)))
+
+    def require_within(self, index: Value, length: int) -> None:
+        whole = functools.partial(self.map, dtype=torch.int64)
+        self.checks.append(self.map("bit_or", whole("lt", index, 0), whole("gt", index, length - 1), dtype=torch.bool))
+
+
+def operator(*names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPERATORS.update(dict.fromkeys(names, function))
+        return function
+
+    return register

@@ -12,7 +12,9 @@ from torch import Tensor
 from covey.algos import settings
 from covey.algos.base import Algorithm, Networks
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard, same
+from covey.compiler.guards import Guard
+from covey.compiler.purity import same
+from covey.compiler.tracing import as_number
 from covey.core.nested import Tensors
 from covey.data.batch import Batch
 from covey.data.traced import BatchKernel
@@ -26,6 +28,8 @@ class _Variant(NamedTuple):
     function: Callable[[Batch], Any]
     compiled: BatchKernel
     guard: Guard
+    rehearsed: set[int]
+    """The numbers of rows for which it is known to be right."""
 
 
 class Compilation:
@@ -51,7 +55,7 @@ class Compilation:
         # A number that changes as the run goes is traced as a tensor, which the kernels read anew at each call.
         self._changing = [*settings.values_after(algorithm, 0, 1), "progress"]
         self._numbers = torch.zeros(len(self._changing), dtype=torch.float64)
-        self._tensors, self._array = self._numbers.unbind(), self._numbers.numpy()
+        self._tensors, self._array = [*map(as_number, self._numbers.unbind())], self._numbers.numpy()
         self.advance(0, 1)
 
     def advance(self, steps: int, total: int) -> None:
@@ -66,46 +70,53 @@ class Compilation:
         """``function(batch)``, for a batch of rows. `label` names that part of the run, such as ``agents/explore``."""
         if not self.enabled or label in self.eager:
             return function(batch)
-        variants = self.variants.setdefault(label, [])
-        for known, compiled, guard in variants:
-            if _alike(known, function) and (arguments := compiled.inputs(batch)) is not None:
-                if change := guard.change():
-                    self._give_up(label, f"it reads {change}, which has changed")
-                    return function(batch)
-                result: T | None = compiled.run(batch, arguments)
-                return function(batch) if result is None else result  # Then torch raises its own error.
         try:
-            if len(variants) == _MOST_VARIANTS:
-                raise Untraceable("it is another function, or reads other kinds of column, from batch to batch")
-            variants.append(self._trace(function, batch))
+            compiled, arguments = self._compiled(label, function, batch)
         except Untraceable as error:
             reason = str(error)
-        except Exception as error:  # If the fault is the function's own, it is raised again by running it.
-            reason = f"tracing it raised {type(error).__name__}: {error}"
         else:
-            variants[-1].compiled.kernel.load(functools.partial(self.say, f"Compiling {label}, for the cache"))
-            return self.call(label, function, batch)
-        result = function(batch)
+            result: T | None = compiled.run(batch, arguments)
+            return function(batch) if result is None else result  # Then torch raises its own error.
+        result = function(batch)  # If the fault is the function's own, it is raised here.
         self._give_up(label, reason)
         return result
 
     def state(self) -> Tensors:
         """What is eager stays so on resuming, since compiled code rounds differently."""
-        stale = [label for label, each in self.variants.items() if any(guard.change() for *_, guard in each)]
+        stale = [label for label, each in self.variants.items() if any(v.guard.change() for v in each)]
         return {label: torch.tensor(True) for label in sorted(self.eager.union(stale))}
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         self.eager = set() if self._strict else set(saved)
 
+    def _compiled(self, label: str, function: Callable[[Batch], Any], batch: Batch) -> tuple[BatchKernel, Any]:
+        """The kernel for this call, and its arguments."""
+        variants = self.variants.setdefault(label, [])
+        for known, compiled, guard, rehearsed in variants:
+            if _alike(known, function) and (arguments := compiled.inputs(batch)) is not None:
+                if change := guard.change():
+                    raise Untraceable(f"it reads {change}, which has changed")
+                if guard.runs_users_code and (rows := arguments[1]) not in rehearsed:
+                    with self._tracing():
+                        compiled.rehearse(function, batch, guard, rows)
+                    rehearsed.add(rows)
+                return compiled, arguments
+        if len(variants) == _MOST_VARIANTS:
+            raise Untraceable("it is another function, or reads other kinds of column, from batch to batch")
+        variants.append(self._trace(function, batch))
+        variants[-1].compiled.kernel.load(functools.partial(self.say, f"Compiling {label}, for the cache"))
+        return self._compiled(label, function, batch)
+
     def _trace(self, function: Callable[[Batch], Any], batch: Batch) -> _Variant:
         guard = Guard([self.algorithm, *self._networks], self._changing, suspect=self._own_code, through=[function])
         sizes = {n for nets in self._networks for weight in nets.parameters() for n in weight.shape}
         sizes |= {task.agents for nets in self._networks for task in nets.tasks}
-        with self._as_tensors():
-            return _Variant(function, BatchKernel(function, batch, guard, sizes), guard)
+        with self._tracing():
+            return _Variant(function, BatchKernel(function, batch, guard, sizes), guard, set())
 
     @contextlib.contextmanager
-    def _as_tensors(self) -> Iterator[None]:
+    def _tracing(self) -> Iterator[None]:
+        """The numbers that change are tensors meanwhile, and any error is `Untraceable`."""
         *options, progress = zip(self._changing, self._tensors, strict=True)
         swaps = [(vars(self.algorithm), *each) for each in options] + [
             (vars(nets), *progress) for nets in self._networks
@@ -114,7 +125,12 @@ class Compilation:
             for attributes, name, tensor in swaps:
                 undo.callback(attributes.update, {name: attributes[name]})
                 attributes[name] = tensor
-            yield
+            try:
+                yield
+            except Untraceable:
+                raise
+            except Exception as error:
+                raise Untraceable(f"tracing it raised {type(error).__name__}: {error}") from error
 
     def _give_up(self, label: str, reason: str) -> None:
         if self._strict:
@@ -129,7 +145,7 @@ def _alike(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) is types.MethodType:
-        return a == b
+        return bool(a == b)
     if type(a) is functools.partial:
         return _alike(a.func, b.func) and _alike(a.args, b.args) and _alike(a.keywords, b.keywords)
     if type(a) is types.FunctionType:

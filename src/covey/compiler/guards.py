@@ -4,40 +4,28 @@ A tensor's numbers need no guard, since a kernel reads them where they lie. Code
 compared later, such as a clock or numpy's generator, is not compiled at all.
 """
 
-import builtins
 import collections
 import contextlib
-import dis
-import enum
+import dataclasses
 import functools
 import gc
 import operator
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
-import optree
 import torch
 from torch import Tensor, nn
 
+from covey.compiler import purity
 from covey.compiler.graph import Untraceable
+from covey.compiler.purity import is_plain, is_pure, is_users, same
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype, np.ufunc, enum.Enum)
-_PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size, torch.Generator, torch.memory_format)
-_PURE_PACKAGES = {"covey", "torch", "math", "operator", "_operator", "functools", "_functools", "itertools", "typing"}
-_PURE_PACKAGES |= {"dataclasses", "gymnasium", "optree", "collections"}
-_IMPURE_BUILTINS = {"print", "open", "input", "next", "id", "hash", "eval", "exec", "vars", "globals", "locals", "dir"}
-_IMPURE_BUILTINS |= {"getattr", "setattr", "delattr", "breakpoint", "__import__"}
-_IMPURE_NAMES = {"__dict__", "__setattr__", "__getattribute__", "manual_seed", "set_state", "initial_seed"}
-_IMPURE_OPCODES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME"}
-_LIBRARIES = tuple(
-    f"{Path(str(package.__file__)).parent}" for package in (sys.modules["covey"], torch, np, gymnasium, optree)
-)
+_TABLES = ("hooks", "modules", "parameters", "buffers")  # how the names of an nn.Module's own tables end
+_GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
+_FIELD = type(collections.namedtuple("Tuple", "field").field)  # type: ignore[attr-defined]
 _MISSING = object()
 
 
@@ -51,13 +39,20 @@ class Guard:
         Unless they are `suspect`, they are watched only if the function turns out to run the user's code.
         """
         self._roots, self._live = list(roots), live
-        self._unvisited, self._suspect = [*roots, *through], suspect
+        self._unvisited, self._suspect = [*roots, *through, *_GLOBAL_HOOKS], suspect
         self._importing: types.FrameType | None = None
+        self._outermost: types.FrameType | None = None  # of the user's functions that are running
+        self.runs_users_code = False
         self._names: set[str] = set()  # that the user's code mentions
-        self._codes: set[types.CodeType] = set()
+        self._inner_names: set[str] = set()  # that the libraries' methods mention, when called on what is watched
+        self._codes: set[tuple[types.CodeType, int]] = set()  # with their globals, since equal source is equal code
         self._objects: dict[int, Any] = {}  # whose attributes of those names are watched
-        self._entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # a namespace, a name and its value
+        self._absent: dict[int, tuple[Any, set[str]]] = {}  # the keys of a namespace, and names that it lacks
+        self._entries: set[tuple[int, str]] = set()  # a namespace and a name
+        # These are checked at each call, so they lie as builtin functions can run through them.
+        self._namespaces, self._keys, self._values = list[Any](), list[str](), list[Any]()
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
+        self._empty, self._filled = list[Any](), list[tuple[Any, list[Any]]]()
         self._others: dict[int, tuple[Any, Callable[[Any], Any], Any]] = {}  # a thing, how to read it, what that gave
         self._failure: Untraceable | None = None
 
@@ -66,6 +61,7 @@ class Guard:
         """Note what each of the user's functions can read, just before it first runs. Its side effects are undone."""
         if self._suspect:
             self._visit_roots()
+        self._importing = self._outermost = None
         before, collecting = sys.getprofile(), gc.isenabled()
         gc.disable()  # Finalisers would run other people's code at random moments.
         sys.setprofile(self._on_event)
@@ -75,10 +71,11 @@ class Guard:
             sys.setprofile(before if callable(before) else None)
             if collecting:
                 gc.enable()
+            self._empty = [container for container, contents in self._containers.values() if not contents]
+            self._filled = [(container, contents) for container, contents in self._containers.values() if contents]
             if changed := self.change():
                 self._failure = self._failure or Untraceable(f"it has a side effect on {changed}")
-                for container, contents in self._containers.values():
-                    _refill(container, contents)
+                self._undo()
         if self._failure is not None:
             raise self._failure
 
@@ -86,6 +83,9 @@ class Guard:
     def failed(self) -> bool:
         """Whether the function did anything that cannot be guarded."""
         return self._failure is not None
+
+    def watches(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._others
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -99,57 +99,77 @@ class Guard:
 
     def change(self) -> str | None:
         """What is no longer as it was, if anything."""
-        for namespace, name, value in self._entries.values():
-            if (now := namespace.get(name, _MISSING)) is not value and not same(now, value):
+        try:
+            unchanged = all(map(operator.is_, map(operator.getitem, self._namespaces, self._keys), self._values))
+        except KeyError:
+            unchanged = False
+        for namespace, name, value in () if unchanged else zip(self._namespaces, self._keys, self._values, strict=True):
+            if not same(namespace.get(name, _MISSING), value):
                 return repr(name)
-        for container, contents in self._containers.values():
-            if contents or container:
-                now = _contents(container)
-                if len(now) != len(contents) or not (
-                    all(map(operator.is_, now, contents)) or all(map(same, now, contents))
-                ):
-                    return f"a {type(container).__name__}"
+        for keys, names in self._absent.values():
+            if not keys.isdisjoint(names):
+                return repr(min(keys & names))
+        for filled in filter(None, self._empty):
+            return f"a {type(filled).__name__}"
+        for container, contents in self._filled:
+            if not _holds(container, contents):
+                return f"a {type(container).__name__}"
         for thing, read, value in self._others.values():
-            if (now := read(thing)) is not value and not same(now, value):
+            if (now := read(thing)) is not value and not (now == value if read is _placement else same(now, value)):
                 return f"a {type(thing).__name__}"
         return None
 
-    def _on_event(self, frame: types.FrameType, event: str, _: Any) -> None:
-        code = frame.f_code
-        if self._importing is not None:  # A library may import another when it is first used.
-            self._importing = None if event == "return" and frame is self._importing else self._importing
-        elif event == "call" and code.co_name == "_find_and_load":
+    def _undo(self) -> None:
+        for namespace, name, value in zip(self._namespaces, self._keys, self._values, strict=True):
+            if isinstance(namespace, dict):
+                namespace[name] = value
+        for container, contents in self._containers.values():
+            _refill(container, contents)
+        for thing, _, value in self._others.values():
+            if isinstance(thing, Tensor) and thing.is_leaf:
+                thing.requires_grad_(value[0])
+
+    def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
+        try:
+            if self._importing is not None:  # A library may import another when it is first used.
+                self._importing = None if event == "return" and frame is self._importing else self._importing
+            elif event == "call":
+                self._on_call(frame, frame.f_code)
+            elif event == "c_call" and self._outermost is not None:
+                purity.check_native_call(function)
+            elif event == "return" and frame is self._outermost:
+                self._outermost = None
+        except Untraceable as error:
+            self._failure = error
+            raise
+
+    def _on_call(self, frame: types.FrameType, code: types.CodeType) -> None:
+        is_new = (code, id(frame.f_globals)) not in self._codes
+        if code.co_name == "_find_and_load":
             self._importing = frame
-        elif event == "call" and code not in self._codes and _is_users(code.co_filename) and not _is_generated(frame):
-            try:
+        elif code.co_name == "np_random":
+            raise Untraceable("it draws random numbers from a space or an env")
+        elif is_users(code) and not purity.is_generated(frame):
+            self._outermost, self.runs_users_code = self._outermost or frame, True
+            if is_new:
                 self._visit_roots()
                 self._read_code(code, frame.f_globals)
-            except Untraceable as error:
-                self._failure = error
-                raise
+        elif is_new and code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if id(owner) in self._objects and (self._outermost is not None or isinstance(owner, nn.Module)):
+                self._codes.add((code, id(frame.f_globals)))
+                self._inner_names.update(*(each.co_names for each in purity.nested_codes(code)))
+                self._watch_objects()
 
     def _visit_roots(self) -> None:
         while self._unvisited:
             self._visit(self._unvisited.pop(), "")
 
     def _read_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        codes = [code]
-        for each in codes:
-            codes += [constant for constant in each.co_consts if isinstance(constant, types.CodeType)]
-        self._codes.update(codes)
-        names = {name for each in codes for name in each.co_names}
-        instructions = [instruction for each in codes for instruction in dis.get_instructions(each)]
-        for instruction in instructions:
-            nonlocal_ = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
-            if nonlocal_ or instruction.opname in _IMPURE_OPCODES:
-                verb = "imports" if instruction.opname == "IMPORT_NAME" else "assigns to"
-                raise Untraceable(f"{code.co_name} {verb} {instruction.argval}")
-        global_names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
-        for name in (names & _IMPURE_NAMES) | (global_names & _IMPURE_BUILTINS - namespace.keys()):
-            raise Untraceable(f"{code.co_name} uses {name}")
+        names, global_names = purity.names_read_by(code, namespace)
+        self._codes.update((each, id(namespace)) for each in purity.nested_codes(code))
         self._names |= names
-        for thing in list(self._objects.values()):
-            self._watch_attributes(thing)
+        self._watch_objects()
         for name in global_names:
             self._watch(namespace, name)
         if set(code.co_freevars) - {"__class__"}:  # A frame does not tell which function it is of.
@@ -157,30 +177,35 @@ class Guard:
                 self._visit(function if isinstance(function, types.FunctionType) else None, code.co_name)
 
     def _watch(self, namespace: Any, name: str) -> None:
-        if (id(namespace), name) not in self._entries:
-            self._entries[id(namespace), name] = namespace, name, (value := namespace.get(name, _MISSING))
-            self._visit(None if value is _MISSING else value, name)
+        if name not in namespace:  # A builtin, which a global would hide.
+            self._absent.setdefault(id(namespace), (namespace.keys(), set()))[1].add(name)
+        elif (id(namespace), name) not in self._entries:
+            self._entries.add((id(namespace), name))
+            self._namespaces.append(namespace)
+            self._keys.append(name)
+            self._values.append(namespace[name])
+            self._visit(namespace[name], name)
+
+    def _watch_objects(self) -> None:
+        for thing in list(self._objects.values()):
+            self._watch_attributes(thing)
 
     def _watch_attributes(self, thing: Any) -> None:
-        namespace, names = vars(thing), self._names
-        if any(thing is root for root in self._roots):
-            names = {*names, *(name for name, value in namespace.items() if isinstance(value, _PLAIN))} - {*self._live}
-        if isinstance(thing, nn.Module):  # torch's own code reads these.
-            own = [
-                k
-                for k, v in namespace.items()
-                if k.startswith("_") and k.endswith(("hooks", "modules", "parameters", "buffers"))
-            ]
-            stock = not _is_users(getattr(sys.modules.get(type(thing).__module__), "__file__", ""))
-            own += [k for k, v in namespace.items() if stock and isinstance(v, _PLAIN) and k not in self._live]
-            names = {*names, *own}
+        self._objects[id(thing)] = thing
+        namespace, names = vars(thing), set(self._names)
         if isinstance(thing, types.ModuleType):  # Some have attributes that appear only when they are asked for.
-            names = {name for name in names if _has_attribute(thing, name)}
-        for name in names & namespace.keys():
+            names = {name for name in names.intersection(dir(thing)) if _has_attribute(thing, name)}
+        elif any(is_pure(kind) and kind.__module__ != "builtins" for kind in type(thing).__mro__):
+            names |= self._inner_names
+        if isinstance(thing, nn.Module):
+            names |= {"training", *(name for name in namespace if name.startswith("_") and name.endswith(_TABLES))}
+        if dataclasses.is_dataclass(thing) and not is_pure(thing):  # `asdict` and `==` read these.
+            names |= {field.name for field in dataclasses.fields(thing) if is_plain(namespace.get(field.name))}
+        if any(thing is root for root in self._roots):
+            names = {*names, *(name for name, value in namespace.items() if is_plain(value))} - {*self._live}
+        self._absent.setdefault(id(thing), (namespace.keys(), set()))[1].update(names - namespace.keys())
+        for name in sorted(names & namespace.keys()):
             self._watch(namespace, name)
-        if not isinstance(thing, types.ModuleType | type):  # An attribute of its own would hide its class's.
-            for name in (name for name in self._names - namespace.keys() if hasattr(type(thing), name)):
-                self._watch(namespace, name)
 
     def _visit(self, thing: Any, name: str) -> None:
         known = id(thing) in self._objects or id(thing) in self._containers or id(thing) in self._others
@@ -204,32 +229,36 @@ class Guard:
             parts = [thing.__func__, getattr(thing, "__self__", None)]
         elif isinstance(thing, property):
             parts = [thing.fget]
-        elif not _is_pure(thing):
-            self._visit_users(thing, name)
-        elif (
-            hasattr(thing, "__dict__")
-            and not isinstance(thing, types.ModuleType | type)
-            and not isinstance(thing, types.FunctionType)
-        ):
-            self._objects[id(thing)] = thing
-            self._watch_attributes(thing)
+        elif isinstance(thing, _FIELD):
+            return
+        else:
+            self._visit_object(thing, name)
+            return
+        if getattr(thing, "__dict__", None) or not is_pure(type(thing)):  # A subclass may add attributes of its own.
+            self._visit_attributes(thing)
         for part in parts:
             self._visit(part, name)
 
-    def _visit_users(self, thing: Any, name: str) -> None:
-        """A function, class, module or object that is not one of a library that is known to be pure."""
-        function = isinstance(thing, types.FunctionType)
-        kinds = [kind for kind in (thing if isinstance(thing, type) else type(thing)).__mro__ if not _is_pure(kind)]
-        module = isinstance(thing, types.ModuleType)
-        transparent = _is_users(thing.__code__.co_filename) if function else module or all(map(_is_users_class, kinds))
-        if not transparent or not hasattr(thing, "__dict__"):
+    def _visit_object(self, thing: Any, name: str) -> None:
+        """A function, class, module or other object."""
+        function, pure = isinstance(thing, types.FunctionType), is_pure(thing)
+        if pure and not function and (isinstance(thing, types.ModuleType | type) or not hasattr(thing, "__dict__")):
+            return
+        transparent = is_users(thing.__code__) if function else all(map(purity.is_transparent, _own_classes(thing)))
+        if not pure and not (transparent and hasattr(thing, "__dict__")):
             self._failure = Untraceable(f"it uses {name or type(thing).__name__}, whose state cannot be watched")
             raise self._failure
-        self._objects[id(thing)] = thing
-        self._watch_attributes(thing)
-        parts = [*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__] if function else kinds
-        for part in () if module else parts:
-            self._visit(part, name)
+        self._visit_attributes(thing)
+        if function:  # A library's function may wrap one of the user's, as `torch.no_grad()` does.
+            wrapped = [getattr(thing, "__wrapped__", None)]
+            for part in wrapped if pure else [*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__]:
+                self._visit(part, name)
+
+    def _visit_attributes(self, thing: Any) -> None:
+        if hasattr(thing, "__dict__"):
+            self._watch_attributes(thing)
+        for kind in filter(purity.is_transparent, _own_classes(thing)):
+            self._visit(kind, kind.__name__)
 
 
 class _Array:
@@ -246,8 +275,13 @@ def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
+def _holds(container: Any, contents: list[Any]) -> bool:
+    now = _contents(container)
+    return len(now) == len(contents) and (all(map(operator.is_, now, contents)) or all(map(same, now, contents)))
+
+
 def _refill(container: Any, contents: list[Any]) -> None:
-    if len(now := _contents(container)) == len(contents) and all(map(same, now, contents)):
+    if _holds(container, contents):
         return
     if isinstance(container, _Array):
         container.array[...] = np.frombuffer(contents[0], container.array.dtype).reshape(container.array.shape)
@@ -261,20 +295,14 @@ def _refill(container: Any, contents: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(contents)
 
 
-def is_plain(thing: Any) -> bool:
-    """Whether it is a number, a name or the like, which cannot change."""
-    return isinstance(thing, _PLAIN + _PLAIN_IN_TORCH)
-
-
-def same(a: Any, b: Any) -> bool:
-    if type(a) is tuple and type(b) is tuple:
-        return len(a) == len(b) and all(map(same, a, b))
-    return a is b or (type(a) is type(b) and is_plain(a) and bool(a == b))
+def _own_classes(thing: Any) -> list[type]:
+    return [kind for kind in (thing if isinstance(thing, type) else type(thing)).__mro__ if not is_pure(kind)]
 
 
 def _placement(tensor: Tensor) -> tuple[Any, ...]:
     with torch._C.DisableTorchFunction():  # The tracer would take this for the function's own doing.
-        return tensor.data_ptr(), tensor.shape, tensor.requires_grad
+        hooks = tuple(tensor._backward_hooks or ())
+        return tensor.requires_grad, tensor.data_ptr(), tensor.shape, tensor.stride(), hooks
 
 
 def _cell_contents(cell: types.CellType) -> Any:
@@ -286,36 +314,5 @@ def _cell_contents(cell: types.CellType) -> Any:
 
 def _has_attribute(module: types.ModuleType, name: str) -> bool:
     with contextlib.suppress(Exception):
-        return name in dir(module) and hasattr(module, name)
+        return hasattr(module, name)
     return False
-
-
-def _is_pure(thing: Any) -> bool:
-    if isinstance(thing, types.BuiltinFunctionType) and not isinstance(thing.__self__, types.ModuleType | None):
-        return False  # A method of some object, such as a generator of random numbers.
-    owner = thing if isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType) else type(thing)
-    module = thing.__name__ if isinstance(thing, types.ModuleType) else owner.__module__ or "torch"
-    if module == builtins.__name__:
-        return owner is thing and thing.__name__ not in _IMPURE_BUILTINS
-    is_code = owner is thing or isinstance(thing, types.ModuleType)
-    return module.partition(".")[0] in (_PURE_PACKAGES if is_code else {"covey", "torch", "gymnasium"})
-
-
-def _is_generated(frame: types.FrameType) -> bool:
-    """By Python, for a named tuple or a dataclass."""
-    return "_tuple_new" in frame.f_globals or frame.f_code.co_qualname.startswith("__create_fn__")
-
-
-def _is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    if kind.__module__ == "types":
-        return kind is types.SimpleNamespace
-    native = not kind.__flags__ & (1 << 9) or kind.__module__ in sys.stdlib_module_names  # Py_TPFLAGS_HEAPTYPE
-    return not native and "__slots__" not in vars(kind) and _is_users(getattr(module, "__file__", None) or "")
-
-
-@functools.cache
-def _is_users(file: str) -> bool:
-    """Any code but that of covey, of the libraries that it is built on, and of Python itself."""
-    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-    return not standard and not any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from covey.compiler import codegen, native
 from covey.compiler.graph import DTYPES, Untraceable
-from covey.compiler.guards import Guard, is_plain, same
+from covey.compiler.guards import Guard
+from covey.compiler.purity import is_plain, same
 from covey.compiler.schedule import TILE, Schedule
-from covey.compiler.tracing import Tracer
+from covey.compiler.tracing import Rehearsal, Tracer
 
 _FEWEST_TRIAL_ROWS = 101
 _MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a core's cache.
@@ -37,6 +38,7 @@ class Kernel:
 
     def __init__(self, tracer: Tracer, result: Any) -> None:
         graph, self._slots, self._draws = tracer.graph, [*map(_slot, tracer.inputs)], tracer.draws
+        self.script, self.generators = tracer.script, [draw.generator for draw in tracer.draws]
         self._leaves, self._structure = optree.tree_flatten(result)
         self._outputs: dict[int, _Output] = {}  # by the place among the leaves
         for place, leaf in enumerate(self._leaves):
@@ -67,6 +69,7 @@ class Kernel:
         self.multiply_adds = sum(codegen.multiply_adds(node) for stage in schedule.stages for node in stage.per_tile)
         """In matrix products, for each row."""
         self.tensors = graph.buffers
+        self._read = [graph.buffers[buffer] for buffer in sorted(schedule.read)]
         self._call = call = (ctypes.c_int64 * (_HEADER + 2 * len(graph.buffers)))()
         call[8:_HEADER] = list(native.openmp() or (0, 0, 0))
         for buffer, tensor in enumerate(graph.buffers):
@@ -75,9 +78,10 @@ class Kernel:
         self._address = ctypes.addressof(call)
 
     def is_like(self, other: "Kernel") -> bool:
-        if (self.source, self._structure, self._outputs) != (other.source, other._structure, other._outputs):
+        mine, theirs = ((each.source, each._structure, each._outputs, each._draws) for each in (self, other))
+        if mine != theirs:
             return False
-        return all(map(_alike, self.tensors, other.tensors)) and all(map(same, self._leaves, other._leaves))
+        return all(map(_alike, self._read, other._read)) and all(map(same, self._leaves, other._leaves))
 
     def load(self, announce: Callable[[], None] | None = None) -> None:
         """Find it in the cache, or else `announce` that and compile it. Only then can it be called."""
@@ -131,8 +135,8 @@ def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: 
     It raises `Untraceable`, or whatever the function does.
     """
     kernels, failures = list[Kernel](), list[Untraceable]()
-    # Two traces must agree, which shows that nothing depends on the number of rows. A third is for coincidences.
-    for rows in itertools.islice(_primes_dividing_none(sizes), 3):
+    # Two traces must agree, which shows that nothing depends on the number of rows. More are for coincidences.
+    for rows in itertools.islice(_primes_dividing_none(sizes), 4):
         tracer = Tracer(rows, guard)
         try:
             kernel = Kernel(tracer, tracer.run(function))
@@ -145,6 +149,11 @@ def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: 
             return kernel
         kernels.append(kernel)
     raise Untraceable("it does not do the same for every batch, whatever the number of rows")
+
+
+def rehearse(function: Callable[[Tracer], Any], kernel: Kernel, guard: Guard, rows: int) -> None:
+    """It raises `Untraceable` unless `function` does with that many rows what it did when it was traced."""
+    Rehearsal(rows, guard, kernel.script, kernel.generators).run(function)
 
 
 def _primes_dividing_none(sizes: Collection[int]) -> Iterator[int]:

@@ -32,6 +32,8 @@ class Stage:
 class Schedule:
     def __init__(self, graph: Graph) -> None:
         nodes = _needed_for(graph.nodes, [node for node in graph.nodes if node.op == "output"])
+        self.read = {node.data[0] for node in nodes if node.op == "tensor"}
+        """The buffers of the weights and constants that some output depends on."""
         self.fused = _fused(nodes)
         """Those that are computed within their only user, and never stored."""
         self.shared: dict[Node, int] = {}

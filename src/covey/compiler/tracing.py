@@ -1,24 +1,31 @@
 """Running a function on stand-in rows, and writing down each operator that torch carries out, backward ones too."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.compiler.graph import Graph, Untraceable, Value
 from covey.compiler.guards import Guard
 from covey.compiler.operators import OPERATORS, Call
+from covey.compiler.purity import ESCAPES
+from covey.compiler.rewrites import REWRITES
+from covey.compiler.script import Script
 from covey.core import tracing
 
 _DRAWS = {"rand": Tensor.uniform_, "rand_like": Tensor.uniform_, "randn": Tensor.normal_, "randn_like": Tensor.normal_}
-# These hand a tensor's numbers to Python, or change what it is, without any operator.
-_ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__repr__", "__format__"}
-_ESCAPES |= {"item", "__set__", "backward", "apply_", "map_", "__deepcopy__", "__reduce_ex__", "register_hook"}
+_FILLS = {"uniform_": Tensor.uniform_, "normal_": Tensor.normal_}
+# These too hand a tensor's numbers to Python, or change what it is, without any operator.
+_ESCAPES = {*ESCAPES, "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__set__"}
+_ESCAPES |= {"backward", "grad"}
 
 
 class Draw(NamedTuple):
@@ -37,6 +44,7 @@ class Tracer:
     def __init__(self, rows: int, guard: Guard | None = None) -> None:
         """`rows` is a prime, so that an axis of rows can be told from the others."""
         self.rows, self.graph, self._guard = rows, Graph(), guard
+        self.script = Script(rows, guard)
         self.inputs: list[int] = []
         """The buffer of each, in the order in which they were asked for."""
         self.draws: list[Draw] = []
@@ -53,8 +61,7 @@ class Tracer:
         with self.paused():
             if not example.ndim or not len(example):
                 raise Untraceable("it reads a column that has no rows")
-            stand_in = example.detach()[torch.arange(self.rows) % len(example)].contiguous()
-            self._bind(stand_in, self.graph.input(example))
+            self._bind(stand_in := self._stand_in(example), self.graph.input(example))
             self.inputs.append(len(self.graph.buffers) - 1)
         return stand_in
 
@@ -70,6 +77,7 @@ class Tracer:
 
     def run(self, function: Callable[["Tracer"], Any]) -> Any:
         with (
+            sdpa_kernel(SDPBackend.MATH),  # Attention is then made of products and a softmax.
             self._guard.watching() if self._guard else contextlib.nullcontext(),
             tracing.underway(),
             _Methods(self),
@@ -78,7 +86,17 @@ class Tracer:
             result = function(self)
         if self.failure is not None:
             raise self.failure
+        self.script.note([leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, Tensor)])
+        self.script.end()
         return result
+
+    def _stand_in(self, example: Tensor) -> Tensor:
+        self.script.note(stand_in := example.detach()[torch.arange(self.rows) % len(example)].contiguous())
+        return stand_in
+
+    def _require(self, flags: Tensor) -> None:
+        """If any is false, the kernel gives no result, and torch raises its own error."""
+        self.checks.append(self.graph.map("bit_not", torch.bool, self.value_of(flags)))
 
     def value_of(self, tensor: Tensor) -> Value:
         storage, layout = _identity(tensor)
@@ -101,12 +119,14 @@ class Tracer:
         in_place = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if in_place else name
         reshapes = torch.Tag.inplace_view in operator.tags
+        if in_place and _identity(arguments[0])[0] not in self._made:
+            raise Untraceable("it changes an input or a weight in place")
         if name in _DRAWS:
-            return self._draw(name, arguments[0], keywords)
+            return self._draw(_DRAWS[name], arguments[0], keywords)
+        if f"{name}_" in _FILLS and in_place and list(arguments[1:]) in ([], [0], [0, 1]):
+            return self._draw(_FILLS[f"{name}_"], arguments[0], keywords, in_place=True)
         if name not in OPERATORS or any(each.is_out for each in schema.arguments):
             return self._decompose(operator, name, arguments, keywords)
-        if in_place and not reshapes and _identity(arguments[0])[0] not in self._made:
-            raise Untraceable("it changes an input or a weight in place")
         values, options = [*map(self._as_value, arguments)], {k: self._as_value(v) for k, v in keywords.items()}
         before = [torch.empty_like(arguments[0]) if reshapes else arguments[0], *arguments[1:]] if arguments else []
         result = operator(*arguments, **keywords)
@@ -114,14 +134,22 @@ class Tracer:
             found = OPERATORS[name](Call(self.graph, self.rows, before, result, self.checks), *values, **options)
         except TypeError:
             raise Untraceable(f"it uses {operator} in a way that the compiler does not know") from None
-        if in_place and not reshapes:  # Other views of that memory are now out of date.
-            self._values[_identity(result)[0]] = {}
+        if in_place and not reshapes:
+            self._forget_views_of(result)
         is_view = any(each.alias_info for each in schema.returns) or name == "_unsafe_view"
         for tensor, value in [(result, found)] if isinstance(result, Tensor) else zip(result, found, strict=True):
             self._bind(tensor, value)
             if not is_view:
                 self._made.add(_identity(tensor)[0])
         return result
+
+    def _forget_views_of(self, changed: Tensor) -> None:
+        """Those that share any element with it are now out of date."""
+        storage, (offset, shape, strides, _) = _identity(changed)
+        written = torch.zeros(changed.untyped_storage().nbytes() // changed.itemsize, dtype=torch.bool)
+        written.as_strided(shape, strides, offset).fill_(True)
+        views = self._values.get(storage, {}).items()
+        self._values[storage] = {at: value for at, value in views if not written.as_strided(at[1], at[2], at[0]).any()}
 
     def _as_value(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -152,17 +180,45 @@ class Tracer:
             raise Untraceable(f"the compiler does not know the operator {name}")
         return result
 
-    def _draw(self, name: str, like: Any, keywords: dict[str, Any]) -> Tensor:
+    def _draw(self, fill: Callable[..., Tensor], like: Any, keywords: dict[str, Any], in_place: bool = False) -> Tensor:
         shape = tuple(like.shape if isinstance(like, Tensor) else like)
         dtype = keywords.get("dtype") or getattr(like, "dtype", torch.float32)
-        if not shape or shape[0] % self.rows or dtype != torch.float32:
-            raise Untraceable("it draws random numbers that are not float32 for each row")
-        stand_in, each = torch.full(shape, 0.5), (shape[0] // self.rows, *shape[1:])
+        if self._mode.decomposing:  # A decomposition does not draw the numbers that the operator itself would.
+            raise Untraceable("it draws random numbers within another operator")
+        in_order = not isinstance(like, Tensor) or like.is_contiguous()  # They are drawn in the order of memory.
+        if not shape or shape[0] % self.rows or dtype != torch.float32 or not in_order:
+            raise Untraceable("it draws random numbers that are not float32, for one row after another")
+        stand_in, each = like.fill_(0.5) if in_place else torch.full(shape, 0.5), (shape[0] // self.rows, *shape[1:])
+        self._forget_views_of(stand_in)
         value = self.graph.input(stand_in.view(self.rows, *each))
         self._bind(stand_in, Value(value.node, value.index[0], 0))
         self._made.add(_identity(stand_in)[0])
-        self.draws.append(Draw(len(self.graph.buffers) - 1, _DRAWS[name], each, keywords.get("generator")))
+        self.draws.append(Draw(len(self.graph.buffers) - 1, fill, each, keywords.get("generator")))
         return stand_in
+
+
+class Rehearsal(Tracer):
+    """Runs a function that has been traced, with any number of `rows`, to see that it keeps to its `script`."""
+
+    def __init__(self, rows: int, guard: Guard, script: Script, generators: Sequence[torch.Generator | None]) -> None:
+        super().__init__(rows, guard)
+        self.script, self._generators = Script(rows, guard, script), {g or torch.default_generator for g in generators}
+
+    def input(self, example: Tensor) -> Tensor:
+        with self.paused():
+            return self._stand_in(example)
+
+    def run(self, function: Callable[[Tracer], Any]) -> Any:
+        with contextlib.ExitStack() as undo:
+            for generator in self._generators:
+                undo.callback(generator.set_state, generator.get_state())
+            return super().run(function)
+
+    def _require(self, flags: Tensor) -> None:
+        pass
+
+    def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return operator(*arguments, **keywords)
 
 
 class _Operators(TorchDispatchMode):
@@ -191,13 +247,50 @@ class _Methods(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, tracer = getattr(func, "__name__", ""), self._tracer
+        tracer, kwargs = self._tracer, kwargs or {}
+        if tracer._busy:
+            return func(*args, **kwargs)
+        is_attribute = (name := getattr(func, "__name__", "")) == "__get__"
+        name = getattr(func.__self__, "__name__", "") if is_attribute else name
         # torch.tensor([a, b]) reads the numbers of those tensors unseen.
         copies = name in ("tensor", "as_tensor", "new_tensor", "asarray") and any(map(_lists_tensors, args))
-        if not tracer._busy and (name in _ESCAPES or copies):
-            tracer.failure = Untraceable(f"it takes the numbers out of a tensor, with {name}")
-            raise tracer.failure
-        return func(*args, **kwargs or {})
+        try:
+            with tracer.paused():
+                if (name in _ESCAPES and func is not torch.autograd.grad) or copies:
+                    raise Untraceable(f"it takes the numbers out of a tensor, with {name}")
+                if not is_attribute or name in ("T", "mT", "data"):  # The rest only ask about a tensor.
+                    tracer.script.note([name, args, kwargs])
+                if name == "_is_all_true":  # So torch.distributions checks its arguments.
+                    tracer._require(args[0])
+                    return True
+        except Untraceable as error:
+            tracer.failure = error
+            raise
+        result = _call_with_numbers(functools.partial(REWRITES[func], func) if func in REWRITES else func, args, kwargs)
+        with tracer.paused():
+            tracer.script.name(result)
+        return result
+
+
+def as_number(tensor: Tensor) -> Tensor:
+    """Mark a float64 that stands for a Python number. Like that, it makes no other tensor a float64."""
+    vars(tensor)["is_number"] = True
+    return tensor
+
+
+def _is_number(thing: Any) -> bool:
+    return isinstance(thing, Tensor) and "is_number" in vars(thing)
+
+
+def _call_with_numbers(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
+    others = [each.dtype for each in tensors if not _is_number(each)]
+    if others and torch.float64 not in others:
+        arguments = [each.float() if _is_number(each) else each for each in arguments]
+        keywords = {name: each.float() if _is_number(each) else each for name, each in keywords.items()}
+    result = function(*arguments, **keywords)
+    is_number = tensors and not others and isinstance(result, Tensor) and result.dtype == torch.float64
+    return as_number(result) if is_number and not result.ndim else result
 
 
 def _lists_tensors(argument: Any) -> bool:

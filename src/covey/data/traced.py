@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard, is_plain, same
-from covey.compiler.kernel import trace
+from covey.compiler.guards import Guard
+from covey.compiler.kernel import rehearse, trace
+from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Tracer
 from covey.data.batch import Batch, added_columns, selection_of, stored_column
 
-_ABSENT = object()
+_ABSENT: Any = object()
 
 
 class _Kind(NamedTuple):
@@ -45,6 +46,10 @@ class BatchKernel:
         self.kernel = trace(functools.partial(self._traced, function, example), guard, sizes)
         if self.inputs(example) is None:
             raise Untraceable("it reads no column, or columns of different lengths")
+
+    def rehearse(self, function: Callable[[Batch], Any], batch: Batch, guard: Guard, rows: int) -> None:
+        """It raises `Untraceable` unless the kernel is right for that many rows."""
+        rehearse(functools.partial(self._traced, function, batch), self.kernel, guard, rows)
 
     def inputs(self, batch: Batch) -> tuple[list[tuple[Tensor, bool]], int, Tensor | int] | None:
         """The arguments for the kernel; or None, if `batch` is not like the example."""
@@ -92,6 +97,7 @@ class BatchKernel:
 
         def read(owner: int, name: str) -> Any:
             with tracer.paused():
+                tracer.script.note([owner, name])
                 leaves, structure = optree.tree_flatten(getattr(examples[owner], name, _ABSENT))
                 self._reads.append(
                     _Read(owner, name, None if structure.is_leaf() else structure, [*map(_kind, leaves)])

@@ -70,6 +70,14 @@ def div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     return call.map("div", a, b)
 
 
+@operator("remainder")
+def _remainder(call: Call, x: Value, divisor: Any) -> Value:
+    """Only as torch.distributions asks whether a choice is a whole number."""
+    if call.dtype.is_floating_point or divisor != 1:
+        raise Untraceable("it takes a remainder")
+    return full(call, 0)
+
+
 @operator("reciprocal")
 def _reciprocal(call: Call, x: Value) -> Value:
     return call.map("div", 1, x)

@@ -1,5 +1,6 @@
 """Indexing by tensors. Along a short axis, comparing with every place is quicker than moving single lanes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,6 +45,17 @@ def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any) -> Value
         filling = source.take(dim, slice(k, k + 1)) if isinstance(source, Value) else source
         x = call.where(hot.take(dim, k), filling, x)
     return x
+
+
+@operator("index_put")
+def _index_put(call: Call, x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool = False) -> Value:
+    """Only as in ``x[mask] = number``."""
+    mask, *others = indices
+    if mask is None or mask.dtype != torch.bool or others or source.shape or accumulate:
+        raise Untraceable("it assigns to places that a tensor picks")
+    while len(mask.shape) < len(x.shape):
+        mask = mask.unsqueeze(-1)
+    return call.where(mask, source, x)
 
 
 @operator("embedding")

@@ -75,6 +75,15 @@ def _flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
     return functools.reduce(lambda value, axis: value.take(axis, slice(None, None, -1)), axes, x)
 
 
+@operator("roll")
+def _roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
+    if not axes:
+        raise Untraceable("it picks or reorders rows")
+    for shift, axis in zip(shifts, axes, strict=True):
+        x = x.take(axis, np.roll(np.arange(x.shape[axis]), shift))
+    return x
+
+
 @operator("cat")
 def _cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     parts = [call.value(part) for part in parts if part.shape != (0,)]

@@ -1,0 +1,125 @@
+"""Whose code is whose, and which of it has no state of its own that a trace could depend on."""
+
+import argparse
+import dis
+import enum
+import functools
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from covey.compiler.graph import Untraceable
+
+ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "item", "apply_", "map_"}
+"""The methods that hand a tensor's numbers to Python without any operator."""
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype, np.ufunc, enum.Enum)
+_PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size, torch.Generator, torch.memory_format)
+_PURE_OBJECTS = {"covey", "torch", "gymnasium"}
+_PURE_CODE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing", "dataclasses", "abc"}
+_PURE_CODE |= {"optree", "collections", "numpy", *_PURE_OBJECTS}
+_IMPURE_MODULES = ("numpy.random", "torch.serialization", "torch.distributed", "torch.utils.tensorboard")
+_IMPURE_BUILTINS = {"print", "open", "input", "next", "id", "hash", "eval", "exec", "vars", "globals", "locals", "dir"}
+_IMPURE_BUILTINS |= {"getattr", "hasattr", "setattr", "delattr", "breakpoint", "__import__"}
+_IMPURE_NAMES = {"__dict__", "__setattr__", "__getattribute__", "attrgetter", "methodcaller", "distributed"}
+_IMPURE_NAMES |= {"load", "loadtxt", "fromfile", "save", "savez", "savetxt"}
+_IMPURE_OPCODES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME"}
+_LIBRARIES = tuple(
+    f"{Path(str(package.__file__)).parent}" for package in (sys.modules["covey"], torch, np, gymnasium, optree)
+)
+_HEAP_TYPE = 1 << 9  # The flag of a class that is made as the program runs.
+
+
+def is_plain(thing: Any) -> bool:
+    """Whether it is a number, a name or the like, which cannot change."""
+    return isinstance(thing, _PLAIN + _PLAIN_IN_TORCH)
+
+
+def same(a: Any, b: Any) -> bool:
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(same, a, b))
+    return a is b or (type(a) is type(b) and is_plain(a) and bool(a == b))
+
+
+def is_pure(thing: Any) -> bool:
+    """Whether it is a library's, and what it does depends only on its arguments and attributes."""
+    if isinstance(thing, types.BuiltinFunctionType) and not isinstance(thing.__self__, types.ModuleType | None):
+        return False  # A method of some object, such as a generator of random numbers.
+    if isinstance(thing, types.ModuleType):  # numpy has generators among its attributes.
+        module, packages = thing.__name__, _PURE_CODE - {"numpy"}
+    elif isinstance(thing, types.FunctionType):  # A wrapper takes the `__module__` of what it wraps.
+        module, packages = "" if is_users(thing.__code__) else thing.__globals__.get("__name__", ""), _PURE_CODE
+    elif isinstance(thing, type | types.BuiltinFunctionType | type(np.prod)):
+        module, packages = thing.__module__ or "torch", _PURE_CODE
+        if module == "builtins":  # So is a class that `exec` has made.
+            return thing.__name__ not in _IMPURE_BUILTINS and not getattr(thing, "__flags__", 0) & _HEAP_TYPE
+    else:
+        module, packages = type(thing).__module__, _PURE_OBJECTS
+    return module.partition(".")[0] in packages and not module.startswith(_IMPURE_MODULES)
+
+
+def is_transparent(kind: type) -> bool:
+    """Whether all the state of a class, and of its objects, is in their attributes."""
+    if kind in (types.SimpleNamespace, *argparse.Namespace.__mro__):
+        return True
+    standard = kind.__module__ != "builtins" and kind.__module__ in sys.stdlib_module_names
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    native = not kind.__flags__ & _HEAP_TYPE or file.endswith((".so", ".pyd"))
+    return not standard and not native and not vars(kind).get("__slots__") and _is_users_file(file)
+
+
+def is_users(code: types.CodeType) -> bool:
+    """Any code but that of covey, of the libraries that it is built on, and of Python itself."""
+    return _is_users_file(code.co_filename)
+
+
+def is_generated(frame: types.FrameType) -> bool:
+    """By Python, for a named tuple or a dataclass."""
+    return "_tuple_new" in frame.f_globals or frame.f_code.co_qualname.startswith("__create_fn__")
+
+
+def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Itself, and that of each function that is defined within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_codes(constant)
+
+
+def names_read_by(code: types.CodeType, namespace: dict[str, Any]) -> tuple[set[str], set[str]]:
+    """All that it mentions, and the globals among them. It is refused if it may assign to, or read, anything else."""
+    names = {name for each in nested_codes(code) for name in each.co_names}
+    instructions = [instruction for each in nested_codes(code) for instruction in dis.get_instructions(each)]
+    for instruction in instructions:
+        nonlocal_ = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
+        if nonlocal_ or instruction.opname in _IMPURE_OPCODES:
+            verb = "imports" if instruction.opname == "IMPORT_NAME" else "assigns to"
+            raise Untraceable(f"{code.co_name} {verb} {instruction.argval}")
+    global_names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+    for name in sorted((names & _IMPURE_NAMES) | (global_names & _IMPURE_BUILTINS - namespace.keys())):
+        raise Untraceable(f"{code.co_name} uses {name}")
+    return names, global_names
+
+
+def check_native_call(function: Any) -> None:
+    """For what torch does not report: calls within a backward pass, and those that read or set a generator's state."""
+    owner, name = getattr(function, "__self__", None), function.__name__
+    if name in ESCAPES and isinstance(owner, Tensor):
+        raise Untraceable(f"it takes the numbers out of a tensor, with {name}")
+    if type(owner) is torch.Generator:
+        raise Untraceable(f"it uses a generator's {name}")
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
+    return not standard and not any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)

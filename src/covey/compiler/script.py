@@ -1,0 +1,54 @@
+"""The calls that a function makes to torch, to compare between numbers of rows.
+
+A trace is made with about a hundred rows, and cannot show that code such as ``if len(x) > 256`` would go another way.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from covey.compiler.graph import Untraceable
+from covey.compiler.guards import Guard
+from covey.compiler.purity import is_plain, same
+
+
+class Script:
+    def __init__(self, rows: int, guard: Guard | None, expected: "Script | None" = None) -> None:
+        self._rows, self._guard, self._expected = rows, guard, expected
+        self._words: list[Any] = []
+        self._tensors: dict[int, tuple[str, Tensor]] = {}  # The tensor is kept, so that its id is not used again.
+
+    def note(self, thing: Any) -> None:
+        """A call's name and arguments, or a result. It raises `Untraceable` at the first that is not as expected."""
+        if isinstance(thing, slice):
+            self.note([thing.start, thing.stop, thing.step])
+        elif isinstance(thing, list | tuple | dict):
+            for part in thing.items() if isinstance(thing, dict) else thing:
+                self.note(part)
+        elif isinstance(thing, Tensor):
+            self._write(self._name_of(thing))
+        elif is_plain(thing):
+            self._write(thing)
+
+    def name(self, result: Any) -> None:
+        """Tensors are known by the order in which they were made."""
+        for part in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(part, Tensor):
+                self._name_of(part)
+
+    def end(self) -> None:
+        self._write("the end")
+        self._tensors.clear()
+
+    def _name_of(self, tensor: Tensor) -> str:
+        name = f"at {id(tensor)}" if self._guard and self._guard.watches(tensor) else f"tensor {len(self._tensors)}"
+        return self._tensors.setdefault(id(tensor), (name, tensor))[0]
+
+    def _write(self, word: Any) -> None:
+        if self._expected is not None:
+            before, rows = self._expected._words[len(self._words)], self._expected._rows
+            if type(before) in (int, float) and before % rows == 0:
+                before = type(before)(before // rows * self._rows)
+            if not same(before, word) and repr(before) != repr(word):  # NaN is not the same as itself.
+                raise Untraceable("what it does depends on the number of rows")
+        self._words.append(word)

@@ -447,6 +447,7 @@ IMPURE = {
     "list of calls": appended,
     "reshaped buffer": reshaped_in_place,
     "modes": switched,
+    "hook on a weight": lambda _, nets: lambda x: (nets.layer.bias.register_hook(lambda g: 2 * g), x)[1],
     "gradient": reads_gradient,
     "branch": of(lambda x: x if x.mean() > 0 else -x),
     "branch on progress": lambda algorithm, nets: lambda x: x if nets.progress < 0.5 else -x,

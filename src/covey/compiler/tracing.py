@@ -258,6 +258,8 @@ class _Methods(TorchFunctionMode):
             with tracer.paused():
                 if (name in _ESCAPES and func is not torch.autograd.grad) or copies:
                     raise Untraceable(f"it takes the numbers out of a tensor, with {name}")
+                if name == "register_hook" and args[0].is_leaf:
+                    raise Untraceable("it adds a hook to a weight or an input")
                 if not is_attribute or name in ("T", "mT", "data"):  # The rest only ask about a tensor.
                     tracer.script.note([name, args, kwargs])
                 if name == "_is_all_true":  # So torch.distributions checks its arguments.

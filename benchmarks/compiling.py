@@ -1,11 +1,13 @@
-"""What compiled training gains: python benchmarks/compiling.py [release] [start] [sac] [dqn] [learning]
+"""What compiled training gains.
+
+    python benchmarks/compiling.py [release] [scores] [peak] [start] [sac] [dqn] [learning]
 
 Each figure comes from a process of its own, and times a whole call of `covey.train` that is not the first there. The
 first call, which imports, traces, and compiles or loads kernels, is shown beside it.
 
-`release`, `start` and `learning` compare with the release that did not compile, which they unpack from git. `dqn` needs
-Stable-Baselines3. `sac` needs g++ and ``pip install sbx-rl "rltools[mkl]"``, here or for the Python that PEERS_PYTHON
-names.
+`release`, `scores`, `start` and `learning` compare with the release that did not compile, which they unpack from git.
+`dqn` needs Stable-Baselines3. `sac` needs g++ and ``pip install sbx-rl "rltools[mkl]"``, here or for the Python that
+PEERS_PYTHON names.
 """
 
 import functools
@@ -18,8 +20,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import sac_peers
+import torch
 from common import NAVIGATION, SEEDS, Table, describe_machine, finish, median_race, thread_counts, train_until
 
 import covey
@@ -46,6 +50,14 @@ TASKS = {
         {"lr": 3e-3, "gamma": 0.95, "gae_lambda": 0.9, "minibatch_size": 1024, "normalize_obs": True},
     ),
 }
+MULTIPLY_ADDS = """
+extern "C" void run(float* x) {
+    Native sums[12], factor = x[12], term = x[13];
+    UNROLL for (int i = 0; i < 12; i++) sums[i] = x[i];
+    for (int n = 0; n < 10000000; n++) UNROLL for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + term;
+    UNROLL for (int i = 0; i < 12; i++) store(x + 16 + LANES * i, sums[i]);
+}
+"""
 FIRST_ROW = """
 import time, covey
 covey.train("navigation", verbose=False, callbacks=[lambda row, policy: print(time.time()) or True])
@@ -75,35 +87,70 @@ def elsewhere(function, *arguments, **process):
     return last_line(f"import json, {module}; print(json.dumps({module}.{function.__name__}(*{arguments})))", **process)
 
 
-def timed_calls(name, algo, settings, lengths, episodes):
-    """The seconds of a run of each length, on seeds from 0, and each run's return over `episodes`, if any."""
+def train(name, side, seed, share=1):
+    algo, steps, settings = TASKS[name]
     keywords = {"num_envs": 250, "algo_args": SHARED | settings, "connectors": [], "verbose": False}
-    seconds, policies = [], []
-    for seed, steps in enumerate(lengths):
-        start = time.perf_counter()
-        policies.append(covey.train(name, algo, steps=steps, seed=seed, **keywords))
-        seconds.append(time.perf_counter() - start)
-    return seconds, [covey.evaluate(p, name, episodes=episodes, seed=1000).return_mean for p in policies if episodes]
+    keywords |= {"compile": True} if side == "today" else {}
+    return covey.train(name, algo, steps=round(share * steps), seed=seed, **keywords)
+
+
+def second_call(name, side):
+    train(name, side, seed=1, share=0.05)
+    start = time.perf_counter()
+    train(name, side, seed=0)
+    return time.perf_counter() - start
 
 
 def release():
-    table, in_full = Table("scenario", "threads", "AVX-512", "env-steps/s today", "in the release", "ratio"), {}
-    for name, (algo, steps, settings) in TASKS.items():
-        for threads, variables in ((1, {}), (2, {}), (1, WITHOUT_AVX512), (2, WITHOUT_AVX512)):
-            rates = []
-            for side in SIDES:
-                if (name, side) not in in_full:
-                    plan = [steps] * len(SEEDS), 1000
-                else:  # The release has no learner to compile, so a short first call does.
-                    plan = [steps if side == "today" else steps // 20, steps], 0
-                found = elsewhere(timed_calls, name, algo, settings, *plan, side=side, threads=threads, **variables)
-                in_full.setdefault((name, side), found)
-                rates.append(steps / found[0][1])
+    table = Table("scenario", "threads", "AVX-512", "env-steps/s today", "in the release", "ratio")
+    for name, (_, steps, _) in TASKS.items():
+        for threads, variables in ((1, {}), (2, {}), (1, WITHOUT_AVX512)):
+            rates = [steps / elsewhere(second_call, name, s, side=s, threads=threads, **variables) for s in SIDES]
             cells = name, threads, "off" if variables else "if present", *(f"{rate:,.0f}" for rate in rates)
             table.row(*cells, f"{rates[0] / rates[1]:.2f}x", ok=bool(variables) or rates[0] >= 4 * rates[1])
-    table = Table("scenario", "side", "seconds of each call, on one thread", "return on each seed")
-    for (name, side), (seconds, returns) in in_full.items():
-        table.row(name, side, ", ".join(f"{s:.1f}" for s in seconds), ", ".join(f"{r:.3g}" for r in returns))
+
+
+def returns(name, side):
+    return [covey.evaluate(train(name, side, seed), name, episodes=1000, seed=1000).return_mean for seed in SEEDS]
+
+
+def scores():
+    table = Table("scenario", *(f"return on each seed, {side}" for side in SIDES))
+    for name in TASKS:
+        found = (elsewhere(returns, name, side, side=side, threads=1) for side in SIDES)
+        table.row(name, *(", ".join(f"{each:.3g}" for each in side) for side in found))
+
+
+def arithmetic(name):
+    """Multiply-adds a second: the most that this core can do, and those of the matrix products in a gradient step."""
+    from covey.compiler import native
+    from covey.compiler.kernel import Kernel
+
+    loop, numbers, times = native.load(MULTIPLY_ADDS), torch.ones(256), []
+    for _ in range(5):
+        start = time.perf_counter()
+        loop(numbers.data_ptr())
+        times.append(time.perf_counter() - start)
+    real, calls = Kernel.__call__, []
+
+    def timed(kernel, inputs, rows, index):
+        start = time.perf_counter()
+        result = real(kernel, inputs, rows, index)
+        calls.append((kernel.multiply_adds, kernel.multiply_adds * rows / (time.perf_counter() - start)))
+        return result
+
+    with mock.patch.object(Kernel, "__call__", timed):
+        train(name, "today", seed=0, share=0.2)
+    update, _ = max(calls)
+    peak = 12e7 * native.vector_lanes() / statistics.median(times)
+    return peak, statistics.median(rate for size, rate in calls if size == update)
+
+
+def peak():
+    table = Table("scenario", "peak of one core, GFLOP/s", "loss and gradients", "share")
+    for name in TASKS:
+        most, ours = elsewhere(arithmetic, name, threads=1)
+        table.row(name, f"{2e-9 * most:.0f}", f"{2e-9 * ours:.0f}", f"{ours / most:.0%}")
 
 
 def start():
@@ -179,7 +226,7 @@ def learning():
 
 if __name__ == "__main__":
     describe_machine("gymnasium")
-    parts = {"release": release, "start": start, "sac": sac, "dqn": dqn, "learning": learning}
+    parts = {part.__name__: part for part in (release, scores, peak, start, sac, dqn, learning)}
     for part in sys.argv[1:] or parts:
         parts[part]()
     finish()

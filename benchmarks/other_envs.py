@@ -1,9 +1,9 @@
 """Learning other libraries' envs, on 3 seeds.
 
-    python benchmarks/other_envs.py [classic] [simpler] [taxi] [minigrid] [memory] [tictactoe]
+    python benchmarks/other_envs.py [classic] [lander] [simpler] [taxi] [minigrid] [memory] [tictactoe]
 
 Settings are the defaults, but for those in each function. Scores are over fresh episodes, with deterministic actions.
-`taxi` needs sb3-contrib. It times both sides from making the envs until 100 episodes first score +7, looking after
+`lander` needs Box2D. `taxi` needs sb3-contrib. It times both sides from making the envs until 100 episodes first score +7, looking after
 every update, and leaves the time of that looking out.
 """
 
@@ -44,6 +44,10 @@ def classic():
     table = scores_table()
     reach(table, "CartPole-v1", "gym:CartPole-v1", 475, steps=100_000)
     reach(table, "Taxi-v4", "gym:Taxi-v4", 7, steps=300_000)
+
+
+def lander():
+    reach(scores_table(), "LunarLander-v3", "gym:LunarLander-v3", 200, 100, steps=500_000)
 
 
 def simpler():
@@ -150,6 +154,7 @@ def taxi_with_sb3(seed):
 
 def taxi():
     table, totals = Table("seed", "covey", "MaskablePPO", "ratio"), np.zeros(2)
+    taxi_with_covey(len(SEEDS))  # Pays for compiling.
     for seed in SEEDS:
         results = [side(seed) for side in (taxi_with_covey, taxi_with_sb3)]
         totals += [seconds for seconds, _ in results]
@@ -157,14 +162,14 @@ def taxi():
             seed, *(f"{s:.1f} s, {steps:,} steps" for s, steps in results), f"{results[0][0] / results[1][0]:.2f}"
         )
     table.row(
-        "all", *(f"{total:.1f} s" for total in totals), f"{totals[0] / totals[1]:.2f}", ok=totals[0] <= totals[1] / 2
+        "all", *(f"{total:.1f} s" for total in totals), f"{totals[0] / totals[1]:.2f}", ok=totals[0] <= totals[1] / 3
     )
 
 
 if __name__ == "__main__":
     describe_machine("gymnasium", "pettingzoo", "minigrid")
     covey.train("gym:CartPole-v1", steps=100, verbose=False)  # Pays for the imports.
-    parts = {part.__name__: part for part in (classic, simpler, taxi, minigrid, memory, tictactoe)}
+    parts = {part.__name__: part for part in (classic, lander, simpler, taxi, minigrid, memory, tictactoe)}
     for name in sys.argv[1:] or parts:
         parts[name]()
     finish()

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from covey.adapters.env import AdaptedEnv
 from covey.algos import ALGORITHMS, Algorithm, settings
 from covey.algos.base import keywords_of
 from covey.api import code
-from covey.api.presets import PRESETS, Preset, Settings
+from covey.api.presets import PRESETS, Preset, Settings, preset_for_adapted
 from covey.core import options, references
+from covey.core.env import Env
 from covey.policy.config import RunConfig
 from covey.policy.specs import PolicySpec
 
@@ -62,14 +64,15 @@ class Choices:
         """An algorithm that comes with its settings takes nothing from a preset."""
         return self._configured is None
 
-    def algorithm(self, env_args: Settings, overrides: Any) -> Algorithm:
+    def algorithm(self, env: Env, env_args: Settings, overrides: Any) -> Algorithm:
         if not isinstance(overrides, Mapping | None):
             raise ValueError(f"algo_args must be a dict, got {overrides!r}")
         known, saved = options.fields(self.kind), dict[str, Any]()
         if self._run is not None and self._run.algo_spec.name == self.kind.name:
             saved = {k: v for k, v in self._run.algo_spec.settings.items() if k in known and references.is_data(v)}
         if (configured := self._configured) is None:
-            usual = saved or self._preset.settings_for(self.kind, env_args)
+            preset = preset_for_adapted(env.groups.values()) if isinstance(env, AdaptedEnv) else self._preset
+            usual = saved or preset.settings_for(self.kind, env_args)
             return options.build(self.kind, {**usual, **(overrides or {})})
         if overrides:
             raise ValueError(f"algo_args go with an algorithm's name: put them in {self.kind.__name__}(...)")

@@ -1,6 +1,9 @@
-"""Tuned training settings for the built-in scenarios. `benchmarks/learning.py` measures them."""
+"""Tuned training settings, for the built-in scenarios and for other libraries' envs.
 
-from collections.abc import Mapping, Sequence
+`benchmarks/learning.py` and `benchmarks/other_envs.py` measure them.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,10 +11,11 @@ from covey.algos import ALGORITHMS, Algorithm
 from covey.algos.off_policy import OffPolicy
 from covey.connectors import Connector, RewardApproach
 from covey.core import options
+from covey.core.step import Group, heads_of
 
 Settings = Mapping[str, Any]
 
-_ADAPTED_NUM_ENVS = 50  # Each of another library's envs costs Python time.
+_ADAPTED_NUM_ENVS = 25  # Each of another library's envs costs Python time.
 _REPLAYING_NUM_ENVS = (100, 16)  # Each step is learned from many times.
 _MODELLING_STEPS, _MODELLING_NUM_ENVS = 50_000, (16, 16)
 
@@ -50,6 +54,8 @@ class Preset:
 
 _TEAMS = {"entropy_coef": 0, "minibatch_size": 512}
 _QUICK = {"entropy_coef": 0, "minibatch_size": 1024, "epochs": 2}
+_BOLD = {"hidden": (48, 48), "initial_std": 1.2, "lr": 1.1e-2, "gamma": 0.955, "gae_lambda": 0.6, "clip": 0.23}
+_BOLD |= {"rollout_steps": 20, "epochs": 3, "minibatch_size": 160, "value_coef": 0.7, "max_grad_norm": 0.5}
 _LEAN = {"normalize_obs": False, "updates_per_step": 2, "target_rate": 0.03}
 
 PRESETS = {
@@ -61,6 +67,8 @@ PRESETS = {
         # Normalising would magnify the lidar's rare readings, and leave robots too timid to pass each other.
         settings=_TEAMS | {"lr": 6e-3, "gamma": 0.94, "gae_lambda": 0.7, "epochs": 2, "normalize_obs": False},
         cases=[
+            ({"algo": "mappo"}, _BOLD),
+            ({"algo": "ppo", "shared_rew": False}, _BOLD),
             # A critic that sees one robot credits it with the team's progress, and so rewards staying away from
             # the goal. Leaning on the critic as little as possible cures that.
             ({"algo": "ppo", "shared_rew": True}, {"gamma": 0.9, "gae_lambda": 1.0, "rollout_steps": 20}),
@@ -89,5 +97,18 @@ PRESETS = {
 }
 
 
+# Their steps cost more than a scenario's, and their episodes are often long.
+_ADAPTED = {"gamma": 0.99, "epochs": 4, "minibatch_size": 128, "clip": 0.25, "max_grad_norm": 0.3}
+# Sparse rewards need exploring at first, and fine control needs its end. A Box gets no bonus.
+_ADAPTED_CHOICES = {"entropy_coef": ((0, 0.1), (100_000, 0.1), (300_000, 0.01))}
+
+
 def preset_for(env_name: str) -> Preset:
     return PRESETS.get(env_name, Preset())
+
+
+def preset_for_adapted(groups: Iterable[Group]) -> Preset:
+    """For another library's env."""
+    has_box = any(head.box is not None for group in groups for head in heads_of(group))
+    tuned = _ADAPTED if has_box else _ADAPTED | _ADAPTED_CHOICES
+    return Preset(cases=[({"algo": name}, tuned) for name in ("ppo", "mappo")])

@@ -163,7 +163,7 @@ def train(
         if options.read("deterministic_kernels", deterministic_kernels, bool):
             stack.enter_context(_deterministic_kernels())
         arguments, steps = envs.arguments_of(batch), steps or choices.steps
-        algorithm = choices.algorithm(arguments, algo_args)
+        algorithm = choices.algorithm(batch, arguments, algo_args)
         _warn_of_the_futile(algorithm, steps, plan)
         encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
         specs = plan_policies(batch.groups, algorithm, policies, choices.connectors(connectors), encoders)

@@ -6,6 +6,7 @@ compared later, such as a clock or numpy's generator, is not compiled at all.
 
 import collections
 import contextlib
+import cProfile
 import dataclasses
 import functools
 import gc
@@ -69,6 +70,8 @@ class Guard:
             yield
         finally:
             sys.setprofile(before if callable(before) else None)
+            if isinstance(before, cProfile.Profile):  # It is no function, and so has to put itself back.
+                before.enable()
             if collecting:
                 gc.enable()
             self._empty = [container for container, contents in self._containers.values() if not contents]

@@ -45,7 +45,8 @@ class Critic(nn.Module):
         self.own = PerAgent(lambda: linear(features, width, gain), copies)
         self.team = linear(features, width, gain) if central else None
         self.state = linear(task.state_features, width, gain) if central and task.state_features else None
-        self.value = PerAgent(lambda: nn.Sequential(ACTIVATIONS[activation](), linear(width, 1, gain=1.0)), copies)
+        # Values start flat. Otherwise their noise would be all of the advantage until a sparse reward is found.
+        self.value = PerAgent(lambda: nn.Sequential(ACTIVATIONS[activation](), linear(width, 1, gain=0.01)), copies)
 
     def forward(self, batch: Batch) -> Tensor:
         features = self.encoder(self.team_encoder.forward(batch))  # [row, agent, feature]

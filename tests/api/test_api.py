@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,13 +48,24 @@ def test_a_built_in_scenario_gets_its_preset_however_it_is_given():
     }
 
 
+def test_other_libraries_envs_have_defaults_of_their_own():
+    def algo(env, algo="ppo"):
+        return mapping_of(covey.train(env, algo, steps=2, num_envs=2, verbose=False)).config.algo
+
+    choices, box = algo("gym:CartPole-v1"), algo("gym:Pendulum-v1")
+    assert (choices.gamma, choices.entropy_coef.at(0), choices.entropy_coef.at(10**6)) == (0.99, 0.1, 0.01)
+    assert (box.gamma, box.entropy_coef) == (0.99, None)
+    assert algo("give_way") == algo("gym:CartPole-v1", covey.PPO()) == covey.PPO()
+
+
 def test_a_name_takes_the_preset_and_settings_of_your_own_are_taken_as_they_are():
     def algo(*given, **keywords):
         return mapping_of(
             covey.train(covey.make("navigation", 2), *given, steps=2, verbose=False, **keywords)
         ).config.algo
 
-    assert algo("mappo", algo_args={"lr": 0.1}) == covey.MAPPO(**PRESETS["navigation"].settings | {"lr": 0.1})
+    assert algo("mappo", algo_args={"lr": 0.1}) == replace(algo("mappo"), lr=0.1) != covey.MAPPO(lr=0.1)
+    assert algo("a2c").gamma == PRESETS["navigation"].settings["gamma"]
     assert algo(covey.PPO(lr=0.1)) == covey.PPO(lr=0.1)
 
 

@@ -13,6 +13,7 @@ from covey.adapters.games import Moment
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import Source
 from covey.core import options, spaces
+from covey.core.actions import as_members
 from covey.core.heads import require_binary
 from covey.core.nested import Path, label
 from covey.core.raw import RawForm
@@ -156,7 +157,7 @@ class Team:
     def actions(self, leaves: Sequence[np.ndarray], into: Sequence[dict[Hashable, Any] | None]) -> None:
         """Add the acting agents' actions to each env's dict, as Gymnasium's own samples would be."""
         columns = [
-            part.tolist() if isinstance(leaf, gym.Discrete) else part.astype(leaf.dtype)
+            part.tolist() if isinstance(leaf, gym.Discrete) else as_members(leaf, part)
             for part, leaf in zip(leaves, self._action_leaves)  # noqa: B905 (strict is slow)
         ]
         for env, acting in enumerate(self._acting.tolist()):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.core.heads import Head
 from covey.core.nested import Nested
+from covey.core.spaces import Leaf
 from covey.core.step import Frame, Group, heads_of
 
 
@@ -135,6 +136,11 @@ class ActionRules:
     def _locate(self, head: Head, at: tuple[int, ...]) -> str:
         env, agent, *entry = at
         return f"env {env}, agent {self._group.name}_{agent}: {head.name}{entry or ''}"
+
+
+def as_members(leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    """Checked actions ``[..., *leaf.shape]``, as a new array whose items that space contains."""
+    return values.astype(leaf.dtype)
 
 
 def _among(flags: Tensor, acting: Tensor) -> Tensor:

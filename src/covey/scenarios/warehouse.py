@@ -121,7 +121,7 @@ class Warehouse(Scenario):
         """Bool ``[env, agent, package]``: an empty robot and a package in its reach are each other's nearest."""
         free = (world.memory["load"] == NOTHING)[..., None] & world["packages"].active[:, None]
         distances = world.distance("agents", "packages", all_pairs=True).masked_fill(~free, math.inf)
-        mine, theirs = (torch.zeros_like(free).scatter_(k, distances.argmin(k, True), True) for k in (2, 1))
+        mine, theirs = (torch.zeros_like(free).scatter_(k, distances.min(k, True).indices, True) for k in (2, 1))
         return mine & theirs & (distances < REACH)
 
     def to_dock(self, world: World) -> Tensor:

@@ -3,8 +3,8 @@
     python benchmarks/other_envs.py [classic] [lander] [simpler] [taxi] [minigrid] [memory] [tictactoe]
 
 Settings are the defaults, but for those in each function. Scores are over fresh episodes, with deterministic actions.
-`lander` needs Box2D. `taxi` needs sb3-contrib. It times both sides from making the envs until 100 episodes first score +7, looking after
-every update, and leaves the time of that looking out.
+`lander` needs Box2D. `taxi` needs sb3-contrib. It times both sides from making the envs until 100 episodes first score
++7, looking after every update, and leaves the time of that looking out.
 """
 
 import sys

@@ -208,7 +208,7 @@ def broken(**changes):
         (f"gym:{TAXI}", {"rain": True}, "unexpected keyword argument 'rain'"),
         ("Taxi-v4", {}, "write gym:Taxi-v4"),
         ("pettingzoo:classic/tictacto-v3", {}, "Did you mean 'classic/tictactoe-v3'"),
-        (Bandit(gym.Discrete(2), None, gym.Dict(g=gym.Sequence(gym.Discrete(2)))), {}, r"\['g'\] is a Sequence"),
+        (Bandit(gym.Discrete(2), None, gym.Dict(g=gym.OneOf([gym.Discrete(2)]))), {}, r"\['g'\] is a OneOf"),
         (Bandit(gym.Text(3)), {}, "action space is a Text"),
         (Bandit(gym.Discrete(3), np.ones(4)), {}, r"must have shape \[3\], got \[4\]"),
         (Bandit(gym.Discrete(2), np.array([0, -np.inf])), {}, "only 1 .legal. and 0"),

@@ -6,6 +6,7 @@ import covey
 from covey.api import checking
 from covey.scenarios import BUILT_IN
 from tests.support.envs import Counter, Gift, Market
+from tests.support.foreign import Plain
 from tests.support.tasks import robots
 from tests.support.worlds import scenario
 
@@ -56,3 +57,28 @@ def test_what_is_wrong_is_named(env, options, message, monkeypatch):
     monkeypatch.setattr(checking, "_MOST_STEPS", 50)
     (problem,) = covey.check(env, episodes=1, env_args=options)
     assert message in problem
+
+
+def test_copies_that_are_different_problems_are_named():
+    pays = iter(range(99))
+    (problem,) = covey.check(lambda: Plain(pay=next(pays)))
+    assert "copies are different problems" in problem
+
+
+def failing(*_, **__):
+    return {}["speed"]
+
+
+@pytest.mark.parametrize(
+    "env", [failing, lambda: Plain(reset=failing), lambda: Plain(step=failing), scenario(robots(), reward=failing)]
+)
+def test_any_exception_is_reported_with_its_place(env):
+    line = failing.__code__.co_firstlineno + 1
+    assert covey.check(env) == [f"KeyError: 'speed', in failing at {__file__}:{line}"]
+
+
+def test_a_mask_that_is_not_read_is_a_problem_and_a_wrong_option_an_error():
+    (problem,) = covey.check(Plain(legal=[0, 1, 1]))
+    assert "mask='env.legal'" in problem
+    with pytest.raises(ValueError, match="Did you mean 'length'"):
+        covey.check(Counter, env_args={"lenght": 3})

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.adapters.games import MAPPINGS, SOLO
-from covey.adapters.infos import numbers_in, preserved
+from covey.adapters.games import MAPPINGS, SOLO, EnvWarning
+from covey.adapters.infos import numbers_in
 from covey.adapters.rack import Rack, Recipe, Sheet
 from covey.adapters.workers import RemoteRack
 from covey.core import spaces
@@ -62,6 +62,8 @@ class AdaptedEnv(Env):
         self._ids = {id_ for group in self.groups.values() for id_ in group.ids} - {SOLO}  # that may key an info
         for path in dict.fromkeys(path for group in self.groups.values() for path in group.raw.dropped):
             warnings.warn(f"{label('obs', path)} is text, so it is left out of the observation", stacklevel=1)
+        for notice in dict.fromkeys(description.notices):
+            warnings.warn(notice, EnvWarning, stacklevel=1)
         self._reseed(seed)
 
     def close(self) -> None:
@@ -105,12 +107,6 @@ class AdaptedEnv(Env):
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
         return self._step_of(self._open_rack().reset({i: self._seeds.pop(i, None) for i in _indices(where)}))
-
-    def _restarted(self, step: Step, where: Tensor, done: Tensor, final: Step | None) -> Step:
-        infos = step.info["envs"]
-        for i in _indices(where):
-            infos[i] = preserved(infos[i])
-        return super()._restarted(step, where, done, final)
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         return new  # A rack keeps the other envs' rows as they were.

@@ -1,6 +1,8 @@
 """One env of any library, behind one small interface: dicts keyed by the library's own agent ids."""
 
 import inspect
+import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -8,10 +10,16 @@ from numbers import Integral
 from typing import Any, Final
 
 from covey.adapters.foreign_spaces import kind_of
+from covey.adapters.infos import preserved
 
 SOLO = "agent"
 MAPPINGS: Final = (dict, Mapping)
 """For `isinstance` once per agent and step: it knows a dict several times sooner than it knows a Mapping."""
+_INNER = ("aec_env", "parallel_env", "par_env", "gym_env", "_env")  # where wrappers keep what they wrap, if not in env
+
+
+class EnvWarning(UserWarning):
+    """Something about an env that may make results wrong. `covey.check` counts it as a problem."""
 
 
 @dataclass(slots=True)
@@ -67,6 +75,58 @@ class SoloGame(Game):
         return solo_moment(obs, reward, terminated, truncated, info)
 
 
+class TeamGame(Game):
+    """One Gymnasium or old `gym` env whose spaces, observations, actions and rewards have an entry for each agent.
+
+    The agents are numbered from 0.
+    """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env, dict(enumerate(zip(env.observation_space, env.action_space, strict=True))))
+        self.has_team_rewards = False
+        """Whether a step has given a reward for each agent."""
+        self._actions: dict[Hashable, Any] = {}  # The env wants one from an agent that has left, too.
+
+    def reset(self, seed: int | None) -> Moment:
+        obs, info = _reset(self.env, seed, self.env.observation_space)
+        self._actions = {}
+        return Moment(self._each(obs, "observation"), self._infos(info), list(self.agents))
+
+    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+        self._actions |= actions
+        joined = [self._actions[agent] for agent in self.agents]
+        given = joined if isinstance(self.env.action_space, list) else tuple(joined)
+        obs, rewards, ends, cuts, info = _five(self.env.step(given), self.env)
+        self.has_team_rewards = self.by_agent(rewards) is not None
+        if cuts is None and isinstance(info, MAPPINGS) and info.get("TimeLimit.truncated"):
+            ends, cuts = False, True
+        terminated, truncated = (_raised(self._shared(flags)) for flags in (ends, cuts))
+        acting = [agent for agent in actions if agent not in terminated and agent not in truncated]
+        obs, infos = self._each(obs, "observation"), self._infos(info)
+        rewards = {agent: reward for agent, reward in self._shared(rewards).items() if agent in actions}
+        return Moment(obs, infos, acting, rewards, terminated, truncated, done=not acting)
+
+    def by_agent(self, values: Any) -> dict[Hashable, Any] | None:
+        """None unless it has an entry for each agent."""
+        listed = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+        return dict(enumerate(values)) if listed and len(values) == len(self.agents) else None
+
+    def _shared(self, value: Any) -> dict[Hashable, Any]:
+        return self.by_agent(value) or dict.fromkeys(self.agents, value)
+
+    def _each(self, values: Any, what: str) -> dict[Hashable, Any]:
+        if (each := self.by_agent(values)) is None:
+            raise ValueError(f"{type(self.env).__name__} must give an {what} for each of its {len(self.agents)} agents")
+        return each
+
+    def _infos(self, info: Any) -> dict[Hashable, Any]:
+        """An agent's has its share of each entry. The env's own is kept whole, beside them."""
+        if not isinstance(info, MAPPINGS):
+            return self.by_agent(info) or {}
+        split = {key: each for key, value in info.items() if (each := self.by_agent(value))}
+        return {SOLO: info} | {agent: {key: each[agent] for key, each in split.items()} for agent in self.agents}
+
+
 class SimultaneousGame(Game):
     """A PettingZoo parallel env, or an RLlib `MultiAgentEnv`, in which whoever gets an observation acts."""
 
@@ -103,26 +163,49 @@ class SimultaneousGame(Game):
 
 
 class TurnGame(Game):
-    """A PettingZoo agent-environment-cycle env."""
+    """A PettingZoo agent-environment-cycle env.
+
+    It pays through `rewards`; or if those have always been 0, through the sums that ``last()`` gives.
+    """
 
     def __init__(self, env: Any) -> None:
         ids = env.possible_agents
         super().__init__(env, {i: (_space_for(env, "observation", i), _space_for(env, "action", i)) for i in ids})
+        self._uses_rewards = False
+        self._paid = self._summed = 0.0  # to all agents in this episode, in those two ways
 
     def reset(self, seed: int | None) -> Moment:
         self.env.reset(seed=seed)
+        self._paid = self._summed = 0.0
         return self._settle({})
 
     def step(self, actions: Mapping[Hashable, Any]) -> Moment:
-        self.env.step(actions[self.env.agent_selection])
-        return self._settle(dict(self.env.rewards))
+        env, agent = self.env, self.env.agent_selection
+        before = self._sums() | {agent: 0}  # It has been told its own.
+        env.step(actions[agent])
+        rewards, gains = preserved(dict(env.rewards)), {i: x - before.get(i, 0) for i, x in self._sums().items()}
+        self._uses_rewards = self._uses_rewards or any(map(bool, rewards.values()))
+        moment = self._settle(rewards if self._uses_rewards else rewards | gains)
+        self._paid, self._summed = self._paid + sum(moment.rewards.values()), self._summed + sum(gains.values())
+        if moment.done and self._summed and not math.isclose(self._paid, self._summed, rel_tol=1e-3, abs_tol=1e-3):
+            warnings.warn(
+                f"the rewards of {type(layers(env)[-1]).__name__} do not add up to what its last() gives. covey counts "
+                "env.rewards after each step, so clear them and call _accumulate_rewards in every step",
+                EnvWarning,
+                stacklevel=1,
+            )
+        return moment
 
     def steps_per_round(self, first: Moment) -> int:
         return len(self.agents)
 
+    def _sums(self) -> dict[Hashable, float]:
+        sums: dict[Hashable, float] = preserved(dict(getattr(self.env, "_cumulative_rewards", {})))
+        return sums
+
     def _settle(self, rewards: Mapping[Hashable, float]) -> Moment:
         env = self.env
-        obs, infos = {i: env.observe(i) for i in env.agents}, dict(env.infos)
+        obs, infos = {i: preserved(env.observe(i)) for i in env.agents}, preserved(dict(env.infos))
         terminated, truncated = _raised(env.terminations), _raised(env.truncations)
         for _ in range(len(obs)):  # PettingZoo wants an empty last move from each agent that has ended.
             if not env.agents or env.agent_selection not in terminated | truncated:
@@ -149,6 +232,8 @@ def as_game(env: Any) -> Game:
         return TurnGame(env)
     # A single-agent env may well have an attribute called `agents`.
     declares_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "get_agent_ids"))
+    if all(isinstance(getattr(env, name, None), list | tuple) for name in ("observation_space", "action_space")):
+        return TeamGame(env)
     if declares_agents or "MultiAgentEnv" in kind_of(env) or hasattr(env, "_agent_ids"):
         return SimultaneousGame(env)
     for name in ("observation_space", "action_space"):
@@ -157,12 +242,22 @@ def as_game(env: Any) -> Game:
     return SoloGame(env)
 
 
+def may_hold_team(game: Game) -> bool:
+    """Only its rewards can tell whether it does."""
+    own = game.agents[SOLO] if isinstance(game, SoloGame) else ()
+    return bool(own) and all("Tuple" in kind_of(space) for space in own) and len(own[0]) == len(own[1])
+
+
 def layers(env: Any) -> list[Any]:
     """`env`, and everything under its wrappers."""
     found = [env]
-    while (inner := getattr(found[-1], "__dict__", {}).get("env")) is not None and inner not in found:
+    while True:
+        attributes = getattr(found[-1], "__dict__", {})
+        if (inner := attributes.get("env")) is None:
+            inner = next(filter(looks_like_env, map(attributes.get, _INNER)), getattr(found[-1], "unwrapped", env))
+        if inner is None or any(inner is layer for layer in found):
+            return found
         found.append(inner)
-    return found
 
 
 def time_limit(env: Any) -> int | None:
@@ -182,8 +277,8 @@ def _reset(env: Any, seed: int | None, space: Any) -> tuple[Any, Any]:
             env.seed(seed)
         result = env.reset()
     paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], MAPPINGS)
-    if paired and "Tuple" in kind_of(space) and len(space.spaces) == 2 and "Dict" in kind_of(space.spaces[1]):
-        paired = set(result[1]) != set(space.spaces[1].spaces)  # Otherwise it is old gym's bare observation.
+    if paired and kind_of(space) & {"Tuple", "list"} and len(space) == 2 and "Dict" in kind_of(space[1]):
+        paired = set(result[1]) != set(space[1].spaces)  # Otherwise it is old gym's bare observation.
     return result if paired else (result, {})
 
 
@@ -222,6 +317,10 @@ def _space_for(env: Any, kind: str, agent: Hashable) -> Any:
     space = getattr(env, f"{kind}_space", None)
     if callable(space):
         return space(agent)
+    if callable(get := getattr(env, f"get_{kind}_space", None)) and inspect.signature(get).parameters:
+        own = get(agent)
+        if own is not None and own is not space:  # RLlib's default may give the table of all the agents.
+            return own
     for table in (getattr(env, f"{kind}_spaces", None), getattr(space, "spaces", space)):
         if isinstance(table, Mapping) and agent in table:
             return table[agent]

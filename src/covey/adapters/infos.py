@@ -1,6 +1,8 @@
-"""The numbers in the info of one env of another library."""
+"""The info of one env of another library: its numbers, and a copy of it that is safe to keep."""
 
+import copy
 import numbers
+from collections import deque
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 from covey.core.infos import entries
 
 _COMMON = "__common__"  # RLlib's key for what belongs to no one agent
+_UNCHANGING = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 
 
 def numbers_in(info: Any, agents: Collection[Hashable]) -> dict[str, float]:
@@ -25,11 +28,19 @@ def numbers_in(info: Any, agents: Collection[Hashable]) -> dict[str, float]:
     return {name: sum(values) / len(values) for name, values in found.items()}
 
 
-def preserved(info: Any) -> Any:
-    """`info`, with dicts and one-element arrays of its own: an env may clear those that it gave as it resets."""
-    if type(info) is dict:
-        return {key: preserved(part) for key, part in info.items()}
-    return info.copy() if isinstance(info, np.ndarray) and info.size == 1 else info
+def preserved(value: Any) -> Any:
+    """`value`, with containers and arrays of its own: an env may go on changing those that it has handed over."""
+    if (kind := type(value)) in _UNCHANGING:
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        twin = {} if kind is dict else copy.copy(value)
+        twin.update({key: preserved(part) for key, part in value.items()})
+        return twin
+    if kind is list or kind is tuple:
+        return kind(map(preserved, value))
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value) if isinstance(value, set | deque) else value
 
 
 def _as_number(value: Any) -> float | None:

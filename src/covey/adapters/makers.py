@@ -1,23 +1,27 @@
 """From the ways in which users name another library's env, to a function that makes a batch of them."""
 
-import copy
 import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from covey.adapters.games import as_game, layers
-from covey.adapters.sources import GameList, Source, Vector
+from covey.adapters.copies import Original
+from covey.adapters.games import as_game
+from covey.adapters.sources import GameList, Source
+from covey.adapters.vectors import is_vector
 from covey.core import options
 from covey.core.extras import needing
+from covey.parallel import process_group
 
 PREFIXES = ("gym:", "pettingzoo:")
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf"}
+
+Maker: TypeAlias = Callable[[int], Any]
+"""Makes the env of that index."""
 
 
 class EnvConfig(dict[str, Any]):
@@ -26,14 +30,14 @@ class EnvConfig(dict[str, Any]):
     worker_index = vector_index = num_workers = 0
 
 
-def by_name(name: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+def by_name(name: str, arguments: Mapping[str, Any]) -> Maker:
     library, _, env_id = name.partition(":")
-    return (_gymnasium if library == "gym" else _pettingzoo)(env_id, arguments)
+    make = (_gymnasium if library == "gym" else _pettingzoo)(env_id, arguments)
+    return lambda _: make()
 
 
-def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[[], Any]:
+def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Maker:
     """A class or function that takes keywords, or all of them as one config dict."""
-    name = getattr(factory, "__name__", "the env")
     signature = inspect.signature(factory)
     named = {key: p for key, p in signature.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     first = next(iter(named.values()), None)
@@ -41,71 +45,65 @@ def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Cal
     if first is not None and first.name not in arguments and (first.name in _CONFIG_NAMES or lone):
         own = {key: value for key, value in arguments.items() if key in named}
         config = {key: value for key, value in arguments.items() if key not in named}
-        if config or first.default is first.empty or first.default is None:
-            return lambda: factory(EnvConfig(config), **own)
-    _check_arguments(factory, arguments, name)
-    return functools.partial(factory, **arguments)
+        group = process_group.current()
+        place = {"worker_index": group.rank, "num_workers": group.size - 1}
+        return functools.partial(_configured, functools.partial(factory, **own), first.default, config, place)
+    _check_arguments(factory, arguments, getattr(factory, "__name__", "the env"))
+    return lambda _: factory(**arguments)
 
 
-def takes(source: Any, keyword: str) -> bool:
-    """Whether the constructor of an env, or of a Gymnasium id, names `keyword` or takes a config dict."""
+def _configured(
+    factory: "functools.partial[Any]", default: Any, given: dict[str, Any], place: dict[str, int], index: int
+) -> Any:
+    """The config's `default` stands, as far as it is not `given` and the env can do with it."""
+    is_dict = type(default) is dict
+    if not given and not is_dict and default is not inspect.Parameter.empty and not _reads_its_place(factory.func):
+        try:
+            as_game(env := factory()).reset(0)
+            return env
+        except (AttributeError, TypeError) as error:
+            if "'NoneType'" not in str(error):  # RLlib always gives a config, so many envs never try their default.
+                raise
+    config = EnvConfig(default | given if is_dict else given)
+    vars(config).update(place, vector_index=index)
+    return factory(config)
+
+
+def _reads_its_place(factory: Any) -> bool:
+    functions = [vars(base).get("__init__") for base in factory.__mro__] if isinstance(factory, type) else [factory]
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    return any(name in code.co_names + code.co_consts for code in codes for name in ("vector_index", "worker_index"))
+
+
+def takes(source: Any, keyword: str, *, or_any: bool = False) -> bool:
+    """Whether the constructor of an env, or of a Gymnasium id, names `keyword` or takes a config dict.
+
+    With `or_any`, also whether it takes any keyword.
+    """
     if isinstance(source, str):
         if not source.startswith("gym:"):
             return False
         source = _spec(source.removeprefix("gym:")).entry_point
         source = gymnasium.envs.registration.load_env_creator(source) if isinstance(source, str) else source
-    return bool({keyword, *_CONFIG_NAMES} & inspect.signature(source).parameters.keys())
+    parameters = inspect.signature(source).parameters
+    return any(
+        name in (keyword, *_CONFIG_NAMES) or (or_any and p.kind is p.VAR_KEYWORD) for name, p in parameters.items()
+    )
 
 
-def batch_of(make: Callable[[], Any], size: int) -> Source:
-    envs = [make()]
-    if isinstance(envs[0], VectorEnv):
+def batch_of(make: Maker, indices: range) -> Source:
+    envs = [make(indices[0])]
+    if is_vector(envs[0]):
         raise ValueError("pass the vector env itself, or a function that makes a single env")
-    envs += [make() for _ in range(size - 1)]
-    if size > 1 and envs[0] is envs[1]:
+    envs += map(make, indices[1:])
+    if len(envs) > 1 and envs[0] is envs[1]:
         raise ValueError("the function must make a new env on each call, but gave the same one twice")
     return GameList([as_game(env) for env in envs])
 
 
-def copies_of(env: Any, size: int) -> Source:
+def copies_of(original: Original, indices: range) -> Source:
     """The env itself, then copies of it."""
-    return GameList([as_game(env), *(as_game(duplicate(env)) for _ in range(size - 1))], borrowed=1)
-
-
-def can_duplicate(env: Any) -> bool:
-    try:
-        duplicate(env)
-    except ValueError as error:
-        if not isinstance(env, VectorEnv):
-            warnings.warn(f"playing one env at a time, which is slow: {error}", stacklevel=1)
-        return False
-    return True
-
-
-def duplicate(env: Any) -> Any:
-    if isinstance(env, VectorEnv):
-        raise ValueError("a vector env cannot be copied: pass a function that makes a single env")
-    inner = layers(env)
-    for function in (v for layer in inner for v in getattr(layer, "__dict__", {}).values() if inspect.isfunction(v)):
-        held = inspect.getclosurevars(function)
-        if any(value is layer for value in (*held.nonlocals.values(), *held.globals.values()) for layer in inner):
-            raise ValueError(
-                f"this env cannot be copied, because {function.__name__} would still refer to the original: "
-                "pass a function that makes it, or num_envs=1"
-            )
-    try:
-        return copy.deepcopy(env)
-    except Exception as error:
-        raise ValueError(f"this env cannot be copied ({error}): pass a function that makes it, or num_envs=1") from None
-
-
-def from_vector(env: VectorEnv[Any, Any, Any], _size: int) -> Source:
-    if type(env) is SyncVectorEnv:  # Its own envs serve better than it does: nothing restarts behind our back.
-        return GameList([as_game(single) for single in env.envs], borrowed=env.num_envs)
-    source = Vector(env)
-    if type(env) is AsyncVectorEnv and source.mode is AutoresetMode.SAME_STEP and source.offers_masks():
-        return GameList([as_game(make()) for make in env.env_fns])  # Only so can the last mask be read in time.
-    return source
+    return GameList([as_game(original.env), *(as_game(original.copy()) for _ in indices[1:])], borrowed=1)
 
 
 def registered(name: str) -> dict[str, EnvSpec]:

@@ -1,20 +1,25 @@
 """Finding an env's action masks, wherever its library keeps them."""
 
-from collections.abc import Callable, Hashable, Mapping
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from covey.adapters.games import MAPPINGS, SOLO, Moment
-from covey.adapters.sources import Getter, Source
+from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, TurnGame
+from covey.adapters.sources import GameList, Getter, Source, arguments_needed, owner_of
 from covey.core.heads import Heads
 from covey.core.nested import Path, label
 from covey.core.spaces import Space
 
 USUAL_KEY = "action_mask"
 _USUAL_PLACES = (("obs", USUAL_KEY), ("info", USUAL_KEY), ("env", "action_masks"), ("env", USUAL_KEY))
+_AGENT_PARAMETER = re.compile("agent|player")
+
+Reader: TypeAlias = Callable[[int, Moment, Hashable], Any]
+"""The mask of an agent in the env of that index, or None if it was given none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,7 @@ class MaskOptions:
     where: str | Callable[[Any], Any] | bool = True
     inverted: bool = False
     parents: Mapping[Path, Path] | None = None
+    if_empty: Literal["raise", "end"] = "raise"
 
     def places(self) -> list[tuple[str, Any]]:
         if callable(self.where):
@@ -39,22 +45,43 @@ class MaskOptions:
 class Place(NamedTuple):
     name: str
     """As the `mask` option would name it."""
-    read: Callable[[int, Moment, Hashable], Any]
-    """The mask of an agent in the env of that index, or None if it was given none."""
+    read: Reader
 
 
-def find_places(source: Source, first: Moment, agent: Hashable, options: MaskOptions) -> list[Place]:
-    """Every place in which this agent has a mask. An info may come from any agent that has joined."""
+def find_places(source: Source, first: Moment, ids: Sequence[Hashable], options: MaskOptions) -> list[Place]:
+    """Every place in which these agents have a mask. An info may come from any agent that has joined."""
     places = []
     for place, key in options.places():
         name = f"{place}.{getattr(key, '__name__', key)}"
-        if place == "obs" and key in keys_of(source.agents[agent][0]):
-            places.append(Place(name, partial(_from_obs, key)))
-        elif place == "info" and any(_from_info(key, 0, first, other) is not None for other in first.infos):
-            places.append(Place(name, partial(_from_info, key)))
-        elif place == "env" and (get := source.getter(key)):
-            places.append(Place(name, partial(_from_env, get)))
+        if place == "obs":
+            if key in keys_of(source.agents[ids[0]][0]) or any(_from_obs(key, 0, first, i) is not None for i in ids):
+                places.append(Place(name, partial(_from_obs, key)))
+        elif place == "info":
+            if any(_from_info(key, 0, first, other) is not None for other in first.infos):
+                places.append(Place(name, partial(_from_info, key)))
+        elif read := in_env(source, key, explicit=options.where is not True):
+            places.append(Place(name, read))
     return places
+
+
+def in_env(source: Source, key: str | Callable[[Any], Any], *, explicit: bool) -> Reader | None:
+    """An attribute, a function of the env, or a method, which may take the agent.
+
+    Unless the user was `explicit`, a method's parameter must be named for that: Taxi's takes a state.
+    """
+    get = source.getter(key)
+    if not isinstance(source, GameList) or SOLO in source.agents:
+        return get and partial(_from_env, get)
+    game, owners = source.games[0], [] if callable(key) else [owner_of(each.env, key) for each in source.games]
+    if get is None:
+        needed = [] if owners[0] is None else arguments_needed(getattr(owners[0], str(key)))
+        takes_agent = len(needed) == 1 and (explicit or _AGENT_PARAMETER.search(needed[0]))
+        return partial(_by_asking, [getattr(owner, str(key)) for owner in owners]) if takes_agent else None
+    if isinstance(game, TeamGame):
+        return partial(_from_env, lambda env: game.by_agent(masks := get(env)) or masks)
+    if owners and hasattr(owners[0], "agent_selection") and not isinstance(game, TurnGame):
+        return partial(_in_turn, get, owners)
+    return partial(_from_env, get)
 
 
 def keys_of(space: Any) -> Mapping[str, Any]:
@@ -88,13 +115,34 @@ def infer_parents(action_space: Space, mask: Any) -> dict[Path, Path]:
 
 
 def _from_obs(key: str, _env: int, moment: Moment, agent: Hashable) -> Any:
-    obs = moment.obs.get(agent)
-    return obs.get(key) if isinstance(obs, MAPPINGS) else None
+    return _entry(moment.obs.get(agent), key)
 
 
 def _from_info(key: str, _env: int, moment: Moment, agent: Hashable) -> Any:
-    info = moment.infos.get(agent)
-    return info.get(key) if isinstance(info, MAPPINGS) else None
+    return _entry(moment.infos.get(agent), key)
+
+
+def _entry(values: Any, key: str) -> Any:
+    """Dots lead into nested dicts."""
+    if not isinstance(values, MAPPINGS):
+        return None
+    if (found := values.get(key)) is not None or "." not in key:
+        return found
+    outer, _, rest = key.partition(".")
+    return _entry(values.get(outer), rest)
+
+
+def _by_asking(methods: Sequence[Callable[[Hashable], Any]], env: int, moment: Moment, agent: Hashable) -> Any:
+    return methods[env](agent) if agent in moment.acting else None
+
+
+def _in_turn(get: Getter, owners: Sequence[Any], env: int, moment: Moment, agent: Hashable) -> Any:
+    """A turn-based env that a wrapper has made parallel gives the mask of whoever it has selected."""
+    selected, owners[env].agent_selection = owners[env].agent_selection, agent
+    try:
+        return _from_env(get, env, moment, agent) if agent in moment.acting else None
+    finally:
+        owners[env].agent_selection = selected
 
 
 def _from_env(get: Getter, env: int, moment: Moment, agent: Hashable) -> Any:

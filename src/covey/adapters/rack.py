@@ -1,29 +1,35 @@
 """A batch of games as numpy arrays. It runs in this process or, unchanged, in a worker."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from covey.adapters.foreign_spaces import convert
-from covey.adapters.games import MAPPINGS, SOLO, Moment
+from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, may_hold_team
+from covey.adapters.infos import preserved
 from covey.adapters.masks import MaskOptions
-from covey.adapters.sources import Source
+from covey.adapters.sources import GameList, Source
 from covey.adapters.teams import Arrays, Team, sort_agents
+from covey.core import spaces
+from covey.core.actions import ActionRules
 from covey.core.spaces import Space
-from covey.core.step import Group
+from covey.core.step import Frame, Group
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How to build a rack. It is sent to workers, so it holds no env, only the means to make some."""
 
-    source: Callable[[int], Source]
-    """Given how many envs."""
+    source: Callable[[range], Source]
+    """Given the indices of its envs."""
     mask: MaskOptions
     groups: Mapping[str, Sequence[Hashable]] | None
     max_steps: int | None
+    max_items: Any = None
 
 
 class Description(NamedTuple):
@@ -33,6 +39,7 @@ class Description(NamedTuple):
     steps_per_round: int
     step_limit: int | None
     restarts_singly: bool
+    notices: list[str]
 
 
 class Sheet(NamedTuple):
@@ -47,12 +54,13 @@ class Sheet(NamedTuple):
 class Rack:
     def __init__(self, recipe: Recipe, size: int, offset: int = 0) -> None:
         self._max_steps = recipe.max_steps
-        self._source = source = recipe.source(size)
+        self._source = source = _as_teams(recipe.source(range(offset, offset + size)), recipe)
+        self._ends_if_stuck = recipe.mask.if_empty == "end"
         # Masks can be found only in an env that has been reset.
-        first = source.reset(dict.fromkeys(range(size), 0))[0]
+        first = dict(source.reset(dict.fromkeys(range(size), 0)))[0]
         self._steps_per_round = source.steps_per_round(first)
         self._teams = {
-            name: Team(name, ids, source, first, recipe.mask, offset)
+            name: Team(name, ids, source, first, recipe.mask, recipe.max_items, offset)
             for name, ids in sort_agents(source.agents, recipe.groups).items()
         }
         if recipe.mask.where not in (True, False) and not any(team.mask_source for team in self._teams.values()):
@@ -72,11 +80,12 @@ class Rack:
             steps_per_round=self._steps_per_round,
             step_limit=min(filter(None, (self._max_steps, self._source.time_limit())), default=None),
             restarts_singly=self._source.restarts_singly,
+            notices=[*filter(None, (*(team.notice for team in self._teams.values()), _unlike_copies(self._source)))],
         )
 
     def reset(self, seeds: Mapping[int, int | None]) -> Sheet:
         """Restart the envs whose indices are the keys, which may be none."""
-        for env, moment in self._source.reset(seeds).items() if seeds else ():
+        for env, moment in self._source.reset(seeds) if seeds else ():
             self._steps[env] = 0
             for team in self._teams.values():
                 team.forget(env)
@@ -88,11 +97,13 @@ class Rack:
         actions: list[dict[Hashable, Any] | None] = [None if done else {} for done in self._done]
         for name, team in self._teams.items():
             team.actions(leaves[name], actions)
-        for env, moment in self._source.step(actions).items():
+        for env, moment in self._source.step(actions):
             if actions[env]:
                 self._steps[env] += 1
             timeout = self._steps[env] == self._max_steps
             self._write(env, replace(moment, acting=(), done=True) if timeout else moment)
+            if self._ends_if_stuck and any(team.is_stuck(env) for team in self._teams.values()):
+                self._write(env, replace(moment, acting=(), terminated=self._source.agents, done=True))
         return self._take()
 
     def render(self, env: int | None) -> Any:
@@ -113,10 +124,49 @@ class Rack:
         for team in self._teams.values():
             team.write(env, moment)
         self._done[env] = moment.done
-        self._infos[env] = moment.infos.get(SOLO, moment.infos)
+        self._infos[env] = preserved(moment.infos.get(SOLO, moment.infos))
         if self._get_state is not None and self._state is not None:
-            self._state[env] = self._get_state(env)
+            if not moment.done:
+                self._state[env] = self._get_state(env)
+                return
+            with contextlib.suppress(Exception):  # It may have torn its world down. Then the state before stands.
+                if np.isfinite(state := np.reshape(self._get_state(env), self._state.shape[1:])).all():
+                    self._state[env] = state
 
     def _take(self) -> Sheet:
         state = None if self._state is None else self._state.copy()
         return Sheet({name: team.take() for name, team in self._teams.items()}, [*self._done], state, [*self._infos])
+
+
+def _as_teams(source: Source, recipe: Recipe) -> Source:
+    """An env with Tuple spaces holds a team if it gives a reward for each entry. It takes one legal step to tell."""
+    if not isinstance(source, GameList) or not may_hold_team(source.games[0]):
+        return source
+    trial = TeamGame(source.games[0].env)
+    with contextlib.suppress(ValueError):  # If the fault is the env's, it will come up again.
+        rack = Rack(replace(recipe, source=lambda _: GameList([trial]), groups=None), 1)
+        groups, sheet = rack.describe().groups, rack.reset({0: 0})
+        rack.step({name: _any_legal(group, sheet.frames[name]) for name, group in groups.items()})
+    return (
+        GameList([TeamGame(game.env) for game in source.games], source.borrowed) if trial.has_team_rewards else source
+    )
+
+
+def _any_legal(group: Group, arrays: Arrays) -> list[np.ndarray]:
+    rules, acting = ActionRules(group, torch.device("cpu")), torch.from_numpy(arrays.acting)
+    masks = [None if mask is None else torch.from_numpy(mask) for mask in arrays.masks]
+    action = rules.sample(Frame.start(None, rules.heads.join_masks(masks), acting, acting), [0])
+    return [part.numpy() for part in spaces.split(group.action_space, action, "action")]
+
+
+def _unlike_copies(source: Source) -> str | None:
+    """All the envs get the actions of the first one's space."""
+
+    def actions(agents: Mapping[Hashable, tuple[Any, Any]]) -> dict[Hashable, Space]:
+        return {agent: convert(space, "the action space") for agent, (_, space) in agents.items()}
+
+    first = actions(source.agents)
+    for game in source.games[1:] if isinstance(source, GameList) else ():
+        if (own := actions(game.agents)) != first:
+            return f"this env's copies have different action spaces, {first} and {own}. The first is used for all"
+    return None

@@ -7,20 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces as gym
 
-from covey.adapters import masks
+from covey.adapters import masks, observations, unread_masks
 from covey.adapters.foreign_spaces import convert
 from covey.adapters.games import Moment
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import Source
 from covey.core import options, spaces
 from covey.core.actions import as_members
-from covey.core.heads import require_binary
+from covey.core.heads import Head, require_binary
 from covey.core.nested import Path, label
 from covey.core.raw import RawForm
 from covey.core.resources import require_memory
 from covey.core.step import Group, heads_of
 
-_USUAL_INNER_KEYS = ({"observation"}, {"observations"})
 _ARRAY_COPIES = 4  # ours, this step's, the last one's and the final one's
 
 
@@ -90,19 +89,31 @@ class Team:
     """One group in a batch of envs. It keeps the latest of everything that the envs have said about it."""
 
     def __init__(
-        self, name: str, ids: Sequence[Hashable], source: Source, first: Moment, mask: MaskOptions, offset: int
+        self,
+        name: str,
+        ids: Sequence[Hashable],
+        source: Source,
+        first: Moment,
+        mask: MaskOptions,
+        max_items: Any,
+        offset: int,
     ) -> None:
         self._columns = list(enumerate(ids))
         self._offset = offset  # of this batch's envs within the whole one
-        self._places = masks.find_places(source, first, ids[0], mask)
+        self._places = masks.find_places(source, first, ids, mask)
         self._may_appear = mask.where is True and not self._places
         self.mask_source = " and ".join(place.name for place in self._places)
-        observation_space, raw = _split_space(source.agents[ids[0]][0], mask)
+        present = [agent for agent in ids if first.obs.get(agent) is not None]
+        example = first.obs[present[0]] if present else None
+        observation_space, raw = observations.read_space(source.agents[ids[0]][0], example, mask, max_items)
         action_space = convert(source.agents[ids[0]][1], "the action space")
         examples = (place.read(0, first, agent) for place in self._places for agent in ids if agent in first.acting)
         parents = masks.infer_parents(action_space, next(examples, None)) if mask.parents is None else mask.parents
         self.group = Group(name, len(ids), observation_space, action_space, parents=parents, ids=tuple(ids), raw=raw)
         self._heads = heads_of(self.group)
+        agent = next((agent for agent in ids if agent in first.acting), (present or ids)[0])
+        self.notice = unread_masks.notice(source, first, agent, self._heads) if self._may_appear else None
+        """A warning for the user, if there is any."""
         self._plain = not isinstance(observation_space, gym.Dict | gym.Tuple) and raw == RawForm(inverted=raw.inverted)
         self._action_leaves = [leaf for _, leaf in spaces.leaves(action_space)]
         self._nested_actions = isinstance(action_space, gym.Dict | gym.Tuple)
@@ -130,7 +141,8 @@ class Team:
         for k, agent in self._columns:
             at = (env, k)
             if agent in moment.obs:
-                self._write_obs(at, moment.obs[agent])
+                if (obs := moment.obs[agent]) is not None or agent in moment.acting:  # Or else its last one stands.
+                    self._write_obs(at, obs)
                 if self._places:
                     self._write_mask(at, moment, agent)
                 elif self._may_appear and isinstance(info := moment.infos.get(agent), dict) and masks.USUAL_KEY in info:
@@ -153,6 +165,16 @@ class Team:
                     self._gone[at] = True
             elif agent in moment.obs and not self._gone[at]:
                 self._alive[at] = True
+
+    def is_stuck(self, env: int) -> bool:
+        """Whether an agent that is to act there has no legal action."""
+        if not self._masked:
+            return False
+        heads = list(self._heads)
+        # [head, agent]: whether some entry of the head has no choice at all
+        empty = np.array([_is_empty(array[env], heads[i]) for i, array in self._masked])
+        optional = np.array([heads[i].may_be_empty for i, _ in self._masked])
+        return bool((self._acting[env] & (empty[~optional].any(0) | empty.all(0))).any())
 
     def actions(self, leaves: Sequence[np.ndarray], into: Sequence[dict[Hashable, Any] | None]) -> None:
         """Add the acting agents' actions to each env's dict, as Gymnasium's own samples would be."""
@@ -244,24 +266,10 @@ class Team:
         return f"env {self._offset + at[0]}, agent {self.group.name}_{at[1]}"
 
 
-def _split_space(space: Any, mask: MaskOptions) -> tuple[spaces.Space, RawForm]:
-    """The space of the observation proper, and how to get at it."""
-    parts = dict(masks.keys_of(space))
-    keys = [key for place, key in mask.places() if place == "obs"] + [masks.USUAL_KEY] * (mask.where is not False)
-    mask_key = next((key for key in keys if key in parts), None)
-    parts.pop(mask_key or "", None)
-    inner_key = next(iter(parts)) if mask_key and set(parts) in _USUAL_INNER_KEYS else None
-    dropped: list[Path] = []
-    if mask_key:
-        space = parts[inner_key] if inner_key else type(space)(list(parts.items()))
-    converted = convert(space, "the observation space", dropped)
-    return converted, RawForm(
-        mask_key=mask_key,
-        mask_is_used=mask_key is None or ("obs", mask_key) in mask.places(),
-        inner_key=inner_key,
-        dropped=tuple(dropped),
-        inverted=mask.inverted,
-    )
+def _is_empty(mask: np.ndarray, head: Head) -> np.ndarray:
+    """``[agent]``, for a mask ``[agent, ..., n]``. A conditional head's is empty if all its rows are."""
+    lacking = ~mask.any(-1).reshape(len(mask), -1)
+    return lacking.any(1) if head.parent is None else lacking.all(1)
 
 
 def _check_groups(agents: Mapping[Hashable, tuple[Any, Any]], given: Any) -> dict[str, list[Hashable]]:

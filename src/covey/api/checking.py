@@ -1,12 +1,21 @@
 """`check`: play whole episodes of an env, and name what is wrong with it."""
 
+import contextlib
+import os
+import sysconfig
+import traceback
+import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from covey.adapters.env import AdaptedEnv
+from covey.adapters.games import EnvWarning
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import envs
 from covey.core import nested, options, spaces
@@ -20,23 +29,48 @@ from covey.sim.env import SimEnv
 _ENVS = 4
 _MOST_STEPS = 10_000  # without an episode ending
 _REPLAYED_STEPS = 30
+_LIBRARIES = (str(Path(__file__).parents[1]) + os.sep, *(each.__path__[0] + os.sep for each in (torch, np)))
+_PYTHON = (sysconfig.get_path("stdlib"), "<frozen")
 
 
 @standard_mode()
 def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, Any] | None = None) -> list[str]:
     """Play `episodes` in each of a few envs with random legal actions. Returns the problems: none if all is well.
 
-    A mistake that keeps the env from being made at all is raised, as `covey.make` would.
+    An exception in the env's own code is a problem, and is given with its place. A mistake in naming the env, or in
+    its options, is raised as `covey.make` would.
     """
-    episodes = options.read("episodes", episodes, int, least=1)
+    episodes, seed = options.read("episodes", episodes, int, least=1), options.read_seed(seed)
     problems: dict[str, str] = {}  # the first instance of each kind
-    with envs.opened(env, env_args, num_envs=None, usual_num_envs=(_ENVS, _ENVS), seed=seed, device=None) as batch:
+    with contextlib.ExitStack() as stack:
+        caught, batch = stack.enter_context(warnings.catch_warnings(record=True)), None
+        warnings.simplefilter("always", EnvWarning)
         try:
-            for kind, text in _problems(batch, episodes, options.read_seed(seed)):
+            opened = envs.opened(env, env_args, num_envs=None, usual_num_envs=(_ENVS, _ENVS), seed=seed, device=None)
+            batch = stack.enter_context(opened)
+            for kind, text in _problems(batch, episodes, seed):
                 problems.setdefault(kind, text)
-        except ValueError as error:
-            problems["error"] = str(error)
+        except Exception as error:
+            raised_at, place = traceback.extract_tb(error.__traceback__)[-1].filename, _place_of(error)
+            is_refusal = isinstance(error, ValueError) and raised_at.startswith(_LIBRARIES[0])
+            if batch is None and (is_refusal or place is None):
+                raise
+            named = str(error) if is_refusal else f"{type(error).__name__}: {error}"
+            problems["error"] = named if place is None else f"{named}, in {place}"
+    for warning in caught:
+        if warning.category is EnvWarning:
+            problems[str(warning.message)] = str(warning.message)
+        else:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return list(problems.values())
+
+
+def _place_of(error: Exception) -> str | None:
+    """The innermost line that led to it in the user's own code, or else in the env's package; if any did."""
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_LIBRARIES)]
+    installed = [frame for frame in frames if "-packages" in frame.filename]
+    own = [frame for frame in frames if frame not in installed and not frame.filename.startswith(_PYTHON)]
+    return next((f"{each.name} at {each.filename}:{each.lineno}" for each in reversed(own or installed)), None)
 
 
 def _problems(env: Env, episodes: int, seed: int) -> Iterator[tuple[str, str]]:
@@ -65,6 +99,25 @@ def _problems(env: Env, episodes: int, seed: int) -> Iterator[tuple[str, str]]:
         if isinstance(env, BridgedEnv):
             cure = "reset_world_at leaves something of the last episode, or a hook has a generator of its own"
         yield "seed", f"the same seed and actions gave different episodes: {cure}"
+    elif isinstance(env, AdaptedEnv) and _copies_differ(env, seed):
+        yield (
+            "copies",
+            "its copies are different problems: with the same seed and actions, they play different episodes. "
+            "If the constructor draws a layout or a goal, draw that in reset, from self.np_random",
+        )
+
+
+def _copies_differ(env: Env, seed: int) -> bool:
+    """They play one after another, since they may share a global generator."""
+    traces = []
+    for _ in range(_ENVS):
+        try:
+            source, keywords = envs.twin_of(env)
+        except ValueError:  # There will be no copies.
+            return False
+        with envs.make(source, 1, **keywords | {"processes": 0}) as copy:
+            traces.append(_trace(copy, seed))
+    return any(len(trace) != len(traces[0]) or not all(map(torch.equal, trace, traces[0])) for trace in traces)
 
 
 def _step_problems(env: Env, step: Step, when: str) -> Iterator[tuple[str, str]]:

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
-from gymnasium.vector import VectorEnv
 
-from covey.adapters import makers
+from covey.adapters import copies, makers, vectors
 from covey.adapters.env import AdaptedEnv
 from covey.adapters.games import looks_like_env
 from covey.adapters.masks import MaskOptions
@@ -66,7 +65,8 @@ def make(
     Args:
         env: A built-in scenario's name, or a `Scenario`. Another library's env, as ``"gym:Taxi-v4"`` or
             ``"pettingzoo:classic/tictactoe-v3"``, as an object, or as a class or function that makes one.
-            A VMAS scenario, as ``"vmas:football"``, as an object or class, or as the ``"my/file.py"`` that has it.
+            A VMAS scenario, as ``"vmas:football"``, as an object or class, or as the ``"my/file.py"`` that has it;
+            or what ``vmas.make_env`` returns.
             Or the place of any of those: ``"my/file.py:Name"``, ``"my.module:Name"``.
         num_envs: How many to step together; by default 1, or all of a vector env's.
         seed: Env i plays the same episodes for a seed, whatever `num_envs` is; but not in a VMAS scenario.
@@ -77,13 +77,13 @@ def make(
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
         **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
-            `mask_parents`, `processes`, `timeout` and `env_kwargs`: see docs/your-own-env.md. A VMAS scenario
-            takes `groups` and `multidiscrete_actions`: see docs/from-vmas.md.
+            `mask_parents`, `empty_mask`, `max_items`, `processes`, `timeout` and `env_kwargs`: see
+            docs/your-own-env.md. A VMAS scenario takes `groups` and `multidiscrete_actions`: see docs/from-vmas.md.
     """
     source = _resolve(env)
     given = {"max_steps": max_steps, "continuous_actions": continuous_actions}
     keywords = env_args | {name: value for name, value in given.items() if value is not None}
-    count = (source.num_envs if isinstance(source, VectorEnv) else 1) if num_envs is None else num_envs
+    count = (source.num_envs if _has_own_size(source) else 1) if num_envs is None else num_envs
     if options.read("differentiable", differentiable, bool) and not _is_batched(source):
         raise ValueError("only a covey scenario, or a VMAS one, can be differentiable")
     simulate = functools.partial(_simulate if is_scenario(source) else _bridge, differentiable=differentiable)
@@ -130,7 +130,7 @@ def opened(
             reason = "it is always on" if name == "auto_reset" else "it is an option of its own"
             raise ValueError(f"{name} cannot be among the env's arguments here: {reason}")
     source = _resolve(env)
-    if num_envs is None and (not looks_like_env(source) or makers.can_duplicate(source)):
+    if num_envs is None and not _has_own_size(source) and (not looks_like_env(source) or copies.can_duplicate(source)):
         num_envs = usual_num_envs[0 if _is_batched(source) else 1]
     with make(env, num_envs, seed=seed, device=device or "cpu", **(env_args or {})) as made:
         yield made
@@ -148,7 +148,7 @@ def twin_of(env: Env) -> Origin:
     if env not in _ORIGINS:
         raise ValueError("evaluating during training needs a second env, and this one cannot be copied: pass eval_env")
     source, keywords = _ORIGINS[env]
-    return Origin(makers.duplicate(source) if looks_like_env(source) else source, keywords)
+    return Origin(copies.duplicate(source) if looks_like_env(_resolve(source)) else source, keywords)
 
 
 def is_scenario(source: Any) -> bool:
@@ -219,11 +219,17 @@ def _is_batched(source: Any) -> bool:
     return is_scenario(source) or vmas.is_scenario(source)
 
 
+def _has_own_size(source: Any) -> bool:
+    return vectors.is_vector(source) or isinstance(source, vmas.Made)
+
+
 def _is_bare_file(name: str) -> bool:
     return name.endswith(".py") and not name.startswith((*makers.PREFIXES, vmas.PREFIX))
 
 
 def _resolve(env: Any) -> Any:
+    if vmas.is_made(env):
+        return vmas.Made(env)
     if not isinstance(env, str) or env.startswith(makers.PREFIXES):
         return env
     if env.startswith(vmas.PREFIX):
@@ -231,7 +237,8 @@ def _resolve(env: Any) -> Any:
     if code.is_reference(env):
         with needing("vmas", env):
             found = code.find_in_file(env, _VMAS_CLASS) if _is_bare_file(env) else None
-            return found if vmas.is_scenario(found) else code.load_reference(env)
+            found = found if vmas.is_scenario(found) else code.load_reference(env)
+            return vmas.Made(found) if vmas.is_made(found) else found
     if env not in BUILT_IN:
         hint = "" if "-v" not in env else f" For Gymnasium's, write gym:{env}"
         raise options.UnknownNameError(f"{options.unknown('scenario', env, BUILT_IN)}{hint and '.'}{hint}")
@@ -256,6 +263,8 @@ def _simulate(source: Any, given: dict[str, Any], **batch: Any) -> Env:
 def _bridge(source: Any, given: dict[str, Any], **batch: Any) -> Env:
     own = {name: options.guess(value) for name, value in given.items()}
     keywords = {name: own.pop(name) for name in vmas.KEYWORDS if name in own}
+    if isinstance(source, vmas.Made):
+        keywords = source.keywords | keywords
     return BridgedEnv(source, own, **keywords, **batch)
 
 
@@ -266,27 +275,29 @@ def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -
         where=where if callable(where) else options.read("mask", where or False, bool | str),
         inverted=options.read("invert_mask", given.pop("invert_mask", False), bool),
         parents=options.read("mask_parents", given.pop("mask_parents", None), dict[Path, Path] | None),
+        if_empty=options.read("empty_mask", given.pop("empty_mask", "raise"), Literal["raise", "end"]),
     )
-    groups = given.pop("groups", None)
+    groups, max_items = given.pop("groups", None), given.pop("max_items", None)
     max_steps = options.read("max_steps", given.pop("max_steps", None), int | None, least=1)
     processes = options.read("processes", given.pop("processes", 0), int, least=0, most=1024)
     timeout = options.read("timeout", given.pop("timeout", 300), float, above=0)
     given |= options.read("env_kwargs", given.pop("env_kwargs", {}), dict[str, Any])
-    if (
-        max_steps
-        and not looks_like_env(source)
-        and (callable(source) or isinstance(source, str))
-        and makers.takes(source, "max_steps")
-    ):
-        given.setdefault("max_steps", max_steps)  # Its rewards may depend on its own limit.
+    if not looks_like_env(source) and (callable(source) or isinstance(source, str)):
+        if max_steps and makers.takes(source, "max_steps"):
+            given.setdefault("max_steps", max_steps)  # Its rewards may depend on its own limit.
+        if max_items is not None and makers.takes(source, "max_items", or_any=True):
+            given.setdefault("max_items", max_items)
     options.read("num_envs, for another library's env,", num_envs, int, most=_MOST_ADAPTED_ENVS)
 
     if looks_like_env(source):
         if given or isinstance(source, Env):
             raise ValueError(f"this env is already made, so it cannot take {list(given) or 'any more options'}")
-        if isinstance(source, VectorEnv) and (num_envs != source.num_envs or processes):
+        if vectors.is_vector(source) and (num_envs != source.num_envs or processes):
             raise ValueError(f"this vector env has {source.num_envs} envs: num_envs and processes cannot change that")
-        build = functools.partial(makers.from_vector if isinstance(source, VectorEnv) else makers.copies_of, source)
+        if vectors.is_vector(source):
+            build = functools.partial(vectors.source_for, source)
+        else:
+            build = functools.partial(makers.copies_of, copies.Original(source))
     elif isinstance(source, str) or callable(source):
         build = functools.partial(
             makers.batch_of, (makers.by_name if isinstance(source, str) else makers.by_factory)(source, given)
@@ -295,5 +306,5 @@ def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -
         raise ValueError(
             f"expected a scenario's name, a Scenario, an env, or a function that makes one; got {source!r}"
         )
-    recipe = Recipe(source=build, mask=mask, groups=groups, max_steps=max_steps)
+    recipe = Recipe(source=build, mask=mask, groups=groups, max_steps=max_steps, max_items=max_items)
     return AdaptedEnv(recipe, num_envs=num_envs, processes=processes, timeout=timeout, **batch)

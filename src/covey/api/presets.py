@@ -9,13 +9,15 @@ from typing import Any
 
 from covey.algos import ALGORITHMS, Algorithm
 from covey.algos.off_policy import OffPolicy
+from covey.algos.policy_gradient import PPO
 from covey.connectors import Connector, RewardApproach
 from covey.core import options
 from covey.core.step import Group, heads_of
 
 Settings = Mapping[str, Any]
 
-_ADAPTED_NUM_ENVS = 25  # Each of another library's envs costs Python time.
+_ADAPTED_NUM_ENVS = 50  # Each of another library's envs costs Python time.
+_ADAPTED_NUM_ENVS_IN_PPO = 25  # Its rollouts are as large with fewer, and then longer.
 _REPLAYING_NUM_ENVS = (100, 16)  # Each step is learned from many times.
 _MODELLING_STEPS, _MODELLING_NUM_ENVS = 50_000, (16, 16)
 
@@ -39,7 +41,8 @@ class Preset:
         """The usual steps; and the usual number of envs, for a scenario and for another library's env."""
         if kind.models:
             return _MODELLING_STEPS, _MODELLING_NUM_ENVS
-        return self.steps, _REPLAYING_NUM_ENVS if kind.replays else (self.num_envs, _ADAPTED_NUM_ENVS)
+        adapted = _ADAPTED_NUM_ENVS_IN_PPO if issubclass(kind, PPO) else _ADAPTED_NUM_ENVS
+        return self.steps, _REPLAYING_NUM_ENVS if kind.replays else (self.num_envs, adapted)
 
     def settings_for(self, kind: type[Algorithm], env_args: Settings) -> dict[str, Any]:
         """A subclass gets those of the algorithm that it is built on, but for any whose default it has changed."""

@@ -1,10 +1,11 @@
-"""How another library's observation differs from covey's: it may hold the mask, and parts we cannot use."""
+"""How another library's observation differs from covey's: it may hold the mask, text, and parts of varying length."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from covey.core.nested import Path
+from covey.core.padding import Padding, padded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,17 @@ class RawForm:
     """Within the observation proper."""
     inverted: bool = False
     """The env's masks are true where an action is illegal."""
+    paddings: tuple[Padding, ...] = ()
+    """Within the observation proper."""
+
+    def to_json(self) -> dict[str, Any]:
+        data = {name: value for name, value in vars(self).items() if name != "paddings"}
+        return data | ({"paddings": [each.to_json() for each in self.paddings]} if self.paddings else {})
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "RawForm":
+        dropped, paddings = map(tuple, data["dropped"]), map(Padding.from_json, data.get("paddings", ()))
+        return cls(**{**data, "dropped": tuple(dropped), "paddings": tuple(paddings)})
 
     def strip(self, obs: Any) -> Any:
         """The observation proper. One that is already stripped passes unchanged."""
@@ -28,6 +40,7 @@ class RawForm:
                 obs = obs[self.inner_key]
             elif self.mask_key is not None:
                 obs = {key: part for key, part in obs.items() if key != self.mask_key}
+        obs = padded(obs, self.paddings)
         return self._drop(obs, ()) if self.dropped else obs
 
     def mask_in(self, obs: Any) -> Any:

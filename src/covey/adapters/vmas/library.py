@@ -8,9 +8,12 @@ import inspect
 import re
 import traceback
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 
 from covey.core import options
@@ -23,6 +26,29 @@ KEYWORDS = ("max_steps", "continuous_actions", "multidiscrete_actions", "groups"
 _PACKAGE = "vmas.simulator."
 _SHELVES = {"scenarios": "", "mpe_scenarios": "mpe.", "debug_scenarios": "debug."}
 _UNUSED_OPTIONS = "Scenario kwargs: "  # how VMAS's warning starts
+_BUILT: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the scenarios that came with their world
+
+
+class Made:
+    """What ``vmas.make_env`` returned. It has not kept its scenario's options, so its world is copied as it is."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = getattr(env, "_env", env)  # under VMAS's own wrappers
+        self.num_envs: int = self.env.num_envs
+        self.keywords = {key: value for key in KEYWORDS if (value := getattr(self.env, key, None)) is not None}
+
+    def scenario(self) -> Any:
+        # Unlike a deep copy, this gives closures, such as collision filters, the new entities.
+        scenario = cloudpickle.loads(cloudpickle.dumps(self.env.scenario))
+        file = Path(inspect.getfile(type(scenario).make_world))
+        if not type(scenario).__module__ and {"vmas", "scenarios"} <= set(file.parts[-4:]):  # VMAS loads it nameless.
+            scenario.__class__ = load(file.stem)
+        _BUILT.add(scenario)
+        return scenario
+
+
+def is_made(source: Any) -> bool:
+    return is_stock(type(source)) and "Environment" in lineage(type(getattr(source, "_env", source)))
 
 
 def load(name: str) -> type:
@@ -37,7 +63,9 @@ def load(name: str) -> type:
 
 
 def is_scenario(source: Any) -> bool:
-    return "BaseScenario" in lineage(source if isinstance(source, type) else source.__class__)
+    return isinstance(source, Made) or "BaseScenario" in lineage(
+        source if isinstance(source, type) else source.__class__
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,6 +92,8 @@ def overridden(owner: Any, methods: Iterable[str]) -> str | None:
 
 def instance_of(source: Any) -> Any:
     """A scenario for one env alone. An object is copied, because building a world writes all over it."""
+    if isinstance(source, Made):
+        return source.scenario()
     kind: Any = source if isinstance(source, type) else type(source)
     if inspect.isabstract(kind):
         raise ValueError(f"{kind.__name__} must define {', '.join(sorted(kind.__abstractmethods__))}")
@@ -76,6 +106,14 @@ def instance_of(source: Any) -> Any:
 
 def build_world(scenario: Any, num_envs: int, device: torch.device, given: Mapping[str, Any]) -> Any:
     """Run the scenario's `make_world`. What VMAS would assert or warn about an option becomes a ValueError."""
+    if scenario in _BUILT:
+        world = scenario.world
+        if given or (world.batch_dim, torch.device(world.device).type) != (num_envs, device.type):
+            raise ValueError(
+                f"this VMAS env is already made, with num_envs={world.batch_dim} on {world.device}. "
+                "To change that or its options, name the scenario instead, as vmas:NAME"
+            )
+        return world
     with warnings.catch_warnings():
         warnings.filterwarnings("error", _UNUSED_OPTIONS)
         try:

@@ -1,0 +1,92 @@
+"""Noticing what looks like an action mask, in an env where none was found."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from covey.adapters import masks
+from covey.adapters.games import Moment, layers
+from covey.adapters.sources import Source, arguments_needed
+from covey.core.heads import Heads
+
+_LIKELY = re.compile(r"mask|legal|(valid|avail|allowed|feasible|possible|forbidden).*(action|move)", re.IGNORECASE)
+_SURE = re.compile(r"(action|legal|valid).*mask|mask.*action", re.IGNORECASE)
+_COMMAND = re.compile(r"_*(set|reset|update|apply|enable|disable|toggle|clear|use|add|remove|play|take|do|show|print)_")
+_INVERTED = re.compile(r"illegal|invalid|forbidden|unavail|disallowed|infeasible|impossible", re.IGNORECASE)
+
+
+def notice(source: Source, first: Moment, agent: Hashable, heads: Heads) -> str | None:
+    """A warning about the first such thing, with what to type. `first` is what the first env's reset has returned."""
+    if not any(head.n for head in heads):
+        return None
+    for place, values in (("obs", first.obs.get(agent)), ("info", first.infos.get(agent))):
+        for key, value in _entries(values):
+            if _LIKELY.search(key) and (_fits(value, heads) or _SURE.search(key)):
+                return _advice(f"{place}.{key}", heads, value)
+    return source.of_single(functools.partial(_in_env, source, first, agent, heads))
+
+
+def _in_env(source: Source, first: Moment, agent: Hashable, heads: Heads, env: Any) -> str | None:
+    for layer in layers(env):
+        space = getattr(layer, "observation_space", None)
+        if layer is not env and masks.USUAL_KEY in masks.keys_of(_of_agent(space, agent)):
+            return (
+                f"{type(layer).__name__} has obs.{masks.USUAL_KEY}, but a wrapper hides it, so illegal actions can be "
+                "chosen. Remove that wrapper, since covey flattens observations itself; or pass mask=function"
+            )
+        for name in (name for name in dir(layer) if _LIKELY.search(name) and not _COMMAND.match(name)):
+            value = None
+            with contextlib.suppress(Exception):  # Only its name says that it is a mask.
+                value = getattr(layer, name)
+                if callable(value) and arguments_needed(value) and _SURE.search(name) and len(source.agents) == 1:
+                    return _warning(f"env.{name}", f"mask=lambda env: env.unwrapped.{name}(...)")
+                if (place := masks.in_env(source, name, explicit=True)) is not None:
+                    value = place(0, first, agent)
+            if _fits(value, heads) or _lists_choices(value, heads):
+                return _advice(f"env.{name}", heads, value)
+    return None
+
+
+def _of_agent(space: Any, agent: Hashable) -> Any:
+    with contextlib.suppress(LookupError, NotImplementedError):
+        return space(agent) if inspect.isroutine(space) or hasattr(space, "cache_info") else space
+    return None
+
+
+def _entries(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items() if isinstance(values, Mapping) else ():
+        yield f"{prefix}{key}", value
+        yield from _entries(value, f"{prefix}{key}.")
+
+
+def _fits(value: Any, heads: Heads) -> bool:
+    with contextlib.suppress(ValueError, TypeError):
+        parts = [part for part in heads.read_masks(value, (), np.asarray, "") if part is not None]
+        return bool(parts) and all(np.isin(part, (0, 1)).all() for part in parts)
+    return False
+
+
+def _lists_choices(value: Any, heads: Heads) -> bool:
+    head, *others = heads
+    listed = list(value) if isinstance(value, list | tuple | set | np.ndarray) and np.iterable(value) else []
+    whole = bool(listed) and all(isinstance(each, int | np.integer) and 0 <= each < head.n for each in listed)
+    return whole and head.is_single_choice and not others
+
+
+def _advice(place: str, heads: Heads, value: Any) -> str:
+    if place.startswith("env.") and not _fits(value, heads):
+        size, name = next(iter(heads)).n, place.removeprefix("env.")
+        return _warning(place, f"mask=lambda env: [a in env.unwrapped.{name}() for a in range({size})]")
+    return _warning(place, f"mask={place!r}" + ", invert_mask=True" * bool(_INVERTED.search(place)))
+
+
+def _warning(place: str, option: str) -> str:
+    return (
+        f"{place} looks like an action mask, but is not read, so illegal actions can be chosen. "
+        f"To use it, give the env's option {option}; if it is none, mask=False"
+    )

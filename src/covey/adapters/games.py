@@ -244,7 +244,7 @@ def as_game(env: Any) -> Game:
 
 def may_hold_team(game: Game) -> bool:
     """Only its rewards can tell whether it does."""
-    own = game.agents[SOLO] if isinstance(game, SoloGame) else ()
+    own: tuple[Any, ...] = game.agents[SOLO] if isinstance(game, SoloGame) else ()
     return bool(own) and all("Tuple" in kind_of(space) for space in own) and len(own[0]) == len(own[1])
 
 

@@ -10,6 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from covey.adapters.copies import Original
+from covey.adapters.foreign_spaces import kind_of
 from covey.adapters.games import as_game
 from covey.adapters.sources import GameList, Source
 from covey.adapters.vectors import is_vector
@@ -93,7 +94,7 @@ def takes(source: Any, keyword: str, *, or_any: bool = False) -> bool:
 
 def batch_of(make: Maker, indices: range) -> Source:
     envs = [make(indices[0])]
-    if is_vector(envs[0]):
+    if is_vector(envs[0]) or "TorchVectorizedObject" in kind_of(envs[0]):  # The latter is VMAS's.
         raise ValueError("pass the vector env itself, or a function that makes a single env")
     envs += map(make, indices[1:])
     if len(envs) > 1 and envs[0] is envs[1]:

@@ -58,7 +58,7 @@ def _with_sets(space: Any, path: Path, max_items: Any) -> tuple[Any, tuple[Paddi
     found = {key: _with_sets(part, (*path, key), max_items) for key, part in parts}
     if not (paddings := tuple(padding for _, own in found.values() for padding in own)):
         return space, ()
-    pairs = [(key, part) for key, (part, _) in found.items()]
+    pairs: list[tuple[Any, Any]] = [(key, part) for key, (part, _) in found.items()]
     return gym.Dict(pairs) if "Dict" in kinds else gym.Tuple([part for _, part in pairs]), paddings
 
 

@@ -269,7 +269,7 @@ class Team:
 def _is_empty(mask: np.ndarray, head: Head) -> np.ndarray:
     """``[agent]``, for a mask ``[agent, ..., n]``. A conditional head's is empty if all its rows are."""
     lacking = ~mask.any(-1).reshape(len(mask), -1)
-    return lacking.any(1) if head.parent is None else lacking.all(1)
+    return np.asarray(lacking.any(1) if head.parent is None else lacking.all(1))
 
 
 def _check_groups(agents: Mapping[Hashable, tuple[Any, Any]], given: Any) -> dict[str, list[Hashable]]:

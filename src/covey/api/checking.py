@@ -115,7 +115,7 @@ def _copies_differ(env: Env, seed: int) -> bool:
             source, keywords = envs.twin_of(env)
         except ValueError:  # There will be no copies.
             return False
-        with envs.make(source, 1, **keywords | {"processes": 0}) as copy:
+        with envs.make(source, 1, **{key: value for key, value in keywords.items() if key != "processes"}) as copy:
             traces.append(_trace(copy, seed))
     return any(len(trace) != len(traces[0]) or not all(map(torch.equal, trace, traces[0])) for trace in traces)
 

@@ -113,15 +113,15 @@ class Batch:
 
         `value` gives ``[row, agent]`` for a batch of rows. Turns whose outcome is not in yet are no longer `valid`.
         """
-        value = functools.partial(getattr(self, "evaluate", operator.call), value)
-        values = value(self.map(_join_time)).view_as(self.reward)
+        evaluate: Callable[..., Tensor] = getattr(self, "evaluate", operator.call)
+        values = evaluate(value, self.map(_join_time)).view_as(self.reward)
         terminated, truncated, device = host.array(self.terminated), host.array(self.truncated), values.device
-        bootstrapped = truncated.any(-1)  # A life that was cut short goes on in principle.
+        bootstrapped = np.asarray(truncated.any(-1))  # A life that was cut short goes on in principle.
         bootstrapped[-1] |= ~terminated[-1].all(-1)
         next_values = np.zeros_like(estimates := host.array(values))
         if len(rows := np.flatnonzero(bootstrapped)):
             following = Selection(self.next.map(_join_time), host.tensor(rows, device), bootstrapped.size)
-            next_values[bootstrapped] = host.array(value(following)).reshape(len(rows), -1)
+            next_values[bootstrapped] = host.array(evaluate(value, following)).reshape(len(rows), -1)
         advantage, valid = returns.advantages(
             value=estimates,
             reward=host.array(self.reward),

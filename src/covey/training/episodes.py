@@ -79,7 +79,7 @@ class Episodes:
         agents = {name: sums.pop(f"{name}/took_part") for name in self._env.groups}
         scored = [name for name in agents if name not in self._counted or self._counted[name].any()]
         everyone = np.maximum(sum(agents[name] for name in scored), 1)
-        figures = {key: numbers.pop(key) for key in ("length", "success") if key in numbers}
+        figures: Totals = {key: numbers.pop(key) for key in ("length", "success") if key in numbers}
         figures["return"] = sum(sums[f"{name}/return"] for name in scored) / everyone
         figures |= {key: total / np.maximum(agents[key.split("/")[0]], 1) for key, total in sums.items()}
         return {key: torch.from_numpy(rows.astype(np.float64)) for key, rows in (figures | numbers).items()}

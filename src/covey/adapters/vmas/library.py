@@ -48,7 +48,7 @@ class Made:
 
 
 def is_made(source: Any) -> bool:
-    return is_stock(type(source)) and "Environment" in lineage(type(getattr(source, "_env", source)))
+    return is_stock(type(source)) and "Environment" in lineage(getattr(source, "_env", source).__class__)
 
 
 def load(name: str) -> type:

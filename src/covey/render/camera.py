@@ -17,6 +17,7 @@ from covey.render.painting import corners_of, paint
 from covey.render.sheet import Sheet
 
 _MARGIN = 0.05  # of the view's longer side
+_OUTSKIRTS = 0.25  # of a bounded world's longer side: a body further out than this is parked
 _GUTTER = 2  # pixels on each side of a tile
 _MOST_TILES = 400
 
@@ -87,7 +88,7 @@ class _Take:
         while len(self._history) > trail + 1:
             self._history.popleft()
         self.step = picture.step
-        points = np.concatenate([self._seen, *map(corners_of, picture.figures)])
+        points = np.concatenate([self._seen, *_in_play(picture)])
         points = points[np.isfinite(points).all(1)]
         self._seen = np.stack([points.min(0), points.max(0)])  # It only grows, so a video does not pump.
 
@@ -118,6 +119,15 @@ class _Take:
                 break
             points.append(places[name])
         return np.array(points[::-1])
+
+
+def _in_play(picture: Picture) -> list[np.ndarray]:
+    """The corners of each body, but for those that are parked far outside the bounds."""
+    low, high = np.array([bounds or (-math.inf, math.inf) for bounds in picture.bounds]).T  # [axis] m
+    sides = high - low
+    slack = _OUTSKIRTS * np.where(np.isfinite(sides), sides, 2.0).max()
+    outlines = map(corners_of, picture.figures)
+    return [each for each in outlines if (each.max(0) >= low - slack).all() and (each.min(0) <= high + slack).all()]
 
 
 def _fit(image: np.ndarray, shot: Shot) -> np.ndarray:

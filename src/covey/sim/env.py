@@ -18,6 +18,7 @@ from covey.core.sides import read_sides
 from covey.core.step import Frame, Group, Step, moved
 from covey.sim.actuators import Actuators
 from covey.sim.blueprint import draw_up
+from covey.sim.copying import Copyable
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import episode
@@ -28,9 +29,11 @@ from covey.sim.world import World
 
 _STATE_COPIES = 4  # the world, two in its nursery, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the nursery's, a hook's temporaries
+_NATIVE = ("world", "_engine", "_nursery", "_finish", "_per_env", "_per_agent", "_never", "_portraitist")
+"""The attributes that hold kernels or addresses, which a copy makes anew."""
 
 
-class SimEnv(Env):
+class SimEnv(Env, Copyable):
     """Besides the `Env` contract, it has `scenario`, `max_steps`, and a `world` to read and edit."""
 
     has_snapshots = True
@@ -70,9 +73,22 @@ class SimEnv(Env):
             auto_reset=auto_reset,
             illegal=illegal,
         )
-        self.world = self._new_world(num_envs, seed)
+        self._start_engine()
+
+    def __getstate__(self) -> tuple[dict[str, Any], Nested]:
+        return {name: value for name, value in vars(self).items() if name not in _NATIVE}, self._state()
+
+    def __setstate__(self, state: tuple[dict[str, Any], Nested]) -> None:
+        attributes, fields = state
+        vars(self).update(attributes)
+        self._start_engine()
+        self._load(fields)
+
+    def _start_engine(self) -> None:
+        groups = self.groups
+        self.world = self._new_world(self.num_envs, self._seed)
         self._engine = engine = self.world._engine
-        self._nursery = Nursery(self.world, self._new_world(num_envs, seed), self._hooks, self._see)
+        self._nursery = Nursery(self.world, self._new_world(self.num_envs, self._seed), self._hooks, self._see)
         edges = list(itertools.accumulate((group.size for group in groups.values()), initial=0))
         self._columns = dict(zip(groups, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
         self._finish = engine.launch(episode.finish, engine.model.teams(groups), self.max_steps, engine.flags)

@@ -21,12 +21,13 @@ from covey.core.nested import Nested
 from covey.core.picture import Picture
 from covey.core.resources import require_memory
 from covey.core.step import Frame, Step, moved
+from covey.sim.copying import Copyable
 
 _LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its stage and its observations
 _HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")
 
 
-class BridgedEnv(Env):
+class BridgedEnv(Env, Copyable):
     """Besides the `Env` contract, it has `max_steps`, and VMAS's own `scenario` and `world` objects.
 
     ``step.info[name]`` has what the scenario's `info` returned for the agent that VMAS calls `name`.
@@ -81,6 +82,13 @@ class BridgedEnv(Env):
             self._roster.groups, num_envs=num_envs, seed=seed, device=device, auto_reset=auto_reset, illegal=illegal
         )
         self._reseed(seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_physics": None}  # It holds kernels, and no state of its own.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._physics = Physics(self.scenario, self._fallbacks)
 
     def detach(self) -> None:
         if self.differentiable:

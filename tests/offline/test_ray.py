@@ -1,20 +1,25 @@
+import copy
 import os
+import pickle
 import runpy
 import signal
 from pathlib import Path
 
+import gymnasium
 import pytest
 import ray
+from gymnasium import spaces as gym
 from ray.cluster_utils import Cluster
 from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 
 import covey
 from covey.parallel import process_group
 from covey.scenarios.navigation import Navigation
-from tests.support.envs import Counter, Gift
+from tests.support.envs import Bandit, Counter, Gift
 from tests.support.runs import assert_same_run
 
 ROOT = Path(__file__).parents[2]
+TAXI = next(f"gym:{name}" for name in gymnasium.registry if name.startswith("Taxi-"))
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +99,36 @@ def test_rllib_gets_masks_turns_and_endings():
     env = covey.to_rllib(Gift, cost=0.25)
     assert list(env.reset()[0]) == ["agents_0"]
     assert list(env.step({"agents_0": 1})[0]) == ["agents_1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (TAXI, {}),
+        ("pettingzoo:classic/connect_four-v3", {}),
+        ("navigation", {"continuous_actions": False, "shield": True}),
+        (Bandit(gym.Dict(a=gym.MultiDiscrete([2, 3]), b=gym.Box(0, 1)), {"a": ([0, 1], [0, 0, 1]), "b": None}), {}),
+    ],
+)
+def test_rllibs_check_passes_on_masked_envs_and_on_their_copies(name, options):
+    env = covey.to_rllib(name, **options)
+    for each in (env, copy.deepcopy(env), pickle.loads(pickle.dumps(env))):
+        for _ in range(20):
+            check_multiagent_environments(each)
+
+
+def test_rllibs_spaces_sample_legally_but_an_illegal_action_is_still_refused():
+    env = covey.to_rllib(Counter)
+    env.reset()
+    twin, space = copy.deepcopy(env), env.get_action_space("agents_0")
+    env.step({"agents_0": 0})
+    spaces = space, twin.get_action_space("agents_0"), copy.deepcopy(space), pickle.loads(pickle.dumps(space))
+    assert [{each.sample() for _ in range(99)} for each in spaces] == [{1, 3}, {0, 2}, {0, 1, 2, 3}, {0, 1, 2, 3}]
+    assert space == gym.Discrete(4)
+    assert b"covey" not in pickle.dumps(space)
+    with pytest.raises(ValueError, match="illegal"):
+        env.step({"agents_0": 0})
+    assert twin.step({"agents_0": 2})[1] == {"agents_0": 2}
 
 
 def test_rllib_improves_the_return(address):

@@ -7,6 +7,9 @@ Without a `seed`, it draws one: hosts make many copies of an env, and expect the
 import secrets
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
+from covey.adapters.hosts.relay import Guest
 from covey.api import envs
 from covey.core import options
 from covey.core.env import Env
@@ -20,11 +23,20 @@ def to_gymnasium(env: Any, /, **keywords: Any) -> Any:
     return SingleEnv(_single(env, keywords))
 
 
-def to_gymnasium_vector(env: Any, /, *, joint: bool = False, **keywords: Any) -> Any:
-    """A `gymnasium.vector.VectorEnv`, in which each agent is an env; or if `joint`, all of an env's agents are one."""
+def to_gymnasium_vector(
+    env: Any, /, *, joint: bool = False, autoreset_mode: AutoresetMode | str = "SameStep", **keywords: Any
+) -> Any:
+    """A `gymnasium.vector.VectorEnv`, in which each agent is an env; or if `joint`, all of an env's agents are one.
+
+    `autoreset_mode` is a `gymnasium.vector.AutoresetMode`, or its value: "SameStep", "NextStep" or "Disabled".
+    """
     from covey.adapters.hosts.gymnasium import BatchedEnv
 
-    return BatchedEnv(_made(env, keywords), joint=options.read("joint", joint, bool))
+    try:
+        mode = AutoresetMode(autoreset_mode)
+    except ValueError:
+        raise options.unknown("autoreset_mode", str(autoreset_mode), [each.value for each in AutoresetMode]) from None
+    return BatchedEnv(_made(env, keywords), joint=options.read("joint", joint, bool), mode=mode)
 
 
 def to_pettingzoo(env: Any, /, **keywords: Any) -> Any:
@@ -59,21 +71,21 @@ def to_rllib(env: Any, /, **keywords: Any) -> Any:
     return RLlibEnv(_single(env, keywords))
 
 
-def _made(env: Any, keywords: dict[str, Any]) -> Env:
+def _made(env: Any, keywords: dict[str, Any]) -> Guest:
     if not isinstance(env, Env):
         if keywords.get("render_mode", "") in (None, "rgb_array") and envs.is_simulated(env):
             del keywords["render_mode"]  # A scenario can always be drawn.
-        keywords.setdefault("seed", secrets.randbits(32))
-        return envs.make(env, **keywords)
+        drawn: dict[str, Any] = {"seed": secrets.randbits(32)}
+        return Guest(envs.make(env, **drawn | keywords), seeded="seed" in keywords)
     if keywords:
         raise ValueError(f"this env is already made, so it cannot take {list(keywords)}")
-    return env
+    return Guest(env, seeded=True)
 
 
-def _single(env: Any, keywords: dict[str, Any]) -> Env:
-    if (made := _made(env, keywords)).num_envs != 1:
+def _single(env: Any, keywords: dict[str, Any]) -> Guest:
+    if (made := _made(env, keywords)).env.num_envs != 1:
         raise ValueError(
-            f"this host takes one env at a time, got num_envs={made.num_envs}. "
+            f"this host takes one env at a time, got num_envs={made.env.num_envs}. "
             "to_gymnasium_vector, to_sb3 and to_torchrl take a batch"
         )
     return made

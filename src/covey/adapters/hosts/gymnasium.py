@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from covey.adapters.hosts import relay
 from covey.adapters.hosts.lanes import Lanes
+from covey.adapters.hosts.waiting import WaitingLanes
 from covey.core.env import Env
 from covey.core.step import Step
 
@@ -21,8 +22,8 @@ def metadata_of(env: Env) -> dict[str, Any]:
 class SingleEnv(gymnasium.Env[Any, Any]):
     render_mode = "rgb_array"
 
-    def __init__(self, env: Env) -> None:
-        self._lanes, self.metadata = Lanes(env, joint=True), metadata_of(env)
+    def __init__(self, guest: relay.Guest) -> None:
+        self._lanes, self.metadata = Lanes(guest, joint=True), metadata_of(guest.env)
         self.observation_space, self.action_space = self._lanes.observation_space, self._lanes.action_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -51,9 +52,13 @@ class SingleEnv(gymnasium.Env[Any, Any]):
 class BatchedEnv(VectorEnv[Any, Any, Any]):
     render_mode = "rgb_array"
 
-    def __init__(self, env: Env, *, joint: bool) -> None:
-        self._lanes = lanes = Lanes(env, joint=joint)
-        self.num_envs, self.metadata = lanes.count, metadata_of(env) | {"autoreset_mode": AutoresetMode.SAME_STEP}
+    def __init__(self, guest: relay.Guest, *, joint: bool, mode: AutoresetMode) -> None:
+        if mode is AutoresetMode.SAME_STEP:
+            lanes = Lanes(guest, joint=joint)
+        else:
+            lanes = WaitingLanes(guest, joint=joint, restarts=mode is AutoresetMode.NEXT_STEP)
+        self._lanes, self.autoreset_mode = lanes, mode
+        self.num_envs, self.metadata = lanes.count, metadata_of(guest.env) | {"autoreset_mode": mode}
         self.single_observation_space, self.single_action_space = lanes.observation_space, lanes.action_space
         self.observation_space = batch_space(lanes.observation_space, lanes.count)
         self.action_space = batch_space(lanes.action_space, lanes.count)
@@ -69,10 +74,11 @@ class BatchedEnv(VectorEnv[Any, Any, Any]):
         return lanes.obs(step), _flagged(_masks(lanes, step), np.ones(self.num_envs, bool))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        lanes = self._lanes
+        lanes, before = self._lanes, self._lanes.now
         reward, terminated, truncated, facts = lanes.play(actions)
         step, done = lanes.now, terminated | truncated
-        info = _flagged(_masks(lanes, step), np.ones_like(done)) | _flagged(facts, ~done)
+        begun = done if lanes.env.auto_reset else before.done.numpy(force=True).repeat(lanes.per_env)
+        info = _flagged(_masks(lanes, step), np.ones_like(done)) | _flagged(facts, ~begun)
         if step.final is not None:
             last, final_obs = lanes.obs(step.final), np.full(self.num_envs, None, object)
             for lane in done.nonzero()[0]:

@@ -30,8 +30,9 @@ class Lanes(relay.Relay):
     An agent's lane lasts as long as its env's episode. While it is not acting, its actions are ignored.
     """
 
-    def __init__(self, env: Env, *, joint: bool) -> None:
-        super().__init__(env)
+    def __init__(self, guest: relay.Guest, *, joint: bool) -> None:
+        super().__init__(guest)
+        env = self.env
         groups, agents = list(env.groups.values()), sum(group.size for group in env.groups.values())
         self._joint, self.per_env = joint and agents > 1, 1 if joint else agents
         self.count = env.num_envs * self.per_env

@@ -9,14 +9,14 @@ import pettingzoo
 from covey.adapters.hosts import relay
 from covey.adapters.hosts.gymnasium import metadata_of
 from covey.adapters.hosts.roster import Roster, Turn
-from covey.core.env import Env
 
 
 class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
     render_mode = "rgb_array"
 
-    def __init__(self, env: Env) -> None:
-        self._roster = roster = Roster(env)
+    def __init__(self, guest: relay.Guest) -> None:
+        self._roster = roster = Roster(guest)
+        env = guest.env
         self.metadata = metadata_of(env) | {"name": "covey", "is_parallelizable": True}
         self.possible_agents = list(roster.groups)
         self.agents: list[str] = []
@@ -34,7 +34,7 @@ class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         turns = self._roster.start(seed)
-        self.agents, self._shown = list(turns), self._roster.now
+        self.agents = list(turns)
         return {agent: turn.obs for agent, turn in turns.items()}, self._infos(turns, {})
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
@@ -42,7 +42,6 @@ class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
             raise ValueError("no agent is left to act: call reset")
         turns = self._roster.play(actions)
         self.agents = [agent for agent, turn in turns.items() if not (turn.terminated or turn.truncated)]
-        self._shown = self._roster.now.final or self._roster.now
         fields = ("obs", "reward", "terminated", "truncated")
         results = [{agent: getattr(turn, field) for agent, turn in turns.items()} for field in fields]
         return *results, self._infos(turns, self._roster.info())
@@ -50,7 +49,8 @@ class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
     def state(self) -> Any:
         if (space := self._roster.env.state_space) is None:
             raise NotImplementedError("this env has no state beside its observations")
-        return relay.row(relay.arrays(space, self._shown.state), 0)
+        now = self._roster.now
+        return relay.row(relay.arrays(space, (now if self.agents else now.final or now).state), 0)
 
     def render(self) -> Any:
         return self._roster.env.render()

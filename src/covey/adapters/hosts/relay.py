@@ -1,7 +1,10 @@
 """What every host needs of an auto-resetting env: resets that it asks for itself, and masks that are never empty."""
 
+import os
+import secrets
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +16,26 @@ from covey.core.env import Env
 from covey.core.heads import Head
 from covey.core.nested import Nested
 from covey.core.step import Frame, Group, Step, heads_of
+from covey.sim.copying import Copyable, Parcel
 
 
-class Relay:
-    """An env has restarted by the time that its host asks for that. So the host gets the episode that is waiting."""
+class Guest(NamedTuple):
+    """An env on its way to a host."""
 
-    def __init__(self, env: Env) -> None:
+    env: Env
+    seeded: bool
+    """Whether the user chose its seed."""
+
+
+class Relay(Copyable):
+    """An env has restarted by the time that its host asks for that. So the host gets the episode that is waiting.
+
+    A copy plays on as the original would. But hosts multiply an env by copying it, and then reset the copies and expect
+    them to differ. So a copy whose first call is a reset draws a seed of its own, unless the user chose one.
+    """
+
+    def __init__(self, guest: Guest) -> None:
+        env, self._seeded = guest
         if not env.auto_reset:
             raise ValueError("another library's trainer needs an env with auto_reset=True, and resets as it likes")
         for name, group in env.groups.items():
@@ -27,8 +44,18 @@ class Relay:
         self.env = env
         self.now = env.reset()
         self._unplayed: Tensor | None = torch.ones_like(self.now.done)
+        self._user: int | None = os.getpid()  # the process that last used it, so a fork counts as a copy too
+        self._rebuilt: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _opened, (Parcel(self),)
 
     def reset(self, where: Tensor | None = None, seed: int | None = None) -> Step:
+        if seed is not None:
+            self._seeded, self._rebuilt = True, None
+        elif self._user != os.getpid() and (where is None or where.all()):
+            seed, self._rebuilt = self._seed_for_copy(), None
+        self._take_over()
         played = torch.ones_like(self.now.done) if self._unplayed is None else ~self._unplayed
         if seed is not None:
             self.now = self.env.reset(seed=seed)
@@ -38,9 +65,32 @@ class Relay:
         return self.now
 
     def step(self, actions: Mapping[str, Nested]) -> Step:
+        self._take_over()
         self.now = self.env.step(actions)
-        self._unplayed = self.now.done
+        self._unplayed = self.now.done if self.env.auto_reset else None
         return self.now
+
+    def _take_over(self) -> None:
+        if self._rebuilt:
+            raise ValueError(f"{self._rebuilt} cannot be copied in mid-episode: reset the whole of this copy first")
+        self._user = os.getpid()
+
+    def _seed_for_copy(self) -> int | None:
+        if self._seeded and self._rebuilt:
+            warnings.warn(f"a copy of {self._rebuilt} loses its seed: give the copy's reset one", stacklevel=1)
+        elif self._seeded and not self.now.done.any():
+            warnings.warn(
+                "this is a copy of a seeded env, so it plays the same episodes as the original and every other copy. "
+                "For different ones, give each copy's reset a seed, or copy a host that was never given one",
+                stacklevel=1,
+            )
+        return None if self._seeded and not self._rebuilt else secrets.randbits(32)
+
+
+def _opened(parcel: Parcel) -> Relay:
+    relay: Relay = parcel.open()
+    relay._user, relay._rebuilt = None, relay._rebuilt or parcel.rebuilt
+    return relay
 
 
 def endings(step: Step) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """RLlib's `MultiAgentEnv`, which RLlib cannot batch. Masks take the form of its action-masking example."""
 
+import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,22 +11,26 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from covey.adapters.hosts import relay
 from covey.adapters.hosts.roster import Roster, Turn
-from covey.core.env import Env
 
 
 class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
     render_mode = "rgb_array"
 
-    def __init__(self, env: Env) -> None:
-        self._roster = roster = Roster(env)
+    def __init__(self, guest: relay.Guest) -> None:
+        self._roster = roster = Roster(guest)
         self.possible_agents, self.agents = list(roster.groups), list(roster.groups)
-        self.action_spaces = {agent: group.action_space for agent, group in roster.groups.items()}
+        self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in roster.groups.items()}
         self.observation_spaces = {agent: group.observation_space for agent, group in roster.groups.items()}
         for agent, group in roster.groups.items():
             if (frame := roster.now[group.name]).mask is not None:
                 mask = Box(0, 1, relay.flat_mask(group, frame).shape[2:])
                 self.observation_spaces[agent] = Dict(observations=group.observation_space, action_mask=mask)
+        self._sample_legally()
         super().__init__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._sample_legally()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         turns = self._roster.start(seed)
@@ -46,6 +52,29 @@ class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
 
     def close(self) -> None:
         self._roster.env.close()
+
+    def _sample_legally(self) -> None:
+        """RLlib checks an env by playing what its action spaces sample, and gives them no mask."""
+        for agent, group in self._roster.groups.items():
+            if self._roster.now[group.name].mask is not None:
+                space: Any = self.action_spaces[agent]
+                space.sample = _LegalSample(space, self._roster, agent)
+
+
+class _LegalSample:
+    """A space's `sample`, whose mask is by default the agent's present one."""
+
+    def __init__(self, space: Any, roster: Roster, agent: str) -> None:
+        self._space, self._roster, self._agent = space, roster, agent
+
+    def __call__(self, mask: Any = None, probability: Any = None) -> Any:
+        if mask is None and probability is None:
+            mask = relay.sampling_mask(self._space, self._roster.mask(self._agent))
+        return type(self._space).sample(self._space, mask=mask, probability=probability)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """RLlib copies spaces into its modules and checkpoints. There they are plain ones, and hold no env."""
+        return functools.partial, (type(self._space).sample, self._space)
 
 
 def _observations(turns: Mapping[str, Turn]) -> dict[str, Any]:

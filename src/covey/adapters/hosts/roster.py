@@ -7,7 +7,6 @@ import numpy as np
 
 from covey.adapters.hosts import relay
 from covey.core import nested, options, spaces
-from covey.core.env import Env
 from covey.core.step import Group, Step
 
 
@@ -25,8 +24,9 @@ class Turn(NamedTuple):
 
 
 class Roster(relay.Relay):
-    def __init__(self, env: Env) -> None:
-        super().__init__(env)
+    def __init__(self, guest: relay.Guest) -> None:
+        super().__init__(guest)
+        env = self.env
         self.groups: dict[str, Group] = {agent: group for group in env.groups.values() for agent in group.names}
         """Of each agent."""
         self._idle = {name: relay.row(spaces.example(g.action_space, 1), 0) for name, g in env.groups.items()}
@@ -49,6 +49,11 @@ class Roster(relay.Relay):
     def start(self, seed: int | None) -> dict[str, Turn]:
         turns = self._turns(self.reset(seed=seed))
         return {agent: t._replace(reward=0.0, terminated=False, truncated=False) for agent, t in turns if t.alive}
+
+    def mask(self, agent: str) -> np.ndarray:
+        """The `relay.flat_mask` that its next action must follow."""
+        group = self.groups[agent]
+        return relay.flat_mask(group, self.now[group.name])[0, group.names.index(agent)].numpy(force=True)
 
     def info(self) -> dict[str, Any]:
         return {key: value[0] for key, value in relay.plain_info(self.now).items()}

@@ -9,16 +9,15 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 from covey.adapters.hosts import relay
 from covey.adapters.hosts.gymnasium import metadata_of
 from covey.adapters.hosts.lanes import Lanes
-from covey.core.env import Env
 
 
 class SB3Env(VecEnv):
     render_mode = "rgb_array"
 
-    def __init__(self, env: Env, *, joint: bool) -> None:
-        self._lanes = lanes = Lanes(env, joint=joint)
+    def __init__(self, guest: relay.Guest, *, joint: bool) -> None:
+        self._lanes = lanes = Lanes(guest, joint=joint)
         super().__init__(lanes.count, lanes.observation_space, lanes.action_space)
-        self.metadata = metadata_of(env)
+        self.metadata = metadata_of(guest.env)
 
     def reset(self) -> Any:
         step = self._lanes.reset(seed=self._seeds[0])

@@ -1,5 +1,6 @@
 """TorchRL's `EnvBase`, with its multi-agent layout: each group is a nested tensordict, ``[env, agent]``."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torchrl import data
 from torchrl.envs import EnvBase
 
 from covey.adapters.hosts import relay
+from covey.adapters.hosts.infos import Infos
 from covey.core import spaces
-from covey.core.env import Env
 from covey.core.nested import Nested
 from covey.core.step import Step
 
@@ -18,26 +19,32 @@ _ENDINGS = ("done", "terminated", "truncated")
 
 
 class TorchRLEnv(EnvBase):  # type: ignore[misc]
-    def __init__(self, env: Env) -> None:
+    def __init__(self, guest: relay.Guest) -> None:
+        env = guest.env
         super().__init__(device=env.device, batch_size=(env.num_envs,))
-        self._relay = relay.Relay(env)
+        self._relay = relay.Relay(guest)
+        self._infos = Infos(self._relay)
         self._next_seed: int | None = None
         self.group_map = {name: list(group.names) for name, group in env.groups.items()}
         self.n_agents = sum(group.size for group in env.groups.values())
         envs, first = (env.num_envs,), self._relay.now
         seen, actions, rewards = (data.Composite(shape=envs, device=env.device) for _ in range(3))
+        endings = data.Composite({key: _flags(*envs, 1) for key in _ENDINGS}, shape=envs, device=env.device)
         for name, group in env.groups.items():
             batch = (*envs, group.size)
             own = {"observation": _spec(group.observation_space, batch), "acting": _flags(*batch, 1)}
             if first[name].mask is not None:
                 own["action_mask"] = _flags(*relay.flat_mask(group, first[name]).shape)
+            if info := {key: _like(zeros) for (owner, key), zeros in self._infos.blank.items() if owner == name}:
+                own["info"] = data.Composite(info, shape=batch)
             seen[name] = data.Composite(own, shape=batch)
             actions[name] = data.Composite(action=_spec(group.action_space, batch), shape=batch)
             rewards[name] = data.Composite(reward=data.Unbounded((*batch, 1)), shape=batch)
+            endings[name] = data.Composite({key: _flags(*batch, 1) for key in _ENDINGS}, shape=batch)
         if env.state_space is not None:
             seen["state"] = _spec(env.state_space, envs)
         self.observation_spec, self.action_spec, self.reward_spec = seen, actions, rewards
-        self.done_spec = data.Composite({key: _flags(*envs, 1) for key in _ENDINGS}, shape=envs, device=env.device)
+        self.done_spec = endings
 
     def render(self, *arguments: Any, **keywords: Any) -> Any:
         return self._relay.env.render(*arguments, **keywords)
@@ -55,32 +62,44 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         if where is None or where.all():
             seed, self._next_seed = self._next_seed, None
         step = self._relay.reset(None if where is None else where.view(-1), seed)
-        return self._pack(step, {key: torch.zeros_like(step.done[:, None]) for key in _ENDINGS})
+        return self._pack(step, {})  # TorchRL adds the endings, all false.
 
     def _step(self, tensordict: Any) -> Any:
         groups = self._relay.env.groups
         step = self._relay.step({k: _plain(g.action_space, tensordict.get((k, "action"))) for k, g in groups.items()})
-        flags = (step.done, *relay.endings(step))
-        endings = {key: flag[:, None] for key, flag in zip(_ENDINGS, flags, strict=True)}
-        return self._pack(step.final or step, endings, rewarded=True)
+        packed = self._pack(step.final or step, step.info).update(_endings(*relay.endings(step)))
+        for name, frame in step.items():  # An episode's end is every agent's, even one who is not there.
+            terminated = frame.terminated | (step.done[:, None] & ~frame.truncated)
+            packed[name].update({"reward": frame.reward[..., None], **_endings(terminated, frame.truncated)})
+        return packed
 
-    def _pack(self, step: Step, entries: dict[str, Any], *, rewarded: bool = False) -> Any:
-        env = self._relay.env
+    def _pack(self, step: Step, info: Mapping[str, Any]) -> Any:
+        env, entries = self._relay.env, {}
         for name, group in env.groups.items():
             frame = step[name]
             own = {"observation": _keyed(group.observation_space, frame.obs), "acting": frame.acting[..., None]}
             if frame.mask is not None:
                 own["action_mask"] = relay.flat_mask(group, frame)
-            if rewarded:
-                own["reward"] = frame.reward[..., None]
             entries[name] = TensorDict(own, frame.acting.shape, self.device)
         if env.state_space is not None:
             entries["state"] = _keyed(env.state_space, step.state)
-        return TensorDict(entries, self.batch_size, self.device)
+        packed = TensorDict(entries, self.batch_size, self.device)
+        for (name, key), value in self._infos.read(env, info).items():
+            packed.set((name, "info", key), value)
+        return packed
+
+
+def _endings(terminated: torch.Tensor, truncated: torch.Tensor) -> dict[str, torch.Tensor]:
+    flags = (terminated | truncated, terminated, truncated)
+    return {key: flag[..., None] for key, flag in zip(_ENDINGS, flags, strict=True)}
 
 
 def _flags(*shape: int) -> Any:
     return data.Categorical(2, shape, dtype=torch.bool)
+
+
+def _like(tensor: torch.Tensor) -> Any:
+    return _flags(*tensor.shape) if tensor.dtype == torch.bool else data.Unbounded(tensor.shape, dtype=tensor.dtype)
 
 
 def _spec(space: Any, batch: tuple[int, ...]) -> Any:

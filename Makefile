@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 
-.PHONY: demo test test-offline lint
+.PHONY: demo test test-offline test-benchmarl lint
 
 demo: $(VENV)/.covey
 	$(BIN)/covey train navigation --video demo.mp4
@@ -15,6 +15,9 @@ test: $(VENV)/.covey-dev
 
 test-offline: $(VENV)/ray/.covey
 	tests/support/offline.sh $(VENV)/ray/bin/python -m pytest tests/offline tests/adapters/test_single_agent.py
+
+test-benchmarl: $(VENV)/benchmarl/.covey
+	$(VENV)/benchmarl/bin/python -m pytest tests/adapters/test_benchmarl.py tests/adapters/test_torchrl_host.py
 
 lint: $(VENV)/.covey-dev
 	$(BIN)/ruff check
@@ -32,9 +35,12 @@ $(VENV)/.covey-dev: $(VENV)/.covey
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
-# RLlib pins an older Gymnasium, so it gets an environment of its own on top of the other. That tests covey with it too.
-$(VENV)/ray/.covey: $(VENV)/.covey-dev
-	$(PYTHON) -m venv $(VENV)/ray
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" >"$$($(VENV)/ray/bin/python $(SITE))/dev.pth"
-	$(VENV)/ray/bin/python -m pip install --quiet "ray[rllib,train]>=2.61"
+# RLlib pins an older Gymnasium, and BenchMARL an older TorchRL. So each gets an environment of its own on top of the
+# other, which tests covey with those releases too.
+$(VENV)/ray/.covey: PEER = "ray[rllib,train]>=2.61"
+$(VENV)/benchmarl/.covey: PEER = "benchmarl>=1.5.2" "$(TORCH)"
+$(VENV)/ray/.covey $(VENV)/benchmarl/.covey: $(VENV)/.covey-dev
+	$(PYTHON) -m venv $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" >"$$($(@D)/bin/python $(SITE))/dev.pth"
+	$(@D)/bin/python -m pip install --quiet $(PEER)
 	touch $@

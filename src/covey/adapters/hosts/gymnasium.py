@@ -92,7 +92,8 @@ class BatchedEnv(VectorEnv[Any, Any, Any]):
         return tuple(image for image in images for _ in range(self._lanes.per_env))
 
     def close_extras(self, **keywords: Any) -> None:
-        self._lanes.env.close()
+        if hasattr(self, "_lanes"):  # Gymnasium 1.2 also closes one that was refused.
+            self._lanes.env.close()
 
 
 def _masks(lanes: Lanes, step: Step) -> dict[str, Any]:

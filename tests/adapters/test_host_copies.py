@@ -223,3 +223,8 @@ def test_forked_copies_differ_unless_their_seeds_are_alike():
     assert not np.array_equal(*forked.reset()[0])
     assert_alike(forked.reset(seed=[4, 4])[0], np.stack([env.reset(seed=4)[0]] * 2))
     forked.close()
+
+
+def test_a_copy_of_a_made_env_is_still_known_by_its_name():
+    policy = covey.train(copy.deepcopy(covey.make("navigation", 2)), steps=4, eval_every=4, verbose=False)
+    assert repr(policy) == "<covey.Policy: mappo on navigation>"

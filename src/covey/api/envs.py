@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -42,7 +41,9 @@ class Origin(NamedTuple):
     keywords: dict[str, Any]
 
 
-_ORIGINS: "weakref.WeakKeyDictionary[Env, Origin]" = weakref.WeakKeyDictionary()
+def _origin_of(env: Any) -> Origin | None:
+    """It is kept on the env, so that a copy has it too."""
+    return vars(env).get("_origin") if isinstance(env, Env) else None
 
 
 @standard_mode()
@@ -97,7 +98,7 @@ def make(
         illegal=illegal,
     )
     set_camera(made, Camera())
-    _ORIGINS[made] = Origin(env, keywords)
+    vars(made)["_origin"] = Origin(env, keywords)
     return made
 
 
@@ -145,9 +146,9 @@ def preferring_choices(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[
 
 def twin_of(env: Env) -> Origin:
     """What makes another env like `env`, that shares nothing with it."""
-    if env not in _ORIGINS:
+    if (origin := _origin_of(env)) is None:
         raise ValueError("evaluating during training needs a second env, and this one cannot be copied: pass eval_env")
-    source, keywords = _ORIGINS[env]
+    source, keywords = origin
     return Origin(copies.duplicate(source) if looks_like_env(_resolve(source)) else source, keywords)
 
 
@@ -167,7 +168,7 @@ def is_safe_name(name: str) -> bool:
 
 def name_of(env: Any) -> str:
     """A built-in scenario's name, or else how the command line would name `env`."""
-    env = _ORIGINS[env].source if isinstance(env, Env) and env in _ORIGINS else env
+    env = origin.source if (origin := _origin_of(env)) else env
     if isinstance(env, str):
         return f"{env}:{_VMAS_CLASS}" if _is_bare_file(env) else env
     kind = references.named(getattr(env, "unwrapped", env) if looks_like_env(env) else env)
@@ -180,7 +181,7 @@ def arguments_of(env: Env) -> dict[str, Any]:
         own = options.values(env.scenario) or {k: v for k, v in vars(env.scenario).items() if not k.startswith("_")}
         keywords = own | {name: getattr(env, name) for name in _SIM_KEYWORDS}
     else:
-        given = _ORIGINS[env].keywords if env in _ORIGINS else {}
+        given = origin.keywords if (origin := _origin_of(env)) else {}
         keywords = {name: options.guess(value) for name, value in given.items() if name not in _PLACEMENT_KEYWORDS}
     saved: dict[str, Any] = references.to_data(keywords)
     return saved

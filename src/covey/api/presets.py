@@ -80,15 +80,15 @@ PRESETS = {
         ],
     ),
     "sampling": Preset(settings=_QUICK | {"gamma": 0.9}),
-    "simple_reference": Preset(algo="mappo", steps=1_000_000, settings=_QUICK | {"gamma": 0.9}),
+    "simple_reference": Preset(algo="mappo", steps=1_000_000, settings=_TEAMS | {"gamma": 0.9, "epochs": 4}),
     "simple_speaker_listener": Preset(algo="mappo", settings=_QUICK | {"gamma": 0.9}),
     "simple_spread": Preset(
         algo="mappo",
         steps=2_000_000,
-        settings=_TEAMS | {"gamma": 0.9, "gae_lambda": 0.8, "epochs": 1, "rollout_steps": 8, "normalize_obs": False},
+        settings=_TEAMS | {"gamma": 0.9, "gae_lambda": 0.8, "epochs": 2, "rollout_steps": 8, "normalize_obs": False},
     ),
     "transport": Preset(
-        steps=4_000_000,
+        steps=6_000_000,
         settings=_QUICK
         | {"lr": 4e-3, "gamma": 0.98, "gae_lambda": 0.95, "rollout_steps": 32, "activation": "tanh"}
         | {"initial_std": 1.5, "entropy_coef": 0.003},

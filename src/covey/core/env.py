@@ -91,6 +91,7 @@ class Env(ABC):
         step = self.observe()
         if where.any():
             step = self._restarted(step, where, step.done & ~where, None)
+            step = step if self.auto_reset else _hold_finished(step, step.done)
         self._last = step
         return step
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.core import nested, options, spaces
+from covey.core.copying import Copyable
 from covey.core.env import Env, Stage
 from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
@@ -18,7 +19,6 @@ from covey.core.sides import read_sides
 from covey.core.step import Frame, Group, Step, moved
 from covey.sim.actuators import Actuators
 from covey.sim.blueprint import draw_up
-from covey.sim.copying import Copyable
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import episode

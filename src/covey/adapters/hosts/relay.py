@@ -12,11 +12,11 @@ from gymnasium.spaces import Box, MultiDiscrete
 from torch import Tensor
 
 from covey.core import nested, spaces
+from covey.core.copying import Copyable, Parcel
 from covey.core.env import Env
 from covey.core.heads import Head
 from covey.core.nested import Nested
 from covey.core.step import Frame, Group, Step, heads_of
-from covey.sim.copying import Copyable, Parcel
 
 
 class Guest(NamedTuple):

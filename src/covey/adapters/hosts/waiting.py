@@ -27,8 +27,6 @@ class WaitingLanes(Lanes):
         due = self.now.done
         if not self._restarts and due.any():
             raise ValueError("an episode has ended, and autoreset_mode is 'Disabled': reset it, with a reset_mask")
-        if self.masked and due.any():
-            self.env.observe()  # After a partial reset, another library's finished envs would still check actions.
         step = super().step(actions)
         if due.any():
             step = _begun(due, self.env.reset(due), step)

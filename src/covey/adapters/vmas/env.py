@@ -15,13 +15,13 @@ from covey.adapters.vmas.sides import sides_of
 from covey.adapters.vmas.stage import Fallbacks
 from covey.adapters.vmas.streams import Streams
 from covey.core import options
+from covey.core.copying import Copyable
 from covey.core.env import Env, Stage
 from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
 from covey.core.resources import require_memory
 from covey.core.step import Frame, Step, moved
-from covey.sim.copying import Copyable
 
 _LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its stage and its observations
 _HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")

@@ -6,7 +6,10 @@ The runs of a format that has been released must never be written again.
 import json
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import torch
+from gymnasium import spaces as gym
 
 import covey
 from covey import connectors
@@ -36,6 +39,40 @@ CONNECTORS = [
     connectors.NormalizeRewards(gamma=0.9),
 ]
 """The "ppo" run has these, and masks."""
+
+
+class Awkward(gymnasium.Env):
+    """Format 1 took its stack of images for plain numbers, its huge bounds at their word, and its choices for int64."""
+
+    observation_space = gym.Box(0, 255, (2, 1, 5, 5), np.uint8)
+    action_space = gym.Dict(
+        dose=gym.Box(np.float32([5, -1e10, 2]), np.float32([np.inf, 1e10, 2])),
+        gear=gym.MultiDiscrete([2, 3], np.int8),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        return self.picture(0), {}
+
+    def step(self, action):
+        return self.picture(int(action["gear"].sum())), float(action["gear"][0]), True, False, {}
+
+    @staticmethod
+    def picture(number):
+        return (np.arange(50) * (7 + 4 * number) % 256).astype(np.uint8).reshape(2, 1, 5, 5)
+
+    @classmethod
+    def behaviour(cls, policy):
+        policy.reset()
+        found = []
+        for picture in map(cls.picture, range(3)):
+            action = policy.act_single(picture)
+            other = {"dose": np.float32([[[5.5, 1e9, 2]]]), "gear": np.int64([[[1, 2]]])}
+            found += [
+                *action["dose"].tolist(),
+                *action["gear"].tolist(),
+                float(policy.log_prob(picture[None, None], other)),
+            ]
+        return torch.tensor(found)
 
 
 def behaviour(policy):

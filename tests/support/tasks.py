@@ -1,5 +1,6 @@
 """Tiny envs whose right answers are known, written straight on the `Env` contract."""
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces as gym
@@ -29,6 +30,60 @@ any_space = st.recursive(
     ),
     max_leaves=4,
 )
+
+
+WHOLE = (np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64)
+
+
+@st.composite
+def awkward_boxes(draw):
+    """Of any dtype. Each entry has its own ends, which may be equal, huge, infinite or hard to round."""
+    dtype = np.dtype(draw(st.sampled_from([np.float16, np.float32, np.float64, np.float64, np.bool_, *WHOLE])))
+    if dtype.kind == "f":
+        most = float(np.finfo(dtype).max)
+        ends = [0.0, 1e-60, 0.1, 0.3, 5.0, 1e4, 1e9, 1e9 + 1, 1e10, 1e39, most / 2, most]
+        ends = [sign * end for end in ends if end <= most for sign in (1, -1)]
+        lows, highs = [*ends, -np.inf], [*ends, np.inf]
+    else:
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
+        ends = [least, least + 1, -3, 0, 1, 4, 100, 10**12, 10**12 + 99, most - 70, most - 1, most]
+        lows = highs = [end for end in ends if least <= end <= most]
+    shape = draw(st.sampled_from([(), (1,), (3,), (2, 2)]))
+    pairs = [sorted(draw(st.tuples(*map(st.sampled_from, (lows, highs))))) for _ in np.ndindex(shape)]
+    return gym.Box(*(np.array(end, dtype).reshape(shape) for end in zip(*pairs, strict=True)), dtype=dtype.type)
+
+
+@st.composite
+def awkward_choices(draw):
+    limits = np.iinfo(draw(st.sampled_from(WHOLE)))
+    start = draw(st.sampled_from([limits.min, 0, 3, min(limits.max, 2**63 - 1) - 4]))
+    shape = draw(st.sampled_from([None, (2,), (2, 3), (2, 1, 2)]))
+    if shape is None:
+        return gym.Discrete(draw(st.integers(1, 4)), start=start, dtype=limits.dtype)
+    counts = np.reshape([draw(st.integers(1, 4)) for _ in np.ndindex(shape)], shape)
+    return gym.MultiDiscrete(counts, limits.dtype, start=np.full(shape, start, limits.dtype))
+
+
+_awkward = st.one_of(awkward_boxes(), awkward_boxes(), awkward_choices(), st.just(gym.MultiBinary([2, 2])))
+awkward_spaces = st.one_of(_awkward, st.builds(lambda a, b: gym.Dict(a=a, b=gym.Tuple([b])), _awkward, _awkward))
+
+
+class Strict(gymnasium.Env):
+    """Episodes of one step. It keeps its actions in `seen`, and refuses any that its space does not contain."""
+
+    def __init__(self, space, seen=None, reward=None, obs=None, mask=None):
+        self.action_space, self.observation_space = space, obs or gym.Box(-1, 1, (1,))
+        self.seen, self.reward = [] if seen is None else seen, reward
+        self.info = {} if mask is None else {"action_mask": mask}
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed or 0)
+        return self.observation_space.sample(), self.info
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.seen.append(action)
+        return self.observation_space.sample(), self.reward(action) if self.reward else 0.0, True, False, self.info
 
 
 def random_mask(group, batch):

@@ -5,17 +5,19 @@ import shutil
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import covey
+from covey.connectors import FrameStack
 from covey.core import nested
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 from tests.support.envs import Gift, Market
 from tests.support.runs import rows
-from tests.support.saved_runs import SAVED_RUNS, play
+from tests.support.saved_runs import SAVED_RUNS, Awkward, play
 
 SHORT = {"max_steps": 7}
 RUNS = {
@@ -71,6 +73,22 @@ def test_every_weight_and_optimiser_comes_back(name, copied):
     if "eval_every" in keywords:  # The policy that is returned is the best one.
         old = {key.replace("best/", "policy/"): tensor for key, tensor in old.items() if key[:7] != "policy/"}
     assert contents(ours) == contents(t for key, t in old.items() if key.startswith(("policy/", "training/")))
+
+
+@pytest.mark.filterwarnings("error")
+def test_it_keeps_its_perceptron_and_its_action_scaling_when_opened_or_resumed(copied):
+    def assert_as_saved(policy):
+        torch.testing.assert_close(Awkward.behaviour(policy), expected, atol=1e-4, rtol=1e-4)
+
+    run, keywords = copied("ppo-awkward"), {"connectors": [FrameStack(2)], "verbose": False}
+    expected = torch.tensor(json.loads((SAVED_RUNS / "format-1" / "ppo-awkward.json").read_text()))
+    assert_as_saved(policy := covey.load(run))
+    assert policy.groups["agents"].action_space["gear"].dtype == np.int64
+    assert covey.evaluate(policy, Awkward, episodes=2).episodes == 2
+    assert_as_saved(covey.train(Awkward, out=run, **keywords))
+    covey.train(Awkward, steps=160, out=run, **keywords)
+    assert covey.load(run).inspect(Awkward.picture(0)).std["dose"][1] > 1e9
+    assert covey.train(Awkward, steps=8, num_envs=4, **keywords).inspect(Awkward.picture(0)).std["dose"][1] < 1
 
 
 def test_it_keeps_its_teams_and_its_blind_critics(copied):

@@ -38,9 +38,11 @@ def convert(space: Any, name: str, dropped: list[Path] | None = None, path: Path
         with np.errstate(over="ignore"):
             return gym.Box(space.low.astype(dtype), space.high.astype(dtype), space.shape, dtype.type)
     if "Discrete" in kinds:
-        return gym.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+        whole = _choice_dtype(space, space.n) if dropped is None else np.int64
+        return gym.Discrete(int(space.n), start=int(getattr(space, "start", 0)), dtype=whole)
     if "MultiDiscrete" in kinds:
-        return gym.MultiDiscrete(np.asarray(space.nvec), start=getattr(space, "start", None))
+        whole = _choice_dtype(space, space.nvec) if dropped is None else np.int64
+        return gym.MultiDiscrete(np.asarray(space.nvec), whole, start=getattr(space, "start", None))
     if "MultiBinary" in kinds:
         return gym.MultiBinary(space.n)
     raise ValueError(
@@ -58,6 +60,12 @@ def _is_all_text(space: Any) -> bool:
     if kind_of(space) & {"Dict", "Tuple"}:
         return all(map(_is_all_text, space.spaces.values() if isinstance(space.spaces, Mapping) else space.spaces))
     return bool(kind_of(space) & _TEXT)
+
+
+def _choice_dtype(space: Any, counts: Any) -> Any:
+    """Its own, unless that is one of the odd ones that old `gym` allowed."""
+    dtype = np.dtype(getattr(space, "dtype", None))
+    return dtype.type if dtype.kind in "iu" and np.all(np.asarray(counts) <= np.iinfo(dtype).max) else np.int64
 
 
 def _torch_friendly(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -89,6 +89,8 @@ class Algorithm(Checked):
     """Whether one learner trains all the policies of a side, rather than one learner each."""
     continuous: ClassVar[bool] = True
     """Whether it can choose Box actions. If not, a scenario gets discrete ones."""
+    squashes: ClassVar[bool] = False
+    """Whether its Box actions need a finite range of some width. If so, it is given one in place of any other."""
     replays: ClassVar[bool] = False
     """Whether it learns from a replay buffer."""
     models: ClassVar[bool] = False

@@ -37,7 +37,8 @@ class DQN(OffPolicy):
             if head.box is not None:
                 raise ValueError(
                     f"{self.name} needs discrete actions, but {head.name} is {head.box}. Use sac, masac, ppo, mappo, "
-                    "a2c, pg or dreamer; or for a scenario, continuous_actions=False"
+                    "a2c, pg or dreamer; or for a scenario, continuous_actions=False. A Box of integers is discrete "
+                    "if each entry has at most 1,024 values"
                 )
         return QActor(
             task,

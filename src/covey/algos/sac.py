@@ -33,6 +33,7 @@ class SAC(OffPolicy):
     """Soft actor-critic (Haarnoja et al. 2018). Each agent's critics see only what that agent sees and does."""
 
     name: ClassVar[str] = "sac"
+    squashes: ClassVar[bool] = True
     centralized = property(lambda self: self.central_critic)
 
     gamma: float = inherit(OffPolicy, "gamma", 0.98)
@@ -44,12 +45,6 @@ class SAC(OffPolicy):
     central_critic: bool = option(False, "the critics also see the other agents, the teammates' actions and the state")
 
     def actor(self, task: Task) -> Actor:
-        for head in task.heads:
-            if head.box is not None and not (head.box.is_bounded() and (head.box.low < head.box.high).all()):
-                raise ValueError(
-                    f"{self.name} needs a finite range, but {head.name} is {head.box}. "
-                    "Use ppo, mappo, a2c, pg or dreamer"
-                )
         return SquashedActor(task, hidden=self.hidden, activation=self.activation, share_weights=self.share_weights)
 
     def build(self, nets: Networks) -> None:

@@ -16,7 +16,9 @@ from covey.api.presets import PRESETS, Preset, Settings, preset_for_adapted
 from covey.core import options, references
 from covey.core.env import Env
 from covey.policy.config import RunConfig
+from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import PolicySpec
+from covey.training.run import Run
 
 ALGO_HELP = f"{', '.join(ALGORITHMS)}; or your own, as my/file.py:Name"
 _STEPS_WORTH_COMPILING = 2000  # gradient steps
@@ -98,8 +100,11 @@ class Choices:
     def connectors(self, given: Any) -> Any:
         return self._preset.connectors if given is None and self.takes_preset and self._run is None else given
 
-    def with_saved_connectors(self, policies: dict[str, PolicySpec], given: Any) -> dict[str, PolicySpec]:
-        """A preset's connectors are all stock ones, so a run can give them back."""
+    def with_saved_connectors(
+        self, policies: dict[str, PolicySpec], given: Any, init_from: Any = None
+    ) -> dict[str, PolicySpec]:
+        """A preset's connectors are all stock ones, so a run can give them back. Saved weights keep their inputs."""
+        policies = self._fit_for_saved_weights(policies, init_from)
         if given is not None or not self.takes_preset or self._run is None:
             return policies
         saved = {name: spec.connectors for name, spec in self._run.policies.items() if spec.learns}
@@ -108,6 +113,24 @@ class Choices:
             name: replace(spec, connectors=stock[name]) if name in stock and spec.learns else spec
             for name, spec in policies.items()
         }
+
+    def _fit_for_saved_weights(self, policies: dict[str, PolicySpec], init_from: Any) -> dict[str, PolicySpec]:
+        """Weights mean what they did only in the networks that they were trained in."""
+        if self._run is not None:
+            saved = self._run.policies
+            return {name: _built_like(spec, saved.get(name, spec)) for name, spec in policies.items()}
+        if init_from is None:
+            return policies
+        source = mapping_of(init_from).config if isinstance(init_from, Policy) else Run(init_from).config()
+        first = next(spec for spec in source.policies.values() if spec.algo)
+        return {
+            name: _built_like(spec, source.policies.get(name, first)) if spec.learns else spec
+            for name, spec in policies.items()
+        }
+
+
+def _built_like(spec: PolicySpec, saved: PolicySpec) -> PolicySpec:
+    return replace(spec, legacy=saved.legacy, raw_stacks=saved.raw_stacks)
 
 
 def _fields_without_dataclass(kind: type) -> list[str]:

@@ -3,14 +3,14 @@
 import math
 
 import numpy as np
-import torch
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, MultiBinary
 from torch import Tensor
 
 from covey.connectors.base import Connector, Flow, map_leaves
-from covey.core import nested, options, spaces
+from covey.core import options, spaces
 from covey.core.heads import require_binary
 from covey.core.nested import Nested, label
+from covey.core.ranges import Bounds
 from covey.core.spaces import Space
 
 
@@ -25,13 +25,17 @@ class MaskFromObs(Connector):
     def observation_space(self, space: Space, action_space: Space) -> Space:
         if not isinstance(space, Dict) or self._key not in space.spaces:
             raise options.unknown("key of the observation", self._key, getattr(space, "spaces", ()))
+        self._bits = {leaf.shape for _, leaf in spaces.leaves(action_space) if isinstance(leaf, MultiBinary)}
+        self._space = space[self._key]
         return Dict([(key, part) for key, part in space.items() if key != self._key])
 
     def to_policy(self, flow: Flow) -> None:
         flow.obs = dict(flow.obs)
-        flow.mask = nested.apply(self._legal, flow.obs.pop(self._key))
+        flow.mask = spaces.map_parts(self._space, flow.obs.pop(self._key), "obs", self._legal)
 
-    def _legal(self, mask: Tensor) -> Tensor:
+    def _legal(self, leaf: spaces.Leaf, mask: Tensor) -> Tensor:
+        if isinstance(leaf, Box) and leaf.shape in self._bits and leaf.high.max() == 2 and not self._invert:
+            return mask  # Gymnasium's form for a MultiBinary, which is read with the heads at hand.
         require_binary(mask, label("obs", (self._key,)))
         return mask.bool() != self._invert
 
@@ -43,33 +47,30 @@ class RescaleActions(Connector):
         super().__init__()
         self._low: float = options.read("low", low, float)
         self._high: float = options.read("high", high, float, above=self._low)
+        self._centre, self._half = (self._high + self._low) / 2, (self._high - self._low) / 2
 
     def action_space(self, space: Space) -> Space:
         self._space, outputs = space, []
-        self._maps: dict[int, tuple[Tensor, Tensor]] = {}  # the env's low end, and its units per one of ours
+        self._bounds: dict[int, Bounds] = {}
         for i, (path, leaf) in enumerate(spaces.leaves(space)):
             if isinstance(leaf, Box):
-                if not leaf.is_bounded() or (leaf.low == leaf.high).any():
+                if not leaf.is_bounded():
                     raise ValueError(f"RescaleActions needs {label('action', path)} to have a finite range, got {leaf}")
-                slope = (leaf.high - leaf.low) / (self._high - self._low)
-                self._maps[i] = (torch.tensor(leaf.low).float(), torch.tensor(np.asarray(slope)).float())
+                self._bounds[i] = Bounds(leaf, literal=True)
                 leaf = Box(self._low, self._high, leaf.shape)
             outputs.append(leaf)
         return spaces.rebuild(space, outputs)
 
     def to_env(self, flow: Flow) -> None:
         def stretch(i: int, part: Tensor) -> Tensor:
-            low, slope = (each.to(part.device) for each in self._maps[i])
-            return low + slope * (part - self._low)
+            return self._bounds[i].at((part - self._centre) / self._half) if i in self._bounds else part
 
-        flow.action = map_leaves(
-            self._space, flow.action, lambda i, part: stretch(i, part) if i in self._maps else part
-        )
+        flow.action = map_leaves(self._space, flow.action, stretch)
 
     def undo_action(self, action: Nested) -> tuple[Nested, float]:
         def shrink(i: int, part: Tensor) -> Tensor:
-            low, slope = (each.to(part.device) for each in self._maps[i])
-            return self._low + (part - low) / slope
+            return self._centre + self._half * self._bounds[i].place_of(part) if i in self._bounds else part
 
-        undone = map_leaves(self._space, action, lambda i, part: shrink(i, part) if i in self._maps else part)
-        return undone, -math.fsum(slope.log().sum().item() for _, slope in self._maps.values())
+        units = [bounds.range.unit[bounds.range.unit > 0] for bounds in self._bounds.values()]
+        log_slope = math.fsum(np.log(unit).sum() - unit.size * math.log(self._half) for unit in units)
+        return map_leaves(self._space, action, shrink), -log_slope

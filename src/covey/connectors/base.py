@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from covey.core import spaces
 from covey.core.experience import Experience
+from covey.core.images import Layout, layout_of
 from covey.core.nested import Nested, Tensors
 from covey.core.spaces import Space
 
@@ -48,7 +49,7 @@ class Connector(nn.Module):
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         connector = super().__new__(cls)
-        vars(connector).update(_built_with=(arguments, keywords), _initial={})
+        vars(connector).update(_built_with=(arguments, keywords), _initial={}, _stacks=True)
         return connector
 
     def observation_space(self, space: Space, action_space: Space) -> Space:
@@ -96,6 +97,16 @@ def initial_memory(connector: Connector) -> Tensors:
     """What it has declared with `remember`."""
     initial: Tensors = vars(connector)["_initial"]
     return initial
+
+
+def ignore_stacks(connector: Connector) -> None:
+    """Have it take a stack of images for plain numbers."""
+    vars(connector)["_stacks"] = False
+
+
+def image_layout(connector: Connector, leaf: spaces.Leaf) -> Layout | None:
+    """None unless it is to treat `leaf` as an image."""
+    return layout_of(leaf, stacks=vars(connector)["_stacks"])
 
 
 def arguments_of(connector: Connector) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import torch
 from gymnasium.spaces import Box, Dict, MultiBinary
 from torch import Tensor
 
-from covey.connectors.base import Connector, Flow, map_leaves
+from covey.connectors.base import Connector, Flow, image_layout, map_leaves
 from covey.core import options, spaces
 from covey.core.nested import label
+from covey.core.resources import require_memory
 from covey.core.spaces import Space
 
 
@@ -31,7 +32,8 @@ class FrameStack(Connector):
                 raise ValueError(
                     f"FrameStack cannot stack {label('obs', path)}, a {leaf}: put OneHot or Flatten before it"
                 )
-            axis = spaces.channel_axis(leaf) or -1
+            require_memory(32 * self._frames * spaces.feature_count(leaf), f"{self._frames:,} frames of {leaf.shape}")
+            axis = layout.channel_axis if (layout := image_layout(self, leaf)) else -1
             self._axes.append(axis)
             past = np.concatenate([np.zeros(leaf.shape, leaf.dtype)] * self._frames, axis)
             self.remember(str(i), torch.from_numpy(past))

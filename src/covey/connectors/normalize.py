@@ -5,7 +5,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.connectors.base import Connector, Flow, map_leaves
+from covey.connectors.base import Connector, Flow, image_layout, map_leaves
 from covey.core import host, options, sets, spaces
 from covey.core.experience import Experience
 from covey.core.moments import Moments
@@ -15,8 +15,8 @@ from covey.core.spaces import Space
 class NormalizeObs(Connector):
     """Gives each entry of each Box zero mean and unit variance, and clamps it to +/- `clip`.
 
-    Choices, images of integers, and integers that are only 0 or 1 pass unchanged. The items of a set share
-    their moments, which count only those that are present.
+    Choices, images of integers and stacks of those, and integers that are only 0 or 1 pass unchanged. The items of a
+    set share their moments, which count only those that are present.
     """
 
     def __init__(self, *, clip: float = 10.0) -> None:
@@ -27,7 +27,7 @@ class NormalizeObs(Connector):
     def observation_space(self, space: Space, action_space: Space) -> Space:
         self._space, self._sets, outputs = space, sets.leaf_pairs(space), []
         for i, (_, leaf) in enumerate(spaces.leaves(space)):
-            if isinstance(leaf, Box) and _needs_scaling(leaf):
+            if isinstance(leaf, Box) and _needs_scaling(leaf, is_image=image_layout(self, leaf) is not None):
                 self.moments[str(i)] = Moments(leaf.shape[1:] if i in self._sets else leaf.shape)
                 leaf = Box(-self._clip, self._clip, leaf.shape)
             outputs.append(leaf)
@@ -73,7 +73,7 @@ class NormalizeRewards(Connector):
         return value * self.moments.std
 
 
-def _needs_scaling(box: Box) -> bool:
+def _needs_scaling(box: Box, *, is_image: bool) -> bool:
     if np.issubdtype(box.dtype, np.floating):
         return True
-    return spaces.channel_axis(box) is None and bool((box.high > 1).any() or (box.low < 0).any())
+    return not is_image and bool((box.high > 1).any() or (box.low < 0).any())

@@ -48,6 +48,7 @@ class Pipeline(nn.Module):
         self.history = sum(spans[i] or 0 for i in self._replayed)
         """How many earlier turns `replay` needs."""
         self.reviews = any(type(connector).to_learner is not Connector.to_learner for connector in connectors)
+        self.changes_actions = any(type(connector).to_env is not Connector.to_env for connector in connectors)
 
     def to_policy(self, flow: Flow, memory: Tensors) -> ReplayInput:
         """Returns what to store, so that `replay` can do this again with the statistics of that time."""

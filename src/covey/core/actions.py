@@ -5,28 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
+from covey.core import spaces
 from covey.core.heads import Head
 from covey.core.nested import Nested
+from covey.core.ranges import Bounds
 from covey.core.spaces import Leaf
 from covey.core.step import Frame, Group, heads_of
 
-
-class Bounds:
-    """The range of a Box, as float32 tensors of its shape."""
-
-    def __init__(self, box: Box, device: torch.device) -> None:
-        self.low = torch.tensor(box.low, dtype=torch.float32, device=device)
-        self.high = torch.tensor(box.high, dtype=torch.float32, device=device)
-        self.finite = self.low.isfinite() & self.high.isfinite()
-        uniform = np.unique(box.low).size == np.unique(box.high).size == 1
-        self._scalars = (float(self.low.min()), float(self.high.max())) if uniform else None
-
-    def clamp(self, value: Tensor) -> Tensor:
-        # Scalar bounds are several times faster than tensors broadcast along a short axis.
-        return value.clamp(*self._scalars) if self._scalars else value.clamp(self.low, self.high)
+_BEYOND_TORCH = "LQg"  # uint64 and longdouble, whose bounds may lie between or past those of tensors
 
 
 class ActionRules:
@@ -39,6 +28,10 @@ class ActionRules:
         self._bounds = [None if head.box is None else Bounds(head.box, device) for head in self.heads]
         self._pairs = list(zip(self.heads, self._bounds, strict=True))
         self._name = f"group {group.name!r}: action"
+        boxes = {head.path: bounds for head, bounds in self._pairs if bounds is not None}
+        leaves = list(spaces.leaves(group.action_space))
+        self._leaf_bounds = [boxes.get(path) for path, _ in leaves]
+        self._narrow = [_narrower(leaf, boxes.get(path)) for path, leaf in leaves]
 
     def read(self, action: Nested, acting: Tensor, *, clamp: bool = True, detach: bool = True) -> list[Tensor]:
         """`action` as one fresh or unchanged tensor per head, with Box values clamped to their range.
@@ -53,6 +46,9 @@ class ActionRules:
                 if lowest.item() < 0 or highest.item() >= head.n:
                     bad = (value < 0) | (value >= head.n)
                     value = self._excuse(head, value, bad, acting, f"one of {head.n} choices")
+            elif bounds.range.whole:
+                value = self._excuse(head, value, value.isnan(), acting, "a number")
+                value = bounds.clamp(value) if clamp else value
             else:
                 value = value.detach() if detach and value.requires_grad else value
                 value = bounds.clamp(value) if clamp else value
@@ -101,7 +97,24 @@ class ActionRules:
     def clamp(self, values: Sequence[Tensor]) -> list[Tensor]:
         return [v if bounds is None else bounds.clamp(v) for v, bounds in zip(values, self._bounds, strict=True)]
 
+    def clamped(self, action: Nested) -> Nested:
+        """Like `clamp`, for an action that is nested like its space."""
+        pairs = zip(spaces.split(self.heads.space, action, self._name), self._leaf_bounds, strict=True)
+        parts = [bounds.clamp(part) if bounds and isinstance(part, Tensor) else part for part, bounds in pairs]
+        return spaces.nest(self.heads.space, parts)
+
+    def narrowed(self, action: Nested) -> Nested:
+        """`action` as it is handed out: in the space's own dtype, wherever `contains` would refuse a wider one."""
+        if not any(self._narrow):
+            return action
+        pairs = zip(spaces.split(self.heads.space, action, self._name), self._narrow, strict=True)
+        return spaces.nest(self.heads.space, [part if dtype is None else part.to(dtype) for part, dtype in pairs])
+
     def sample(self, frame: Frame, key: Sequence[int]) -> Nested:
+        """`draw`, to be handed out."""
+        return self.narrowed(self.draw(frame, key))
+
+    def draw(self, frame: Frame, key: Sequence[int]) -> Nested:
         """Uniformly random legal actions. An env's draws depend on `key` and its index, not on the batch."""
         values: list[Tensor] = []
         masks = self.heads.masks(frame.mask)
@@ -113,10 +126,7 @@ class ActionRules:
                 legal = head.legal(mask, values)
                 values.append((noise if legal is None else noise.where(legal, -1.0)).argmax(-1))
             else:
-                value = torch.lerp(bounds.low, bounds.high, noise)
-                if not bounds.finite.all():  # No uniform distribution exists: take a standard normal one.
-                    value = value.where(bounds.finite, torch.special.ndtri(noise.clamp_min(1e-7)))
-                values.append(bounds.clamp(value))
+                values.append(bounds.draw(noise))
         self.require_choices(values, frame.mask, frame.acting)
         return self.heads.join(values)
 
@@ -140,7 +150,16 @@ class ActionRules:
 
 def as_members(leaf: Leaf, values: np.ndarray) -> np.ndarray:
     """Checked actions ``[..., *leaf.shape]``, as a new array whose items that space contains."""
-    return values.astype(leaf.dtype)
+    members = values.astype(leaf.dtype)
+    if members.dtype.char in _BEYOND_TORCH and isinstance(leaf, Box):
+        members.clip(leaf.low, leaf.high, out=members)
+    return members
+
+
+def _narrower(leaf: Leaf, bounds: Bounds | None) -> torch.dtype | None:
+    assert leaf.dtype is not None
+    held = "int64" if bounds is None else str(bounds.range.dtype).removeprefix("torch.")
+    return None if isinstance(leaf, MultiBinary) or np.can_cast(held, leaf.dtype) else getattr(torch, leaf.dtype.name)
 
 
 def _among(flags: Tensor, acting: Tensor) -> Tensor:

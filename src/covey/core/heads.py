@@ -1,8 +1,9 @@
 """An action space as a flat list of heads: the one place that knows how masks mirror actions."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,11 @@ from torch import Tensor
 
 from covey.core import spaces
 from covey.core.nested import Nested, Path, label
+from covey.core.ranges import Range, Scale
 from covey.core.tracing import is_tracing
+
+_BITS = "0 (forced off), 1 (forced on) and 2 (free)"
+_PAIRS = "[may be 0, may be 1]"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Head:
     """Whether a mask with no legal choice means "unused" (then 0 is legal) rather than a fault."""
     parent: int | None = None
     """The index of the earlier head whose choice picks the row of this head's mask."""
+    scale: Scale | None = field(default=None, compare=False, repr=False)
+    """For a Box."""
 
     @property
     def name(self) -> str:
@@ -62,11 +69,12 @@ class Head:
 class Heads:
     """The heads of an action space, parents first, and conversion between nested values and one per head."""
 
-    def __init__(self, space: spaces.Space, parents: Mapping[Path, Path]) -> None:
+    def __init__(self, space: spaces.Space, parents: Mapping[Path, Path], *, legacy: bool = False) -> None:
+        """`legacy` is as for `Scale.of`."""
         self.space = space
         self._lone = not isinstance(space, Dict | Tuple)
         self._leaves = list(spaces.leaves(space))
-        found = [head for path, leaf in self._leaves for head in _heads_of(path, leaf)]
+        found = [head for path, leaf in self._leaves for head in _heads_of(path, leaf, legacy)]
         choices = {head.path for head in found if head.is_single_choice}
         if odd := {*parents, *parents.values()} - choices:
             raise ValueError(
@@ -79,11 +87,17 @@ class Heads:
             replace(head, parent=paths.index(parents[head.path])) if head.path in parents else head
             for head in (found[i] for i in self._order)
         ]
-        self._unorder = [self._order.index(i) for i in range(len(found))]
+        self._unorder = sorted(range(len(found)), key=self._order.__getitem__)
         self._index = {head.path: i for i, head in enumerate(self._heads)}
         self._only_shape = self.mask_shape(found[0]) if len(found) == 1 and found[0].n else "none"
         starts = [getattr(leaf, "start", 0) for _, leaf in self._leaves]
-        self._starts = [torch.as_tensor(start).long() if np.any(start) else None for start in starts]
+        self._starts = [torch.tensor(np.array(start).astype(np.int64)) if np.any(start) else None for start in starts]
+        self._dtypes = [Range(leaf).dtype if isinstance(leaf, Box) else None for _, leaf in self._leaves]
+        self._below: dict[Path, list[int]] = {}  # the choices under each path, in the space's order
+        for i in self._unorder:
+            for depth in range(len(self._heads[i].path) + 1) if self._heads[i].n else ():
+                self._below.setdefault(self._heads[i].path[:depth], []).append(i)
+        self._in_gymnasium_form: set[int] = set()  # the MultiBinary heads whose masks are known to be
 
     def __iter__(self) -> Iterator[Head]:
         return iter(self._heads)
@@ -91,27 +105,36 @@ class Heads:
     def read(self, action: Nested, batch: Sequence[int], device: torch.device, name: str) -> list[Tensor]:
         """One tensor per head, ``[*batch, ...]``, or a ValueError that says what is wrong with `action`.
 
-        A Box becomes float32. A choice becomes int64, counted from 0 whatever its space's `start`.
+        A Box takes the dtype of its `Range`, but is not rounded. A choice becomes int64, counted from 0 whatever its
+        space's `start`.
         """
         values: list[Tensor] = []
         parts = [action] if self._lone else spaces.split(self.space, action, name)
         for i, (path, leaf) in enumerate(self._leaves):
             where = label(name, path) if path else name
             part = spaces.as_tensor(parts[i], (*batch, *(leaf.shape or ())), device, where)
-            if isinstance(leaf, Box):
-                values.append(part if part.dtype == torch.float32 else part.float())
+            if (dtype := self._dtypes[i]) is not None:
+                keep = part.dtype == dtype or (dtype == torch.int64 and part.is_floating_point())
+                values.append(part if keep else part.to(dtype))
                 continue
             if part.is_floating_point():
                 raise ValueError(f"{where} must be integers for {leaf}, got {part.dtype}")
             index = self._shift(part.long(), i, -1)
-            values.extend(index.unbind(-1) if isinstance(leaf, MultiDiscrete) else [index])
+            if isinstance(leaf, MultiDiscrete):
+                values.extend((index if leaf.nvec.ndim == 1 else index.reshape(*batch, leaf.nvec.size)).unbind(-1))
+            else:
+                values.append(index)
         return [values[i] for i in self._order]
 
     def join(self, values: Sequence[Tensor]) -> Nested:
         """The inverse of `read`."""
         rest, parts = map(values.__getitem__, self._unorder), []
         for i, (_, leaf) in enumerate(self._leaves):
-            part = torch.stack([next(rest) for _ in leaf.nvec], -1) if isinstance(leaf, MultiDiscrete) else next(rest)
+            if isinstance(leaf, MultiDiscrete):
+                part = torch.stack([next(rest) for _ in range(leaf.nvec.size)], -1)
+                part = part if leaf.nvec.ndim == 1 else part.reshape((*part.shape[:-1], *leaf.shape))
+            else:
+                part = next(rest)
             parts.append(self._shift(part, i, +1))
         return parts[0] if self._lone else spaces.assemble(self.space, lambda *_: parts.pop(0))
 
@@ -127,17 +150,18 @@ class Heads:
     def join_masks(self, masks: Sequence[Any]) -> Nested:
         """The inverse of `masks`."""
 
-        def make(path: Path, leaf: spaces.Leaf) -> Any:
-            if isinstance(leaf, MultiDiscrete):
-                return tuple(masks[self._index[(*path, i)]] for i in range(len(leaf.nvec)))
-            return masks[self._index[path]]
+        def make(path: Path, axes: tuple[int, ...]) -> Any:
+            return tuple(make((*path, i), axes[1:]) for i in range(axes[0])) if axes else masks[self._index[path]]
 
-        return None if all(mask is None for mask in masks) else spaces.assemble(self.space, make)
+        if all(mask is None for mask in masks):
+            return None
+        return spaces.assemble(self.space, lambda at, leaf: make(at, leaf.shape * isinstance(leaf, MultiDiscrete)))
 
     def read_masks(self, mask: Any, batch: tuple[int, ...], as_array: Callable[[Any], Any], name: str) -> list[Any]:
         """One array, or None, per head, or a ValueError that says how `mask` does not fit the space.
 
-        At any level, the masks of all the heads below may be given flat, joined along one axis.
+        At any level, the masks of all the heads below may be given flat, joined along one axis. A MultiBinary's
+        may have its own shape, as Gymnasium's does.
         """
         if not batch and getattr(mask, "shape", None) == self._only_shape:  # The commonest case, once per agent.
             return [as_array(mask)]
@@ -151,11 +175,20 @@ class Heads:
                     raise ValueError(f"{label(name, path)} must have keys among {list(space)}, got {list(part)}")
                 for key in part:
                     visit(space[key], part[key], (*path, key))
-            elif isinstance(space, Tuple | MultiDiscrete) and _is_list_of_masks(part, len(space)):
+            elif isinstance(space, Tuple) and _is_list_of_masks(part, len(space)):
                 for i, each in enumerate(part):
-                    visit(space[i] if isinstance(space, Tuple) else None, each, (*path, i))
+                    visit(space[i], each, (*path, i))
             else:
-                self._read_flat(part, path, batch, as_array, name, found)
+                visit_grid(space.shape if isinstance(space, MultiDiscrete) else (), part, path)
+
+        def visit_grid(axes: tuple[int, ...], part: Any, path: Path) -> None:
+            if axes and _is_list_of_masks(part, axes[0]):
+                for i, each in enumerate(part):
+                    visit_grid(axes[1:], each, (*path, i))
+            elif part is not None:
+                if path not in self._below:
+                    raise ValueError(f"{label(name, path)} must be None, because a Box action cannot be masked")
+                self._read_array(as_array(part), path, batch, axes, name, found)
 
         visit(self.space, mask, ())
         return found
@@ -170,16 +203,20 @@ class Heads:
                 require_binary(part, name)
         return self.join_masks([None if part is None else part.bool() for part in masks])
 
-    def _read_flat(
-        self, part: Any, path: Path, batch: tuple[int, ...], as_array: Callable[[Any], Any], name: str, found: list[Any]
+    def _read_array(
+        self, array: Any, path: Path, batch: tuple[int, ...], axes: tuple[int, ...], name: str, found: list[Any]
     ) -> None:
-        below = [i for i in self._unorder if self._heads[i].n and self._heads[i].path[: len(path)] == path]
-        if not below:
-            raise ValueError(f"{label(name, path)} must be None, because a Box action cannot be masked")
-        array, shapes = as_array(part), [self.mask_shape(self._heads[i]) for i in below]
+        """`axes` are those of the MultiDiscrete entries at `path`, if that is what lies there."""
+        below = self._below[path]
+        shapes = [self.mask_shape(self._heads[i]) for i in below]
         if len(below) == 1 and array.shape == (*batch, *shapes[0]):
             found[below[0]] = array
             return
+        if len(below) == 1 and (bits := self._heads[below[0]].shape) and array.shape == (*batch, *bits):
+            found[below[0]] = self._read_bits(below[0], array, label(name, path))
+            return
+        if axes and len(set(shapes)) == 1 and array.shape == (*batch, *axes, *shapes[0]):  # Heads of one size, stacked.
+            array = array.reshape(*batch, len(below) * math.prod(shapes[0]))
         sizes = [math.prod(shape) for shape in shapes]
         if array.shape != (*batch, sum(sizes)):
             expected = [*batch, *shapes[0]] if len(below) == 1 else f"{[*batch, sum(sizes)]}, or one part per head"
@@ -188,6 +225,21 @@ class Heads:
         for i, shape, size in zip(below, shapes, sizes, strict=True):
             found[i] = array[..., start : start + size].reshape(*batch, *shape)
             start += size
+
+    def _read_bits(self, head: int, mask: Any, name: str) -> Any:
+        """``[..., *shape, 2]``, from Gymnasium's form. Until a 2 is seen, a 1 might have meant "may be set"."""
+        kind = str(mask.dtype).removeprefix("torch.")
+        if not is_tracing():
+            if (odd := (mask != 0) & (mask != 1) & (mask != 2)).any():
+                raise ValueError(f"{name} must hold only {_BITS}, got {mask[odd].flatten()[0].item()}")
+            if kind == "bool" or not (head in self._in_gymnasium_form or (mask == 2).any()):
+                advice = f"If 1 means that a bit may be set, give 2 * mask, or a pair for each bit: {_PAIRS}"
+                if kind != "int8":
+                    raise ValueError(f"{name} is ambiguous: Gymnasium's mask is int8, with {_BITS}. {advice}")
+                warnings.warn(f"{name} leaves no bit free: as in Gymnasium, it holds {_BITS}. {advice}", stacklevel=1)
+            self._in_gymnasium_form.add(head)
+        stack: Any = torch.stack if isinstance(mask, Tensor) else np.stack
+        return stack([mask != 1, mask != 0], -1)
 
     def _shift(self, value: Tensor, leaf: int, sign: int) -> Tensor:
         start = self._starts[leaf]
@@ -220,15 +272,11 @@ def _depth(path: Path, parents: Mapping[Path, Path]) -> int:
     raise ValueError(f"{label('action', path)} depends on itself, through parents")
 
 
-def _heads_of(path: Path, leaf: spaces.Leaf) -> list[Head]:
+def _heads_of(path: Path, leaf: spaces.Leaf, legacy: bool) -> list[Head]:
     if isinstance(leaf, Discrete):
         return [Head(path, (), int(leaf.n))]
     if isinstance(leaf, MultiBinary):
         return [Head(path, leaf.shape, 2)]
-    if isinstance(leaf, MultiDiscrete) and leaf.nvec.ndim == 1:
-        return [Head((*path, i), (), int(n), may_be_empty=True) for i, n in enumerate(leaf.nvec)]
-    if isinstance(leaf, Box) and np.issubdtype(leaf.dtype, np.floating):
-        return [Head(path, leaf.shape, box=leaf)]
-    raise ValueError(
-        f"{label('action', path)} is {leaf}, which is not supported. Use a float Box or a flat MultiDiscrete"
-    )
+    if isinstance(leaf, MultiDiscrete):
+        return [Head((*path, *at), (), int(n), may_be_empty=True) for at, n in np.ndenumerate(leaf.nvec)]
+    return [Head(path, leaf.shape, box=leaf, scale=Scale.of(leaf, legacy=legacy))]

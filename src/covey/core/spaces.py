@@ -11,12 +11,12 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import Tensor
 
 from covey.core.nested import Nested, Path, label
+from covey.core.resources import require_memory
 
 Space: TypeAlias = gymnasium.Space[Any]
 Leaf: TypeAlias = "Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary"
 
 _LEAVES = (Box, Discrete, MultiDiscrete, MultiBinary)  # Ask for these first: Dict and Tuple are slow to rule out.
-_SMALLEST_IMAGE = 5  # pixels a side
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
@@ -130,8 +130,8 @@ def features(space: Space, value: Nested) -> Tensor:
     for (_, leaf), part in zip(leaves(space), split(space, value, "obs"), strict=True):
         part = part.reshape(*part.shape[: part.ndim - len(leaf.shape or ())], math.prod(leaf.shape or ()))
         if isinstance(leaf, Discrete | MultiDiscrete):
-            sizes = np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec)
-            index = part.long() - torch.as_tensor(np.ravel(leaf.start), device=part.device)
+            sizes = np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec).astype(np.int64)
+            index = part.long() - torch.as_tensor(np.ravel(leaf.start).astype(np.int64), device=part.device)
             part = one_hot(index, sizes)
         columns.append(part.float())
     return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
@@ -145,17 +145,9 @@ def one_hot(index: Tensor, sizes: np.ndarray[Any, Any]) -> Tensor:
 
 def flat_space(space: Space) -> Space:
     """The space of `features`. It is MultiBinary if they are all 0 or 1."""
+    require_memory(16 * feature_count(space), f"a vector of {feature_count(space):,} features")
     continuous = any(isinstance(leaf, Box) for _, leaf in leaves(space))
     return Box(-np.inf, np.inf, (feature_count(space),)) if continuous else MultiBinary(feature_count(space))
-
-
-def channel_axis(leaf: Leaf) -> int | None:
-    """-1 or -3 if `leaf` is an image: it has three axes, of which two neighbours are at least 5 long."""
-    if not isinstance(leaf, Box | MultiBinary) or len(leaf.shape) != 3:
-        return None
-    first, middle, last = leaf.shape
-    axis = -1 if first == middle or (middle != last and last <= first) else -3
-    return axis if min(middle, first if axis == -1 else last) >= _SMALLEST_IMAGE else None
 
 
 def rebuild(space: Space, parts: Sequence[Space]) -> Space:
@@ -168,6 +160,17 @@ def rebuild(space: Space, parts: Sequence[Space]) -> Space:
         return Tuple([visit(part) for part in node.spaces]) if isinstance(node, Tuple) else next(rest)
 
     return visit(space)
+
+
+def with_wide_choices(space: Space) -> Space:
+    """`space`, in which every choice is int64, as it is in tensors."""
+
+    def widened(leaf: Leaf) -> Space:
+        if isinstance(leaf, Discrete) and leaf.dtype != np.int64:
+            return Discrete(int(leaf.n), start=int(leaf.start))
+        return MultiDiscrete(leaf.nvec, start=leaf.start) if isinstance(leaf, MultiDiscrete) else leaf
+
+    return rebuild(space, [widened(leaf) for _, leaf in leaves(space)])
 
 
 def example(space: Space, count: int) -> Nested:

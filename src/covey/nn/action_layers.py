@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.core.heads import Heads
+from covey.core.heads import Head, Heads
 from covey.core.nested import Nested
 from covey.nn.distribution import ActionDistribution, Gaussian, range_of
-from covey.nn.layers import linear, make_orthogonal
+from covey.nn.layers import linear, make_orthogonal, require_room
 
 _LOG_STD = (-10.0, 2.0)
 
@@ -23,7 +22,8 @@ class ActionLayer(nn.Module):
 
     def __init__(self, heads: Heads, features: int, initial_std: float) -> None:
         super().__init__()
-        self.linear = nn.Linear(features, sum(math.prod(shape) for shape in _shapes(heads)))
+        require_room(features, outputs := sum(math.prod(shape) for shape in _shapes(heads)))
+        self.linear = nn.Linear(features, outputs)
         make_orthogonal(self.linear.weight, 0.01)  # Start close to uniform.
         nn.init.zeros_(self.linear.bias)
         continuous = sum(math.prod(head.shape) for head in heads if head.box is not None)
@@ -41,7 +41,7 @@ class Unpacker:
         self._shapes = _shapes(heads)
         self._sizes = [math.prod(shape) for shape in self._shapes]
         self._std_sizes = [0 if head.box is None else math.prod(head.shape) for head in heads]
-        self._ranges = [None if head.box is None else _centre_and_half(head.box, device) for head in heads]
+        self._ranges = [None if head.box is None else _centre_and_half(head, device) for head in heads]
 
     def __call__(self, outputs: Tensor, log_std: Tensor, mask: Nested) -> ActionDistribution:
         parts: list[Tensor | Gaussian] = []
@@ -91,7 +91,7 @@ class SquashedLayer(nn.Module):
             *(math.prod(head.shape) for head in self._boxes for _ in ("mean", "deviation")),
         ]
         self.linear = linear(features, sum(self._sizes), gain=0.01)
-        self._ranges = [range_of(head.box, device) for head in heads if head.box is not None]
+        self._ranges = [range_of(head, device) for head in heads if head.box is not None]
 
     def forward(self, features: Tensor) -> Tensor:
         outputs: Tensor = self.linear(features)
@@ -120,7 +120,7 @@ def _unflatten(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
     return flat if len(shape) == 1 else flat.reshape((*flat.shape[:-1], *shape))
 
 
-def _centre_and_half(box: Box, device: torch.device) -> tuple[Tensor, Tensor] | None:
+def _centre_and_half(head: Head, device: torch.device) -> tuple[Tensor, Tensor] | None:
     """None if that would change nothing."""
-    centre, half = range_of(box, device)
+    centre, half = range_of(head, device)
     return (centre, half) if centre.any() or (half != 1).any() else None

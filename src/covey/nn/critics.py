@@ -107,7 +107,7 @@ class TwinCritic(nn.Module):
     ) -> None:
         super().__init__()
         copies, self._heads, self._tables = 1 if share_weights else task.agents, task.heads, Tables(task.heads)
-        self._boxes = {i: range_of(head.box, task.device) for i, head in enumerate(task.heads) if head.box is not None}
+        self._boxes = {i: range_of(head, task.device) for i, head in enumerate(task.heads) if head.box is not None}
         self._teammates = {name: each.heads for name, each in task.teammates.items() if central}
         self._sees_state = central and task.state_features > 0
         self.team_encoder = TeamEncoder(task, task.critic_encoder or task.team_encoder)

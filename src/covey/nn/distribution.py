@@ -8,9 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from covey.core.heads import Head, Heads
@@ -185,11 +183,11 @@ class ActionDistribution:
 
 
 def uniform(heads: Heads, mask: Nested, like: Tensor) -> ActionDistribution:
-    """Each head's legal choices are equally likely, for the batch of `like`. A Box is about uniform over its range."""
+    """Each head's legal choices are equally likely, for the batch of `like`. A Box is about uniform over its scale."""
     parts: list[Tensor | Gaussian] = []
     for head in heads:
         zeros = torch.zeros(*like.shape, *(heads.mask_shape(head) if head.n else head.shape), device=like.device)
-        parts.append(zeros if head.box is None else Gaussian(zeros, zeros + _FLATTEST, range_of(head.box, like.device)))
+        parts.append(zeros if head.box is None else Gaussian(zeros, zeros + _FLATTEST, range_of(head, like.device)))
     return ActionDistribution(heads, parts, mask)
 
 
@@ -201,13 +199,10 @@ def mix_uniform(logits: Tensor, legal: Tensor | None, share: float) -> Tensor:
     return (logits.where(legal, -math.inf).softmax(-1) * (1 - share) + share / legal.sum(-1, keepdim=True)).log()
 
 
-def range_of(box: Box, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The centre and half the width, which map [-1, 1] onto the box. Unbounded entries are left alone."""
-    with np.errstate(over="ignore"):
-        low, high = box.low.astype(np.float32), box.high.astype(np.float32)
-    scaled = np.isfinite(low) & np.isfinite(high) & (high > low)
-    low, high = np.where(scaled, low, -1), np.where(scaled, high, 1)
-    return torch.tensor(high / 2 + low / 2, device=device), torch.tensor(high / 2 - low / 2, device=device)
+def range_of(head: Head, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The centre and half the width, which map [-1, 1] onto a Box; or with an open end, onto a likely part of it."""
+    assert head.scale is not None
+    return torch.tensor(head.scale.centre, device=device), torch.tensor(head.scale.half, device=device)
 
 
 def best_legal(scores: Tensor, legal: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 from covey.core import nested, sets, spaces
+from covey.core.images import Layout, layout_of
 from covey.core.nested import Nested
 from covey.core.resources import require_memory
 from covey.nn.layers import ACTIVATIONS, Activation, linear, make_orthogonal
@@ -24,7 +25,13 @@ class Encoder(nn.Module):
     """The user's own module if there is one, or else a default for each part of the space; then `hidden` layers."""
 
     def __init__(
-        self, space: spaces.Space, hidden: Sequence[int], activation: Activation, own: MakeModule | None = None
+        self,
+        space: spaces.Space,
+        hidden: Sequence[int],
+        activation: Activation,
+        own: MakeModule | None = None,
+        *,
+        stacks: bool = True,
     ) -> None:
         super().__init__()
         self._space = space
@@ -38,7 +45,7 @@ class Encoder(nn.Module):
             self.front = Lookup(space, hidden[0], activation)
             widths = list(hidden)
         else:
-            self.front = Parts(space)
+            self.front = Parts(space, stacks=stacks)
             widths = [self.front.features, *hidden]
         weights = sum(a * b for a, b in itertools.pairwise(widths))
         require_memory(_BYTES_PER_WEIGHT * weights, f"networks with layers of {widths} units")
@@ -63,12 +70,13 @@ class Encoder(nn.Module):
 class Parts(nn.Module):
     """A CNN for each image and a `Pool` for each set, beside the other parts as they are, choices being one-hot."""
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, *, stacks: bool) -> None:
         super().__init__()
         self._space = space
         self._leaves = leaves = [leaf for _, leaf in spaces.leaves(space)]
         self._sets = sets.leaf_pairs(space)
-        images = {str(i): Image(leaf) for i, leaf in enumerate(leaves) if spaces.channel_axis(leaf)}
+        layouts = [layout_of(leaf, stacks=stacks) for leaf in leaves]
+        images = {str(i): Image(layout, pixel_scale(leaves[i])) for i, layout in enumerate(layouts) if layout}
         self.images = nn.ModuleDict(images)
         self.pools = nn.ModuleDict({str(i): Pool((leaves[i].shape or (1,))[-1]) for i in self._sets})
         taken = {*map(int, images), *self._sets, *self._sets.values()}
@@ -108,24 +116,22 @@ class Pool(nn.Module):
 class Image(nn.Module):
     """The CNN of Mnih et al. (2015) for a large image, and a two-layer one for a small grid."""
 
-    def __init__(self, space: spaces.Leaf) -> None:
+    def __init__(self, layout: Layout, scale: float) -> None:
         super().__init__()
-        assert space.shape is not None
-        self._channels_last = spaces.channel_axis(space) == -1
-        channels, *sides = np.roll(space.shape, 1) if self._channels_last else space.shape
-        self._scale = pixel_scale(space)
+        self._layout, self._scale = layout, scale
+        channels, sides = layout.channels, list(layout.sides)
         large = min(sides) >= _SMALL_IMAGE
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]  # channels, kernel, stride
         self.layers = nn.Sequential()
         for outputs, kernel, stride in plan:
-            convolution = nn.Conv2d(int(channels), outputs, kernel, stride)
+            convolution = nn.Conv2d(channels, outputs, kernel, stride)
             make_orthogonal(convolution.weight, math.sqrt(2))
             self.layers.extend([convolution, nn.ReLU()])
             channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
-        self.features = int(channels * math.prod(sides))
+        self.features = channels * math.prod(sides)
 
     def forward(self, image: Tensor) -> Tensor:
-        image = image.permute(0, 3, 1, 2) if self._channels_last else image
+        image = self._layout.to_planes(image)
         maps: Tensor = self.layers(image.float() if self._scale == 1 else image * self._scale)
         return maps.flatten(1)
 

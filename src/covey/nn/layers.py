@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from covey.core import nested
 from covey.core.nested import Nested
+from covey.core.resources import require_memory
 
 M = TypeVar("M", bound=nn.Module)
 Activation: TypeAlias = Literal["relu", "tanh", "elu", "silu"]
@@ -24,7 +25,13 @@ def make_orthogonal(weight: Tensor, gain: float) -> None:
     weight.detach().copy_((q.T if wide else q).reshape(weight.shape))
 
 
+def require_room(inputs: int, outputs: int) -> None:
+    """For a layer, and for the float64 copies that `make_orthogonal` works on."""
+    require_memory(24 * inputs * outputs, f"a layer from {inputs:,} to {outputs:,} units")
+
+
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    require_room(inputs, outputs)
     layer = nn.Linear(inputs, outputs)
     make_orthogonal(layer.weight, gain)
     nn.init.zeros_(layer.bias)

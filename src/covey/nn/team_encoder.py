@@ -24,13 +24,14 @@ class TeamEncoder(nn.Module):
         self.module = None if make is None else make(task.observation_space)
         self.space, self._own = task.observation_space, task.encoder
         """One agent's, of what comes out."""
+        self._stacks = task.stacks
         if make is not None:
             self._takes_links = _takes_links(self.module)
             self.space, self._own = Box(-np.inf, np.inf, (self._output_width(task),)), None
 
     def encoder(self, hidden: Sequence[int], activation: Activation) -> Encoder:
         """The layers that follow, for one agent at a time."""
-        return Encoder(self.space, hidden, activation, self._own)
+        return Encoder(self.space, hidden, activation, self._own, stacks=self._stacks)
 
     def forward(self, batch: Batch) -> Nested:
         if self.module is None:

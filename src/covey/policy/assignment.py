@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from covey.algos import Algorithm
-from covey.core import files, nested, options, sets
+from covey.core import files, nested, options, sets, spaces
 from covey.core.step import Group
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import find_agent
@@ -60,12 +60,13 @@ def plan_policies(
             listed = _for_policy("connectors", connectors, name, learners)
             if not isinstance(listed, Sequence | None) or isinstance(listed, str):
                 raise ValueError(f"connectors must be a list of covey.Connector objects, got {listed!r}")
-            specs[name] = PolicySpec(
+            spec = PolicySpec(
                 columns=columns,
                 algo=AlgorithmSpec.of(algo),
                 connectors=[ComponentSpec.of(connector) for connector in listed or ()],
                 encoders=_encoders_for(name, encoders, learners),
             )
+            specs[name] = replace(spec, raw_stacks=_only_cnns_read_stacks(spec))
         else:
             specs[name] = PolicySpec(columns=columns, script=None if player == RANDOM else ComponentSpec.of(player))
     _require_distinct_names([component for spec in specs.values() for component in spec.components(needed=True)])
@@ -93,6 +94,7 @@ def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: b
         trained, given = (
             replace(g, observation_space=sets.resized(g.observation_space, lambda _: 1)) for g in (trained, given)
         )
+    trained, given = (replace(g, action_space=spaces.with_wide_choices(g.action_space)) for g in (trained, given))
     if trained.raw.inverted != given.raw.inverted:
         raise ValueError(f"{problem}: only one has invert_mask=True")
     for kind in ("observation_space", "action_space", "parents"):
@@ -100,6 +102,12 @@ def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: b
             raise ValueError(
                 f"{problem}: one has the {kind} {getattr(trained, kind)}, the other {getattr(given, kind)}"
             )
+
+
+def _only_cnns_read_stacks(spec: PolicySpec) -> bool:
+    """Covey's CNN scales bytes by itself. The user's own networks, mixers and central critics need them normalised."""
+    own = spec.encoders or (spec.algo is not None and spec.algo.needs_code)
+    return not (own or spec.algorithm.centralized or spec.algorithm.joint)
 
 
 def _encoders_for(name: str, given: Mapping[str, Any], learners: Sequence[str]) -> dict[str, ComponentSpec]:

@@ -81,7 +81,7 @@ class Graph(nn.Module):
         view = runner.see(Frame.start(obs, _mask(self._heads, given), alive, alive), previous=previous)
         estimate = self.critics.estimate({self._name: view.batch}, self._name) if self.critics else {}
         figures = self._extras and inspection_of(module, view, estimate)
-        action = runner.reply(view, *module.actor.act(view.batch, None), traced=True)
+        action = runner.rules.narrowed(runner.reply(view, *module.actor.act(view.batch, None), traced=True))
         paths = (path for path, _ in spaces.leaves(group.action_space))
         parts = spaces.split(group.action_space, action, "action")
         outputs = {_name("action", path): part for path, part in zip(paths, parts, strict=True)}

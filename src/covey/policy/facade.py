@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from covey.core import nested, spaces
+from covey.core.actions import as_members
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Group, Step, heads_of
 from covey.core.torch_mode import standard_mode
@@ -64,7 +66,7 @@ class Policy:
         """
         runners, frame, previous = self._read(group, obs, mask, alive, prev_action, prev_reward, allow_unmasked)
         parts = [self._mapping.play(r, r.share_of(frame), deterministic, r.share(previous)) for r in runners]
-        return gather(runners, parts)
+        return runners[0].rules.narrowed(gather(runners, parts))
 
     @standard_mode()
     def act_single(
@@ -81,7 +83,7 @@ class Policy:
         """`act` for one agent's observation and mask, as its env gives them. The action comes back as numpy."""
         batch = self._batch_of_one(group, obs, mask, prev_action, prev_reward)
         action = self.act(**batch, group=group, deterministic=deterministic, allow_unmasked=allow_unmasked)
-        return nested.apply(lambda x: x.cpu().numpy()[0, 0], action)
+        return spaces.map_parts(self._mapping.runners_of(group)[0].group.action_space, action, "action", _member)
 
     @standard_mode()
     @torch.no_grad()
@@ -112,8 +114,9 @@ class Policy:
         for runner in runners:
             view = _look(runner, frame, previous)
             own, log_jacobian = runner.module.pipeline.undo_action(runner.share(action))
+            own, log_slope = runner.module.fit.undo_action(own)
             values = runner.module.rules.read(own, view.flow.acting, clamp=False)
-            parts.append(runner.module.actor.log_prob(view.batch, values) + log_jacobian)
+            parts.append(runner.module.actor.log_prob(view.batch, values).float() + log_jacobian + log_slope)
         result: Tensor = gather(runners, parts)
         return result
 
@@ -224,6 +227,13 @@ def mapping_of(policy: Policy) -> PolicyMapping:
 
 def _lone(part: Tensor) -> Tensor:
     return part[None, None]
+
+
+def _member(leaf: spaces.Leaf, part: Tensor) -> Any:
+    """The one item of ``[1, 1, ...]``. As in Gymnasium's samples, only a Discrete's is not an array."""
+    array = part.cpu().numpy()
+    array = as_members(leaf, array) if array.dtype == leaf.dtype else array
+    return array[0, 0] if isinstance(leaf, Discrete) else array[0, 0, ...]
 
 
 def _look(runner: PolicyRunner, frame: Frame, previous: Tensors) -> View:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.core import nested, spaces
+from covey.core.heads import Heads, part_at
 from covey.core.nested import Nested
 from covey.core.step import Step, moved
 from covey.policy.critics import is_central
@@ -56,13 +57,13 @@ def inspect_view(mapping: PolicyMapping, module: PolicyModule, view: View) -> In
 
 def inspection_of(module: PolicyModule, view: View, estimate: Mapping[str, Any]) -> Inspection:
     found, heads = module.actor.inspect(view.batch) | dict(estimate), module.task.heads
-    if any(mean is not None for mean in found.get("mean", ())):
-        found["mean"], found["std"] = _in_env_units(module, view, found["mean"], found["std"])
     for i, (head, mask) in enumerate(zip(heads, heads.masks(view.batch.mask), strict=True)):
         for key, illegal in {"probs": 0.0, "q": -math.inf}.items():  # An agent that waits may have no legal choice.
             if key in found and mask is not None and not head.may_be_empty:
                 found[key][i] = found[key][i].where(mask, illegal)
-    nests = {key: heads.join_masks(found[key]) for key in ("probs", "mean", "std", "q") if key in found}
+    nests = {key: heads.join_masks(found[key]) for key in ("probs", "q") if key in found}
+    if "mean" in found:
+        nests["mean"], nests["std"] = _moments(module, view, found["mean"], found["std"])
     values = {"value": found.get("value"), "q": nests.get("q")}
     return Inspection(**nests | {key: nested.apply(module.pipeline.undo_value, each) for key, each in values.items()})
 
@@ -100,14 +101,29 @@ def _learner_name(mapping: PolicyMapping, module: PolicyModule) -> str | None:
     return next((name for name, each in mapping.learning.items() if each is module), None)
 
 
-def _in_env_units(module: PolicyModule, view: View, mean: list[Any], std: list[Any]) -> tuple[list[Any], list[Any]]:
+def _moments(module: PolicyModule, view: View, mean: list[Any], std: list[Any]) -> tuple[Nested, Nested]:
+    """Nested, from the actor's for each of its heads."""
+    heads, like = module.task.heads, view.flow.acting
+    if heads.space is not module.pipeline.action_space:
+        inner = {head.path: pair for head, *pair in zip(heads, mean, std, strict=True)}
+        heads = Heads(module.pipeline.action_space, module.group.parents)
+        pairs = [module.fit.moments(head.path, *inner.get(head.path, (None, None)), like=like) for head in heads]
+        mean, std = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if any(each is not None for each in mean):
+        mean, std = _in_env_units(module, view, heads, mean, std)
+    return heads.join_masks(mean), heads.join_masks(std)
+
+
+def _in_env_units(
+    module: PolicyModule, view: View, heads: Heads, mean: list[Any], std: list[Any]
+) -> tuple[list[Any], list[Any]]:
     """As far as connectors only rescale the actions. If they change their form, these stay as the actor has them."""
-    heads, outer = module.task.heads, module.group.action_space
+    outer = module.group.action_space
     forms = [[(path, type(leaf), leaf.shape) for path, leaf in spaces.leaves(space)] for space in (heads.space, outer)]
     if heads.space is outer or forms[0] != forms[1]:
         return mean, std
 
-    def through_connectors(deviations: int) -> list[Tensor]:
+    def through_connectors(deviations: int) -> list[Any]:
         flow, shape = copy.copy(view.flow), view.flow.acting.shape
         values = [
             torch.zeros(*shape, *head.shape, dtype=torch.long, device=flow.acting.device)
@@ -117,7 +133,7 @@ def _in_env_units(module: PolicyModule, view: View, mean: list[Any], std: list[A
         ]
         flow.action = heads.join(values)
         module.pipeline.to_env(flow, dict(view.memory))
-        return heads.read(flow.action, shape, flow.acting.device, "action")
+        return [None if m is None else part_at(flow.action, head.path) for head, m in zip(heads, mean, strict=True)]
 
-    pairs = list(zip(heads, through_connectors(0), through_connectors(1), strict=True))
-    return [None if h.n else at for h, at, _ in pairs], [None if h.n else (above - at).abs() for h, at, above in pairs]
+    centres, above = through_connectors(0), through_connectors(1)
+    return centres, [None if at is None else (end - at).abs() for at, end in zip(centres, above, strict=True)]

@@ -94,7 +94,8 @@ class PolicyMapping:
             for runner in runners:
                 runner.follow(share := runner.share_of(frame), step.first)
                 parts.append(self.play(runner, share, deterministic))
-            actions[name] = nested.apply(lambda part: part.to(step.done.device), gather(runners, parts))
+            action = runners[0].rules.narrowed(gather(runners, parts))
+            actions[name] = nested.apply(lambda part: part.to(step.done.device), action)
         return actions
 
     def play(self, runner: PolicyRunner, frame: Frame, deterministic: bool, previous: Tensors | None = None) -> Nested:

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from covey.connectors import NormalizeObs
+from covey.connectors.base import ignore_stacks
 from covey.connectors.pipeline import Pipeline
 from covey.core import nested, sets, spaces
 from covey.core.actions import ActionRules
+from covey.core.heads import Heads
 from covey.core.nested import Tensors
-from covey.core.step import Group, heads_of
+from covey.core.step import Group
 from covey.nn.actors import Actor
 from covey.nn.task import Task
+from covey.policy.fitting import ActionFit
 from covey.policy.specs import PolicySpec
 
 
@@ -29,17 +32,25 @@ class PolicyModule(nn.Module):
         connectors = [component.connector() for component in spec.connectors]
         if algorithm.normalize_obs and not any(isinstance(connector, NormalizeObs) for connector in connectors):
             connectors.append(NormalizeObs())
+        for connector in () if spec.raw_stacks else connectors:
+            ignore_stacks(connector)
         self.pipeline = pipeline = Pipeline(connectors, group.observation_space, group.action_space)
         own = list(sets.paths(group.observation_space))
         self.pools = bool(own) and own == list(sets.paths(pipeline.observation_space)) and not pipeline.initial
         """Its sets reach the network as sets, so they may be of any size."""
         agents = sum(map(len, spec.columns.values()))
-        inner = Group(group.name, agents, pipeline.observation_space, pipeline.action_space, parents=group.parents)
+        self.fit = ActionFit(pipeline.action_space, algorithm, device, legacy=spec.legacy)
+        inner = Group(group.name, agents, pipeline.observation_space, self.fit.space, parents=group.parents)
         self.rules = ActionRules(inner, device)
         self._unused = set(spec.encoders)
         makers: dict[str, Any] = {key: functools.partial(self._make_encoder, key) for key in spec.encoders}
         self.task = Task(
-            observation_space=pipeline.observation_space, heads=heads_of(inner), agents=agents, device=device, **makers
+            observation_space=pipeline.observation_space,
+            heads=Heads(inner.action_space, inner.parents, legacy=spec.legacy),
+            agents=agents,
+            device=device,
+            stacks=not spec.legacy,
+            **makers,
         )
         self.actor = algorithm.actor(self.task)
         if not isinstance(self.actor, Actor):

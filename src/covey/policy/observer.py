@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.connectors import Flow, NormalizeObs
+from covey.connectors.base import ignore_stacks
 from covey.connectors.pipeline import Pipeline
 from covey.core import nested, spaces
 from covey.core.heads import Heads
@@ -32,7 +33,7 @@ class Observer(nn.Module):
         algorithm, self._masked = config.algo, config.use_masks
         self._central = algorithm.centralized
         self._state_space = state_space if self._central else None
-        self.state = NormalizeObs() if self._state_space is not None and algorithm.normalize_obs else None
+        self.state = _normalizer() if self._state_space is not None and algorithm.normalize_obs else None
         if self.state is not None and state_space is not None:
             self.state.observation_space(state_space, state_space)
         self.runners: dict[str, list[int]] = {}
@@ -51,7 +52,7 @@ class Observer(nn.Module):
             for i, (runner, played) in enumerate(zip(runners, names, strict=True)):
                 if played not in self.learning:
                     group, columns = runner.group, runner.columns or range(runner.group.size)
-                    connectors = [NormalizeObs()] if algorithm.normalize_obs else []
+                    connectors = [_normalizer()] if algorithm.normalize_obs else []
                     self.opponents.append(pipeline := Pipeline(connectors, group.observation_space, group.action_space))
                     self.runners[name := f"opponent/{group.names[columns[0]]}"] = [i]
                     self._add(name, pipeline, heads_of(group), len(columns))
@@ -131,6 +132,12 @@ def side_by_side(parts: Sequence[Nested]) -> Nested:
         return nested.apply(lambda *each: torch.cat(each, 1), *parts)
     except (ValueError, TypeError):
         raise ValueError("groups that share a policy must all have masks, or all have none") from None
+
+
+def _normalizer() -> NormalizeObs:
+    """For what a critic reads as one vector."""
+    ignore_stacks(normalizer := NormalizeObs())
+    return normalizer
 
 
 def _joined_column(parts: Sequence[Batch], name: str) -> Any:

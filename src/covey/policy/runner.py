@@ -44,7 +44,7 @@ class PolicyRunner:
         self.memory: Tensors = {}
         self.guide: PolicyRunner | None = None
         """For random play: a runner whose connectors may know a mask that the env does not."""
-        self._rules = ActionRules(group, device)
+        self.rules = ActionRules(group, device)
         self._device = device
 
     @property
@@ -121,7 +121,7 @@ class PolicyRunner:
         module, flow, memory = self.module, view.flow, view.memory
         if not traced and flow.mask is not None and (view.own_mask or not flow.training):  # The env checks its own.
             module.rules.require_choices(values, flow.mask, flow.acting)
-        flow.action = module.task.heads.join(module.rules.clamp(values))
+        flow.action = module.fit.to_env(module.task.heads.join(module.rules.clamp(values)))
         module.pipeline.to_env(flow, memory)
         if actor_memory is not None:
             memory["actor"] = actor_memory
@@ -132,7 +132,7 @@ class PolicyRunner:
             self.memory = {name: memory[name] for name in self.memory}
         else:
             self.memory = {name: nested.select(flow.acting, memory[name], old) for name, old in self.memory.items()}
-        return flow.action
+        return self.rules.clamped(flow.action) if module.pipeline.changes_actions else flow.action
 
     def play(
         self,
@@ -148,9 +148,9 @@ class PolicyRunner:
             key = int(torch.randint(2**62, (), generator=generator, device=self._device))
             if self.guide is not None and (view := self.guide.see(frame)).own_mask:
                 frame = replace(frame, mask=view.flow.mask)
-            return self._rules.sample(frame, [key])
+            return self.rules.draw(frame, [key])
         if not isinstance(self.player, PolicyModule):
-            return self._rules.heads.join(self._rules.read(self.player(frame), frame.acting))
+            return self.rules.heads.join(self.rules.read(self.player(frame), frame.acting))
         view = self.see(frame, masked=masked, previous=previous)
         self.require_team(frame)
         draws = None if deterministic else generator

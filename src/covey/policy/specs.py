@@ -167,6 +167,10 @@ class PolicySpec:
     """A checksum of its weights."""
     weights: Tensors | None = None
     """Those weights. They are saved in the checkpoints, not here."""
+    legacy: bool = False
+    """Its weights began in a run of format 1. It keeps that format's `Scale`, and a perceptron for stacked images."""
+    raw_stacks: bool = False
+    """Its connectors treat a stack of images as an image, and so leave bytes as they are."""
 
     @property
     def learns(self) -> bool:
@@ -191,6 +195,8 @@ class PolicySpec:
             **{key: self.encoders[key].to_json() if key in self.encoders else None for key in ENCODERS},
             "script": self.script and self.script.to_json(),
             "frozen": self.frozen,
+            "legacy": self.legacy,
+            "raw_stacks": self.raw_stacks,
         }
 
     @classmethod
@@ -202,6 +208,8 @@ class PolicySpec:
             encoders={key: ComponentSpec.from_json(data[key], code) for key in ENCODERS if data[key]},
             script=data["script"] and ComponentSpec.from_json(data["script"], code),
             frozen=data["frozen"],
+            legacy=options.read("legacy", data.get("legacy", False), bool),
+            raw_stacks=options.read("raw_stacks", data.get("raw_stacks", False), bool),
         )
 
 

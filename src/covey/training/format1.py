@@ -34,14 +34,21 @@ def config(data: Mapping[str, Any]) -> dict[str, Any]:
         own = (
             {"name": f"a subclass of {known.__name__}", "code": "?", "needed": False} if known and subclassed else None
         )
-        policies[name] = {**policy, "own_algo": own, "team_encoder": None, "critic_encoder": None}
+        policies[name] = {**policy, "own_algo": own, "team_encoder": None, "critic_encoder": None, "legacy": True}
     return {**data, "policies": policies, "sides": None, "state_space": None}
 
 
 def comparable(data: Mapping[str, Any]) -> dict[str, Any]:
     """A configuration, without what format 1 did not record."""
     policies = {name: {**policy, "own_algo": None} for name, policy in data["policies"].items()}
-    return {**data, "policies": policies, "state_space": None}
+    return {**data, "policies": policies, "groups": _without_choice_dtypes(data["groups"]), "state_space": None}
+
+
+def _without_choice_dtypes(data: Any) -> Any:
+    if isinstance(data, dict):
+        is_choice = data.get("type") in ("Discrete", "MultiDiscrete")
+        return {key: _without_choice_dtypes(part) for key, part in data.items() if not is_choice or key != "dtype"}
+    return [*map(_without_choice_dtypes, data)] if isinstance(data, list | tuple) else data
 
 
 def weights(saved: Mapping[str, Tensor], run: RunConfig) -> Tensors:

@@ -1,5 +1,6 @@
 """The part of Dreamer that acts: it follows the model's state, and chooses from that."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from covey.algos.dreamer.maths import UNIFORM_MIX, symlog
 from covey.algos.dreamer.rssm import RSSM, ModelState, Size, StateMLP, Tail
 from covey.core import spaces
-from covey.core.actions import Bounds
 from covey.core.heads import Heads
+from covey.core.images import layout_of
 from covey.core.nested import Nested
 from covey.data.batch import Batch
 from covey.nn.action_layers import Tables
@@ -62,13 +63,14 @@ class ObsEncoder(nn.Module):
         super().__init__()
         self._space, self._heads, self._own = task.observation_space, task.heads, task.encoder is not None
         self._tables = Tables(task.heads)
-        self.encoder = Encoder(self._space, (), "silu", task.encoder)
+        self._squashed = functools.partial(squashed, stacks=task.stacks)
+        self.encoder = Encoder(self._space, (), "silu", task.encoder, stacks=task.stacks)
         self.obs, self.tail = linear(self.encoder.features, size.units, 3.0), Tail(size.units, size.layers, size.units)
         self.illegal = nn.Parameter(torch.randn(self._tables.size, size.units) / math.sqrt(self._tables.size + 1))
 
     def forward(self, obs: Nested, mask: Nested) -> Tensor:
         if not self._own:
-            obs = spaces.map_parts(self._space, obs, "obs", squashed)
+            obs = spaces.map_parts(self._space, obs, "obs", self._squashed)
         mixed = self.obs(self.encoder(obs))
         if mask is not None:
             mixed = mixed + (~self._tables.pack(self._heads.masks(mask), mixed.shape[:-1])).float() @ self.illegal
@@ -76,9 +78,9 @@ class ObsEncoder(nn.Module):
         return seen
 
 
-def squashed(leaf: spaces.Leaf, part: Tensor) -> Tensor:
+def squashed(leaf: spaces.Leaf, part: Tensor, *, stacks: bool) -> Tensor:
     """The symlog of numbers. Images and choices stay as they are."""
-    return symlog(part.float()) if isinstance(leaf, Box) and spaces.channel_axis(leaf) is None else part
+    return symlog(part.float()) if isinstance(leaf, Box) and layout_of(leaf, stacks=stacks) is None else part
 
 
 class ActorHead(nn.Module):
@@ -87,8 +89,10 @@ class ActorHead(nn.Module):
     def __init__(self, heads: Heads, size: Size, device: torch.device) -> None:
         super().__init__()
         self._heads, self._tables = heads, Tables(heads)
-        boxes = [head.box for head in heads if head.box is not None]
-        self._ranges = [(*range_of(box, device), Bounds(box, device).finite) for box in boxes]
+        boxes = [head for head in heads if head.box is not None]
+        self._ranges = [
+            (*range_of(box, device), torch.tensor(box.scale.bounded, device=device)) for box in boxes if box.scale
+        ]
         self._sizes = [self._tables.size, *(2 * math.prod(box.shape) for box in boxes)]
         self.head = StateMLP(size, sum(self._sizes), gain=0.01)
 
@@ -112,6 +116,7 @@ class ActorHead(nn.Module):
         for head, value in zip(self._heads, action, strict=True):
             if head.box is not None:
                 centre, half, bounded = next(ranges)
-                value = ((value - centre) / half).clamp(-1, 1).where(bounded, symlog(value))
+                value = (value - centre) / half
+                value = value.clamp(-1, 1).where(bounded, symlog(value))
             values.append(value)
         return spaces.features(self._heads.space, self._heads.join(values))

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
 from covey.algos.dreamer.agent import squashed
 from covey.algos.dreamer.rssm import ModelState, Size, StateMLP
 from covey.core import heads, spaces
+from covey.core.images import Layout, layout_of
 from covey.core.nested import Nested
 from covey.nn.action_layers import Tables
 from covey.nn.encoders import pixel_scale
@@ -21,10 +22,11 @@ _SEED_SIDE, _SEED_CHANNELS = 8, 32  # An image grows from a map no larger than t
 class Decoder(nn.Module):
     """Numbers and pixels have a squared error, and choices and bits a cross-entropy."""
 
-    def __init__(self, space: spaces.Space, size: Size) -> None:
+    def __init__(self, space: spaces.Space, size: Size, *, stacks: bool = True) -> None:
         super().__init__()
         self._space, self._leaves = space, [leaf for _, leaf in spaces.leaves(space)]
-        images = {i: ConvDecoder(leaf) for i, leaf in enumerate(self._leaves) if spaces.channel_axis(leaf)}
+        self._stacks, layouts = stacks, [layout_of(leaf, stacks=stacks) for leaf in self._leaves]
+        images = {i: ConvDecoder(layout) for i, layout in enumerate(layouts) if layout}
         self.images = nn.ModuleDict({str(i): image for i, image in images.items()})
         self._sizes = [
             images[i].inputs if i in images else spaces.feature_count(leaf) for i, leaf in enumerate(self._leaves)
@@ -38,7 +40,7 @@ class Decoder(nn.Module):
             self._leaves, self.head(state).split(self._sizes, -1), spaces.split(self._space, obs, "obs"), strict=True
         )
         for i, (leaf, guess, part) in enumerate(parts):
-            truth = spaces.features(leaf, squashed(leaf, part))
+            truth = spaces.features(leaf, squashed(leaf, part, stacks=self._stacks))
             if str(i) in self.images:
                 guess, truth = self.images[str(i)](guess).flatten(1), truth * pixel_scale(leaf)
             if isinstance(leaf, MultiBinary):
@@ -54,23 +56,20 @@ class Decoder(nn.Module):
 class ConvDecoder(nn.Module):
     """From ``[batch, inputs]`` to an image, by transposed convolutions."""
 
-    def __init__(self, leaf: spaces.Leaf) -> None:
+    def __init__(self, layout: Layout) -> None:
         super().__init__()
-        assert isinstance(leaf, Box | MultiBinary)
-        self._channels_last = spaces.channel_axis(leaf) == -1
-        channels, *sides = np.roll(leaf.shape, int(self._channels_last)).tolist()
-        self._sides: list[int] = sides
+        self._layout, self._sides = layout, layout.sides
         doublings = max(1, math.ceil(math.log2(max(self._sides) / _SEED_SIDE)))
         self._seed = (_SEED_CHANNELS, *(math.ceil(side / 2**doublings) for side in self._sides))
         self.inputs = math.prod(self._seed)
         self.layers, width = nn.Sequential(), _SEED_CHANNELS
-        for outputs in [*[_SEED_CHANNELS // 2] * (doublings - 1), channels]:
+        for outputs in [*[_SEED_CHANNELS // 2] * (doublings - 1), layout.channels]:
             self.layers.extend([nn.SiLU(), nn.ConvTranspose2d(width, outputs, 4, stride=2, padding=1)])
             width = outputs
 
     def forward(self, seed: Tensor) -> Tensor:
         image: Tensor = self.layers(seed.unflatten(1, self._seed))[..., : self._sides[0], : self._sides[1]]
-        return image.permute(0, 2, 3, 1) if self._channels_last else image
+        return self._layout.from_planes(image)
 
 
 class MaskHead(nn.Module):

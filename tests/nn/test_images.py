@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces as gym
+from torch import nn
+
+import covey
+from covey.connectors import FrameStack
+from covey.core.images import layout_of
+from covey.policy.facade import mapping_of
+from tests.support.tasks import Strict
+
+
+def pixels(*shape):
+    return gym.Box(0, 255, shape, np.uint8)
+
+
+def trained(obs, algo="ppo", **keywords):
+    env = lambda: Strict(gym.Discrete(2), obs=obs)  # noqa: E731
+    return covey.train(env, algo, steps=16, num_envs=2, verbose=False, **keywords)
+
+
+def module_of(policy):
+    return mapping_of(policy).modules["agents"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "sides", "channels"),
+    [
+        ((64, 48, 3), (64, 48), 3),
+        ((4, 84, 84), (84, 84), 4),
+        ((4, 64, 48, 3), (64, 48), 12),
+        ((4, 3, 84, 84), (84, 84), 12),
+        ((4, 84, 84, 1), (84, 84), 4),
+        ((16, 7, 7, 3), (7, 7), 48),
+        ((84, 84, 3, 4), (84, 84), 12),
+        ((2, 4, 3, 9, 8), (9, 8), 24),
+    ],
+)
+def test_each_pixel_keeps_its_place(shape, sides, channels):
+    layout, image = layout_of(pixels(*shape)), torch.zeros(1, *shape)
+    image[(0, *[slice(None)] * layout.rows, 2, 3)] = 1
+    planes = layout.to_planes(image)
+    assert planes.shape == (1, channels, *sides)
+    assert planes[0, :, 2, 3].sum() == planes.sum() == channels
+    assert torch.equal(layout.from_planes(layout.to_planes(image := torch.rand(2, *shape))), image)
+
+
+def test_a_stack_of_tables_is_no_image():
+    assert layout_of(pixels(4, 3, 10, 2)) is None
+
+
+DREAMER = covey.Dreamer(warmup_steps=8, minibatch_size=4, sequence_length=2, imagined_steps=1, buffer_size=99)
+
+
+@pytest.mark.parametrize("shape", [(2, 9, 9, 3), (2, 3, 9, 9)])
+@pytest.mark.parametrize("algo", ["ppo", DREAMER], ids=["ppo", "dreamer"])
+def test_a_stack_reaches_a_cnn_as_bytes_and_more_frames_join_its_channels(shape, algo):
+    module = module_of(trained(pixels(*shape), algo, connectors=[FrameStack(2)]))
+    assert module.task.observation_space == pixels(*(6 if n == 3 else n for n in shape))
+    assert next(each for each in module.modules() if isinstance(each, nn.Conv2d)).in_channels == 12
+
+
+def test_the_users_own_encoder_gets_a_stack_normalised():
+    module = module_of(trained(pixels(2, 9, 9, 3), encoder=nn.Sequential(nn.Flatten(), nn.Linear(486, 4))))
+    assert module.task.observation_space == gym.Box(-10, 10, (2, 9, 9, 3))

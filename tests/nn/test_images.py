@@ -43,7 +43,8 @@ def test_each_pixel_keeps_its_place(shape, sides, channels):
     planes = layout.to_planes(image)
     assert planes.shape == (1, channels, *sides)
     assert planes[0, :, 2, 3].sum() == planes.sum() == channels
-    assert torch.equal(layout.from_planes(layout.to_planes(image := torch.rand(2, *shape))), image)
+    image = torch.rand(2, *shape)
+    assert torch.equal(layout.from_planes(layout.to_planes(image)), image)
 
 
 def test_a_stack_of_tables_is_no_image():

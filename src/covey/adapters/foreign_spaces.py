@@ -64,7 +64,7 @@ def _is_all_text(space: Any) -> bool:
 
 def _choice_dtype(space: Any, counts: Any) -> Any:
     """Its own, unless that is one of the odd ones that old `gym` allowed."""
-    dtype = np.dtype(getattr(space, "dtype", None))
+    dtype: np.dtype[Any] = np.dtype(getattr(space, "dtype", None))
     return dtype.type if dtype.kind in "iu" and np.all(np.asarray(counts) <= np.iinfo(dtype).max) else np.int64
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
@@ -37,7 +38,7 @@ class Layout(NamedTuple):
 
     def from_planes(self, planes: Tensor) -> Tensor:
         last, others = len(self.shape), (*self.shape[: self.rows], *self.shape[self.rows + 2 :])
-        return planes.unflatten(1, others).movedim((last - 1, last), (self.rows + 1, self.rows + 2))
+        return torch.unflatten(planes, 1, others).movedim((last - 1, last), (self.rows + 1, self.rows + 2))
 
 
 def layout_of(leaf: Leaf, *, stacks: bool = True) -> Layout | None:

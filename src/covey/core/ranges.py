@@ -25,7 +25,7 @@ class Range:
         self.whole = box.dtype.kind != "f"
         self.low, self.high = _widened(box.low.ravel()), _widened(box.high.ravel())
         if not self.whole:  # Between the largest float and infinity, there is nothing.
-            most = np.finfo(box.dtype).max
+            most = np.finfo(box.dtype.name).max
             self.low, self.high = (
                 np.where(self.high == -most, self.high, self.low),
                 np.where(self.low == most, self.low, self.high),

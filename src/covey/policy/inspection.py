@@ -61,7 +61,7 @@ def inspection_of(module: PolicyModule, view: View, estimate: Mapping[str, Any])
         for key, illegal in {"probs": 0.0, "q": -math.inf}.items():  # An agent that waits may have no legal choice.
             if key in found and mask is not None and not head.may_be_empty:
                 found[key][i] = found[key][i].where(mask, illegal)
-    nests = {key: heads.join_masks(found[key]) for key in ("probs", "q") if key in found}
+    nests: dict[str, Nested] = {key: heads.join_masks(found[key]) for key in ("probs", "q") if key in found}
     if "mean" in found:
         nests["mean"], nests["std"] = _moments(module, view, found["mean"], found["std"])
     values = {"value": found.get("value"), "q": nests.get("q")}
@@ -105,9 +105,9 @@ def _moments(module: PolicyModule, view: View, mean: list[Any], std: list[Any]) 
     """Nested, from the actor's for each of its heads."""
     heads, like = module.task.heads, view.flow.acting
     if heads.space is not module.pipeline.action_space:
-        inner = {head.path: pair for head, *pair in zip(heads, mean, std, strict=True)}
+        inner = {head.path: (m, s) for head, m, s in zip(heads, mean, std, strict=True)}
         heads = Heads(module.pipeline.action_space, module.group.parents)
-        pairs = [module.fit.moments(head.path, *inner.get(head.path, (None, None)), like=like) for head in heads]
+        pairs = [module.fit.moments(head.path, *inner.get(head.path, (None, None)), like) for head in heads]
         mean, std = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     if any(each is not None for each in mean):
         mean, std = _in_env_units(module, view, heads, mean, std)

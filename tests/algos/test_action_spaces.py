@@ -79,7 +79,7 @@ def test_every_algorithm_explores_every_entry_near_where_it_matters(algo, tmp_pa
     [
         ("ppo", gym.Box(5, np.inf), 7, 0.3),
         ("ppo", gym.Box(-1e10, 1e10), -1.5, 0.3),
-        ("sac", gym.Box(np.float32([-MOST, 3]), np.float32([-5, 3])), -9, 1),
+        ("sac", gym.Box(np.float32([-MOST, 3]), np.float32([-5, 3])), -9, 0.5),
         ("dqn", gym.Box(-50, 50, dtype=np.int16), 17, 3),
     ],
 )

@@ -77,7 +77,8 @@ class Strict(gymnasium.Env):
         self.info = {} if mask is None else {"action_mask": mask}
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed or 0)
+        if seed is not None:
+            self.observation_space.seed(seed)
         return self.observation_space.sample(), self.info
 
     def step(self, action):

@@ -17,9 +17,11 @@ import numpy as np
 
 from covey.adapters.rack import Description, Rack, Recipe, Sheet
 from covey.core import nested
+from covey.core.resources import require_memory
 from covey.parallel import children
 
 _POLL_SECONDS = 0.2
+_LEAST_BYTES_PER_PROCESS = 2**27  # Each imports torch.
 
 
 class WorkerError(ChildProcessError):
@@ -31,6 +33,7 @@ class RemoteRack:
 
     def __init__(self, recipe: Recipe, size: int, processes: int, timeout: float) -> None:
         count = min(processes, size)
+        require_memory(count * _LEAST_BYTES_PER_PROCESS, f"processes={count:,}")
         self._spans = list(itertools.pairwise(size * i // count for i in range(count + 1)))
         self._workers = [Worker(recipe, stop - start, start, timeout) for start, stop in self._spans]
 

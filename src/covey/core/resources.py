@@ -1,14 +1,20 @@
 """What this machine has: devices and memory."""
 
 import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+from covey.core import cgroups
+
 _CPU = torch.device("cpu")
 _ALWAYS_FITS = 2**24  # bytes
+_BYTES_PER_JSON_BYTE = 10  # once it is parsed
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -35,9 +41,29 @@ def require_memory(size: int, what: str, device: torch.device = _CPU) -> None:
     """Refuse an allocation of `size` bytes that cannot fit, before the system kills the process for it."""
     if size > _ALWAYS_FITS and size > (free := _free_memory(device)):
         raise ValueError(
-            f"{what} would need about {size / 2**30:,.1f} GiB of memory, "
+            f"{what} would need about {min(size, 2**99) / 2**30:,.1f} GiB of memory, "
             f"but {free / 2**30:,.1f} GiB is free on {device}"
         )
+
+
+def require_readable(path: Path) -> None:
+    """Refuse a JSON file that is too large to parse."""
+    require_memory(_BYTES_PER_JSON_BYTE * path.stat().st_size, f"reading {path}")
+
+
+class checking_tensors(torch.overrides.TorchFunctionMode):
+    """While it lasts, each new tensor must fit: for building networks, whichever options their sizes come from."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            shape = args[0] if args and isinstance(args[0], Sequence) else args or kwargs.get("size", ())
+            device = torch.device(kwargs.get("device") or _CPU)
+            size = math.prod(map(int, shape)) * (kwargs.get("dtype") or torch.float32).itemsize
+            require_memory(size * (device.type != "meta"), f"a network with a tensor of shape {list(shape)}", device)
+        return func(*args, **kwargs)
 
 
 @functools.cache
@@ -51,11 +77,11 @@ def keep_freed_memory() -> None:
 
 def _free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch would use it again.
+        return torch.cuda.mem_get_info(device)[0] + cached
     process = psutil.Process()
     used = process.memory_info()
-    free = [psutil.virtual_memory().available, *(int(n) - used.rss for n in limits if n.isdigit())]
+    free = [psutil.virtual_memory().available, *cgroups.headroom(used.rss)]
     if psutil.LINUX:  # as set by ulimit -v and -d
         caps = (process.rlimit(psutil.RLIMIT_AS)[0], used.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], used.data)
         free += [cap - taken for cap, taken in caps if cap != psutil.RLIM_INFINITY]

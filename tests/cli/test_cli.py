@@ -137,7 +137,8 @@ def test_a_process_that_is_interrupted_or_killed_resumes_to_the_same_weights(tmp
         if stop == signal.SIGINT:
             assert (code, error) == (
                 130,
-                f"Stopped and saved. To resume, repeat the command with --out {metrics.parent}\n",
+                f"Stopped and saved at step {Run(metrics.parent).saved_steps():,}. "
+                f"To resume, repeat the command with --out {metrics.parent}\n",
             )
         else:
             assert code == -signal.SIGKILL

@@ -71,8 +71,8 @@ def test_a_loaded_policy_acts_like_the_trained_one_and_without_out_nothing_is_wr
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
     [
-        (Collector, "step", 1),
-        (Collector, "step", 29),
+        (Collector, "_advance", 1),
+        (Collector, "_advance", 29),
         (os, "fsync", 1),
         (os, "fsync", 4),
         (os, "fsync", 7),
@@ -97,7 +97,7 @@ def test_a_run_that_dies_resumes_bit_for_bit(owner, name, number, finished, tmp_
 )
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(changes, tmp_path, monkeypatch):
     train(tmp_path / "whole", **changes)
-    at_call(monkeypatch, Collector, "step", 20, lambda: signal.raise_signal(signal.SIGINT))
+    at_call(monkeypatch, Collector, "_advance", 20, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "cut", **changes, checkpoint_seconds=1000)
     assert 400 <= Run(tmp_path / "cut").read_checkpoint()["workers/0/counters"][0] < 2400
@@ -120,7 +120,7 @@ def test_only_steps_may_change_and_only_upwards(run):
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     for changes, message in [
         ({"seed": 1}, "seed is 0 there but 1 here"),
-        ({"algo_args": {"lr": 0.5, "rollout_steps": 16}}, "algo.lr is 0.006 there but 0.5 here"),
+        ({"algo_args": {"lr": 0.5, "rollout_steps": 16}}, r"algo.lr is [\d.]+ there but 0.5 here"),
         ({"env_args": {"max_steps": 13, "shared_rew": False}}, "env_args.shared_rew"),
         ({"steps": 100}, "raised but not lowered"),
     ]:

@@ -8,7 +8,7 @@ import torch
 
 from covey.algos import Algorithm
 from covey.core import options
-from covey.core.resources import find_device
+from covey.core.resources import checking_tensors, find_device
 from covey.core.torch_mode import standard_mode
 from covey.policy.facade import Policy
 from covey.policy.mapping import PolicyMapping
@@ -35,13 +35,14 @@ def load(
     if not isinstance(code, Mapping | None):
         raise ValueError(f"code must map names to classes or functions, got {code!r}")
     folder = Run(run)
-    config, checkpoint = folder.config(code), folder.read_checkpoint()
+    config, checkpoint = folder.config(code), folder.read_weights()
     wanted = [component.name for component in config.own_code()]
     for name, given in (code or {}).items():
         unrecorded = config.sides is None and isinstance(given, type) and issubclass(given, Algorithm)  # by format 1
         if name not in wanted and not unrecorded:
             raise options.unknown("name in code:", name, wanted)
     config.require_code()
-    mapping = PolicyMapping(config, find_device(device))
+    with checking_tensors():
+        mapping = PolicyMapping(config, find_device(device))
     mapping.load_weights(*best_weights(checkpoint, best=options.read("best", best, bool)))
     return Policy(mapping)

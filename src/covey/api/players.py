@@ -37,7 +37,15 @@ def resolve(
     env = mapping_of(policy).config.env
     if not envs.is_safe_name(env):
         raise ValueError(f"this policy was trained on your own code, so give it again: env={env!r}")
-    return policy, env, envs.arguments_again(env, mapping_of(policy).config, env_args)
+    return policy, env, saved_arguments(policy, env, env_args)
+
+
+def saved_arguments(policy: Policy, env: Any, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As `envs.arguments_again`. Only the caller may ask for processes: covey never saves that."""
+    arguments = envs.arguments_again(env, mapping_of(policy).config, given)
+    if "processes" in arguments.keys() - (given or {}).keys() and not envs.is_simulated(env):
+        raise ValueError("this run's config.json is damaged: processes cannot be among its env_args")
+    return arguments
 
 
 def actor(policy: Any, env: Env, seed: int, *, deterministic: bool = True) -> Act:

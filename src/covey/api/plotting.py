@@ -68,4 +68,7 @@ def _curve(run: Run, x: str, y: str) -> np.ndarray:
         if rows and name not in known:
             raise options.unknown(f"metric of {run.path}:", name, known)
     points = [(row[x], row[y]) for row in rows if row.get(x) is not None and row.get(y) is not None]
-    return np.array(points, dtype=float)
+    try:
+        return np.array([(float(a), float(b)) for a, b in points])  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"the metrics of {run.path} are damaged: {x} and {y} must be numbers") from None

@@ -19,9 +19,10 @@ from covey.api.choices import Choices, find_algorithm
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.presets import PRESETS, preset_for
 from covey.api.progress import ProgressDisplay
+from covey.api.provenance import provenance
 from covey.api.recording import record
 from covey.api.tracking import WandbReporter
-from covey.core import nested, options, references
+from covey.core import nested, options, references, seeds
 from covey.core.env import Env, mask_sources, passing_illegal, set_offset
 from covey.core.nested import Tensors
 from covey.core.torch_mode import standard_mode
@@ -36,6 +37,7 @@ from covey.training import evaluation
 from covey.training.evaluator import Evaluator, best_weights
 from covey.training.loop import Callback, Reporter, fit
 from covey.training.run import Run
+from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
 
 _EVALUATIONS_TO_A_TARGET, _EVAL_EPISODES = 30, 100
@@ -146,11 +148,11 @@ def train(
     _share(num_envs, workers or 1)
     if ray is not None:
         return _on_cluster(request)
-    with contextlib.ExitStack() as stack:
+    with StopRequests() as stop, contextlib.ExitStack() as stack:
         again = functools.partial(_train_elsewhere, request | {"callbacks": ()}, makers.registered(name))
         group, device = stack.enter_context(launch.joined(workers, device, again))
         run = Run(out) if out is not None and group.leads else None
-        resumed = group.lead(lambda: run.config() if run and run.begun else None)
+        resumed = group.lead(lambda: run.config_to_resume() if run else None)
         choices = Choices(found, preset_for(name), resumed)
         env_args = env_args if choices.kind.continuous else envs.preferring_choices(env, env_args)
         usual = -(-choices.num_envs[0] // group.size), -(-choices.num_envs[1] // group.size)
@@ -194,7 +196,9 @@ def train(
         if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
         trainer.agree()
-        evaluator = _evaluator(stack, batch, trainer.policy, eval_env, eval_opponent, leads=group.leads)
+        with seeds.Aside(seed, "making the eval env").in_use() if _evaluates(plan) else contextlib.nullcontext():
+            evaluator, arena = _evaluator(stack, batch, trainer.policy, eval_env, eval_opponent, leads=group.leads)
+        sources = provenance(config, env, batch, eval_env, arena, eval_opponent) if run else {}
         reporters: list[Reporter] = []
         places = group.gather(f"{batch.device} of {socket.gethostname()}")
         if options.read("verbose", verbose, bool) and group.leads:
@@ -204,10 +208,23 @@ def train(
             film = functools.partial(_film, trainer.policy, batch)
             reporters.append(stack.enter_context(WandbReporter(wandb, config, run, film)))
         callbacks = callbacks if group.leads else ()
-        fit(trainer, run, evaluator, reporters=reporters, callbacks=callbacks, checkpoint_seconds=checkpoint_seconds)
+        fit(
+            trainer,
+            run,
+            evaluator,
+            reporters=reporters,
+            callbacks=callbacks,
+            checkpoint_seconds=checkpoint_seconds,
+            provenance=sources,
+            stop=stop,
+        )
     if evaluator is not None and (best := best_weights(evaluator.state()))[0]:
         trainer.mapping.load_weights(*best)
     return trainer.policy
+
+
+def _evaluates(plan: Mapping[str, Any]) -> bool:
+    return plan["eval_every"] is not None or plan["target_return"] is not None
 
 
 def _warn_of_the_futile(algorithm: Algorithm, steps: int, plan: Mapping[str, Any]) -> None:
@@ -215,7 +232,7 @@ def _warn_of_the_futile(algorithm: Algorithm, steps: int, plan: Mapping[str, Any
     idle = {
         name: need for name, need in algorithm.idle_options().items() if getattr(algorithm, name) != known[name].default
     }
-    if plan["eval_episodes"] != _EVAL_EPISODES and plan["eval_every"] is None and plan["target_return"] is None:
+    if plan["eval_episodes"] != _EVAL_EPISODES and not _evaluates(plan):
         idle["eval_episodes"] = "eval_every or target_return"
     for name, need in idle.items():
         warnings.warn(f"{name} has no effect without {need}", stacklevel=4)
@@ -253,8 +270,9 @@ def _share(num_envs: Any, workers: int) -> int | None:
 
 
 def _film(policy: Policy, batch: Env, out: Path) -> None:
-    source, keywords = envs.twin_of(batch)
-    record(policy, source, out=out, env_args=keywords, steps=_FILMED_STEPS, size=_FILMED_PIXELS)
+    with seeds.Aside(0, "film").in_use():
+        source, keywords = envs.twin_of(batch)
+        record(policy, source, out=out, env_args=keywords, steps=_FILMED_STEPS, size=_FILMED_PIXELS)
 
 
 def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:
@@ -263,24 +281,25 @@ def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> No
         trainer.start_from(mapping.weights(), mapping.critic_weights(), list(mapping.modules))
         return
     run = Run(source)
-    names, saved = [name for name, spec in run.config().policies.items() if spec.algo], run.read_checkpoint()
+    names, saved = [name for name, spec in run.config().policies.items() if spec.algo], run.read_weights()
     weights, critics = best_weights(saved)
     trainer.start_from(weights, critics or nested.under("training", saved), names)
 
 
 def _evaluator(
     stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, opponent: Any, *, leads: bool
-) -> Evaluator | None:
+) -> tuple[Evaluator | None, Env | None]:
+    """With the env that it plays in."""
     mapping = mapping_of(policy)
     config = mapping.config
     every, episodes, target = (config.plan[key] for key in ("eval_every", "eval_episodes", "target_return"))
-    if every is None and target is None:
+    if not _evaluates(config.plan):
         if env is not None or opponent is not None:
             raise ValueError("eval_env and eval_opponent need eval_every or target_return")
-        return None
+        return None, None
     every = every or max(1, config.steps // _EVALUATIONS_TO_A_TARGET)
     if not leads:  # It is told the results.
-        return Evaluator(None, every, target)
+        return Evaluator(None, every, target), None
     if env is batch:
         raise ValueError("eval_env must not be the env that is being trained on")
     source, keywords = envs.twin_of(batch) if env is None else players.resolve(policy, env, None)[1:]
@@ -291,8 +310,12 @@ def _evaluator(
     evaluation.require_fit(mapping, arena)
     if opponent is None and evaluation.is_contest(mapping, arena):
         opponent = RANDOM  # Against itself, every policy would score alike.
-    evaluate = functools.partial(evaluation.score, env=arena, episodes=episodes, seed=seed, opponent=opponent)
-    return Evaluator(evaluate, every, target)
+
+    def evaluate(mapping: PolicyMapping) -> evaluation.Result:
+        with seeds.Aside(seed, "evaluation").in_use():
+            return evaluation.score(mapping, arena, episodes, seed, opponent=opponent)
+
+    return Evaluator(evaluate, every, target), arena
 
 
 @contextlib.contextmanager

@@ -1,13 +1,21 @@
 """``covey eval RUN``"""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import math
+import os
+import sys
+from collections.abc import Iterator
 
 from covey.api.evaluation import evaluate
 from covey.api.loading import load
 from covey.cli import common, runs
+from covey.core.options import printable
 from covey.policy.specs import RANDOM
+from covey.training.evaluation import Result
+from covey.training.run import Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +31,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    folder = Run(arguments.run)
+    planned, trained = folder.config().steps, folder.saved_steps()
+    with _printing_to_stderr() if arguments.json else contextlib.nullcontext():
+        result = _score(arguments)
+    if arguments.json:
+        info = {name: value if math.isfinite(value) else None for name, value in result.info.items()}
+        data = dataclasses.asdict(result) | {"info": info, "trained_steps": trained, "planned_steps": planned}
+        print(json.dumps(data, allow_nan=False))
+    else:
+        print(printable(f"{folder.path} has trained for {trained:,} of its {planned:,} steps"))
+        common.print_results({"policy": result})
+
+
+def _score(arguments: argparse.Namespace) -> Result:
     policy, env, env_args = runs.open_run("eval", arguments)
-    result = evaluate(
+    return evaluate(
         policy,
         env,
         episodes=arguments.episodes,
@@ -35,7 +57,18 @@ def run(arguments: argparse.Namespace) -> None:
         opponent=arguments.opponent if arguments.opponent in (None, RANDOM) else load(arguments.opponent),
         use_masks=False if arguments.no_mask else None,
     )
-    if arguments.json:
-        print(json.dumps(dataclasses.asdict(result)))
-    else:
-        common.print_results({"policy": result})
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Whatever an env prints, from Python or from native code, must stay out of the JSON."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -56,12 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
         if os.environ.get("COVEY_TRACEBACK"):
             raise
         between = "\n" if isinstance(error, ChildProcessError) else " "  # That one quotes a traceback.
-        _complain(f"error: {between.join(str(error).splitlines())}{_place_in_users_code(error)}")
-        return 2 if isinstance(error, ValueError) else 1
+        text = f"out of memory. {error}".strip() if isinstance(error, MemoryError) else str(error)
+        _complain(f"error: {between.join(text.splitlines())}{_place_in_users_code(error)}")
+        return 2 if isinstance(error, ValueError | MemoryError) else 1
     return 0
 
 

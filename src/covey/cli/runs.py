@@ -35,7 +35,7 @@ def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[P
     """Its policy, env and env's keywords."""
     policy = open_policy(command, arguments, *more)
     env = arguments.env or mapping_of(policy).config.env
-    return policy, env, envs.arguments_again(env, mapping_of(policy).config, common.key_values(arguments.env_args))
+    return policy, env, players.saved_arguments(policy, env, common.key_values(arguments.env_args))
 
 
 def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Policy:

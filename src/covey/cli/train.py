@@ -121,9 +121,9 @@ def run(arguments: argparse.Namespace) -> None:
             checkpoint_seconds=arguments.checkpoint_seconds,
         )
     except KeyboardInterrupt:
-        if leads and Run(out).checkpoints():
+        if leads and (saved := Run(out).saved_steps()) is not None:
             again = common.command_line("--out", out)
-            print(f"Stopped and saved. To resume, repeat the command with {again}", file=sys.stderr)
+            print(f"Stopped and saved at step {saved:,}. To resume, repeat the command with {again}", file=sys.stderr)
         raise
     finally:
         if arguments.out is None and leads:

@@ -1,19 +1,21 @@
-"""Files that survive a crash: atomic writes, and checkpoints that can tell when they are damaged."""
+"""Files that survive a crash: atomic writes, locks and checksums."""
 
 import contextlib
+import errno
+import functools
 import os
+import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
+import filelock
 import torch
 from torch import Tensor
 
-from covey.core.nested import Tensors
-
 PARTIAL = ".partial"
+
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
 
 
 @contextlib.contextmanager
@@ -28,39 +30,59 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # The rename is durable only once its folder is synced.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync(path.parent)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
-    plain = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    data = safetensors.torch.save(plain, {**notes, "crc32": checksum(plain, notes)})
-    with replacing(path) as partial:
-        partial.write_bytes(data)
-
-
-def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """The tensors and notes of `write_tensors`, or a ValueError if they are not what was written."""
+@contextlib.contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """The system releases the lock if the process dies. If another has it, `refusal` is raised as a ValueError."""
+    lock = filelock.FileLock(path, fallback_to_soft=False)  # A soft lock would outlive a kill.
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            notes = dict(file.metadata() or {})
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    except safetensors.SafetensorError as error:
-        raise ValueError(str(error)) from None
-    if notes.pop("crc32", None) != checksum(tensors, notes):
-        raise ValueError("its checksum does not match")
-    return tensors, notes
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(refusal) from None
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno not in _UNSUPPORTED:
+            raise
+        warn_once(f"the file system of {path.parent} has no locks, so nothing keeps a second process out of it")
+    try:
+        yield
+    finally:
+        lock.release()
 
 
-def checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, str] | None = None) -> str:
-    notes = notes or {}
-    crc = zlib.crc32("".join(f"{key}={notes[key]};" for key in sorted(notes)).encode())
+@functools.cache
+def warn_once(message: str) -> None:
+    """Python's own record of what it has shown is cleared whenever any code changes the filters."""
+    warnings.warn(message, stacklevel=1)
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> str:
+    crc = 0
     for name in sorted(tensors):
-        tensor = tensors[name].cpu()
-        crc = zlib.crc32(f"{name}{list(tensor.shape)}{tensor.dtype}".encode(), crc)
-        if tensor.numel():
-            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+        crc = label_crc(name, tensors[name].shape, tensors[name].dtype, crc)
+        crc = zlib.crc32(bytes_of(tensors[name]).cpu().numpy().tobytes(), crc)
     return f"{crc:08x}"
+
+
+def label_crc(name: str, shape: Sequence[int], dtype: torch.dtype, crc: int = 0) -> int:
+    """A tensor's checksum covers this, and then its bytes."""
+    return zlib.crc32(f"{name}{list(shape)}{dtype}".encode(), crc)
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Flat. It is a view, if `tensor` is contiguous."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _sync(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in {*_UNSUPPORTED, errno.EBADF, errno.EACCES, errno.EPERM}:
+            raise
+        warn_once(f"the file system cannot sync the folder {folder}, so a power cut may lose its newest files")

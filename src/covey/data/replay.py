@@ -11,7 +11,7 @@ Observations and actions stay on the env's device. Places, rewards and flags are
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -77,7 +77,7 @@ class Replay:
         self._tensors = nested.apply(lambda x: x.new_zeros((self._rows + 1) * self._envs, *x.shape[1:]), row)
         rings = nested.apply(_Ring, self._tensors)
         self._parts, self._state, self._facts = rings["parts"], rings["state"], self._tensors["facts"].numpy()
-        self._leaves = [nested.tensors(part) for part in self._parts]
+        self._leaves: list[list[Any]] = [nested.tensors(part) for part in self._parts]
         self._env, self._agent = np.arange(self._envs)[:, None], np.arange(ends[-1])
         self._nowhere = self._env + self._rows * self._envs
         self.by_turn = False
@@ -162,9 +162,13 @@ class Replay:
         spare = None if self._left is None else self._spare()
         return nested.flatten({"rings": rings, "spare": spare, **nested.apply(torch.tensor, cursors)})
 
+    def rings(self) -> Tensors:
+        """Whole, under the names that `state` gives them. What was saved may be read straight into their first rows."""
+        return nested.flatten({"rings": self._tensors})
+
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         """Without `same_episodes`, those that were under way have been lost."""
-        for name, ring in nested.flatten({"rings": self._tensors}).items():
+        for name, ring in self.rings().items():
             ring[: len(saved[name])] = saved[name]
         self.by_turn = bool(saved["by_turn"])
         self._count, self._age = (host.array(saved[name]).copy() for name in ("count", "age"))

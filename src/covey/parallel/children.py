@@ -32,6 +32,11 @@ def start(serve: Callable[[], None], variables: Mapping[str, str]) -> Child:
 def streams() -> tuple[io.BufferedReader, IO[bytes]]:
     """In the child: its orders and its replies. Whatever else it prints goes to the standard error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A scheduler signals every process of a job, and the parent needs this one until it has saved. Unlike SIG_IGN, a
+    # handler does not pass to the programs that an env starts, and may want to terminate.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     orders, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -12,7 +12,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import torch
@@ -33,6 +32,7 @@ def helpers(workers: int, backend: str, job: Callable[[], object]) -> Iterator[N
     order = parcel(job)
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.enter_context(_on_loopback())
         store, share, processes = str(Path(folder, "store")), max(1, threads // workers), []
         for rank in range(1, workers):
             processes.append(children.start(serve, {"OMP_NUM_THREADS": str(share), "LOCAL_RANK": str(rank)}))
@@ -74,14 +74,25 @@ def serve() -> None:
 
 
 def _join(store: str, backend: str, rank: int, workers: int) -> None:
-    """Only over the loopback device, where no other machine can reach the workers."""
+    dist.init_process_group(backend, init_method=f"file://{store}", timeout=PATIENCE, rank=rank, world_size=workers)
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """There, no other machine can reach the workers. NCCL reads its variable only when it is first used."""
     loopback = next(
         name
         for name, addresses in psutil.net_if_addrs().items()
         if any(each.family == socket.AF_INET and ipaddress.ip_address(each.address).is_loopback for each in addresses)
     )
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback):
-        dist.init_process_group(backend, init_method=f"file://{store}", timeout=PATIENCE, rank=rank, world_size=workers)
+    before = {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    os.environ.update(dict.fromkeys(before, loopback))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 def _answer(process: children.Child, rank: int) -> BaseException | None:

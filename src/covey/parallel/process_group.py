@@ -19,7 +19,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 PATIENCE = datetime.timedelta(hours=24)
-"""How long workers wait for a slow one, such as the first while it evaluates. A death is noticed at once."""
+"""How long workers wait for a slow one, such as the first while it evaluates. `watchdog` notices a death."""
 
 
 class LostWorkerError(ConnectionError):
@@ -76,6 +76,16 @@ class ProcessGroup:
         if failure is not None:
             raise failure
         return share  # type: ignore[no-any-return]
+
+    def send(self, tensor: Tensor, rank: int) -> None:
+        """To one worker, which must `receive` it."""
+        with _talking():
+            dist.send(tensor, rank)
+
+    def receive(self, tensor: Tensor, rank: int) -> Tensor:
+        with _talking():
+            dist.recv(tensor, rank)
+        return tensor
 
     def _scatter(self, shares: list[Any] | None) -> Any:
         received: list[Any] = [None]

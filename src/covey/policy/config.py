@@ -93,6 +93,8 @@ class RunConfig:
     @classmethod
     def from_json(cls, data: Mapping[str, Any], code: Mapping[str, Any]) -> "RunConfig":
         groups = {name: _group(name, group) for name, group in data["groups"].items()}
+        policies = {name: PolicySpec.from_json(spec, code) for name, spec in data["policies"].items()}
+        _require_seated(groups, policies)
         return cls(
             env=options.read("env", data["env"], str),
             env_args=dict(data["env_args"]),
@@ -103,7 +105,7 @@ class RunConfig:
             groups=groups,
             masked=tuple(name for name, group in data["groups"].items() if group["masked"]),
             use_masks=options.read("use_masks", data["use_masks"], bool),
-            policies={name: PolicySpec.from_json(spec, code) for name, spec in data["policies"].items()},
+            policies=policies,
             sides=None if data["sides"] is None else read_sides(data["sides"], groups),
             state_space=data["state_space"] and saved_spaces.from_json(data["state_space"]),
             plan=dict(data["plan"]),
@@ -112,8 +114,8 @@ class RunConfig:
 
 
 def fingerprint(data: Mapping[str, Any]) -> str:
-    """Identifies a saved configuration, but for `steps` and `compiled`, which may change."""
-    lasting = {key: value for key, value in data.items() if key != "compiled"} | {"steps": None}
+    """Identifies a saved configuration, but for `steps` and `compiled`, which may change, and where it was typed."""
+    lasting = {key: value for key, value in data.items() if key not in ("compiled", "started_in")} | {"steps": None}
     return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
 
 
@@ -126,6 +128,19 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
             for found in differences(old.get(key), new.get(key), f"{path}.{key}" if path else key)
         ]
     return [] if json.dumps(old) == json.dumps(new) else [f"{path} is {old!r} there but {new!r} here"]
+
+
+def _require_seated(groups: Mapping[str, Group], policies: Mapping[str, PolicySpec]) -> None:
+    """Each agent has one policy. The seats are listed one by one, so no group is larger than its file."""
+    seats: dict[str, list[int]] = {name: [] for name in groups}
+    for spec in policies.values():
+        for name, columns in spec.columns.items():
+            seats[name] += columns
+    for name, group in groups.items():
+        if group.size != len(seats[name]) or sorted(seats[name]) != list(range(group.size)):
+            raise ValueError(f"group {name!r} has the size {group.size}, but its policies play other agents than those")
+    if not any(spec.learns for spec in policies.values()):
+        raise ValueError("it has no policy that learns")
 
 
 def _group(name: str, data: Mapping[str, Any]) -> Group:

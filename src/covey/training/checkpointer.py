@@ -2,13 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 import torch
 
-from covey.core import nested
-from covey.core.nested import Tensors
+from covey.core.tensor_files import Stream
+from covey.parallel import transfer
+from covey.parallel.process_group import LostWorkerError
 from covey.training.evaluator import Evaluator
 from covey.training.metrics import MetricsLog, Row
 from covey.training.run import Run
@@ -21,23 +23,28 @@ class Checkpointer:
     """Entering it claims the folder, and resumes from the newest checkpoint there."""
 
     def __init__(
-        self, trainer: Trainer, evaluator: Evaluator | None, run: Run | None, checkpoint_seconds: float
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator | None,
+        run: Run | None,
+        provenance: Mapping[str, str],
+        checkpoint_seconds: float,
     ) -> None:
+        """`provenance` has digests by name, which are saved. What follows a ``|`` in a name is not shown."""
         self._trainer, self._evaluator, self._run, self._interval = trainer, evaluator, run, checkpoint_seconds
-        self._group = trainer.group
+        self._group, self._provenance = trainer.group, provenance
         self._saves = self._group.lead(lambda: run is not None)
         self._log: MetricsLog | None = None
         self._earlier = 0.0  # s of training before this process
 
     def __enter__(self) -> Self:
+        run, config = self._run, self._trainer.config
         with contextlib.ExitStack() as stack:
-            if (saved := self._group.deal(lambda: self._claim(stack))) is not None:
-                self._trainer.restore(saved)
-                if self._evaluator is not None:
-                    self._evaluator.restore(saved)
-                self._earlier = saved["seconds"].item()
-            if self._run is not None:
-                self._log = stack.enter_context(contextlib.closing(MetricsLog(self._run.path, self._trainer.steps)))
+            if self._group.lead(lambda: run is not None and stack.enter_context(run.claim(config))):
+                self._resume()
+            self._group.lead(lambda: run.write_config(config) if run else None)
+            if run is not None:
+                self._log = stack.enter_context(contextlib.closing(MetricsLog(run.path, self._trainer.steps)))
             self._stack = stack.pop_all()
         return self
 
@@ -64,34 +71,64 @@ class Checkpointer:
                 self._log.write(row)
 
     def save(self) -> None:
+        """No worker returns before the checkpoint is on disk."""
         if not self._saves:
             return
-        start, elapsed = time.monotonic(), torch.tensor(self.seconds, dtype=torch.float64)
+        start = time.monotonic()
         self._trainer.require_sound()
-        states = self._group.gather(self._trainer.state())
-        if self._run is not None and self._log is not None:
-            shared = (
-                self._trainer.weights() | (self._evaluator.state() if self._evaluator else {}) | {"seconds": elapsed}
-            )
-            with self._writing():
-                self._log.sync()
-                self._run.write_checkpoint(self._trainer.steps, shared | nested.flatten({"workers": states}))
+        transfer.collect(self._group, self._trainer.state(), self._write_checkpoint)
         self._due = start + (self._interval and max(self._interval, (time.monotonic() - start) / _SAVING_SHARE))
+
+    def _write_checkpoint(self, states: list[dict[str, Stream]]) -> None:
+        assert self._run is not None
+        assert self._log is not None
+        shared = self._trainer.weights() | (self._evaluator.state() if self._evaluator else {})
+        shared["seconds"] = torch.tensor(self.seconds, dtype=torch.float64)
+        streams = {name: Stream.of(tensor) for name, tensor in shared.items()}
+        streams |= {f"workers/{rank}/{name}": each for rank, own in enumerate(states) for name, each in own.items()}
+        with self._writing():
+            self._log.sync()
+            self._run.write_checkpoint(self._trainer.steps, streams, self._provenance)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         assert self._run is not None
         try:
             yield
+        except LostWorkerError:
+            raise
         except OSError as error:
             kept = "".join(
                 f". Once that is mended, it can resume from {path.name}" for path in self._run.checkpoints()[-1:]
             )
             raise OSError(f"could not write to the run in {self._run.path}: {error.strerror or error}{kept}") from error
 
-    def _claim(self, stack: contextlib.ExitStack) -> list[Tensors | None]:
-        """What each worker resumes from."""
-        if self._run is None or (saved := stack.enter_context(self._run.claim(self._trainer.config))) is None:
-            return [None] * self._group.size
-        shared = {name: tensor for name, tensor in saved.items() if not name.startswith("workers/")}
-        return [shared | nested.under(f"workers/{rank}", saved) for rank in range(self._group.size)]
+    def _resume(self) -> None:
+        shares: list[dict[str, Stream]] = []
+
+        def open_checkpoint() -> list[str]:
+            assert self._run is not None
+            streams, before = stack.enter_context(self._run.open_checkpoint())
+            for own in (f"workers/{rank}/" for rank in range(self._group.size)):
+                names = [name for name in streams if name.startswith(own) or not name.startswith("workers/")]
+                shares.append({name.removeprefix(own): streams[name] for name in names})
+            now = self._provenance
+            return sorted(name.partition("|")[0] for name in now if before.get(name, now[name]) != now[name])
+
+        with contextlib.ExitStack() as stack:
+            changed = self._group.lead(open_checkpoint)
+            saved = transfer.hand_out(self._group, shares, self._trainer.place_for)
+        self._trainer.restore(saved)
+        self._earlier = saved["seconds"].item()
+        if changed and self._run is not None:
+            what = ", ".join(changed[:3]) + f" and {len(changed) - 3} more" * (len(changed) > 3)
+            again = ", and its best weights are scored again" * (self._evaluator is not None)
+            warnings.warn(
+                f"changed since {self._run.path} was saved: {what}. The run goes on with that change{again}. "
+                "To keep the two apart, start a new run with init_from",
+                stacklevel=1,
+            )
+        if self._evaluator is not None:
+            self._evaluator.restore(saved)
+            if changed:
+                self._evaluator.reassess(self._trainer.mapping)

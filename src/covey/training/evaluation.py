@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from covey.core.env import Env, passing_illegal
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
 from covey.policy import assignment
-from covey.policy.mapping import PolicyMapping, pools_sets
+from covey.policy.mapping import PolicyMapping, pools_sets, require_finite
 from covey.training.episodes import Episodes, Totals, join, learning_agents, means
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
@@ -63,6 +64,9 @@ def score(
 ) -> Result:
     """See `covey.evaluate`. The policy itself is left as it was."""
     require_fit(policy, env)
+    for name, weight in policy.all_modules.named_parameters():
+        if weight.isnan().any():  # Its likeliest choice would always be the first.
+            raise ValueError(f"the policy's weights have NaN in {name}")
     masked = policy.config.use_masks if use_masks is None else use_masks
     rounds = [assignment.assign(policy.config.groups, policies)]
     if opponent is not None:
@@ -144,7 +148,12 @@ def play(
     while (owed > 0).any():
         if (waited := waited + 1) > patience:
             raise ValueError(f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps")
+        for name, frame in step.items():
+            if any(part.is_floating_point() and part.isnan().any() for part in nested.tensors(frame.obs)):
+                raise ValueError(f"group {name!r}: obs must be finite, but has NaN")
         step = env.step(act(step))
+        for name, frame in step.items():
+            require_finite(frame.reward.detach(), f"group {name!r}: reward")
         if (finished := tracker.add(step)) is not None:
             wanted = owed[done := host.array(step.done)] > 0
             waited *= not wanted.any()
@@ -155,6 +164,9 @@ def play(
 
 def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:
     mean = means(figures)
+    for key in figures:
+        if not key.startswith("info/") and not math.isfinite(mean[key]):
+            raise FloatingPointError(f"the {key} of an episode has overflowed. Check the env for huge rewards")
 
     def std(key: str) -> float:
         return figures[key].std(correction=0).item()

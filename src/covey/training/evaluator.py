@@ -10,6 +10,7 @@ from covey.core import nested
 from covey.core.nested import Tensors
 from covey.parallel import process_group
 from covey.policy.mapping import PolicyMapping
+from covey.policy.module import load_module
 from covey.training.evaluation import Result
 
 
@@ -27,8 +28,7 @@ class Evaluator:
         return self._best_return >= self._target
 
     def assess(self, mapping: PolicyMapping) -> dict[str, float]:
-        result = process_group.current().lead(lambda: self._evaluate and self._evaluate(mapping))
-        assert result is not None
+        result = self._score(mapping)
         if result.return_mean >= self._best_return:
             self._best_return = result.return_mean
             self._best = nested.apply(
@@ -44,12 +44,25 @@ class Evaluator:
         }
         return {f"eval/{name}": value for name, value in figures.items() if value is not None}
 
+    def reassess(self, mapping: PolicyMapping) -> None:
+        """The test has changed, so later weights must beat what the best ones score in it now."""
+        if self._best.get("best"):
+            latest = nested.apply(torch.clone, mapping.weights())
+            load_module(mapping.all_modules, self._best["best"])
+            self._best_return = self._score(mapping).return_mean
+            load_module(mapping.all_modules, latest)
+
     def state(self) -> Tensors:
         return nested.flatten({**self._best, "best_return": torch.tensor(self._best_return, dtype=torch.float64)})
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         self._best = {name: nested.under(name, saved) for name in ("best", "best_training")}
         self._best_return = saved["best_return"].item()
+
+    def _score(self, mapping: PolicyMapping) -> Result:
+        result = process_group.current().lead(lambda: self._evaluate and self._evaluate(mapping))
+        assert result is not None
+        return result
 
 
 def best_weights(checkpoint: Mapping[str, Tensor], *, best: bool = True) -> tuple[Tensors, Tensors]:

@@ -1,22 +1,22 @@
 """The training loop: rounds of a `Trainer`, with logging, checkpoints and a clean stop on Ctrl-C."""
 
-import contextlib
 import math
 import numbers
-import signal
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
+from covey.core import seeds
+from covey.parallel.watchdog import watching
 from covey.policy.facade import Policy
 from covey.training.checkpointer import Checkpointer
 from covey.training.evaluator import Evaluator
 from covey.training.metrics import Row
 from covey.training.run import Run
+from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
 
 Callback: TypeAlias = Callable[[dict[str, Any], Policy], object]
@@ -40,6 +40,8 @@ def fit(
     reporters: Sequence[Reporter],
     callbacks: Sequence[Callback],
     checkpoint_seconds: float,
+    provenance: Mapping[str, str],
+    stop: StopRequests,
 ) -> None:
     """Train to the end, resuming `run` if it was begun. Every worker calls this, but only the first has a `run`.
 
@@ -50,35 +52,44 @@ def fit(
     def finished() -> bool:
         return trainer.finished or (evaluator is not None and evaluator.satisfied)
 
-    with contextlib.ExitStack() as stack:
-        checkpointer = stack.enter_context(Checkpointer(trainer, evaluator, run, checkpoint_seconds))
-        stop = stack.enter_context(_stop_requests())
+    def play_round() -> bool:
+        """Whether a callback asks to stop."""
+        before, scores, called_off = trainer.steps, {}, False
+        trainer.advance([spacing] if evaluator is None else [spacing, evaluator.every])
+        if evaluator is not None and (trainer.finished or trainer.steps // evaluator.every > before // evaluator.every):
+            scores = evaluator.assess(trainer.mapping)
+        if scores or trainer.finished or trainer.steps // spacing > before // spacing:
+            row = {"steps": trainer.steps, "seconds": round(checkpointer.seconds, 3), **trainer.metrics(), **scores}
+            try:
+                if callbacks:
+                    with aside.in_use():
+                        called_off = _call_back(callbacks, row, trainer.policy)
+            finally:
+                checkpointer.write(row)
+            for reporter in reporters:
+                reporter.report(row)
+        return called_off
+
+    spacing = min(max(trainer.config.steps // _ROWS_PER_RUN, 1), _MOST_STEPS_PER_ROW)
+    alone, interrupted, called_off = trainer.group.size == 1, False, False
+    with watching(trainer.group), Checkpointer(trainer, evaluator, run, provenance, checkpoint_seconds) as checkpointer:
+        stop.listen(alone=alone)
+        aside = seeds.Aside(trainer.config.seed, f"callbacks {trainer.steps}")
         for reporter in reporters:
             reporter.start(trainer.steps, finished=finished())
         checkpointer.begin()
-        spacing = min(max(trainer.config.steps // _ROWS_PER_RUN, 1), _MOST_STEPS_PER_ROW)
-        while not finished():
-            before, scores, called_off = trainer.steps, {}, False
-            trainer.advance([spacing] if evaluator is None else [spacing, evaluator.every])
-            if evaluator is not None and (
-                trainer.finished or trainer.steps // evaluator.every > before // evaluator.every
-            ):
-                scores = evaluator.assess(trainer.mapping)
-            if scores or trainer.finished or trainer.steps // spacing > before // spacing:
-                row = {"steps": trainer.steps, "seconds": round(checkpointer.seconds, 3), **trainer.metrics(), **scores}
-                try:
-                    called_off = _call_back(callbacks, row, trainer.policy)
-                finally:
-                    checkpointer.write(row)
-                for reporter in reporters:
-                    reporter.report(row)
-            interrupted, called_off, due = trainer.group.any(stop.is_set(), called_off, checkpointer.is_due)
+        while not (interrupted or called_off or finished()):
+            try:
+                called_off = play_round()
+            except Exception as error:
+                if not (alone and trainer.can_save and stop.explain(error)):
+                    raise
+                warnings.warn(f"the last round was cut short by {error!r}", stacklevel=1)
+            interrupted, called_off, due = trainer.group.any(stop.made, called_off, checkpointer.is_due)
             if interrupted or called_off or due or finished():
                 checkpointer.save()
-            if interrupted:
-                raise KeyboardInterrupt
-            if called_off:
-                return
+    if interrupted:
+        raise KeyboardInterrupt
 
 
 def _call_back(callbacks: Sequence[Callback], row: dict[str, Any], policy: Policy) -> bool:
@@ -94,22 +105,3 @@ def _call_back(callbacks: Sequence[Callback], row: dict[str, Any], policy: Polic
             else:
                 warnings.warn(f"a callback added {key!r} to the metrics, but only numbers are logged", stacklevel=1)
     return called_off
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    requested = threading.Event()
-
-    def handle(*_: object) -> None:
-        if requested.is_set():
-            raise KeyboardInterrupt
-        requested.set()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, handle) for number in signals}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

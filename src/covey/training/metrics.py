@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from covey.core.resources import require_readable
+
 Row: TypeAlias = Mapping[str, float | None]
 
 FILE = "metrics.jsonl"
@@ -63,12 +65,15 @@ def _bytes_up_to(path: Path, steps: int) -> int:
 
 def _rows(path: Path) -> Iterator[tuple[Any, int]]:
     """Each finished row, and its size in bytes."""
-    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], 1):
+    if not path.is_file():
+        return
+    require_readable(path)
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
         if not line.endswith(b"\n"):
             return
         try:
             row = json.loads(line)
             operator.index(row["steps"])
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{path} is damaged at line {number}. Mend or delete it to go on") from None
         yield row, len(line)

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-from torch import Tensor
-
-from covey.core import files, options, references
+from covey.core import files, options, references, tensor_files
 from covey.core.nested import Tensors
+from covey.core.resources import require_readable
+from covey.core.tensor_files import Stream
 from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
 from covey.policy.specs import WrongCodeError
-from covey.training import format1
+from covey.training import format1, spelling
 from covey.training.metrics import FILE as METRICS
 
 _CONFIG = "config.json"
 _LOCK = ".lock"
 _KEPT_CHECKPOINTS = 2
+_REPLAY = re.compile(r"workers/\d+/(replay|experience)/")
 
 
 class Run:
@@ -35,7 +35,15 @@ class Run:
             return RunConfig.from_json(format1.config(data) if data["format"] == 1 else data, code or {})
         except WrongCodeError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            AssertionError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             detail = f"it lacks {error}" if type(error) is KeyError else error
             raise ValueError(f"{self.path / _CONFIG} is damaged: {detail}") from None
 
@@ -47,52 +55,83 @@ class Run:
         """Oldest first. A copy under any other name is the user's own: it is neither read nor deleted."""
         return sorted((self.path / "checkpoints").glob(f"step-{'[0-9]' * 12}.safetensors"))
 
-    def read_checkpoint(self, *, with_replay: bool = False) -> Tensors:
-        """The newest one, in today's format. Unless `with_replay`, its replay buffers may be in their old form."""
-        if not (paths := self.checkpoints()):
-            raise ValueError(f"{self.path} has no checkpoint")
-        try:
-            tensors, notes = files.read_tensors(paths[-1])
-        except ValueError as error:
-            advice = f". Delete it to go back to {paths[-2].name}" if len(paths) > 1 else ""
-            raise ValueError(f"{paths[-1]} is damaged ({error}){advice}") from None
-        if notes.get("config") != fingerprint(self._config_json()):
-            raise ValueError(f"{paths[-1]} does not belong with {_CONFIG}: one was edited, damaged or replaced")
-        if (version := options.read("its format", notes.get("format", 1), int)) > FORMAT:
-            raise ValueError(f"{paths[-1]} has format {version}, but this covey reads up to {FORMAT}. Upgrade it")
-        if version == 1:
-            tensors = format1.weights(tensors, config := self.config())
-            return format1.replay(tensors, config) if with_replay else tensors
-        return tensors
+    def saved_steps(self) -> int | None:
+        """How far the newest checkpoint got, if there is one."""
+        return next((int(path.stem.removeprefix("step-")) for path in self.checkpoints()[-1:]), None)
 
-    def write_checkpoint(self, steps: int, tensors: Mapping[str, Tensor]) -> None:
-        path = self.path / "checkpoints" / f"step-{steps:012d}.safetensors"
-        path.parent.mkdir(exist_ok=True)
-        files.write_tensors(path, tensors, {"config": fingerprint(self._config_json()), "format": str(FORMAT)})
-        for old in [*self.checkpoints()[:-_KEPT_CHECKPOINTS], *path.parent.glob(f"step-*{files.PARTIAL}")]:
-            old.unlink()
+    def config_to_resume(self) -> RunConfig | None:
+        """None if the run has not begun. Sizes are taken from it, so it must be the one that was trained with."""
+        config = self.config() if self.begun else None
+        if config is not None and self.checkpoints():
+            with self._newest():
+                pass
+        return config
+
+    def read_weights(self) -> Tensors:
+        """The newest checkpoint in today's format, but for the workers' own state. Its replay is not even checked."""
+        with self._newest() as (streams, _, version):
+            for name, stream in streams.items():
+                if name.startswith("workers/") and not _REPLAY.match(name):
+                    stream.check()
+            tensors = {name: stream.read() for name, stream in streams.items() if not name.startswith("workers/")}
+        return format1.weights(tensors, self.config()) if version == 1 else tensors
+
+    def read_checkpoint(self) -> Tensors:
+        """All of the newest one, in today's format."""
+        with self.open_checkpoint() as (streams, _):
+            return {name: stream.read() for name, stream in streams.items()}
 
     @contextlib.contextmanager
-    def claim(self, config: RunConfig) -> Iterator[Tensors | None]:
-        """Hold the directory for training with `config`. Yields the checkpoint to resume from, if any."""
+    def open_checkpoint(self) -> Iterator[tuple[dict[str, Stream], dict[str, str]]]:
+        """The newest one in today's format, and the provenance that was saved with it."""
+        with self._newest() as (streams, notes, version):
+            if version == 1:
+                config, tensors = self.config(), {name: stream.read() for name, stream in streams.items()}
+                tensors = format1.replay(format1.weights(tensors, config), config)
+                streams = {name: Stream.of(tensor) for name, tensor in tensors.items()}
+            yield streams, json.loads(notes.get("provenance", "{}"))
+
+    def write_checkpoint(self, steps: int, streams: Mapping[str, Stream], provenance: Mapping[str, str]) -> None:
+        path = self.path / "checkpoints" / f"step-{steps:012d}.safetensors"
+        path.parent.mkdir(exist_ok=True)
+        notes = {"config": fingerprint(self._config_json()), "format": str(FORMAT)}
+        tensor_files.write(path, streams, notes | {"provenance": json.dumps(provenance, sort_keys=True)})
+        for old in [*self.checkpoints()[:-_KEPT_CHECKPOINTS], *path.parent.glob(f"step-*{files.PARTIAL}")]:
+            with contextlib.suppress(PermissionError):  # On Windows, while it is being read. It goes next time.
+                old.unlink()
+
+    @contextlib.contextmanager
+    def claim(self, config: RunConfig) -> Iterator[bool]:
+        """Hold the directory for training with `config`. Yields whether there is a checkpoint to resume from."""
         self._refuse_strangers()
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / _LOCK)  # The system releases it if the process dies.
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise ValueError(f"another process is training in {self.path}") from None
-        try:
-            yield self._prepare(config)
-        finally:
-            lock.release()
+        with files.locked(self.path / _LOCK, f"another process is training in {self.path}"):
+            self.require_same(config)
+            if not self.checkpoints() and (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:
+                raise ValueError(f"{self.path} has lost its checkpoints. Delete the folder to start again")
+            yield bool(self.checkpoints())
+
+    def write_config(self, config: RunConfig) -> None:
+        """Of a run that has begun, only what may change is replaced."""
+        data = config.to_json()
+        if self.begun:
+            saved = self._config_json()
+            data = saved | {key: data[key] for key in ("steps", "compiled") if data[key] != saved.get(key, False)}
+        else:
+            with contextlib.suppress(ValueError, OSError):  # It is on another drive, or has been deleted.
+                data["started_in"] = os.path.relpath(Path.cwd(), self.path.resolve())
+        with files.replacing(self.path / _CONFIG) as partial:
+            partial.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
 
     def require_same(self, config: RunConfig) -> None:
         """Refuse to go on with `config`, if the run was begun with another. Only its steps may be raised."""
         if not self.begun:
             return
-        saved, wanted = (_without_places(each.to_json()) for each in (self.config(), config))
-        if self._config_json()["format"] == 1:
+        data, saved = self._config_json(), self.config().to_json()
+        base = self.path / str(data["started_in"]) if "started_in" in data else Path()
+        wanted = _without_places(spelling.respelled(config.to_json(), saved, base))
+        saved = _without_places(saved)
+        if data["format"] == 1:
             saved, wanted = format1.comparable(saved), format1.comparable(wanted)
         free = {key: saved[key] for key in ("steps", "compiled")}
         if found := differences(saved, _without_new_options(wanted, saved, config) | free):
@@ -103,19 +142,25 @@ class Run:
         if wanted["steps"] < saved["steps"]:
             raise ValueError(f"{self.path} is a run of {saved['steps']:,} steps, which may be raised but not lowered")
 
-    def _prepare(self, config: RunConfig) -> Tensors | None:
-        self.require_same(config)
-        checkpoint, wanted = None, config.to_json()
-        if self.begun:
-            if self.checkpoints():
-                checkpoint = self.read_checkpoint(with_replay=True)
-            elif (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:
-                raise ValueError(f"{self.path} has lost its checkpoints. Delete the folder to start again")
-            saved = self._config_json()
-            wanted = saved | {key: wanted[key] for key in ("steps", "compiled") if wanted[key] != saved.get(key, False)}
-        with files.replacing(self.path / _CONFIG) as partial:
-            partial.write_text(json.dumps(wanted, indent=2) + "\n", encoding="utf-8")
-        return checkpoint
+    @contextlib.contextmanager
+    def _newest(self) -> Iterator[tuple[dict[str, Stream], dict[str, str], int]]:
+        """That checkpoint as it was written, its notes, and its format."""
+        if not (paths := self.checkpoints()):
+            raise ValueError(f"{self.path} has no checkpoint")
+        try:
+            if not paths[-1].is_file():
+                raise tensor_files.DamageError("it is not a file")
+            with tensor_files.opened(paths[-1]) as (streams, notes):
+                if notes.get("config") != fingerprint(self._config_json()):
+                    raise ValueError(f"{paths[-1]} does not belong with {_CONFIG}: one was edited, damaged or replaced")
+                if (version := options.read("its format", notes.get("format", 1), int)) > FORMAT:
+                    raise ValueError(
+                        f"{paths[-1]} has format {version}, but this covey reads up to {FORMAT}. Upgrade it"
+                    )
+                yield streams, notes, version
+        except tensor_files.DamageError as error:
+            advice = f". Delete it to go back to {paths[-2].name}" if len(paths) > 1 else ""
+            raise ValueError(f"{paths[-1]} is damaged ({error}){advice}") from None
 
     def _refuse_strangers(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -130,6 +175,7 @@ class Run:
         if not path.is_file():
             problem = f"it has no {_CONFIG}" if self.path.is_dir() else "there is no such folder"
             raise ValueError(f"{self.path} is not a run: {problem}")
+        require_readable(path)
         try:
             data = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
@@ -156,6 +202,6 @@ def _without_places(config: dict[str, Any]) -> dict[str, Any]:
     """The user's algorithm is known by its module's name and its own, wherever its file lies."""
     for policy in config["policies"].values():
         if own := policy["own_algo"]:
-            module = re.split(r"[./\\]", own["code"].rpartition(":")[0].removesuffix(".py"))[-1]
+            module = spelling.module_name(own["code"])
             policy["own_algo"] = f"{module}:{own['name']}" if own["needed"] else own["name"]
     return config

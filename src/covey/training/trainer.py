@@ -13,7 +13,9 @@ from covey.core import nested, seeds
 from covey.core.env import Env
 from covey.core.moments import Moments
 from covey.core.nested import Tensors
+from covey.core.resources import checking_tensors
 from covey.core.step import Step
+from covey.core.tensor_files import Stream
 from covey.parallel import process_group
 from covey.parallel.pooling import pooling
 from covey.policy.config import RunConfig
@@ -22,6 +24,7 @@ from covey.policy.facade import Policy
 from covey.policy.mapping import PolicyMapping
 from covey.policy.module import load_module
 from covey.training.collector import Collector
+from covey.training.storage import ReplayStorage
 
 _OPPONENTS = "observer.opponents."  # Their moments belong to the run that met them.
 
@@ -30,7 +33,8 @@ class Trainer:
     def __init__(self, env: Env, first: Step, config: RunConfig, *, must_compile: bool = False) -> None:
         self.config, self.group, self.steps = config, process_group.current(), 0
         self.algorithm = settings.share_of(config.algo, config.workers)
-        self.mapping = mapping = PolicyMapping(config, env.device)
+        with checking_tensors():
+            self.mapping = mapping = PolicyMapping(config, env.device)
         self.policy = Policy(mapping)
         self._env = env
         self._generator = seeds.generator(config.seed, self._own("learning"), env.device)
@@ -40,7 +44,8 @@ class Trainer:
         self.masked_by_connectors = [runner.group.name for runner, view in views.items() if view.own_mask]
         """The groups whose masks a connector makes or changes."""
         masked = {name: tuple(m is not None for m in observer.heads[name].masks(seen[name].mask)) for name in seen}
-        self.critics = Critics(config, self.algorithm, mapping.learning, observer, self._generator, masked)
+        with checking_tensors():
+            self.critics = Critics(config, self.algorithm, mapping.learning, observer, self._generator, masked)
         mapping.use_critics(self.critics)
         self._own_code = bool(config.own_code())
         self.compilation = Compilation(
@@ -49,6 +54,8 @@ class Trainer:
         self.collector = Collector(env, first, playing, self.critics, self.compilation)
         self.learners = [Learner(self.algorithm, nets, self.compilation) for nets in self.critics.networks]
         self._figures: dict[str, float] = {}
+        self.can_save = True
+        """False in the middle of a round, unless it is only playing episodes that resuming would drop anyway."""
         trained = [part for owner in (*mapping.learning.values(), self.critics) for part in owner.modules()]
         self._moments = [part for part in dict.fromkeys(trained) if isinstance(part, Moments)]
 
@@ -89,7 +96,9 @@ class Trainer:
         self.compilation.advance(self.steps, self.config.steps)
         with pooling(self._moments, self.group):
             turns = min(self.collector.horizon, -((self.steps - self.config.steps) // self.config.num_envs))
+            self.can_save = not self._env.has_snapshots
             self.collector.collect(turns)
+            self.can_save = False
             self.steps += turns * self.config.num_envs
             report = self.finished or any(self.steps // each > before // each for each in intervals)
             # The user's own code may draw from the global generator, which threads have to take turns with.
@@ -100,6 +109,7 @@ class Trainer:
                 for learner in self.learners:
                     batches = self.collector.storage.batches(learner.nets)
                     self._figures |= learner.update(algorithm, batches, report=report)
+        self.can_save = True
 
     def metrics(self) -> dict[str, float | None]:
         """Means over the recent episodes (None before the first one ends), and the latest update's figures."""
@@ -118,10 +128,20 @@ class Trainer:
                 raise FloatingPointError(f"{name} has overflowed. Check the env for huge observations and rewards")
 
     def state(self) -> Tensors:
-        """The rest, which is this worker's own."""
+        """The rest, which is this worker's own. The replay buffer is not copied."""
         counters = torch.tensor([self.steps, self.collector.recent.count, self._env.illegal_actions])
         own = {"counters": counters, "generator": self._generator.get_state(), "eager": self.compilation.state()}
-        return _on_cpu(nested.flatten(self.collector.state() | own))
+        return nested.flatten(self.collector.state() | own)
+
+    def place_for(self, name: str, saved: Stream) -> Tensor:
+        """Where to read a part of what `restore` takes. The replay buffer goes straight to where it belongs."""
+        storage = self.collector.storage
+        rings = nested.flatten({"replay": storage.replay.rings()}) if isinstance(storage, ReplayStorage) else {}
+        if name not in rings:
+            return saved.empty()
+        if not saved.shape or (rows := rings[name][: saved.shape[0]]).shape != saved.shape:
+            raise ValueError(f"the saved {name!r}, of shape {list(saved.shape)}, does not fit the replay buffer")
+        return rows if rows.dtype == saved.dtype and rows.is_contiguous() else saved.empty()
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         self._load_weights(saved)

@@ -1,0 +1,53 @@
+"""What a run depends on that its configuration cannot hold: the user's code, and where it is evaluated."""
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+from gymnasium.envs.registration import load_env_creator
+
+from covey.adapters import makers
+from covey.api import code, envs
+from covey.core import digests, files, references
+from covey.core.env import Env, step_limit
+from covey.policy.config import RunConfig
+from covey.policy.facade import Policy, mapping_of
+
+
+def provenance(
+    config: RunConfig, env: Any, batch: Env, eval_env: Any, arena: Env | None, opponent: Any
+) -> dict[str, str]:
+    """Digests, by what to call each if it changes. `batch` and `arena` were made from `env` and `eval_env`."""
+    sources = [("the env", _source(env, batch)), ("eval_opponent", None if isinstance(opponent, Policy) else opponent)]
+    for name, spec in config.policies.items():
+        sources += [(f"policy {name!r}", each.source) for each in spec.components() if each.code]
+    found = {"eval_env": ""}
+    if eval_env is not None and arena is not None:
+        sources.append(("eval_env", source := _source(eval_env, arena)))
+        settings = sorted(map(repr, envs.arguments_of(arena).items()))
+        found["eval_env"] = digests.summary((source, step_limit(arena), *settings))
+    if isinstance(opponent, Policy):
+        found["eval_opponent"] = files.checksum(mapping_of(opponent).weights())
+    python = "{}.{}".format(*sys.version_info)
+    for role, source in sources:
+        if isinstance(source, functools.partial):
+            found[f"the arguments of {references.named(source).__name__} in {role}"] = digests.summary(source)
+        found |= {f"the code of {name} in {role}|{python}": each for name, each in digests.digests(source).items()}
+    return found
+
+
+def _source(env: Any, made: Env) -> Any:
+    """The class, function or object behind any way of naming an env."""
+    if (scenario := getattr(made, "scenario", None)) is not None:
+        return references.named(scenario)
+    if isinstance(env, Env):
+        with contextlib.suppress(ValueError):
+            return _source(envs.twin_of(env).source, made)
+    if not isinstance(env, str):
+        return env
+    if not env.startswith(makers.PREFIXES):
+        return code.load_reference(env)
+    name = f"gym:{env.rpartition(':')[2]}" if env.startswith("gym:") else env  # without a module that registers it
+    entries = [(spec.entry_point, *sorted(spec.kwargs.items())) for spec in makers.registered(name).values()]
+    return name, *((load_env_creator(entry) if isinstance(entry, str) else entry, *rest) for entry, *rest in entries)

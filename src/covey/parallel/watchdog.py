@@ -1,0 +1,77 @@
+"""Ending a run whose worker has died or failed. Gloo notices that by itself, but NCCL would wait out its patience."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from covey.parallel.process_group import PATIENCE, LostWorkerError, ProcessGroup
+
+_BEAT_SECONDS = 1.0
+_NOTICING_SECONDS = 3.0  # for this worker to meet the loss by itself
+_LEAVING_SECONDS = 20.0  # and then to heed the error, before its process is ended
+_NUDGE = getattr(signal, "SIGURG", None)  # Nothing else uses it, and by default it does nothing.
+_MESSAGE = "another worker has died or failed"
+
+
+@contextlib.contextmanager
+def watching(group: ProcessGroup) -> Iterator[None]:
+    """Meanwhile, a thread in each worker asks after the others, over connections of its own.
+
+    If one is lost, the others get a `LostWorkerError`. A process that is too stuck to take that is ended.
+    """
+    if group.size == 1:
+        yield
+        return
+    left, failed, lost = threading.Event(), threading.Event(), threading.Event()
+
+    def heed(*_: object) -> None:
+        if lost.is_set() and not left.is_set():
+            raise LostWorkerError(_MESSAGE)
+
+    def watch() -> None:
+        if _all_end_well(line, group.size, left, failed) or left.wait(_NOTICING_SECONDS):
+            return
+        lost.set()
+        if nudge is not None:
+            signal.pthread_kill(caller, nudge)
+        if "nccl" in dist.get_backend():  # This frees a thread that waits for the GPU, but may itself wait.
+            threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True).start()
+        if not left.wait(_LEAVING_SECONDS):
+            print(f"covey: error: {_MESSAGE}, and worker {group.rank} is stuck waiting", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    group.any(False)  # Connecting would wait in vain for one that is dead already.
+    line = dist.new_group(backend="gloo", timeout=PATIENCE)
+    caller, nudge = threading.get_ident(), _NUDGE if threading.current_thread() is threading.main_thread() else None
+    with contextlib.ExitStack() as stack:
+        stack.callback(dist.destroy_process_group, line)
+        if nudge is not None:
+            stack.callback(signal.signal, nudge, signal.signal(nudge, heed) or signal.SIG_DFL)
+        (thread := threading.Thread(target=watch, name="covey watchdog", daemon=True)).start()
+        try:
+            yield
+        except BaseException:
+            failed.set()
+            raise
+        finally:
+            left.set()
+            thread.join(_NOTICING_SECONDS if failed.is_set() else None)
+
+
+def _all_end_well(line: Any, workers: int, left: threading.Event, failed: threading.Event) -> bool:
+    """Returns once every worker has left, or any has failed or died."""
+    while True:
+        counts = torch.tensor([left.wait(_BEAT_SECONDS), failed.is_set()], dtype=torch.int32, device="cpu")
+        try:
+            line.allreduce([counts]).wait()
+        except RuntimeError:
+            return False
+        if counts[1] or counts[0] == workers:
+            return not counts[1]

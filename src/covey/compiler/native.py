@@ -1,10 +1,12 @@
 """From C++ to a function that Python can call, by the clang inside Warp, with a cache on disk."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -55,6 +57,13 @@ def start_warp() -> None:
     """Start Warp without its banner, or its warning to CPU users that there is no CUDA driver."""
     with LOADING:
         _start_quietly()
+
+
+def warn_of_cache(folder: object, problem: str) -> None:
+    files.warn_once(
+        f"the kernel cache in {folder} cannot be used ({problem}), so kernels are compiled anew. "
+        "If that goes on, delete it, or set WARP_CACHE_PATH to a folder that you can write to"
+    )
 
 
 @functools.cache
@@ -114,8 +123,23 @@ def _digest(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
+def _find_cache() -> None:
+    """Warp cannot start without a folder."""
+    chosen = wp.config.kernel_cache_dir
+    try:
+        build.init_kernel_cache(chosen)
+    except OSError as error:
+        warn_of_cache(wp.config.kernel_cache_dir, str(error.strerror))
+        chosen = tempfile.mkdtemp(prefix="covey-kernels-")
+        atexit.register(shutil.rmtree, chosen, ignore_errors=True)
+    finally:
+        wp.config.kernel_cache_dir = chosen
+
+
 @functools.cache
 def _start_quietly() -> None:
+    if context.runtime is None:
+        _find_cache()
     if wp.config.log_level == wp.LOG_INFO:
         wp.config.log_level = wp.LOG_WARNING
     # The warning comes from native code, so it has to be caught at the file descriptor.

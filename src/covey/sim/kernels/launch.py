@@ -13,7 +13,7 @@ import warp as wp
 from torch import Tensor
 
 from covey.compiler.native import LOADING
-from covey.sim.kernels import threads
+from covey.sim.kernels import cache, threads
 
 _TIMED_CALLS = 3
 _STALL_SECONDS = 1e-3  # A shared launch that takes this much longer than it would alone has waited for a core.
@@ -59,6 +59,7 @@ class Launch:
         values = [0, *self._fixed, *varying]
         inputs = [as_array(v, arg.type) for v, arg in zip(values, self._kernel.adj.args, strict=True)]
         with LOADING:
+            cache.load(self._kernel, str(self._device))
             recorded = wp.launch(self._kernel, self._num_envs, inputs, device=str(self._device), record_cmd=True)
         recorded.fwd_args = None  # Do not keep the first call's tensors alive.
         self._recorded, self._inputs = recorded, inputs[: len(values) - len(varying)]

@@ -313,7 +313,7 @@ def _evaluator(
 
     def evaluate(mapping: PolicyMapping) -> evaluation.Result:
         with seeds.Aside(seed, "evaluation").in_use():
-            return evaluation.score(mapping, arena, episodes, seed, opponent=opponent)
+            return evaluation.score(mapping, env=arena, episodes=episodes, seed=seed, opponent=opponent)
 
     return Evaluator(evaluate, every, target), arena
 

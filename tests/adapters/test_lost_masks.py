@@ -168,3 +168,8 @@ def test_such_an_end_is_a_termination_that_keeps_its_reward():
 def test_a_waiting_players_empty_mask_ends_nothing():
     game = "pettingzoo:classic/tictactoe-v3"
     assert covey.evaluate("random", game, episodes=4, env_args={"empty_mask": "end"}).length_mean >= 5
+
+
+def test_gymnasiums_mask_of_bits_cannot_be_inverted():
+    with pytest.raises(ValueError, match="with invert_mask"):
+        covey.make(Plain(action_space=gym.MultiBinary(3), action_mask=np.int8([0, 1, 2])), invert_mask=True).reset()

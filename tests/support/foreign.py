@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces as gym
 from pettingzoo import AECEnv
+from pettingzoo.utils.conversions import aec_to_parallel
 
 
 class Plain(gymnasium.Env):
@@ -64,3 +65,13 @@ class Turns(AECEnv):
 
     def pay(self):
         pass
+
+
+class OnlyOne(Turns):
+    def action_masks(self):
+        return {agent: np.array([False, True]) for agent in self.agents}
+
+
+def missed_mask():
+    """Format 1 was written before a mask was found under this wrapper."""
+    return aec_to_parallel(OnlyOne())

@@ -13,9 +13,11 @@ import torch
 import covey
 from covey.connectors import FrameStack
 from covey.core import nested
+from covey.training import format1
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 from tests.support.envs import Gift, Market
+from tests.support.foreign import missed_mask
 from tests.support.runs import rows
 from tests.support.saved_runs import SAVED_RUNS, Awkward, play
 
@@ -145,9 +147,7 @@ def test_a_value_is_given_only_by_a_critic_that_matches_the_weights(copied, monk
     assert covey.load(run, best=False).inspect(step, group="seller").value.shape == (1, 1)
     saved = as_written(run)
     saved["best/0.actor.action.members.0.linear.bias"] += 1
-    monkeypatch.setattr(
-        "covey.core.files.read_tensors", lambda path, read=covey.core.files.read_tensors: (saved, read(path)[1])
-    )
+    monkeypatch.setattr(Run, "read_weights", lambda self: format1.weights(saved, self.config()))
     assert covey.load(run).inspect(step, group="seller").value is None
 
 
@@ -164,3 +164,11 @@ def test_the_run_of_a_subclass_opens_and_only_that_subclass_resumes_it(copied):
         covey.train("simple", "ppo", steps=200, env_args=SHORT, out=run)
     covey.train("simple", Mine(), steps=200, env_args=SHORT, out=run, verbose=False)
     assert rows(run)[-1]["steps"] == 200
+
+
+def test_a_run_that_missed_its_masks_resumes_without_them_and_is_evaluated_with_them(copied):
+    run = copied("dqn-missed-mask")
+    with pytest.warns(UserWarning, match="began without the masks in env.action_masks"):
+        policy = covey.train(missed_mask, steps=100, out=run, verbose=False)
+    assert Run(run).config().steps == 100
+    assert policy(covey.make(missed_mask).reset())["agents"].tolist() == [[1, 1]]

@@ -108,7 +108,7 @@ def test_only_the_same_class_resumes_a_run_and_one_that_changes_only_defaults_ne
 
     covey.train("navigation", Tuned, steps=20, out=tmp_path, **QUICK)
     algorithm = mapping_of(covey.load(tmp_path)).config.algo
-    assert (algorithm.lr, algorithm.gamma) == (1e-4, 0.94)  # The preset gives way to the class's own default.
+    assert (algorithm.lr, algorithm.gamma) == (1e-4, 0.955)  # The preset gives way to the class's own default.
     for other, message in ((covey.MAPPO(), "own_algo"), ("mappo", "own_algo"), (None, "name it again: algo=Tuned")):
         with pytest.raises(ValueError, match=message):
             covey.train("navigation", other, steps=40, out=tmp_path, **QUICK)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -126,7 +126,7 @@ class AdaptedEnv(Env):
         tensor, frames = self._tensor, {}
         for name, group in self.groups.items():
             obs, masks, alive, acting, reward, terminated, truncated = sheet.frames[name]
-            present = tensor(alive)
+            present, masks = tensor(alive), masks if name in self._mask_sources else []
             frames[name] = Frame(
                 obs=spaces.nest(group.observation_space, [*map(tensor, obs)]),
                 mask=heads_of(group).join_masks([m if m is None else tensor(m) for m in masks]) if masks else None,
@@ -138,6 +138,17 @@ class AdaptedEnv(Env):
             )
         state = None if sheet.state is None else tensor(sheet.state)
         return Step(frames, tensor(np.array(sheet.done, bool)), state=state, info={"envs": sheet.infos})
+
+
+def keep_unmasked(env: AdaptedEnv, but: Collection[str]) -> None:
+    """For resuming a run of format 1, which may have missed masks that are found now, and has no room for them."""
+    for name in env._mask_sources.keys() - set(but):
+        warnings.warn(
+            f"this run began without the masks in {env._mask_sources[name]}, and goes on so: illegal actions can be "
+            "chosen. To use them, start a new run with init_from",
+            stacklevel=1,
+        )
+    env._mask_sources = {name: source for name, source in env._mask_sources.items() if name in but}
 
 
 def _indices(where: Tensor) -> Iterator[int]:

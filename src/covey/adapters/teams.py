@@ -187,7 +187,7 @@ class Team:
                 continue
             for k, agent in self._columns:
                 if acting[k]:
-                    actions[agent] = self._nested(columns, env, k) if self._nested_actions else columns[0][env][k]
+                    actions[agent] = self._nested(columns, env, k) if self._nested_actions else _own(columns[0], env, k)
 
     def take(self) -> Arrays:
         """Checked arrays, which are the caller's to keep. Rewards and endings then start from nothing again."""
@@ -212,7 +212,7 @@ class Team:
         self._terminated, self._truncated = np.zeros(self._batch, bool), np.zeros(self._batch, bool)
 
     def _nested(self, columns: Sequence[Any], env: int, k: int) -> Any:
-        return spaces.nest(self.group.action_space, [column[env][k] for column in columns])
+        return spaces.nest(self.group.action_space, [_own(column, env, k) for column in columns])
 
     def _write_obs(self, at: tuple[int, int], obs: Any) -> None:
         try:
@@ -231,7 +231,7 @@ class Team:
             if (raw := read(at[0], moment, agent)) is None:
                 continue
             try:
-                parts = self._heads.read_masks(raw, (), np.asarray, name)
+                parts = self._heads.read_masks(raw, (), np.asarray, name, inverted=self.group.raw.inverted)
             except ValueError as error:
                 raise ValueError(f"{self._locate(at)}: {error}") from None
             if agreed is None:
@@ -264,6 +264,11 @@ class Team:
 
     def _locate(self, at: Sequence[int]) -> str:
         return f"env {self._offset + at[0]}, agent {self.group.name}_{at[1]}"
+
+
+def _own(column: Any, env: int, k: int) -> Any:
+    """A Box without axes still gets an array."""
+    return column[env][k] if type(column) is list else column[env, k, ...]
 
 
 def _is_empty(mask: np.ndarray, head: Head) -> np.ndarray:

@@ -13,6 +13,7 @@ import gymnasium
 import torch
 
 from covey.adapters import makers
+from covey.adapters.env import AdaptedEnv, keep_unmasked
 from covey.algos import Algorithm
 from covey.api import envs, players
 from covey.api.choices import Choices, find_algorithm
@@ -173,6 +174,8 @@ def train(
             together = resumed.sides
         else:
             together = choose_sides(batch.sides if sides is None else sides, batch.groups, specs)
+        if resumed is not None and resumed.sides is None and isinstance(batch, AdaptedEnv):
+            keep_unmasked(batch, but=resumed.masked)
         set_offset(batch, group.rank * batch.num_envs)
         first = batch.reset(seed=seed)
         config = RunConfig(
@@ -185,7 +188,7 @@ def train(
             groups=batch.groups,
             masked=tuple(name for name, frame in first.items() if frame.mask is not None),
             use_masks=use_masks,
-            policies=choices.with_saved_connectors(specs, connectors),
+            policies=choices.with_saved_connectors(specs, connectors, init_from),
             sides=together,
             state_space=batch.state_space,
             plan=plan,

@@ -59,7 +59,8 @@ class Pipeline(nn.Module):
             if not self._verified:
                 name = f"{type(connector).__name__} does not keep to the space that it declared: obs"
                 spaces.conform(self._declared[i], flow.obs, tuple(flow.acting.shape), flow.acting.device, name)
-        self._verified = True
+        if not self._verified:  # Setting a module's attribute is slow.
+            self._verified = True
         return source or _replay_input(flow)
 
     def replay(self, turns: Sequence[tuple[ReplayInput, Tensor]]) -> tuple[Nested, dict[str, Nested]]:

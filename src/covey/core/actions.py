@@ -141,7 +141,10 @@ class ActionRules:
     def _require_choice(self, head: Head, legal: Tensor, acting: Tensor) -> None:
         if (stuck := _among(~legal.any(-1), acting)).any():
             at = tuple(stuck.nonzero()[0].tolist())
-            raise ValueError(f"{self._locate(head, at)} has no legal choice: its mask is all false")
+            raise ValueError(
+                f"{self._locate(head, at)} has no legal choice: its mask is all false. "
+                "For another library's env, the option empty_mask='end' ends such an episode"
+            )
 
     def _locate(self, head: Head, at: tuple[int, ...]) -> str:
         env, agent, *entry = at

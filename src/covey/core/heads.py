@@ -157,11 +157,13 @@ class Heads:
             return None
         return spaces.assemble(self.space, lambda at, leaf: make(at, leaf.shape * isinstance(leaf, MultiDiscrete)))
 
-    def read_masks(self, mask: Any, batch: tuple[int, ...], as_array: Callable[[Any], Any], name: str) -> list[Any]:
+    def read_masks(
+        self, mask: Any, batch: tuple[int, ...], as_array: Callable[[Any], Any], name: str, *, inverted: bool = False
+    ) -> list[Any]:
         """One array, or None, per head, or a ValueError that says how `mask` does not fit the space.
 
         At any level, the masks of all the heads below may be given flat, joined along one axis. A MultiBinary's
-        may have its own shape, as Gymnasium's does.
+        may have its own shape, as Gymnasium's does, unless the caller takes the result to be `inverted`.
         """
         if not batch and getattr(mask, "shape", None) == self._only_shape:  # The commonest case, once per agent.
             return [as_array(mask)]
@@ -188,7 +190,7 @@ class Heads:
             elif part is not None:
                 if path not in self._below:
                     raise ValueError(f"{label(name, path)} must be None, because a Box action cannot be masked")
-                self._read_array(as_array(part), path, batch, axes, name, found)
+                self._read_array(as_array(part), path, batch, axes, name, found, inverted)
 
         visit(self.space, mask, ())
         return found
@@ -204,7 +206,14 @@ class Heads:
         return self.join_masks([None if part is None else part.bool() for part in masks])
 
     def _read_array(
-        self, array: Any, path: Path, batch: tuple[int, ...], axes: tuple[int, ...], name: str, found: list[Any]
+        self,
+        array: Any,
+        path: Path,
+        batch: tuple[int, ...],
+        axes: tuple[int, ...],
+        name: str,
+        found: list[Any],
+        inverted: bool,
     ) -> None:
         """`axes` are those of the MultiDiscrete entries at `path`, if that is what lies there."""
         below = self._below[path]
@@ -213,6 +222,8 @@ class Heads:
             found[below[0]] = array
             return
         if len(below) == 1 and (bits := self._heads[below[0]].shape) and array.shape == (*batch, *bits):
+            if inverted:
+                raise ValueError(f"with invert_mask, {label(name, path)} must have a pair for each bit")
             found[below[0]] = self._read_bits(below[0], array, label(name, path))
             return
         if axes and len(set(shapes)) == 1 and array.shape == (*batch, *axes, *shapes[0]):  # Heads of one size, stacked.

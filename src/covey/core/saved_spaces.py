@@ -12,7 +12,6 @@ from covey.core.resources import require_memory
 from covey.core.spaces import Space, parts_of
 
 _BYTES_PER_ENTRY = 64  # in two bounds and their flags, and the copies that are made on the way
-_BYTES_PER_CHOICE = 4  # in one one-hot vector
 
 
 def to_json(space: Space) -> dict[str, Any]:
@@ -25,11 +24,9 @@ def to_json(space: Space) -> dict[str, Any]:
         low, high = _bound_to_json(space.low), _bound_to_json(space.high)
         return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), "low": low, "high": high}
     if isinstance(space, Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)} | _dtype_to_json(space)
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **_dtype(space)}
     if isinstance(space, MultiDiscrete):
-        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()} | _dtype_to_json(
-            space
-        )
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist(), **_dtype(space)}
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     raise ValueError(f"a {kind} space cannot be saved")
@@ -45,7 +42,7 @@ def from_json(data: Mapping[str, Any]) -> Space:
 
 
 def _size(data: Mapping[str, Any]) -> int:
-    """In bytes. A Discrete takes none until a network is made for it, which checks for itself."""
+    """In bytes. Choices take none until a network is made for them, which checks for itself."""
     match data["type"]:
         case "Dict":
             return sum(_size(part) for _, part in data["parts"])
@@ -55,8 +52,6 @@ def _size(data: Mapping[str, Any]) -> int:
             return _BYTES_PER_ENTRY * math.prod(_counts(data["shape"]))
         case "MultiBinary":
             return _BYTES_PER_ENTRY * math.prod(_counts(data["n"]))
-        case "MultiDiscrete":
-            return _BYTES_PER_CHOICE * sum(_counts(data["nvec"]))
     return 0
 
 
@@ -88,7 +83,7 @@ def _made(data: Mapping[str, Any]) -> Space:
     raise ValueError(f"unknown space type {data['type']!r}")
 
 
-def _dtype_to_json(space: Space) -> dict[str, str]:
+def _dtype(space: Space) -> dict[str, str]:
     return {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from covey.algos import Algorithm
@@ -82,7 +82,7 @@ class RunConfig:
                     "action_space": saved_spaces.to_json(group.action_space),
                     "parents": list(group.parents.items()),
                     "masked": name in self.masked,
-                    "raw": asdict(group.raw),
+                    "raw": group.raw.to_json(),
                 }
                 for name, group in self.groups.items()
             },
@@ -151,5 +151,5 @@ def _group(name: str, data: Mapping[str, Any]) -> Group:
         saved_spaces.from_json(data["action_space"]),
         parents={tuple(child): tuple(parent) for child, parent in data["parents"]},
         ids=tuple(data["ids"]),
-        raw=RawForm(**{**data["raw"], "dropped": tuple(map(tuple, data["raw"]["dropped"]))}),
+        raw=RawForm.from_json(data["raw"]),
     )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from covey.core import host, nested, options, seeds, sets, spaces
 from covey.core.nested import Nested, Tensors
+from covey.core.resources import checking_tensors
 from covey.core.step import Frame, Group, Step, heads_of
 from covey.policy.config import RunConfig
 from covey.policy.critics import Critics
@@ -64,7 +65,8 @@ class PolicyMapping:
         if not isinstance(self._critics, Critics) and (saved := self._critics):
             unrecorded = self.config.sides is None and state is not None
             observer = self.observer(spaces.space_of(state, 1) if unrecorded else self.config.state_space)
-            critics = Critics(self.config, self.config.algo, self.learning, observer, self._generator, {})
+            with checking_tensors():
+                critics = Critics(self.config, self.config.algo, self.learning, observer, self._generator, {})
             with contextlib.suppress(*[ValueError] * unrecorded):  # The space cannot always be told from a value.
                 critics.load_weights({name: saved[name] for name in critics.weights().keys() & saved.keys()})
                 self._critics = critics

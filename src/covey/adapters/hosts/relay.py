@@ -126,11 +126,14 @@ def sampling_mask(space: spaces.Space, flat: np.ndarray) -> Any:
         taken, rest = rest[..., :count], rest[..., count:]
         return taken
 
+    def grid(sizes: Any) -> Any:
+        return tuple(map(grid, sizes)) if np.ndim(sizes) else take(int(sizes))
+
     def make(_: nested.Path, leaf: Any) -> Any:
         if isinstance(leaf, Box):
             return None
         if isinstance(leaf, MultiDiscrete):
-            return tuple(take(n) for n in leaf.nvec)
+            return grid(leaf.nvec)
         if not leaf.shape:
             return take(leaf.n)
         pairs = take(2 * spaces.feature_count(leaf)).reshape(*flat.shape[:-1], *leaf.shape, 2)

@@ -8,7 +8,7 @@ import warp as wp
 from torch import Tensor
 
 from covey.compiler.native import LOADING
-from covey.sim.kernels import adjoints
+from covey.sim.kernels import adjoints, cache
 from covey.sim.kernels.launch import as_array
 from covey.sim.kernels.types import State
 
@@ -79,6 +79,7 @@ class Replay:
         inputs = [self._convert(value, kind) for value, kind in zip(values, kinds, strict=True)]
         where = {"stream": wp.stream_from_torch(self._device)} if self._device.type == "cuda" else {"device": "cpu"}
         with LOADING:
+            cache.load(kernel, str(self._device))
             wp.launch(kernel, (self._envs, count), inputs, **where)
         # Given empty adjoints, Warp adds to the `grad` of each array.
         empty = [None if isinstance(x, wp.array) else kind() for x, kind in zip(inputs, kinds, strict=True)]

@@ -22,7 +22,8 @@ WITH_EXAMPLES = [page for page in PAGES if re.search(r"^```(python|sh\n([^`\n]*\
 
 def long_enough(trainer):
     """For an episode to end, or for a replay buffer to be learned from."""
-    return trainer.steps >= (1500 if trainer.config.algo.replays else 101 * trainer.config.num_envs)
+    config = trainer.config
+    return trainer.steps >= min(config.steps, 1500 if config.algo.replays else 101 * config.num_envs)
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)

@@ -344,7 +344,7 @@ def test_any_spaces_train_with_no_illegal_action_or_are_refused_with_what_would_
     group = group_with(actions, 1)
     boxes = [head.box for head in heads_of(group) if head.box is not None]
     mask = nested.apply(lambda part: part.numpy(), random_mask(group, ()))
-    for algo, fits in (("qmix", not boxes), ("sac", all(box.is_bounded() for box in boxes))):
+    for algo, fits in (("qmix", not boxes), ("sac", True)):
         env, chosen = Bandit(actions, mask, observations), {"warmup_steps": 10, "rollout_steps": 4}
         if fits:
             assert trained(env, algo, 30, 2, chosen)[2].metrics()["agents/grad_norm"] > 0

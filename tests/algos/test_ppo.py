@@ -122,7 +122,9 @@ def test_each_group_learns_its_own_task(algo):
         observe=lambda w: {"east": w["east"].pos, "west": {"vel": w["west"].vel, "on": w["west"].active}},
         reward=lambda w: {"east": w["east"].force[..., 0], "west": -2 * w["west"].force[..., 0]},
     )
-    result = covey.evaluate(train(rivals, algo, 24_000, DISCRETE), rivals, episodes=2, env_args=DISCRETE)
+    # A short horizon: a critic that sees only the position takes it for the time, and would learn to fear moving.
+    policy = train(rivals, algo, 24_000, DISCRETE, gamma=0.5)
+    result = covey.evaluate(policy, rivals, episodes=2, env_args=DISCRETE)
     assert [group.return_mean for group in result.groups.values()] == [10, 20]
     assert result.return_mean == pytest.approx(50 / 3)
 

@@ -372,7 +372,7 @@ def test_pure_code_is_compiled_for_any_number_of_rows(case):
 def test_a_distribution_still_refuses_bad_arguments():
     def case(algorithm, nets):
         scale = torch.ones(())
-        return lambda x: distributions.Normal(x, scale).entropy() + x, scale.neg_
+        return lambda x: distributions.Normal(x, scale, validate_args=True).entropy() + x, scale.neg_
 
     with pytest.raises(ValueError, match="Expected parameter scale"):
         run(case, True)

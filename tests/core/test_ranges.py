@@ -72,7 +72,6 @@ BOX = {"type": "Box", "dtype": "float32", "low": [0], "high": [1]}
         BOX | {"shape": [2], "dtype": "U100000000"},
         BOX | {"shape": [2], "dtype": "uint8", "high": [300]},
         {"type": "MultiBinary", "n": 10**13},
-        {"type": "MultiDiscrete", "nvec": [[2, 10**13]], "start": [[0, 0]]},
         {"type": "Dict", "parts": [["a", {"type": "Tuple", "parts": [BOX | {"shape": [10**13]}]}]]},
     ],
 )

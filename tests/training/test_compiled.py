@@ -64,8 +64,9 @@ def compared_with_eager():
         assert torch.equal(generator.get_state(), after)
         for ours, theirs in zip(tensors(found), tensors(expected), strict=True):
             scale = theirs.float().nan_to_num(0, 0, 0).abs().max().item()
+            # A log ratio that should be 0 is a few ulps of a log probability, times an advantage.
             torch.testing.assert_close(
-                ours, theirs.detach(), rtol=1e-4, atol=1e-6 + 1e-4 * scale * ours.is_floating_point()
+                ours, theirs.detach(), rtol=1e-4, atol=4e-6 + 1e-4 * scale * ours.is_floating_point()
             )
         labels.add(label.partition("/")[2])
         return found

@@ -96,12 +96,13 @@ def test_a_run_that_dies_resumes_bit_for_bit(owner, name, number, finished, tmp_
     ],
 )
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(changes, tmp_path, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
     train(tmp_path / "whole", **changes)
     at_call(monkeypatch, Collector, "_advance", 20, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "cut", **changes, checkpoint_seconds=1000)
     assert 400 <= Run(tmp_path / "cut").read_checkpoint()["workers/0/counters"][0] < 2400
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     train(tmp_path / "cut", **changes)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
 

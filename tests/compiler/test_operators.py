@@ -42,6 +42,14 @@ ELEMENTWISE = {
         a.relu(),
         a.nan_to_num(),
     ],
+    "rounding": lambda a, b: [a.floor(), a.ceil(), a.trunc(), (2.5 * a).round(), a.div(b, rounding_mode="trunc")],
+    "remainders": lambda a, b: [  # Torch's own is NaN if the quotient overflows.
+        *(rest(a.masked_fill(a < -1e38, -5), b * (b.abs() > 1e-9)) for rest in (torch.remainder, torch.fmod)),
+        *(a % math.pi, a.clamp(-99, 99) // b.clamp_min(0.3), a.isinf()),
+    ],
+    "angles": lambda a, b: [a.atan(), a.atan2(b), a.asin(), a.acos(), a.copysign(b), a.hypot(b)],
+    "waves": lambda a, b: [wave(a.masked_fill(a.abs() > 1e8, math.inf)) for wave in (torch.sin, torch.cos, torch.tan)],
+    "powers": lambda a, b: [a.clamp(-9, 9) ** 1.5, 0.9 ** a.clamp(-99, 99), a.clamp(-9, 9).lerp(b.clamp(-9, 9), 0.3)],
     "doubles": lambda a, b: [(a.double() * b + 1e-8).sqrt().float(), a.double() > b],
     "in place": lambda a, b: [(a + 1).clamp_min_(0).log_(), a.clone().zero_(), a.clone().fill_(3), a.clone().copy_(b)],
     "new": lambda a, b: [
@@ -76,6 +84,22 @@ def test_a_function_is_good_to_a_few_ulps_over_all_floats(name, most):
     assert ((found - exact).abs() / ulp)[finite].max() <= most
 
 
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_wave_is_good_to_a_float_for_any_angle_that_floats_can_tell_apart(name):
+    x = torch.cat([torch.linspace(-7, 7, 10**5), torch.logspace(-9, 8, 10**5)])[:, None]
+    assert (compiled(getattr(torch, name), x)(x) - getattr(torch, name)(x.double())).abs().max() < 1.2e-7
+
+
+def written_in_parts(x, k):
+    """Each view sees what is written through the others."""
+    first, flat, earlier = x[:, 0], x.flatten(1), x[..., 1] + 0
+    x[..., 1] += k[..., 0]
+    first.mul_(2)
+    flat[:, -1] = 5
+    x[:, :, [0]] = x.view_as(x)[..., -1:] * 3
+    return x, first, flat, earlier
+
+
 SHAPED = {
     "views": lambda x, k: [
         *(x.flatten(1), x.flatten(0, 1).view(-1, *x.shape[1:]), x.mT.reshape(len(x), -1), x[:, None].squeeze(1)),
@@ -108,6 +132,34 @@ SHAPED = {
         x.scatter_add(2, k, k * 1.0),
         x.index_put([k[..., 0] > 0], torch.tensor(7.0)),
     ],
+    "picking": lambda x, k: [
+        *(x[:, :, [1, 0, -1]], x[:, [0, 0], [1, 0]], x.index_select(2, torch.tensor([1, 1])), (x > 0)[..., [1]]),
+        *(x[torch.arange(len(x)), 0, k[:, 0, 0]], x[torch.arange(len(x))[:, None], :, k[..., 0] - 1]),
+        *(
+            torch.arange(40.0).view(20, 2)[k],
+            torch.eye(5, dtype=torch.bool)[k, k[:, :1]],
+            k.repeat(1, 1, 30)[..., [22]],
+        ),
+    ],
+    "assigning": lambda x, k: [
+        x.index_put([torch.arange(len(x)), torch.tensor(0), k[:, 0, 0]], x[:, -1, -1]),
+        x.index_put([torch.arange(len(x))[:, None], torch.tensor([0, 0])], x[:, :1], accumulate=True),
+        *written_in_parts(x.clone(), k),
+    ],
+    "ordering": lambda x, k: [
+        *(
+            *x.sort(stable=True, dim=2),
+            *x.sort(stable=True, dim=1, descending=True),
+            (x > 0).byte().argsort(stable=True),
+        ),
+        *(x.cumsum(2), (x > 0).cumsum(1), x.tril(), x.triu(1), x.diagonal(0, 1, 2), x.diagonal(1, 2, 1)),
+        *(functional.pad(x, (1, 2), value=3), functional.pad(x, (-1, 1, 2, 0)), functional.pad(k > 0, (0, 1))),
+    ],
+    "lengths": lambda x, k: [x.norm(dim=2), x.norm(1, 1), x.norm(math.inf, 2, True), torch.cdist(x, x[:, :1] + 1)],
+    "integers": lambda x, k: [
+        *((k - 3) // 2, (k - 3) % -3, (k - 3).fmod(2), (9 - 7 * k).div(k + 1, rounding_mode="trunc"), (k - 2).abs()),
+        *(k.int() * 2**30, k.byte() - 2, (k.to(torch.int8) * 100).long(), (10 * x).short(), k.int().sum(1), k.floor()),
+    ],
     "softmax": lambda x, k: [x.softmax(1), x.where(x > x.amin(2, True), -math.inf).log_softmax(2), x.logsumexp(2)],
     "products": lambda x, k: [
         x @ x.mT,
@@ -124,6 +176,12 @@ SHAPED = {
 def test_an_operator_over_axes_takes_any_shape(name, rows, agents, width, ties):
     x = torch.randn(rows, agents, width)
     assert_like_eager(SHAPED[name], x.round() if ties else x, torch.randint(width, (rows, agents, 1)), atol=1e-4)
+
+
+def test_sorting_puts_nan_last_and_a_tensor_that_is_made_and_then_changed_is_no_constant():
+    x = torch.tensor([[1, math.nan, -3, math.nan, math.inf], [-0.0, 0, 0, -math.inf, 0]])
+    assert_like_eager(lambda x: [*x.sort(stable=True), *x.sort(stable=True, descending=True)], x)
+    assert_like_eager(lambda x: x + torch.arange(5.0).add_(1), x)
 
 
 def test_the_extremes_of_a_row_with_nan_are_nan_and_its_place():

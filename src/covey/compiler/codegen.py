@@ -1,13 +1,14 @@
 """A scheduled graph as C++. The source is made only of numbers, and of names from covey's own tables."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from covey.compiler.graph import Affine, Node, Value, affine
-from covey.compiler.schedule import REDUCTIONS, TILE, Schedule, Stage, element_bytes
+from covey.compiler.graph import Affine, Node, Routine, Value, affine, element_bytes, word_offsets
+from covey.compiler.schedule import REDUCTIONS, Schedule, Stage
 
 _VECTOR = {torch.bool: "B", torch.int64: "I", torch.float32: "F", torch.float64: "D"}
 _LANE = {torch.bool: "int", torch.int64: "Long", torch.float32: "float", torch.float64: "double"}
@@ -19,22 +20,33 @@ _STORED = _LANE | {
     torch.int32: "int",
 }
 _COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
-_LEAST_SHARED_WORK = 40_000  # elements of a tile, or about 20 us: below this, waking threads costs more than it saves
+_PER_TILE = ", const Tile& tile, char* __restrict scratch, char* __restrict sums"
+_LEAST_SHARED_WORK = 40_000  # elements of 32 rows, or about 20 us: below this, waking threads costs more than it saves
 
 
 def source_of(schedule: Schedule) -> str:
-    """It defines ``run``, for `native.load`."""
+    """It defines ``run``: for `native.load`; or if a tile is one row, as a function of the call and that row."""
     definitions, calls = [], []
     for number, stage in enumerate(schedule.stages):
-        definitions.append(_function(f"Once{number}", "const Call& call", 1, schedule, stage, stage.once))
-        calls.append(f"Once{number}::run(*call);")
-        if stage.per_tile:
-            parameters = "const Call& call, const Tile& tile, char* __restrict scratch, char* __restrict sums"
-            definitions.append(_function(f"Rows{number}", parameters, TILE, schedule, stage, stage.per_tile))
-            sizes = f"call->shared + {stage.sums}, {stage.sum_bytes}, {stage.scratch_bytes}"
-            worth = f"call->rows / TILE * {sum(map(_work, stage.per_tile))} > {_LEAST_SHARED_WORK}"
-            calls.append(f"Pass{{call, Rows{number}::run, {sizes}}}.run({worth});")
-    return "\n".join([*definitions, 'extern "C" void run(const Call* call) {', *calls, "}\n"])
+        definitions.append(_function(f"Once{number}", "", 1, schedule, stage, stage.once))
+        calls.append(f"Once{number}::run(*call, shared);")
+        if not stage.per_tile:
+            continue
+        definitions.append(_function(f"Rows{number}", _PER_TILE, schedule.tile, schedule, stage, stage.per_tile))
+        if schedule.tile == 1:
+            calls.append(f"alignas(8) char scratch[{stage.scratch_bytes + 1}];")
+            calls.append(f"Rows{number}::run(*call, shared, Tile{{row}}, scratch, nullptr);")
+        else:
+            sizes = f"shared + {stage.sums}, {stage.sum_bytes}, {stage.scratch_bytes}"
+            worth = f"rows / 32 * {sum(map(_work, stage.per_tile))} > {_LEAST_SHARED_WORK}"
+            calls.append(f"Pass{{call, rows, Rows{number}::run, {sizes}}}.run({worth});")
+    if schedule.tile == 1:
+        head = f"INLINE void run(const Call* call, Long row) {{ alignas(8) char shared[{schedule.shared_bytes + 1}];"
+        return "\n".join([*definitions, head, *calls, "}\n"])
+    head = 'extern "C" void run(const Call* call) { char* shared = call->shared; if (Long rows = choose_rows(call)) {'
+    return "\n".join(
+        [*definitions, head, *calls, "} if (call->next && !call->flags[0]) call->next->run(call->next); }\n"]
+    )
 
 
 def multiply_adds(node: Node) -> int:
@@ -43,26 +55,39 @@ def multiply_adds(node: Node) -> int:
 
 
 def _work(node: Node) -> int:
+    if node.op == "call":
+        return int(node.data.work)
     return multiply_adds(node) or 2 * max([node.size * node.varying, *(value.index.size for value in node.inputs)])
 
 
 def _function(name: str, parameters: str, lanes: int, schedule: Schedule, stage: Stage, nodes: Sequence[Node]) -> str:
-    body = "\n".join(_Statement(schedule, stage, lanes).of(node) for node in nodes if node.size)
-    head = f"static __attribute__((noinline)) void run({parameters})"
-    return f"struct {name} : Lanes<{lanes}> {{ {head} {{\nchar* __restrict shared = call.shared;\n{body}\n}} }};"
+    routines = list(dict.fromkeys(node.data for node in nodes if node.op == "call"))
+    members = [_routine(number, routine) for number, routine in enumerate(routines)]
+    writer = functools.partial(_Statement, schedule, stage, routines, per_tile=bool(parameters))
+    body = "\n".join(writer().of(node) for node in nodes if node.size)
+    members.append(f"OUTLINE void run(const Call& call, char* __restrict shared{parameters}) {{\n{body}\n}}")
+    return "\n".join([f"namespace {{ struct {name} : Lanes<{lanes}> {{", *members, "}; }"])
+
+
+def _routine(number: int, routine: Routine) -> str:
+    parameters = ", ".join(f"char* __restrict p{i}" for i in range(len(routine.changes)))
+    return f"OUTLINE void routine{number}({parameters}) {{\n{routine.body}\n}}"
 
 
 class _Statement:
     """Writes the code of one node, with those that are fused into it. Loop variables are i0, i1 and so on."""
 
-    def __init__(self, schedule: Schedule, stage: Stage, lanes: int) -> None:
-        self._schedule, self._stage, self._lanes = schedule, stage, lanes
+    def __init__(self, schedule: Schedule, stage: Stage, routines: Sequence[Routine], *, per_tile: bool) -> None:
+        self._schedule, self._stage, self._routines, self._per_tile = schedule, stage, routines, per_tile
         self._before: dict[str, str] = {}  # declarations ahead of the loops, with their names
 
     def of(self, node: Node) -> str:
         writers: dict[str, Callable[[Node], str]] = {
             "input": self._input,
             "output": self._output,
+            "flag": self._flag,
+            "call": self._call,
+            "pick": self._pick,
             "assemble": self._assemble,
             "row_sum": self._row_sum,
             "dense": self._product,
@@ -74,17 +99,52 @@ class _Statement:
         return f"{{ {''.join(text.replace('@', name) for text, name in self._before.items())}{body} }}"
 
     def _input(self, node: Node) -> str:
-        buffer, stored = node.data
-        kinds = f"{_LANE[node.dtype]}, {_STORED[stored]}"
-        return f"read_rows<{kinds}, {node.size}>({self._address(node)}, call.buffer({buffer}), tile);"
+        (buffer, stored), columns = node.data, self._schedule.columns.get(node, range(0))
+        kinds, sizes = _moved(node.dtype, stored, len(columns)), f"{columns.start}, {len(columns)}"
+        return f"read_rows<{kinds}, {node.size}>({self._address(node)}, buffer(call, {buffer}), tile, {sizes});"
 
     def _output(self, node: Node) -> str:
-        lane, stored, source = _LANE[node.dtype], _STORED[node.dtype], self._address(node.inputs[0].node)
+        (buffer, dtype, width, first), source = node.data, self._start(node.inputs[0])
+        lane, stored, target = _LANE[node.dtype], _STORED[dtype], f"buffer(call, {buffer})"
         if node.varying:
-            return f"write_rows<{lane}, {stored}>(call.buffer({node.data}), {source}, tile, {node.size});"
+            kinds = _moved(node.dtype, dtype, node.size)
+            return f"write_rows<{kinds}, {width}>({target}, {source}, tile, {first}, {node.size});"
         if lane == stored:
-            return f"__builtin_memcpy(call.buffer({node.data}).data, {source}, {node.size * element_bytes(node)});"
-        return f"{_loops([node.size])}(({stored}*)call.buffer({node.data}).data)[i0] = (({lane}*)({source}))[i0];"
+            return f"__builtin_memcpy({target}.data, {source}, {node.size * element_bytes(node.dtype)});"
+        return f"{_loops([node.size])}(({stored}*){target}.data)[i0] = (({lane}*)({source}))[i0];"
+
+    def _flag(self, node: Node) -> str:
+        (value,), flag = node.inputs, f"call.flags[{node.data}]"
+        raised = f"if (!{flag}) {flag} = 1;" if node.data else f"{{ {flag} = call.mark; return; }}"
+        return (
+            f"B some = 0; {_loops(value.shape)}some |= {self._read(value.node, value.index)}; if (any(some)) {raised}"
+        )
+
+    def _call(self, node: Node) -> str:
+        statements, addresses = [], []
+        for value, changes, start in zip(
+            node.inputs, node.data.changes, word_offsets(node.inputs, node.data), strict=False
+        ):
+            addresses.append(f"{self._address(node)} + {start} * sizeof(F)" if changes else self._start(value))
+            if changes:
+                target = f"{addresses[-1]} + i0 * sizeof({_VECTOR[value.dtype]})"
+                statements.append(
+                    f"{_loops([value.index.size])}store({target}, {self._read(value.node, value.index.ravel())});"
+                )
+        return f"{' '.join(statements)} routine{self._routines.index(node.data)}({', '.join(addresses)});"
+
+    def _pick(self, node: Node) -> str:
+        (source, index), lane = node.inputs, _LANE[node.dtype]
+        place, count = f"convert<B>({self._read(index.node, index.index)})", source.index.size
+        if source.node.varying:
+            found = (
+                f"{'pick' if index.node.varying else 'pick_alike'}<{lane}>({self._start(source)}, {count}, 1, {place})"
+            )
+        else:
+            stored = _stored_as(source.node)
+            table = f"(const {stored}*)({self._address(source.node)}) + {source.index.flat[0]}"
+            found = f"{'-' * (stored == 'bool')}look_up<{lane}>({table}, {count}, {place})"
+        return _loops(index.shape) + self._store(node, self._offset(np.arange(node.size).reshape(index.shape)), found)
 
     def _map(self, node: Node) -> str:
         index = np.arange(node.size).reshape(node.inputs[0].shape)
@@ -135,6 +195,8 @@ class _Statement:
     def _computed(self, node: Node, index: np.ndarray) -> str:
         """Those elements of an elementwise node."""
         inputs = [self._read(value.node, np.asarray(value.index.ravel()[index])) for value in node.inputs]
+        if node.op == "narrow":
+            return f"narrow<{_STORED[node.data]}>({inputs[0]})"
         if node.op != "cast":
             return f"{'copy' if node.op == 'spread' else node.op}({', '.join(inputs)})"
         source = node.inputs[0].dtype
@@ -143,7 +205,7 @@ class _Statement:
         return f"convert<{_VECTOR[node.dtype]}>({'-' * (source == torch.bool)}{inputs[0]})"
 
     def _read(self, node: Node, index: np.ndarray) -> str:
-        if node in self._schedule.fused:
+        if node in self._schedule.fused and node.op != "part":
             return self._computed(node, index)
         kind, offset = _VECTOR[node.dtype], self._offset(index)
         if node.op == "rows":
@@ -151,7 +213,7 @@ class _Statement:
         if node.varying:
             text = f"load<{kind}>({self._address(node)} + ({offset}) * sizeof({kind}))"
         else:
-            stored = _STORED[node.data[1]] if node.op == "tensor" else _LANE[node.dtype]
+            stored = _stored_as(node)
             pointer = self._declare(f"const {stored}* @ = (const {stored}*)({self._address(node)}); ")
             text = f"{kind}({'-' * (stored == 'bool')}{_LANE[node.dtype]}({pointer}[{offset}]))"
         return self._declare(f"const {kind} @ = {text}; ") if offset.isdigit() else text
@@ -167,12 +229,19 @@ class _Statement:
 
     def _address(self, node: Node) -> str:
         if node.op == "tensor":
-            return f"call.buffer({node.data[0]}).data"
+            return f"buffer(call, {node.data[0]}).data"
+        if node.op == "part":
+            return f"{self._address(node.inputs[0].node)} + {node.data} * sizeof(F)"
         if node.varying:
             return f"scratch + {self._stage.scratch[node]}"
-        if self._lanes > 1 and node in self._stage.per_tile:
+        if self._per_tile and node in self._stage.per_tile:
             return f"sums + {self._schedule.shared[node] - self._stage.sums}"
         return f"shared + {self._schedule.shared[node]}"
+
+    def _start(self, value: Value) -> str:
+        """The address of its first element."""
+        element = (_VECTOR if value.node.varying else _LANE)[value.dtype]
+        return f"{self._address(value.node)} + {value.index.flat[0]} * sizeof({element})"
 
     def _floats(self, node: Node) -> str:
         return f"((float*)({self._address(node)}))"
@@ -180,9 +249,19 @@ class _Statement:
     def _declare(self, text: str) -> str:
         return self._before.setdefault(text, f"v{len(self._before)}")
 
-    @staticmethod
-    def _scale(node: Node) -> int:
-        return TILE if node.varying else 1
+    def _scale(self, node: Node) -> int:
+        return self._schedule.tile if node.varying else 1
+
+
+def _stored_as(node: Node) -> str:
+    """For one that is the same for all rows."""
+    return _STORED[node.data[1]] if node.op == "tensor" else _LANE[node.dtype]
+
+
+def _moved(dtype: torch.dtype, stored: torch.dtype, count: int) -> str:
+    """The parameters of read_rows and write_rows, for that many columns."""
+    kind, sign = ("unsigned char", -1) if stored == torch.bool else (_STORED[stored], 1)
+    return f"{_LANE[dtype]}, {kind}, {sign}, {4 if count >= 4 else 2 if count >= 2 else 1}"
 
 
 def _loops(shape: Sequence[int], first: int = 0) -> str:

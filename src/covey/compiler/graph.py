@@ -4,18 +4,19 @@ A tensor has at most one long axis, whose length is a multiple of the number of 
 so ``[rows * 4, 64]`` is ``[4, 64]`` here. A view is only an array of indices into a node, so it costs nothing.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 DTYPES = (torch.bool, torch.int64, torch.float32, torch.float64)
-"""In which it computes. Narrower integers can be read, and become int64."""
-_READABLE = (*DTYPES, torch.uint8, torch.int8, torch.int16, torch.int32)
+"""In which it computes. `NARROW` integers are held as int64."""
+NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 SUMS_OVER_ROWS = ("row_sum", "outer", "scatter_rows")
 """The operators that take a value from each row, and give one for all."""
@@ -23,6 +24,26 @@ SUMS_OVER_ROWS = ("row_sum", "outer", "scatter_rows")
 
 class Untraceable(Exception):
     """This function cannot be compiled. The message completes "it is not compiled, because ..."."""
+
+
+class Routine(NamedTuple):
+    """Code that another front end has written with lanes.h, for one tile of rows."""
+
+    body: str
+    """Of a function whose parameters p0, p1 and so on are the addresses of its arrays."""
+    changes: tuple[bool, ...]
+    """For each array."""
+    work: int
+    """About how many vector operations it takes."""
+
+
+class Destination(NamedTuple):
+    """Where an output goes: into rows of `width` numbers, from the `first` on."""
+
+    buffer: int
+    dtype: torch.dtype
+    width: int
+    first: int = 0
 
 
 @dataclass(eq=False)
@@ -35,7 +56,7 @@ class Node:
     varying: bool = False
     """Whether each row has its own."""
     data: Any = None
-    """What else the operator needs. For "input", "output" and "tensor", the place of the buffer."""
+    """What else the operator needs. For "input" and "tensor", the place of the buffer and its dtype."""
     passes: int = 0
     """How many passes over the rows must be over before it can be computed."""
 
@@ -81,6 +102,7 @@ class Value:
 
 @dataclass
 class Graph:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     nodes: list[Node] = field(default_factory=list)
     """Each comes after its inputs."""
     buffers: list[Tensor | None] = field(default_factory=list)
@@ -102,7 +124,7 @@ class Graph:
         key = (op, dtype, tuple(shape), repr(data), *((v.node, v.shape, v.index.tobytes()) for v in inputs))
         if key not in self._known:
             summed = op in SUMS_OVER_ROWS
-            varying = not summed and (op in ("input", "spread") or any(v.node.varying for v in inputs))
+            varying = not summed and (op in ("input", "spread", "call") or any(v.node.varying for v in inputs))
             passes = max((v.node.passes for v in inputs), default=0) + summed
             self.nodes.append(node := Node(op, dtype, math.prod(shape), inputs, varying, data, passes))
             self._known[key] = Value(node, np.arange(node.size).reshape(shape))
@@ -112,28 +134,57 @@ class Graph:
         """For contiguous tensors ``[row, ...]`` like `example`."""
         self.buffers.append(None)
         data = len(self.buffers) - 1, example.dtype
-        return self.add("input", _computed_as(example), (1, *example.shape[1:]), (), 0, data)
+        return self.add("input", self._computed_as(example), (1, *example.shape[1:]), (), 0, data)
 
     def tensor(self, tensor: Tensor) -> Value:
         """It is read anew at each call."""
         self.buffers.append(tensor)
-        whole = self.add("tensor", _computed_as(tensor), (), (), None, (len(self.buffers) - 1, tensor.dtype))
-        return Value(whole.node, _strided(tensor.shape, tensor.stride()))
+        whole = self.add("tensor", self._computed_as(tensor), (), (), None, (len(self.buffers) - 1, tensor.dtype))
+        return Value(whole.node, strided(tensor.shape, tensor.stride()))
 
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
         """It is data, not source, so that other hyperparameters find the same kernel in the cache."""
         if (key := ("constant", repr(number), dtype)) not in self._known:
-            self._known[key] = self.tensor(torch.tensor(number, dtype=dtype))
+            self._known[key] = self.tensor(torch.tensor(number, dtype=dtype, device=self.device))
         return self._known[key]
 
-    def output(self, value: Value) -> int:
-        """The place of the buffer that will receive `value`."""
+    def table(self, numbers: np.ndarray, row: int | None = None) -> Value:
+        """Constants, the same in each row."""
+        if (key := ("table", numbers.dtype, numbers.shape, numbers.tobytes())) not in self._known:
+            self._known[key] = self.tensor(torch.tensor(numbers.copy(), device=self.device))
+        return replace(self._known[key], row=row)
+
+    def output(self, value: Value, dtype: torch.dtype) -> int:
+        """The place of the buffer of that `dtype` that will receive `value`."""
         self.buffers.append(None)
-        whole = value.node.varying == (value.row is not None) and value.node.op != "tensor"
-        if not whole or not np.array_equal(value.index.ravel(), np.arange(value.node.size)):
-            value = self.copy(value)
-        self.add("output", value.dtype, value.shape, [value], value.row, len(self.buffers) - 1)
+        self.update(value, Destination(len(self.buffers) - 1, dtype, value.index.size))
         return len(self.buffers) - 1
+
+    def update(self, value: Value, destination: Destination) -> None:
+        """It may be part of an input, since all inputs are read first."""
+        value = self.copy(value) if value.node.op == "tensor" else self.stored(value)
+        self.add("output", value.dtype, value.shape, [value], value.row, destination)
+
+    def flag(self, raised: Value, place: int) -> None:
+        """Set the call's flag at `place` if any of `raised` is true. The first stops it, before any later output."""
+        spread = raised if raised.node.varying else self.add("spread", raised.dtype, raised.shape, [raised], None)
+        self.add("flag", torch.bool, (), [self.cast(spread, torch.bool)], None, place)
+
+    def call(self, routine: Routine, arrays: Sequence[Value]) -> list[Value]:
+        """The arrays afterwards. Those that it changes are parts of one node."""
+        pairs = list(zip(arrays, routine.changes, strict=True))
+        inputs = [array if changes else self.stored(array) for array, changes in pairs]
+        *starts, size = word_offsets(inputs, routine)
+        whole = self.add("call", torch.float32, (size,), inputs, None, routine)
+        return [
+            self.add("part", array.dtype, array.shape, [whole], array.row, start) if changes else array
+            for (array, changes), start in zip(pairs, starts, strict=True)
+        ]
+
+    def stored(self, value: Value) -> Value:
+        """As `copy` gives it, if it does not lie so already."""
+        in_order = (np.diff(value.index.ravel()) == 1).all()
+        return value if in_order and (value.node.varying or value.row is None) else self.copy(value)
 
     def copy(self, value: Value) -> Value:
         """In memory of its own, in order; and for each row if it has an axis of rows."""
@@ -179,6 +230,29 @@ class Graph:
         dtype = pieces[0][1].dtype if pieces else torch.float32
         return self.add("assemble", dtype, shape, [value for _, value in pieces], row, places)
 
+    def _computed_as(self, tensor: Tensor) -> torch.dtype:
+        readable = tensor.dtype in DTYPES + NARROW and tensor.layout == torch.strided
+        if not readable or tensor.device.type != self.device.type:
+            raise Untraceable(f"it reads a tensor of {tensor.dtype} on {tensor.device}")
+        return held_as(tensor.dtype)
+
+
+def held_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.int64 if dtype in NARROW else dtype
+
+
+def element_bytes(dtype: torch.dtype) -> int:
+    """In one lane."""
+    return max(dtype.itemsize, 4)
+
+
+def word_offsets(arrays: Sequence[Value], routine: Routine) -> list[int]:
+    """Where in a call's node each array starts, and where the last ends, in words of 4 bytes. All are even."""
+    sizes = (
+        a.index.size * element_bytes(a.dtype) * changes for a, changes in zip(arrays, routine.changes, strict=True)
+    )
+    return list(itertools.accumulate((-(-size // 8) * 2 for size in sizes), initial=0))
+
 
 @dataclass(frozen=True)
 class Affine:
@@ -192,15 +266,9 @@ def affine(index: np.ndarray) -> Affine | None:
         return Affine(0, (0,) * index.ndim)
     offset = int(index.flat[0])
     strides = tuple(int(index.take(1, axis).flat[0]) - offset if n > 1 else 0 for axis, n in enumerate(index.shape))
-    return Affine(offset, strides) if np.array_equal(offset + _strided(index.shape, strides), index) else None
+    return Affine(offset, strides) if np.array_equal(offset + strided(index.shape, strides), index) else None
 
 
-def _strided(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+def strided(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
     steps: Sequence[np.ndarray] = np.indices(tuple(shape), sparse=True)
     return np.asarray(sum(step * stride for step, stride in zip(steps, strides, strict=True)), int)
-
-
-def _computed_as(tensor: Tensor) -> torch.dtype:
-    if tensor.dtype not in _READABLE or tensor.device.type != "cpu" or tensor.layout != torch.strided:
-        raise Untraceable(f"it reads a tensor of {tensor.dtype} on {tensor.device}")
-    return tensor.dtype if tensor.dtype in DTYPES else torch.int64

@@ -12,18 +12,14 @@ import torch
 from torch import Tensor
 
 from covey.compiler import codegen, native
-from covey.compiler.graph import DTYPES, Untraceable
+from covey.compiler.executable import Executable, slot
+from covey.compiler.graph import DTYPES, NARROW, Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_plain, same
-from covey.compiler.schedule import TILE, Schedule
 from covey.compiler.tracing import Rehearsal, Tracer
 
 _FEWEST_TRIAL_ROWS = 101
-_MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a core's cache.
-_MOST_SHARED_BYTES = 2**24
-_MOST_NODES = 3000  # Beyond this, compiling takes too long.
-_HEADER = 11  # the fields of runtime.h's Call, before its buffers
-_IN_NUMPY = {dtype: torch.empty(0, dtype=dtype).numpy().dtype for dtype in DTYPES}
+_IN_NUMPY = {dtype: torch.empty(0, dtype=dtype).numpy().dtype for dtype in DTYPES + NARROW}
 
 
 class _Output(NamedTuple):
@@ -37,45 +33,26 @@ class Kernel:
     """A traced function. One thread at a time may call it."""
 
     def __init__(self, tracer: Tracer, result: Any) -> None:
-        graph, self._slots, self._draws = tracer.graph, [*map(_slot, tracer.inputs)], tracer.draws
+        graph, self._slots, self._draws = tracer.graph, [*map(slot, tracer.inputs)], tracer.draws
         self.script, self.generators = tracer.script, [draw.generator for draw in tracer.draws]
         self._leaves, self._structure = optree.tree_flatten(result)
         self._outputs: dict[int, _Output] = {}  # by the place among the leaves
         for place, leaf in enumerate(self._leaves):
             if isinstance(leaf, Tensor):
-                if (value := tracer.value_of(leaf)).row or value.dtype != leaf.dtype:
-                    raise Untraceable(f"it returns a tensor of {leaf.dtype}, or one that does not lead with its rows")
-                self._outputs[place] = _Output(graph.output(value), value.shape, leaf.dtype, value.row == 0)
+                if (value := tracer.value_of(leaf)).row:
+                    raise Untraceable("it returns a tensor that does not lead with its rows")
+                self._outputs[place] = _Output(graph.output(value, leaf.dtype), value.shape, leaf.dtype, value.row == 0)
                 self._leaves[place] = None
             elif not is_plain(leaf):
                 raise Untraceable(f"it returns a {type(leaf).__name__}")
-        counts = (graph.cast(flags, torch.float32) for flags in tracer.checks)
-        totals = [graph.reduce("sum", count, range(len(count.shape))) for count in counts]
-        while len(totals) > 1:
-            totals.append(graph.map("add", torch.float32, totals.pop(), totals.pop()))
-        self._faults, faults = ctypes.c_float(0), [graph.output(total) for total in totals]
 
-        schedule = Schedule(graph)
-        self._scratch_bytes = max(stage.scratch_bytes for stage in schedule.stages)
-        self._sum_bytes = max(stage.sum_bytes for stage in schedule.stages)
-        self._shared_bytes = schedule.shared_bytes
-        if (
-            self._scratch_bytes > _MOST_SCRATCH_BYTES
-            or self._shared_bytes > _MOST_SHARED_BYTES
-            or len(graph.nodes) > _MOST_NODES
-        ):
-            raise Untraceable("its networks or teams are too large to gain from it")
-        self.source = codegen.source_of(schedule)
-        self.multiply_adds = sum(codegen.multiply_adds(node) for stage in schedule.stages for node in stage.per_tile)
+        self._executable = executable = Executable(graph, native.for_learning())
+        self.source, stages = executable.source, executable.schedule.stages
+        self.multiply_adds = sum(codegen.multiply_adds(node) for stage in stages for node in stage.per_tile)
         """In matrix products, for each row."""
-        self.tensors = graph.buffers
-        self._read = [graph.buffers[buffer] for buffer in sorted(schedule.read)]
-        self._call = call = (ctypes.c_int64 * (_HEADER + 2 * len(graph.buffers)))()
-        call[8:_HEADER] = list(native.openmp() or (0, 0, 0))
-        for buffer, tensor in enumerate(graph.buffers):
-            call[_slot(buffer)] = ctypes.addressof(self._faults) if buffer in faults else _pointer(tensor)
-        self._space, self._plan = torch.empty(0, dtype=torch.uint8), (0, 0)
-        self._address = ctypes.addressof(call)
+        self._read = [graph.buffers[buffer] for buffer in sorted(executable.schedule.read)]
+        flags = torch.zeros(1, dtype=torch.int32)
+        self._call, self._fault, self._rows = executable.call(flags), ctypes.c_int.from_address(flags.data_ptr()), 0
 
     def is_like(self, other: "Kernel") -> bool:
         mine, theirs = ((each.source, each._structure, each._outputs, each._draws) for each in (self, other))
@@ -85,7 +62,7 @@ class Kernel:
 
     def load(self, announce: Callable[[], None] | None = None) -> None:
         """Find it in the cache, or else `announce` that and compile it. Only then can it be called."""
-        self._run = native.load(self.source, announce=announce)
+        self._executable.load(announce)
 
     def __call__(self, inputs: Sequence[tuple[Tensor, bool]], rows: int, index: Tensor | int = 0) -> Any:
         """What the function returns; or None, if it would raise an error for an index that is out of range.
@@ -93,38 +70,33 @@ class Kernel:
         Each input is contiguous, and like the example that the tracer was given, but for its length. Its flag says
         whether to take only the rows at `index`, or those from there on. The caller makes sure that they exist.
         """
-        call, threads = self._call, torch.get_num_threads() if self._call[8] else 1
-        if self._plan != (rows, threads):
-            self._make_room(rows, threads)
-        call[3], call[4] = (0, index) if isinstance(index, int) else (index.data_ptr(), 0)
-        for slot, (tensor, indexed) in zip(self._slots, inputs):  # noqa: B905 (strict is slow)
-            call[slot], call[slot + 1] = tensor.data_ptr(), indexed
+        slots, header = self._call.slots, self._call.header
+        if rows != self._rows:
+            self._set_rows(rows)
+        header.index, header.first = (0, index) if isinstance(index, int) else (index.data_ptr(), 0)
+        for at, (tensor, indexed) in zip(self._slots, inputs):  # noqa: B905 (strict is slow)
+            slots[at], slots[at + 1] = tensor.data_ptr(), indexed
         for draw in self._drawing:
             draw()
         leaves = self._leaves.copy()
-        for place, slot, shape, dtype in self._allocations:
+        for place, at, shape, dtype in self._allocations:
             leaves[place] = output = torch.from_numpy(np.empty(shape, dtype))  # Quicker than torch.empty.
-            call[slot] = output.data_ptr()
-        self._run(self._address)
-        return None if self._faults.value else self._structure.unflatten(leaves)
+            slots[at] = output.data_ptr()
+        self._fault.value = 0
+        self._call.run()
+        return None if self._fault.value else self._structure.unflatten(leaves)
 
-    def _make_room(self, rows: int, threads: int) -> None:
-        tiles = -(-rows // TILE)
-        chunks = min(-(-tiles // 2), 2 ** (1 + tiles.bit_length() // 2))  # Each costs a set of sums.
-        partial, scratch = self._shared_bytes, self._shared_bytes + max(chunks - 1, 0) * self._sum_bytes
-        if (size := scratch + threads * self._scratch_bytes) > len(self._space):
-            self._space = torch.zeros(size, dtype=torch.uint8)
-        start = self._space.data_ptr()
-        self._call[:3], self._call[5:8] = [rows, chunks, threads], [start, start + partial, start + scratch]
+    def _set_rows(self, rows: int) -> None:
+        self._call.set_rows(rows)
         self._drawing = []
         for buffer, fill, shape, generator in self._draws:
-            self._call[_slot(buffer)] = (numbers := torch.empty(rows * shape[0], *shape[1:])).data_ptr()
+            self._call.slots[slot(buffer)] = (numbers := torch.empty(rows * shape[0], *shape[1:])).data_ptr()
             self._drawing.append(functools.partial(fill, numbers, generator=generator))
         self._allocations = [
-            (place, _slot(buffer), (rows * shape[0], *shape[1:]) if has_rows else shape, _IN_NUMPY[dtype])
+            (place, slot(buffer), (rows * shape[0], *shape[1:]) if has_rows else shape, _IN_NUMPY[dtype])
             for place, (buffer, shape, dtype, has_rows) in self._outputs.items()
         ]
-        self._plan = rows, threads
+        self._rows = rows
 
 
 def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: Collection[int] = ()) -> Kernel:
@@ -159,14 +131,6 @@ def rehearse(function: Callable[[Tracer], Any], kernel: Kernel, guard: Guard, ro
 def _primes_dividing_none(sizes: Collection[int]) -> Iterator[int]:
     primes = (n for n in itertools.count(_FEWEST_TRIAL_ROWS) if all(n % k for k in range(2, n)))
     return (prime for prime in primes if all(size % prime for size in sizes if size))
-
-
-def _slot(buffer: int) -> int:
-    return _HEADER + 2 * buffer
-
-
-def _pointer(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _alike(a: Tensor | None, b: Tensor | None) -> bool:

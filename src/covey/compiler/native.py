@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import warp as wp
@@ -25,7 +25,25 @@ LOADING = threading.RLock()
 
 _FLAGS = "-march=native -mprefer-vector-width=512 -fno-unroll-loops"
 _DIGEST_BYTES = 32
-_LOADED: dict[str, bytes] = {}  # the name of each source's module
+_HEADERS = ("lanes.h", "runtime.h", "products.h")
+
+
+class Target(NamedTuple):
+    """What a kernel is compiled for."""
+
+    lanes: int
+    """How many floats a vector holds; or 1, for a row in each thread."""
+    tile: int
+    """How many rows go through the graph together."""
+    fused: bool
+    """Whether a product and a sum may be rounded once."""
+
+    def preamble(self) -> str:
+        headers = (Path(__file__).with_name(name).read_text() for name in _HEADERS)
+        return "\n".join([f"#define LANES {self.lanes}", f"#define TILE {self.tile}", *headers])
+
+
+_LOADED: dict[tuple[str, Target], bytes] = {}  # the name of each source's module
 
 
 @functools.cache
@@ -34,17 +52,29 @@ def vector_lanes() -> int:
     return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
 
 
-def load(source: str, name: str = "run", announce: Callable[[], None] | None = None) -> Callable[[int], None]:
-    """The function ``extern "C" void name(void*)`` of `source`, which may use all of runtime.h.
+def for_learning() -> Target:
+    """Matrix products need a tile of two vectors or more."""
+    return Target(vector_lanes(), 32, fused=True)
+
+
+def for_simulating() -> Target:
+    """The fewer envs a tile has, the more often none needs a piece of work. Rounding is that of Warp's kernels."""
+    return Target(vector_lanes(), vector_lanes(), fused=False)
+
+
+def load(
+    source: str, name: str = "run", announce: Callable[[], None] | None = None, target: Target | None = None
+) -> Callable[[int], None]:
+    """The function ``extern "C" void name(void*)`` of `source`, which may use the headers.
 
     `announce` is called first, if it is not in the cache.
     """
     with LOADING:
         start_warp()
         llvm = cast(Any, context.runtime).llvm
-        if source not in _LOADED:
-            _LOADED[source] = _link(llvm, source, announce)
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(llvm.wp_lookup(_LOADED[source], name.encode()))
+        if (key := (source, target or for_learning())) not in _LOADED:
+            _LOADED[key] = _link(llvm, *key, announce)
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(llvm.wp_lookup(_LOADED[key], name.encode()))
 
 
 def cache_folder() -> Path:
@@ -83,15 +113,15 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _link(llvm: Any, source: str, announce: Callable[[], None] | None) -> bytes:
+def _link(llvm: Any, source: str, target: Target, announce: Callable[[], None] | None) -> bytes:
     flags = _FLAGS + {16: "", 8: " -target-feature -avx512f"}.get(vector_lanes(), "")
-    text = f"#define LANES {vector_lanes()}\n{Path(__file__).with_name('runtime.h').read_text()}\n{source}"
+    text = f"{target.preamble()}\n{source}"
     machine = llvm.wp_llvm_version(), llvm.wp_get_host_cpu_name(), sorted(llvm.wp_get_host_cpu_features().split(b","))
-    key = hashlib.sha256(repr((text, flags, machine)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((text, flags, target.fused, machine)).encode()).hexdigest()[:32]
     if (code := _read(path := cache_folder() / f"{key}.o")) is None:
         if announce is not None:
             announce()
-        code = _compile(text, flags, path)
+        code = _compile(text, flags, target.fused, path)
     if llvm.wp_load_obj_from_bytes(code, len(code), module := f"covey_{key}".encode(), wp.config.legacy_cpu_linker):
         raise RuntimeError(f"Warp could not load the kernel {path}")
     return module
@@ -106,11 +136,11 @@ def _read(path: Path) -> bytes | None:
     return None
 
 
-def _compile(text: str, flags: str, path: Path) -> bytes:
+def _compile(text: str, flags: str, fused: bool, path: Path) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(folder, "kernel.cpp"), Path(folder, "kernel.o")
         source.write_text(text)
-        build.build_cpu(str(built), str(source), extra_flags=flags)
+        build.build_cpu(str(built), str(source), extra_flags=flags, fuse_fp=fused)
         code = built.read_bytes()
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,13 +1,14 @@
 """Whose code is whose, and which of it has no state of its own that a trace could depend on."""
 
 import argparse
+import collections
 import dis
 import enum
 import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,13 @@ _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size, torch.Generator, torch
 _PURE_OBJECTS = {"covey", "torch", "gymnasium"}
 _PURE_CODE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing", "dataclasses", "abc"}
 _PURE_CODE |= {"optree", "collections", "numpy", *_PURE_OBJECTS}
-_IMPURE_MODULES = ("numpy.random", "torch.serialization", "torch.distributed", "torch.utils.tensorboard")
+_IMPURE_MODULES: tuple[str, ...] = (
+    "numpy.random",
+    "torch.serialization",
+    "torch.distributed",
+    "torch.utils.tensorboard",
+)
+_IMPURE_MODULES += ("covey.scenarios",)
 _IMPURE_BUILTINS = {"print", "open", "input", "next", "id", "hash", "eval", "exec", "vars", "globals", "locals", "dir"}
 _IMPURE_BUILTINS |= {"getattr", "hasattr", "setattr", "delattr", "breakpoint", "__import__"}
 _IMPURE_NAMES = {"__dict__", "__setattr__", "__getattribute__", "attrgetter", "methodcaller", "distributed"}
@@ -36,6 +43,7 @@ _IMPURE_OPCODES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR",
 _LIBRARIES = tuple(
     f"{Path(str(package.__file__)).parent}" for package in (sys.modules["covey"], torch, np, gymnasium, optree)
 )
+_SCENARIOS = Path(_LIBRARIES[0], "scenarios")  # These are watched like the user's own.
 _HEAP_TYPE = 1 << 9  # The flag of a class that is made as the program runs.
 
 
@@ -95,15 +103,21 @@ def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_codes(constant)
 
 
-def names_read_by(code: types.CodeType, namespace: dict[str, Any]) -> tuple[set[str], set[str]]:
+def names_read_by(
+    code: types.CodeType, namespace: dict[str, Any], assignable: Collection[str]
+) -> tuple[set[str], set[str]]:
     """All that it mentions, and the globals among them. It is refused if it may assign to, or read, anything else."""
     names = {name for each in nested_codes(code) for name in each.co_names}
     instructions = [instruction for each in nested_codes(code) for instruction in dis.get_instructions(each)]
     for instruction in instructions:
         nonlocal_ = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
-        if nonlocal_ or instruction.opname in _IMPURE_OPCODES:
+        allowed = instruction.opname == "STORE_ATTR" and instruction.argval in assignable
+        if nonlocal_ or (instruction.opname in _IMPURE_OPCODES and not allowed):
             verb = "imports" if instruction.opname == "IMPORT_NAME" else "assigns to"
             raise Untraceable(f"{code.co_name} {verb} {instruction.argval}")
+    opcodes = collections.Counter(each.opname for each in instructions)
+    if opcodes["PUSH_EXC_INFO"] > opcodes["WITH_EXCEPT_START"]:  # Whether an operator raises may depend on values.
+        raise Untraceable(f"{code.co_name} has a try statement")
     global_names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
     for name in sorted((names & _IMPURE_NAMES) | (global_names & _IMPURE_BUILTINS - namespace.keys())):
         raise Untraceable(f"{code.co_name} uses {name}")
@@ -122,4 +136,5 @@ def check_native_call(function: Any) -> None:
 @functools.cache
 def _is_users_file(file: str) -> bool:
     standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-    return not standard and not any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
+    library = any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
+    return Path(file).is_relative_to(_SCENARIOS) or not (standard or library)

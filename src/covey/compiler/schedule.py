@@ -4,12 +4,11 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node
+from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable, element_bytes
 
-TILE = 32
-"""How many rows go through the graph together, as in runtime.h."""
 REDUCTIONS = ("sum", "amax", "amin")
-_NEED_MEMORY = ("dense", "outer", "lookup", "scatter_rows", "output")  # They take their inputs by address.
+_NEED_MEMORY = ("dense", "outer", "lookup", "scatter_rows", "pick", "call", "output")  # They take inputs by address.
+_RESULTS = ("output", "flag")
 _NOT_ELEMENTWISE = (*_NEED_MEMORY, *REDUCTIONS, "row_sum", "assemble", "input", "tensor", "rows")
 _ALIGNMENT = 64  # bytes
 
@@ -30,8 +29,14 @@ class Stage:
 
 
 class Schedule:
-    def __init__(self, graph: Graph) -> None:
-        nodes = _needed_for(graph.nodes, [node for node in graph.nodes if node.op == "output"])
+    def __init__(self, graph: Graph, tile: int) -> None:
+        """`tile` rows go through the graph together."""
+        nodes = _needed_for(graph.nodes, [node for node in graph.nodes if node.op in _RESULTS and node.size])
+        if any(node.op == "row_number" for node in nodes):
+            raise Untraceable("it counts the rows")
+        self.tile = tile
+        self.columns = _columns(nodes)
+        """Of each input, those that are read."""
         self.read = {node.data[0] for node in nodes if node.op == "tensor"}
         """The buffers of the weights and constants that some output depends on."""
         self.fused = _fused(nodes)
@@ -39,8 +44,8 @@ class Schedule:
         self.shared: dict[Node, int] = {}
         """Bytes into the space that the threads share, for the nodes that are the same for all rows."""
         self.shared_bytes = 0
-        ends = [node for node in nodes if node.op in SUMS_OVER_ROWS or (node.op == "output" and node.varying)]
-        last = max((node.passes - (node.op != "output") for node in ends), default=-1)
+        ends = [node for node in nodes if node.op in SUMS_OVER_ROWS or (node.op in _RESULTS and node.varying)]
+        last = max((node.passes - (node.op not in _RESULTS) for node in ends), default=-1)
         # A sum that no row needs waits for the last pass, where what it depends on is probably computed anyway.
         early = set(_needed_for(nodes, [value.node for node in ends for value in node.inputs]))
         ready: dict[Node, int] = {}
@@ -53,7 +58,7 @@ class Schedule:
                 self.stages[ready[node]].once.append(node)
                 self._share(node)
         for number, stage in enumerate(self.stages[:-1]):
-            own = [node for node in ends if (last if node.op == "output" else ready[node] - 1) == number]
+            own = [node for node in ends if (last if node.op in _RESULTS else ready[node] - 1) == number]
             stage.per_tile = [node for node in _needed_for(nodes, own, varying=True) if node not in self.fused]
             stage.sums = self.shared_bytes
             for node in own:
@@ -66,27 +71,33 @@ class Schedule:
         return [stored for each in inputs for stored in (self.stored_inputs(each) if each in self.fused else [each])]
 
     def _share(self, node: Node) -> None:
-        if node.op != "output":
+        if node.op not in _RESULTS:
             self.shared[node] = self.shared_bytes
-            self.shared_bytes += -(-node.size * element_bytes(node) // _ALIGNMENT) * _ALIGNMENT
+            self.shared_bytes += -(-node.size * element_bytes(node.dtype) // _ALIGNMENT) * _ALIGNMENT
 
     def _allocate(self, stage: Stage) -> None:
         """Space is used again once its node has had its last use, so that a tile stays in the cache."""
         last_use = {each: node for node in stage.per_tile for each in self.stored_inputs(node)}
         free: dict[int, list[int]] = collections.defaultdict(list)  # by size
         for node in stage.per_tile:
-            if node.varying and node.op != "output":
-                if not (places := free[size := node.size * element_bytes(node) * TILE]):
+            if node.varying and node.op not in _RESULTS:
+                if not (places := free[size := self._tile_bytes(node)]):
                     places.append(stage.scratch_bytes)
                     stage.scratch_bytes += size
                 stage.scratch[node] = places.pop()
             for each in dict.fromkeys(self.stored_inputs(node)):
                 if each.varying and last_use[each] is node:
-                    free[each.size * element_bytes(each) * TILE].append(stage.scratch[each])
+                    free[self._tile_bytes(each)].append(stage.scratch[each])
+
+    def _tile_bytes(self, node: Node) -> int:
+        return -(-node.size * element_bytes(node.dtype) * self.tile // 8) * 8
 
 
-def element_bytes(node: Node) -> int:
-    return max(node.dtype.itemsize, 4)
+def _columns(nodes: Sequence[Node]) -> dict[Node, range]:
+    ends: dict[Node, list[int]] = collections.defaultdict(list)
+    for value in (value for node in nodes for value in node.inputs if value.node.op == "input" and value.index.size):
+        ends[value.node] += [int(value.index.min()), int(value.index.max())]
+    return {node: range(min(places), max(places) + 1) for node, places in ends.items()}
 
 
 def _needed_for(nodes: Sequence[Node], ends: Iterable[Node], *, varying: bool = False) -> list[Node]:
@@ -103,7 +114,7 @@ def _fused(nodes: Sequence[Node]) -> set[Node]:
     for node in nodes:
         for value in node.inputs:
             uses[value.node].append((node, value))
-    fused = set()
+    fused = {node for node in nodes if node.op == "part"}
     for node, ((user, value), *others) in uses.items():
         same_place = node.varying == (user.varying or user.op in SUMS_OVER_ROWS)
         fusible = node.op not in _NOT_ELEMENTWISE and user.op not in _NEED_MEMORY

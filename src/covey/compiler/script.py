@@ -13,8 +13,10 @@ from covey.compiler.purity import is_plain, same
 
 
 class Script:
-    def __init__(self, rows: int, guard: Guard | None, expected: "Script | None" = None) -> None:
-        self._rows, self._guard, self._expected = rows, guard, expected
+    def __init__(self, rows: int, expected: "Script | None" = None) -> None:
+        self._rows, self._expected = rows, expected
+        self.guard: Guard | None = None
+        """It knows the tensors that come from outside."""
         self._words: list[Any] = []
         self._tensors: dict[int, tuple[str, Tensor]] = {}  # The tensor is kept, so that its id is not used again.
 
@@ -41,7 +43,7 @@ class Script:
         self._tensors.clear()
 
     def _name_of(self, tensor: Tensor) -> str:
-        name = f"at {id(tensor)}" if self._guard and self._guard.watches(tensor) else f"tensor {len(self._tensors)}"
+        name = f"at {id(tensor)}" if self.guard and self.guard.watches(tensor) else f"tensor {len(self._tensors)}"
         return self._tensors.setdefault(id(tensor), (name, tensor))[0]
 
     def _write(self, word: Any) -> None:

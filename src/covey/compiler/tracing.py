@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from covey.compiler.graph import Graph, Untraceable, Value
-from covey.compiler.guards import Guard
+from covey.compiler.graph import NARROW, Graph, Untraceable, Value
+from covey.compiler.guards import Guard, unwatched
+from covey.compiler.memory import Memory, storage_of
 from covey.compiler.operators import OPERATORS, Call
 from covey.compiler.purity import ESCAPES
 from covey.compiler.rewrites import REWRITES
@@ -41,28 +42,26 @@ class Draw(NamedTuple):
 class Tracer:
     """The traced function asks this for its inputs."""
 
-    def __init__(self, rows: int, guard: Guard | None = None) -> None:
+    def __init__(self, rows: int, guard: Guard | None = None, device: torch.device | None = None) -> None:
         """`rows` is a prime, so that an axis of rows can be told from the others."""
-        self.rows, self.graph, self._guard = rows, Graph(), guard
-        self.script = Script(rows, guard)
+        self.rows, self.graph, self._guard = rows, Graph(device or torch.device("cpu")), guard
+        self.script, self.memory = Script(rows), Memory(self.graph)
         self.inputs: list[int] = []
         """The buffer of each, in the order in which they were asked for."""
         self.draws: list[Draw] = []
-        self.checks: list[Value] = []
         self.failure: Untraceable | None = None
         """Kept, in case the function catches it."""
-        self._values: dict[int, dict[Any, Value]] = {}  # by a tensor's storage, and then by its layout
-        self._made: set[int] = set()  # the storages that the function itself has filled
-        self._kept: list[Any] = []  # so that no storage is used again
+        self._made: set[int] = set()  # the storages that the function may change
         self._mode, self._busy = _Operators(self), False
 
-    def input(self, example: Tensor) -> Tensor:
+    def input(self, example: Tensor, *, writable: bool = False) -> Tensor:
         """A stand-in for a tensor ``[row, ...]`` that each call will be given."""
         with self.paused():
             if not example.ndim or not len(example):
                 raise Untraceable("it reads a column that has no rows")
             self._bind(stand_in := self._stand_in(example), self.graph.input(example))
             self.inputs.append(len(self.graph.buffers) - 1)
+            self._made.update([storage_of(stand_in)] * writable)
         return stand_in
 
     @contextlib.contextmanager
@@ -70,15 +69,20 @@ class Tracer:
         """Operators run as usual meanwhile, and are not recorded."""
         before, self._busy = self._busy, True
         try:
-            with self._guard.paused() if self._guard else contextlib.nullcontext():
+            with unwatched():
                 yield
         finally:
             self._busy = before
 
+    def watching(self, guard: Guard) -> contextlib.AbstractContextManager[None]:
+        """For a part of the function that has a guard of its own."""
+        self.script.guard = guard
+        return guard.watching()
+
     def run(self, function: Callable[["Tracer"], Any]) -> Any:
         with (
             sdpa_kernel(SDPBackend.MATH),  # Attention is then made of products and a softmax.
-            self._guard.watching() if self._guard else contextlib.nullcontext(),
+            self.watching(self._guard) if self._guard else contextlib.nullcontext(),
             tracing.underway(),
             _Methods(self),
             self._mode,
@@ -91,36 +95,39 @@ class Tracer:
         return result
 
     def _stand_in(self, example: Tensor) -> Tensor:
-        self.script.note(stand_in := example.detach()[torch.arange(self.rows) % len(example)].contiguous())
+        self.script.note(
+            stand_in := example.detach()[torch.arange(self.rows, device=example.device) % len(example)].contiguous()
+        )
         return stand_in
 
-    def _require(self, flags: Tensor) -> None:
-        """If any is false, the kernel gives no result, and torch raises its own error."""
-        self.checks.append(self.graph.map("bit_not", torch.bool, self.value_of(flags)))
+    def require(self, flags: Tensor) -> None:
+        """If any is false, the kernel gives no result, and eager code raises its own error."""
+        self.graph.flag(self.graph.map("bit_not", torch.bool, self.value_of(flags)), 0)
 
     def value_of(self, tensor: Tensor) -> Value:
-        storage, layout = _identity(tensor)
-        if layout not in self._values.get(storage, ()):
-            if storage in self._made:
-                raise Untraceable("it changes part of a tensor in place")
+        if tensor not in self.memory:
+            if storage_of(tensor) in self._made:
+                raise Untraceable("it views a tensor in a way that cannot be followed")
             self._bind(tensor, self.graph.tensor(tensor))  # It comes from outside, as a weight does.
-        return self._values[storage][layout]
+        return self.memory.read(tensor)
 
-    def _bind(self, tensor: Tensor, value: Value) -> None:
+    def _bind(self, tensor: Tensor, value: Value, *, in_place: bool = False) -> None:
         shape = tuple(n * self.rows if axis == value.row else n for axis, n in enumerate(value.shape))
         if shape != tensor.shape:
             raise Untraceable(f"the rows of a tensor of shape {list(tensor.shape)} cannot be told from its other axes")
-        storage, layout = _identity(tensor)
-        self._values.setdefault(storage, {})[layout] = value
-        self._kept.append(tensor)
+        if in_place and value.row != self.memory.row_of(tensor):
+            raise Untraceable("it writes rows to a tensor that has none")
+        (self.memory.write if in_place else self.memory.bind)(tensor, value)
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         name, schema = operator.overloadpacket.__name__, operator._schema
         in_place = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if in_place else name
         reshapes = torch.Tag.inplace_view in operator.tags
-        if in_place and _identity(arguments[0])[0] not in self._made:
+        if in_place and storage_of(arguments[0]) not in self._made:
             raise Untraceable("it changes an input or a weight in place")
+        if name in ("index", "index_put") and any(i is not None and i.dtype == torch.uint8 for i in arguments[1]):
+            raise Untraceable("it makes a tensor whose shape depends on values")  # Bytes are an old kind of mask.
         if name in _DRAWS:
             return self._draw(_DRAWS[name], arguments[0], keywords)
         if f"{name}_" in _FILLS and in_place and list(arguments[1:]) in ([], [0], [0, 1]):
@@ -131,25 +138,17 @@ class Tracer:
         before = [torch.empty_like(arguments[0]) if reshapes else arguments[0], *arguments[1:]] if arguments else []
         result = operator(*arguments, **keywords)
         try:
-            found = OPERATORS[name](Call(self.graph, self.rows, before, result, self.checks), *values, **options)
+            found = OPERATORS[name](Call(self.graph, self.rows, before, result), *values, **options)
         except TypeError:
             raise Untraceable(f"it uses {operator} in a way that the compiler does not know") from None
-        if in_place and not reshapes:
-            self._forget_views_of(result)
-        is_view = any(each.alias_info for each in schema.returns) or name == "_unsafe_view"
+        is_view = reshapes or name == "_unsafe_view" or (not in_place and any(r.alias_info for r in schema.returns))
         for tensor, value in [(result, found)] if isinstance(result, Tensor) else zip(result, found, strict=True):
-            self._bind(tensor, value)
+            if tensor.dtype in NARROW and not is_view:
+                value = self.graph.add("narrow", value.dtype, value.shape, [value], value.row, tensor.dtype)
+            self._bind(tensor, value, in_place=in_place and not reshapes)
             if not is_view:
-                self._made.add(_identity(tensor)[0])
+                self._made.add(storage_of(tensor))
         return result
-
-    def _forget_views_of(self, changed: Tensor) -> None:
-        """Those that share any element with it are now out of date."""
-        storage, (offset, shape, strides, _) = _identity(changed)
-        written = torch.zeros(changed.untyped_storage().nbytes() // changed.itemsize, dtype=torch.bool)
-        written.as_strided(shape, strides, offset).fill_(True)
-        views = self._values.get(storage, {}).items()
-        self._values[storage] = {at: value for at, value in views if not written.as_strided(at[1], at[2], at[0]).any()}
 
     def _as_value(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -159,9 +158,7 @@ class Tracer:
     def _decompose(self, operator: Any, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise Untraceable("it branches on a tensor's value, or takes a number out of one")
-        if name == "nonzero" or (
-            name == "index" and any(i is not None and i.dtype == torch.bool for i in arguments[1])
-        ):
+        if name == "nonzero":
             raise Untraceable("it makes a tensor whose shape depends on values")
         if operator in self._mode.decomposing:
             raise Untraceable(f"the compiler does not know the operator {name}")
@@ -189,10 +186,9 @@ class Tracer:
         if not shape or shape[0] % self.rows or dtype != torch.float32 or not in_order:
             raise Untraceable("it draws random numbers that are not float32, for one row after another")
         stand_in, each = like.fill_(0.5) if in_place else torch.full(shape, 0.5), (shape[0] // self.rows, *shape[1:])
-        self._forget_views_of(stand_in)
         value = self.graph.input(stand_in.view(self.rows, *each))
-        self._bind(stand_in, Value(value.node, value.index[0], 0))
-        self._made.add(_identity(stand_in)[0])
+        self._bind(stand_in, Value(value.node, value.index[0], 0), in_place=in_place)
+        self._made.add(storage_of(stand_in))
         self.draws.append(Draw(len(self.graph.buffers) - 1, fill, each, keywords.get("generator")))
         return stand_in
 
@@ -200,11 +196,13 @@ class Tracer:
 class Rehearsal(Tracer):
     """Runs a function that has been traced, with any number of `rows`, to see that it keeps to its `script`."""
 
-    def __init__(self, rows: int, guard: Guard, script: Script, generators: Sequence[torch.Generator | None]) -> None:
+    def __init__(
+        self, rows: int, guard: Guard | None, script: Script, generators: Sequence[torch.Generator | None] = ()
+    ) -> None:
         super().__init__(rows, guard)
-        self.script, self._generators = Script(rows, guard, script), {g or torch.default_generator for g in generators}
+        self.script, self._generators = Script(rows, script), {g or torch.default_generator for g in generators}
 
-    def input(self, example: Tensor) -> Tensor:
+    def input(self, example: Tensor, *, writable: bool = False) -> Tensor:
         with self.paused():
             return self._stand_in(example)
 
@@ -214,7 +212,7 @@ class Rehearsal(Tracer):
                 undo.callback(generator.set_state, generator.get_state())
             return super().run(function)
 
-    def _require(self, flags: Tensor) -> None:
+    def require(self, flags: Tensor) -> None:
         pass
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -263,7 +261,7 @@ class _Methods(TorchFunctionMode):
                 if not is_attribute or name in ("T", "mT", "data"):  # The rest only ask about a tensor.
                     tracer.script.note([name, args, kwargs])
                 if name == "_is_all_true":  # So torch.distributions checks its arguments.
-                    tracer._require(args[0])
+                    tracer.require(args[0])
                     return True
         except Untraceable as error:
             tracer.failure = error
@@ -297,8 +295,3 @@ def _call_with_numbers(function: Callable[..., Any], arguments: Sequence[Any], k
 
 def _lists_tensors(argument: Any) -> bool:
     return isinstance(argument, list | tuple) and any(isinstance(x, Tensor) or _lists_tensors(x) for x in argument)
-
-
-def _identity(tensor: Tensor) -> tuple[int, Any]:
-    """Autograd makes new objects for the tensors that it has saved, so they are known by their memory."""
-    return tensor.untyped_storage()._cdata, (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)

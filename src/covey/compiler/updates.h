@@ -30,7 +30,7 @@ INLINE float flushed(float x) { return __builtin_fabsf(x) < 1e-30f ? 0.f : x; }
 // It changes nothing unless the gradient is finite.
 extern "C" void adam(Adam* call) {
     const float *__restrict gradient = call->gradient, norm = call->norm = norm_of(gradient, call->size);
-    if (!(norm < Lanes<1>::INFINITE)) return;
+    if (!(norm < INFINITE)) return;
     float *__restrict weights = call->weights, *__restrict mean = call->mean, *__restrict square = call->square;
     const Long steps = *call->steps += 1, size = call->size;
     const float scale = norm > call->max_norm ? call->max_norm / norm : 1, epsilon = call->epsilon;

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.compiler.graph import Graph, Untraceable, Value
+from covey.compiler.graph import Graph, Untraceable, Value, held_as
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,13 +29,10 @@ class Call:
     """As torch got them."""
     result: Any
     """As torch gave it."""
-    checks: list[Value]
-    """Flags for what torch would refuse, such as an index that is out of range."""
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = (self.result if isinstance(self.result, Tensor) else self.result[0]).dtype
-        return dtype
+        return held_as((self.result if isinstance(self.result, Tensor) else self.result[0]).dtype)
 
     def value(self, given: Any, dtype: torch.dtype | None = None) -> Value:
         """A tensor or a number, by default in the dtype of the result."""
@@ -67,12 +64,15 @@ class Call:
 
     def count(self, length: int, axis: int, like: Value) -> Value:
         """0, 1, 2 and so on along `axis`, to broadcast with `like`."""
-        places = self.graph.tensor(torch.arange(length))
-        return Value(places.node, places.index.reshape(length, *[1] * (len(like.shape) - 1 - axis)))
+        return self.graph.table(np.arange(length).reshape(length, *[1] * (len(like.shape) - 1 - axis)))
+
+    def refuse(self, flags: Value) -> None:
+        """Torch would raise an error if any is true."""
+        self.graph.flag(flags, 0)
 
     def require_within(self, index: Value, length: int) -> None:
         whole = functools.partial(self.map, dtype=torch.int64)
-        self.checks.append(self.map("bit_or", whole("lt", index, 0), whole("gt", index, length - 1), dtype=torch.bool))
+        self.refuse(self.map("bit_or", whole("lt", index, 0), whole("gt", index, length - 1), dtype=torch.bool))
 
 
 def operator(*names: str) -> Callable[[F], F]:

@@ -1,7 +1,8 @@
-"""Elementwise operators, and new tensors. runtime.h has a function of each name that is mapped."""
+"""Elementwise operators, and new tensors. lanes.h has a function of each name that is mapped."""
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from covey.compiler.graph import Untraceable, Value
 from covey.compiler.operators.call import COMPARISONS, OPERATORS, Call, operator
 
-_FLOAT32_ONLY = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf")
+_FLOAT32_ONLY = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "atan2", "copysign")
 
 
 def elementwise(name: str, call: Call, *given: Any) -> Value:
@@ -65,17 +66,48 @@ def _addcmul(call: Call, base: Value, a: Value, b: Value, value: Any = 1) -> Val
 
 @operator("div")
 def div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is not None:
-        raise Untraceable("it divides with rounding")
-    return call.map("div", a, b)
+    if rounding_mode == "floor":
+        return _floor_divide(call, a, b)
+    if not call.dtype.is_floating_point:
+        call.refuse(call.map("eq", b, 0))
+    return call.map("div", a, b) if rounding_mode is None else _rounded("trunc", call, call.map("div", a, b))
+
+
+def _rounded(name: str, call: Call, x: Value) -> Value:
+    return call.map(name, x) if call.dtype.is_floating_point else x
+
+
+for _name, _function in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "roundeven"}.items():
+    OPERATORS[_name] = functools.partial(_rounded, _function)
+
+
+@operator("fmod")
+def _fmod(call: Call, a: Any, b: Any) -> Value:
+    if call.dtype == torch.int64:
+        call.refuse(call.map("eq", b, 0))
+    elif call.dtype != torch.float32:
+        raise Untraceable(f"it takes a remainder of {call.dtype}")
+    return call.map("fmod", a, b)
+
+
+def _signs_differ(call: Call, rest: Value, divisor: Any) -> Value:
+    differ = call.map("bit_xor", call.map("lt", rest, 0), call.map("lt", divisor, 0), dtype=torch.bool)
+    return call.map("bit_and", differ, call.map("ne", rest, 0), dtype=torch.bool)
 
 
 @operator("remainder")
-def _remainder(call: Call, x: Value, divisor: Any) -> Value:
-    """Only as torch.distributions asks whether a choice is a whole number."""
-    if call.dtype.is_floating_point or divisor != 1:
-        raise Untraceable("it takes a remainder")
-    return full(call, 0)
+def _remainder(call: Call, a: Any, b: Any) -> Value:
+    rest = _fmod(call, a, b)
+    return call.where(_signs_differ(call, rest, b), add(call, rest, b), rest)
+
+
+@operator("floor_divide")
+def _floor_divide(call: Call, a: Any, b: Any) -> Value:
+    rest = _fmod(call, a, b)
+    quotient = sub(call, call.map("div", sub(call, a, rest), b), _signs_differ(call, rest, b))
+    if not call.dtype.is_floating_point:
+        return quotient
+    return call.where(call.map("eq", b, 0), call.map("div", a, b), call.map("roundeven", quotient))
 
 
 @operator("reciprocal")
@@ -90,8 +122,13 @@ def _rsqrt(call: Call, x: Value) -> Value:
 
 @operator("pow")
 def _pow(call: Call, x: Any, exponent: Any) -> Value:
-    if isinstance(exponent, Value) or exponent not in (0.5, -0.5, *range(-8, 9)):
-        raise Untraceable("it raises to a power other than a half or a small whole number")
+    if isinstance(exponent, Value) and not isinstance(x, Value) and 0 < x < math.inf and x != 1:
+        return elementwise("exp", call, mul(call, exponent, math.log(x)))
+    if isinstance(exponent, Value) or (exponent % 1 == 0 and abs(exponent) > 8) or not math.isfinite(exponent):
+        raise Untraceable("it raises to the power of a tensor, or of a large whole number")
+    if exponent % 1 and abs(exponent) != 0.5:
+        base = call.where(call.map("eq", x, -math.inf), math.inf, x)
+        return elementwise("exp", call, mul(call, elementwise("log", call, base), exponent))
     factors = [call.map("sqrt", x)] if abs(exponent) == 0.5 else [call.value(x)] * int(abs(exponent))
     power = functools.reduce(functools.partial(call.map, "mul"), factors) if factors else full(call, 1)
     return _reciprocal(call, power) if exponent < 0 else power
@@ -105,6 +142,59 @@ def _sign(call: Call, x: Value) -> Value:
 @operator("atanh")
 def _atanh(call: Call, x: Value) -> Value:
     return mul(call, sub(call, *(elementwise("log1p", call, y) for y in (x, call.map("neg", x)))), 0.5)
+
+
+@operator("tan")
+def _tan(call: Call, x: Value) -> Value:
+    return div(call, elementwise("sin", call, x), elementwise("cos", call, x))
+
+
+@operator("atan")
+def _atan(call: Call, x: Value) -> Value:
+    return elementwise("atan2", call, x, 1)
+
+
+def _other_side(call: Call, x: Value) -> Value:
+    """Of a right triangle whose hypotenuse is 1."""
+    return call.map("sqrt", mul(call, sub(call, 1, x), add(call, 1, x)))
+
+
+operator("asin")(lambda call, x: elementwise("atan2", call, x, _other_side(call, x)))
+operator("acos")(lambda call, x: elementwise("atan2", call, _other_side(call, x), x))
+
+
+@operator("hypot")
+def _hypot(call: Call, a: Value, b: Value) -> Value:
+    if call.dtype != torch.float32:
+        raise Untraceable(f"it takes hypot of {call.dtype}")
+    wide = functools.partial(call.map, dtype=torch.float64)
+    infinite = call.map("bit_or", _isinf(call, call.value(a)), _isinf(call, call.value(b)), dtype=torch.bool)
+    return call.where(infinite, math.inf, wide("sqrt", wide("add", wide("mul", a, a), wide("mul", b, b))))
+
+
+@operator("lerp")
+def _lerp(call: Call, start: Value, end: Value, weight: Any) -> Value:
+    way, near = sub(call, end, start), call.map("lt", call.map("abs", weight), 0.5)
+    return call.where(
+        near, add(call, start, mul(call, way, weight)), sub(call, end, mul(call, way, sub(call, 1, weight)))
+    )
+
+
+@operator("nan_to_num")
+def _nan_to_num(call: Call, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    if not call.dtype.is_floating_point:
+        return x
+    most = torch.finfo(call.dtype).max
+    result = call.where(call.map("eq", x, math.inf), most if posinf is None else posinf, x)
+    result = call.where(call.map("eq", x, -math.inf), -most if neginf is None else neginf, result)
+    return call.where(isnan(call, x), nan or 0, result)
+
+
+@operator("isinf")
+def _isinf(call: Call, x: Value) -> Value:
+    if not x.dtype.is_floating_point:
+        return full(call, 0)
+    return call.map("eq", call.map("abs", x, dtype=x.dtype), math.inf, dtype=x.dtype)
 
 
 @operator("isnan")
@@ -140,9 +230,9 @@ def _relu(call: Call, x: Value) -> Value:
 
 @operator("_to_copy", "convert_element_type", "clone", "detach", "alias", "lift_fresh", "lift_fresh_copy")
 def _to(call: Call, x: Value, *_: Any, **__: Any) -> Value:
-    if call.result.device.type != "cpu":
+    if call.result.device.type != call.graph.device.type:
         raise Untraceable(f"it moves a tensor to {call.result.device}")
-    return x if call.dtype == call.arguments[0].dtype else call.value(x)
+    return call.value(x)
 
 
 @operator("copy", "fill")
@@ -165,6 +255,10 @@ operator("full", "full_like", "new_full", "scalar_tensor")(lambda call, *given, 
 
 @operator("arange", "linspace", "eye")
 def _table(call: Call, *_: Any, **__: Any) -> Value:
-    if any(isinstance(each, Tensor) for each in call.arguments) or any(n % call.rows == 0 for n in call.result.shape):
+    if call.result.dtype == torch.int64 and call.result.equal(torch.arange(call.rows, device=call.result.device)):
+        return call.graph.add("row_number", torch.int64, (1,), (), 0)  # Only indexing can use it.
+    if any(isinstance(each, Tensor) for each in call.arguments) or any(
+        n and n % call.rows == 0 for n in call.result.shape
+    ):
         raise Untraceable("it counts the rows")
-    return call.graph.tensor(call.result)
+    return call.graph.table(call.result.numpy(force=True))

@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from covey.compiler.graph import Untraceable, Value
 from covey.compiler.operators.call import OPERATORS, Call, operator
-from covey.compiler.operators.elementwise import isnan, mul
+from covey.compiler.operators.elementwise import isnan, mul, sub
 
 
 def _axes(x: Value, dim: Any) -> Sequence[int]:
@@ -40,6 +41,27 @@ def _var_mean(call: Call, x: Value, dim: Any = None, correction: Any = None, kee
 
 
 operator("var")(lambda call, *given, **keywords: _var_mean(call, *given, **keywords)[0])
+
+
+@operator("cumsum")
+def _cumsum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    dim, length = x.short_axis(dim), x.shape[dim]
+    so_far = call.graph.table(np.tri(length, dtype=bool).reshape(length, length, *[1] * (x.index.ndim - 1 - dim)))
+    return call.graph.reduce("sum", call.where(so_far, x.unsqueeze(dim), 0), [dim + 1])
+
+
+@operator("linalg_vector_norm")
+def _norm(call: Call, x: Value, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    if order == 2:
+        return call.map("sqrt", sum_of(call, mul(call, x, x), dim, keepdim))
+    if order not in (1, math.inf):
+        raise Untraceable(f"it takes a norm of order {order}")
+    return call.graph.reduce("sum" if order == 1 else "amax", call.map("abs", x), _axes(x, dim), keepdim)
+
+
+@operator("_cdist_forward")
+def _cdist(call: Call, a: Value, b: Value, order: float, _: Any) -> Value:
+    return _norm(call, sub(call, a.unsqueeze(-2), b.unsqueeze(-3)), order, -1)
 
 
 def extreme(op: str, call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:

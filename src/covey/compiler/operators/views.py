@@ -16,7 +16,7 @@ from covey.compiler.operators.elementwise import full
 @operator("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 def _view(call: Call, x: Value, *given: Any) -> Value:
     shape = list(call.result.shape)
-    if call.dtype != call.arguments[0].dtype:
+    if call.result.dtype != call.arguments[0].dtype:
         raise Untraceable("it views a tensor as another dtype")
     if x.row is None:
         return Value(x.node, x.index.reshape(shape))
@@ -82,6 +82,28 @@ def _roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int] = ())
     for shift, axis in zip(shifts, axes, strict=True):
         x = x.take(axis, np.roll(np.arange(x.shape[axis]), shift))
     return x
+
+
+@operator("diagonal")
+def _diagonal(call: Call, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    axes = x.short_axis(first), x.short_axis(second)
+    row = None if x.row is None else x.row - sum(axis < x.row for axis in axes)
+    return Value(x.node, np.diagonal(x.index, offset, *axes), row)
+
+
+@operator("constant_pad_nd")
+def _pad(call: Call, x: Value, sizes: Sequence[int], value: Any = 0) -> Value:
+    padded = full(call, value)
+    places = np.arange(padded.index.size).reshape(padded.shape)
+    for k, (before, after) in enumerate(zip(sizes[::2], sizes[1::2], strict=True)):
+        if before or after:  # A negative size cuts.
+            axis = x.short_axis(-1 - k)
+            x = x.take(axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
+            places = places.take(max(before, 0) + np.arange(x.shape[axis]), axis)
+    rest = np.setdiff1d(np.arange(padded.index.size), places)
+    return call.graph.assemble(
+        padded.shape, x.row, [(places, x), (rest, Value(padded.node, padded.index.ravel()[rest]))]
+    )
 
 
 @operator("cat")

@@ -9,6 +9,8 @@ settings.load_profile("seeded")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it as it is imported.
 
+os.environ.setdefault("COVEY_COMPILE", "0")  # Each scenario would cost seconds. Tests of compiling ask for it.
+
 # The tests' tensors are tiny, so more threads would only spin. Subprocesses inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

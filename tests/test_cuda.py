@@ -18,6 +18,7 @@ from tests.sim.test_gradients import CASES, outcome
 from tests.support.envs import Counter, Gift, Recall
 from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained
 from tests.support.runs import assert_same_run
+from tests.support.stepping import assert_steps_alike, twins
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -47,6 +48,11 @@ def share_alike(ours, theirs):
         )
     ]
     return torch.stack([*same, ours.done == theirs.done]).all(0).float().mean()
+
+
+@pytest.mark.parametrize(("name", "options"), [("navigation", BUSY), ("balance", {}), ("warehouse", {})])
+def test_a_compiled_step_is_like_an_eager_one(name, options):
+    assert_steps_alike(*twins(name, 200, device="cuda", max_steps=3, **options), 7, 2e-3, 0.97)
 
 
 @pytest.mark.parametrize(

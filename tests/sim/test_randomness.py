@@ -176,7 +176,7 @@ def test_a_launch_that_waits_for_a_core_runs_alone_for_a_while(threads_used, req
     env.reset()
     for _ in range(5):
         env.step(env.sample_actions())
-    physics, launch.Launch._alone_until = env._engine.simulate, 0
+    physics, launch.Launch._alone_until = env._engine.simulate.func, 0
     physics._shared = {1: lambda: calls.append(1), 2: lambda: calls.append(2) or time.sleep(0.06)}
     physics(), physics()
     launch.Launch._alone_until = 0

@@ -46,7 +46,9 @@ def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, 
         caught, batch = stack.enter_context(warnings.catch_warnings(record=True)), None
         warnings.simplefilter("always", EnvWarning)
         try:
-            opened = envs.opened(env, env_args, num_envs=None, usual_num_envs=(_ENVS, _ENVS), seed=seed, device=None)
+            opened = envs.opened(
+                env, env_args, num_envs=None, usual_num_envs=(_ENVS, _ENVS), seed=seed, device=None, eager=True
+            )
             batch = stack.enter_context(opened)
             for kind, text in _problems(batch, episodes, seed):
                 problems.setdefault(kind, text)
@@ -141,7 +143,7 @@ def _scenario_problems(env: SimEnv, seed: int) -> Iterator[tuple[str, str]]:
     for hook, field in inspection.side_effects(env):
         yield hook, f"{owner}.{hook} changes the world's {field}: do that in before_step or after_step"
     keywords = {"max_steps": env.max_steps, "continuous_actions": env.continuous_actions}
-    alone = SimEnv(env.scenario, num_envs=1, seed=seed, device=env.device, **keywords)  # type: ignore[arg-type]
+    alone = SimEnv(env.scenario, num_envs=1, seed=seed, device=env.device, compile=False, **keywords)  # type: ignore[arg-type]
     repeats = all(map(torch.equal, _trace(env, seed), _trace(env, seed)))
     pairs = zip(_trace(alone, seed, 3), _trace(env, seed, 3), strict=True)
     if repeats and not all(torch.allclose(one, many[:1], atol=1e-4) for one, many in pairs):

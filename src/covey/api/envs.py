@@ -16,7 +16,7 @@ from covey.adapters.vmas import library as vmas
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
 from covey.core import options, references
-from covey.core.env import Env, set_camera
+from covey.core.env import Env, prefer_eager, set_camera
 from covey.core.extras import needing
 from covey.core.nested import Path
 from covey.core.resources import find_device
@@ -59,6 +59,7 @@ def make(
     differentiable: bool = False,
     auto_reset: bool = True,
     illegal: Literal["raise", "pass"] = "raise",
+    compile: bool | Literal["auto"] = "auto",
     **env_args: Any,
 ) -> Env:
     """Build a batch of environments. Call `reset` on it first.
@@ -77,6 +78,8 @@ def make(
         differentiable: For a scenario: let autograd through, from rewards and observations to actions and state.
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
+        compile: For a scenario: whether to compile its step, as it first runs. ``"auto"`` does on a CPU, and leaves
+            eager what cannot be compiled. With True, that is an error. See docs/compiling.md.
         **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
             `mask_parents`, `empty_mask`, `max_items`, `processes`, `timeout` and `env_kwargs`: see
             docs/your-own-env.md. A VMAS scenario takes `groups` and `multidiscrete_actions`: see docs/from-vmas.md.
@@ -84,11 +87,15 @@ def make(
     source = _resolve(env)
     given = {"max_steps": max_steps, "continuous_actions": continuous_actions}
     keywords = env_args | {name: value for name, value in given.items() if value is not None}
+    if compile != "auto" and _takes_compile(source):
+        keywords, compile = keywords | {"compile": compile}, "auto"
+    if options.read("compile", compile, bool | Literal["auto"]) is True and not is_scenario(source):
+        raise ValueError("only a covey scenario can be compiled: leave compile out")
     count = (source.num_envs if _has_own_size(source) else 1) if num_envs is None else num_envs
     if options.read("differentiable", differentiable, bool) and not _is_batched(source):
         raise ValueError("only a covey scenario, or a VMAS one, can be differentiable")
-    simulate = functools.partial(_simulate if is_scenario(source) else _bridge, differentiable=differentiable)
-    made = (simulate if _is_batched(source) else _adapt)(
+    simulate = functools.partial(_simulate, compile=compile) if is_scenario(source) else _bridge
+    made = (functools.partial(simulate, differentiable=differentiable) if _is_batched(source) else _adapt)(
         source,
         dict(keywords),
         num_envs=options.read("num_envs", count, int, least=1, most=2**31 - 1),
@@ -111,10 +118,12 @@ def opened(
     usual_num_envs: tuple[int, int],
     seed: int,
     device: str | torch.device | None,
+    eager: bool = False,
 ) -> Iterator[Env]:
     """An auto-resetting env to train or evaluate on: `env` if it is one already, or else made and closed.
 
-    `usual_num_envs` is for a scenario, covey's or VMAS's, and for another library's env.
+    `usual_num_envs` is for a scenario, covey's or VMAS's, and for another library's env. If it is made here and
+    `eager`, it is compiled only if `env_args` ask for that.
     """
     if not isinstance(env_args, Mapping | None):
         raise ValueError(f"env_args must be a dict, got {env_args!r}")
@@ -134,6 +143,8 @@ def opened(
     if num_envs is None and not _has_own_size(source) and (not looks_like_env(source) or copies.can_duplicate(source)):
         num_envs = usual_num_envs[0 if _is_batched(source) else 1]
     with make(env, num_envs, seed=seed, device=device or "cpu", **(env_args or {})) as made:
+        if eager:
+            prefer_eager(made)
         yield made
 
 
@@ -218,6 +229,16 @@ def arguments_again(env: Any, config: RunConfig, given: Mapping[str, Any] | None
 
 def _is_batched(source: Any) -> bool:
     return is_scenario(source) or vmas.is_scenario(source)
+
+
+def _takes_compile(source: Any) -> bool:
+    """Whether the env has an option of that name, which then is its own."""
+    if is_scenario(source):
+        return "compile" in options.fields(source)
+    if vmas.is_scenario(source):
+        return "compile" in vmas.options_of(references.named(source))
+    maker = isinstance(source, str) or (callable(source) and not looks_like_env(source))
+    return maker and makers.takes(source, "compile", or_any=True)
 
 
 def _has_own_size(source: Any) -> bool:

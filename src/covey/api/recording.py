@@ -58,7 +58,7 @@ def record(
     seed, deterministic = options.read_seed(seed), options.read("deterministic", deterministic, bool)
     policy, env, env_args = players.resolve(policy, env, env_args)
     with envs.opened(
-        env, drawable(env, env_args), num_envs=num_envs, usual_num_envs=(1, 1), seed=seed, device=None
+        env, drawable(env, env_args), num_envs=num_envs, usual_num_envs=(1, 1), seed=seed, device=None, eager=True
     ) as batch:
         shot = options.build(Shot, {"size": size, "view": view, "follow": follow, "trail": usual_trail(batch, trail)})
         shown = range(1 if num_envs is None else batch.num_envs)

@@ -24,7 +24,7 @@ from covey.api.provenance import provenance
 from covey.api.recording import record
 from covey.api.tracking import WandbReporter
 from covey.core import nested, options, references, seeds
-from covey.core.env import Env, mask_sources, passing_illegal, set_offset
+from covey.core.env import Env, mask_sources, passing_illegal, prefer_eager, set_offset
 from covey.core.nested import Tensors
 from covey.core.torch_mode import standard_mode
 from covey.parallel import cluster, launch
@@ -119,8 +119,9 @@ def train(
             `steps`, `num_envs` and the algorithm's batch sizes are totals over them.
         ray: The address of a Ray cluster on which to run them, or ``"auto"``. They must all be able to reach `out`.
         wandb: A Weights & Biases project to log to, as ``"project"`` or ``"entity/project"``.
-        compile: Whether to compile acting and learning for the CPU. ``"auto"`` does for a preset, and for a run of
-            2,000 gradient steps or more, and leaves eager what cannot be compiled. With True, that is an error.
+        compile: Whether to compile acting, learning and a scenario's step for the CPU. ``"auto"`` does for a preset,
+            and for a run of 2,000 gradient steps or more, and leaves eager what cannot be compiled. With True, a part
+            of the learner that cannot be is an error.
         deterministic_kernels: Make torch use only deterministic kernels. On a CPU, it does anyway.
         checkpoint_seconds: How often to save; 0 for after every update.
         verbose: Show the settings and the progress.
@@ -176,6 +177,9 @@ def train(
             together = choose_sides(batch.sides if sides is None else sides, batch.groups, specs)
         if resumed is not None and resumed.sides is None and isinstance(batch, AdaptedEnv):
             keep_unmasked(batch, but=resumed.masked)
+        compiled = choices.compiles(compile, algorithm, steps, batch.num_envs * group.size, batch.device)
+        if not compiled and batch is not env:
+            prefer_eager(batch)
         set_offset(batch, group.rank * batch.num_envs)
         first = batch.reset(seed=seed)
         config = RunConfig(
@@ -192,7 +196,7 @@ def train(
             sides=together,
             state_space=batch.state_space,
             plan=plan,
-            compiled=choices.compiles(compile, algorithm, steps, batch.num_envs * group.size, batch.device),
+            compiled=compiled,
         )
         group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
         trainer = Trainer(batch, first, config, must_compile=compile is True)
@@ -308,7 +312,15 @@ def _evaluator(
     source, keywords = envs.twin_of(batch) if env is None else players.resolve(policy, env, None)[1:]
     usual, seed = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1])), config.seed ^ 2**31
     arena = stack.enter_context(
-        envs.opened(source, keywords, num_envs=None, usual_num_envs=usual, seed=seed, device=batch.device)
+        envs.opened(
+            source,
+            keywords,
+            num_envs=None,
+            usual_num_envs=usual,
+            seed=seed,
+            device=batch.device,
+            eager=not config.compiled,
+        )
     )
     evaluation.require_fit(mapping, arena)
     if opponent is None and evaluation.is_contest(mapping, arena):

@@ -1,6 +1,7 @@
 """``covey bench ENV``"""
 
 import argparse
+import collections
 
 import torch
 
@@ -8,6 +9,7 @@ from covey.api import envs, timing
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.cli import common
 from covey.core import options
+from covey.core.env import compiled_parts
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +36,13 @@ def run(arguments: argparse.Namespace) -> None:
         f"{arguments.env}: {env.num_envs / per_step:,.0f} env-steps/s "
         f"({env.num_envs:,} envs on {env.device}, {torch.get_num_threads()} threads, random actions, with resets)"
     )
+    stages = collections.defaultdict(list)
+    for name, reason in compiled_parts(env).items():
+        stages[reason].append(name)
+    for reason, names in stages.items():
+        print(
+            f"Compiled: {', '.join(names)}" if reason is None else f"Not compiled: {', '.join(names)}, because {reason}"
+        )
     rows = [(phase, f"{1e6 * share * per_step:,.0f}", f"{share:.0%}") for phase, share in shares.items()]
     common.print_table(
         ["phase", "us per step", "share"], [*rows, ("total", f"{1e6 * per_step:,.0f}", "")], numbers=True

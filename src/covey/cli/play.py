@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     fps, seed = options.read("fps", arguments.fps, float | None, above=0), options.read_seed(arguments.seed)
     policy, source, env_args = runs.open_subject("play", arguments)
     with envs.opened(
-        source, drawable(source, env_args), num_envs=1, usual_num_envs=(1, 1), seed=seed, device=None
+        source, drawable(source, env_args), num_envs=1, usual_num_envs=(1, 1), seed=seed, device=None, eager=True
     ) as env:
         others = None if policy is None else players.actor(policy, env, seed)
         shot = runs.shot_of(arguments) | {"trail": usual_trail(env, arguments.trail)}

@@ -134,7 +134,13 @@ def run(arguments: argparse.Namespace) -> None:
         return
     _, _, used = players.resolve(policy, arguments.env, env_args)
     with envs.opened(
-        arguments.env, used, num_envs=None, usual_num_envs=(500, USUAL_NUM_ENVS[1]), seed=seed, device=policy.device
+        arguments.env,
+        used,
+        num_envs=None,
+        usual_num_envs=(500, USUAL_NUM_ENVS[1]),
+        seed=seed,
+        device=policy.device,
+        eager=not mapping_of(policy).config.compiled,
     ) as env:
         common.print_results(
             _scores(mapping_of(policy), env, episodes or (500 if env.has_snapshots else 100), seed ^ 1)

@@ -1,14 +1,14 @@
 """Checking a group's actions against its space and mask, and drawing random legal ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
-from covey.core import spaces
+from covey.core import nested, spaces
 from covey.core.heads import Head
 from covey.core.nested import Nested
 from covey.core.ranges import Bounds
@@ -56,6 +56,29 @@ class ActionRules:
                     value = self._excuse(head, value, ~value.isfinite(), acting, "a finite number")
             values[i] = value
         return values
+
+    def canonical(self, action: Nested, batch: Sequence[int]) -> Nested:
+        """`action` in the usual dtypes, if it has the right form. Its numbers are not looked at."""
+        return self.heads.join(self.heads.read(action, batch, self._device, self._name))
+
+    def screened(
+        self, note: Callable[[Tensor], object], action: Nested, mask: Nested = None, acting: Tensor | None = None
+    ) -> Nested:
+        """A `canonical` action, clamped, with no branch on its numbers. `acting` is needed only with a `mask`.
+
+        `note` gets flags for whatever `read` or `count_illegal` would have to refuse, excuse or count.
+        """
+        values = self.heads.read(action, nested.tensors(action)[0].shape[:2], self._device, self._name)
+        for i, (head, bounds) in enumerate(self._pairs):
+            if bounds is None:
+                note((values[i] < 0) | (values[i] >= head.n))
+            else:
+                values[i] = bounds.clamp(values[i])
+                note(~values[i].isfinite())
+        for head, value, part in zip(self.heads, values, self.heads.masks(mask), strict=True):
+            if acting is not None and (legal := head.legal(part, values)) is not None:
+                note(_among(~legal.gather(-1, value.unsqueeze(-1)).squeeze(-1), acting))
+        return self.heads.join(values)
 
     def count_illegal(self, values: Sequence[Tensor], frame: Frame, *, refuse: bool) -> int:
         """How many acting agents break their mask. With `refuse`, the first of them raises a ValueError."""

@@ -18,10 +18,10 @@ from covey.core.picture import Picture, View
 from covey.core.resources import keep_freed_memory
 from covey.core.sides import Sides
 from covey.core.spaces import Space
-from covey.core.step import Frame, Group, Step
+from covey.core.step import Frame, Group, Step, seeing
 from covey.core.torch_mode import standard_mode
 
-Stage: TypeAlias = tuple[Any, str, str | None]
+Phase: TypeAlias = tuple[Any, str, str | None]
 """A part of a step: an object, its method, and what to call it; or None if the method's first argument names a hook."""
 
 
@@ -102,16 +102,8 @@ class Env(ABC):
         With `auto_reset`, a finished env restarts within the same step, and `Step.final` keeps its last
         frames. Without it, the env stays `done`, with no agent alive and no rewards, until it is reset.
         """
-        last = self._current("step")
-        checked, illegal = self._read_actions(actions, last)
-        step, some_done = self._advance(checked)
-        self.illegal_actions += illegal
-        if not self.auto_reset:
-            step = _hold_finished(step, last.done)
-        elif some_done:
-            step = self._restarted(step, step.done, step.done, step)
-        self._last = step
-        return step
+        self._last = self._step(actions, self._current("step"))
+        return self._last
 
     @standard_mode()
     def observe(self) -> Step:
@@ -207,6 +199,14 @@ class Env(ABC):
     def _reseed(self, seed: int) -> None:
         """Make the next episodes the first ones of `seed`."""
 
+    def _step(self, actions: Any, last: Step) -> Step:
+        checked, illegal = self._read_actions(actions, last)
+        step, some_done = self._advance(checked)
+        self.illegal_actions += illegal
+        if not self.auto_reset:
+            return _hold_finished(step, last.done)
+        return self._restarted(step, step.done, step.done, step) if some_done else step
+
     def _step_limit(self) -> int | None:
         """The time limit in steps, if one is known."""
         return None
@@ -219,8 +219,14 @@ class Env(ABC):
         """`frame`, had the time limit come at its step in the envs `where` (bool ``[env, 1]``)."""
         return replace(frame, truncated=frame.truncated | (where & frame.alive & ~frame.terminated))
 
-    def _stages(self) -> list[Stage]:
+    def _phases(self) -> list[Phase]:
         return [(self, "_read_actions", "checking actions"), (self, "_restarted", "restarting envs")]
+
+    def _compiled_parts(self) -> dict[str, str | None]:
+        return {}
+
+    def _prefer_eager(self) -> None:  # noqa: B027 (only a scenario is compiled)
+        pass
 
     def _picture(self, index: int) -> Picture | np.ndarray:
         raise ValueError("this env cannot be drawn")
@@ -262,16 +268,19 @@ class Env(ABC):
             raise ValueError(f"{expected}, got {flags.dtype} {list(flags.shape)}")
         return flags.clone(memory_format=torch.contiguous_format)
 
-    def _read_actions(self, actions: Any, last: Step) -> tuple[dict[str, Nested], int]:
-        if not isinstance(actions, Mapping):
+    def _by_group(self, actions: Any) -> Mapping[str, Nested]:
+        if type(actions) is not dict and (type(actions) is Tensor or not isinstance(actions, Mapping)):
             if len(self.groups) > 1:
                 found = type(actions).__name__
                 raise ValueError(f"actions must be a dict with keys {list(self.groups)}, got a {found}")
-            actions = dict.fromkeys(self.groups, actions)
+            return dict.fromkeys(self.groups, actions)
         for name in actions:
             if name not in self.groups:
                 raise options.unknown("group", name, self.groups)
-        checked, illegal = {}, 0
+        return actions
+
+    def _read_actions(self, actions: Any, last: Step) -> tuple[dict[str, Nested], int]:
+        actions, checked, illegal = self._by_group(actions), {}, 0
         for name, rules in self._rules.items():
             if name not in actions:
                 raise ValueError(f"actions must have an entry for group {name!r}, got only {list(actions)}")
@@ -294,16 +303,8 @@ class Env(ABC):
             new = fresh.frames[name]
             alive = merge(old.alive, new.alive)
             no_turns = old.acting is old.alive and new.acting is new.alive
-            frames[name] = Frame(
-                obs=merge(old.obs, new.obs),
-                mask=merge(old.mask, new.mask),
-                alive=alive,
-                acting=alive if no_turns else merge(old.acting, new.acting),
-                reward=old.reward,
-                terminated=old.terminated,
-                truncated=old.truncated,
-                reward_terms=old.reward_terms,
-            )
+            acting = alive if no_turns else merge(old.acting, new.acting)
+            frames[name] = seeing(old, merge(old.obs, new.obs), merge(old.mask, new.mask), alive, acting)
         first = where if step.first is None else where | step.first
         return Step(frames, done, state=merge(step.state, fresh.state), info=step.info, final=final, first=first)
 
@@ -402,9 +403,19 @@ def set_camera(env: Env, camera: Callable[..., np.ndarray]) -> None:
     env._camera = camera
 
 
-def stages_of(env: Env) -> list[Stage]:
+def phases_of(env: Env) -> list[Phase]:
     """The parts of `Env.step` that are worth timing."""
-    return env._stages()
+    return env._phases()
+
+
+def compiled_parts(env: Env) -> dict[str, str | None]:
+    """For each stage of a scenario's step and restart: None if it is compiled, or else why it is not."""
+    return env._compiled_parts()
+
+
+def prefer_eager(env: Env) -> None:
+    """Before its first step: do not compile it, unless it was made with ``compile=True``."""
+    env._prefer_eager()
 
 
 def _hold_finished(step: Step, finished: Tensor) -> Step:

@@ -25,6 +25,11 @@ def tensors(value: Nested) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else optree.tree_leaves(value)
 
 
+def leaves_and_structure(value: Nested) -> tuple[list[Any], Any]:
+    """The structure's `unflatten` puts other leaves in their places."""
+    return optree.tree_flatten(value)
+
+
 def size_in_bytes(value: Nested) -> int:
     return sum(tensor.nbytes for tensor in tensors(value))
 

@@ -83,6 +83,20 @@ class Frame:
         )
 
 
+def seeing(frame: Frame, obs: Nested, mask: Nested, alive: Tensor, acting: Tensor) -> Frame:
+    """`frame`'s rewards and endings, with what the agents see after a restart."""
+    return Frame(
+        obs=obs,
+        mask=mask,
+        alive=alive,
+        acting=acting,
+        reward=frame.reward,
+        terminated=frame.terminated,
+        truncated=frame.truncated,
+        reward_terms=frame.reward_terms,
+    )
+
+
 @dataclass(slots=True, eq=False)
 class Step(Mapping[str, Frame]):
     """A batch of envs at one moment: a mapping from each group's name to its `Frame`."""

@@ -59,9 +59,8 @@ class Discovery(Scenario):
     def after_step(self, world: World) -> None:
         targets = world["targets"]
         covered = world.touching("targets", "agents", margin=self.covering_range - 2 * RADIUS) >= self.agents_per_target
-        env, target = covered.nonzero().unbind(1)  # There are few.
-        near = (world["agents"].pos[env] - targets.pos[env, target, None]).norm(dim=-1) < self.covering_range
-        world.memory["covered"] = torch.zeros_like(world.memory["covered"]).index_add(0, env, near.float())
+        near = world.distance("targets", "agents", all_pairs=True) < self.covering_range
+        world.memory["covered"] = (near & covered[..., None]).sum(1)
         if self.targets_respawn:
             moving = torch.nn.functional.pad(covered, (0, self.n_agents))
             world.scatter("targets", "agents", within=self.area, gap=self.min_dist_between_entities, where=moving)

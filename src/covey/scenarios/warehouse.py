@@ -95,9 +95,10 @@ class Warehouse(Scenario):
 
     def observe(self, world: World) -> Tensor:
         me, loaded, near = world["agents"], world.memory["load"] != NOTHING, world["agents"].sense("packages")
-        turned = torch.view_as_complex(self.to_dock(world)) * torch.polar(loaded.float(), -me.angle)
+        (x, y), cos, sin = self.to_dock(world).unbind(-1), loaded * me.angle.cos(), loaded * me.angle.sin()
+        turned = torch.stack([x * cos + y * sin, y * cos - x * sin], -1)
         packages = torch.cat([near["items"][..., :2], near["present"][..., None]], -1)
-        return world.join(loaded.float(), torch.view_as_real(turned), packages, me.sense("lidar"))
+        return world.join(loaded.float(), turned, packages, me.sense("lidar"))
 
     def action_mask(self, world: World) -> dict[str, Tensor | None]:
         may_pick = self.claims(world).any(-1)

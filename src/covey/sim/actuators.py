@@ -1,7 +1,7 @@
 """From the policies' actions to each team's command: decoding, `control`, scripts, noise, delay and dynamics."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,12 @@ from torch import Tensor
 from covey.core import nested
 from covey.core.nested import Nested
 from covey.core.spaces import Space
+from covey.core.tracing import is_tracing
 from covey.sim import queries
 from covey.sim.bodies import Bodies
 from covey.sim.controls import Decoder, per_input
 from covey.sim.dynamics import Dynamics
-from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks, describe
-from covey.sim.kernels import episode
 from covey.sim.plan import AgentPlan, Plan
 from covey.sim.world import World
 
@@ -49,13 +48,13 @@ class Actuators:
     def apply(self, world: World, actions: Mapping[str, Nested]) -> dict[str, Nested]:
         """Begin a step. Returns each group's inputs, or its actions if nothing made inputs of them."""
         engine, given = world._engine, dict(actions)
-        unnoted = self._trusted and bool(self._driven) and not engine.tape
+        unnoted = self._trusted and bool(self._driven)
         if not unnoted:
-            note_positions(world)
+            engine.note_positions()
         for name, decode in self._decoders.items():
             given[name], message = decode(actions[name])
             if message is not None:
-                world[name].memory["message"] = message * _acting(engine, name)[..., None]
+                world[name].memory["message"] = message * engine.acting(name)[..., None]
         if not self._trusted:
             given |= self._hooks.control(world, given)
         for name, agent in self._driven.items():
@@ -65,11 +64,8 @@ class Actuators:
                 inputs = self._hooks.script(name, agent.script, world) if agent.script else given[name]
                 inputs, command = _command(world[name], agent, inputs, world.dt)
                 given |= {} if agent.script else {name: inputs}
-            if engine.tape:
-                _set_twins(world[name], agent, command)
-            else:
-                engine.prepared(_commander, name, command.shape[-1], unnoted)(command.contiguous())
-                unnoted = False
+            engine.command(name, command, noting=unnoted)
+            unnoted = False
         return given
 
 
@@ -95,7 +91,7 @@ def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tenso
         inputs, me.memory["delayed"] = queue[:, :, 0], queue[:, :, 1:]
     command = dynamics.command(me, inputs, dt)
     names = [name for name in me.memory if name != "message"]
-    for name in names if names and not me.active.all() else ():  # An agent that comes back starts afresh.
+    for name in names if names and (is_tracing() or not me.active.all()) else ():  # One that comes back starts afresh.
         me.memory[name] = nested.select(me.active, me.memory[name], torch.zeros_like(me.memory[name]))
     if command is inputs and inputs.shape[-1] in _WIDTHS[dynamics.drive]:
         return inputs, command
@@ -107,41 +103,8 @@ def _checked(value: Any, me: Bodies, widths: tuple[int, ...], source: str) -> Te
     if not isinstance(value, Tensor) or list(value.shape) not in shapes or value.device != me._engine.device:
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"team {me.name!r}: {source} must give a tensor of shape {expected}, got {describe(value)}")
-    if not math.isfinite(value.detach().sum()) and len(bad := (~value.isfinite() & me.active[..., None]).nonzero()):
-        raise ValueError(f"env {bad[0, 0]}, agent {me.name}_{bad[0, 1]}: {source} gave NaN or infinity")
+    suspect = is_tracing() or not math.isfinite(value.detach().sum())
+    if suspect and me._engine.finds(bad := ~value.isfinite() & me.active[..., None]):
+        env, agent, _ = bad.nonzero()[0].tolist()
+        raise ValueError(f"env {env}, agent {me.name}_{agent}: {source} gave NaN or infinity")
     return value.float()
-
-
-def _commander(engine: Engine, team: str, width: int, noting: bool) -> Callable[[Tensor], None]:
-    scripted = team not in engine.plan.groups
-    noted = engine.plan.num_bodies * noting
-    return engine.launch(episode.begin, noted, engine.model.team(team), scripted, width)
-
-
-def note_positions(world: World) -> None:
-    engine = world._engine
-    if engine.tape:
-        for team in world.teams:
-            world[team].prev_pos = world[team].pos
-    else:
-        engine.prepared(_noter)()
-
-
-def _noter(engine: Engine) -> Callable[[], None]:
-    return engine.launch(episode.begin, engine.plan.num_bodies, engine.model.nobody, False, 0, engine.allocator((0,))())
-
-
-def _set_twins(me: Bodies, agent: AgentPlan, command: Tensor) -> None:
-    """What the kernel `begin` does, with gradients."""
-    if agent.script is None:
-        command = command.where(_acting(me._engine, me.name)[..., None], 0.0)
-    if agent.dynamics.drive != "force":
-        me._views["command"] = torch.nn.functional.pad(command, (0, 3 - command.shape[-1]))
-        return
-    me.force = command[..., :2]
-    if command.shape[-1] == 3:
-        me.torque = command[..., 2]
-
-
-def _acting(engine: Engine, team: str) -> Tensor:
-    return engine.fields["alive"][:, engine.plan.teams[team].bodies].clone()

@@ -89,6 +89,9 @@ class Bodies:
         return Identity(*self._engine.prepared(_directory)[:, found.long()])
 
 
+ASSIGNABLE = tuple(name for name, member in vars(Bodies).items() if isinstance(member, _Field))
+
+
 class Memory(Mapping[str, Tensor]):
     """Tensors that last for an episode, by name. Assigning to one copies into it."""
 
@@ -121,17 +124,13 @@ def assign(
     if value is (view := views[name]):  # `bodies.pos += x` has already done its work.
         return
     try:
-        new = torch.as_tensor(value, dtype=view.dtype, device=view.device)
-        new = new if new.shape == view.shape else new.expand_as(view)
+        new = torch.as_tensor(value, dtype=view.dtype, device=view.device).expand_as(view)
     except (TypeError, ValueError, RuntimeError):
         found = list(value.shape) if hasattr(value, "shape") else repr(value)
         raise ValueError(f"{label} must broadcast to shape {list(view.shape)}, got {found}") from None
-    if positive and not (new > 0).all():
+    if positive and engine.finds(~(new > 0)):
         raise ValueError(f"{label} must be positive, got {new.min().item()}")
-    if engine.tape:
-        views[name] = new.clone(memory_format=torch.contiguous_format)
-    else:
-        view.copy_(engine.unshared(new.detach() if new.requires_grad else new))
+    engine.write(views, name, new)
 
 
 def _prepare_sensor(engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:

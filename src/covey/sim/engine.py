@@ -1,10 +1,14 @@
-"""The state of a batch of worlds, and the kernels' view of it."""
+"""The state of a batch of worlds, and the kernels' view of it.
+
+An `Engine` launches each kernel as it is asked for. Two other back ends derive from it: `DifferentiableEngine` also
+keeps autograd's history, and `TracedEngine` only writes down what it is asked for, to compile that.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,32 +20,35 @@ from covey.sim.kernels.launch import Launch, struct
 from covey.sim.model import Model
 from covey.sim.plan import Plan
 from covey.sim.storage import Storage
-from covey.sim.tape import Tape
+
+INSPECTED = ("mass", "size", "pos", "vel", "angle", "spin", "gravity")
 
 
 class Engine:
     """Everything under a `World` that scenarios do not see."""
 
-    def __init__(self, plan: Plan, num_envs: int, device: torch.device, *, differentiable: bool = False) -> None:
+    differentiable = False
+    keeps_to_torch = False
+    """Whether tensors must be joined, summed and merged by torch, where autograd or the tracer can see it."""
+    rehearsing = False
+    """This world only tries the scenario out, so it refuses what might fail later."""
+
+    def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
         start_warp()
-        self.plan = plan
-        self.num_envs = num_envs
-        self.device = device
-        self.teams = tuple(plan.teams)
-        self.storage = Storage(plan, num_envs, device)
-        self.buffer, self.fields = self.storage.buffer, self.storage.fields
-        self.model = Model(plan, device)
-        self.views = self.storage.views(plan)
-        self.tape = Tape(self.views, self.fields, plan, self.model) if differentiable else None
+        self._attach(plan, Storage(plan, num_envs, device), Model(plan, device))
+        self.buffer = self.storage.buffer
         self._addresses = range(self.buffer.data_ptr(), self.buffer.data_ptr() + self.buffer.nbytes)
-        self.flags = torch.zeros(2, dtype=torch.int32, device=device)
-        self._flags = self.flags.numpy() if device.type == "cpu" else self.flags  # numpy is quicker to read.
+        self.flags = torch.zeros(episode.FLAGS, dtype=torch.int32, device=device)
+        self._flags: Any = self.flags.numpy().data if device.type == "cpu" else self.flags  # It is quicker to read.
         scratch = self.allocator((grid.scratch_size(plan.num_bodies),), torch.int32)().contiguous()
         self._state = struct(types.State, self.fields | {"bodies": plan.num_bodies, "scratch": scratch})
-        self._prepared: dict[Hashable, Any] = {}
         self._inspected = -1
-        self.rehearsing = False
-        """This world only tries the scenario out, so it refuses what might fail later."""
+
+    def _attach(self, plan: Plan, storage: Storage, model: Model) -> None:
+        self.plan, self.storage, self.model = plan, storage, model
+        self.teams, self.fields, self.views = tuple(plan.teams), storage.fields, storage.views(plan)
+        self.num_envs, self.device = self.fields["steps"].shape[0], self.fields["steps"].device
+        self._prepared: dict[Hashable, Any] = {}
 
     def prepared(self, *recipe: Any) -> Any:
         """``make(self, *key)`` for ``make, *key = recipe``, made once."""
@@ -55,15 +62,7 @@ class Engine:
 
     def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
         """A launch of ``kernel(first, state, *fixed, ...)``."""
-        launch, tape = self.bare_launch(kernel, self._state, *fixed), self.tape
-        if tape is None:
-            return launch
-
-        def run(*varying: Any) -> None:
-            tape.push()
-            launch(*varying)
-
-        return run
+        return self.bare_launch(kernel, self._state, *fixed)
 
     def bare_launch(self, kernel: Any, *fixed: Any) -> Launch:
         """A launch of ``kernel(first, *fixed, ...)``."""
@@ -79,7 +78,7 @@ class Engine:
     ) -> Callable[..., Tensor]:
         """A function of the kernel's remaining inputs that returns its output: a fresh ``[env, *shape]``.
 
-        In a differentiable world, ``slope(tape, output, *inputs)`` gives that output its gradient.
+        In a differentiable world, ``slope(bridge, output, *inputs)`` gives that output its gradient.
         """
         launch, allocate = self.launch(kernel, *fixed), self.allocator(shape, dtype)
 
@@ -88,9 +87,7 @@ class Engine:
             launch(*inputs, out)
             return out
 
-        if self.tape is None or slope is None:
-            return run
-        return lambda *inputs: slope(self.tape, run(*inputs), *inputs)
+        return run
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
         """A function that makes uninitialised ``[env, *shape]`` tensors."""
@@ -101,51 +98,116 @@ class Engine:
 
     def unshared(self, value: Tensor) -> Tensor:
         """`value`, copied if it is a view of the state."""
-        shared = self.tape is not None or value.data_ptr() in self._addresses
-        return value.clone(memory_format=torch.contiguous_format) if shared else value
-
-    def take_flags(self) -> list[int]:
-        """The `flags` that the last kernel raised. They are lowered again."""
-        flags: list[int] = self._flags.tolist()
-        if flags != [0, 0]:
-            self._flags[:] = 0
-        return flags
+        return value.clone(memory_format=torch.contiguous_format) if value.data_ptr() in self._addresses else value
 
     def count(self, team: str) -> int:
         return self.plan.team(team).count
 
-    def inspect(self, *, always: bool = False) -> None:
-        """Refuse a state that physics cannot use. By default it is read only if torch has written to it since."""
-        if self.tape:
-            self.tape.push()
-        if always or self.buffer._version != self._inspected:  # All views of a tensor share its version.
-            self._inspect()
-            if self.take_flags()[0]:
-                raise ValueError(self._describe_fault())
-            self._inspected = self.buffer._version
+    # Changing the state.
 
-    @functools.cached_property
-    def copy_envs(self) -> Launch:
-        """Call it with ``where, source, target``: bool ``[env]``, and two buffers like this one."""
-        return self.bare_launch(tensors.copy_envs, self.storage.spans())
+    @property
+    def steps(self) -> Tensor:
+        return self.fields["steps"]
 
-    @functools.cached_property
-    def _inspect(self) -> Callable[..., None]:
-        return self.launch(episode.inspect, self.flags)
+    def acting(self, team: str) -> Tensor:
+        """``[env, agent]``: those that were asked for an action."""
+        return self.fields["alive"][:, self.plan.teams[team].bodies].clone()
+
+    def write(self, views: dict[str, Tensor], name: str, value: Tensor) -> None:
+        """`views` is one of `self.views`, and `value` has the right shape."""
+        views[name].copy_(self.unshared(value.detach() if value.requires_grad else value))
+
+    def clear(self) -> None:
+        """Put back everything that does not outlast an episode."""
+        self.storage.clear()
+
+    def note_positions(self) -> None:
+        self.prepared(_noter)()
+
+    def command(self, team: str, commands: Tensor, *, noting: bool) -> None:
+        """Give a team its `commands`, ``[env, agent, 2 or 3]``; and if `noting`, first `note_positions`."""
+        self.prepared(_commander, team, commands.shape[-1], noting)(commands.contiguous())
 
     @functools.cached_property
     def simulate(self) -> Callable[[], None]:
         """Call it to run one step of physics."""
-        bodies = self.plan.num_bodies
-        scratch = self.allocator((bodies, 3))().zero_(), self.allocator((bodies,))().fill_(math.inf)
-        dues = self.allocator((len(self.model.physics.contacts),))()
-        with LOADING:
-            kernel = physics.kernel_for(self.model.physics.needs)
-        launch = self.launch(kernel, self.model.physics, *scratch, dues)
-        return functools.partial(self.tape.simulate, launch) if self.tape else launch
+        return self._physics()
+
+    def _physics(self) -> Callable[[], None]:
+        (launch, pairs), bodies = self.prepared(_simulator), self.plan.num_bodies
+        loads, rooms = self.allocator((bodies, 3))().zero_(), self.allocator((bodies,))().fill_(math.inf)
+        return functools.partial(launch, loads, rooms, self.allocator((pairs,))())
+
+    def copy_from(self, other: Self) -> None:
+        self.buffer.copy_(other.buffer)
+
+    def adopt(self, where: Tensor, other: Self) -> None:
+        """Copy the envs `where` from the `other` world."""
+        self._copy_envs(where, other.buffer, self.buffer)
+
+    def hold(self, where: Tensor) -> Callable[[], None]:
+        """A function that puts the envs `where` back as they are now."""
+        return functools.partial(self._copy_envs, where, self.buffer.clone(), self.buffer)
+
+    @functools.cached_property
+    def _copy_envs(self) -> Launch:
+        return self.bare_launch(tensors.copy_envs, self.storage.spans())
+
+    # Only a differentiable engine has anything to do at these moments.
+
+    def begin(self) -> None:
+        """A step, a reset or a look at the world begins."""
+
+    def renew(self) -> None:
+        """The user's code may next change `views` in place."""
+
+    def flush(self) -> None:
+        """`fields` are about to be read."""
+
+    def reload(self) -> None:
+        """`fields` have been overwritten."""
+
+    def placed(self, teams: Sequence[str], where: Tensor | None) -> None:
+        """A kernel has moved those bodies, ``[env, body]``, or all of those teams'."""
+
+    # Learning what has happened.
+
+    def finds(self, faults: Tensor) -> bool:
+        """Whether any is true. The caller then raises an error."""
+        return bool(faults.any())
+
+    def take_fault(self) -> int:
+        """What the latest kernel made the first of the `flags`. It is lowered again."""
+        if fault := self._flags[episode.FAULT]:
+            fault, self._flags[episode.FAULT] = int(fault), 0
+        return int(fault)
+
+    def some_done(self) -> bool:
+        """Whether an episode may have ended in this step."""
+        return bool(self._flags[episode.SOME_DONE])
+
+    def take_events(self) -> tuple[int, int]:
+        """Whether some episode has ended in this step, and whether some agent took no part. It lowers the `flags`."""
+        _, done, absent, unsound = self._flags.tolist()
+        if done or absent or unsound:
+            self._flags[episode.SOME_DONE] = self._flags[episode.SOME_ABSENT] = self._flags[episode.UNSOUND] = 0
+            self._inspected = -1 if unsound else self._inspected
+        return done, absent
+
+    def inspect(self, *, always: bool = False) -> None:
+        """Refuse a state that physics cannot use. By default it is read only if torch has written to it since."""
+        if always or self.buffer._version != self._inspected:  # All views of a tensor share its version.
+            self._inspect(episode.FAULT)
+            if self.take_fault():
+                raise ValueError(self._describe_fault())
+            self._inspected = self.buffer._version
+
+    @functools.cached_property
+    def _inspect(self) -> Callable[[int], None]:
+        return self.launch(episode.inspect, self.flags)
 
     def _describe_fault(self) -> str:
-        for name, team in itertools.product(("mass", "size", "pos", "vel", "angle", "spin", "gravity"), self.teams):
+        for name, team in itertools.product(INSPECTED, self.teams):
             values = self.fields[name][:, self.plan.teams[team].bodies]
             positive = name in ("mass", "size")
             if len(bad := (~values.isfinite() | ((values <= 0) & positive)).nonzero()):
@@ -156,3 +218,19 @@ class Engine:
                     f"{'' if positive else '. If the physics has diverged, raise substeps or lower a stiffness'}"
                 )
         return "the simulation has diverged: lower contact_stiffness or raise substeps"
+
+
+def _simulator(engine: Engine) -> tuple[Callable[..., None], int]:
+    """With how many pairs of teams can collide."""
+    model = engine.model.physics
+    with LOADING:
+        return engine.launch(physics.kernel_for(model.needs), model), len(model.contacts)
+
+
+def _commander(engine: Engine, team: str, width: int, noting: bool) -> Callable[[Tensor], None]:
+    scripted = team not in engine.plan.groups
+    return engine.launch(episode.begin, engine.plan.num_bodies * noting, engine.model.team(team), scripted, width)
+
+
+def _noter(engine: Engine) -> Callable[[], None]:
+    return engine.launch(episode.begin, engine.plan.num_bodies, engine.model.nobody, False, 0, engine.allocator((0,))())

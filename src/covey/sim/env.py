@@ -1,7 +1,6 @@
 """A `Scenario` run as an `Env`."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -10,26 +9,31 @@ from torch import Tensor
 
 from covey.core import nested, options, spaces
 from covey.core.copying import Copyable
-from covey.core.env import Env, Stage
+from covey.core.env import Env, Phase
 from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
 from covey.core.resources import require_memory
 from covey.core.sides import read_sides
-from covey.core.step import Frame, Group, Step, moved
+from covey.core.step import Frame, Group, Step, moved, seeing
+from covey.sim import chain
 from covey.sim.actuators import Actuators
 from covey.sim.blueprint import draw_up
+from covey.sim.differentiable import DifferentiableEngine
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
-from covey.sim.kernels import episode
-from covey.sim.nursery import Nursery, start_episodes
+from covey.sim.pipeline import Compilation, Pipeline
 from covey.sim.portrait import Portraitist
+from covey.sim.reset_pool import ResetPool, merged
+from covey.sim.rewards import Terms
 from covey.sim.scenario import Scenario
+from covey.sim.segment import Fallback
+from covey.sim.stages import Stages, Values, run_eagerly
 from covey.sim.world import World
 
-_STATE_COPIES = 4  # the world, two in its nursery, and the kernels' scratch space
-_OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the nursery's, a hook's temporaries
-_NATIVE = ("world", "_engine", "_nursery", "_finish", "_per_env", "_per_agent", "_never", "_portraitist")
+_STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
+_OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
+_NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_portraitist")
 """The attributes that hold kernels or addresses, which a copy makes anew."""
 
 
@@ -51,6 +55,7 @@ class SimEnv(Env, Copyable):
         differentiable: bool = False,
         auto_reset: bool = True,
         illegal: Literal["raise", "pass"] = "raise",
+        compile: bool | Literal["auto"] = "auto",
     ) -> None:
         self.scenario = scenario
         self._home = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
@@ -62,6 +67,8 @@ class SimEnv(Env, Copyable):
         self._plan = draw_up(scenario.build, self.max_steps, self.continuous_actions)
         self.dt = self._plan.settings.dt
         self._actuators = Actuators(self._plan, self._hooks, self._home)
+        self._stages = Stages(self._plan, self._hooks, self._actuators)
+        self._compilation = Compilation(compile, self._plan, self._home, differentiable=self.differentiable)
         groups, state_space = self._rehearse(seed, num_envs)
         self.sides = None if self._plan.sides is None else read_sides(self._plan.sides, groups)
         super().__init__(
@@ -85,22 +92,26 @@ class SimEnv(Env, Copyable):
         self._load(fields)
 
     def _start_engine(self) -> None:
-        groups = self.groups
         self.world = self._new_world(self.num_envs, self._seed)
-        self._engine = engine = self.world._engine
-        self._nursery = Nursery(self.world, self._new_world(self.num_envs, self._seed), self._hooks, self._see)
-        edges = list(itertools.accumulate((group.size for group in groups.values()), initial=0))
-        self._columns = dict(zip(groups, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
-        self._finish = engine.launch(episode.finish, engine.model.teams(groups), self.max_steps, engine.flags)
-        self._per_env = engine.allocator((), torch.bool)
-        self._per_agent = engine.allocator((edges[-1],), torch.bool)
-        self._never = self._per_env().zero_()
+        self._engine, stages = self.world._engine, self._stages
+        agents = [team.agent for team in self._plan.teams.values() if team.agent]
+        owners = [self.scenario, *(agent.dynamics for agent in agents), *(agent.script for agent in agents)]
+        self._stepping, self._looking, self._restarting = (
+            Pipeline(each, self.world, self._compilation, owners)
+            for each in (stages.step(holding=not self.auto_reset), stages.look(), stages.restart())
+        )
+        self._chain: chain.Chain | None = None
+
+    @functools.cached_property
+    @torch.inference_mode(False)
+    def _pool(self) -> ResetPool:
+        return ResetPool(self.world, self._new_world(self.num_envs, self._seed), self.scenario, self._restarting.stages)
 
     def detach(self) -> None:
-        if tape := self._engine.tape:
-            tape.push()
-            tape.pull()
-            tape.renew()
+        if self.differentiable:
+            self._engine.flush()
+            self._engine.reload()
+            self._engine.renew()
             self._last = self._last and moved(self._last, self.device, detached=True)
 
     def _step_limit(self) -> int:
@@ -113,8 +124,25 @@ class SimEnv(Env, Copyable):
         sizes = [group.size for group in self.groups.values()]
         return batched_numbers(own, index, self.num_envs, (*sizes, sum(sizes)))
 
-    def _stages(self) -> list[Stage]:
-        return [*super()._stages(), (self._engine, "simulate", "physics"), (self._hooks, "_run", None)]
+    def _phases(self) -> list[Phase]:
+        segments = [] if self._chain else self._stepping.segments.values()
+        return [
+            *super()._phases(),
+            *([(self._chain, "launch", "the compiled step")] if self._chain else []),
+            *((each, "run", f"compiled: {', '.join(stage.name for stage in each.stages)}") for each in segments),
+            (self._engine, "simulate", "physics"),
+            (self._hooks, "_run", None),
+        ]
+
+    def _compiled_parts(self) -> dict[str, str | None]:
+        stages = [stage for stage in (*self._stepping.stages, *self._restarting.stages) if stage.traceable]
+        reasons = {stage.name: self._compilation.why_eager(stage.name) for stage in stages}
+        if reasons["reset"] is None and any(reasons[stage.name] for stage in self._restarting.stages):
+            reasons["reset"] = "it is compiled only together with the hooks that observe"
+        return {name: reason for name, reason in reasons.items() if name != "roll call"}
+
+    def _prefer_eager(self) -> None:
+        self._compilation.decline("it is not worth the wait here")
 
     def _picture(self, index: int) -> Picture:
         return self._portraitist(index)
@@ -131,101 +159,115 @@ class SimEnv(Env, Copyable):
             raise ValueError("a heuristic gives continuous actions, but this env has continuous_actions=False")
         return lambda: self._hooks.heuristic(self.world)
 
+    def _step(self, actions: Any, last: Step) -> Step:
+        self._compilation.steps += 1
+        if self._chain is not None and (step := self._step_at_once(self._chain, actions, last)) is not None:
+            return step
+        return super()._step(actions, last)
+
+    def _step_at_once(self, kernels: chain.Chain, actions: Any, last: Step) -> Step | None:
+        """None, with nothing changed, if the actions need a closer look or a trace has gone stale."""
+        if kernels.reads.change():
+            self._chain = None
+            return None
+        engine, actions = self._engine, self._by_group(actions)
+        engine.inspect()
+        self.world._draws = 0
+        if (values := kernels.run(actions, last)) is None or (fault := engine.take_fault()) == chain.REFUSED:
+            return None
+        if fault:
+            failed = self._stepping if fault == chain.STEP_FAILED else self._restarting
+            failed.explain(failed.stages, kernels.screened)
+        step, some_done = self._stepped(values, last)
+        if not some_done:
+            return step
+        seen = kernels.following()
+        obs, masks, alive = seen["obs"], seen.get("masks"), seen["alive"]
+        frames = {
+            name: seeing(frame, obs[name], masks and masks[name], alive[name], alive[name])
+            for name, frame in step.frames.items()
+        }
+        return Step(frames, step.done, state=seen.get("state"), info=step.info, final=step, first=step.done)
+
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
-        world, engine, hooks, tape = self.world, self._engine, self._hooks, self._engine.tape
+        engine, last = self._engine, self._current("step")
         if self._home is not self.device:
             actions = nested.apply(lambda part: part.to(self._home), actions)
-        if tape:
-            tape.drop_spent_history()
+        engine.begin()
         engine.inspect()
-        if self.auto_reset:
-            self._move(world, actions)
-        else:
-            finished = self._current("step").done.to(self._home)
-            before, twins = engine.buffer.clone(), tape.saved() if tape and finished.any() else {}
-            self._move(world, actions)
-            if tape:
-                tape.push()
-                tape.blend(finished, twins)
-            engine.copy_envs(finished, before, engine.buffer)
+        engine.take_events()  # An error may have cut the last step short.
+        self.world._draws = 0
+        given = {"actions": actions} if self.auto_reset else {"actions": actions, "finished": last.done.to(self._home)}
+        step, some_done = self._stepped(self._stepping.run(dict(given)), last)
+        engine.renew()
+        if self._chain is None and self._compilation.enabled and self.auto_reset and self._home is self.device:
+            self._chain = self._chained(given, last)
+        return self._handed_out(step), some_done
 
-        rewards = hooks.rewards(world)
-        over = hooks.flags("terminated", world)
-        done, lives = self._per_env(), (self._per_agent(), self._per_agent(), self._per_agent())
-        self._finish(self._never if over is None else over, done, *lives)
-        some_done, some_absent = engine.take_flags()
-        obs, masks = hooks.observe(world), hooks.masks(world)
+    def _chained(self, given: Values, last: Step) -> chain.Chain | None:
+        if self._compilation.eager or not (step := self._stepping.whole(given)):
+            return None
+        if not (restart := self._restarting.whole({})) or not chain.Chain.fits(step, restart):
+            return None
+        try:
+            return chain.Chain(step, restart, self._engine, self._rules, given["actions"], last)
+        except Fallback as fallback:
+            self._compilation.eager[fallback.stage] = fallback.reason  # The step itself is compiled all the same.
+            return None
 
-        frames = {}
-        for name, columns in self._columns.items():
-            alive, terminated, truncated = lives if len(obs) == 1 else (x[:, columns] for x in lives)
-            reward, terms = rewards[name]
+    def _stepped(self, values: Values, last: Step) -> tuple[Step, bool]:
+        """From what the stages of a step gave. It also says whether any env is done."""
+        some_done, some_absent = self._engine.take_events()
+        masks, frames = values.get("masks"), {}
+        for name, (reward, weighted) in values["rewards"].items():
+            terms: Mapping[str, Tensor] = Terms(weighted, reward.shape)
             if some_absent:
-                took_part = self._current("step")[name].alive.to(self._home)
+                took_part = last[name].alive.to(self._home)
                 reward = reward.where(took_part, 0.0)
                 terms = {term: value.where(took_part, 0.0) for term, value in terms.items()}
             frames[name] = Frame(
-                obs=obs[name],
-                mask=masks[name],
-                alive=alive,
+                obs=values["obs"][name],
+                mask=masks and masks[name],
+                alive=(alive := values["alive"][name]),
                 acting=alive,
                 reward=reward,
-                terminated=terminated,
-                truncated=truncated,
-                reward_terms=terms,
+                terminated=values["terminated"][name],
+                truncated=values["truncated"][name],
+                reward_terms=terms if weighted else {},
             )
-        info = hooks.info(world)
-        if hooks.defines("success"):
-            success = hooks.flags("success", world) if some_done else None
-            info["success"] = done if success is None else success & done
-        step = Step(frames, done, state=hooks.state(world), info=info)
-        if engine.tape:
-            engine.tape.renew()
-        return self._handed_out(step), bool(some_done)
-
-    def _move(self, world: World, actions: Mapping[str, Nested], *, physics: bool = True) -> None:
-        world._draws = 0
-        inputs = self._actuators.apply(world, actions)
-        self._hooks.call("before_step", world)
-        if self._hooks.defines("advance"):
-            self._hooks.with_actions("advance", world, inputs)
-            world._engine.fields["steps"].add_(1)
-        elif physics:
-            world._engine.simulate()
-            if self._plan.pins:  # A lock's torque is exponential, so it can overflow within an episode.
-                world._engine.inspect(always=True)
-        self._hooks.call("after_step", world)
+        info = values.get("info", {})
+        if "success" in values:
+            info["success"] = values["success"]
+        frames = frames if len(frames) == 1 else {name: frames[name] for name in self.groups}
+        return Step(frames, values["done"], state=values.get("state"), info=info), bool(some_done)
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
-        self.world._draws = 0
-        if self._engine.tape:
-            self._engine.tape.drop_spent_history()
-        return self._handed_out(self._nursery.deliver(where.to(self._home), afresh=asked))
+        self.world._draws, where = 0, where.to(self._home)
+        self._engine.begin()
+        return self._seen(self._restarting.run_where(where) or self._pool.deliver(where, afresh=asked))
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
-        return self._nursery.merge(where, new, old)
+        if new.shape != old.shape or new.dtype != old.dtype:
+            raise ValueError(
+                f"{type(self.scenario).__name__} gave {old.dtype} {list(old.shape)} during an episode, "
+                f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
+            )
+        return merged(self._engine, where, new, old)
 
     def _look(self) -> Step:
-        if tape := self._engine.tape:
-            tape.drop_spent_history()
-        step = self._see(self.world)
-        if tape:
-            tape.renew()
-        return self._handed_out(step)
+        self._engine.begin()
+        step = self._seen(self._looking.run({}))
+        self._engine.renew()
+        return step
+
+    def _seen(self, values: Values) -> Step:
+        obs, masks, alive = values["obs"], values.get("masks"), values["alive"]
+        frames = {name: Frame.start(obs[name], masks and masks[name], alive[name], alive[name]) for name in self.groups}
+        done = torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)
+        return self._handed_out(Step(frames, done, state=values.get("state")))
 
     def _handed_out(self, step: Step) -> Step:
         return step if self._home is self.device else moved(step, self.device)
-
-    def _see(self, world: World) -> Step:
-        obs, masks = self._hooks.observe(world), self._hooks.masks(world)
-        frames = {}
-        if world._engine.tape:
-            world._engine.tape.push()
-        world._engine.fields["alive"].copy_(world._engine.fields["active"])
-        for name in self.groups:
-            alive = world[name].active.clone(memory_format=torch.contiguous_format)
-            frames[name] = Frame.start(obs[name], masks[name], alive, alive)
-        return Step(frames, self._never.clone(), state=self._hooks.state(world))
 
     def _reseed(self, seed: int) -> None:
         self._engine.fields["seed"].fill_(seed)
@@ -233,19 +275,17 @@ class SimEnv(Env, Copyable):
         self._engine.fields["env_id"].copy_(torch.arange(self.num_envs) + self._offset)
 
     def _state(self) -> Nested:
-        if self._engine.tape:
-            self._engine.tape.push()
+        self._engine.flush()
         return self._engine.fields
 
     def _load(self, state: Nested) -> None:
         for name, field in self._engine.fields.items():
             field.copy_(state[name])
-        if self._engine.tape:
-            self._engine.tape.pull()
+        self._engine.reload()
         self.world._draws = 0
 
     def _new_world(self, num_envs: int, seed: int) -> World:
-        engine = Engine(self._plan, num_envs, self._home, differentiable=self.differentiable)
+        engine = (DifferentiableEngine if self.differentiable else Engine)(self._plan, num_envs, self._home)
         engine.fields["seed"].fill_(seed)
         return World(engine)
 
@@ -256,8 +296,9 @@ class SimEnv(Env, Copyable):
         world, hooks = self._new_world(size, seed), self._hooks
         world._engine.rehearsing = True
         attributes = dict(vars(self.scenario))
-        start_episodes(world, hooks)
-        groups = hooks.meet(world, self._actuators.spaces, functools.partial(self._move, world, physics=False))
+        run_eagerly(self._stages.restart()[:1], world, {})
+        move = functools.partial(run_eagerly, self._stages.move(physics=False), world)
+        groups = hooks.meet(world, self._actuators.spaces, lambda actions: move({"actions": actions}))
         for name, value in vars(self.scenario).items():
             if isinstance(value, Tensor) and value.shape[:1] == (size,) and value is not attributes.get(name):
                 raise ValueError(

@@ -8,11 +8,13 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from covey.compiler.graph import Untraceable
 from covey.core import nested, spaces
 from covey.core.nested import Nested
 from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
-from covey.sim.rewards import Terms
+from covey.core.tracing import is_tracing
+from covey.sim.rewards import Reward, total_of
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
 
@@ -39,7 +41,7 @@ class Hooks:
         self._groups: dict[str, Group] = {}
 
     def meet(
-        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], None]
+        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object]
     ) -> dict[str, Group]:
         """Learn the groups' spaces from what the hooks return, and try every hook. `begin` tries the step hooks."""
         self._sizes = {name: len(world[name]) for name in action_spaces}
@@ -113,6 +115,8 @@ class Hooks:
         if "action_mask" not in self._defined:
             return dict.fromkeys(self._groups)
         masks, result = self.call("action_mask", world), {}
+        if is_tracing() and any(getattr(part, "dtype", None) != torch.bool for part in nested.tensors(masks)):
+            raise Untraceable("its masks are not bool tensors, so each has to be checked")
         for name, mask in (
             dict.fromkeys(self._groups) if masks is None else self._by_group("action_mask", masks)
         ).items():
@@ -123,15 +127,14 @@ class Hooks:
             result[name] = nested.apply(world._engine.unshared, mask)
         return result
 
-    def rewards(self, world: World) -> dict[str, tuple[Tensor, Mapping[str, Tensor]]]:
-        """For each group, the total and the named terms, all ``[env, agent]``."""
-        result: dict[str, tuple[Tensor, Mapping[str, Tensor]]] = {}
+    def rewards(self, world: World) -> dict[str, Reward]:
+        result = {}
         for group, value in self._by_group("reward", self.call("reward", world)).items():
             shape = (world.num_envs, self._sizes[group])
             named = isinstance(value, dict) and len(value) > 0
             given = value if named else {"": value}
-            terms = Terms({name: self._term(name, term, world, shape) for name, term in given.items()}, shape)
-            result[group] = (terms.total(world._engine), terms if named else {})
+            terms = {name: self._term(name, term, world, shape) for name, term in given.items()}
+            result[group] = total_of(terms, shape, world._engine), terms if named else {}
         return result
 
     def flags(self, hook: str, world: World) -> Tensor | None:
@@ -149,8 +152,8 @@ class Hooks:
         )
 
     def _run(self, hook: str, function: Callable[..., Any], world: World, *more: Any) -> Any:
-        if world._engine.tape and hook in _WRITERS:
-            world._engine.tape.renew()
+        if hook in _WRITERS:
+            world._engine.renew()
         world._hook, world._draws = hook, 0
         try:
             return function(world, *more)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from covey.core.tracing import is_tracing
 from covey.sim import queries
 from covey.sim.controls import Radio
 from covey.sim.engine import Engine
@@ -35,8 +36,10 @@ def deliver(engine: Engine, listeners: str, speakers: str, index: Tensor, stream
 
 def picked(values: Tensor, index: Tensor) -> Tensor:
     """``[env, a, k, n]``: the rows of `values` ``[env, body, n]`` at `index` ``[env, a, k]``."""
-    rows = index + values.shape[1] * torch.arange(len(index), device=index.device)[:, None, None]
-    return torch.embedding(values.flatten(0, 1), rows)
+    rows = torch.arange(len(index), device=index.device)[:, None, None]
+    if is_tracing():
+        return values[rows, index]
+    return torch.embedding(values.flatten(0, 1), index + values.shape[1] * rows)  # It is quicker.
 
 
 def radio_of(engine: Engine, team: str) -> Radio:

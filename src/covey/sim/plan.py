@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,11 +10,23 @@ from torch import Tensor
 from covey.core.options import unknown
 from covey.core.spaces import Space
 from covey.sim.controls import Controls, Radio
-from covey.sim.dynamics import Dynamics
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.sim.shapes import Disc, Shape
 
 Anchor: TypeAlias = tuple[float, float]
+Drive: TypeAlias = Literal["force", "velocity", "wheels", "steering"]
+
+
+class Actuation(Protocol):
+    """A `Dynamics`, which is written against the bodies that a plan is yet to make."""
+
+    drive: ClassVar[Drive]
+    memory: ClassVar[Mapping[str, tuple[int, ...]]]
+
+    @property
+    def ranges(self) -> tuple[float, ...]: ...
+
+    def command(self, me: Any, inputs: Tensor, dt: float) -> Tensor: ...
 
 
 class Sensor(Protocol):
@@ -29,7 +41,7 @@ class Sensor(Protocol):
 class AgentPlan:
     """What makes a team's bodies agents."""
 
-    dynamics: Dynamics
+    dynamics: Actuation
     controls: Controls
     action_space: Space | None = None
     radio: Radio | None = None

@@ -29,8 +29,7 @@ class Portraitist:
     @torch.no_grad()
     def __call__(self, index: int) -> Picture:
         world, plan, fields, canvas = self._world, self._live.plan, self._world._engine.fields, Canvas()
-        if self._live.tape:
-            self._live.tape.push()
+        self._live.flush()
         for name, field in fields.items():
             field.copy_(self._live.fields[name][index : index + 1])
         figures = [figure for team in plan.teams.values() for figure in _figures(world, plan, team)]

@@ -8,13 +8,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from covey.sim.autograd import AutogradBridge, carried
 from covey.sim.controls import Decoder
 from covey.sim.dynamics import Holonomic
 from covey.sim.engine import Engine
 from covey.sim.kernels import distances, draws, shield, surfaces, tensors
 from covey.sim.kernels.launch import struct
 from covey.sim.model import kind_of
-from covey.sim.tape import Tape, carried
 
 Query: TypeAlias = Callable[..., Tensor]
 
@@ -22,8 +22,8 @@ Query: TypeAlias = Callable[..., Tensor]
 def offset(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
 
-    def slope(tape: Tape, value: Tensor) -> Tensor:
-        return carried(value, _offsets(tape, "pos", pairs).view_as(value))
+    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
+        return carried(value, _offsets(bridge, "pos", pairs).view_as(value))
 
     return engine.query(distances.offset, (*shape, 2), pairs, slope=slope)
 
@@ -31,8 +31,8 @@ def offset(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
 def distance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
 
-    def slope(tape: Tape, value: Tensor) -> Tensor:
-        return carried(value, _offsets(tape, "pos", pairs).norm(dim=-1).view_as(value))
+    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
+        return carried(value, _offsets(bridge, "pos", pairs).norm(dim=-1).view_as(value))
 
     return engine.query(distances.distance, shape, pairs, slope=slope)
 
@@ -40,8 +40,8 @@ def distance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
 def progress(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
 
-    def slope(tape: Tape, value: Tensor) -> Tensor:
-        before, after = (_offsets(tape, field, pairs).norm(dim=-1) for field in ("prev_pos", "pos"))
+    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
+        before, after = (_offsets(bridge, field, pairs).norm(dim=-1) for field in ("prev_pos", "pos"))
         return carried(value, (before - after).view_as(value))
 
     return engine.query(distances.progress, shape, pairs, slope=slope)
@@ -51,8 +51,8 @@ def clearance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
     kinds = [kind_of(engine.plan.team(name).shape) for name in (a, b)]
 
-    def slope(tape: Tape, value: Tensor) -> Tensor:
-        return tape.replayed(value, "clearance", tape.model.kinds, pairs[0])
+    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
+        return bridge.replayed(value, "clearance", bridge.model.kinds, pairs[0])
 
     return engine.query(surfaces.clearance, shape, pairs, kinds, slope=slope)
 
@@ -62,16 +62,16 @@ def all_within(engine: Engine, a: str, b: str) -> Query:
 
 
 def clearance_at(engine: Engine, team: str, count: int) -> Query:
-    def slope(tape: Tape, value: Tensor, points: Tensor) -> Tensor:
-        return tape.replayed(value, "clearance_at", tape.model.team(team), points=points.clone())
+    def slope(bridge: AutogradBridge, value: Tensor, points: Tensor) -> Tensor:
+        return bridge.replayed(value, "clearance_at", bridge.model.team(team), points=points.clone())
 
     return engine.query(surfaces.clearance_at, (count, engine.count(team)), engine.model.team(team), slope=slope)
 
 
 def nearest(engine: Engine, a: str, b: str) -> Query:
-    def slope(tape: Tape, value: Tensor) -> Tensor:
+    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
         pairs, shape = engine.prepared(_pairs, a, b, True)
-        lengths = _offsets(tape, "pos", pairs).norm(dim=-1).where(tape.whole("active")[:, pairs[0, :, 1]], math.inf)
+        lengths = _offsets(bridge, "pos", pairs).norm(dim=-1).where(bridge.whole("active")[:, pairs[0, :, 1]], math.inf)
         return carried(value, lengths.unflatten(1, shape).amin(-1).nan_to_num(posinf=0.0)) if shape[1] else value
 
     teams = engine.model.team(a), engine.model.team(b)
@@ -125,7 +125,7 @@ def join(engine: Engine, layout: tuple[tuple[torch.Size, tuple[int, ...], torch.
         one_agent = torch.empty_strided(shape[2:], strides[2:], device="meta")
         return one_agent.is_contiguous() and (dtype, device) == (torch.float32, engine.device)
 
-    if engine.tape or len(layout) > tensors.PARTS or not all(readable(*each) for each in layout):
+    if engine.keeps_to_torch or len(layout) > tensors.PARTS or not all(readable(*each) for each in layout):
         return lambda *parts: torch.cat([flat(p.float(), n) for p, n in zip(parts, widths, strict=True)], -1)
 
     launch, allocate = engine.bare_launch(tensors.join, sum(widths)), engine.allocator((agents, sum(widths)))
@@ -152,7 +152,7 @@ def _pairs(engine: Engine, a: str, b: str, all_pairs: bool) -> tuple[Tensor, tup
     return torch.stack([ours, theirs.expand(n)], -1)[None], (n,)
 
 
-def _offsets(tape: Tape, field: str, pairs: Tensor) -> Tensor:
+def _offsets(bridge: AutogradBridge, field: str, pairs: Tensor) -> Tensor:
     """``[env, pair, 2]``"""
-    points = tape.whole(field)
+    points = bridge.whole(field)
     return points.index_select(1, pairs[0, :, 1]) - points.index_select(1, pairs[0, :, 0])

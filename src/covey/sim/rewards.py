@@ -1,6 +1,8 @@
 """Summing what a scenario's `reward` returns."""
 
+import functools
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,12 +11,16 @@ from covey.sim.engine import Engine
 from covey.sim.kernels import tensors
 from covey.sim.kernels.launch import Launch
 
+WeightedTerms: TypeAlias = dict[str, tuple[float, Tensor]]
+"""Each tensor is contiguous, float32 or bool, and ``[env, agent]``, ``[env, 1]`` or ``[env]``."""
+Reward: TypeAlias = tuple[Tensor, WeightedTerms]
+"""A group's total, ``[env, agent]``, and the terms that have names."""
+
 
 class Terms(Mapping[str, Tensor]):
     """Named reward terms, ``[env, agent]``. Each is weighted and expanded only if it is asked for."""
 
-    def __init__(self, terms: dict[str, tuple[float, Tensor]], shape: tuple[int, int]) -> None:
-        """Each tensor is contiguous, float32 or bool, and ``[env, agent]``, ``[env, 1]`` or ``[env]``."""
+    def __init__(self, terms: WeightedTerms, shape: tuple[int, int]) -> None:
         self._terms = terms
         self._shape = shape
 
@@ -32,15 +38,16 @@ class Terms(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def total(self, engine: Engine) -> Tensor:
-        if engine.tape:
-            return torch.stack(list(self.values())).sum(0)
-        total: Tensor = engine.prepared(Engine.allocator, self._shape[1:])()
-        fresh = True
-        for weight, term in self._terms.values():
-            engine.prepared(_adder, fresh, term.dtype, term.numel(), self._shape)(weight, term, total)
-            fresh = False
-        return total
+
+def total_of(terms: WeightedTerms, shape: tuple[int, int], engine: Engine) -> Tensor:
+    if engine.keeps_to_torch:
+        return functools.reduce(torch.add, Terms(terms, shape).values()).clone(memory_format=torch.contiguous_format)
+    total: Tensor = engine.prepared(Engine.allocator, shape[1:])()
+    fresh = True
+    for weight, term in terms.values():
+        engine.prepared(_adder, fresh, term.dtype, term.numel(), shape)(weight, term, total)
+        fresh = False
+    return total
 
 
 def _adder(engine: Engine, fresh: bool, dtype: torch.dtype, *_shapes: object) -> Launch:

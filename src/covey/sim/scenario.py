@@ -40,7 +40,7 @@ class Scenario:
     def reward(self, world: World) -> Any:
         """``[env, agent]``, or ``[env]`` for all alike; or a dict of such terms, to be summed and logged.
 
-        A term may be a pair ``(weight, tensor)``, which is quicker than multiplying them yourself.
+        A term may be a pair ``(weight, tensor)``, which in eager torch is quicker than multiplying them yourself.
         """
         raise NotImplementedError
 

@@ -8,12 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from covey.compiler.graph import Untraceable
 from covey.core.options import Checked, option
+from covey.core.tracing import is_tracing
 from covey.sim import messages, queries
+from covey.sim.autograd import AutogradBridge, carried
 from covey.sim.engine import Engine
 from covey.sim.kernels import birds_eye, lidar, neighbors
 from covey.sim.kernels.launch import struct
-from covey.sim.tape import Tape, carried
 
 _FULL_TURN_TOLERANCE = 1e-5  # rad
 
@@ -47,18 +49,20 @@ class Lidar(Checked):
         directions, shape = self._directions(engine.device), (engine.count(team), self.rays)
         beams = struct(lidar.Beams, {"directions": directions, "reach": self.range, "proximity": self.proximity})
         fixed = (engine.model.team(team), _seen(engine, self.sees), beams)
-        if not identify and not engine.tape:
-            read = engine.query(lidar.scan, shape, *fixed, engine.allocator((0,), torch.int32)())
-        else:
-            scan, allocate = engine.query(lidar.scan, shape, *fixed), engine.allocator(shape, torch.int32)
+
+        def slope(bridge: AutogradBridge, value: Tensor, hits: Tensor) -> Tensor:
+            sign, tracked = -1.0 if self.proximity else 1.0, (engine.model.kinds, fixed[0], directions)
+            return sign * bridge.replayed(sign * value, "lidar", *tracked, hits=hits)
+
+        if identify or engine.differentiable:  # A gradient too needs to know what each ray hits.
+            scan = engine.query(lidar.scan, shape, *fixed, slope=None if identify else slope)
+            allocate = engine.allocator(shape, torch.int32)
 
             def read() -> Tensor:
                 readings = scan(hits := allocate().fill_(-1))
-                if identify or engine.tape is None:
-                    return hits
-                sign = -1.0 if self.proximity else 1.0
-                tracked = (engine.model.kinds, fixed[0], directions)
-                return sign * engine.tape.replayed(sign * readings, "lidar", *tracked, hits=hits)
+                return hits if identify else readings
+        else:
+            read = engine.query(lidar.scan, shape, *fixed, engine.allocator((0,), torch.int32)())
 
         def read_noisily() -> Tensor:
             clean = read()
@@ -89,11 +93,11 @@ class Neighbors(Checked):
         if self.messages and not isinstance(sees, str):
             raise ValueError(f"sensor {name!r} can carry the messages of one team only, but sees {sees}")
 
-        def slope(tape: Tape, value: Tensor, found: Tensor) -> Tensor:
-            motion, mine = torch.cat([tape.whole("pos"), tape.whole("vel")], -1), engine.plan.teams[team].bodies
+        def slope(bridge: AutogradBridge, value: Tensor, found: Tensor) -> Tensor:
+            motion, mine = torch.cat([bridge.whole("pos"), bridge.whole("vel")], -1), engine.plan.teams[team].bodies
             items = (messages.picked(motion, found.clamp_min(0)) - motion[:, mine, None]) * (found >= 0)[..., None]
             if self.frame == "body":
-                angle = tape.whole("angle")[:, mine, None, None]
+                angle = bridge.whole("angle")[:, mine, None, None]
                 x, y, cos, sin = items[..., ::2], items[..., 1::2], angle.cos(), angle.sin()
                 items = torch.stack([cos * x + sin * y, cos * y - sin * x], -1).flatten(-2)
             return carried(value, items)
@@ -131,6 +135,8 @@ class BirdsEye(Checked):
     def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
         if identify:
             raise ValueError(f"sensor {name!r} is a picture, whose channels already tell the teams apart")
+        if is_tracing():
+            raise Untraceable("it reads a bird's-eye view")
         seen = _seen(engine, self.sees)
         launch = engine.launch(
             birds_eye.paint, engine.model.team(team), seen, self.range, self.pixels, self.frame == "body"

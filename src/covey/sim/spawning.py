@@ -31,9 +31,8 @@ def scatter(
         raise ValueError(f"where must be a bool tensor [env, body] = [{engine.num_envs}, {count}]")
     if count <= _most_points(width, height, gap):
         launch(x[0], y[0], width, height, gap, stream, everyone if where is None else where.contiguous())
-        if engine.tape:
-            _cut_history(engine, teams, where)
-        if not engine.take_flags()[0]:
+        engine.placed(teams, where)
+        if not engine.take_fault():
             return
     raise ValueError(
         f"cannot place {count} bodies ({', '.join(teams)}) {gap:g} m apart in an area of {width:g} x {height:g} m"
@@ -62,16 +61,6 @@ def _prepare(
     rounds = max(1, min(_REHEARSAL_ROUNDS, 2048 // len(order))) if engine.rehearsing else _ROUNDS
     launch = engine.launch(draws.scatter, order, engine.model.teams(avoid), rounds, engine.flags)
     return launch, len(order), engine.allocator((0,), torch.bool)()
-
-
-def _cut_history(engine: Engine, teams: tuple[str, ...], where: Tensor | None) -> None:
-    """Of the bodies that were placed."""
-    assert engine.tape is not None
-    before = [engine.views[team]["pos"] for team in teams]
-    engine.tape.pull((team, "pos") for team in teams)
-    if where is not None:
-        for team, old, placed in zip(teams, before, where.split([*map(engine.count, teams)], 1), strict=True):
-            engine.views[team]["pos"] = engine.views[team]["pos"].where(placed[..., None].clone(), old)
 
 
 def _most_points(width: float, height: float, gap: float) -> float:

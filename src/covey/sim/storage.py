@@ -3,6 +3,7 @@
 A kernel then streams through only the fields that it needs, and one launch can still copy whole envs.
 """
 
+import copy
 import math
 from typing import NamedTuple, TypeAlias
 
@@ -96,6 +97,12 @@ class Storage:
         starts |= {f"memory/{name}": memory.initial for name, memory in plan.memory.items()}
         self._starts = {name: value.to(device) for name, value in starts.items()}
         self.clear()
+
+    def with_fields(self, fields: dict[str, Tensor]) -> "Storage":
+        """For stand-ins, which lie in no buffer."""
+        other = copy.copy(self)
+        other.fields = fields
+        return other
 
     def views(self, plan: Plan) -> Views:
         views: Views = {JOINTS: {"lock_angle": self.fields["lock_angle"]}, ".": {}}

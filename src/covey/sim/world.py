@@ -59,8 +59,7 @@ class World:
     @property
     def steps(self) -> Tensor:
         """``[env]``: the steps taken in this episode. It goes up as the physics runs."""
-        steps = self._engine.fields["steps"]
-        return steps.clone() if self._engine.tape else steps
+        return self._engine.steps
 
     def offset(self, a: str, b: str, *, all_pairs: bool = False) -> Tensor:
         """m: from the centre of `a` to the centre of `b`, with a last axis of 2."""

@@ -16,7 +16,7 @@ from covey.adapters.vmas.stage import Fallbacks
 from covey.adapters.vmas.streams import Streams
 from covey.core import options
 from covey.core.copying import Copyable
-from covey.core.env import Env, Stage
+from covey.core.env import Env, Phase
 from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
@@ -105,9 +105,9 @@ class BridgedEnv(Env, Copyable):
                 found.setdefault(name, []).append(values)
         return {name: torch.stack(each).mean(0) for name, each in found.items()}
 
-    def _stages(self) -> list[Stage]:
+    def _phases(self) -> list[Phase]:
         return [
-            *super()._stages(),
+            *super()._phases(),
             (self._physics, "step", "physics"),
             (self.scenario, "env_process_action", "scenario: process_action"),
             *((self.scenario, hook, f"scenario: {hook}") for hook in _HOOKS),

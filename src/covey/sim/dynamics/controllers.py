@@ -3,15 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
 from covey.core.options import Checked, option
+from covey.sim.bodies import Bodies
 from covey.sim.dynamics.models import Dynamics
-
-if TYPE_CHECKING:
-    from covey.sim.bodies import Bodies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +30,7 @@ class VelocityController(Dynamics, Checked):
         integral = dt / self.integral_time if self.integral_time else 0.0
         return self.gain * (dt * (2 + integral) + 4 * self.derivative_time) >= 2 * (2 - drag)
 
-    def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         error = inputs - me.vel
         total = error + (self.derivative_time / dt) * (error - me.memory["error"])
         if self.integral_time:
@@ -52,7 +50,7 @@ class PositionController(VelocityController):
     approach_rate: float = option(2.0, "m/s asked for per metre still to go", above=0)
     cruise_speed: float = option(0.5, "m/s: the most that is asked for", above=0)
 
-    def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         wanted = self.approach_rate * (inputs - me.pos)
         excess = (wanted.norm(dim=-1, keepdim=True) / self.cruise_speed).clamp_min(1.0)
         return super().command(me, wanted / excess, dt)

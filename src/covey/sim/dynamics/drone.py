@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from covey.core.options import Checked, option
+from covey.sim.bodies import Bodies
 from covey.sim.dynamics.models import Dynamics
-
-if TYPE_CHECKING:
-    from covey.sim.bodies import Bodies
 
 GRAVITY = 9.81  # m/s^2
 
@@ -36,7 +34,7 @@ class Drone(Dynamics, Checked):
 
     inertia: tuple[float, float, float] = option((0.0081, 0.0081, 0.0142), "kg m^2, about x, y and z", above=0)
 
-    def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         kept = me.memory
         disturbed = torch.nn.functional.pad(me.vel - kept["asked"], (0, 1))  # by a contact, or by the scenario
         velocity = kept["velocity"] + disturbed

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from covey.core.options import Checked, option
-
-if TYPE_CHECKING:
-    from covey.sim.bodies import Bodies
-
-Drive: TypeAlias = Literal["force", "velocity", "wheels", "steering"]
+from covey.sim.bodies import Bodies
+from covey.sim.plan import Drive
 
 
 class Dynamics:
@@ -36,7 +33,7 @@ class Dynamics:
         """One entry per input: its default range is +/- this. A subclass may make it a plain attribute."""
         return (1.0, 1.0)
 
-    def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         """``[env, agent, 2 or 3]``, for `inputs` ``[env, agent, input]`` that hold for `dt` seconds."""
         return inputs
 
@@ -71,7 +68,7 @@ class Forward(Dynamics):
 
     ranges = (1.0,)
 
-    def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         return inputs * torch.stack([me.angle.cos(), me.angle.sin()], -1)
 
 
@@ -81,7 +78,7 @@ class Rotation(Dynamics):
 
     ranges = (1.0,)
 
-    def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         return torch.cat([me.force, inputs], -1)
 
 
@@ -113,7 +110,7 @@ class Bicycle(Dynamics, Checked):
     def ranges(self) -> tuple[float, ...]:
         return 1.0, self.max_steering
 
-    def command(self, me: "Bodies", inputs: Tensor, dt: float) -> Tensor:
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         speed, steering = inputs.unbind(-1)
         bend = steering.clamp(-self.max_steering, self.max_steering).tan() / (self.front + self.rear)  # rad/m
         slip = (bend * self.rear).atan()

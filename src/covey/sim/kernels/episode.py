@@ -9,9 +9,16 @@ from covey.sim.kernels.types import FORCE, FORWARD_ONLY, State, Team, bodies_of,
 
 wp.set_module_options(FORWARD_ONLY)
 
+# The places among the flags.
+FAULT = 0  # An error is due.
+SOME_DONE = 1  # An episode has ended.
+SOME_ABSENT = 2  # An agent took no part in the step.
+UNSOUND = 3  # A hook has left a state that the next step must refuse.
+FLAGS = 4
+
 
 @wp.kernel
-def inspect(first: int, state: State, flags: wp.array[int]) -> None:
+def inspect(first: int, state: State, flags: wp.array[int], place: int) -> None:
     """Flags a state that physics cannot use."""
     bodies = bodies_of(state, first + wp.tid())
     sound = bool(True)
@@ -23,7 +30,7 @@ def inspect(first: int, state: State, flags: wp.array[int]) -> None:
         total += bodies.pos[i] + bodies.vel[i] + bodies.gravity[i] + wp.vec2(bodies.angle[i], bodies.spin[i])
         i += 1
     if not sound or not wp.isfinite(total):
-        flags[0] = 1
+        flags[place] = 1
 
 
 @wp.kernel
@@ -75,7 +82,7 @@ def finish(
     terminated: wp.array2d[wp.bool],  # [env, agent]
     truncated: wp.array2d[wp.bool],  # [env, agent]
 ) -> None:
-    """Decide whose life and which episodes end. Flags (an episode that did, an agent that took no part)."""
+    """Decide whose life and which episodes end."""
     env = first + wp.tid()
     bodies = bodies_of(state, env)
     ended = over[env]
@@ -102,6 +109,6 @@ def finish(
     ended = ended or timeout or (were > 0 and are == 0)
     done[env] = ended
     if ended:
-        flags[0] = 1
+        flags[SOME_DONE] = 1
     if were < k:
-        flags[1] = 1
+        flags[SOME_ABSENT] = 1

@@ -1,8 +1,9 @@
 """Gradients through the simulator.
 
 The kernels know only the storage buffer. In a differentiable world, hooks are given twins of its views instead:
-ordinary tensors with the same values, which carry autograd history. `Tape` keeps the two in step. Every value
-still comes from the fast kernels; a backward pass replays them, from their saved inputs, as differentiable ones.
+ordinary tensors with the same values, which carry autograd history. `AutogradBridge` keeps the two in step.
+Every value still comes from the fast kernels; a backward pass replays them, from their saved inputs, as
+differentiable ones.
 """
 
 import collections
@@ -25,7 +26,7 @@ _PHYSICS = (*MOTION, "force", "torque", "command", "mass", "size", "gravity", "a
 Key = tuple[str, str]
 
 
-class Tape:
+class AutogradBridge:
     def __init__(self, views: Views, fields: Mapping[str, Tensor], plan: Plan, model: Model) -> None:
         """From now on `views` holds the twins."""
         self.model = model
@@ -72,7 +73,7 @@ class Tape:
             sound: set[Any] = set()
             self.pull([key for key, twin in untouched.items() if _is_spent(twin.grad_fn, sound)], lasting=False)
 
-    def inherit(self, other: "Tape") -> None:
+    def inherit(self, other: "AutogradBridge") -> None:
         """After the buffer was copied from the `other` world's: take its history of what outlasts an episode."""
         self.pull()
         with torch.enable_grad():
@@ -81,7 +82,7 @@ class Tape:
                     self._set(key, twin.clone())
         self._inherited = dict(self._pushed)
 
-    def adopt(self, where: Tensor, other: "Tape") -> None:
+    def adopt(self, where: Tensor, other: "AutogradBridge") -> None:
         """After the envs `where` were copied from the `other` world, which then forgets its history."""
         changed = {key: twin for key, twin in other._each() if not _is(other._inherited[key], twin)}
         self.blend(where, changed)

@@ -1,0 +1,107 @@
+"""A whole step in one native call: check the actions, step every env, and restart those that have finished."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.compiler.executable import TWIN
+from covey.compiler.reads import Reads
+from covey.core import nested
+from covey.core.actions import ActionRules
+from covey.core.nested import Nested
+from covey.core.step import Frame, Step
+from covey.sim.engine import Engine
+from covey.sim.segment import Segment
+from covey.sim.stages import Stage, Values
+from covey.sim.world import World
+
+REFUSED, STEP_FAILED, RESTART_FAILED = 1, 2, 3
+"""What the engine's first flag then holds."""
+
+
+class Chain:
+    """The step writes what the agents see twice: for `Step.final`, and for the restart to write over."""
+
+    def __init__(
+        self,
+        step: Segment,
+        restart: Segment,
+        engine: Engine,
+        rules: Mapping[str, ActionRules],
+        actions: Mapping[str, Nested],
+        last: Step,
+    ) -> None:
+        """`actions` are checked ones, for the step after the `last`. It raises `Fallback`."""
+
+        def screen(world: World, given: Mapping[str, Any]) -> Values:
+            return {"actions": {name: rules[name].screened(world._engine.finds, *given[name]) for name in rules}}
+
+        self._rules, self._step, self._restart = rules, step, restart
+        given = {name: _with_limits(actions[name], last[name]) for name in rules}
+        gate = Segment([Stage("checking actions", screen, ("given",))], engine, {"given": given}, ())
+        self.reads = Reads([step.reads, restart.reads])
+        self._calls = gate.bind(REFUSED), step.bind(STEP_FAILED), restart.bind(RESTART_FAILED, some_envs=True)
+        self._calls[0].lead(self._calls[1])
+        self._calls[1].lead(self._calls[2])
+        self.launch = self._calls[0].run
+
+        self.screened = gate.new_results(self._calls[0])
+        """What the step is given."""
+        for at, tensor in zip(step.inputs, nested.tensors(self.screened), strict=True):
+            self._calls[1].slots[at] = tensor.data_ptr()
+        slots = iter(gate.inputs)
+        self._inputs = {  # In the order in which a dict is flattened.
+            name: [(next(slots), leaf.dtype, leaf.shape, leaf.device) for leaf in nested.tensors(given[name])]
+            for name in sorted(rules)
+        }
+        self._plain = {name for name, parts in given.items() if len(parts) == 1 and isinstance(parts[0], Tensor)}
+        stepped, restarted = (
+            {each.structure.paths()[place]: at for place, at, _ in each.outputs} for each in (step, restart)
+        )
+        self._done, self._twins = stepped["done",], [(stepped[path] + TWIN, at) for path, at in restarted.items()]
+        self._following: Values = {}  # If no env restarts, it is not handed out, and serves the next step.
+        self._in_inference_mode = False
+
+    @staticmethod
+    def fits(step: Segment, restart: Segment) -> bool:
+        """Whether the agents see the same kinds of tensor at an episode's start as later."""
+        return all(step.forms[name] == form for name, form in restart.forms.items())
+
+    def run(self, actions: Mapping[str, Nested], last: Step) -> Values | None:
+        """What the step gives, unless the engine then has a fault; or None, for actions of an unusual form."""
+        gate, step, restart = self._calls
+        inputs = []  # They must outlive the call.
+        for name, expected in self._inputs.items():
+            if name not in actions:
+                return None
+            action, (_, _, shape, device) = actions[name], expected[0]
+            is_plain = name in self._plain and type(action) is Tensor and action.shape == shape
+            leaves = [action] if is_plain and action.device == device else self._leaves(name, action, last[name])
+            for (at, dtype, _, _), leaf in zip(expected, leaves):  # noqa: B905 (strict is slow)
+                if leaf.dtype is not dtype:
+                    return None
+                inputs.append(leaf := leaf.contiguous())
+                gate.slots[at] = leaf.data_ptr()
+        results = self._step.new_results(step)
+        if not self._following or self._in_inference_mode != torch.is_inference_mode_enabled():
+            self._following = self._restart.new_results(restart)
+            self._in_inference_mode = torch.is_inference_mode_enabled()
+            for twin, at in self._twins:
+                step.slots[twin] = restart.slots[at]
+        restart.header.where = step.slots[self._done]
+        self.launch()
+        return results
+
+    def following(self) -> Values:
+        """What the agents see after the restart."""
+        following, self._following = self._following, {}
+        return following
+
+    def _leaves(self, name: str, action: Nested, frame: Frame) -> list[Any]:
+        return nested.tensors(_with_limits(self._rules[name].canonical(action, frame.acting.shape), frame))
+
+
+def _with_limits(action: Nested, frame: Frame) -> tuple[Nested, ...]:
+    return (action,) if frame.mask is None else (action, frame.mask, frame.acting)

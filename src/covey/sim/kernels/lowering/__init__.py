@@ -1,0 +1,80 @@
+"""A Warp kernel as a routine of a compiled step, with an env in each vector lane.
+
+The kernel's Python source is interpreted, with its model and its plain arguments known. What depends only on those is
+worked out, and what depends on the state is written down as C++. Both sides of a branch are computed and blended,
+unless a side is long and no lane takes it. So the physics is written once, and a world gets only the code it needs.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import warp as wp
+from torch import Tensor
+
+from covey.compiler.graph import Routine
+from covey.sim.kernels import types
+from covey.sim.kernels.lowering.arrays import EnvArray, Table
+from covey.sim.kernels.lowering.code import Code
+from covey.sim.kernels.lowering.interpreter import Interpreter
+from covey.sim.kernels.lowering.values import Vec, kind_of_type, record_of
+
+
+class Use(NamedTuple):
+    """Of one of a routine's arrays."""
+
+    tensor: Tensor
+    touched: slice
+    """Within each env's flattened row."""
+    written: slice | None
+
+
+def lower(
+    kernel: Any, fields: Mapping[str, Tensor], arguments: Sequence[Any], num_envs: int
+) -> tuple[Routine, list[Use]]:
+    """For ``kernel(first, state, *arguments)``. A tensor that leads with `num_envs` has a row for each env.
+
+    So has the parameter `flags`, which in a launch all envs share. It raises `Untraceable` for a crowd.
+    """
+    tensors: list[Tensor] = []
+
+    def known(value: Any, kind: Any, *, shared: bool = False) -> Any:
+        if not isinstance(value, Tensor) or len(value) != num_envs:
+            return _constant(value, kind)
+        tensors.append(value)
+        width = getattr(kind.dtype, "_length_", 1)
+        axes = value.shape[1:] if shared else value.shape[1 : kind.ndim]
+        if not shared and value.ndim != kind.ndim + (width > 1):
+            axes = (value[0].numel() // width,)  # type: ignore[assignment]
+        return EnvArray(len(tensors) - 1, kind_of_type(kind.dtype), width, tuple(axes), by_env=not shared)
+
+    given = fields | {"bodies": fields["pos"].shape[1]}
+    state = {name: known(given[name], each.type) for name, each in types.State.vars.items() if name != "scratch"}
+    state["scratch"] = EnvArray(None, np.int32, 1, (1,), by_env=True)
+    rest = zip(arguments, kernel.adj.args[2:], strict=True)
+    values = [known(value, each.type, shared=each.label == "flags") for value, each in rest]
+    routine, spans = _lowered(kernel.func, (np.int32(0), record_of(types.State)(**state), *values))
+    return routine, [Use(tensors[number], touched, written) for number, touched, written in spans]
+
+
+@functools.lru_cache(maxsize=256)
+@np.errstate(all="ignore")
+def _lowered(function: Any, arguments: tuple[Any, ...]) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
+    Interpreter(code := Code()).call(function, arguments)
+    return code.routine()
+
+
+def _constant(value: Any, kind: Any) -> Any:
+    if hasattr(kind, "vars") and hasattr(kind, "cls"):
+        return record_of(kind)(*(_constant(getattr(value, name), each.type) for name, each in kind.vars.items()))
+    if hasattr(kind, "ndim"):
+        shape = tuple(value.shape[: kind.ndim])
+        if hasattr(kind.dtype, "cls"):
+            items = value.list() if value.size else []
+        else:
+            numbers = (value if isinstance(value, Tensor) else wp.to_torch(value)).numpy(force=True)
+            items = numbers.reshape(-1, *numbers.shape[kind.ndim :]) if numbers.size else []
+        return Table(tuple(_constant(item, kind.dtype) for item in items), shape)
+    number = kind_of_type(kind)
+    return Vec(map(number, value)) if getattr(kind, "_length_", 1) > 1 else number(value)

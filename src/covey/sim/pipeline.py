@@ -1,0 +1,137 @@
+"""Running a list of stages: those that can be compiled as a few kernels, and the others eagerly in between."""
+
+import collections
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import Tensor
+
+from covey.core import options
+from covey.sim.engine import Engine
+from covey.sim.kernels.grid import CROWD
+from covey.sim.plan import Plan
+from covey.sim.segment import Fallback, Segment
+from covey.sim.stages import Stage, Values, run_eagerly
+from covey.sim.storage import fields_of
+from covey.sim.world import World
+
+_MOST_BODIES = 128
+_MOST_ENV_BYTES = 2**18
+_MOST_RETRACES = 3  # in quick succession
+_STEPS_TO_REPAY = 1000  # A trace that lasts this long has saved more time than it took.
+
+
+class Compilation:
+    """What an env's pipelines share. A copy of the env keeps it, so that both compile the same."""
+
+    def __init__(self, asked: Any, plan: Plan, device: torch.device, *, differentiable: bool) -> None:
+        """`asked` is the option `compile` of `covey.make`."""
+        asked = options.read("compile", asked, bool | Literal["auto"])
+        self.enabled, self._strict, self._reason = True, asked is True, ""
+        self.eager: dict[str, str] = {}
+        """For each stage that is not compiled, why."""
+        self.steps = 0
+        crowds = [name for name, team in plan.teams.items() if team.count >= CROWD and (team.agent or team.dynamic)]
+        if asked is False:
+            self.decline("compile=False")
+        elif differentiable:
+            self._refuse("it is differentiable")
+        elif crowds or plan.num_bodies > _MOST_BODIES:
+            self._refuse("it has so many bodies that a kernel for each query is quicker")
+        elif sum(field.size for field in fields_of(plan).values()) > _MOST_ENV_BYTES:
+            self._refuse("its memory is too large to trace")
+        elif device.type != "cpu":
+            self.decline("on a GPU, that takes compile=True")
+        elif os.environ.get("COVEY_COMPILE") == "0":
+            self.decline("COVEY_COMPILE=0")
+
+    def decline(self, reason: str) -> None:
+        """Nothing will be compiled, unless that was asked for."""
+        if self.enabled and not self._strict:
+            self.enabled, self._reason = False, reason
+
+    def why_eager(self, stage: str) -> str | None:
+        return self.eager.get(stage) if self.enabled else self._reason
+
+    def give_up(self, stage: str, reason: str) -> None:
+        self._require_lenience(stage, reason)
+        self.eager[stage] = reason
+
+    def _refuse(self, reason: str) -> None:
+        self._require_lenience("this env", reason)
+        self.decline(reason)
+
+    def _require_lenience(self, part: str, reason: str) -> None:
+        if self._strict:
+            raise ValueError(f"compile=True, but {part} cannot be compiled, because {reason}. Use compile='auto'")
+
+
+class Pipeline:
+    def __init__(self, stages: Sequence[Stage], world: World, compilation: Compilation, owners: Sequence[Any]) -> None:
+        """`owners` have the user's code. Each segment is traced when it is first reached."""
+        self.stages, self._world, self._compilation, self._owners = stages, world, compilation, owners
+        self.segments: dict[int, Segment] = {}
+        """By the place of the first stage."""
+        self._traced_at: dict[int, int] = {}
+        self._retraces = collections.Counter[str]()
+
+    def run(self, values: Values) -> Values:
+        """`values` gains what the stages give."""
+        if not self._compilation.enabled:
+            return run_eagerly(self.stages, self._world, values)
+        start = 0
+        while start < len(self.stages):
+            if (segment := self._segment(start, values)) is None:
+                run_eagerly(self.stages[start : start + 1], self._world, values)
+            else:
+                values |= self._checked(segment, values)
+            start += 1 if segment is None else len(segment.stages)
+        return values
+
+    def run_where(self, where: Tensor) -> Values | None:
+        """Only in those envs; or not at all, unless the stages are one kernel."""
+        return None if (segment := self.whole({})) is None else self._checked(segment, {}, where)
+
+    def whole(self, values: Values) -> Segment | None:
+        """The kernel that has all the stages, if there is one."""
+        return self._segment(0, values, whole=True) if self._compilation.enabled else None
+
+    def explain(self, stages: Sequence[Stage], values: Values) -> NoReturn:
+        """After a check in a kernel has failed. Its envs were left as they were, so a copy meets the same fault."""
+        live = self._world._engine
+        live.take_events()
+        (copy := Engine(live.plan, live.num_envs, live.device)).copy_from(live)
+        run_eagerly(stages, World(copy), dict(values))
+        raise RuntimeError("a check failed in the compiled step, but not in eager torch. Pass compile=False")
+
+    def _checked(self, segment: Segment, values: Values, where: Tensor | None = None) -> Values:
+        if (results := segment.run(values, where)) is None:
+            self.explain(segment.stages, values)
+        return results
+
+    def _segment(self, start: int, values: Values, *, whole: bool = False) -> Segment | None:
+        compilation = self._compilation
+        if start in self.segments and (stale := self.segments[start].stale(values)):
+            repaid = compilation.steps - self._traced_at[start] >= _STEPS_TO_REPAY
+            for name, change in stale.items():
+                self._retraces[name] = 1 if repaid else self._retraces[name] + 1
+                if self._retraces[name] > _MOST_RETRACES:
+                    compilation.give_up(name, f"it reads {change}, which keeps changing")
+            del self.segments[start]
+        while start not in self.segments:
+            stages = list(itertools.takewhile(self._may_compile, self.stages[start:]))
+            if not stages or (whole and len(stages) < len(self.stages)):
+                return None
+            try:
+                self.segments[start] = Segment(stages, self._world._engine, values, self._owners)
+                self._traced_at[start] = compilation.steps
+            except Fallback as fallback:
+                compilation.give_up(fallback.stage, fallback.reason)
+        segment = self.segments[start]
+        return None if whole and len(segment.stages) < len(self.stages) else segment
+
+    def _may_compile(self, stage: Stage) -> bool:
+        return stage.traceable and stage.name not in self._compilation.eager

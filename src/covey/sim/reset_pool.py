@@ -1,0 +1,84 @@
+"""Next episodes, prepared in bulk, for a scenario whose restart is not compiled.
+
+Running `reset` and `observe` on the few envs that finish in a step would cost as much in torch calls as the
+step itself. So a second world holds every env's next episode, ready to be copied in. It is refilled, all at
+once, when an env needs one that is not there. An episode's start depends only on the scenario's attributes
+and on what outlasts an episode (seed, counters, masses, sizes, gravity), so a change in either forces a refill.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import nested
+from covey.sim.engine import Engine
+from covey.sim.kernels import tensors
+from covey.sim.kernels.launch import Launch
+from covey.sim.stages import Stage, Values, run_eagerly
+from covey.sim.storage import LASTING
+from covey.sim.world import World
+
+_PLAIN = {bool, int, float, str, type(None)}
+
+
+class ResetPool:
+    def __init__(self, world: World, spare: World, scenario: object, stages: Sequence[Stage]) -> None:
+        """The `stages` start the next episode in every env, and look at it."""
+        self._engine = engine = world._engine
+        self._spare, self._scenario, self._stages = spare, scenario, stages
+        self._basis = engine.buffer.clone()  # the live world at the last refill
+        self._attributes: list[Any] = []  # likewise
+        self._first: Values | None = None
+        lasting = engine.storage.spans(LASTING)
+        self._compare = engine.bare_launch(tensors.compare_envs, lasting, engine.buffer, self._basis, engine.flags)
+
+    def deliver(self, where: Tensor, *, afresh: bool) -> Values:
+        """Start the next episode in the envs `where`. What the stages gave is valid only there."""
+        engine, spare, attributes = self._engine, self._spare._engine, _attributes(self._scenario)
+        engine.flush()
+        self._compare(where)
+        stale = engine.take_fault() or attributes != self._attributes
+        if self._first is None or stale or afresh:
+            self._first = None
+            spare.copy_from(engine)
+            self._first = run_eagerly(self._stages, self._spare, {})
+            self._basis.copy_(engine.buffer)
+            self._attributes = attributes
+            self._kept = dict(vars(self._scenario))  # So that no new value can take an old one's id.
+        engine.adopt(where, spare)
+        first = self._first
+        self._first = None if engine.differentiable else first  # A history can be handed over only once.
+        return first
+
+
+def merged(engine: Engine, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """`new` in the envs `where`, and `old` in the others: like torch.where, at the speed of a copy."""
+    if engine.keeps_to_torch or old.device != engine.device:
+        return nested.select(where, new, old)
+    old = old.contiguous()
+    result = torch.empty_like(old)
+    engine.prepared(_selector, old.nbytes)(where, new.contiguous(), old, result)
+    return result
+
+
+def _selector(engine: Engine, _size: int) -> Launch:
+    return engine.bare_launch(tensors.select_rows)
+
+
+def _attributes(scenario: object) -> list[Any]:
+    """Something that compares equal for as long as the scenario's attributes stay as they are."""
+    slots = [getattr(scenario, name, None) for name in getattr(type(scenario), "__slots__", ())]
+    return [v if type(v) in _PLAIN else _mark(v) for v in (*vars(scenario).values(), *slots)]
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, dict | list | tuple):
+        return [_mark(item) for item in (value.items() if isinstance(value, dict) else value)]
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, Tensor) and not value.is_inference():
+        return id(value), value._version
+    return value if type(value) in _PLAIN else id(value)

@@ -1,0 +1,138 @@
+"""What a step, a restart and a look at the world consist of. Every back end runs these same stages."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from covey.core.nested import Nested
+from covey.sim.actuators import Actuators
+from covey.sim.engine import Engine
+from covey.sim.hooks import Hooks
+from covey.sim.kernels import episode
+from covey.sim.plan import Plan
+from covey.sim.world import World
+
+Values: TypeAlias = dict[str, Any]
+"""What stages are given and give, by name: nested tensors that lead with ``[env]``."""
+
+
+class Stage(NamedTuple):
+    name: str
+    """That of the hook that it calls, if any."""
+    run: Callable[..., Values | None]
+    """A function of the world, and of the values that it `needs`."""
+    needs: tuple[str, ...] = ()
+    traceable: bool = True
+
+
+def run_eagerly(stages: Sequence[Stage], world: World, values: Values) -> Values:
+    """`values` gains what each gives."""
+    for _, run, needs, _ in stages:
+        if given := run(world, *map(values.__getitem__, needs)):
+            values |= given
+    return values
+
+
+class Stages:
+    def __init__(self, plan: Plan, hooks: Hooks, actuators: Actuators) -> None:
+        self._plan, self._hooks, self._actuators = plan, hooks, actuators
+        edges = itertools.accumulate((team.count for team in plan.groups.values()), initial=0)
+        self._columns = dict(zip(plan.groups, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+
+    def move(self, *, physics: bool = True) -> list[Stage]:
+        """From the checked "actions" to the world's next state."""
+        advance = self._if_defined(Stage("advance", self._advance, ("inputs",)))
+        return [
+            Stage("control", self._control, ("actions",)),
+            *self._if_defined(Stage("before_step", lambda world: self._call("before_step", world))),
+            *(advance or [Stage("physics", self._simulate)] * physics),
+            *self._if_defined(Stage("after_step", lambda world: self._call("after_step", world))),
+        ]
+
+    def step(self, *, holding: bool) -> list[Stage]:
+        """If it is `holding`, the envs that have "finished" stay as they are."""
+        hold = Stage("holding", lambda world, done: {"release": world._engine.hold(done)}, ("finished",), False)
+        release = Stage("holding", lambda _, put_back: put_back(), ("release",), False)
+        return [
+            *([hold, *self.move(), release] if holding else self.move()),
+            Stage("reward", lambda world: {"rewards": self._hooks.rewards(world)}),
+            Stage("terminated", self._end_episodes),
+            *self._observe(),
+            *self._if_defined(Stage("info", lambda world: {"info": self._hooks.info(world)})),
+            *self._if_defined(Stage("success", self._success, ("done",))),
+            *self._state(),
+        ]
+
+    def look(self) -> list[Stage]:
+        return [*self._observe(), Stage("roll call", self._call_roll), *self._state()]
+
+    def restart(self) -> list[Stage]:
+        """Every env of the world moves on to its next episode."""
+        return [Stage("reset", self._reset), *self.look()]
+
+    def _if_defined(self, stage: Stage) -> list[Stage]:
+        return [stage] if self._hooks.defines(stage.name) else []
+
+    def _observe(self) -> list[Stage]:
+        masks = Stage("action_mask", lambda world: {"masks": self._hooks.masks(world)})
+        return [Stage("observe", lambda world: {"obs": self._hooks.observe(world)}), *self._if_defined(masks)]
+
+    def _state(self) -> list[Stage]:
+        return self._if_defined(Stage("state", lambda world: {"state": self._hooks.state(world)}))
+
+    def _call(self, hook: str, world: World) -> None:
+        self._hooks.call(hook, world)
+
+    def _control(self, world: World, actions: Mapping[str, Nested]) -> Values | None:
+        inputs = self._actuators.apply(world, actions)
+        return {"inputs": inputs} if self._hooks.defines("advance") else None
+
+    def _advance(self, world: World, inputs: Mapping[str, Nested]) -> None:
+        self._hooks.with_actions("advance", world, inputs)
+        world._engine.fields["steps"].add_(1)
+
+    def _simulate(self, world: World) -> None:
+        world._engine.simulate()
+        if self._plan.pins:  # A lock's torque is exponential, so it can overflow within an episode.
+            world._engine.inspect(always=True)
+
+    def _end_episodes(self, world: World) -> Values:
+        finish, per_env, per_agent = world._engine.prepared(_finisher)
+        over, done = self._hooks.flags("terminated", world), per_env()
+        lives = per_agent(), per_agent(), per_agent()
+        finish(per_env().zero_() if over is None else over, done, *lives)
+        alive, terminated, truncated = (
+            {name: each if len(self._columns) == 1 else each[:, columns] for name, columns in self._columns.items()}
+            for each in lives
+        )
+        return {"done": done, "alive": alive, "terminated": terminated, "truncated": truncated}
+
+    def _success(self, world: World, done: Tensor) -> Values:
+        success = self._hooks.flags("success", world) if world._engine.some_done() else None
+        return {"success": done if success is None else success & done}
+
+    def _reset(self, world: World) -> None:
+        world._engine.clear()
+        world._engine.fields["episode"].add_(1)
+        self._hooks.call("reset", world)
+        world.settle_joints()
+        world._engine.inspect()
+        world._engine.note_positions()
+
+    def _call_roll(self, world: World) -> Values:
+        """The agents that are active now are the ones that will be asked to act."""
+        world._engine.flush()
+        world._engine.fields["alive"].copy_(world._engine.fields["active"])
+        return {
+            "alive": {name: world[name].active.clone(memory_format=torch.contiguous_format) for name in self._columns}
+        }
+
+
+def _finisher(engine: Engine) -> tuple[Callable[..., None], Callable[[], Tensor], Callable[[], Tensor]]:
+    groups = engine.plan.groups
+    launch = engine.launch(episode.finish, engine.model.teams(groups), engine.plan.max_steps, engine.flags)
+    agents = sum(team.count for team in groups.values())
+    return launch, engine.allocator((), torch.bool), engine.allocator((agents,), torch.bool)

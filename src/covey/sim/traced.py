@@ -1,0 +1,94 @@
+"""The engine's back end for compiling. Its state is a tracer's stand-ins, and a launch becomes a node of the graph."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.compiler.graph import Destination, Untraceable, Value
+from covey.compiler.purity import is_plain
+from covey.compiler.tracing import Rehearsal, Tracer
+from covey.sim.engine import INSPECTED, Engine
+from covey.sim.kernels import episode, lowering
+
+_WIDEST = 1024  # numbers of an env. Beyond this, moving a tensor into the lanes costs more than torch's calls do.
+
+
+class TracedEngine(Engine):
+    keeps_to_torch = True
+
+    def __init__(self, live: Engine, tracer: Tracer) -> None:
+        self._tracer = tracer
+        fields = {name: tracer.input(field, writable=True) for name, field in live.fields.items()}
+        self._attach(live.plan, live.storage.with_fields(fields), live.model)
+        self.flags = self.allocator((episode.FLAGS,), torch.int32)()
+        self._versions = self._current_versions()
+
+    def finish(self) -> None:
+        """Add what the kernel does in the end: it raises its flags, and stores what has changed of the state."""
+        if self._versions != self._current_versions():  # An eager engine would look at the start of the next step.
+            self._inspect(episode.UNSOUND)
+        if isinstance(self._tracer, Rehearsal):
+            return
+        with self._tracer.paused():
+            graph, memory = self._tracer.graph, self._tracer.memory
+            for place in range(episode.FLAGS):
+                if (flag := memory.read(self.flags, slice(place, place + 1))).node.varying:
+                    graph.flag(flag, place)
+            for buffer, field in zip(self._tracer.inputs[-len(self.fields) :], self.fields.values(), strict=True):
+                if (part := memory.changed(field)) is not None:
+                    destination = Destination(buffer, field.dtype, field[0].numel(), part.start)
+                    graph.update(memory.read(field, part), destination)
+
+    def prepared(self, *recipe: Any) -> Any:
+        with self._tracer.paused():  # The tensors that it makes are constants.
+            return super().prepared(*recipe)
+
+    def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
+        return functools.partial(self._note_launch, kernel, *fixed)
+
+    def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
+        require_narrow(math.prod(shape))
+        return lambda: torch.zeros((self.num_envs, *shape), dtype=dtype, device=self.device)
+
+    def unshared(self, value: Tensor) -> Tensor:
+        return value.clone(memory_format=torch.contiguous_format)
+
+    def finds(self, faults: Tensor) -> bool:
+        sound = ~faults
+        with self._tracer.paused():
+            self._tracer.require(sound)
+        return False
+
+    def take_fault(self) -> int:
+        return 0
+
+    def some_done(self) -> bool:
+        return True
+
+    def inspect(self, *, always: bool = False) -> None:
+        self._inspect(episode.FAULT)
+        self._versions = self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        return [self.fields[name]._version for name in INSPECTED]
+
+    def _note_launch(self, kernel: Any, *arguments: Any) -> None:
+        with (tracer := self._tracer).paused():
+            tracer.script.note([kernel.key, *(repr(each) if is_plain(each) else each for each in arguments)])
+            if isinstance(tracer, Rehearsal):
+                return
+            routine, uses = lowering.lower(kernel, self.fields, arguments, self.num_envs)
+            arrays = tracer.graph.call(routine, [tracer.memory.read(use.tensor, use.touched) for use in uses])
+            for (tensor, touched, written), array in zip(uses, arrays, strict=True):
+                if written is not None:
+                    index = array.index[:, written.start - touched.start : written.stop - touched.start]
+                    tracer.memory.write(tensor, Value(array.node, index), written)
+
+
+def require_narrow(numbers: int) -> None:
+    if numbers > _WIDEST:
+        raise Untraceable(f"it works on more than {_WIDEST:,} numbers of an env at once")

@@ -1,0 +1,212 @@
+"""Whatever a hook reads or does, a compiled env behaves as an eager one."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+import covey
+from covey.scenarios import navigation
+from tests.support.stepping import eager_stages, envs_that_differ, with_state
+
+SCALE = 1.0
+STEPS = 12
+
+
+@dataclass
+class Base(covey.Scenario):
+    max_steps = 5
+    gain: float = 1.0
+
+    def __post_init__(self):
+        self.calls, self.log, self.weights, self.table = 0, [1.0], torch.ones(2), np.ones(2)
+
+    def build(self, world):
+        world.add_agents("agents", 2, covey.Disc(0.1))
+
+    def reset(self, world):
+        world.scatter("agents", within=(-1, 1), gap=0.3)
+
+    def observe(self, world):
+        return world["agents"].pos
+
+    def reward(self, world):
+        return world["agents"].pos[..., 0]
+
+
+def x_of(world):
+    return world["agents"].pos[..., 0]
+
+
+def counting(self, world):
+    self.calls += 1
+    return x_of(world) * self.calls
+
+
+def counting_by_a_fields_name(self, world):
+    self.size = self.size + 1
+    return x_of(world) * self.size
+
+
+def counting_on_the_class(self, world):
+    type(self).size = type(self).size + 1
+    return x_of(world) * self.size
+
+
+def appending(self, world):
+    self.log.append(1.0)
+    return x_of(world) * len(self.log)
+
+
+def catching(self, world):
+    try:
+        return torch.ones(3)[world.steps.long()]
+    except IndexError:
+        return x_of(world)
+
+
+def starting_at_gain(self, world):
+    world["agents"].pos = self.gain * world.uniform(2, 2)
+
+
+def set_global(env, turn):
+    globals()["SCALE"] = turn
+
+
+def set_gain(env, turn):
+    env.scenario.gain = turn
+
+
+def move_by_hand(env, turn):
+    env.world["agents"].pos[:, 0] = turn / 10
+    env.world["agents"].mass = turn
+
+
+CHANGING = {
+    "an attribute": ("reward", lambda self, w: self.gain * x_of(w), set_gain),
+    "an attribute, in reset": ("reset", starting_at_gain, set_gain),
+    "a global": ("reward", lambda self, w: SCALE * x_of(w), set_global),
+    "a list": ("reward", lambda self, w: self.log[-1] * x_of(w), lambda env, turn: env.scenario.log.append(turn)),
+    "an array": ("reward", lambda self, w: self.table[0] * x_of(w), lambda env, turn: env.scenario.table.fill(turn)),
+    "another tensor": (
+        "observe",
+        lambda self, w: self.weights * w["agents"].pos,
+        lambda env, turn: setattr(env.scenario, "weights", torch.full((2,), turn)),
+    ),
+    "the hook itself": (
+        "reward",
+        Base.reward,
+        lambda env, turn: setattr(env.scenario, "reward", lambda w: turn * x_of(w)),
+    ),
+}
+UNTRACEABLE = {
+    "counts its calls": counting,
+    "counts in an attribute that bodies have too": counting_by_a_fields_name,
+    "counts on its class": counting_on_the_class,
+    "counts in a list": appending,
+    "counts in a tensor": lambda self, w: x_of(w) * self.weights.add_(1),
+    "branches on a value": lambda self, w: x_of(w) if w.steps[0] > 2 else -x_of(w),
+    "takes a number out": lambda self, w: x_of(w) * w.steps.max().item(),
+    "mixes the envs": lambda self, w: x_of(w) - x_of(w).mean(),
+    "divides by their number": lambda self, w: x_of(w) / w.num_envs,
+    "branches on their number": lambda self, w: x_of(w) if w.num_envs < 50 else -x_of(w),
+    "numbers them": lambda self, w: torch.arange(w.num_envs).float(),
+    "draws from torch": lambda self, w: torch.rand(w.num_envs),
+    "draws whole numbers from torch": lambda self, w: torch.randint(9, (w.num_envs,)),
+    "draws from numpy": lambda self, w: x_of(w) * np.random.rand(),
+    "draws from Python": lambda self, w: x_of(w) * random.random(),
+    "catches an error": catching,
+    "has a gradient": lambda self, w: x_of(w) * torch.ones(2, requires_grad=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def _as_for_a_user(monkeypatch):
+    monkeypatch.delenv("COVEY_COMPILE")
+
+
+def assert_like_eager(hook, function, change=None, when=range(STEPS)):
+    """Returns the stages that are eager in the end."""
+    records = []
+    for mode in (False, "auto"):
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(0)
+        set_global(None, 1.0)
+        env = covey.make(type("Case", (Base,), {hook: function, "size": 0}), 7, compile=mode)
+        records.append([with_state(env, env.reset())])
+        for turn in range(STEPS):
+            if change and turn in when:
+                change(env, turn + 2.0)
+            records[-1].append(with_state(env, env.step(env.sample_actions())))
+    for ours, theirs in zip(*records, strict=True):
+        assert envs_that_differ(ours, theirs, 1e-5)[1] == []
+    return eager_stages(env)
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_hook_is_traced_anew_once_what_it_reads_has_changed(name):
+    assert assert_like_eager(*CHANGING[name], when=(3, 7)) == set()
+
+
+@pytest.mark.parametrize("name", ["an attribute", "an attribute, in reset", "a list"])
+def test_only_the_hook_whose_state_keeps_changing_turns_eager(name):
+    assert assert_like_eager(*CHANGING[name]) == {CHANGING[name][0]}
+
+
+def test_changes_that_are_far_apart_never_make_a_hook_eager(monkeypatch):
+    monkeypatch.setattr("covey.sim.pipeline._STEPS_TO_REPAY", 2)
+    assert assert_like_eager(*CHANGING["an attribute"], when=range(0, STEPS, 2)) == set()
+
+
+@pytest.mark.parametrize("change", [lambda env, turn: env.scenario.weights.fill_(turn), move_by_hand])
+def test_a_tensor_or_a_world_that_is_edited_needs_no_new_trace(change):
+    assert assert_like_eager(*CHANGING["another tensor"][:2], change) == set()
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_only_the_hook_that_cannot_be_traced_is_eager(name):
+    assert assert_like_eager("reward", UNTRACEABLE[name]) == {"reward"}
+
+
+@pytest.mark.parametrize("hook", ["reset", "before_step", "after_step", "success", "info", "state", "terminated"])
+def test_any_hook_that_counts_its_calls_is_called_as_often_as_in_eager(hook):
+    def function(self, world):
+        self.calls += 1
+        flags = torch.full((world.num_envs,), self.calls % 3 == 0)
+        if hook in ("reset", "before_step", "after_step"):
+            world["agents"].angle = self.calls
+        return {"info": {"calls": flags}, "state": flags[:, None].float()}.get(hook, flags)
+
+    assert assert_like_eager(hook, function) == {hook} | ({"reset"} if hook == "state" else set())
+
+
+def test_a_mask_of_numbers_is_still_checked_at_every_step():
+    def action_mask(self, world):
+        return torch.ones(world.num_envs, 2, 9) + (world.steps > 1)[:, None, None]
+
+    env = covey.make(type("Case", (Base,), {"action_mask": action_mask}), 3, continuous_actions=False)
+    env.reset()
+    env.step(env.sample_actions())
+    with pytest.raises(ValueError, match=r"only 1 \(legal\) and 0"):
+        env.step(env.sample_actions())
+
+
+def test_a_number_that_happens_to_be_the_traces_number_of_rows_stays_a_number():
+    assert assert_like_eager("reward", lambda self, w: 211 * x_of(w)) == set()
+
+
+def test_a_built_in_scenarios_constants_are_watched_too(monkeypatch):
+    env = covey.make("navigation", 3)
+    env.reset()
+    arrivals = [env.step(env.sample_actions())["agents"].reward_terms["arrival"].sum() for _ in range(2)]
+    monkeypatch.setattr(navigation, "GOAL_RADIUS", 10.0)
+    assert env.step(env.sample_actions())["agents"].reward_terms["arrival"].sum() > max(arrivals) == 0
+
+
+def test_with_compile_true_a_hook_that_cannot_be_traced_is_an_error():
+    env = covey.make(type("Case", (Base,), {"reward": counting}), compile=True)
+    env.reset()
+    with pytest.raises(ValueError, match=r"reward cannot be compiled, because counting assigns to calls\. Use"):
+        env.step(env.sample_actions())

@@ -10,12 +10,9 @@ first call, which imports, traces, and compiles or loads kernels, is shown besid
 PEERS_PYTHON names.
 """
 
-import functools
-import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,12 +22,10 @@ from unittest import mock
 import sac_peers
 import torch
 from common import NAVIGATION, SEEDS, Table, describe_machine, finish, median_race, thread_counts, train_until
+from release import SIDES, elsewhere, last_line
 
 import covey
 
-HERE = Path(__file__).resolve().parent
-RELEASE = "4414146"
-SIDES = ("today", "release")
 SAC_STEPS, DQN_STEPS = 10_000, 20_000
 WITHOUT_AVX512 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
@@ -62,29 +57,6 @@ FIRST_ROW = """
 import time, covey
 covey.train("navigation", verbose=False, callbacks=[lambda row, policy: print(time.time()) or True])
 """
-
-
-@functools.cache
-def unpacked_release():
-    folder = tempfile.TemporaryDirectory()  # The cache keeps it until the end.
-    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=HERE.parent)
-    subprocess.run(["tar", "-x", "-C", folder.name], input=archive, check=True)
-    return folder
-
-
-def last_line(program, *, side="today", threads=None, python=sys.executable, **variables):
-    """The last thing that `program` prints, as JSON, in a new process that has that side's covey."""
-    source = Path(unpacked_release().name, "src") if side == "release" else Path(covey.__file__).parents[1]
-    variables["PYTHONPATH"] = os.pathsep.join(map(str, (source, HERE)))
-    if threads:
-        variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-    return json.loads(subprocess.check_output([python, "-c", program], env=os.environ | variables).splitlines()[-1])
-
-
-def elsewhere(function, *arguments, **process):
-    """What `function` returns in a new process. See `last_line`."""
-    module = Path(function.__code__.co_filename).stem
-    return last_line(f"import json, {module}; print(json.dumps({module}.{function.__name__}(*{arguments})))", **process)
 
 
 def train(name, side, seed, share=1):
@@ -170,7 +142,7 @@ def start():
     table.row("the release", f"{old:.1f}", "")
     table.row("today", f"{warm:.1f}", f"{warm - old:.1f}", ok=warm - old <= 2)
     extra = f"{cold - warm:.1f}" if compiled else "nothing was compiled"
-    table.row("today, compiling the learner's kernels", f"{cold:.1f}", extra, ok=compiled and cold - warm <= 10)
+    table.row("today, compiling the learner and the step", f"{cold:.1f}", extra, ok=compiled and cold - warm <= 10)
 
 
 def two_calls(library, settings, steps):

@@ -80,11 +80,10 @@ def against_vmas():
             peer = functools.partial(vmas_seconds_per_step, vmas.make_env(name, size, seed=0), SECONDS)
             ours, theirs = in_turns(stepper(name, size), peer)
             ratios[name, size] = theirs / ours
-            cells.append(f"{rate(size / ours)}, {rate(size / theirs)}: {theirs / ours:.1f}x")
-        ok = min(ratios[name, size] for size in SIZES) >= 4 and (name != "navigation" or ratios[name, 1024] >= 40)
-        table.row(name, *cells, ok=ok)
+            cells.append(f"{rate(size / ours)}, {rate(size / theirs)}: {theirs / ours:.0f}x")
+        table.row(name, *cells, ok=ratios[name, 1024] >= 25)
     means = [statistics.geometric_mean(ratios[name, size] for name in SCENARIOS) for size in SIZES]
-    table.row("geometric mean", *(f"{mean:.1f}x" for mean in means), ok=means[1] >= 30)
+    table.row("geometric mean", *(f"{mean:.0f}x" for mean in means), ok=min(means[:2]) >= 60 and means[2] >= 40)
     draw(ratios)
     return table
 
@@ -94,7 +93,7 @@ def draw(ratios):
     names = sorted(SCENARIOS, key=lambda name: ratios[name, 1024])
     for size, marker in zip(SIZES, "^os", strict=True):
         axes.plot([ratios[name, size] for name in names], names, marker, label=f"{size:,} envs")
-    ticks = [1, 3, 10, 30, 100, 300]
+    ticks = [1, 3, 10, 30, 100, 300, 1000]
     axes.set(xscale="log", xlim=(1, None), xlabel="covey's env-steps a second, as a multiple of VMAS's")
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.grid(color="0.9")

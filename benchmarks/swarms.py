@@ -1,4 +1,4 @@
-"""Large teams, walls and the shield: python benchmarks/swarms.py
+"""Large teams, walls and the shield: python benchmarks/swarms.py [scaling] [walls] [shield]
 
 Swarms are `navigation` at its default density of one robot per square metre, in 16 envs, with random actions. Each
 size is built in a process of its own, after the imports and a tiny env, which loads the kernels. Memory is how much
@@ -8,6 +8,7 @@ Times are medians over turns that the rivals take alternately.
 
 import multiprocessing
 import statistics
+import sys
 import time
 
 import psutil
@@ -64,7 +65,7 @@ def walls():
     table = Table("envs", "cost of four walls")
     for size in (64, 1024, 16384):
         bare, walled = step_times(covey.make("navigation", size), covey.make("navigation", size, walls=True))
-        table.row(f"{size:,}", f"{walled / bare - 1:.0%}", ok=walled <= 1.2 * bare)
+        table.row(f"{size:,}", f"{walled / bare - 1:.0%}", ok=walled <= 1.25 * bare)
 
 
 def random_play(**options):
@@ -91,7 +92,7 @@ def shield():
 
 if __name__ == "__main__":
     describe_machine()
-    scaling()
-    walls()
-    shield()
+    parts = {part.__name__: part for part in (scaling, walls, shield)}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
     finish()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from covey.compiler import operators
+from covey.compiler.graph import Untraceable
 from tests.support.compiling import assert_like_eager, compiled, with_gradients
 
 EXTREMES = torch.tensor(
@@ -144,6 +145,8 @@ SHAPED = {
     "assigning": lambda x, k: [
         x.index_put([torch.arange(len(x)), torch.tensor(0), k[:, 0, 0]], x[:, -1, -1]),
         x.index_put([torch.arange(len(x))[:, None], torch.tensor([0, 0])], x[:, :1], accumulate=True),
+        x.index_put([k[..., 0] > 0], torch.arange(x.shape[2]) / 2),
+        (x[:, 0, :, None] - x[:, 0, None])[:, ~torch.eye(x.shape[2], dtype=torch.bool)],
         *written_in_parts(x.clone(), k),
     ],
     "ordering": lambda x, k: [
@@ -176,6 +179,11 @@ SHAPED = {
 def test_an_operator_over_axes_takes_any_shape(name, rows, agents, width, ties):
     x = torch.randn(rows, agents, width)
     assert_like_eager(SHAPED[name], x.round() if ties else x, torch.randint(width, (rows, agents, 1)), atol=1e-4)
+
+
+def test_a_number_that_torch_would_wrap_around_is_refused():
+    with pytest.raises(Untraceable, match="cannot hold"):
+        compiled(lambda x: x == 256, torch.zeros(3, 2, dtype=torch.uint8))
 
 
 def test_sorting_puts_nan_last_and_a_tensor_that_is_made_and_then_changed_is_no_constant():

@@ -1,13 +1,15 @@
 """Whatever a hook reads or does, a compiled env behaves as an eager one."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import covey
+from covey.dynamics import VelocityController
 from covey.scenarios import navigation
 from tests.support.stepping import eager_stages, envs_that_differ, with_state
 
@@ -19,9 +21,11 @@ STEPS = 12
 class Base(covey.Scenario):
     max_steps = 5
     gain: float = 1.0
+    limits: tuple[float, ...] = (1.0,)
 
     def __post_init__(self):
         self.calls, self.log, self.weights, self.table = 0, [1.0], torch.ones(2), np.ones(2)
+        self.helper = SimpleNamespace(gain=1.0, scaled=lambda x, factor=1.0: factor * x)
 
     def build(self, world):
         world.add_agents("agents", 2, covey.Disc(0.1))
@@ -67,8 +71,24 @@ def catching(self, world):
         return x_of(world)
 
 
+def overlapping(self, world):
+    x = world["agents"].pos + 1
+    x -= x[:, :1]
+    return x[..., 0]
+
+
+def matching(self, world):
+    match self:
+        case Base(gain=gain):
+            return gain * x_of(world)
+
+
 def starting_at_gain(self, world):
     world["agents"].pos = self.gain * world.uniform(2, 2)
+
+
+def starting_as_told(self, world):
+    world["agents"].pos = SCALE * self.helper.gain * world.uniform(2, 2)
 
 
 def set_global(env, turn):
@@ -95,6 +115,18 @@ CHANGING = {
         lambda self, w: self.weights * w["agents"].pos,
         lambda env, turn: setattr(env.scenario, "weights", torch.full((2,), turn)),
     ),
+    "a helper, in reset": ("reset", starting_as_told, lambda env, turn: setattr(env.scenario.helper, "gain", turn)),
+    "a global, in reset": ("reset", starting_as_told, set_global),
+    "a field, through asdict": (
+        "reward",
+        lambda self, w: asdict(self)["limits"][0] * x_of(w),
+        lambda env, turn: setattr(env.scenario, "limits", (turn,)),
+    ),
+    "a function's defaults": (
+        "reward",
+        lambda self, w: self.helper.scaled(x_of(w)),
+        lambda env, turn: setattr(env.scenario.helper.scaled, "__defaults__", (turn,)),
+    ),
     "the hook itself": (
         "reward",
         Base.reward,
@@ -118,6 +150,11 @@ UNTRACEABLE = {
     "draws from numpy": lambda self, w: x_of(w) * np.random.rand(),
     "draws from Python": lambda self, w: x_of(w) * random.random(),
     "catches an error": catching,
+    "writes over its own source": overlapping,
+    "has a class pattern": matching,
+    "lists a tensor": lambda self, w: x_of(w) * torch.Tensor([self.weights[0]]),
+    "lists a tensor by keyword": lambda self, w: x_of(w) * torch.tensor(data=[self.weights[0]]),
+    "lists an index": lambda self, w: x_of(w)[:, [self.weights[0].long()]],
     "has a gradient": lambda self, w: x_of(w) * torch.ones(2, requires_grad=True),
 }
 
@@ -140,6 +177,8 @@ def assert_like_eager(hook, function, change=None, when=range(STEPS)):
             if change and turn in when:
                 change(env, turn + 2.0)
             records[-1].append(with_state(env, env.step(env.sample_actions())))
+            if turn == 1:  # From now on, episodes end at different steps.
+                env.reset(where=torch.arange(7) < 3)
     for ours, theirs in zip(*records, strict=True):
         assert envs_that_differ(ours, theirs, 1e-5)[1] == []
     return eager_stages(env)
@@ -180,6 +219,32 @@ def test_any_hook_that_counts_its_calls_is_called_as_often_as_in_eager(hook):
         return {"info": {"calls": flags}, "state": flags[:, None].float()}.get(hook, flags)
 
     assert assert_like_eager(hook, function) == {hook} | ({"reset"} if hook == "state" else set())
+
+
+def test_success_is_not_held_to_account_in_steps_in_which_it_is_not_asked():
+    assert assert_like_eager("success", lambda self, w: 9 // (w.steps - 1) > 0) == {"success"}
+
+
+def test_a_view_of_the_world_that_the_scenario_keeps_is_read_as_it_is_by_then():
+    def keep_a_view(env, turn):
+        env.scenario.weights = env.world["agents"].pos[0, 0]
+
+    assert assert_like_eager("reward", lambda self, w: x_of(w) * self.weights, keep_a_view, when=[2]) == {"reward"}
+
+
+def test_an_own_model_that_borrows_a_built_in_command_is_watched():
+    class Borrower(covey.Dynamics):
+        memory, command = VelocityController.memory, VelocityController.command
+        integral_time = derivative_time = 0.0
+
+        def __init__(self):
+            self.gain = 1.0
+
+    def build(self, world):
+        self.model = Borrower()
+        world.add_agents("agents", 2, covey.Disc(0.1), dynamics=self.model)
+
+    assert assert_like_eager("build", build, lambda env, turn: setattr(env.scenario.model, "gain", turn), [4]) == set()
 
 
 def test_a_mask_of_numbers_is_still_checked_at_every_step():

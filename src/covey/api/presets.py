@@ -102,6 +102,7 @@ PRESETS = {
 
 # Their steps cost more than a scenario's, and their episodes are often long.
 _ADAPTED = {"gamma": 0.99, "epochs": 4, "minibatch_size": 128, "clip": 0.25, "max_grad_norm": 0.3}
+_ADAPTED_A2C = {"rollout_steps": 4, "lr": 2e-3}
 # Sparse rewards need exploring at first, and fine control needs its end. A Box gets no bonus.
 _ADAPTED_CHOICES = {"entropy_coef": ((0, 0.1), (100_000, 0.1), (300_000, 0.01))}
 
@@ -114,4 +115,4 @@ def preset_for_adapted(groups: Iterable[Group]) -> Preset:
     """For another library's env."""
     has_box = any(head.box is not None for group in groups for head in heads_of(group))
     tuned = _ADAPTED if has_box else _ADAPTED | _ADAPTED_CHOICES
-    return Preset(cases=[({"algo": name}, tuned) for name in ("ppo", "mappo")])
+    return Preset(cases=[({"algo": name}, tuned) for name in ("ppo", "mappo")] + [({"algo": "a2c"}, _ADAPTED_A2C)])

@@ -59,6 +59,8 @@ class Node:
     """What else the operator needs. For "input" and "tensor", the place of the buffer and its dtype."""
     passes: int = 0
     """How many passes over the rows must be over before it can be computed."""
+    constant: bool = False
+    """Whether it is the same at every call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +129,7 @@ class Graph:
             varying = not summed and (op in ("input", "spread", "call") or any(v.node.varying for v in inputs))
             passes = max((v.node.passes for v in inputs), default=0) + summed
             self.nodes.append(node := Node(op, dtype, math.prod(shape), inputs, varying, data, passes))
+            node.constant = bool(inputs) and not varying and all(v.node.constant for v in inputs)
             self._known[key] = Value(node, np.arange(node.size).reshape(shape))
         return replace(self._known[key], row=row)
 
@@ -146,12 +149,14 @@ class Graph:
         """It is data, not source, so that other hyperparameters find the same kernel in the cache."""
         if (key := ("constant", repr(number), dtype)) not in self._known:
             self._known[key] = self.tensor(torch.tensor(number, dtype=dtype, device=self.device))
+            self._known[key].node.constant = True
         return self._known[key]
 
     def table(self, numbers: np.ndarray, row: int | None = None) -> Value:
         """Constants, the same in each row."""
         if (key := ("table", numbers.dtype, numbers.shape, numbers.tobytes())) not in self._known:
             self._known[key] = self.tensor(torch.tensor(numbers.copy(), device=self.device))
+            self._known[key].node.constant = True
         return replace(self._known[key], row=row)
 
     def output(self, value: Value, dtype: torch.dtype) -> int:
@@ -208,7 +213,7 @@ class Graph:
         kept = [axis for axis in range(len(value.shape)) if axis not in axes]
         shape, over_rows = [value.shape[axis] for axis in kept], value.row in axes
         if over_rows and (op != "sum" or value.dtype != torch.float32):
-            raise Untraceable(f"it takes the {op} of {value.dtype} over all rows")
+            raise Untraceable("it combines all rows in another way than by a sum of floats, as any() or max() do")
         row = None if value.row is None or over_rows else kept.index(value.row)
         result = Value(value.node, value.index.transpose([*kept, *axes]))
         if math.prod(value.shape[axis] for axis in axes) == 1:

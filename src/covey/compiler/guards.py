@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from covey.compiler import purity
@@ -138,7 +139,7 @@ class Guard:
     def _read_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         names, global_names = purity.names_read_by(code, namespace, self._assignable)
         self._codes.update((each, id(namespace)) for each in purity.nested_codes(code))
-        self._names |= names
+        self._names |= {*names, code.co_name}  # Torch or Python may have called it by that name, as `forward` is.
         self._watch_objects()
         for name in global_names:
             self._watch(namespace, namespace, name)
@@ -167,7 +168,7 @@ class Guard:
         if isinstance(thing, nn.Module):
             names |= {"training", *(name for name in namespace if name.startswith("_") and name.endswith(_TABLES))}
         if self._reads_fields and dataclasses.is_dataclass(thing) and not is_pure(thing):
-            names |= {field.name for field in dataclasses.fields(thing) if is_plain(namespace.get(field.name))}
+            names |= {field.name for field in dataclasses.fields(thing)}
         if any(thing is root for root in self._roots):
             names = {*names, *(name for name, value in namespace.items() if is_plain(value))} - {*self._live}
         self.reads.lacks(thing, namespace, names - namespace.keys())
@@ -182,7 +183,7 @@ class Guard:
         if isinstance(thing, Tensor):
             self.reads.others[id(thing)] = thing, placement, placement(thing)
         elif isinstance(thing, np.ndarray) and thing.dtype != object:
-            self.reads.containers[id(thing)] = Array(thing), [thing.tobytes()]
+            self.reads.containers[id(thing)] = Array(thing), [*Array(thing)]
         elif isinstance(thing, dict | list | set | collections.deque):
             self.reads.containers[id(thing)] = thing, (parts := contents_of(thing))
         elif isinstance(thing, tuple | frozenset):
@@ -212,10 +213,14 @@ class Guard:
         if pure and not function and (isinstance(thing, types.ModuleType | type) or not hasattr(thing, "__dict__")):
             return
         transparent = is_users(thing.__code__) if function else all(map(purity.is_transparent, _own_classes(thing)))
-        if not pure and not (transparent and hasattr(thing, "__dict__")):
+        if isinstance(thing, torch.jit.ScriptModule) or (not pure and not (transparent and hasattr(thing, "__dict__"))):
             self._failure = Untraceable(f"it uses {name or type(thing).__name__}, whose state cannot be watched")
             raise self._failure
         self._visit_attributes(thing)
+        for slot in (
+            ("__code__", "__defaults__", "__kwdefaults__") if function and not pure else ()
+        ):  # A reload sets them.
+            self.reads.attributes[id(thing), slot] = thing, slot, getattr(thing, slot)
         if function:  # A library's function may wrap one of the user's, as `torch.no_grad()` does.
             wrapped = [getattr(thing, "__wrapped__", None)]
             for part in wrapped if pure else [*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__]:

@@ -49,6 +49,13 @@ class Memory:
             self._written[storage] = np.full(tensor.untyped_storage().nbytes() // tensor.itemsize, -1)
         self._written[storage][self._addresses(tensor).ravel()[part]] = self._elements(value).ravel()
 
+    def overlap(self, target: Tensor, source: Tensor) -> bool:
+        """Whether they share elements that lie at different places in each."""
+        if storage_of(target) != storage_of(source) or _identity(target) == _identity(source):
+            return False
+        mine, theirs = self._addresses(target), self._addresses(source)
+        return not np.array_equal(mine, theirs) and bool(np.isin(mine, theirs).any())
+
     def changed(self, tensor: Tensor) -> slice | None:
         """The part of each flattened row that is no longer as it was made."""
         (places,) = (self._current(tensor) != self._elements(self._views[_identity(tensor)])).ravel().nonzero()

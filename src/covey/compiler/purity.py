@@ -116,6 +116,8 @@ def names_read_by(
             verb = "imports" if instruction.opname == "IMPORT_NAME" else "assigns to"
             raise Untraceable(f"{code.co_name} {verb} {instruction.argval}")
     opcodes = collections.Counter(each.opname for each in instructions)
+    if opcodes["MATCH_CLASS"]:  # It reads attributes that it need not name.
+        raise Untraceable(f"{code.co_name} has a class pattern")
     if opcodes["PUSH_EXC_INFO"] > opcodes["WITH_EXCEPT_START"]:  # Whether an operator raises may depend on values.
         raise Untraceable(f"{code.co_name} has a try statement")
     global_names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}

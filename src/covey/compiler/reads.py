@@ -21,11 +21,14 @@ class Reads:
         """An owner, its namespace, a name there, and its value."""
         self.absent: dict[int, tuple[Any, Any, set[str]]] = {}
         """An owner, its namespace, and names that it lacks."""
+        self.attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        """A thing, the name of an attribute that is in no namespace, and its value."""
         self.containers: dict[int, tuple[Any, list[Any]]] = {}
         self.others: dict[int, tuple[Any, Callable[[Any], Any], Any]] = {}
         """A thing, how to read it, and what that gave."""
         for part in parts:
             self.entries |= part.entries
+            self.attributes |= part.attributes
             self.containers |= part.containers
             self.others |= part.others
             for owner, namespace, names in part.absent.values():
@@ -40,6 +43,7 @@ class Reads:
         _, self._namespaces, self._names, self._values = (
             zip(*self.entries.values(), strict=True) if self.entries else [()] * 4
         )
+        self._things, self._parts, self._contents = [*zip(*self.attributes.values(), strict=True)] or [()] * 3
         self._still_lacks = [namespace.keys().isdisjoint for _, namespace, _ in self.absent.values()]
         self._lacked = [names for _, _, names in self.absent.values()]
         self._empty = [container for container, contents in self.containers.values() if not contents]
@@ -56,6 +60,8 @@ class Reads:
                 return repr(name)
         if not all(map(operator.call, self._still_lacks, self._lacked)):
             return repr(min(name for _, namespace, names in self.absent.values() for name in names & namespace.keys()))
+        if not all(map(operator.is_, map(getattr, self._things, self._parts), self._contents)):
+            return "a function"
         for filled in filter(None, self._empty):
             return f"a {type(filled).__name__}"
         for container, contents in self._filled:
@@ -83,13 +89,13 @@ class Reads:
 
 
 class Array:
-    """A numpy array, as a container of its bytes."""
+    """A numpy array, as a container of its bytes and their layout."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
 
-    def __iter__(self) -> Iterator[bytes]:
-        yield self.array.tobytes()
+    def __iter__(self) -> Iterator[Any]:
+        yield from (self.array.tobytes(), self.array.shape, self.array.dtype)
 
 
 def contents_of(container: Any) -> list[Any]:

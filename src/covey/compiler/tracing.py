@@ -27,6 +27,7 @@ _FILLS = {"uniform_": Tensor.uniform_, "normal_": Tensor.normal_}
 # These too hand a tensor's numbers to Python, or change what it is, without any operator.
 _ESCAPES = {*ESCAPES, "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__set__"}
 _ESCAPES |= {"backward", "grad"}
+_READS_A_NUMBER = "it branches on a tensor's value, or takes a number out of one"
 
 
 class Draw(NamedTuple):
@@ -126,8 +127,6 @@ class Tracer:
         reshapes = torch.Tag.inplace_view in operator.tags
         if in_place and storage_of(arguments[0]) not in self._made:
             raise Untraceable("it changes an input or a weight in place")
-        if name in ("index", "index_put") and any(i is not None and i.dtype == torch.uint8 for i in arguments[1]):
-            raise Untraceable("it makes a tensor whose shape depends on values")  # Bytes are an old kind of mask.
         if name in _DRAWS:
             return self._draw(_DRAWS[name], arguments[0], keywords)
         if f"{name}_" in _FILLS and in_place and list(arguments[1:]) in ([], [0], [0, 1]):
@@ -135,6 +134,10 @@ class Tracer:
         if name not in OPERATORS or any(each.is_out for each in schema.arguments):
             return self._decompose(operator, name, arguments, keywords)
         values, options = [*map(self._as_value, arguments)], {k: self._as_value(v) for k, v in keywords.items()}
+        if in_place and any(isinstance(x, Tensor) and self.memory.overlap(arguments[0], x) for x in arguments[1:]):
+            raise Untraceable("it writes to a tensor that overlaps its source, whose result depends on the order")
+        if name in ("index", "index_put"):
+            values[1] = [part for pair in zip(arguments[1], values[1], strict=True) for part in self._as_places(*pair)]
         before = [torch.empty_like(arguments[0]) if reshapes else arguments[0], *arguments[1:]] if arguments else []
         result = operator(*arguments, **keywords)
         try:
@@ -155,9 +158,22 @@ class Tracer:
             return [*map(self._as_value, argument)]
         return self.value_of(argument) if isinstance(argument, Tensor) else argument
 
+    def _as_places(self, index: Any, value: Value | None) -> list[Value | None]:
+        """An index; or for a mask that is a constant, the places along each of its axes where it is true."""
+        if value is not None and index.dtype == torch.uint8:  # Bytes are an old kind of mask.
+            raise Untraceable("it makes a tensor whose shape depends on values")
+        if (
+            value is None
+            or index.dtype != torch.bool
+            or value.row is not None
+            or not (value.node.constant and value.shape)
+        ):
+            return [value]
+        return [self.graph.table(places) for places in index.numpy(force=True).nonzero()]
+
     def _decompose(self, operator: Any, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
-            raise Untraceable("it branches on a tensor's value, or takes a number out of one")
+            raise Untraceable(_READS_A_NUMBER)
         if name == "nonzero":
             raise Untraceable("it makes a tensor whose shape depends on values")
         if operator in self._mode.decomposing:
@@ -251,11 +267,18 @@ class _Methods(TorchFunctionMode):
         is_attribute = (name := getattr(func, "__name__", "")) == "__get__"
         name = getattr(func.__self__, "__name__", "") if is_attribute else name
         # torch.tensor([a, b]) reads the numbers of those tensors unseen.
-        copies = name in ("tensor", "as_tensor", "new_tensor", "asarray") and any(map(_lists_tensors, args))
+        copies = name in ("tensor", "as_tensor", "new_tensor", "new", "asarray") and any(
+            map(_lists_tensors, [*args, *kwargs.values()])
+        )
+        if name in ("__getitem__", "__setitem__"):
+            parts = [*(args[1] if isinstance(args[1], tuple) else args[1:2]), *args[2:]]
+            copies = any(map(_lists_tensors, parts))
         try:
             with tracer.paused():
                 if (name in _ESCAPES and func is not torch.autograd.grad) or copies:
                     raise Untraceable(f"it takes the numbers out of a tensor, with {name}")
+                if name in ("__float__", "__int__", "__index__", "__complex__"):  # As torch.Tensor([a, b]) asks.
+                    raise Untraceable(_READS_A_NUMBER)
                 if name == "register_hook" and args[0].is_leaf:
                     raise Untraceable("it adds a hook to a weight or an input")
                 if not is_attribute or name in ("T", "mT", "data"):  # The rest only ask about a tensor.

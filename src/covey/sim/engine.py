@@ -98,7 +98,10 @@ class Engine:
 
     def unshared(self, value: Tensor) -> Tensor:
         """`value`, copied if it is a view of the state."""
-        return value.clone(memory_format=torch.contiguous_format) if value.data_ptr() in self._addresses else value
+        return value.clone(memory_format=torch.contiguous_format) if self.holds(value) else value
+
+    def holds(self, value: Tensor) -> bool:
+        return value.data_ptr() in self._addresses
 
     def count(self, team: str) -> int:
         return self.plan.team(team).count

@@ -10,10 +10,12 @@ from covey.compiler import native
 from covey.compiler.executable import MOST_NODES, Call, Executable, slot
 from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable
 from covey.compiler.guards import Guard
+from covey.compiler.purity import is_pure
 from covey.compiler.reads import Reads
 from covey.compiler.tracing import Rehearsal, Tracer
 from covey.core import nested
 from covey.sim.bodies import ASSIGNABLE
+from covey.sim.dynamics import Dynamics
 from covey.sim.engine import Engine
 from covey.sim.kernels.per_thread import PerThread
 from covey.sim.stages import Stage, Values, run_eagerly
@@ -99,10 +101,7 @@ class Segment:
     @torch.enable_grad()
     def _compile(self, rows: int, given: Values) -> None:
         engine, count = self._engine, len(nested.tensors(given))
-        self._guards = [
-            Guard([], through=self._owners, suspect=False, names=(stage.name, "command"), assignable=ASSIGNABLE)
-            for stage in self.stages
-        ]
+        self._guards = [_guard_for(stage, self._owners) for stage in self.stages]
         self._current, tracer = self.stages[0], Tracer(rows, device=engine.device)
         results = tracer.run(lambda each: self._traced(each, given))
         self.inputs, self._fields = ([*map(slot, part)] for part in (tracer.inputs[:count], tracer.inputs[count:]))
@@ -125,7 +124,13 @@ class Segment:
             with tracer.watching(guard):
                 run_eagerly([stage], world, values)
             with tracer.paused():
-                _require_suitable(tracer, tracer.graph.nodes[nodes:], nested.tensors([*values.values()][names:]))
+                _require_suitable(
+                    tracer, added := tracer.graph.nodes[nodes:], nested.tensors([*values.values()][names:])
+                )
+                if stage.name == "success" and any(node.op == "flag" for node in added):
+                    raise Untraceable("it could raise an error in a step in which no episode ends, and it is not asked")
+                if any(each is not None and self._engine.holds(each) for each in tracer.graph.buffers):
+                    raise Untraceable("it reads the world by another way than its argument")
         engine.finish()
         return {name: value for name, value in values.items() if name not in given}
 
@@ -134,6 +139,12 @@ def form_of(value: nested.Nested) -> Any:
     """Its nesting, and each tensor's dtype, device and axes after ``[env]``."""
     leaves, structure = nested.leaves_and_structure(value)
     return structure, [(x.dtype, x.device, x.shape[1:]) if isinstance(x, Tensor) else type(x) for x in leaves]
+
+
+def _guard_for(stage: Stage, owners: Sequence[Any]) -> Guard:
+    """The user's own `Dynamics` is watched even if it only borrows covey's code."""
+    own = [each for each in owners if stage.name == "control" and isinstance(each, Dynamics) and not is_pure(each)]
+    return Guard(own, through=owners, suspect=bool(own), names=(stage.name, "command"), assignable=ASSIGNABLE)
 
 
 def _executable(graph: Graph) -> Executable:

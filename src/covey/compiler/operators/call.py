@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.compiler.graph import Graph, Untraceable, Value, held_as
+from covey.compiler.graph import NARROW, Graph, Untraceable, Value, held_as
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +39,8 @@ class Call:
         graph, dtype = self.graph, dtype or self.dtype
         if isinstance(given, Value):
             return graph.cast(given, dtype)
+        if type(given) is int and any(_cannot_hold(each, given) for each in self.arguments[:2]):
+            raise Untraceable("it combines narrow integers with a number that they cannot hold")
         if given and math.isfinite(given) and abs(given) < 2**24 and given % self.rows == 0:  # As in a mean's gradient.
             rows = graph.cast(graph.add("rows", torch.int64, (), (), None), dtype)
             return graph.map("mul", dtype, rows, graph.constant(given // self.rows, dtype))
@@ -73,6 +75,12 @@ class Call:
     def require_within(self, index: Value, length: int) -> None:
         whole = functools.partial(self.map, dtype=torch.int64)
         self.refuse(self.map("bit_or", whole("lt", index, 0), whole("gt", index, length - 1), dtype=torch.bool))
+
+
+def _cannot_hold(tensor: Any, number: int) -> bool:
+    """Torch would wrap the number around first."""
+    limits = torch.iinfo(tensor.dtype) if isinstance(tensor, Tensor) and tensor.dtype in NARROW else None
+    return limits is not None and not limits.min <= number <= limits.max
 
 
 def operator(*names: str) -> Callable[[F], F]:

@@ -102,7 +102,12 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
 @operator("index_put")
 def _index_put(call: Call, x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool = False) -> Value:
     mask, *others = indices
-    if mask is not None and mask.dtype == torch.bool and not (others or source.shape or accumulate):
+    if (
+        mask is not None
+        and mask.dtype == torch.bool
+        and not (others or accumulate)
+        and len(source.shape) <= len(x.shape) - len(mask.shape)
+    ):
         while len(mask.shape) < len(x.shape):
             mask = mask.unsqueeze(-1)
         return call.where(mask, source, x)

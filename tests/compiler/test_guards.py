@@ -153,13 +153,11 @@ def equal_sources(algorithm, nets):
 
 
 def late_attribute(algorithm, nets):
-    def loss(x):
-        try:
-            return x * nets.beta
-        except AttributeError:
-            return x * 0.25
+    class Settings:
+        beta = 0.25
 
-    return loss, lambda: with_beta(nets)
+    settings = Settings()
+    return lambda x: x * settings.beta, lambda: vars(settings).update(beta=0.5)
 
 
 def replaced_tensor(algorithm, nets):

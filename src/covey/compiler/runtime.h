@@ -48,6 +48,7 @@ template <class Lane, class T, int SIGN, int, int WIDTH> INLINE void write_rows(
 #else
 template <class, int... I> struct Places {
     template <int FIRST, class V> INLINE auto from(V a, V b) { return __builtin_shufflevector(a, b, (FIRST + I)...); }
+    template <int WIDTH, class V> INLINE auto interleaved(V a) { return __builtin_shufflevector(a, a, (I % WIDTH * LANES + I / WIDTH)...); }
     template <int ROWS, class V> INLINE V transposed(V a) { return __builtin_shufflevector(a, a, (I % ROWS * (sizeof...(I) / ROWS) + I / ROWS)...); }
 };
 template <int COUNT> using Sequence = __make_integer_seq<Places, int, COUNT>;
@@ -82,6 +83,16 @@ template <class Lane, class T, int SIGN, int K> INLINE void write_blocks(T* to, 
     }
 }
 
+// LANES short rows that lie together, in whole vectors.
+template <class Lane, class T, int SIGN, int WIDTH> INLINE void write_whole(T* to, const Lane* from) {
+    constexpr int PADDED = WIDTH > 4 ? 8 : WIDTH > 2 ? 4 : WIDTH;
+    Long columns[PADDED];
+    UNROLL for (int i = 0; i < PADDED; i++) columns[i] = i % WIDTH * TILE;
+    auto rows = Sequence<WIDTH * LANES>::template interleaved<WIDTH>(joined<Lane, LANES, PADDED>(from, columns));
+    auto numbers = convert<Vector<T, WIDTH * LANES>>(Lane(SIGN) * rows);
+    __builtin_memcpy(to, &numbers, WIDTH * LANES * sizeof(T));
+}
+
 // It calls move(lane, offset, the rows' offsets from there) for each vector of rows. If a tile is whole and in order,
 // those are constants.
 template <int WIDTH, class Move> INLINE void each_vector(const Buffer& buffer, const Tile& tile, Move move) {
@@ -104,7 +115,9 @@ template <class Lane, class T, int SIGN, int K, int WIDTH> OUTLINE void read_row
 }
 template <class Lane, class T, int SIGN, int K, int WIDTH> OUTLINE void write_rows(const Buffer& to, const char* from, const Tile& tile, int first, int count) {
     T* data = (T*)to.data + first;
-    each_vector<WIDTH>(to, tile, [=](int lane, Long offset, const Long* rows) __attribute__((always_inline)) {
+    if (WIDTH <= 8 && count == WIDTH && tile.count == TILE && !to.indexed)
+        for (int lane = 0; lane < TILE; lane += LANES) write_whole<Lane, T, SIGN, WIDTH <= 8 ? WIDTH : 1>(data + (tile.first + lane) * WIDTH, (const Lane*)from + lane);
+    else each_vector<WIDTH>(to, tile, [=](int lane, Long offset, const Long* rows) __attribute__((always_inline)) {
         write_blocks<Lane, T, SIGN, K>(data + offset, (const Lane*)from + lane, rows, K == WIDTH ? K : count);
     });
     constexpr Long ROW = WIDTH * sizeof(T);

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import gymnasium
 import pytest
@@ -97,6 +98,25 @@ def test_an_env_is_the_same_bit_for_bit_at_any_batch_size_and_thread_count(name,
     for size in (1, 19, 777):
         for ours, theirs in zip(played(name, size, **options), many, strict=True):
             assert [key for key, value in ours.items() if not value.equal(theirs[key][:size])] == []
+
+
+def test_a_step_that_keeps_waiting_for_a_core_runs_alone_for_a_while(threads, monkeypatch):
+    env, used = covey.make("simple", 8), []
+    env.reset()
+    env.step(env.sample_actions())
+    call, clock, durations = env._chain._calls[0], [0.0], iter([1e-4, 0.02, 1e-4, 0.02, 1e-4, 1.0, 1e-4])
+
+    def run(_):
+        used.append(call._threads)
+        clock[0] += next(durations)
+
+    threads(2)
+    monkeypatch.setattr("covey.compiler.cores.alone_until", 0)
+    monkeypatch.setattr("covey.compiler.executable.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(call._executable, "function", run)
+    for _ in range(7):
+        call.run()
+    assert used == [2, 2, 2, 2, 1, 1, 2]
 
 
 def test_a_step_with_restarts_is_one_native_call(monkeypatch):

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import covey
+from covey.compiler import cores
 from covey.core import nested
 from covey.scenarios import BUILT_IN
-from covey.sim.kernels import launch, threads
+from covey.sim.kernels import threads
 from tests.support.tasks import robots
 from tests.support.worlds import close, push, sandbox
 
@@ -60,7 +61,7 @@ def threads_used(monkeypatch):
     used = set()
     job_for = threads.job_for
     monkeypatch.setattr(threads, "seconds_per_thread", lambda: 1e-12)
-    monkeypatch.setattr(launch.Launch, "_alone_until", 0)
+    monkeypatch.setattr(cores, "alone_until", 0)
     monkeypatch.setattr(threads, "job_for", lambda *kernel: used.add(len(kernel[-1])) or job_for(*kernel))
     return used
 
@@ -176,9 +177,9 @@ def test_a_launch_that_waits_for_a_core_runs_alone_for_a_while(threads_used, req
     env.reset()
     for _ in range(5):
         env.step(env.sample_actions())
-    physics, launch.Launch._alone_until = env._engine.simulate.func, 0
+    physics, cores.alone_until = env._engine.simulate.func, 0
     physics._shared = {1: lambda: calls.append(1), 2: lambda: calls.append(2) or time.sleep(0.06)}
     physics(), physics()
-    launch.Launch._alone_until = 0
+    cores.alone_until = 0
     physics()
     assert calls == [2, 1, 2]

@@ -1,12 +1,14 @@
 """A graph as native code, and the record of addresses that a call of it reads."""
 
 import ctypes
+import math
+import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from covey.compiler import codegen, native
+from covey.compiler import codegen, cores, native
 from covey.compiler.graph import Graph, Untraceable
 from covey.compiler.schedule import Schedule
 
@@ -16,6 +18,7 @@ TWIN = 2
 """From a buffer's `slot`."""
 _MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a core's cache.
 _MOST_SHARED_BYTES = 2**24
+_CLOSE_CALLS = 10  # Slow calls that are further apart may just have had more to do, such as restarting every env.
 _FIELDS = "rows chunks threads index first where shared partial scratch parallel thread team flags mark run next"
 
 
@@ -59,13 +62,14 @@ class Call:
             self.slots[slot(buffer)] = 0 if tensor is None else tensor.data_ptr()
         self._space, self._address = torch.empty(0, dtype=torch.uint8), ctypes.addressof(self.slots)
         self._following: Call | None = None
+        self._calls_since_slow = _CLOSE_CALLS
         self._threads = 0
 
     def set_rows(self, rows: int) -> None:
         tiles = -(-rows // self._executable.target.tile)
         self.header.rows = rows
         self.header.chunks = min(-(-tiles // 2), 2 ** (1 + tiles.bit_length() // 2))  # Each costs a set of sums.
-        self._threads = 0
+        self._threads, self._quickest = 0, math.inf  # s
 
     def take_some_rows(self) -> None:
         """From now on it reads and writes only the rows that the flags at ``header.where`` pick."""
@@ -80,9 +84,21 @@ class Call:
         self._following, self.header.next = following, following._address
 
     def run(self) -> None:
-        if (threads := torch.get_num_threads()) != self._threads:
+        start = time.perf_counter()
+        if (threads := torch.get_num_threads() if start >= cores.alone_until else 1) != self._threads:
             self._make_room(threads)
         self._executable.function(self._address)
+        if threads > 1:
+            self._look_for_stalls(start, time.perf_counter() - start)
+
+    def _look_for_stalls(self, start: float, spent: float) -> None:
+        self._calls_since_slow += 1
+        if spent < self._quickest:
+            self._quickest = spent
+        elif (waited := spent - 2 * self._threads * self._quickest - cores.STALL_SECONDS) > 0:
+            if self._calls_since_slow <= _CLOSE_CALLS:
+                cores.note_stall(start + spent, waited)
+            self._calls_since_slow = 0
 
     def _make_room(self, threads: int) -> None:
         header, executable = self.header, self._executable

@@ -12,12 +12,11 @@ import torch
 import warp as wp
 from torch import Tensor
 
+from covey.compiler import cores
 from covey.compiler.native import LOADING
 from covey.sim.kernels import cache, threads
 
 _TIMED_CALLS = 3
-_STALL_SECONDS = 1e-3  # A shared launch that takes this much longer than it would alone has waited for a core.
-_PAUSE_PER_STALL = 20  # Launches then run alone for this many times as long as it waited.
 
 
 class Launch:
@@ -26,8 +25,6 @@ class Launch:
     Tensors among `varying` must keep their shape, strides and dtype from call to call. Where a
     tensor has more axes than the kernel's array, the kernel sees those after the first as one.
     """
-
-    _alone_until = 0.0  # s, for all launches
 
     def __init__(self, kernel: Any, num_envs: int, device: torch.device, *fixed: Any) -> None:
         self._kernel = kernel
@@ -81,18 +78,18 @@ class Launch:
         if len(self._timings) == _TIMED_CALLS:
             self._most_parts = min(int(min(self._timings) / threads.seconds_per_thread()), self._num_envs)
             self._run = self._run_shared if self._most_parts > 1 else self._whole
-            self._patience = 2 * max(self._timings) + _STALL_SECONDS
+            self._patience = 2 * max(self._timings) + cores.STALL_SECONDS
             self._shared: dict[int, Callable[[], None]] = {1: self._whole}  # by thread count
 
     def _run_shared(self) -> None:
         start = time.perf_counter()
-        count = torch.get_num_threads() if start >= Launch._alone_until else 1
+        count = torch.get_num_threads() if start >= cores.alone_until else 1
         if count not in self._shared:
             self._shared[count] = self._share(min(count, self._most_parts))
             start = math.inf
         self._shared[count]()
         if count > 1 and (spent := time.perf_counter() - start) > self._patience:
-            Launch._alone_until = start + spent + _PAUSE_PER_STALL * min(spent - self._patience, 0.05)
+            cores.note_stall(start + spent, spent - self._patience)
 
     def _share(self, count: int) -> Callable[[], None]:
         parts = []

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -94,8 +94,12 @@ def make(
     count = (source.num_envs if _has_own_size(source) else 1) if num_envs is None else num_envs
     if options.read("differentiable", differentiable, bool) and not _is_batched(source):
         raise ValueError("only a covey scenario, or a VMAS one, can be differentiable")
-    simulate = functools.partial(_simulate, compile=compile) if is_scenario(source) else _bridge
-    made = (functools.partial(simulate, differentiable=differentiable) if _is_batched(source) else _adapt)(
+    build: Callable[..., Env] = _adapt
+    if is_scenario(source):
+        build = functools.partial(_simulate, differentiable=differentiable, compile=compile)
+    elif vmas.is_scenario(source):
+        build = functools.partial(_bridge, differentiable=differentiable)
+    made = build(
         source,
         dict(keywords),
         num_envs=options.read("num_envs", count, int, least=1, most=2**31 - 1),

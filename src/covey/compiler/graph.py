@@ -148,15 +148,13 @@ class Graph:
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
         """It is data, not source, so that other hyperparameters find the same kernel in the cache."""
         if (key := ("constant", repr(number), dtype)) not in self._known:
-            self._known[key] = self.tensor(torch.tensor(number, dtype=dtype, device=self.device))
-            self._known[key].node.constant = True
+            self._known[key] = self._fixed(number, dtype)
         return self._known[key]
 
     def table(self, numbers: np.ndarray, row: int | None = None) -> Value:
         """Constants, the same in each row."""
         if (key := ("table", numbers.dtype, numbers.shape, numbers.tobytes())) not in self._known:
-            self._known[key] = self.tensor(torch.tensor(numbers.copy(), device=self.device))
-            self._known[key].node.constant = True
+            self._known[key] = self._fixed(numbers.copy())
         return replace(self._known[key], row=row)
 
     def output(self, value: Value, dtype: torch.dtype) -> int:
@@ -234,6 +232,11 @@ class Graph:
         places = tuple(affine(places) or tuple(places.ravel().tolist()) for places, _ in pieces)
         dtype = pieces[0][1].dtype if pieces else torch.float32
         return self.add("assemble", dtype, shape, [value for _, value in pieces], row, places)
+
+    def _fixed(self, numbers: Any, dtype: torch.dtype | None = None) -> Value:
+        value = self.tensor(torch.tensor(numbers, dtype=dtype, device=self.device))
+        value.node.constant = True
+        return value
 
     def _computed_as(self, tensor: Tensor) -> torch.dtype:
         readable = tensor.dtype in DTYPES + NARROW and tensor.layout == torch.strided

@@ -25,6 +25,7 @@ from covey.compiler.purity import is_plain, is_pure, is_users
 from covey.compiler.reads import Array, Reads, contents_of, placement
 
 _TABLES = ("hooks", "modules", "parameters", "buffers")  # how the names of an nn.Module's own tables end
+_RELOADED = ("__code__", "__defaults__", "__kwdefaults__")  # what reloading a module may set on its functions
 _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
 _FIELD = type(collections.namedtuple("Tuple", "field").field)  # type: ignore[attr-defined]
 
@@ -217,10 +218,8 @@ class Guard:
             self._failure = Untraceable(f"it uses {name or type(thing).__name__}, whose state cannot be watched")
             raise self._failure
         self._visit_attributes(thing)
-        for slot in (
-            ("__code__", "__defaults__", "__kwdefaults__") if function and not pure else ()
-        ):  # A reload sets them.
-            self.reads.attributes[id(thing), slot] = thing, slot, getattr(thing, slot)
+        if function and not pure:
+            self.reads.attributes |= {(id(thing), slot): (thing, slot, getattr(thing, slot)) for slot in _RELOADED}
         if function:  # A library's function may wrap one of the user's, as `torch.no_grad()` does.
             wrapped = [getattr(thing, "__wrapped__", None)]
             for part in wrapped if pure else [*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__]:

@@ -28,13 +28,13 @@ _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size, torch.Generator, torch
 _PURE_OBJECTS = {"covey", "torch", "gymnasium"}
 _PURE_CODE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing", "dataclasses", "abc"}
 _PURE_CODE |= {"optree", "collections", "numpy", *_PURE_OBJECTS}
-_IMPURE_MODULES: tuple[str, ...] = (
+_IMPURE_MODULES = (
     "numpy.random",
     "torch.serialization",
     "torch.distributed",
     "torch.utils.tensorboard",
+    "covey.scenarios",
 )
-_IMPURE_MODULES += ("covey.scenarios",)
 _IMPURE_BUILTINS = {"print", "open", "input", "next", "id", "hash", "eval", "exec", "vars", "globals", "locals", "dir"}
 _IMPURE_BUILTINS |= {"getattr", "hasattr", "setattr", "delattr", "breakpoint", "__import__"}
 _IMPURE_NAMES = {"__dict__", "__setattr__", "__getattribute__", "attrgetter", "methodcaller", "distributed"}

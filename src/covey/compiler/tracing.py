@@ -62,7 +62,8 @@ class Tracer:
                 raise Untraceable("it reads a column that has no rows")
             self._bind(stand_in := self._stand_in(example), self.graph.input(example))
             self.inputs.append(len(self.graph.buffers) - 1)
-            self._made.update([storage_of(stand_in)] * writable)
+            if writable:
+                self._made.add(storage_of(stand_in))
         return stand_in
 
     @contextlib.contextmanager

@@ -39,9 +39,6 @@ class DifferentiableEngine(Engine):
         run = super().query(kernel, shape, *fixed, dtype=dtype)
         return run if slope is None else lambda *inputs: slope(self._bridge, run(*inputs), *inputs)
 
-    def unshared(self, value: Tensor) -> Tensor:
-        return value.clone(memory_format=torch.contiguous_format)
-
     @property
     def steps(self) -> Tensor:
         return super().steps.clone()

@@ -97,8 +97,9 @@ class Engine:
         return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device=self.device).expand(full))
 
     def unshared(self, value: Tensor) -> Tensor:
-        """`value`, copied if it is a view of the state."""
-        return value.clone(memory_format=torch.contiguous_format) if self.holds(value) else value
+        """`value`, copied if it may be a view of the state."""
+        shared = self.keeps_to_torch or self.holds(value)  # Twins and stand-ins lie in no buffer.
+        return value.clone(memory_format=torch.contiguous_format) if shared else value
 
     def holds(self, value: Tensor) -> bool:
         return value.data_ptr() in self._addresses

@@ -34,12 +34,12 @@ class Compilation:
         self.eager: dict[str, str] = {}
         """For each stage that is not compiled, why."""
         self.steps = 0
-        crowds = [name for name, team in plan.teams.items() if team.count >= CROWD and (team.agent or team.dynamic)]
+        crowded = any(team.count >= CROWD and (team.agent or team.dynamic) for team in plan.teams.values())
         if asked is False:
             self.decline("compile=False")
         elif differentiable:
             self._refuse("it is differentiable")
-        elif crowds or plan.num_bodies > _MOST_BODIES:
+        elif crowded or plan.num_bodies > _MOST_BODIES:
             self._refuse("it has so many bodies that a kernel for each query is quicker")
         elif sum(field.size for field in fields_of(plan).values()) > _MOST_ENV_BYTES:
             self._refuse("its memory is too large to trace")

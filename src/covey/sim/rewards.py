@@ -41,7 +41,7 @@ class Terms(Mapping[str, Tensor]):
 
 def total_of(terms: WeightedTerms, shape: tuple[int, int], engine: Engine) -> Tensor:
     if engine.keeps_to_torch:
-        return functools.reduce(torch.add, Terms(terms, shape).values()).clone(memory_format=torch.contiguous_format)
+        return engine.unshared(functools.reduce(torch.add, Terms(terms, shape).values()))
     total: Tensor = engine.prepared(Engine.allocator, shape[1:])()
     fresh = True
     for weight, term in terms.values():

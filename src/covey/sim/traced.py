@@ -54,9 +54,6 @@ class TracedEngine(Engine):
         require_narrow(math.prod(shape))
         return lambda: torch.zeros((self.num_envs, *shape), dtype=dtype, device=self.device)
 
-    def unshared(self, value: Tensor) -> Tensor:
-        return value.clone(memory_format=torch.contiguous_format)
-
     def finds(self, faults: Tensor) -> bool:
         sound = ~faults
         with self._tracer.paused():

@@ -67,10 +67,8 @@ def _places(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
         index = call.where(whole("lt", index, 0), whole("add", index, length), index, torch.int64)
         call.require_within(index, length)
         terms.append(whole("mul", index, math.prod(x.shape[axis + 1 :])))
-    offset, rest = (
-        functools.reduce(functools.partial(whole, "add"), terms),
-        [a for a in range(x.index.ndim) if a not in given],
-    )
+    offset = functools.reduce(functools.partial(whole, "add"), terms)
+    rest = [axis for axis in range(x.index.ndim) if axis not in given]
     corner = np.arange(x.index.size).reshape(x.shape)[
         tuple(0 if a in given else slice(None) for a in range(x.index.ndim))
     ]
@@ -83,14 +81,10 @@ def _places(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     return whole("add", start, offset)
 
 
-def _picked(call: Call, x: Value, places: Value) -> Value:
-    source = call.graph.stored(Value(x.node, x.index))
-    return call.graph.add("pick", x.dtype, places.shape, [source, places], places.row)
-
-
 @operator("index")
 def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    return _picked(call, x, _places(call, x, indices))
+    places, source = _places(call, x, indices), call.graph.stored(Value(x.node, x.index))
+    return call.graph.add("pick", x.dtype, places.shape, [source, places], places.row)
 
 
 @operator("index_select")
@@ -136,7 +130,7 @@ def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False, stable:
         return logic("bit_or", compare("lt", a, b), logic("bit_and", compare("eq", a, a), compare("ne", b, b)))
 
     ahead, behind = (less(mine, other), less(other, mine)) if descending else (less(other, mine), less(mine, other))
-    earlier = graph.table(np.tri(length, k=-1, dtype=bool).reshape(length, length, *[1] * (x.index.ndim - 1 - dim)))
+    earlier = call.lower_triangle(dim, x, -1)
     before = call.where(earlier, logic("bit_not", behind), ahead, torch.float32)
     rank = graph.reduce("sum", before, [dim + 1]).unsqueeze(dim)
     there = call.map("eq", rank, call.count(length, dim, rank), dtype=torch.float32)

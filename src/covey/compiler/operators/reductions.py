@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from covey.compiler.graph import Untraceable, Value
@@ -45,9 +44,8 @@ operator("var")(lambda call, *given, **keywords: _var_mean(call, *given, **keywo
 
 @operator("cumsum")
 def _cumsum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
-    dim, length = x.short_axis(dim), x.shape[dim]
-    so_far = call.graph.table(np.tri(length, dtype=bool).reshape(length, length, *[1] * (x.index.ndim - 1 - dim)))
-    return call.graph.reduce("sum", call.where(so_far, x.unsqueeze(dim), 0), [dim + 1])
+    dim = x.short_axis(dim)
+    return call.graph.reduce("sum", call.where(call.lower_triangle(dim, x), x.unsqueeze(dim), 0), [dim + 1])
 
 
 @operator("linalg_vector_norm")

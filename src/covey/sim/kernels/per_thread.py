@@ -1,6 +1,5 @@
 """A compiled graph with a row in each thread, as a Warp kernel: the form that a GPU runs."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import warp as wp
 from torch import Tensor
 
 from covey.compiler import native
-from covey.compiler.executable import Call, Executable, slot
+from covey.compiler.executable import Call, Executable
 from covey.compiler.graph import Graph
 from covey.sim.kernels.launch import Launch
 from covey.sim.kernels.types import FORWARD_ONLY
@@ -52,19 +51,16 @@ class _Launches(Call):
     def __init__(self, executable: PerThread, flags: Tensor, mark: int) -> None:
         super().__init__(executable, flags, mark)
         self._kernel = executable.kernel
-        self._host = torch.frombuffer(
-            (ctypes.c_char * 8 * slot(len(executable.tensors))).from_buffer(self.slots), dtype=torch.int64
-        )
+        self._host = torch.frombuffer(self.slots, dtype=torch.int64)
         self._copy = torch.empty_like(self._host, device=executable.device)
         self._launch: Any = None
-        self._next: Call | None = None
 
     def lead(self, following: Call) -> None:
-        self._next = following
+        self._following = following
 
     def run(self) -> None:
         self._launch = self._launch or Launch(self._kernel, self.header.rows, self._copy.device, self._copy)
         self._copy.copy_(self._host)
         self._launch()
-        if self._next is not None:
-            self._next.run()
+        if self._following is not None:
+            self._following.run()

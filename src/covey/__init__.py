@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from covey import connectors, dynamics, nn
     from covey.algos.base import Algorithm, Phase
+    from covey.algos.ddpg import DDPG, MADDPG, MATD3, TD3
     from covey.algos.dqn import DQN, QMIX, VDN
     from covey.algos.dreamer import Dreamer
+    from covey.algos.happo import HAPPO
     from covey.algos.off_policy import OffPolicy
     from covey.algos.policy_gradient import A2C, MAPPO, PG, PPO
     from covey.algos.sac import MASAC, SAC
@@ -52,13 +54,18 @@ __version__ = "0.1.0"
 
 __all__ = [
     "A2C",
+    "DDPG",
     "DQN",
+    "HAPPO",
+    "MADDPG",
     "MAPPO",
     "MASAC",
+    "MATD3",
     "PG",
     "PPO",
     "QMIX",
     "SAC",
+    "TD3",
     "VDN",
     "Algorithm",
     "Batch",
@@ -111,6 +118,8 @@ _MODULES = {
     "data.batch": ("Batch",),
     "algos.policy_gradient": ("A2C", "MAPPO", "PG", "PPO"),
     "algos.dqn": ("DQN", "QMIX", "VDN"),
+    "algos.ddpg": ("DDPG", "MADDPG", "MATD3", "TD3"),
+    "algos.happo": ("HAPPO",),
     "algos.dreamer": ("Dreamer",),
     "algos.sac": ("MASAC", "SAC"),
     "api.checking": ("check",),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from covey.core.options import Checked, Scheduled, option
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, StochasticActor
+from covey.nn.communication import CommunicationKind
 from covey.nn.task import Task
 
 Terms: TypeAlias = dict[str, Tensor]
@@ -58,7 +59,7 @@ class Networks(nn.Module):
 
 @dataclass(frozen=True)
 class Phase:
-    """One optimiser's step. For each minibatch, an algorithm's phases run in their order."""
+    """One optimiser's step. For each minibatch, an algorithm's phases run in their order, unless it is `sequential`."""
 
     loss: Callable[[Networks, Batch], Terms | tuple[Terms, dict[str, Any]]]
     """As `Algorithm.loss`. It may also return a dict of columns, which the later phases get without gradients."""
@@ -87,6 +88,8 @@ class Algorithm(Checked):
     """Whether its batches have a `state`."""
     joint: ClassVar[bool] = False
     """Whether one learner trains all the policies of a side, rather than one learner each."""
+    sequential: ClassVar[bool] = False
+    """Whether each of its `phases` has all the `minibatches` of a batch, before the next phase has any."""
     continuous: ClassVar[bool] = True
     """Whether it can choose Box actions. If not, a scenario gets discrete ones."""
     squashes: ClassVar[bool] = False
@@ -101,6 +104,9 @@ class Algorithm(Checked):
     gamma: float = option(0.99, "discount per turn", least=0, most=1)
     rollout_steps: int | None = option(None, "turns per agent between updates; None for 16, or 2,048 in all", least=1)
     max_grad_norm: float | None = option(1.0, "longer gradients are scaled down to this", above=0)
+    communication: CommunicationKind | None = option(None, "attention or gnn: a policy's agents learn to send messages")
+    message_units: int = option(32, "the width of those messages", least=1, most=4096)
+    link_range: float | None = option(None, "m: how far they reach in a scenario; None for any distance", above=0)
 
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "name") or ("name" not in vars(cls) and cls.name == _named_after(cls)):

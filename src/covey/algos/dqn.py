@@ -12,6 +12,7 @@ from covey.algos.settings import falling
 from covey.core.options import option
 from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, QActor
+from covey.nn.memory import MemoryKind
 from covey.nn.mixers import QMixer, VDNMixer
 from covey.nn.target import Target
 from covey.nn.task import Task
@@ -31,20 +32,30 @@ class DQN(OffPolicy):
     final_epsilon: float = option(0.05, "the final chance of a random legal action", least=0, most=1)
     epsilon_decay_share: float = option(0.1, "the share of the run over which it falls from 1", least=0, most=1)
     temperature: float = option(1.0, "of soft-Q, in units of return", above=0)
+    memory: MemoryKind | None = option(None, "lstm or gru, for a policy that remembers its episode")
+    memory_units: int = option(64, "the width of that memory", least=1, most=8192)
+    td_lambda: float | None = option(None, "use lambda returns; None for n_step, or 0.6 with memory", least=0, most=1)
+    sequence_length: int = option(16, "with memory or td_lambda: how many turns in a row are replayed", least=2)
+
+    @property
+    def replayed_turns(self) -> int:
+        return self.sequence_length if self.memory or self.td_lambda is not None else 1
 
     def actor(self, task: Task) -> Actor:
         for head in task.heads:
             if head.box is not None:
                 raise ValueError(
-                    f"{self.name} needs discrete actions, but {head.name} is {head.box}. Use sac, masac, ppo, mappo, "
-                    "a2c, pg or dreamer; or for a scenario, continuous_actions=False. A Box of integers is discrete "
-                    "if each entry has at most 1,024 values"
+                    f"{self.name} needs discrete actions, but {head.name} is {head.box}. Use sac, td3, ddpg, ppo, "
+                    "their central forms, a2c, pg or dreamer; or for a scenario, continuous_actions=False. A Box of "
+                    "integers is discrete if each entry has at most 1,024 values"
                 )
         return QActor(
             task,
             hidden=self.hidden,
             activation=self.activation,
             share_weights=self.share_weights,
+            memory=self.memory,
+            memory_units=self.memory_units,
             dueling=self.dueling,
             epsilon=self.final_epsilon,
             temperature=self.temperature if self.exploration == "soft" else None,
@@ -54,10 +65,12 @@ class DQN(OffPolicy):
         nets.target_actors = nn.ModuleList(Target(actor, self.target_rate) for actor in nets.actors)
 
     def explore(self, nets: Networks, actor: Any, batch: Batch) -> dict[str, Any]:
-        return {"action": actor.act(batch, nets.generator, self._epsilon(nets))[0]}
+        action, memory = actor.act(batch, nets.generator, self._epsilon(nets))
+        return {"action": action, "next_memory": memory}
 
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
-        return batch.replace(target=batch.reward + batch.discount * self._next_q(nets, batch.next))
+        next_q = self._next_q(nets, batch.next)
+        return batch.replace(target=self._return(batch, batch.reward, batch.discount, next_q, batch.valid))
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         return {"q_loss": self._td_loss(self._q(nets, batch), batch.target)}
@@ -71,9 +84,19 @@ class DQN(OffPolicy):
         return {"value": self._value_of(nets, batch, joined([q.of(q.best(mask)) for q, mask in values]))}
 
     def idle_options(self) -> dict[str, str]:
+        idle = {} if self.memory else {"memory_units": "memory"}
+        if self.replayed_turns == 1:
+            idle["sequence_length"] = "memory or td_lambda"
+        else:
+            idle["n_step"] = "memory=None and td_lambda=None"
         if self.exploration == "epsilon":
-            return {"temperature": "exploration='soft'"}
-        return dict.fromkeys(("final_epsilon", "epsilon_decay_share"), "exploration='epsilon'")
+            return idle | {"temperature": "exploration='soft'"}
+        return idle | dict.fromkeys(("final_epsilon", "epsilon_decay_share"), "exploration='epsilon'")
+
+    def _return(self, batch: Batch, reward: Tensor, discount: Tensor, next_q: Tensor, valid: Tensor) -> Tensor:
+        if self.replayed_turns == 1:
+            return reward + discount * next_q
+        return batch.lambda_return(reward, discount, next_q, valid, 0.6 if self.td_lambda is None else self.td_lambda)
 
     def _q(self, nets: Networks, batch: Batch) -> Tensor:
         """``[row, agent]``: of the actions that were taken."""
@@ -117,8 +140,9 @@ class VDN(DQN):
         """Its `target` and `plays` are ``[row, side]``."""
         mean = nets.teams / nets.teams.sum(0)
         next_q = nets.target_mixer(self._next_q(nets, batch.next), batch.next, nets.teams)
-        target = batch.reward @ mean + (batch.discount @ mean) * next_q
-        return batch.replace(target=target, plays=batch.valid.float() @ nets.teams > 0)
+        plays = batch.valid.float() @ nets.teams > 0
+        target = self._return(batch, batch.reward @ mean, batch.discount @ mean, next_q, plays)
+        return batch.replace(target=target, plays=plays)
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         q = nets.mixer(self._q(nets, batch), batch, nets.teams)

@@ -52,11 +52,11 @@ class Learner:
 
     def update(self, algorithm: Algorithm, batches: Iterable[Batch], *, report: bool) -> dict[str, float]:
         """Learn from each batch. With `report`, return the figures of the last steps, as ``<policy>/<name>``."""
-        nets, latest, norms = self.nets, dict[str, tuple[Tensor, Batch]](), dict[str, float]()
+        latest, norms = dict[str, tuple[Tensor, Batch]](), dict[str, float]()
         for batch, is_last_batch in _marking_last(batches):
             prepared = self._prepared(algorithm, batch)
-            phases, before = self._phases(algorithm), self._steps
-            for minibatch, is_last in _marking_last(algorithm.minibatches(nets, prepared)):
+            before = self._steps
+            for (phases, minibatch), is_last in _marking_last(self._schedule(algorithm, prepared)):
                 self._steps += 1
                 due = [(name, phase) for name, phase in phases.items() if self._steps % phase.period == 0]
                 for name, phase in due:
@@ -93,6 +93,13 @@ class Learner:
         self._steps = int(saved["steps"])
         for name, optimizer in self._optimizers.items():
             optimizer.load_state_dict(nested.under(f"phases/{name}", saved))
+
+    def _schedule(self, algorithm: Algorithm, batch: Batch) -> Iterator[tuple[dict[str, Phase], Batch]]:
+        """Each minibatch, with the phases that learn from it."""
+        phases = self._phases(algorithm)
+        for turn in [{name: phase} for name, phase in phases.items()] if algorithm.sequential else [phases]:
+            for minibatch in algorithm.minibatches(self.nets, batch):
+                yield turn, minibatch
 
     def _phases(self, algorithm: Algorithm) -> dict[str, Phase]:
         """The workers average their gradients phase by phase, so all of them must draw the same order."""

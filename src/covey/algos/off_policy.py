@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
+
 from covey.algos.base import Algorithm, Networks
 from covey.core.options import Scheduled, inherit, option
 from covey.data.batch import Batch, Selection
@@ -44,6 +46,14 @@ class OffPolicy(Replaying):
         if not self.hidden:
             raise ValueError("hidden must have at least one layer, got ()")
 
+    @property
+    def replayed_turns(self) -> int:
+        """With more than 1, the rows are sequences of that many turns, time first, and `n_step` is taken as 1."""
+        return 1
+
     def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
         rows, size = len(batch.valid), self.minibatch_size
+        if (turns := self.replayed_turns) > 1:
+            places = torch.arange(rows, device=batch.valid.device).view(turns, -1)
+            return [Selection(batch, each.flatten(), rows) for each in places.split(max(1, size // turns), 1)]
         return [Selection(batch, slice(start, min(start + size, rows)), rows) for start in range(0, rows, size)]

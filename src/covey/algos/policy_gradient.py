@@ -77,7 +77,7 @@ class PG(Algorithm):
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         played = _played(nets, batch)
         log_ratio = (joined([policy.log_prob(action) for policy, action in played]) - batch.log_prob) * batch.valid
-        terms = {"policy_loss": self.policy_loss(log_ratio, batch.advantage)}
+        terms = {"policy_loss": self.policy_loss(log_ratio, self.advantage(nets, batch, log_ratio))}
         if (entropy_coef := self.entropy_coef) is None:  # A Gaussian's entropy has no ceiling, so a bonus inflates it.
             entropy_coef = 0.1 * all(head.box is None for task in nets.tasks for head in task.heads)
         if isinstance(entropy_coef, Tensor) or entropy_coef > 0:  # A schedule is traced as a tensor.
@@ -92,6 +92,11 @@ class PG(Algorithm):
 
     def idle_options(self) -> dict[str, str]:
         return {} if self.memory else dict.fromkeys(("memory_units", "sequence_length"), "memory")
+
+    def advantage(self, nets: Networks, batch: Batch, log_ratio: Tensor) -> Tensor:
+        """``[row, agent]``: what `policy_loss` is given beside that `log_ratio`."""
+        advantage: Tensor = batch.advantage
+        return advantage
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """For each sample, given the log of the ratio of its action's probability now to that when it was taken."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from covey.adapters.env import AdaptedEnv
-from covey.algos import ALGORITHMS, Algorithm, settings
+from covey.algos import ALGORITHMS, ALIASES, Algorithm, settings
 from covey.algos.base import keywords_of
 from covey.api import code
 from covey.api.presets import PRESETS, Preset, Settings, preset_for_adapted
@@ -20,16 +20,17 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import PolicySpec
 from covey.training.run import Run
 
-ALGO_HELP = f"{', '.join(ALGORITHMS)}; or your own, as my/file.py:Name"
+_NAMES = ALGORITHMS | ALIASES
+ALGO_HELP = f"{', '.join(_NAMES)}; or your own, as my/file.py:Name"
 _STEPS_WORTH_COMPILING = 2000  # gradient steps
 
 
 def find_algorithm(algo: Any) -> Algorithm | type[Algorithm] | None:
     """What a name or a reference stands for."""
-    if isinstance(algo, str) and algo.lower() in ALGORITHMS:
-        return ALGORITHMS[algo.lower()]
+    if isinstance(algo, str) and algo.lower() in _NAMES:
+        return _NAMES[algo.lower()]
     if isinstance(algo, str) and not code.is_reference(algo):
-        raise options.unknown("algorithm", algo, ALGORITHMS)
+        raise options.unknown("algorithm", algo, _NAMES)
     found = code.load_reference(algo) if isinstance(algo, str) else algo
     kind = found if isinstance(found, type) else type(found)
     if found is not None and (not issubclass(kind, Algorithm) or kind is Algorithm):

@@ -32,7 +32,7 @@ from covey.policy.assignment import plan_policies
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
-from covey.policy.sides import choose_sides
+from covey.policy.sides import check_communication, choose_sides
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
 from covey.training.evaluator import Evaluator, best_weights
@@ -199,6 +199,7 @@ def train(
             compiled=compiled,
         )
         group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
+        check_communication(config)
         trainer = Trainer(batch, first, config, must_compile=compile is True)
         if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
@@ -236,9 +237,8 @@ def _evaluates(plan: Mapping[str, Any]) -> bool:
 
 def _warn_of_the_futile(algorithm: Algorithm, steps: int, plan: Mapping[str, Any]) -> None:
     known = options.fields(algorithm)
-    idle = {
-        name: need for name, need in algorithm.idle_options().items() if getattr(algorithm, name) != known[name].default
-    }
+    unused = algorithm.idle_options() | ({} if algorithm.communication else {"message_units": "communication"})
+    idle = {name: need for name, need in unused.items() if getattr(algorithm, name) != known[name].default}
     if plan["eval_episodes"] != _EVAL_EPISODES and not _evaluates(plan):
         idle["eval_episodes"] = "eval_every or target_return"
     for name, need in idle.items():

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import inspect
 
-from covey.algos import ALGORITHMS
+from covey.algos import ALGORITHMS, ALIASES
 from covey.api import code
 from covey.api.presets import PRESETS
 from covey.api.progress import format_value
@@ -25,10 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
             (name, _summary(kind), PRESETS[name].algo if name in PRESETS else "") for name, kind in BUILT_IN.items()
         ]
         print_table(["scenario", "task", "preset"], scenarios)
-        print_table(["algorithm", ""], [(name, _summary(kind)) for name, kind in ALGORITHMS.items()])
+        aliases = [(name, f"Another name for {kind.name}.") for name, kind in ALIASES.items()]
+        print_table(["algorithm", ""], [(name, _summary(kind)) for name, kind in ALGORITHMS.items()] + aliases)
         print("For the options of one: covey list NAME")
         return
-    known: dict[str, type] = {**BUILT_IN, **ALGORITHMS}
+    known: dict[str, type] = {**BUILT_IN, **ALGORITHMS, **ALIASES}
     if arguments.name not in known and not code.is_reference(arguments.name):
         raise options.unknown("scenario or algorithm", arguments.name, known)
     kind = known.get(arguments.name) or references.named(code.load_reference(arguments.name))

@@ -1,6 +1,8 @@
 """The environment contract: input checks, the one auto-reset rule, partial resets and snapshots."""
 
 import contextlib
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +25,9 @@ from covey.core.torch_mode import standard_mode
 
 Phase: TypeAlias = tuple[Any, str, str | None]
 """A part of a step: an object, its method, and what to call it; or None if the method's first argument names a hook."""
+
+_FINDABLE: "weakref.WeakSet[Env]" = weakref.WeakSet()
+_FINDING = threading.Lock()
 
 
 class Env(ABC):
@@ -234,6 +239,10 @@ class Env(ABC):
     def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         raise ValueError("only a scenario can have a heuristic")
 
+    def _locate(self, step: Step) -> None:
+        """Give the frames of `step`, which is the latest, and of all later ones their `position`."""
+        raise NotImplementedError
+
     def _state(self) -> Nested:
         """The tensors that `_load` needs to bring the envs back to this moment."""
         raise ValueError("another library's env keeps its state to itself, so it has no snapshots")
@@ -304,7 +313,8 @@ class Env(ABC):
             alive = merge(old.alive, new.alive)
             no_turns = old.acting is old.alive and new.acting is new.alive
             acting = alive if no_turns else merge(old.acting, new.acting)
-            frames[name] = seeing(old, merge(old.obs, new.obs), merge(old.mask, new.mask), alive, acting)
+            obs, mask, position = merge(old.obs, new.obs), merge(old.mask, new.mask), merge(old.position, new.position)
+            frames[name] = seeing(old, obs, mask, alive, acting, position)
         first = where if step.first is None else where | step.first
         return Step(frames, done, state=merge(step.state, fresh.state), info=step.info, final=final, first=first)
 
@@ -385,6 +395,27 @@ def set_offset(env: Env, offset: int) -> None:
 def mask_sources(env: Env) -> Mapping[str, str]:
     """For each group whose masks were found in another library's env, where."""
     return env._mask_sources
+
+
+def make_findable(env: Env) -> None:
+    """For a scenario, which has more to tell of its latest step than that holds: positions, and a heuristic."""
+    with _FINDING:
+        _FINDABLE.add(env)
+
+
+def scenario_of(step: Step, wanted_by: str) -> Env:
+    """The env whose latest step this is. A `Step` is plain data, and does not refer to it."""
+    with _FINDING:
+        found = next((env for env in _FINDABLE if env._last is step), None)
+    if found is None:
+        raise ValueError(f"{wanted_by} needs a covey scenario, and the latest Step that it has given")
+    return found
+
+
+def locate(step: Step) -> None:
+    """Give its frames their `position`, unless they have it. Keeping positions costs time, so no env does unasked."""
+    if any(frame.position is None for frame in step.frames.values()):
+        scenario_of(step, "link_range")._locate(step)
 
 
 def heuristic_of(env: Env) -> Callable[[], Mapping[str, Nested]]:

@@ -68,6 +68,8 @@ class Frame:
     """The agent's life was cut short in this step, by a time limit for example."""
     reward_terms: Mapping[str, Tensor] = field(default_factory=dict)
     """The named parts of `reward`, if it has any."""
+    position: Tensor | None = None
+    """m: ``[env, agent, 2]``. A scenario gives it only once a policy with a `link_range` has asked."""
 
     @classmethod
     def start(cls, obs: Nested, mask: Nested, alive: Tensor, acting: Tensor) -> "Frame":
@@ -83,7 +85,7 @@ class Frame:
         )
 
 
-def seeing(frame: Frame, obs: Nested, mask: Nested, alive: Tensor, acting: Tensor) -> Frame:
+def seeing(frame: Frame, obs: Nested, mask: Nested, alive: Tensor, acting: Tensor, position: Tensor | None) -> Frame:
     """`frame`'s rewards and endings, with what the agents see after a restart."""
     return Frame(
         obs=obs,
@@ -94,6 +96,7 @@ def seeing(frame: Frame, obs: Nested, mask: Nested, alive: Tensor, acting: Tenso
         terminated=frame.terminated,
         truncated=frame.truncated,
         reward_terms=frame.reward_terms,
+        position=position,
     )
 
 

@@ -30,6 +30,12 @@ class Batch:
     """Alive, and its turn."""
     memory: Tensor | None
     """The actor's, before it saw this observation."""
+    first: Tensor
+    """In replayed sequences: a life begins here, and so does its memory."""
+    position: Tensor | None
+    """m: ``[..., agent, 2]``, if the algorithm has a `link_range`."""
+    links: Tensor | None
+    """Bool ``[..., agent, agent]``, if those were given in place of positions."""
     extras: dict[str, Nested]
     """What the connectors put aside."""
     action: list[Tensor]
@@ -134,6 +140,19 @@ class Batch:
             gae_lambda=gae_lambda,
         )
         return self.replace(value=values, advantage=host.tensor(advantage, device), valid=host.tensor(valid, device))
+
+    def lambda_return(self, reward: Tensor, discount: Tensor, value: Tensor, valid: Tensor, td_lambda: float) -> Tensor:
+        """For replayed sequences, given the `value` of each row's `next`. All four tensors are ``[row, ...]``.
+
+        A return leans on that of the following row by `td_lambda`, if that row is `valid` (Peng and Williams 1996).
+        """
+        target = reward + discount * value
+        steps = zip(*(column.chunk(self.time) for column in (target, discount, value, valid)), strict=True)
+        returns, ahead, known = list[Tensor](), target.new_zeros(()), valid.new_zeros(())
+        for one_step, weight, following, counts in reversed(list(steps)):
+            ahead, known = one_step + td_lambda * weight * (ahead - following).where(known, 0.0), counts
+            returns.append(ahead)
+        return torch.cat(returns[::-1])
 
 
 class Selection(Batch):

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from covey.core import nested
 from covey.data.batch import Batch
-from covey.nn.action_layers import ActionLayer, SquashedLayer, Tables, Unpacker
+from covey.nn.action_layers import ActionLayer, DeterministicLayer, SquashedLayer, Tables, Unpacker
 from covey.nn.distribution import ActionDistribution, uniform
 from covey.nn.layers import Activation, PerAgent, linear
-from covey.nn.memory import Cell, MemoryKind
+from covey.nn.memory import Cell, MemoryKind, unroll
 from covey.nn.q_values import QValues
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
@@ -90,7 +90,7 @@ class StochasticActor(Actor):
         """The distribution, and the memory of an agent that goes on to act."""
         features, memory = self.encoder(self.team_encoder.forward(batch)), None
         if self.cell is not None:  # The features pass beside the cell too, so reacting needs no remembering.
-            memory = self._unroll(self.cell, features, batch)
+            memory = unroll(self.cell, features, batch)
             features = torch.cat([features, memory[..., : self._units]], -1)
         outputs, log_std = self.action(features)
         return self._unpack(outputs, log_std, batch.mask), memory
@@ -98,20 +98,6 @@ class StochasticActor(Actor):
     def act(self, batch: Batch, generator: torch.Generator | None) -> tuple[list[Tensor], Tensor | None]:
         distribution, memory = self.step(batch)
         return distribution.mode() if generator is None else distribution.sample(generator), memory
-
-    @staticmethod
-    def _unroll(cell: nn.Module, features: Tensor, batch: Batch) -> Tensor:
-        """Each sequence starts from the memory that was stored with its first step."""
-        assert batch.memory is not None
-        if (time := getattr(batch, "time", 1)) == 1:
-            following: Tensor = cell((features, batch.memory))
-            return following
-        columns = features, batch.acting, batch.terminated | batch.truncated
-        memory, states = batch.memory.chunk(time)[0], []
-        for seen, acts, ends in zip(*(column.chunk(time) for column in columns), strict=True):
-            states.append(cell((seen, memory)))
-            memory = states[-1].where(acts[..., None], memory).masked_fill(ends[..., None], 0.0)
-        return torch.cat(states)
 
 
 class SquashedActor(Actor):
@@ -141,6 +127,40 @@ class SquashedActor(Actor):
         return self._distribution(self.network(self.team_encoder.forward(batch)), batch.mask)
 
 
+class DeterministicActor(Actor):
+    """DDPG's: a Box is a tanh over its range, and explores with Gaussian `noise`, as a share of half that range.
+
+    Called with a batch, it gives the distribution with which it explores. Choices are masked, and drawn by softmax.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "relu",
+        share_weights: bool = True,
+        noise: float = 0.1,
+    ) -> None:
+        super().__init__(task, share_weights=share_weights)
+        self.team_encoder = TeamEncoder(task, task.team_encoder)
+        self._layer = layer = DeterministicLayer(task.heads, noise, task.device)
+
+        def network() -> nn.Module:
+            encoder = self.team_encoder.encoder(hidden, activation)
+            return nn.Sequential(encoder, linear(encoder.features, layer.size, gain=0.01))
+
+        self.network = PerAgent(network, self.copies)
+
+    def forward(self, batch: Batch) -> ActionDistribution:
+        return self.with_outputs(batch)[0]
+
+    def with_outputs(self, batch: Batch) -> tuple[ActionDistribution, Tensor]:
+        """The distribution, and what goes into its tanh and softmax, ``[row, agent, output]``."""
+        outputs = self.network(self.team_encoder.forward(batch))
+        return self._layer.distribution(outputs, batch.mask), outputs
+
+
 class QActor(Actor):
     """DQN's, for choices only. It explores epsilon-greedily, or with a `temperature` by the Boltzmann distribution.
 
@@ -154,6 +174,8 @@ class QActor(Actor):
         hidden: Sequence[int] = (64, 64),
         activation: Activation = "relu",
         share_weights: bool = True,
+        memory: MemoryKind | None = None,
+        memory_units: int = 64,
         dueling: bool = True,
         epsilon: float = 0.05,
         temperature: float | None = None,
@@ -163,32 +185,52 @@ class QActor(Actor):
         self._tables = Tables(task.heads)
         self.team_encoder = TeamEncoder(task, task.team_encoder)
 
+        def last(features: int) -> nn.Module:
+            return linear(features, self._tables.size + dueling, gain=0.1)
+
         def network() -> nn.Module:
             encoder = self.team_encoder.encoder(hidden, activation)
-            return nn.Sequential(encoder, linear(encoder.features, self._tables.size + dueling, gain=0.1))
+            return encoder if memory else nn.Sequential(encoder, last(encoder.features))
 
-        self.network = PerAgent(network, self.copies)
+        self.network: PerAgent[Any] = PerAgent(network, self.copies)
+        self.cell, self._units = None, memory_units
+        if memory:
+            features = self.network.first.features
+            self.cell = PerAgent(lambda: Cell(memory, features, memory_units), self.copies)
+            self.values = PerAgent(lambda: last(features + memory_units), self.copies)
+            self.memory_size = self.cell.first.size
 
     def forward(self, batch: Batch) -> QValues:
-        outputs = self.network(self.team_encoder.forward(batch))
+        return self.step(batch)[0]
+
+    def step(self, batch: Batch) -> tuple[QValues, Tensor | None]:
+        """The action values, and the memory of an agent that goes on to act."""
+        outputs, memory = self.network(self.team_encoder.forward(batch)), None
+        if self.cell is not None:
+            memory = unroll(self.cell, outputs, batch)
+            outputs = self.values(torch.cat([outputs, memory[..., : self._units]], -1))
         if not self._dueling:
-            return QValues(self.heads, self._tables(outputs))
+            return QValues(self.heads, self._tables(outputs)), memory
         # The mean is over all choices, legal or not, so that a value does not depend on the mask.
         advantages = [table - table.mean(-1, keepdim=True) for table in self._tables(outputs[..., 1:])]
-        return QValues(self.heads, advantages, outputs[..., 0])
+        return QValues(self.heads, advantages, outputs[..., 0]), memory
 
     def act(
         self, batch: Batch, generator: torch.Generator | None, epsilon: float | None = None
-    ) -> tuple[list[Tensor], None]:
+    ) -> tuple[list[Tensor], Tensor | None]:
+        q, memory = self.step(batch)
         if generator is not None and self._temperature:
-            return self.forward(batch).policy(batch.mask, self._temperature).sample(generator), None
-        greedy = self.forward(batch).best(batch.mask)
+            return q.policy(batch.mask, self._temperature).sample(generator), memory
+        greedy = q.best(batch.mask)
         if generator is None:
-            return greedy, None
+            return greedy, memory
         draws = torch.rand(batch.alive.shape, generator=generator, device=batch.alive.device)
         astray = draws < (self._epsilon if epsilon is None else epsilon)
-        random, _ = self.act_at_random(batch, generator)
-        return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)], None
+        random, _ = super().act_at_random(batch, generator)
+        return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)], memory
+
+    def act_at_random(self, batch: Batch, generator: torch.Generator) -> tuple[list[Tensor], Tensor | None]:
+        return super().act_at_random(batch, generator)[0], None if self.cell is None else self.step(batch)[1]
 
     def log_prob(self, batch: Batch, action: Sequence[Tensor]) -> Tensor:
         if self._temperature:

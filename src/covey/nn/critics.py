@@ -93,7 +93,7 @@ class TwinCritic(nn.Module):
 
     A Box action goes into the networks, and a choice picks from their outputs. A `central` one also sees
     `Batch.state`, the mean of the encoded observations and actions of the policy's other agents, and the actions of
-    its teammates in other policies.
+    its teammates in other policies. With another number of `estimates`, that is the length of its first axis.
     """
 
     def __init__(
@@ -104,6 +104,7 @@ class TwinCritic(nn.Module):
         activation: Activation = "relu",
         share_weights: bool = True,
         central: bool = False,
+        estimates: int = 2,
     ) -> None:
         super().__init__()
         copies, self._heads, self._tables = 1 if share_weights else task.agents, task.heads, Tables(task.heads)
@@ -123,7 +124,7 @@ class TwinCritic(nn.Module):
             inputs += task.state_features
             inputs += sum(each.agents * spaces.feature_count(each.heads.space) for each in task.teammates.values())
         inputs += sum(centre.numel() for centre, _ in self._boxes.values())
-        self.twins = PerAgent(lambda: _Twins([inputs, *hidden, self._tables.size + 1], activation), copies)
+        self.twins = PerAgent(lambda: _Twins([inputs, *hidden, self._tables.size + 1], activation, estimates), copies)
 
     def forward(self, batch: Batch, action: Sequence[Tensor]) -> Tensor:
         """``[2, row, agent]``: the value of each agent's `action`, if all the others act as in the batch."""
@@ -159,21 +160,21 @@ def _features(heads: Heads, batch: Batch) -> Tensor:
 
 
 class _Twins(nn.Module):
-    """Two networks as one, so that both cost a single call per layer. The output is ``[..., 2, output]``."""
+    """`count` networks as one, so that all cost a single call per layer. The output is ``[..., count, output]``."""
 
-    def __init__(self, widths: Sequence[int], activation: Activation) -> None:
+    def __init__(self, widths: Sequence[int], activation: Activation, count: int) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[activation]()
+        self.activation, self._count = ACTIVATIONS[activation](), count
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for inputs, outputs in itertools.pairwise(widths):
-            layers = [nn.Linear(inputs, outputs) for _ in range(2)]
+            layers = [nn.Linear(inputs, outputs) for _ in range(count)]
             self.weights.append(torch.stack([layer.weight.T for layer in layers]).detach())
             self.biases.append(torch.stack([layer.bias[None] for layer in layers]).detach())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        values: Tensor = inputs.flatten(0, -2).expand(2, -1, -1)
+        values: Tensor = inputs.flatten(0, -2).expand(self._count, -1, -1)
         for k, (weight, bias) in enumerate(
             zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
         ):
             values = torch.baddbmm(bias, self.activation(values) if k else values, weight)  # type: ignore[arg-type]
-        return values.view(2, *inputs.shape[:-1], -1).movedim(0, -2)
+        return values.view(self._count, *inputs.shape[:-1], -1).movedim(0, -2)

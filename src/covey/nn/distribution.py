@@ -67,6 +67,7 @@ class ActionDistribution:
 
     def __init__(self, heads: Heads, parts: Sequence[Tensor | Gaussian], mask: Nested) -> None:
         self._heads = list(zip(heads, parts, heads.masks(mask), strict=True))
+        self._layout, self._mask = heads, mask
         self._known: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
 
     def sample(self, generator: torch.Generator | None = None) -> list[Tensor]:
@@ -75,11 +76,12 @@ class ActionDistribution:
                 part.normal(torch.randn(part.mean.shape, generator=generator, device=part.mean.device))
             )
 
-        def perturb(logits: Tensor) -> Tensor:  # The Gumbel-max trick.
-            uniform = torch.rand(logits.shape, generator=generator, device=logits.device)
-            return logits - (-uniform.clamp_min_(1e-12).log_()).log_()
+        return self._choose(draw, lambda logits: _perturbed(logits, generator))  # The Gumbel-max trick.
 
-        return self._choose(draw, perturb)
+    def gumbel_softmax(self, generator: torch.Generator | None, temperature: float) -> "ActionDistribution":
+        """A draw with gradients (Jang et al. 2017): its `probs` are the relaxed one-hot choices, 0 where illegal."""
+        parts = [p if isinstance(p, Gaussian) else _perturbed(p, generator) / temperature for _, p, _ in self._heads]
+        return ActionDistribution(self._layout, parts, self._mask)
 
     def mode(self) -> list[Tensor]:
         """The likeliest value of each head in turn."""
@@ -93,6 +95,17 @@ class ActionDistribution:
                 term = part.log_prob(value)
             else:
                 term = self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
+            terms.append(_total(term, head))
+        return sum(terms[1:], terms[0])
+
+    def miss(self, values: Sequence[Tensor]) -> Tensor:
+        """``[...]``: the cross-entropy of the choices, plus the squared error of each Box's mean, in half ranges."""
+        terms = []
+        for (head, part, mask), value in zip(self._heads, values, strict=True):
+            if isinstance(part, Gaussian):
+                term = ((part.value_of(part.mean) - value) / range_of(head, value.device)[1].clamp_min(1e-30)).square()
+            else:
+                term = -self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
             terms.append(_total(term, head))
         return sum(terms[1:], terms[0])
 
@@ -210,6 +223,12 @@ def best_legal(scores: Tensor, legal: Tensor | None) -> Tensor:
     if legal is not None:
         scores = scores.clamp_min(torch.finfo(scores.dtype).min).where(legal, -math.inf)
     return scores.argmax(-1)
+
+
+def _perturbed(logits: Tensor, generator: torch.Generator | None) -> Tensor:
+    """With Gumbel noise added."""
+    uniform = torch.rand(logits.shape, generator=generator, device=logits.device)
+    return logits - (-uniform.clamp_min_(1e-12).log_()).log_()
 
 
 def _options(head: Head, logits: Tensor, mask: Tensor | None, chosen: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:

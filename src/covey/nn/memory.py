@@ -5,6 +5,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from covey.data.batch import Batch
+
 MemoryKind: TypeAlias = Literal["lstm", "gru"]
 
 
@@ -26,3 +28,21 @@ class Cell(nn.Module):
         else:
             following = self.cell(features, state)
         return following.view_as(inputs[1])
+
+
+def unroll(cell: nn.Module, features: Tensor, batch: Batch) -> Tensor:
+    """The state after each row, ``[row, agent, size]``. A sequence starts from the memory stored with its first row."""
+    assert batch.memory is not None
+    if (time := getattr(batch, "time", 1)) == 1:
+        following: Tensor = cell((features, batch.memory))
+        return following
+    memory, states = batch.memory.chunk(time)[0], []
+    if (first := getattr(batch, "first", None)) is None:  # In a rollout, a life begins after the row that ends one.
+        first = (batch.terminated | batch.truncated).roll(len(memory), 0)
+        first[: len(memory)] = False
+    columns = features, batch.acting[..., None], first[..., None]
+    for seen, acts, begins in zip(*(column.chunk(time) for column in columns), strict=True):
+        memory = memory.masked_fill(begins, 0.0)
+        states.append(cell((seen, memory)))
+        memory = states[-1].where(acts, memory)
+    return torch.cat(states)

@@ -27,6 +27,8 @@ class Task:
     """Makes the user's own first layers; likewise the next two, which read all the agents at once."""
     team_encoder: MakeModule | None = None
     critic_encoder: MakeModule | None = None
+    link_range: float | None = None
+    """m: how far those two hear."""
     stacks: bool = True
     """Whether a stack of images counts as an image, rather than as plain numbers."""
 

@@ -1,4 +1,4 @@
-"""The user's own first layers over a whole team."""
+"""First layers over a whole team: the user's own, or those that communicate."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ from covey.core.nested import Nested
 from covey.data.batch import Batch
 from covey.nn.encoders import Encoder
 from covey.nn.layers import Activation
+from covey.nn.links import links_of, neighbors_of
 from covey.nn.task import MakeModule, Task
+
+_OPTIONAL = {"links": links_of, "neighbors": neighbors_of}
 
 
 class TeamEncoder(nn.Module):
@@ -24,9 +27,10 @@ class TeamEncoder(nn.Module):
         self.module = None if make is None else make(task.observation_space)
         self.space, self._own = task.observation_space, task.encoder
         """One agent's, of what comes out."""
-        self._stacks = task.stacks
+        self._stacks, self._link_range = task.stacks, task.link_range
+        self.wanted = [] if make is None else _optional_parameters(self.module)
+        """Which forms of the links the module takes."""
         if make is not None:
-            self._takes_links = _takes_links(self.module)
             self.space, self._own = Box(-np.inf, np.inf, (self._output_width(task),)), None
 
     def encoder(self, hidden: Sequence[int], activation: Activation) -> Encoder:
@@ -36,7 +40,7 @@ class TeamEncoder(nn.Module):
     def forward(self, batch: Batch) -> Nested:
         if self.module is None:
             return batch.obs
-        links = {"links": batch.alive[:, :, None] & batch.alive[:, None]} if self._takes_links else {}
+        links = {name: _OPTIONAL[name](batch, self._link_range) for name in self.wanted}
         return self.module(batch.obs, batch.alive, **links)
 
     @torch.no_grad()
@@ -44,7 +48,8 @@ class TeamEncoder(nn.Module):
         shape = (task.agents + 1, task.agents)  # Unequal, so that swapped axes show.
         obs = nested.apply(lambda x: x.unflatten(0, shape), spaces.example(task.observation_space, shape[0] * shape[1]))
         obs = nested.apply(lambda x: x.float() if x.is_floating_point() else x, obs)
-        output = self.eval().forward(Batch(obs=obs, alive=torch.ones(shape, dtype=torch.bool)))
+        alive, links = (torch.ones(each, dtype=torch.bool) for each in (shape, (*shape, task.agents)))
+        output = self.eval().forward(Batch(obs=obs, alive=alive, links=links))
         if not isinstance(output, Tensor) or output.ndim != 3 or output.shape[:2] != shape:
             found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise ValueError(
@@ -54,11 +59,11 @@ class TeamEncoder(nn.Module):
         return output.shape[2]
 
 
-def _takes_links(module: object) -> bool:
+def _optional_parameters(module: object) -> list[str]:
     if not isinstance(module, nn.Module):
         raise ValueError(f"a team's encoder must be a torch.nn.Module, or make one from a space; got {module!r}")
     signature = inspect.signature(module.forward)
-    links = {"links": None} if "links" in signature.parameters else {}
+    links = {name: None for name in _OPTIONAL if name in signature.parameters}
     try:
         signature.bind(None, None, **links)
     except TypeError:
@@ -66,4 +71,4 @@ def _takes_links(module: object) -> bool:
             f"{type(module).__name__}.forward must take (obs, alive), which lead with [batch, agent], "
             f"but it takes {signature}. For a network that sees one agent at a time, use encoder="
         ) from None
-    return bool(links)
+    return list(links)

@@ -66,6 +66,8 @@ def plan_policies(
                 connectors=[ComponentSpec.of(connector) for connector in listed or ()],
                 encoders=_encoders_for(name, encoders, learners),
             )
+            if algo.communication and "team_encoder" in spec.encoders:
+                raise ValueError("communication is a team_encoder of covey's, so give only one of the two")
             specs[name] = replace(spec, raw_stacks=_only_cnns_read_stacks(spec))
         else:
             specs[name] = PolicySpec(columns=columns, script=None if player == RANDOM else ComponentSpec.of(player))

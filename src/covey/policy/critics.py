@@ -13,7 +13,7 @@ from covey.core import nested, seeds
 from covey.core.nested import Tensors
 from covey.data.rollout import Batches
 from covey.policy.config import RunConfig
-from covey.policy.module import PolicyModule
+from covey.policy.module import PolicyModule, takes_links
 from covey.policy.observer import Observer
 from covey.policy.sides import plan_learners
 
@@ -52,6 +52,8 @@ class Critics(nn.Module):
                 self.networks.append(nets)
         for module in modules.values():
             module.require_used("encoder", "critic_encoder")
+        if algorithm.link_range is not None and not takes_links(self):
+            raise ValueError("link_range needs communication, or a team_encoder whose forward has a parameter links")
         self.to(device).eval()
 
     def weights(self) -> Tensors:

@@ -52,6 +52,8 @@ class Graph(nn.Module):
         """An example of each."""
         if self._whole_team:
             self.inputs["alive"] = torch.ones(batch, dtype=torch.bool)
+        if module.takes_links and module.task.link_range is not None:
+            self.inputs["links"] = torch.ones(*batch, module.task.agents, dtype=torch.bool)
         for head in self._heads:
             if head.n and group.name in mapping.config.masked and mapping.config.use_masks:
                 shape = (*batch, *self._heads.mask_shape(head))
@@ -77,7 +79,7 @@ class Graph(nn.Module):
             for (name, blank), part in zip(module.blank.items(), parts, strict=True):
                 flat = part.where(begun > 0, blank.flatten().float()).to(blank.dtype)
                 runner.memory[name] = flat.reshape(*alive.shape, *blank.shape)
-        previous = {"prev_reward": given["prev_reward"]} if "prev_reward" in given else None
+        previous = {name: given[name] for name in ("prev_reward", "links") if name in given}
         view = runner.see(Frame.start(obs, _mask(self._heads, given), alive, alive), previous=previous)
         estimate = self.critics.estimate({self._name: view.batch}, self._name) if self.critics else {}
         figures = self._extras and inspection_of(module, view, estimate)

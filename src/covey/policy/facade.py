@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,15 @@ from covey.policy.inspection import Inspection, each_tensor, inspect_step, inspe
 from covey.policy.mapping import PolicyMapping, find_agent, space_for
 from covey.policy.module import PolicyModule
 from covey.policy.runner import PolicyRunner, View, gather
+
+
+class _Given(NamedTuple):
+    """What may come with a batch of observations."""
+
+    alive: Any
+    links: Any
+    prev_action: Nested
+    prev_reward: Any
 
 
 class Policy:
@@ -54,6 +63,7 @@ class Policy:
         group: str | None = None,
         deterministic: bool = True,
         alive: Any = None,
+        links: Any = None,
         prev_action: Nested = None,
         prev_reward: Any = None,
         allow_unmasked: bool = False,
@@ -62,9 +72,11 @@ class Policy:
 
         A policy trained with masks refuses to act without one, unless `allow_unmasked`. For one that takes
         `prev_action` and `prev_reward` as inputs, they default to its own last action, and to 0. A team encoder is
-        told who is `alive`: bool ``[env, agent]``, and by default everyone.
+        told who is `alive`: bool ``[env, agent]``, and by default everyone. With a `link_range`, it needs the `links`
+        too: bool ``[env, agent, agent]``, true where the first agent hears the second.
         """
-        runners, frame, previous = self._read(group, obs, mask, alive, prev_action, prev_reward, allow_unmasked)
+        given = _Given(alive, links, prev_action, prev_reward)
+        runners, frame, previous = self._read(group, obs, mask, given, allow_unmasked)
         parts = [self._mapping.play(r, r.share_of(frame), deterministic, r.share(previous)) for r in runners]
         return runners[0].rules.narrowed(gather(runners, parts))
 
@@ -95,6 +107,7 @@ class Policy:
         *,
         group: str | None = None,
         alive: Any = None,
+        links: Any = None,
         prev_action: Nested = None,
         prev_reward: Any = None,
         allow_unmasked: bool = False,
@@ -109,14 +122,13 @@ class Policy:
             batch = self._batch_of_one(group, obs, mask, prev_action, prev_reward)
             batch["action"] = nested.apply(_lone, spaces.conform(space, action, (), self.device, "action"))
             return self.log_prob(**batch, group=group, allow_unmasked=allow_unmasked)[0, 0]
-        runners, frame, previous = self._read(group, obs, mask, alive, prev_action, prev_reward, allow_unmasked)
+        given = _Given(alive, links, prev_action, prev_reward)
+        runners, frame, previous = self._read(group, obs, mask, given, allow_unmasked)
         action, parts = spaces.conform(space, action, tuple(frame.acting.shape), self.device, "action"), []
         for runner in runners:
             view = _look(runner, frame, previous)
-            own, log_jacobian = runner.module.pipeline.undo_action(runner.share(action))
-            own, log_slope = runner.module.fit.undo_action(own)
-            values = runner.module.rules.read(own, view.flow.acting, clamp=False)
-            parts.append(runner.module.actor.log_prob(view.batch, values).float() + log_jacobian + log_slope)
+            values, log_jacobian = runner.module.values_of(runner.share(action), view.flow.acting)
+            parts.append(runner.module.actor.log_prob(view.batch, values).float() + log_jacobian)
         result: Tensor = gather(runners, parts)
         return result
 
@@ -129,6 +141,7 @@ class Policy:
         *,
         group: str | None = None,
         alive: Any = None,
+        links: Any = None,
         prev_action: Nested = None,
         prev_reward: Any = None,
         allow_unmasked: bool = False,
@@ -138,13 +151,14 @@ class Policy:
         `obs` is as for `act` or `act_single`, or is a `Step`, which a central critic needs in order to give a value.
         """
         if isinstance(obs, Step):
-            if any(each is not None for each in (mask, alive, prev_action, prev_reward)):
+            if any(each is not None for each in (mask, alive, links, prev_action, prev_reward)):
                 raise ValueError("a Step has its own masks, lives and rewards, so inspect takes only group beside it")
             return self._inspect_step(obs, group, allow_unmasked)
         if self._is_single(group, obs):
             batch = self._batch_of_one(group, obs, mask, prev_action, prev_reward)
             return each_tensor(lambda x: x[0, 0], self.inspect(**batch, group=group, allow_unmasked=allow_unmasked))
-        runners, frame, previous = self._read(group, obs, mask, alive, prev_action, prev_reward, allow_unmasked)
+        given = _Given(alive, links, prev_action, prev_reward)
+        runners, frame, previous = self._read(group, obs, mask, given, allow_unmasked)
         views = [_look(runner, frame, previous) for runner in runners]
         parts = [inspect_view(self._mapping, runner.module, view) for runner, view in zip(runners, views, strict=True)]
         return each_tensor(lambda *each: gather(runners, each), *parts)
@@ -175,16 +189,20 @@ class Policy:
         return each_tensor(lambda x: x[:, place : place + 1], *parts)
 
     def _read(
-        self, name: str | None, obs: Nested, mask: Nested, alive: Any, action: Nested, reward: Any, unmasked: bool
+        self, name: str | None, obs: Nested, mask: Nested, given: _Given, unmasked: bool
     ) -> tuple[list[PolicyRunner], Frame, Tensors]:
         """The runners of a group or agent, a frame for them, and what was given of their previous step."""
-        runners = self._mapping.runners_of(name)
+        runners, (alive, links, action, reward) = self._mapping.runners_of(name), given
         if name is not None and name not in self.groups:
             _require_no_team_encoder(runners[0])
         frame, space = self._mapping.read(runners, obs, mask, unmasked), runners[0].group.action_space
         batch, previous = tuple(frame.acting.shape), {}
         if alive is not None:
             frame.alive = frame.acting = spaces.as_tensor(alive, batch, self.device, "alive").bool()
+        if links is not None:
+            if not any(isinstance(each.player, PolicyModule) and each.player.takes_links for each in runners):
+                raise ValueError("links are for a policy with communication, or whose team_encoder takes them")
+            previous["links"] = spaces.as_tensor(links, (*batch, batch[1]), self.device, "links").bool()
         if action is not None:
             action = spaces.conform(space, action, batch, self.device, "prev_action")
             previous["prev_action"] = spaces.features(space, action)
@@ -249,8 +267,8 @@ def _require_networks(runners: Sequence[PolicyRunner]) -> None:
 
 
 def _require_no_team_encoder(runner: PolicyRunner) -> None:
-    if isinstance(runner.player, PolicyModule) and runner.player.task.team_encoder is not None:
+    if isinstance(runner.player, PolicyModule) and runner.player.teamwork:
         raise ValueError(
-            "this policy has a team_encoder, so one agent cannot act alone: "
+            f"this policy has {runner.player.teamwork}, so one agent cannot act alone: "
             "give act the whole team's observations, [env, agent, ...], or call the policy with a Step"
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.core import nested, spaces
+from covey.core.env import locate
 from covey.core.heads import Heads, part_at
 from covey.core.nested import Nested
 from covey.core.step import Step, moved
@@ -70,6 +71,8 @@ def inspection_of(module: PolicyModule, view: View, estimate: Mapping[str, Any])
 
 def inspect_step(mapping: PolicyMapping, step: Step, wanted: PolicyRunner, *, allow_unmasked: bool) -> Inspection:
     """For the agents of one of `all_runners`, as if the policy were now called with `step`."""
+    if any(module.task.link_range is not None for module in mapping.modules.values()):
+        locate(step)
     step, runners = moved(replace(step, info={}, final=None), mapping.device), {}
     frames = {
         name: mapping.read(mapping.runners_of(name), frame.obs, frame.mask, allow_unmasked, frame)

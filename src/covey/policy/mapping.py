@@ -18,7 +18,7 @@ from covey.policy.config import RunConfig
 from covey.policy.critics import Critics
 from covey.policy.module import PolicyModule, load_module
 from covey.policy.observer import Observer
-from covey.policy.runner import Player, PolicyRunner, gather, runners_for
+from covey.policy.runner import Player, PolicyRunner, gather, locate_for, runners_for
 
 
 class PolicyMapping:
@@ -89,6 +89,7 @@ class PolicyMapping:
     @torch.no_grad()
     def __call__(self, step: Step, *, deterministic: bool = True, allow_unmasked: bool = False) -> dict[str, Nested]:
         actions = {}
+        locate_for(self.all_runners, step)
         for name, given in step.items():
             runners = self.runners_of(name)
             frame = self.read(runners, given.obs, given.mask, allow_unmasked, given)
@@ -135,8 +136,8 @@ class PolicyMapping:
         frame = Frame.start(
             obs, heads_of(group).conform_mask(mask, batch, self.device, f"{name}: mask"), everyone, everyone
         )
-        for field in ("alive", "acting", "reward", "terminated", "truncated") if given else ():
-            setattr(frame, field, getattr(given, field).to(self.device))
+        for field in ("alive", "acting", "reward", "terminated", "truncated", "position") if given else ():
+            setattr(frame, field, nested.apply(lambda part: part.to(self.device), getattr(given, field)))
         return frame
 
     def _start(self, seed: int) -> None:

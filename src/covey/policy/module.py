@@ -13,10 +13,13 @@ from covey.connectors.pipeline import Pipeline
 from covey.core import nested, sets, spaces
 from covey.core.actions import ActionRules
 from covey.core.heads import Heads
-from covey.core.nested import Tensors
+from covey.core.nested import Nested, Tensors
 from covey.core.step import Group
+from covey.nn import communication
 from covey.nn.actors import Actor
-from covey.nn.task import Task
+from covey.nn.encoders import Encoder
+from covey.nn.task import MakeModule, Task
+from covey.nn.team_encoder import TeamEncoder
 from covey.policy.fitting import ActionFit
 from covey.policy.specs import PolicySpec
 
@@ -44,19 +47,26 @@ class PolicyModule(nn.Module):
         self.rules = ActionRules(inner, device)
         self._unused = set(spec.encoders)
         makers: dict[str, Any] = {key: functools.partial(self._make_encoder, key) for key in spec.encoders}
+        if algorithm.communication:
+            self._unused.add("team_encoder")
+            makers["team_encoder"] = functools.partial(self._make_communication, makers.get("encoder"))
         self.task = Task(
             observation_space=pipeline.observation_space,
             heads=Heads(inner.action_space, inner.parents, legacy=spec.legacy),
             agents=agents,
             device=device,
+            link_range=algorithm.link_range,
             stacks=not spec.legacy,
             **makers,
         )
         self.actor = algorithm.actor(self.task)
         if not isinstance(self.actor, Actor):
             raise ValueError(f"{type(algorithm).__name__}.actor must return one of the actors in covey.nn")
-        if len(spec.columns) > 1 and (self.actor.copies > 1 or "team_encoder" in spec.encoders):
-            what = "share_weights=False" if self.actor.copies > 1 else "a team_encoder"
+        self.teamwork = "communication" if algorithm.communication else self.task.team_encoder and "a team_encoder"
+        """What makes its agents act together, in words; or None."""
+        self.takes_links = takes_links(self.actor)
+        if len(spec.columns) > 1 and (self.actor.copies > 1 or self.teamwork):
+            what = "share_weights=False" if self.actor.copies > 1 else self.teamwork
             raise ValueError(f"{what} cannot span the groups {list(spec.columns)}: give each its own policy")
         self.require_used("team_encoder")
         self.to(device).eval()
@@ -73,12 +83,31 @@ class PolicyModule(nn.Module):
     def require_used(self, *encoders: str) -> None:
         """Refuse any of those encoders that was given, but that no network has been built with."""
         for key in self._unused.intersection(encoders):
-            raise ValueError(f"{type(self.spec.algorithm).__name__} has no network that could take a {key}")
+            what = self.teamwork if key == "team_encoder" else f"a {key}"
+            raise ValueError(f"{type(self.spec.algorithm).__name__} has no network that could take {what}")
+
+    def values_of(self, action: Nested, acting: Tensor) -> tuple[list[Tensor], Tensor | float]:
+        """From an env's action, one value for each of the actor's heads; and the log of that map's Jacobian."""
+        action, log_jacobian = self.pipeline.undo_action(action)
+        action, log_slope = self.fit.undo_action(action)
+        return self.rules.read(action, acting, clamp=False), log_jacobian + log_slope
+
+    def _make_communication(self, own: MakeModule | None, space: spaces.Space) -> nn.Module:
+        self._unused.discard("team_encoder")
+        algorithm = self.spec.algorithm
+        assert algorithm.communication is not None
+        width, activation = getattr(algorithm, "hidden", (64,))[:1], getattr(algorithm, "activation", "relu")
+        encoder = Encoder(space, width, activation, own, stacks=not self.spec.legacy)
+        return communication.KINDS[algorithm.communication](encoder, algorithm.message_units)
 
     def _make_encoder(self, key: str, space: spaces.Space) -> nn.Module:
         self._unused.discard(key)
         encoder: nn.Module = self.spec.encoders[key].encoder(space)
         return encoder
+
+
+def takes_links(network: nn.Module) -> bool:
+    return any(isinstance(part, TeamEncoder) and part.wanted for part in network.modules())
 
 
 def load_module(module: nn.Module, saved: Mapping[str, Tensor]) -> None:

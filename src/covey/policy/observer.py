@@ -11,6 +11,7 @@ from covey.connectors import Flow, NormalizeObs
 from covey.connectors.base import ignore_stacks
 from covey.connectors.pipeline import Pipeline
 from covey.core import nested, spaces
+from covey.core.env import locate
 from covey.core.heads import Heads
 from covey.core.nested import Nested
 from covey.core.step import Step, heads_of
@@ -19,7 +20,7 @@ from covey.data.rollout import Batches
 from covey.policy.config import RunConfig
 from covey.policy.runner import PolicyRunner, View
 
-_OF_ONE_POLICY = ("obs", "mask", "action", "memory", "extras")
+_OF_ONE_POLICY = ("obs", "mask", "action", "memory", "extras", "position", "links")
 
 
 class Observer(nn.Module):
@@ -31,7 +32,7 @@ class Observer(nn.Module):
         """`names` has that of the policy of each of the `runners`."""
         super().__init__()
         algorithm, self._masked = config.algo, config.use_masks
-        self._central = algorithm.centralized
+        self._central, self._locates = algorithm.centralized, algorithm.link_range is not None
         self._state_space = state_space if self._central else None
         self.state = _normalizer() if self._state_space is not None and algorithm.normalize_obs else None
         if self.state is not None and state_space is not None:
@@ -68,6 +69,8 @@ class Observer(nn.Module):
         self, step: Step, runners: Sequence[PolicyRunner], *, training: bool = False
     ) -> tuple[dict[str, Batch], dict[PolicyRunner, View]]:
         """A batch ``[env, agent]`` for each name, and the views from which the learning runners can reply."""
+        if self._locates:
+            locate(step)
         batches, views, state = {}, {}, self._env_state(step, training)
         for name, places in self.runners.items():
             parts = []
@@ -80,7 +83,7 @@ class Observer(nn.Module):
                     flow = Flow(obs=frame.obs, mask=frame.mask, acting=frame.acting, training=training)
                     stored = self.pipelines[name].to_policy(flow, {})
                     batch = Batch(obs=flow.obs, mask=flow.mask, alive=frame.alive, acting=frame.acting, extras={})
-                    batch.memory = None
+                    batch.memory = batch.position = batch.links = None
                 parts.append(batch)
                 vars(batch)["replay_input"] = stored
             batches[name] = parts[0] if len(parts) == 1 else Batch(functools.partial(_joined_column, parts))
@@ -103,7 +106,7 @@ class Observer(nn.Module):
             if self._state_space is not None or not self._central or len(batches) == len(own):
                 return None if self._state_space is None else parts[0].state
             return torch.cat([self._features(policy, batches[policy]) for policy in batches if policy not in own], -1)
-        if len(parts) == 1:
+        if len(parts) == 1 or name == "time":
             return getattr(parts[0], name)
         if name in _OF_ONE_POLICY:
             raise ValueError(f"the policies {list(own)} learn together, so each has its own {name} in batch.parts")

@@ -12,8 +12,9 @@ from covey.connectors import Flow
 from covey.connectors.pipeline import ReplayInput
 from covey.core import host, nested, spaces
 from covey.core.actions import ActionRules
+from covey.core.env import locate
 from covey.core.nested import Nested, Tensors
-from covey.core.step import Frame, Group
+from covey.core.step import Frame, Group, Step
 from covey.data.batch import Batch
 from covey.policy.module import PolicyModule
 
@@ -67,8 +68,8 @@ class PolicyRunner:
         copies, agents = self.module.actor.copies, frame.acting.shape[1]
         if copies not in (1, agents):
             raise ValueError(f"group {self.group.name!r} has separate weights for {copies} agents, got {agents}")
-        if self.module.task.team_encoder is not None:
-            require_no_turns(frame, "a team_encoder")
+        if self.module.teamwork:
+            require_no_turns(frame, self.module.teamwork)
 
     def copy(self) -> "PolicyRunner":
         """One that remembers the same, and whose memory can change without disturbing this one's."""
@@ -96,10 +97,12 @@ class PolicyRunner:
     def see(
         self, frame: Frame, *, training: bool = False, masked: bool = True, previous: Tensors | None = None
     ) -> View:
+        """`previous` is what the caller says of this runner's agents: their prev_action, prev_reward or links."""
         module, batch = self.module, tuple(frame.acting.shape)
         if module.blank and (not self.memory or next(iter(self.memory.values())).shape[:2] != batch):
             self.memory = {name: value.expand((*batch, *value.shape)) for name, value in module.blank.items()}
         memory = self.memory | (previous or {})
+        links = memory.pop("links", None)
         flow = Flow(obs=frame.obs, mask=frame.mask, acting=frame.acting, training=training)
         flow.prev_action, flow.prev_reward = memory.get("prev_action"), memory.get("prev_reward")
         source = module.pipeline.to_policy(flow, memory)
@@ -108,7 +111,11 @@ class PolicyRunner:
         elif flow.mask is not frame.mask:
             flow.mask = module.task.heads.conform_mask(flow.mask, batch, self._device, "a connector's mask")
         seen = Batch(obs=flow.obs, mask=flow.mask, alive=frame.alive, acting=frame.acting, extras=flow.extras)
-        seen.memory = memory.get("actor")
+        seen.memory, seen.position, seen.links = memory.get("actor"), None, None
+        if links is not None:
+            seen.links = links if self.columns is None else links[:, :, self.columns]
+        elif module.task.link_range is not None:
+            seen.position = frame.position
         return View(flow, memory, masked and flow.mask is not frame.mask, seen, source)
 
     def reply(
@@ -155,6 +162,13 @@ class PolicyRunner:
         self.require_team(frame)
         draws = None if deterministic else generator
         return self.reply(view, *self.module.actor.act(view.batch, draws))
+
+
+def locate_for(runners: Sequence[PolicyRunner], step: Step) -> None:
+    """Give `step` its agents' positions, if any of the `runners` acts by them."""
+    modules = (runner.player for runner in runners if isinstance(runner.player, PolicyModule))
+    if any(module.takes_links and module.task.link_range is not None for module in modules):
+        locate(step)
 
 
 def someone_waits(agents: Frame | Batch) -> bool:

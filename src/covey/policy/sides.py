@@ -40,6 +40,24 @@ def choose_sides(given: Any, groups: Mapping[str, Group], policies: Mapping[str,
     return sides
 
 
+def check_communication(config: RunConfig) -> None:
+    """Messages pass between the agents of one policy, which had better be teammates."""
+    for name, spec in config.policies.items():
+        if spec.learns and spec.algorithm.communication:
+            agents = [(config.groups[group], i) for group, columns in spec.columns.items() for i in columns]
+            if len({side_of(config.sides or (), *agent) for agent in agents}) > 1:
+                raise ValueError(
+                    f"with communication, the policy {name!r} would pass messages between sides. "
+                    "Give each side a policy of its own, with policies="
+                )
+    if config.algo.communication and all(sum(map(len, s.columns.values())) == 1 for s in config.policies.values()):
+        warnings.warn(
+            "communication has no effect: messages pass between the agents of one policy, and each has only one. "
+            "If their spaces are alike, put them in one group",
+            stacklevel=1,
+        )
+
+
 def plan_learners(config: RunConfig) -> list[LearnerPlan]:
     """One for each learning policy; or for a `joint` algorithm, for each set of policies that share sides."""
     sides = {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.core import nested, options, spaces
 from covey.core.copying import Copyable
-from covey.core.env import Env, Phase
+from covey.core.env import Env, Phase, make_findable
 from covey.core.infos import batched_numbers
 from covey.core.nested import Nested
 from covey.core.picture import Picture
@@ -93,7 +93,12 @@ class SimEnv(Env, Copyable):
 
     def _start_engine(self) -> None:
         self.world = self._new_world(self.num_envs, self._seed)
-        self._engine, stages = self.world._engine, self._stages
+        self._engine = self.world._engine
+        self._start_pipelines()
+        make_findable(self)
+
+    def _start_pipelines(self) -> None:
+        stages = self._stages
         agents = [team.agent for team in self._plan.teams.values() if team.agent]
         owners = [self.scenario, *(agent.dynamics for agent in agents), *(agent.script for agent in agents)]
         self._stepping, self._looking, self._restarting = (
@@ -159,6 +164,14 @@ class SimEnv(Env, Copyable):
             raise ValueError("a heuristic gives continuous actions, but this env has continuous_actions=False")
         return lambda: self._hooks.heuristic(self.world)
 
+    def _locate(self, step: Step) -> None:
+        if not self._stages.locating:
+            self._stages.locating = True
+            self._start_pipelines()
+            vars(self).pop("_pool", None)
+        for name, position in self._stages.positions(self.world)["positions"].items():
+            step.frames[name].position = position.to(self.device)
+
     def _step(self, actions: Any, last: Step) -> Step:
         self._compilation.steps += 1
         if self._chain is not None and (step := self._step_at_once(self._chain, actions, last)) is not None:
@@ -182,9 +195,9 @@ class SimEnv(Env, Copyable):
         if not some_done:
             return step
         seen = kernels.following()
-        obs, masks, alive = seen["obs"], seen.get("masks"), seen["alive"]
+        obs, masks, alive, at = seen["obs"], seen.get("masks"), seen["alive"], seen.get("positions")
         frames = {
-            name: seeing(frame, obs[name], masks and masks[name], alive[name], alive[name])
+            name: seeing(frame, obs[name], masks and masks[name], alive[name], alive[name], at and at[name])
             for name, frame in step.frames.items()
         }
         return Step(frames, step.done, state=seen.get("state"), info=step.info, final=step, first=step.done)
@@ -218,7 +231,7 @@ class SimEnv(Env, Copyable):
     def _stepped(self, values: Values, last: Step) -> tuple[Step, bool]:
         """From what the stages of a step gave. It also says whether any env is done."""
         some_done, some_absent = self._engine.take_events()
-        masks, frames = values.get("masks"), {}
+        masks, positions, frames = values.get("masks"), values.get("positions"), {}
         for name, (reward, weighted) in values["rewards"].items():
             terms: Mapping[str, Tensor] = Terms(weighted, reward.shape)
             if some_absent:
@@ -234,6 +247,7 @@ class SimEnv(Env, Copyable):
                 terminated=values["terminated"][name],
                 truncated=values["truncated"][name],
                 reward_terms=terms if weighted else {},
+                position=positions and positions[name],
             )
         info = values.get("info", {})
         if "success" in values:
@@ -263,6 +277,8 @@ class SimEnv(Env, Copyable):
     def _seen(self, values: Values) -> Step:
         obs, masks, alive = values["obs"], values.get("masks"), values["alive"]
         frames = {name: Frame.start(obs[name], masks and masks[name], alive[name], alive[name]) for name in self.groups}
+        for name, position in values.get("positions", {}).items():
+            frames[name].position = position
         done = torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)
         return self._handed_out(Step(frames, done, state=values.get("state")))
 

@@ -41,6 +41,8 @@ class Stages:
         self._plan, self._hooks, self._actuators = plan, hooks, actuators
         edges = itertools.accumulate((team.count for team in plan.groups.values()), initial=0)
         self._columns = dict(zip(plan.groups, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        self.locating = False
+        """Whether the agents' positions go with their observations."""
 
     def move(self, *, physics: bool = True) -> list[Stage]:
         """From the checked "actions" to the world's next state."""
@@ -73,12 +75,17 @@ class Stages:
         """Every env of the world moves on to its next episode."""
         return [Stage("reset", self._reset), *self.look()]
 
+    def positions(self, world: World) -> Values:
+        found = {name: world[name].pos.detach().clone(memory_format=torch.contiguous_format) for name in self._columns}
+        return {"positions": found}
+
     def _if_defined(self, stage: Stage) -> list[Stage]:
         return [stage] if self._hooks.defines(stage.name) else []
 
     def _observe(self) -> list[Stage]:
         masks = Stage("action_mask", lambda world: {"masks": self._hooks.masks(world)})
-        return [Stage("observe", lambda world: {"obs": self._hooks.observe(world)}), *self._if_defined(masks)]
+        observe = Stage("observe", lambda world: {"obs": self._hooks.observe(world)})
+        return [observe, *self._if_defined(masks), *[Stage("positions", self.positions)] * self.locating]
 
     def _state(self) -> list[Stage]:
         return self._if_defined(Stage("state", lambda world: {"state": self._hooks.state(world)}))

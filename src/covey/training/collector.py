@@ -128,8 +128,8 @@ class Collector:
 
     def _check(self, batches: Mapping[str, Batch]) -> None:
         for name, module in self._mapping.learning.items():
-            if module.task.team_encoder is not None:
-                require_no_turns(batches[name], "a team_encoder")
+            if module.teamwork:
+                require_no_turns(batches[name], module.teamwork)
         self.storage.check(batches)
 
     def _act(self, batches: Mapping[str, Batch], views: Mapping[PolicyRunner, View]) -> dict[PolicyRunner, Nested]:

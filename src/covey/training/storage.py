@@ -105,10 +105,13 @@ class ReplayStorage:
             for name, each in example.items()
         }
         self._history = max(pipeline.history for pipeline in observer.pipelines.values())
-        self._span: int = algorithm.n_step if isinstance(algorithm, OffPolicy) else vars(algorithm)["sequence_length"]
+        self._turns = algorithm.replayed_turns if isinstance(algorithm, OffPolicy) else 1
+        self._span: int = vars(algorithm)["n_step" if isinstance(algorithm, OffPolicy) else "sequence_length"]
+        self._span = 1 if self._turns > 1 else self._span
         agents = [observer.agents[name] for name in example]
         row = self._row(example, acted=False)
-        self.replay = Replay(row, agents, algorithm.buffer_size, history=self._history, span=self._span)
+        span = max(self._span, self._turns)
+        self.replay = Replay(row, agents, algorithm.buffer_size, history=self._history, span=span)
         self._activation_bytes = 4 * sum(agents) * _widest_layer(algorithm)  # per row
         size, per_step = algorithm.minibatch_size, 4 * (self.replay.bytes_per_step + self._activation_bytes)
         require_memory(size * per_step, f"minibatch_size={size:,}", self.replay.device)
@@ -124,7 +127,7 @@ class ReplayStorage:
         for name in () if self.replay.by_turn else self._observer.learning:
             if someone_waits(step[name]):
                 if not self._allows_turns:
-                    advice = ". For turns, use dqn, sac, ppo, mappo, a2c, pg or dreamer"
+                    advice = ". For turns, use dqn, sac, td3, ddpg, ppo, mappo, a2c, pg or dreamer"
                     central = self._algorithm.centralized or self._algorithm.joint
                     require_no_turns(
                         step[name], self._algorithm.name if central else "a critic_encoder", advice * central
@@ -148,6 +151,7 @@ class ReplayStorage:
         if not isinstance(self._algorithm, OffPolicy):
             yield from (self.sequences(nets, size // self._span) for _ in range(self._due))
             return
+        size = max(1, size // self._turns) * self._turns
         per_step = self.replay.bytes_per_step * (self._history + 1) + self._activation_bytes
         at_once = min(max(1, _BYTES_AT_ONCE // (size * per_step)), _MOST_AT_ONCE)
         for done in range(0, self._due, at_once):
@@ -155,7 +159,10 @@ class ReplayStorage:
 
     def transitions(self, nets: Networks, count: int) -> Batch:
         """``[count, agent]``: turns, each with the rewards of up to `n_step` and what followed those."""
-        start = self.replay.draw(count, nets.generator)
+        start = self.replay.draw(count // self._turns, nets.generator, room=self._turns)
+        if in_sequence := self._turns > 1:
+            env, turn = np.broadcast_arrays(np.tile(start.env, (self._turns, 1, 1)), _window(start, self._turns).turn)
+            start = Places(env[..., :1].reshape(count, 1), turn.reshape(count, -1))
         facts = self._facts(nets, start, self._span + 1, one_life=True)  # [turn, row, agent]
         goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
         if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
@@ -170,14 +177,16 @@ class ReplayStorage:
         for turn in range(1, self._span):
             reward[turn:] *= goes_on[turn - 1]
         total, discount, length = returns.n_step_return(reward, taken, goes_on, self._algorithm.gamma)
+        length = np.ones_like(length) if in_sequence else length  # What follows is then a sequence too.
         alive = next_alive[0]
         for turn in range(1, self._span + 1):
             alive = np.where(length == turn, next_alive[turn], alive)
-        following = self._seen(nets, start.later(length), alive=alive, acting=alive)
-        acted, valid = facts.acted[0], facts.taken[0]
-        batches = self._seen(nets, start, alive=acted, acting=acted, valid=valid, reward=total, discount=discount)
+        acted, first = facts.acted[0], [{"first": age == 0} if in_sequence else {} for age in facts.age[:2]]
+        following = self._seen(nets, start.later(length), alive=alive, acting=alive, **first[1])
+        outcome = {"valid": facts.taken[0], "reward": total, "discount": discount}
+        batches = self._seen(nets, start, alive=acted, acting=acted, **outcome, **first[0])
         for name, batch in batches.items():
-            batch.next = following[name]
+            batch.next, batch.time, following[name].time = following[name], self._turns, self._turns
         return self._observer.view(batches, nets.names)
 
     def sequences(self, nets: Networks, count: int) -> Batch:
@@ -200,6 +209,7 @@ class ReplayStorage:
     def _row(self, step: Batches, *, acted: bool) -> Row:
         parts = [
             {"input": each.replay_input, "mask": each.mask, "action": each.action if acted else self._idle[name]}
+            | {"memory": each.memory if isinstance(self._algorithm, OffPolicy) else None, "position": each.position}
             for name, each in step.items()
         ]
         return Row(parts, step[self._names[0]].state, _everyone(step, "acting"))
@@ -230,7 +240,7 @@ class ReplayStorage:
         """Each policy's part of those rows, and of `facts`. In a turn-based game, the others' are other moments."""
         index = self.replay.index(at)
         return {
-            name: Batch(_Replayed(self.replay, i, self._observer.pipelines[name], at, index, facts), memory=None)
+            name: Batch(_Replayed(self.replay, i, self._observer.pipelines[name], at, index, facts), links=None)
             for i, name in enumerate(self._names)
             if name in nets.names or not self.replay.by_turn
         }
@@ -255,7 +265,7 @@ class _Replayed:
         if name in ("obs", "extras"):
             self.connected = self.connected or self._connect()
             return self.connected[name == "extras"]
-        if name in ("mask", "action"):
+        if name in ("mask", "action", "memory", "position"):
             return self.replay.read(self.index, self.policy, name)
         return self.replay.read_state(self.index) if name == "state" else getattr(Batch(), name)
 

@@ -1,0 +1,41 @@
+"""Heterogeneous-agent PPO."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from covey.algos.base import Networks, Phase, Terms
+from covey.algos.policy_gradient import MAPPO, PG
+from covey.core.options import inherit
+from covey.data.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class HAPPO(MAPPO):
+    """Heterogeneous-agent PPO (Kuba et al. 2022): a side's agents have their own weights, and update in turn.
+
+    Each takes account of how those before it have changed. The order is drawn anew for each rollout.
+    """
+
+    name: ClassVar[str] = "happo"
+    joint: ClassVar[bool] = True
+    sequential: ClassVar[bool] = True
+
+    share_weights: bool = inherit(PG, "share_weights", False)
+
+    def phases(self, nets: Networks) -> dict[str, Phase]:
+        own = [actor.parameters_of(agent) for actor in nets.actors for agent in range(actor.copies)]
+        order = torch.randperm(len(own), generator=nets.generator, device=nets.generator.device).tolist()
+        return {f"actor_{i}": Phase(self.loss, own[i]) for i in order} | {"critic": Phase(self.critic_loss, [nets.critic])}
+
+    def loss(self, nets: Networks, batch: Batch) -> Terms:
+        """Every agent's. A phase trains one agent's weights, and so descends only that agent's."""
+        return PG.loss(self, nets, batch)
+
+    def advantage(self, nets: Networks, batch: Batch, log_ratio: Tensor) -> Tensor:
+        """Times the probability ratios of the agent's teammates, which are 1 for those that have yet to update."""
+        own = log_ratio.detach()
+        weighted: Tensor = batch.advantage * (own @ nets.teams @ nets.teams.T - own).exp()
+        return weighted

@@ -1,0 +1,63 @@
+"""Learned communication: team encoders in which each agent hears its neighbours, once in each step."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from covey.core.nested import Nested
+from covey.nn.encoders import Encoder
+from covey.nn.layers import linear
+from covey.nn.links import Neighbors
+
+CommunicationKind: TypeAlias = Literal["attention", "gnn"]
+
+
+class Communication(nn.Module, ABC):
+    """It gives each agent's own features, followed by `units` numbers that sum up what it hears."""
+
+    def __init__(self, encoder: Encoder, units: int) -> None:
+        super().__init__()
+        self.encoder, self.units = encoder, units
+
+    def forward(self, obs: Nested, alive: Tensor, neighbors: Neighbors) -> Tensor:
+        own = self.encoder(obs)
+        return torch.cat([own, self.hear(own.where(alive[..., None], 0.0), neighbors)], -1)
+
+    @abstractmethod
+    def hear(self, features: Tensor, neighbors: Neighbors) -> Tensor:
+        """``[batch, agent, units]``, from ``[batch, agent, feature]``."""
+
+
+class Attention(Communication):
+    """Each agent weighs the others' values by how well their keys match its query (Das et al. 2019)."""
+
+    def __init__(self, encoder: Encoder, units: int) -> None:
+        super().__init__(encoder, units)
+        self.speak = linear(encoder.features, 3 * units, gain=1.0)
+
+    def hear(self, features: Tensor, neighbors: Neighbors) -> Tensor:
+        query, key, value = self.speak(features).split(self.units, -1)
+        score = torch.einsum("bif,bijf->bij", query * self.units**-0.5, neighbors.gather(key))
+        weight = score.where(neighbors.present, torch.finfo(score.dtype).min).softmax(-1) * neighbors.present
+        return torch.einsum("bij,bijf->bif", weight, neighbors.gather(value))
+
+
+class GraphNetwork(Communication):
+    """A message is made from both ends of a link, and an agent keeps the maximum of its own (Wang et al. 2019)."""
+
+    def __init__(self, encoder: Encoder, units: int) -> None:
+        super().__init__(encoder, units)
+        self.speak = linear(encoder.features, 2 * units, gain=1.0)
+
+    def hear(self, features: Tensor, neighbors: Neighbors) -> Tensor:
+        as_listener, as_speaker = self.speak(features).split(self.units, -1)
+        # The maximum of relu(listener + speaker) over the speakers needs only the maximum of their parts.
+        silence = torch.finfo(features.dtype).min
+        loudest = neighbors.gather(as_speaker).where(neighbors.present[..., None], silence).amax(2)
+        heard: Tensor = (as_listener + loudest).relu()
+        return heard
+
+
+KINDS: dict[str, type[Attention | GraphNetwork]] = {"attention": Attention, "gnn": GraphNetwork}

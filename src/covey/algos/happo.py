@@ -28,7 +28,9 @@ class HAPPO(MAPPO):
     def phases(self, nets: Networks) -> dict[str, Phase]:
         own = [actor.parameters_of(agent) for actor in nets.actors for agent in range(actor.copies)]
         order = torch.randperm(len(own), generator=nets.generator, device=nets.generator.device).tolist()
-        return {f"actor_{i}": Phase(self.loss, own[i]) for i in order} | {"critic": Phase(self.critic_loss, [nets.critic])}
+        return {f"actor_{i}": Phase(self.loss, own[i]) for i in order} | {
+            "critic": Phase(self.critic_loss, [nets.critic])
+        }
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         """Every agent's. A phase trains one agent's weights, and so descends only that agent's."""

@@ -15,6 +15,7 @@ from covey.api import code
 from covey.api.presets import PRESETS, Preset, Settings, preset_for_adapted
 from covey.core import options, references
 from covey.core.env import Env
+from covey.policy.assignment import origin_of
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import PolicySpec
@@ -123,9 +124,8 @@ class Choices:
         if init_from is None:
             return policies
         source = mapping_of(init_from).config if isinstance(init_from, Policy) else Run(init_from).config()
-        first = next(spec for spec in source.policies.values() if spec.algo)
         return {
-            name: _built_like(spec, source.policies.get(name, first)) if spec.learns else spec
+            name: _built_like(spec, source.policies[origin_of(name, spec, source)]) if spec.learns else spec
             for name, spec in policies.items()
         }
 

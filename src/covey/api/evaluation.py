@@ -44,7 +44,8 @@ def evaluate(
         num_envs: How many envs share the episodes.
         deterministic: Whether a `Policy` takes its likeliest actions, or draws them.
         policies: Opponents for some groups or agents, as in `covey.train`. They do not count in the return.
-        opponent: An opponent that plays everyone else, while the policy takes each side in turn.
+        opponent: One that plays everyone else, while the policy takes each side in turn: a `Policy`, a run's folder,
+            ``"random"``, the scenario's ``"heuristic"``, or a function from a `Frame` to actions.
         use_masks: Whether a `Policy` is shown the masks; by default, if it was in training.
         device: Where to simulate; by default the policy's own.
     """
@@ -62,8 +63,8 @@ def evaluate(
         if isinstance(policy, Policy):
             choices = {
                 "deterministic": deterministic,
-                "policies": policies,
-                "opponent": opponent,
+                "policies": players.opponents(policies),
+                "opponent": players.opponent(opponent),
                 "use_masks": use_masks,
             }
             return evaluation.score(mapping_of(policy), batch, episodes, seed, **choices)

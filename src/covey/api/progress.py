@@ -95,11 +95,14 @@ class ProgressDisplay:
 
     def report(self, row: Row) -> None:
         parts = [f"{row['steps']:>{len(f'{self._config.steps:,}')},} steps", f"{row['seconds']:.1f} s"]
-        if row["return_mean"] is not None:
+        if row["return_mean"] is not None and "self_play" not in self._config.plan:  # Its sides' returns cancel.
             parts.append(f"return {row['return_mean']:.2f}")
         if row.get("success_rate") is not None:
             parts.append(f"success {row['success_rate']:.0%}")
-        if "eval/return_mean" in row:
+        if "eval/rating" in row:
+            rating = f"rating {row['eval/rating']:.0f} (best {row['eval/best_rating']:.0f})"
+            self._evaluated = f"  {rating}  eval {row['eval/return_mean']:.2f}"
+        elif "eval/return_mean" in row:
             self._evaluated = f"  eval {row['eval/return_mean']:.2f} (best {row['eval/best_return']:.2f})"
         self._latest = "  ".join(parts) + self._evaluated
         self._bar.update(self._task, completed=row["steps"], description=self._latest)

@@ -16,8 +16,8 @@ from covey.adapters import makers
 from covey.adapters.env import AdaptedEnv, keep_unmasked
 from covey.algos import Algorithm
 from covey.api import envs, players
+from covey.api.assessing import evaluates, evaluator_for, sides_for_self_play
 from covey.api.choices import Choices, find_algorithm
-from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.presets import PRESETS, preset_for
 from covey.api.progress import ProgressDisplay
 from covey.api.provenance import provenance
@@ -33,15 +33,13 @@ from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.sides import check_communication, choose_sides
-from covey.policy.specs import RANDOM
-from covey.training import evaluation
-from covey.training.evaluator import Evaluator, best_weights
+from covey.training.evaluator import best_weights
 from covey.training.loop import Callback, Reporter, fit
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
 
-_EVALUATIONS_TO_A_TARGET, _EVAL_EPISODES = 30, 100
+_EVAL_EPISODES, _POOL_SHARE = 100, 0.5
 _FILMED_STEPS, _FILMED_PIXELS = 100, 320
 
 
@@ -62,6 +60,8 @@ def train(
     team_encoder: Any = None,
     critic_encoder: Any = None,
     sides: Sequence[Sequence[str]] | None = None,
+    self_play: Literal["pool"] | None = None,
+    pool_share: float = _POOL_SHARE,
     use_masks: bool = True,
     init_from: Policy | str | os.PathLike[str] | None = None,
     eval_every: int | None = None,
@@ -69,6 +69,7 @@ def train(
     eval_env: Any = None,
     eval_opponent: Any = None,
     target_return: float | None = None,
+    keep_snapshots: bool = False,
     callbacks: Sequence[Callback] = (),
     device: str | torch.device | None = None,
     workers: int | None = None,
@@ -94,9 +95,9 @@ def train(
         out: A folder for the run. The same call with the same folder resumes it. Without it, nothing is saved.
         env_args: Keywords for `covey.make`.
         algo_args: Settings that override those of an algorithm given by name.
-        policies: Maps groups or agents to the name of a policy to train, or to an opponent: ``"random"``, a
-            `Policy`, which stays frozen, or a function from a `Frame` to actions. By default each group has
-            a policy of its own name.
+        policies: Maps groups or agents to the name of a policy to train, or to an opponent: ``"random"``, the
+            scenario's ``"heuristic"``, a `Policy` or a run's path, which stay frozen, or a function from a `Frame` to
+            actions. By default each group has a policy of its own name.
         connectors: A list of `Connector`s, or a dict of lists by policy name. They replace the preset's.
         encoder: An `nn.Module` from observations to ``[batch, feature]``, or what makes one from their
             space; or a dict of those by policy name.
@@ -105,13 +106,17 @@ def train(
         critic_encoder: One like that, for the critic or the mixer alone.
         sides: Lists of the groups, or agents, that are together; by default, as the env declares. A mixer joins the
             agents of one side, and a central critic of actions reads those of its side.
+        self_play: With ``"pool"``, some games are against earlier snapshots of the policy, mostly those that still
+            beat it. Each evaluation adds a snapshot and rates it, and the best weights are the highest rated.
+        pool_share: The share of such games.
         use_masks: If false, the policy is not shown the masks. Its illegal actions reach the env, and are counted.
         init_from: A policy, or the folder of a run, whose weights to start from.
         eval_every: Evaluate after this many steps, and at the end. The best weights are kept, and returned.
         eval_episodes: For each evaluation.
         eval_env: Where to evaluate; by default a second env like `env`.
-        eval_opponent: As `opponent` in `covey.evaluate`. Self-play in a zero-sum game defaults to ``"random"``.
+        eval_opponent: As `opponent` in `covey.evaluate`. In a contest that is played against itself, ``"random"``.
         target_return: Stop once an evaluation reaches this.
+        keep_snapshots: Save the policy at each evaluation, as a folder under ``out/snapshots`` that `load` takes.
         callbacks: Each is called with every row of metrics and the policy. Numbers that it adds to the row are
             logged. Returning True stops the run.
         device: Where to simulate and learn; by default the CPU.
@@ -141,6 +146,13 @@ def train(
         "eval_opponent": references.to_data(eval_opponent),
         "target_return": options.read("target_return", target_return, float | None),
     }
+    pool_share = options.read("pool_share", pool_share, float, least=0, most=1)
+    if self_play := options.read("self_play", self_play, Literal["pool"] | None):
+        plan |= {"self_play": self_play, "pool_share": pool_share}
+    elif pool_share != _POOL_SHARE:
+        warnings.warn("pool_share has no effect without self_play='pool'", stacklevel=3)
+    if (keep_snapshots := options.read("keep_snapshots", keep_snapshots, bool)) and not (out and evaluates(plan)):
+        raise ValueError("keep_snapshots needs out, and one of eval_every, target_return and self_play")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise ValueError(f"callbacks must be a list of functions of (metrics, policy), got {callbacks!r}")
     workers = options.read("workers", workers, int | None, least=1)
@@ -170,7 +182,14 @@ def train(
         algorithm = choices.algorithm(batch, arguments, algo_args)
         _warn_of_the_futile(algorithm, steps, plan)
         encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
-        specs = plan_policies(batch.groups, algorithm, policies, choices.connectors(connectors), encoders)
+        policies, has_heuristic = players.for_training(policies, batch, resumed, out)
+        specs = plan_policies(
+            batch.groups, algorithm, policies, choices.connectors(connectors), encoders, has_heuristic=has_heuristic
+        )
+        if self_play and sides is None and resumed is None:
+            sides = sides_for_self_play(batch)
+        if resumed.plan.get("own_sides") if resumed else sides is not None:
+            plan["own_sides"] = True
         if resumed is not None and sides is None:
             together = resumed.sides
         else:
@@ -204,8 +223,9 @@ def train(
         if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
         trainer.agree()
-        with seeds.Aside(seed, "making the eval env").in_use() if _evaluates(plan) else contextlib.nullcontext():
-            evaluator, arena = _evaluator(stack, batch, trainer.policy, eval_env, eval_opponent, leads=group.leads)
+        with seeds.Aside(seed, "making the eval env").in_use() if evaluates(plan) else contextlib.nullcontext():
+            eval_opponent = players.opponent(eval_opponent)
+            evaluator, arena = evaluator_for(stack, batch, trainer, eval_env, eval_opponent)
         sources = provenance(config, env, batch, eval_env, arena, eval_opponent) if run else {}
         reporters: list[Reporter] = []
         places = group.gather(f"{batch.device} of {socket.gethostname()}")
@@ -225,21 +245,18 @@ def train(
             checkpoint_seconds=checkpoint_seconds,
             provenance=sources,
             stop=stop,
+            keep_snapshots=keep_snapshots,
         )
     if evaluator is not None and (best := best_weights(evaluator.state()))[0]:
         trainer.mapping.load_weights(*best)
     return trainer.policy
 
 
-def _evaluates(plan: Mapping[str, Any]) -> bool:
-    return plan["eval_every"] is not None or plan["target_return"] is not None
-
-
 def _warn_of_the_futile(algorithm: Algorithm, steps: int, plan: Mapping[str, Any]) -> None:
     known = options.fields(algorithm)
     unused = algorithm.idle_options() | ({} if algorithm.communication else {"message_units": "communication"})
     idle = {name: need for name, need in unused.items() if getattr(algorithm, name) != known[name].default}
-    if plan["eval_episodes"] != _EVAL_EPISODES and not _evaluates(plan):
+    if plan["eval_episodes"] != _EVAL_EPISODES and not evaluates(plan):
         idle["eval_episodes"] = "eval_every or target_return"
     for name, need in idle.items():
         warnings.warn(f"{name} has no effect without {need}", stacklevel=4)
@@ -285,52 +302,10 @@ def _film(policy: Policy, batch: Env, out: Path) -> None:
 def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:
     if isinstance(source, Policy):
         mapping = mapping_of(source)
-        trainer.start_from(mapping.weights(), mapping.critic_weights(), list(mapping.modules))
+        trainer.start_from(mapping.config, mapping.weights(), mapping.critic_weights())
         return
-    run = Run(source)
-    names, saved = [name for name, spec in run.config().policies.items() if spec.algo], run.read_weights()
-    weights, critics = best_weights(saved)
-    trainer.start_from(weights, critics or nested.under("training", saved), names)
-
-
-def _evaluator(
-    stack: contextlib.ExitStack, batch: Env, policy: Policy, env: Any, opponent: Any, *, leads: bool
-) -> tuple[Evaluator | None, Env | None]:
-    """With the env that it plays in."""
-    mapping = mapping_of(policy)
-    config = mapping.config
-    every, episodes, target = (config.plan[key] for key in ("eval_every", "eval_episodes", "target_return"))
-    if not _evaluates(config.plan):
-        if env is not None or opponent is not None:
-            raise ValueError("eval_env and eval_opponent need eval_every or target_return")
-        return None, None
-    every = every or max(1, config.steps // _EVALUATIONS_TO_A_TARGET)
-    if not leads:  # It is told the results.
-        return Evaluator(None, every, target), None
-    if env is batch:
-        raise ValueError("eval_env must not be the env that is being trained on")
-    source, keywords = envs.twin_of(batch) if env is None else players.resolve(policy, env, None)[1:]
-    usual, seed = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1])), config.seed ^ 2**31
-    arena = stack.enter_context(
-        envs.opened(
-            source,
-            keywords,
-            num_envs=None,
-            usual_num_envs=usual,
-            seed=seed,
-            device=batch.device,
-            eager=not config.compiled,
-        )
-    )
-    evaluation.require_fit(mapping, arena)
-    if opponent is None and evaluation.is_contest(mapping, arena):
-        opponent = RANDOM  # Against itself, every policy would score alike.
-
-    def evaluate(mapping: PolicyMapping) -> evaluation.Result:
-        with seeds.Aside(seed, "evaluation").in_use():
-            return evaluation.score(mapping, env=arena, episodes=episodes, seed=seed, opponent=opponent)
-
-    return Evaluator(evaluate, every, target), arena
+    weights, critics = best_weights(saved := (run := Run(source)).read_weights())
+    trainer.start_from(run.config(), weights, critics or nested.under("training", saved))
 
 
 @contextlib.contextmanager

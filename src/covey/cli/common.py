@@ -14,6 +14,7 @@ from covey.core.options import Typed
 from covey.training.evaluation import Result
 
 ENV_HELP = "a built-in scenario (see covey list), gym:ID, pettingzoo:ID, vmas:NAME, my/file.py:Name or my.module:Name"
+OPPONENT_HELP = "a run, random or heuristic"
 
 
 def add_env_args(parser: argparse.ArgumentParser) -> None:

@@ -10,10 +10,8 @@ import sys
 from collections.abc import Iterator
 
 from covey.api.evaluation import evaluate
-from covey.api.loading import load
 from covey.cli import common, runs
 from covey.core.options import printable
-from covey.policy.specs import RANDOM
 from covey.training.evaluation import Result
 from covey.training.run import Run
 
@@ -25,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--deterministic", metavar="BOOL", nargs="?", const=True, default=True, help="default true")
     common.add_env_flags(parser)
     runs.add_run_flags(parser)
-    parser.add_argument("--opponent", metavar="RUN", help="a run, or random, to play against from each side in turn")
+    parser.add_argument("--opponent", metavar="RUN", help=f"{common.OPPONENT_HELP}, to play from each side in turn")
     parser.add_argument("--no-mask", action="store_true", help="hide the masks, and count the illegal actions")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -54,7 +52,7 @@ def _score(arguments: argparse.Namespace) -> Result:
         env_args=env_args,
         num_envs=arguments.num_envs,
         deterministic=arguments.deterministic,
-        opponent=arguments.opponent if arguments.opponent in (None, RANDOM) else load(arguments.opponent),
+        opponent=arguments.opponent,
         use_masks=False if arguments.no_mask else None,
     )
 

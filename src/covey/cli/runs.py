@@ -9,7 +9,7 @@ from covey.api.code import load_reference
 from covey.api.loading import load
 from covey.cli import common
 from covey.policy.facade import Policy, mapping_of
-from covey.policy.specs import RANDOM
+from covey.policy.specs import HEURISTIC, RANDOM
 from covey.scenarios import BUILT_IN
 from covey.training.run import Run
 
@@ -59,7 +59,7 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
 def add_subject(parser: argparse.ArgumentParser) -> None:
     """The arguments of a command that shows a run or an env."""
     parser.add_argument("run", metavar="RUN_OR_ENV", help=f"the folder that covey train wrote, or {common.ENV_HELP}")
-    parser.add_argument("--policy", choices=[RANDOM, players.HEURISTIC], help="for an env: who plays")
+    parser.add_argument("--policy", choices=[RANDOM, HEURISTIC], help="for an env: who plays")
     parser.add_argument("--seed", metavar="S", default=0, help="default 0")
     common.add_env_args(parser)
     add_run_flags(parser)

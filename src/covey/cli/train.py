@@ -23,6 +23,7 @@ from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM
 from covey.render import files
 from covey.training import evaluation
+from covey.training.contests import is_contest
 from covey.training.episodes import learning_agents
 from covey.training.run import Run
 
@@ -47,6 +48,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval-every", metavar="N", help="evaluate after this many steps, and keep the best weights")
     parser.add_argument("--eval-episodes", metavar="N", default=100, help="for each such evaluation; default 100")
     parser.add_argument("--target-return", metavar="X", help="stop once an evaluation reaches this")
+    parser.add_argument("--self-play", metavar="pool", help="play some games against earlier snapshots, and rate them")
+    parser.add_argument("--pool-share", metavar="X", default=0.5, help="the share of such games; default 0.5")
+    parser.add_argument("--keep-snapshots", action="store_true", help="save the policy at each evaluation")
+    parser.add_argument("--eval-opponent", metavar="RUN", help=f"in those evaluations: {common.OPPONENT_HELP}")
     parser.add_argument(
         "--compile", nargs="?", const="true", default="auto", metavar="WHEN", help="auto (the default), true or false"
     )
@@ -60,7 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="AGENT=NAME",
-        help="for a group or agent, the name of the policy that learns to play it, or random",
+        help="for a group or agent, the name of the policy that learns to play it; or random, heuristic or a run's path",
     )
     parser.add_argument(
         "--sides",
@@ -112,6 +117,10 @@ def run(arguments: argparse.Namespace) -> None:
             eval_every=arguments.eval_every,
             eval_episodes=arguments.eval_episodes,
             target_return=arguments.target_return,
+            eval_opponent=arguments.eval_opponent,
+            self_play=arguments.self_play,
+            pool_share=arguments.pool_share,
+            keep_snapshots=arguments.keep_snapshots,
             compile=arguments.compile,
             deterministic_kernels=arguments.deterministic_kernels,
             device=arguments.device,
@@ -158,7 +167,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _scores(policy: PolicyMapping, env: Env, episodes: int, seed: int) -> dict[str, evaluation.Result]:
-    if evaluation.is_contest(policy, env):
+    if is_contest(policy, env):
         return {"trained, against random": evaluation.score(policy, env, episodes, seed, opponent=RANDOM)}
     chance = evaluation.play(env, lambda _: env.sample_actions(), episodes, seed, learning_agents(policy))
     return {"trained": evaluation.score(policy, env, episodes, seed), "random": evaluation.summarize(env, *chance)}

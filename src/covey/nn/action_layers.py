@@ -112,7 +112,9 @@ class DeterministicLayer:
     """Turns a network's `size` outputs into an `ActionDistribution`: a Box's mean is their tanh, scaled to its range."""
 
     def __init__(self, heads: Heads, noise: float, device: torch.device) -> None:
-        is_box = [head.n == 0 for head, shape in zip(heads, _shapes(heads), strict=True) for _ in range(math.prod(shape))]
+        is_box = [
+            head.n == 0 for head, shape in zip(heads, _shapes(heads), strict=True) for _ in range(math.prod(shape))
+        ]
         self.size, self._unpack = len(is_box), Unpacker(heads, device)
         self._is_box = torch.tensor(is_box, device=device)
         self._log_std = torch.full((sum(is_box),), math.log(noise), device=device)

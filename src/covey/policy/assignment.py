@@ -7,11 +7,12 @@ from typing import Any
 from covey.algos import Algorithm
 from covey.core import files, nested, options, sets, spaces
 from covey.core.step import Group
+from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import find_agent
 from covey.policy.module import PolicyModule
 from covey.policy.runner import Player
-from covey.policy.specs import RANDOM, AlgorithmSpec, ComponentSpec, PolicySpec
+from covey.policy.specs import HEURISTIC, RANDOM, AlgorithmSpec, ComponentSpec, PolicySpec
 
 
 def assign(groups: Mapping[str, Group], policies: Mapping[Any, Any] | None) -> dict[tuple[str, int], Any]:
@@ -29,8 +30,11 @@ def plan_policies(
     policies: Mapping[Any, Any] | None,
     connectors: Any,
     encoders: Mapping[str, Any],
+    *,
+    has_heuristic: bool = False,
 ) -> dict[str, PolicySpec]:
     """An agent that `policies` leaves out is played by a learning policy named after its group."""
+    stock = (RANDOM, HEURISTIC) if has_heuristic else (RANDOM,)
     chosen = assign(groups, policies)
     players: dict[Any, tuple[Any, dict[str, list[int]]]] = {}
     for name, group in groups.items():
@@ -40,7 +44,7 @@ def plan_policies(
             _, columns = players.setdefault(player if isinstance(player, str) else id(player), (player, {}))
             columns.setdefault(name, []).append(column)
 
-    learners = [player for player, _ in players.values() if isinstance(player, str) and player != RANDOM]
+    learners = [player for player, _ in players.values() if isinstance(player, str) and player not in stock]
     if not learners:
         raise ValueError("every agent is random, scripted or frozen, so there is nothing to train")
     specs = {}
@@ -69,26 +73,62 @@ def plan_policies(
             if algo.communication and "team_encoder" in spec.encoders:
                 raise ValueError("communication is a team_encoder of covey's, so give only one of the two")
             specs[name] = replace(spec, raw_stacks=_only_cnns_read_stacks(spec))
+        elif isinstance(player, str):
+            specs[name] = PolicySpec(columns=columns, heuristic=player == HEURISTIC)
         else:
-            specs[name] = PolicySpec(columns=columns, script=None if player == RANDOM else ComponentSpec.of(player))
+            specs[name] = PolicySpec(columns=columns, script=ComponentSpec.of(player))
     _require_distinct_names([component for spec in specs.values() for component in spec.components(needed=True)])
     return specs
 
 
 def as_player(choice: Any, group: Group, column: int) -> Player:
-    """For a `Policy`, the module with which it would play that agent."""
+    """For a `Policy`, the module with which it would play that agent: one that has learned, if any fits."""
     if isinstance(choice, Policy):
         mapping = mapping_of(choice)
         own, learners = mapping.players.get(group.name, []), list(mapping.learning.values())
-        module = next((player for player in [*own[column : column + 1], *own] if player in learners), learners[0])
-        assert isinstance(module, PolicyModule)
-        require_alike(module.group, group, f"{choice} cannot play group {group.name!r}", any_set_size=module.pools)
-        return module
-    if choice != RANDOM and not callable(choice):
+        seated = [player for player in [*own[column : column + 1], *own] if isinstance(player, PolicyModule)]
+        misfits = []
+        for module in [*(each for each in seated if each in learners), *learners, *seated]:
+            try:
+                require_alike(
+                    module.group, group, f"{choice} cannot play group {group.name!r}", any_set_size=module.pools
+                )
+            except ValueError as error:
+                misfits.append(error)
+            else:
+                return module
+        raise misfits[0]
+    if isinstance(choice, str) and choice in (RANDOM, HEURISTIC):
+        return None if choice == RANDOM else HEURISTIC
+    if not callable(choice):
         raise ValueError(
-            f"an opponent is 'random', a covey.Policy, or a function from a Frame to actions; got {choice!r}"
+            "an opponent is 'random', 'heuristic', a covey.Policy, a run's folder, or a function from a Frame to "
+            f"actions; got {choice!r}"
         )
-    return None if choice == RANDOM else choice
+    player: Player = choice
+    return player
+
+
+def origin_of(name: str, spec: PolicySpec, source: RunConfig) -> str:
+    """The policy of another run that a learning one starts from: if possible, one that played the same agents."""
+    networks = {key: other for key, other in source.policies.items() if other.algo}
+
+    def preference(key: str) -> tuple[bool, ...]:
+        other = networks[key]
+        seated = any(set(columns) & set(other.columns.get(group, ())) for group, columns in spec.columns.items())
+        return seated and other.learns, seated and _build(other) == _build(spec), key == name, seated
+
+    best = max(networks, key=preference)
+    if len(networks) > 1 and not any(preference(best)):
+        raise ValueError(f"init_from has no policy {name!r}, only {list(networks)}")
+    return best
+
+
+def _build(spec: PolicySpec) -> tuple[Any, ...]:
+    """What decides the shape of its actor, as far as is known without building it."""
+    assert spec.algo is not None
+    shaping = ("hidden", "share_weights", "memory", "communication", "normalize_obs")
+    return spec.algo.name, [spec.algo.settings.get(key) for key in shaping], [each.name for each in spec.connectors]
 
 
 def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: bool = False) -> None:

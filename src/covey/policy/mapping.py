@@ -19,6 +19,7 @@ from covey.policy.critics import Critics
 from covey.policy.module import PolicyModule, load_module
 from covey.policy.observer import Observer
 from covey.policy.runner import Player, PolicyRunner, gather, locate_for, runners_for
+from covey.policy.specs import HEURISTIC
 
 
 class PolicyMapping:
@@ -30,7 +31,7 @@ class PolicyMapping:
         self._names = {name: [""] * group.size for name, group in config.groups.items()}  # of each agent's policy
         with seeds.initializing(config.seed, "actors"):
             for name, spec in config.policies.items():
-                player: Player = spec.script.source if spec.script else None
+                player: Player = spec.script.source if spec.script else HEURISTIC if spec.heuristic else None
                 if spec.algo is not None:
                     player = self.modules[name] = PolicyModule(spec, config.groups[next(iter(spec.columns))], device)
                     if spec.weights is not None:
@@ -41,7 +42,7 @@ class PolicyMapping:
         self.learning = {name: module for name, module in self.modules.items() if module.spec.learns}
         self.all_modules = nn.ModuleList(self.modules.values())
         self._critics: Critics | Tensors = {}  # Saved weights become networks when they are first needed.
-        self._masked = True
+        self._masked, self._opponents_draw = True, False
         self._start(config.seed)
 
     def weights(self) -> Tensors:
@@ -78,11 +79,16 @@ class PolicyMapping:
         return Observer(self.config, self.all_runners, names, state_space).to(self.device)
 
     def fork(
-        self, seed: int, players: Mapping[str, list[Player]] | None = None, *, masked: bool = True
+        self,
+        seed: int,
+        players: Mapping[str, list[Player]] | None = None,
+        *,
+        masked: bool = True,
+        opponents_draw: bool = False,
     ) -> "PolicyMapping":
         """The same weights, with memories and random draws of their own. Unless `masked`, learners see no masks."""
         fork = copy.copy(self)
-        fork.players, fork._masked = dict(players or self.players), masked
+        fork.players, fork._masked, fork._opponents_draw = dict(players or self.players), masked, opponents_draw
         fork._start(seed)
         return fork
 
@@ -96,14 +102,26 @@ class PolicyMapping:
             parts = []
             for runner in runners:
                 runner.follow(share := runner.share_of(frame), step.first)
-                parts.append(self.play(runner, share, deterministic))
+                parts.append(self.play(runner, share, deterministic, step=step))
             action = runners[0].rules.narrowed(gather(runners, parts))
             actions[name] = nested.apply(lambda part: part.to(step.done.device), action)
         return actions
 
-    def play(self, runner: PolicyRunner, frame: Frame, deterministic: bool, previous: Tensors | None = None) -> Nested:
-        masked = self._masked or runner.player not in self.learning.values()
-        return runner.play(frame, self._generator, deterministic=deterministic, masked=masked, previous=previous)
+    def play(
+        self,
+        runner: PolicyRunner,
+        frame: Frame,
+        deterministic: bool,
+        previous: Tensors | None = None,
+        *,
+        step: Step | None = None,
+    ) -> Nested:
+        opposes = runner.player not in self.learning.values()
+        how = {
+            "deterministic": deterministic and not (opposes and self._opponents_draw),
+            "masked": self._masked or opposes,
+        }
+        return runner.play(frame, self._generator, **how, previous=previous, step=step)
 
     def runners_of(self, name: str | None) -> list[PolicyRunner]:
         """Those of a group, or one for a single agent."""

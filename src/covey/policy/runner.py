@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,14 +12,14 @@ from covey.connectors import Flow
 from covey.connectors.pipeline import ReplayInput
 from covey.core import host, nested, spaces
 from covey.core.actions import ActionRules
-from covey.core.env import locate
+from covey.core.env import heuristic_of, locate, scenario_of
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Group, Step
 from covey.data.batch import Batch
 from covey.policy.module import PolicyModule
 
-Player: TypeAlias = PolicyModule | Callable[[Frame], Nested] | None
-"""A network, a script, or None for random play."""
+Player: TypeAlias = PolicyModule | Callable[[Frame], Nested] | Literal["heuristic"] | None
+"""A network, a script, the scenario's heuristic, or None for random play."""
 
 
 class View(NamedTuple):
@@ -149,19 +149,30 @@ class PolicyRunner:
         deterministic: bool,
         masked: bool = True,
         previous: Tensors | None = None,
+        step: Step | None = None,
     ) -> Nested:
-        """Actions for this runner's share of a frame."""
+        """Actions for this runner's share of a frame. A heuristic needs the whole `step`."""
         if self.player is None:
             key = int(torch.randint(2**62, (), generator=generator, device=self._device))
             if self.guide is not None and (view := self.guide.see(frame)).own_mask:
                 frame = replace(frame, mask=view.flow.mask)
             return self.rules.draw(frame, [key])
+        if isinstance(self.player, str):
+            if step is None:
+                raise ValueError(f"a heuristic plays group {self.group.name!r}, so call the policy with a Step")
+            action = heuristic_of(scenario_of(step, "a heuristic"))()[self.group.name]
+            action = self.rules.heads.join(self.rules.read(action, step[self.group.name].acting.to(self._device)))
+            return self.share(action)
         if not isinstance(self.player, PolicyModule):
             return self.rules.heads.join(self.rules.read(self.player(frame), frame.acting))
         view = self.see(frame, masked=masked, previous=previous)
-        self.require_team(frame)
-        draws = None if deterministic else generator
-        return self.reply(view, *self.module.actor.act(view.batch, draws))
+        actor, draws = self.module.actor, None if deterministic else generator
+        if self.columns is None or actor.copies != self.group.size or self.module.teamwork:
+            self.require_team(frame)
+            return self.reply(view, *actor.act(view.batch, draws))
+        # Each agent of the group has its own weights. Those of the agents that others play get stand-in inputs.
+        places = [list(self.columns).index(i) if i in self.columns else 0 for i in range(self.group.size)]
+        return self.reply(view, *self.share(actor.act(view.batch.map(lambda x: x[:, places]), draws)))
 
 
 def locate_for(runners: Sequence[PolicyRunner], step: Step) -> None:

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Final
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from covey.core.nested import Tensors
 from covey.core.spaces import Space
 
 RANDOM = "random"
+HEURISTIC: Final = "heuristic"
 ENCODERS = ("encoder", "team_encoder", "critic_encoder")
 
 
@@ -154,7 +155,7 @@ class AlgorithmSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySpec:
-    """One named policy. It learns, unless it is `frozen`, has a `script`, or has no `algo`: then it is random."""
+    """One named policy. It learns, unless it is `frozen` or has no `algo`: then it is a script, a heuristic or random."""
 
     columns: Mapping[str, Sequence[int]]
     """For each group, which of its agents it plays."""
@@ -163,6 +164,8 @@ class PolicySpec:
     encoders: Mapping[str, ComponentSpec] = field(default_factory=dict)
     """By their keyword, which is among `ENCODERS`."""
     script: ComponentSpec | None = None
+    heuristic: bool = False
+    """It is the scenario's."""
     frozen: str | None = None
     """A checksum of its weights."""
     weights: Tensors | None = None
@@ -194,6 +197,7 @@ class PolicySpec:
             "connectors": [component.to_json() for component in self.connectors],
             **{key: self.encoders[key].to_json() if key in self.encoders else None for key in ENCODERS},
             "script": self.script and self.script.to_json(),
+            "heuristic": self.heuristic,
             "frozen": self.frozen,
             "legacy": self.legacy,
             "raw_stacks": self.raw_stacks,
@@ -207,6 +211,7 @@ class PolicySpec:
             connectors=[ComponentSpec.from_json(component, code) for component in data["connectors"]],
             encoders={key: ComponentSpec.from_json(data[key], code) for key in ENCODERS if data[key]},
             script=data["script"] and ComponentSpec.from_json(data["script"], code),
+            heuristic=options.read("heuristic", data.get("heuristic", False), bool),
             frozen=data["frozen"],
             legacy=options.read("legacy", data.get("legacy", False), bool),
             raw_stacks=options.read("raw_stacks", data.get("raw_stacks", False), bool),

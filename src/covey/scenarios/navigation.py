@@ -32,6 +32,7 @@ class Navigation(Scenario):
     agents_with_same_goal: int = option(1, "this many robots share the first goal", least=1)
     split_goals: bool = option(False, "each half of the team shares a goal")
     observe_all_goals: bool = option(False, "observe every robot's goal, not just its own")
+    egocentric: bool = option(False, "observe no position, and a goal as at most 1 m away: alike in any arena")
     lidar_range: float = option(0.35, "m", above=0)
     n_lidar_rays: int = option(12, "over a full turn", least=1)
     neighbors: int = option(0, "observe up to this many robots within lidar_range, not the lidar", least=0)
@@ -91,10 +92,13 @@ class Navigation(Scenario):
             from_goals = -world.offset("agents", "goals", all_pairs=True)
         else:
             from_goals = world.offset("goals", "agents")
+        own: tuple[Tensor, ...] = me.pos, me.vel, from_goals
+        if self.egocentric:
+            own = me.vel, from_goals / from_goals.norm(dim=-1, keepdim=True).clamp_min(1.0)
         if self.neighbors:
-            return {"self": world.join(me.pos, me.vel, from_goals), "neighbors": me.sense("near")}
+            return {"self": world.join(*own), "neighbors": me.sense("near")}
         lidar = [me.sense("near")] if self.collisions else []
-        return world.join(me.pos, me.vel, from_goals, *lidar)
+        return world.join(*own, *lidar)
 
     def reward(self, world: World) -> dict[str, tuple[float, Tensor]]:
         progress = world.progress("agents", "goals")

@@ -70,6 +70,12 @@ class Checkpointer:
             with self._writing():
                 self._log.write(row)
 
+    def keep_snapshot(self) -> None:
+        if self._run is not None:
+            with self._writing():
+                folder = Run(self._run.path / "snapshots" / f"step-{self._trainer.steps:012d}")
+                folder.write_policy(self._trainer.mapping, self._trainer.steps)
+
     def save(self) -> None:
         """No worker returns before the checkpoint is on disk."""
         if not self._saves:
@@ -109,6 +115,8 @@ class Checkpointer:
         def open_checkpoint() -> list[str]:
             assert self._run is not None
             streams, before = stack.enter_context(self._run.open_checkpoint())
+            if "workers/0/counters" not in streams:
+                raise ValueError(f"{self._run.path} has only a policy, and cannot resume. Start from it with init_from")
             for own in (f"workers/{rank}/" for rank in range(self._group.size)):
                 names = [name for name in streams if name.startswith(own) or not name.startswith("workers/")]
                 shares.append({name.removeprefix(own): streams[name] for name in names})
@@ -128,7 +136,5 @@ class Checkpointer:
                 "To keep the two apart, start a new run with init_from",
                 stacklevel=1,
             )
-        if self._evaluator is not None:
-            self._evaluator.restore(saved)
-            if changed:
-                self._evaluator.reassess(self._trainer.mapping)
+        if self._evaluator is not None and (not self._evaluator.restore(saved) or changed):
+            self._evaluator.reassess(self._trainer.mapping)

@@ -19,10 +19,11 @@ from covey.parallel import process_group
 from covey.policy.critics import Critics, is_central
 from covey.policy.mapping import PolicyMapping, require_finite
 from covey.policy.observer import side_by_side
-from covey.policy.runner import PolicyRunner, View, gather, require_no_turns
+from covey.policy.runner import PolicyRunner, View, gather, locate_for, require_no_turns
 from covey.training.episodes import Episodes, RecentEpisodes, learning_agents
 from covey.training.stagger import Stagger
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
+from covey.training.substitutes import Substitutes
 
 
 class Collector:
@@ -32,6 +33,7 @@ class Collector:
         """It keeps its agents' memories in `mapping`, which must be its own."""
         self._env, self._step, self._mapping, self._observer = env, first, mapping, critics.observer
         self._compilation = compilation
+        self.substitutes = Substitutes()
         self._explore = {
             name: functools.partial(compilation.algorithm.explore, nets, actor)
             for nets in critics.networks
@@ -76,7 +78,8 @@ class Collector:
         state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.figures}
         if self._env.has_snapshots:
             state |= {"env": self._env.snapshot(), "episodes": self._episodes.state(), "stagger": self._stagger.state()}
-            state["memory"] = [runner.memory for runner in self._mapping.all_runners]
+            state["memory"] = [runner.memory for runner in self._remembering]
+            state["substitutes"] = self.substitutes.state()
         return state
 
     def restore(self, saved: Mapping[str, Tensor], seed: int | None) -> None:
@@ -93,11 +96,16 @@ class Collector:
             self._step = self._env.restore(nested.under("env", saved))
             self._episodes.restore(nested.under("episodes", saved))
             self._stagger.restore(part("stagger"))
-            for i, runner in enumerate(self._mapping.all_runners):
+            self.substitutes.restore(part("substitutes"))
+            for i, runner in enumerate(self._remembering):
                 runner.memory = part(f"memory/{i}")
         elif seed is not None:
             self._step = self._env.reset(seed=seed)
             self._episodes = Episodes(self._env, self._step, learning_agents(self._mapping))
+
+    @property
+    def _remembering(self) -> list[PolicyRunner]:
+        return [*self._mapping.all_runners, *self.substitutes.runners]
 
     def _advance(self) -> None:
         mapping, runners = self._mapping, self._mapping.all_runners
@@ -114,7 +122,7 @@ class Collector:
 
         for name, frame in step.frames.items():
             require_finite(frame.reward, f"group {name!r}: reward")
-        frames = {runner: runner.share_of(step.frames[runner.group.name]) for runner in runners}
+        frames = {runner: runner.share_of(step.frames[runner.group.name]) for runner in self._remembering}
         for runner, frame in frames.items():
             runner.earn(frame)
         for name, batch in batches.items():
@@ -124,6 +132,7 @@ class Collector:
         for runner, frame in frames.items():
             if runner.memory and host.some(ended := frame.terminated | frame.truncated):
                 runner.forget(ended)
+        self.substitutes.restart(step.done, self._generator)
         self.recent.add(self._episodes.add(step, uncounted=cut))
 
     def _check(self, batches: Mapping[str, Batch]) -> None:
@@ -142,13 +151,19 @@ class Collector:
                 chosen = columns["action"], columns.pop("next_memory", None)
                 vars(batch).update(columns)
             else:
-                batch.action, _ = chosen = module.actor.act_at_random(batch, self._generator)
+                chosen = module.actor.act_at_random(batch, self._generator)
+            played = []
             for runner, (values, memory) in zip(runners, _split(chosen, [views[r] for r in runners]), strict=True):
-                replies[runner] = runner.reply(views[runner], values, memory)
+                played.append(self.substitutes.choose(self._step, runner, views[runner], values, self._generator))
+                replies[runner] = runner.reply(views[runner], played[-1][0], memory)
+            batch.action, opponents = side_by_side(played)
+            if opponents is not None and not self._replays:  # Only a replay buffer can learn from another's turns.
+                batch.acting = batch.acting & ~opponents
         for runner in self._mapping.all_runners:
             if runner not in replies:  # An opponent that always played alike would be too easy to exploit.
+                locate_for([runner], self._step)
                 frame = runner.share_of(self._step.frames[runner.group.name])
-                replies[runner] = runner.play(frame, self._generator, deterministic=False)
+                replies[runner] = runner.play(frame, self._generator, deterministic=False, step=self._step)
         for name in batches.keys() - self._mapping.learning.keys():
             (runner,), batch = self._runners[name], batches[name]
             batch.action = heads_of(runner.group).read(replies[runner], batch.alive.shape, self._env.device, "action")

@@ -70,7 +70,7 @@ class Episodes:
         They are ``length``, ``success`` if the env reports it, ``return`` (the mean over the scored agents that took
         part), ``<group>/return``, ``<group>/reward/<term>``, and ``info/<key>`` for each number in the last info.
         """
-        totals = _stacked(finished, "length")
+        totals = stacked(finished, "length")
         sums, numbers = {}, {key: rows for key, rows in totals.items() if rows.ndim == 1}
         for key in [key for key in totals if key not in numbers]:
             counted = self._counted.get(key.split("/")[0])
@@ -138,7 +138,7 @@ class RecentEpisodes:
 
 def join(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], keep: int | None = None) -> Tensors:
     """The figures of both sets of episodes, or of the last `keep`."""
-    both = _stacked([nested.apply(host.array, dict(each)) for each in (earlier, later) if each], "return")
+    both = stacked([nested.apply(host.array, dict(each)) for each in (earlier, later) if each], "return")
     return {key: torch.from_numpy(both[key][0 if keep is None else -keep :]) for key in {**later, **earlier}}
 
 
@@ -154,7 +154,7 @@ def learning_agents(mapping: PolicyMapping) -> dict[str, Tensor]:
     return {name: torch.tensor(each).float() for name, each in flags.items() if not all(each)}
 
 
-def _stacked(parts: Sequence[Totals], common: str) -> Totals:
+def stacked(parts: Sequence[Totals], common: str) -> Totals:
     """The episodes of all `parts`, each of which has the key `common`."""
     examples = {key: rows for part in parts for key, rows in part.items()}
 

@@ -7,19 +7,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
-from covey.core import host, nested, options
-from covey.core.env import Env, passing_illegal
+from covey.core import nested, options
+from covey.core.env import Env, passing_illegal, steps_per_round
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
 from covey.policy import assignment
-from covey.policy.mapping import PolicyMapping, pools_sets, require_finite
-from covey.training.episodes import Episodes, Totals, join, learning_agents, means
-
-_MOST_STEPS = 50_000  # without a wanted episode ending
-_PROBE_STEPS, _PROBE_EPISODES = 5000, 20
+from covey.policy.mapping import PolicyMapping, pools_sets
+from covey.policy.specs import RANDOM
+from covey.training.contests import learning_sides
+from covey.training.episodes import join, learning_agents, means
+from covey.training.playing import Variety, play_episodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +44,7 @@ class Result:
     """None if the env does not define success."""
     illegal_actions: int
     groups: Mapping[str, GroupResult]
+    """With an `opponent`, each is over the episodes in which the policy played that group."""
     returns: tuple[float, ...] = field(default=(), repr=False)
     """Each episode's, in the order in which they ended."""
     info: Mapping[str, float] = field(default_factory=dict)
@@ -61,47 +61,58 @@ def score(
     policies: Mapping[str, Any] | None = None,
     opponent: Any = None,
     use_masks: bool | None = None,
+    opponents_draw: bool = False,
 ) -> Result:
-    """See `covey.evaluate`. The policy itself is left as it was."""
+    """See `covey.evaluate`. The policy itself is left as it was. Opponents that draw are never `deterministic`."""
     require_fit(policy, env)
     for name, weight in policy.all_modules.named_parameters():
         if weight.isnan().any():  # Its likeliest choice would always be the first.
             raise ValueError(f"the policy's weights have NaN in {name}")
     masked = policy.config.use_masks if use_masks is None else use_masks
-    rounds = [assignment.assign(policy.config.groups, policies)]
-    if opponent is not None:
-        everyone = [(name, i) for name, group in policy.config.groups.items() for i in range(group.size)]
-        sides = (
-            [[agent] for agent in everyone]
-            if len(policy.config.groups) == 1
-            else [[s for s in everyone if s[0] == g] for g in policy.config.groups]
-        )
-        learners = list(policy.learning.values())
-        rounds = [
-            {agent: opponent for agent in everyone if agent not in side}
-            for side in sides
-            if any(policy.players[name][i] in learners for name, i in side)
-        ]
-        if policies or len(sides) < 2:
-            raise ValueError("opponent needs an env with several agents, and cannot be given beside policies")
-    figures: Tensors = {}
-    illegal = 0
+    if opponent is not None and policies:
+        raise ValueError("opponent cannot be given beside policies")
+    rounds = [assignment.assign(policy.config.groups, policies)] if opponent is None else facing(policy, env, opponent)
+    everything, own, illegal = dict[str, torch.Tensor](), dict[str, Tensors](), 0
+    contested = opponent is not None or policies or steps_per_round(env) > 1
+    chance = any(choice == RANDOM for replaced in rounds for choice in replaced.values())
+    variety = Variety() if contested and deterministic and not chance else None
     for turn, replaced in enumerate(rounds[:episodes]):
-        players = {name: list(each) for name, each in policy.players.items()}
-        for (name, i), choice in replaced.items():
-            players[name][i] = assignment.as_player(choice, policy.config.groups[name], i)
-        fork = policy.fork(seed, players, masked=masked)
+        fork = with_opponents(policy, replaced, seed, masked=masked, opponents_draw=opponents_draw)
         counted = learning_agents(fork)
         for name, i in replaced:  # The opponent may be this very policy.
             counted.setdefault(name, torch.ones(policy.config.groups[name].size))[i] = 0
-        if counted.keys() == players.keys() and not any(each.any() for each in counted.values()):
+        if not (played_by_it := [name for name in fork.players if name not in counted or counted[name].any()]):
             raise ValueError("policies must leave the policy at least one agent to play")
-        share = len(range(turn, episodes, len(rounds)))
         with contextlib.nullcontext() if masked else passing_illegal(env):
             act = functools.partial(fork, deterministic=deterministic, allow_unmasked=not masked)
-            played, count = play(env, act, share, seed, counted)
-        figures, illegal = join(figures, played), illegal + count
-    return summarize(env, figures, illegal)
+            figures, count = play(env, act, len(range(turn, episodes, len(rounds))), seed, counted, variety)
+        everything, illegal = join(everything, figures), illegal + count
+        own |= {name: join(own.get(name, {}), figures) for name in played_by_it}
+    if variety is not None:
+        variety.warn()
+    for name, figures in own.items():  # A group's are from the rounds in which the policy played it.
+        everything |= {
+            key: rows for key, rows in figures.items() if key.startswith((f"{name}/return", f"{name}/reward/"))
+        }
+    return summarize(env, everything, illegal)
+
+
+def facing(policy: PolicyMapping, env: Env, opponent: Any) -> list[dict[tuple[str, int], Any]]:
+    """For each side that the policy can play: the `opponent`, for all the other agents."""
+    everyone = [(name, i) for name, group in policy.config.groups.items() for i in range(group.size)]
+    if len(everyone) < 2:
+        raise ValueError("opponent needs an env with several agents")
+    return [{agent: opponent for agent in everyone if agent not in side} for side in learning_sides(policy, env)]
+
+
+def with_opponents(
+    policy: PolicyMapping, replaced: Mapping[tuple[str, int], Any], seed: int, **keywords: bool
+) -> PolicyMapping:
+    """A fork, in which the `replaced` agents have other players."""
+    players = {name: list(each) for name, each in policy.players.items()}
+    for (name, i), choice in replaced.items():
+        players[name][i] = assignment.as_player(choice, policy.config.groups[name], i)
+    return policy.fork(seed, players, **keywords)
 
 
 def require_fit(policy: PolicyMapping, env: Env) -> None:
@@ -114,52 +125,17 @@ def require_fit(policy: PolicyMapping, env: Env) -> None:
         )
 
 
-def is_contest(policy: PolicyMapping, env: Env) -> bool:
-    """Whether this is self-play in which some win and some lose, but an episode's returns always add up alike."""
-    if sum(group.size for group in env.groups.values()) < 2 or learning_agents(policy):
-        return False
-    player, step = policy.fork(0), env.reset(seed=0)
-    returns = torch.zeros((), device=env.device)  # [env, agent]
-    finished: list[torch.Tensor] = []
-    for _ in range(_PROBE_STEPS):
-        step = env.step(player(step, deterministic=False, allow_unmasked=True))
-        returns = returns + torch.cat([frame.reward for frame in step.values()], 1)
-        finished += returns[step.done].unbind()
-        returns = returns.masked_fill(step.done[:, None], 0.0)
-        if len(finished) >= _PROBE_EPISODES:
-            break
-    played = torch.stack(finished) if len(finished) > 1 else torch.zeros(2, 1)
-    return bool(played.sum(1).std() < 1e-4 * played.std(0).max())
-
-
 def play(
-    env: Env, act: Callable[[Step], Mapping[str, Nested]], episodes: int, seed: int, counted: Tensors | None = None
+    env: Env,
+    act: Callable[[Step], Mapping[str, Nested]],
+    episodes: int,
+    seed: int,
+    counted: Tensors | None = None,
+    variety: Variety | None = None,
 ) -> tuple[Tensors, int]:
-    """The figures of each episode, and the number of illegal actions.
-
-    Each env plays a fixed share of the episodes: taking the first to finish would favour short ones.
-    """
-    owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
-    illegal_before = env.illegal_actions
-    step = env.reset(seed=seed)
-    tracker = Episodes(env, step, counted)
-    played: list[Totals] = []
-    waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
-    while (owed > 0).any():
-        if (waited := waited + 1) > patience:
-            raise ValueError(f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps")
-        for name, frame in step.items():
-            if any(part.is_floating_point() and part.isnan().any() for part in nested.tensors(frame.obs)):
-                raise ValueError(f"group {name!r}: obs must be finite, but has NaN")
-        step = env.step(act(step))
-        for name, frame in step.items():
-            require_finite(frame.reward.detach(), f"group {name!r}: reward")
-        if (finished := tracker.add(step)) is not None:
-            wanted = owed[done := host.array(step.done)] > 0
-            waited *= not wanted.any()
-            played.append({key: rows[wanted] for key, rows in finished.items()})
-            owed -= done
-    return tracker.figures(played), env.illegal_actions - illegal_before
+    """The figures of each episode, and the number of illegal actions."""
+    played = play_episodes(env, act, episodes, seed, counted, variety=variety)
+    return played.figures(played.totals), played.illegal_actions
 
 
 def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:

@@ -12,13 +12,25 @@ from covey.parallel import process_group
 from covey.policy.mapping import PolicyMapping
 from covey.policy.module import load_module
 from covey.training.evaluation import Result
+from covey.training.league import League
 
 
 class Evaluator:
-    def __init__(self, evaluate: Callable[[PolicyMapping], Result] | None, every: int, target: float | None) -> None:
-        """Only the first worker can `evaluate`."""
+    def __init__(
+        self,
+        evaluate: Callable[[PolicyMapping], Result] | None,
+        every: int,
+        target: float | None,
+        league: League | None = None,
+        *,
+        contest: bool = False,
+    ) -> None:
+        """Only the first worker can `evaluate`. With a `league`, the best is the highest rated.
+
+        In a `contest`, it scores each side against a fixed opponent.
+        """
         self.every = every
-        self._evaluate = evaluate
+        self._evaluate, self._league, self._contest = evaluate, league, contest
         self._target = math.inf if target is None else target
         self._best_return = -math.inf
         self._best: dict[str, Tensors] = {}  # the policy and its critics at its best evaluation; the latest of equals
@@ -28,15 +40,18 @@ class Evaluator:
         return self._best_return >= self._target
 
     def assess(self, mapping: PolicyMapping) -> dict[str, float]:
-        result = self._score(mapping)
-        if result.return_mean >= self._best_return:
-            self._best_return = result.return_mean
+        result, rated = self._score(mapping), {}
+        is_best, self._best_return = result.return_mean >= self._best_return, max(result.return_mean, self._best_return)
+        if self._league is not None:
+            rated["rating"], rated["best_rating"], is_best = self._league.admit(mapping)
+        if is_best:
             self._best = nested.apply(
                 torch.clone, {"best": mapping.weights(), "best_training": mapping.critic_weights()}
             )
         figures = {
             "return_mean": result.return_mean,
             "best_return": self._best_return,
+            **rated,
             "length_mean": result.length_mean,
             "success_rate": result.success_rate,
             "illegal_actions": result.illegal_actions,
@@ -53,11 +68,17 @@ class Evaluator:
             load_module(mapping.all_modules, latest)
 
     def state(self) -> Tensors:
-        return nested.flatten({**self._best, "best_return": torch.tensor(self._best_return, dtype=torch.float64)})
+        facts = {"best_return": torch.tensor(self._best_return, dtype=torch.float64)}
+        facts |= {"contest": torch.tensor(True)} if self._contest else {}
+        return nested.flatten({**self._best, **facts, "league": self._league and self._league.state()})
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
+    def restore(self, saved: Mapping[str, Tensor]) -> bool:
+        """Whether the saved score is by the same measure. The first release scored a contest by its mean return."""
         self._best = {name: nested.under(name, saved) for name in ("best", "best_training")}
         self._best_return = saved["best_return"].item()
+        if self._league is not None:
+            self._league.restore(nested.under("league", saved))
+        return ("contest" in saved) == self._contest
 
     def _score(self, mapping: PolicyMapping) -> Result:
         result = process_group.current().lead(lambda: self._evaluate and self._evaluate(mapping))

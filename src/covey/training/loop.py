@@ -42,6 +42,7 @@ def fit(
     checkpoint_seconds: float,
     provenance: Mapping[str, str],
     stop: StopRequests,
+    keep_snapshots: bool = False,
 ) -> None:
     """Train to the end, resuming `run` if it was begun. Every worker calls this, but only the first has a `run`.
 
@@ -58,6 +59,8 @@ def fit(
         trainer.advance([spacing] if evaluator is None else [spacing, evaluator.every])
         if evaluator is not None and (trainer.finished or trainer.steps // evaluator.every > before // evaluator.every):
             scores = evaluator.assess(trainer.mapping)
+            if keep_snapshots:
+                checkpointer.keep_snapshot()
         if scores or trainer.finished or trainer.steps // spacing > before // spacing:
             row = {"steps": trainer.steps, "seconds": round(checkpointer.seconds, 3), **trainer.metrics(), **scores}
             try:

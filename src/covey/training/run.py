@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from covey.core import files, options, references, tensor_files
+from covey.core import files, nested, options, references, tensor_files
 from covey.core.nested import Tensors
 from covey.core.resources import require_readable
 from covey.core.tensor_files import Stream
 from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
+from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import WrongCodeError
 from covey.training import format1, spelling
 from covey.training.metrics import FILE as METRICS
@@ -99,6 +100,13 @@ class Run:
         for old in [*self.checkpoints()[:-_KEPT_CHECKPOINTS], *path.parent.glob(f"step-*{files.PARTIAL}")]:
             with contextlib.suppress(PermissionError):  # On Windows, while it is being read. It goes next time.
                 old.unlink()
+
+    def write_policy(self, mapping: PolicyMapping, steps: int) -> None:
+        """As a run that can be loaded, but not resumed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.write_config(mapping.config)
+        weights = nested.flatten({"policy": mapping.weights(), "training": mapping.critic_weights()})
+        self.write_checkpoint(steps, {name: Stream.of(tensor) for name, tensor in weights.items()}, {})
 
     @contextlib.contextmanager
     def claim(self, config: RunConfig) -> Iterator[bool]:

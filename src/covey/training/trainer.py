@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.algos import settings
 from covey.algos.compilation import Compilation
@@ -18,15 +18,15 @@ from covey.core.step import Step
 from covey.core.tensor_files import Stream
 from covey.parallel import process_group
 from covey.parallel.pooling import pooling
+from covey.policy.assignment import origin_of
 from covey.policy.config import RunConfig
 from covey.policy.critics import Critics
 from covey.policy.facade import Policy
 from covey.policy.mapping import PolicyMapping
 from covey.policy.module import load_module
+from covey.policy.sides import plan_learners
 from covey.training.collector import Collector
 from covey.training.storage import ReplayStorage
-
-_OPPONENTS = "observer.opponents."  # Their moments belong to the run that met them.
 
 
 class Trainer:
@@ -63,22 +63,20 @@ class Trainer:
     def finished(self) -> bool:
         return self.steps >= self.config.steps
 
-    def start_from(self, weights: Tensors, critics: Tensors, names: Sequence[str]) -> None:
-        """Take the weights of another run, whose networks are the policies `names`, and its critics if they fit."""
+    def start_from(self, source: RunConfig, weights: Tensors, critics: Tensors) -> None:
+        """Take the weights of another run, and those of its critics that fit."""
+        names = [name for name, spec in source.policies.items() if spec.algo]
+        origins = {name: origin_of(name, self.config.policies[name], source) for name in self.mapping.learning}
         for name, module in self.mapping.learning.items():
-            if name not in names and len(names) > 1:
-                raise ValueError(f"init_from has no policy {name!r}, only {list(names)}")
             try:
-                load_module(module, nested.under(str(names.index(name) if name in names else 0), weights, "."))
+                load_module(module, nested.under(str(names.index(origins[name])), weights, "."))
             except ValueError as error:
                 raise ValueError(f"init_from needs the same spaces, connectors and layers: {error}") from None
-        fixed = {name for name, weight in self.critics.named_parameters() if not weight.requires_grad}
-        ours, theirs = (
-            {name: value for name, value in each.items() if name not in fixed and not name.startswith(_OPPONENTS)}
-            for each in (self.critics.weights(), critics)
-        )
-        if {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}:
-            self.critics.load_state_dict(theirs, strict=False)
+        theirs = [plan.policies for plan in plan_learners(source)] if critics else []
+        for nets in self.critics.networks:
+            if (origin := [origins[name] for name in nets.names]) in theirs:
+                _load_if_fitting(nets, nested.under(f"learners.{theirs.index(origin)}", critics, "."), but="actors.")
+        _load_if_fitting(self.critics.observer, nested.under("observer", critics, "."), but="opponents.")
         for learner in self.learners:
             learner.adopt_weights()
 
@@ -162,6 +160,17 @@ class Trainer:
     def _own(self, purpose: str) -> str:
         """The name of this worker's random stream for that `purpose`."""
         return purpose if self.group.leads else f"{purpose} {self.group.rank}"
+
+
+def _load_if_fitting(module: nn.Module, saved: Tensors, *, but: str) -> None:
+    """All of its trained weights and its buffers, or none."""
+    fixed = {name for name, weight in module.named_parameters() if not weight.requires_grad}
+    ours, theirs = (
+        {name: value for name, value in each.items() if name not in fixed and not name.startswith(but)}
+        for each in (module.state_dict(), saved)
+    )
+    if {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}:
+        module.load_state_dict(theirs, strict=False)
 
 
 def _on_cpu(tensors: Tensors) -> Tensors:

@@ -1,0 +1,119 @@
+"""How a run is judged as it trains: where, against whom, and in self-play, by what league."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from covey.api import envs, players
+from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.core import seeds
+from covey.core.env import Env
+from covey.core.nested import Tensors
+from covey.policy.mapping import PolicyMapping
+from covey.policy.specs import RANDOM
+from covey.training import contests, evaluation
+from covey.training.evaluator import Evaluator
+from covey.training.league import League
+from covey.training.matches import Tally, play_match
+from covey.training.substitutes import Pool
+from covey.training.trainer import Trainer
+
+_USUAL_EVALUATIONS = 30
+
+
+def evaluates(plan: Mapping[str, Any]) -> bool:
+    return any(plan.get(key) is not None for key in ("eval_every", "target_return", "self_play"))
+
+
+def sides_for_self_play(env: Env) -> list[list[str]]:
+    """As the env declares; or else each group, or each agent of a lone group."""
+    if env.sides is not None:
+        return [list(side) for side in env.sides]
+    if len(env.groups) > 1:
+        return [[name] for name in env.groups]
+    (group,) = env.groups.values()
+    is_team = group.size > 2 and env.has_snapshots  # A scenario declares its sides, if it has several.
+    return [[group.name]] if is_team else [[name] for name in group.names]
+
+
+def evaluator_for(
+    stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, opponent: Any
+) -> tuple[Evaluator | None, Env | None]:
+    """With the env that it plays in. In self-play, the trainer is given the pool of its league."""
+    config, mapping = trainer.config, trainer.mapping
+    every, episodes, target = (config.plan[key] for key in ("eval_every", "eval_episodes", "target_return"))
+    if not evaluates(config.plan):
+        if env is not None or opponent is not None:
+            raise ValueError("eval_env and eval_opponent need eval_every or target_return")
+        return None, None
+    if env is batch:
+        raise ValueError("eval_env must not be the env that is being trained on")
+    seed, sides = config.seed ^ 2**31, contests.learning_sides(mapping, batch)
+    if config.plan.get("self_play") and not 1 < len(config.sides or ()) == len(sides):
+        raise ValueError(
+            "self_play needs several sides, with a policy that learns on each, but this run has "
+            f"sides={[list(side) for side in config.sides or ()]}. Pass sides, as lists of groups or agents"
+        )
+    arena = _arena(stack, batch, trainer, env, seed) if trainer.group.leads else None
+    contest = trainer.group.lead(lambda: opponent is None and arena is not None and _is_contest(mapping, arena))
+
+    def evaluate(mapping: PolicyMapping) -> evaluation.Result:
+        assert arena is not None
+        with seeds.Aside(seed, "evaluation").in_use():
+            against = RANDOM if contest else opponent
+            return evaluation.score(
+                mapping, arena, episodes, seed, opponent=against, opponents_draw=opponent is not None
+            )
+
+    league = None
+    if config.plan.get("self_play"):
+        earlier = PolicyMapping(config, batch.device)
+
+        def match(mapping: PolicyMapping, weights: Tensors | None, seed: int) -> Tally:
+            assert arena is not None
+            if weights is not None:
+                earlier.load_weights(weights, {})
+            rival = players.entrant(RANDOM, arena) if weights is None else earlier.players
+            with seeds.Aside(seed, "rating").in_use():
+                return play_match(arena, sides, mapping.players, rival, -(-episodes // 2), seed)
+
+        if arena is not None and {g.name: g.size for g in arena.groups.values()} != {
+            g.name: g.size for g in batch.groups.values()
+        }:
+            raise ValueError("with self_play, eval_env must have groups of the same sizes as the env")
+        league = League(match, seed)
+        trainer.collector.substitutes = Pool(mapping, league, sides, config.plan["pool_share"], batch.num_envs)
+    every = every or max(1, config.steps // _USUAL_EVALUATIONS)
+    return Evaluator(evaluate, every, target, league, contest=contest), arena
+
+
+def _arena(stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, seed: int) -> Env:
+    source, keywords = envs.twin_of(batch) if env is None else players.resolve(trainer.policy, env, None)[1:]
+    episodes = trainer.config.plan["eval_episodes"]
+    arena = stack.enter_context(
+        envs.opened(
+            source,
+            keywords,
+            num_envs=None,
+            usual_num_envs=(min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1])),
+            seed=seed,
+            device=batch.device,
+            eager=not trainer.config.compiled,
+        )
+    )
+    evaluation.require_fit(trainer.mapping, arena)
+    return arena
+
+
+def _is_contest(mapping: PolicyMapping, arena: Env) -> bool:
+    if contests.is_contest(mapping, arena):
+        return True
+    guessed = contests.declared_sides(mapping.config, arena) is None and len(mapping.config.sides or ()) > 1
+    if guessed and len(contests.learning_sides(mapping, arena)) > 1:
+        warnings.warn(
+            "nothing says whether this env's groups are rivals, so the best weights are those with the highest mean "
+            "return over all of them. Pass sides to confirm that they are one, or to score each against an opponent",
+            stacklevel=1,
+        )
+    return False

@@ -1,0 +1,114 @@
+"""Others who choose the actions of a learning policy's agents in training: earlier snapshots of it, or an expert."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from covey.core import host, nested
+from covey.core.nested import Nested, Tensors
+from covey.core.step import Step
+from covey.policy.mapping import PolicyMapping
+from covey.policy.runner import PolicyRunner, View
+from covey.training.contests import Side
+from covey.training.league import League
+
+_NONE = -1
+
+
+class Substitutes:
+    """As it stands, there are none."""
+
+    runners: Sequence[PolicyRunner] = ()
+    """Their own. The collector gives them rewards, and clears and saves their memories."""
+
+    def choose(
+        self, step: Step, runner: PolicyRunner, view: View, values: list[Tensor], generator: torch.Generator
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """What to play in place of the runner's `values`; and ``[env, agent]``, where that is an opponent's choice."""
+        return values, None
+
+    def restart(self, done: Tensor, generator: torch.Generator) -> None:
+        """New episodes begin in those envs."""
+
+    def state(self) -> Tensors:
+        return {}
+
+    def restore(self, saved: Tensors) -> None:
+        pass
+
+
+class Expert(Substitutes):
+    def __init__(self, act: Callable[[Step], Mapping[str, Nested]]) -> None:
+        self._act = act
+        self._latest: tuple[Step, Mapping[str, Nested]] | None = None
+
+    def choose(
+        self, step: Step, runner: PolicyRunner, view: View, values: list[Tensor], generator: torch.Generator
+    ) -> tuple[list[Tensor], None]:
+        if self._latest is None or self._latest[0] is not step:
+            self._latest = step, self._act(step)
+        action = runner.rules.read(self._latest[1][runner.group.name], step[runner.group.name].acting)
+        chosen, _ = runner.module.values_of(runner.share(runner.rules.heads.join(action)), view.flow.acting)
+        acting = view.flow.acting  # An agent that waits keeps its own choice, which is sure to be possible.
+        return [nested.select(acting, new.to(old.dtype), old) for new, old in zip(chosen, values, strict=True)], None
+
+
+class Pool(Substitutes):
+    """In a `share` of the episodes, the policy keeps one side, and a snapshot from the `league` plays the rest.
+
+    Each snapshot in play costs a pass through its networks at every step. So there are only two: one takes the new
+    episodes, until the other has finished all of its own and can be replaced.
+    """
+
+    def __init__(self, mapping: PolicyMapping, league: League, sides: Sequence[Side], share: float, envs: int) -> None:
+        self._league, self._share, self._sides, device = league, share, len(sides), mapping.device
+        self._slots = [PolicyMapping(mapping.config, device) for _ in range(2)]
+        self._current = 0
+        self._slot = torch.full((envs,), _NONE, device=device)  # [env]: which plays there
+        self._kept = torch.zeros(envs, dtype=torch.long, device=device)  # [env]: the policy's side
+        side_of = {agent: k for k, side in enumerate(sides) for agent in side}
+        self._twins: dict[tuple[str, int], tuple[Tensor, list[PolicyRunner]]] = {}
+        for runner, *twins in zip(mapping.all_runners, *(slot.all_runners for slot in self._slots), strict=True):
+            if runner.player in mapping.learning.values():
+                own = [side_of[runner.group.name, i] for i in runner.columns or range(runner.group.size)]
+                self._twins[_key(runner)] = torch.tensor(own, device=device), twins
+        self.runners = [twin for _, twins in self._twins.values() for twin in twins]
+
+    def choose(
+        self, step: Step, runner: PolicyRunner, view: View, values: list[Tensor], generator: torch.Generator
+    ) -> tuple[list[Tensor], Tensor]:
+        sides, twins = self._twins[_key(runner)]
+        frame, against = runner.share_of(step[runner.group.name]), sides != self._kept[:, None]
+        for slot, twin in enumerate(twins):
+            if host.some((theirs := against & (self._slot == slot)[:, None]) & frame.acting):
+                seen = twin.see(frame, masked=self._slots[slot].config.use_masks)
+                chosen, memory = twin.module.actor.act(seen.batch, generator)
+                twin.reply(seen, chosen, memory)
+                values = [nested.select(theirs, new, old) for new, old in zip(chosen, values, strict=True)]
+        return values, against & (self._slot != _NONE)[:, None]
+
+    def restart(self, done: Tensor, generator: torch.Generator) -> None:
+        if not (self._league.snapshots and host.some(done)):
+            return
+        self._slot, device = self._slot.masked_fill(done, _NONE), done.device
+        if not host.some(self._slot == 1 - self._current):
+            self._current, priorities = 1 - self._current, self._league.priorities()
+            drawn = torch.multinomial(torch.tensor([*priorities.values()], device=device), 1, generator=generator)
+            self._slots[self._current].load_weights(self._league.snapshots[[*priorities][int(drawn)]], {})
+        chosen = done & (torch.rand(len(done), generator=generator, device=device) < self._share)
+        self._slot = self._slot.masked_fill(chosen, self._current)
+        self._kept = torch.randint(self._sides, done.shape, generator=generator, device=device).where(done, self._kept)
+
+    def state(self) -> Tensors:
+        games = {"current": torch.tensor(self._current), "slot": self._slot, "kept": self._kept}
+        return nested.flatten(games | {"weights": [slot.weights() for slot in self._slots]})
+
+    def restore(self, saved: Tensors) -> None:
+        self._current, self._slot, self._kept = int(saved["current"]), saved["slot"], saved["kept"]
+        for i, slot in enumerate(self._slots):
+            slot.load_weights(nested.under(f"weights/{i}", saved), {})
+
+
+def _key(runner: PolicyRunner) -> tuple[str, int]:
+    return runner.group.name, (runner.columns or [0])[0]

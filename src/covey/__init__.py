@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from covey.api.evaluation import evaluate
     from covey.api.exporting import export
     from covey.api.hosting import to_gymnasium, to_gymnasium_vector, to_pettingzoo, to_rllib, to_sb3, to_torchrl
+    from covey.api.imitation import imitate
     from covey.api.loading import load
     from covey.api.recording import record
+    from covey.api.tournaments import Standings, tournament
     from covey.api.training import train
     from covey.connectors import Connector
     from covey.core.env import Env
@@ -91,6 +93,7 @@ __all__ = [
     "Radio",
     "Result",
     "Scenario",
+    "Standings",
     "Step",
     "World",
     "check",
@@ -98,6 +101,7 @@ __all__ = [
     "dynamics",
     "evaluate",
     "export",
+    "imitate",
     "load",
     "make",
     "nn",
@@ -109,6 +113,7 @@ __all__ = [
     "to_rllib",
     "to_sb3",
     "to_torchrl",
+    "tournament",
     "train",
 ]
 
@@ -128,6 +133,8 @@ _MODULES = {
     "api.evaluation": ("evaluate",),
     "api.exporting": ("export",),
     "api.hosting": ("to_gymnasium", "to_gymnasium_vector", "to_pettingzoo", "to_rllib", "to_sb3", "to_torchrl"),
+    "api.imitation": ("imitate",),
+    "api.tournaments": ("Standings", "tournament"),
     "api.loading": ("load",),
     "api.recording": ("record",),
     "api.training": ("train",),

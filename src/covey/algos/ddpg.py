@@ -22,7 +22,7 @@ from covey.nn.task import Task
 
 @dataclass(frozen=True, kw_only=True)
 class DDPG(OffPolicy):
-    """Deep deterministic policy gradient (Lillicrap et al. 2016). Each critic sees only what its agent sees and does."""
+    """Deep deterministic policy gradient (Lillicrap et al. 2016). A critic sees only what its agent sees and does."""
 
     name: ClassVar[str] = "ddpg"
     squashes: ClassVar[bool] = True

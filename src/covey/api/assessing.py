@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from covey.api import envs, players
+from covey.api import envs, opponents, players
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.core import seeds
 from covey.core.env import Env
@@ -74,7 +74,7 @@ def evaluator_for(
             assert arena is not None
             if weights is not None:
                 earlier.load_weights(weights, {})
-            rival = players.entrant(RANDOM, arena) if weights is None else earlier.players
+            rival = opponents.entrant(RANDOM, arena) if weights is None else earlier.players
             with seeds.Aside(seed, "rating").in_use():
                 return play_match(arena, sides, mapping.players, rival, -(-episodes // 2), seed)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from covey.api import envs, players
+from covey.api import envs, opponents, players
 from covey.core import options
 from covey.core.env import Env
 from covey.core.torch_mode import standard_mode
@@ -63,8 +63,8 @@ def evaluate(
         if isinstance(policy, Policy):
             choices = {
                 "deterministic": deterministic,
-                "policies": players.opponents(policies),
-                "opponent": players.opponent(opponent),
+                "policies": opponents.all_loaded(policies),
+                "opponent": opponents.loaded(opponent),
                 "use_masks": use_masks,
             }
             return evaluation.score(mapping_of(policy), batch, episodes, seed, **choices)

@@ -1,6 +1,7 @@
 """Driving one agent from the keyboard."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from covey.api.players import Act
 from covey.core import nested, spaces
 from covey.core.actions import ActionRules
-from covey.core.env import Env
+from covey.core.env import Env, steps_per_round
 from covey.core.nested import Nested
 from covey.core.step import Frame
 from covey.render.window import Keys, Window
@@ -20,27 +21,48 @@ from covey.sim.inspection import Driving, driving_of
 HELP = "arrows or WASD drive, Q and E turn, digits choose or speak, Tab changes agent, R restarts, Esc leaves"
 
 
-def play(env: Env, others: Act | None, *, fps: float, steps: int | None, **shot: Any) -> None:
-    """Env 0, until the user leaves. Without `others`, the other agents do as if no key were held."""
-    seats = itertools.cycle([(name, i) for name, group in env.groups.items() for i in range(group.size)])
-    (team, column), step, total = next(seats), env.reset(), 0.0
+def play(
+    env: Env, others: Act, agents: Sequence[tuple[str, int]], *, fps: float, steps: int | None, **shot: Any
+) -> None:
+    """Env 0, until the user leaves. The user is one of the `agents`, each a group and a column."""
+    seats = itertools.cycle(agents)
+    (team, column), step, total, last, keys = next(seats), env.reset(), 0.0, "", Keys()
     with Window(fps) as window:
         for _ in itertools.count() if steps is None else range(steps):
-            keys = window.show(env.render(**shot), f"covey: you are {team}_{column}, return {total:.2f}")
+            frame, before = step[team], keys
+            to_move = steps_per_round(env) > 1 and bool(frame.acting[0, column])
+            title = f"covey: you are {team}_{column}, return {total:.2f}{last}{'. Your turn' * to_move}"
+            keys = window.show(env.render(**shot), title)
             if keys.leave:
                 return
             if keys.switch:
                 (team, column), total = next(seats), 0.0
             if keys.restart:
                 step, total = env.reset(), 0.0
-            actions = others(step) if others else {name: pressed(env, name, step[name], Keys()) for name in step}
+            if to_move and (keys.switch or keys.restart or not _makes_a_move(keys, before, frame, column)):
+                continue
+            actions = others(step)
             mine = torch.arange(env.groups[team].size, device=env.device) == column
 
             def choose(ours: Tensor, theirs: Tensor, mine: Tensor = mine) -> Tensor:
                 return nested.select(mine[None], ours, theirs)
 
             step = env.step(actions | {team: nested.apply(choose, pressed(env, team, step[team], keys), actions[team])})
-            total = 0.0 if step.done[0] else total + step[team].reward[0, column].item()
+            total += step[team].reward[0, column].item()
+            if step.done[0]:
+                total, last = 0.0, f", last episode {total:.2f}"
+
+
+def standing_by(env: Env) -> Act:
+    """Every agent does as if no key were held."""
+    return lambda step: {name: pressed(env, name, step[name], Keys()) for name in step}
+
+
+def _makes_a_move(keys: Keys, before: Keys, frame: Frame, column: int) -> bool:
+    """A game of turns waits for a key that is newly pressed, and for a legal choice."""
+    if isinstance(frame.mask, Tensor) and frame.mask.ndim == 3:
+        return keys.digit != before.digit and keys.digit in frame.mask[0, column].nonzero().flatten().tolist()
+    return (keys.digit, keys.axes) != (before.digit, before.axes) and (keys.digit is not None or any(keys.axes))
 
 
 def pressed(env: Env, team: str, frame: Frame, keys: Keys) -> Nested:

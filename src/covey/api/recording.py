@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from covey.adapters import makers
-from covey.api import envs, players
+from covey.api import envs, opponents, players
 from covey.core import options
 from covey.core.env import Env
 from covey.core.picture import View
@@ -33,6 +33,8 @@ def record(
     view: tuple[float, float] | View | None = None,
     follow: str | None = None,
     trail: int | None = None,
+    opponent: Any = None,
+    side: str | None = None,
 ) -> None:
     """Write a video or a picture of a policy at play. It needs no display.
 
@@ -50,6 +52,8 @@ def record(
         view: Likewise.
         follow: Likewise.
         trail: Likewise; by default 20 for a scenario.
+        opponent: As in `covey.evaluate`. It plays all but one side.
+        side: A group or agent on that side; by default the first that the policy has learned to play.
     """
     path = files.destination(out, files.MOVING + files.STILL)
     still = path.suffix.lower() in files.STILL
@@ -57,12 +61,17 @@ def record(
     fps = options.read("fps", fps, float | None, above=0, most=1000)
     seed, deterministic = options.read_seed(seed), options.read("deterministic", deterministic, bool)
     policy, env, env_args = players.resolve(policy, env, env_args)
+    if (opponent := opponents.loaded(opponent)) is None and side is not None:
+        raise ValueError("side needs an opponent")
     with envs.opened(
         env, drawable(env, env_args), num_envs=num_envs, usual_num_envs=(1, 1), seed=seed, device=None, eager=True
     ) as batch:
         shot = options.build(Shot, {"size": size, "view": view, "follow": follow, "trail": usual_trail(batch, trail)})
         shown = range(1 if num_envs is None else batch.num_envs)
         act = players.actor(policy, batch, seed, deterministic=deterministic)
+        if opponent is not None:
+            ours = opponents.own_side(policy, batch, side)
+            act = opponents.facing(act, ours, opponent, batch, seed, deterministic=deterministic)
         usual_fps = min(_SPEED_UP / batch.dt, _FASTEST_FPS) if batch.dt else _USUAL_FPS
         with players.admitting(policy, batch):
             files.write(path, _images(batch, act, seed, steps, shown, shot, still), fps or usual_fps)

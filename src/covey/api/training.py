@@ -15,7 +15,7 @@ import torch
 from covey.adapters import makers
 from covey.adapters.env import AdaptedEnv, keep_unmasked
 from covey.algos import Algorithm
-from covey.api import envs, players
+from covey.api import envs, opponents
 from covey.api.assessing import evaluates, evaluator_for, sides_for_self_play
 from covey.api.choices import Choices, find_algorithm
 from covey.api.presets import PRESETS, preset_for
@@ -182,7 +182,7 @@ def train(
         algorithm = choices.algorithm(batch, arguments, algo_args)
         _warn_of_the_futile(algorithm, steps, plan)
         encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
-        policies, has_heuristic = players.for_training(policies, batch, resumed, out)
+        policies, has_heuristic = opponents.for_training(policies, batch, resumed, out)
         specs = plan_policies(
             batch.groups, algorithm, policies, choices.connectors(connectors), encoders, has_heuristic=has_heuristic
         )
@@ -224,7 +224,7 @@ def train(
             _start_from(trainer, init_from)
         trainer.agree()
         with seeds.Aside(seed, "making the eval env").in_use() if evaluates(plan) else contextlib.nullcontext():
-            eval_opponent = players.opponent(eval_opponent)
+            eval_opponent = opponents.loaded(eval_opponent)
             evaluator, arena = evaluator_for(stack, batch, trainer, eval_env, eval_opponent)
         sources = provenance(config, env, batch, eval_env, arena, eval_opponent) if run else {}
         reporters: list[Reporter] = []

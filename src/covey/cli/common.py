@@ -1,10 +1,12 @@
 """Flags and tables that several commands share. Values stay text: the library reads them by type."""
 
 import argparse
+import contextlib
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.table import Table
@@ -32,6 +34,35 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
     add_env_args(parser)
     parser.add_argument("--num-envs", metavar="N", help="how many envs to step together")
     parser.add_argument("--device", help="cpu (the default), cuda or mps")
+
+
+def add_sides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sides",
+        nargs="+",
+        action="extend",
+        metavar="GROUP,GROUP",
+        help="for each side, the groups that are together; by default as the env declares",
+    )
+
+
+def sides_of(arguments: argparse.Namespace) -> list[list[str]] | None:
+    return arguments.sides and [[name.strip() for name in side.split(",")] for side in arguments.sides]
+
+
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Whatever an env prints, from Python or from native code, must stay out of the JSON."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def key_values(words: Iterable[str], flag: str = "--env-args") -> dict[str, str]:

@@ -5,9 +5,6 @@ import contextlib
 import dataclasses
 import json
 import math
-import os
-import sys
-from collections.abc import Iterator
 
 from covey.api.evaluation import evaluate
 from covey.cli import common, runs
@@ -31,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folder = Run(arguments.run)
     planned, trained = folder.config().steps, folder.saved_steps()
-    with _printing_to_stderr() if arguments.json else contextlib.nullcontext():
+    with common.printing_to_stderr() if arguments.json else contextlib.nullcontext():
         result = _score(arguments)
     if arguments.json:
         info = {name: value if math.isfinite(value) else None for name, value in result.info.items()}
@@ -52,21 +49,6 @@ def _score(arguments: argparse.Namespace) -> Result:
         env_args=env_args,
         num_envs=arguments.num_envs,
         deterministic=arguments.deterministic,
-        opponent=arguments.opponent,
+        opponent=runs.open_opponent(arguments.opponent, arguments),
         use_masks=False if arguments.no_mask else None,
     )
-
-
-@contextlib.contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Whatever an env prints, from Python or from native code, must stay out of the JSON."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)

@@ -18,6 +18,7 @@ from covey.core.options import printable, unknown
 COMMANDS = {
     "train": "train a policy, and score it beside a random one",
     "eval": "score a saved run",
+    "tournament": "play runs against each other, and rate them",
     "render": "write a video or picture of a run or an env",
     "play": "drive an agent from the keyboard, in a window",
     "plot": "draw learning curves, with bands over seeds",

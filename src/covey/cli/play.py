@@ -2,7 +2,7 @@
 
 import argparse
 
-from covey.api import envs, players, playing
+from covey.api import envs, opponents, players, playing
 from covey.api.recording import drawable, usual_trail
 from covey.cli import runs
 from covey.core import options
@@ -20,11 +20,17 @@ def run(arguments: argparse.Namespace) -> None:
     steps = options.read("steps", arguments.steps, int | None, least=1)
     fps, seed = options.read("fps", arguments.fps, float | None, above=0), options.read_seed(arguments.seed)
     policy, source, env_args = runs.open_subject("play", arguments)
+    opponent = runs.open_opponent(arguments.opponent, arguments)
     with envs.opened(
         source, drawable(source, env_args), num_envs=1, usual_num_envs=(1, 1), seed=seed, device=None, eager=True
     ) as env:
-        others = None if policy is None else players.actor(policy, env, seed)
+        others = playing.standing_by(env) if policy is None else players.actor(policy, env, seed)
+        agents = [(name, i) for name, group in env.groups.items() for i in range(group.size)]
+        if opponent is not None or arguments.side is not None:
+            agents = opponents.own_side(policy, env, arguments.side)
+        if opponent is not None:
+            others = opponents.facing(others, agents, opponent, env, seed, deterministic=True)
         shot = runs.shot_of(arguments) | {"trail": usual_trail(env, arguments.trail)}
         print(f"Keys: {playing.HELP}.", flush=True)
         with players.admitting(policy, env):
-            playing.play(env, others, fps=fps or (1 / env.dt if env.dt else _USUAL_FPS), steps=steps, **shot)
+            playing.play(env, others, agents, fps=fps or (1 / env.dt if env.dt else _USUAL_FPS), steps=steps, **shot)

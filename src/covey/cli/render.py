@@ -18,5 +18,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     policy, env, env_args = runs.open_subject("render", arguments, "--out", arguments.out)
     given = {name: getattr(arguments, name) for name in ("out", "steps", "num_envs", "seed", "deterministic", "fps")}
+    given |= {"opponent": runs.open_opponent(arguments.opponent, arguments), "side": arguments.side}
     record(policy or RANDOM, env, env_args=env_args, **given, **runs.shot_of(arguments))
     print(f"Wrote {arguments.out}")

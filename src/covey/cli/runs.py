@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from covey.api import envs, players
+from covey.api import envs, opponents, players
 from covey.api.code import load_reference
 from covey.api.loading import load
 from covey.cli import common
@@ -52,14 +52,31 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
         flags += [word for name, where in (needed | given).items() for word in ("--code", f"{name}={where}")]
         line = common.command_line("covey", command, arguments.run, *more, *flags)
         raise ValueError(f"this run uses your own code, which is imported only if you name it: {line}")
-    code = {name: load_reference(where) for name, where in given.items()}
+    own = {each.name for each in config.own_code()}
+    shared = getattr(arguments, "opponent", None) is not None  # Other names may be the opponent's.
+    code = {name: load_reference(where) for name, where in given.items() if name in own or not shared}
     return load(arguments.run, code=code, best=not arguments.last, device=getattr(arguments, "device", None) or "cpu")
+
+
+def open_opponent(choice: str | None, arguments: argparse.Namespace) -> Any:
+    """A run is given the names in ``--code`` that it knows."""
+    if choice is None or not opponents.is_run(choice) or not Run(choice).begun:
+        return opponents.loaded(choice)
+    given, config = common.key_values(arguments.code, "--code"), Run(choice).config()
+    if missing := [each for each in config.own_code(needed=True) if each.name not in given]:
+        flags = common.command_line(*(word for each in missing for word in ("--code", f"{each.name}={each.code}")))
+        raise ValueError(f"{choice} uses your own code, which is imported only if you name it: add {flags}")
+    code = {each.name: load_reference(given[each.name]) for each in config.own_code() if each.name in given}
+    last = arguments.last and "players" in arguments  # Otherwise that flag is about the run that is being judged.
+    return load(choice, code=code, best=not last, device=getattr(arguments, "device", None) or "cpu")
 
 
 def add_subject(parser: argparse.ArgumentParser) -> None:
     """The arguments of a command that shows a run or an env."""
     parser.add_argument("run", metavar="RUN_OR_ENV", help=f"the folder that covey train wrote, or {common.ENV_HELP}")
     parser.add_argument("--policy", choices=[RANDOM, HEURISTIC], help="for an env: who plays")
+    parser.add_argument("--opponent", metavar="RUN", help=f"{common.OPPONENT_HELP}, to play the other sides")
+    parser.add_argument("--side", metavar="AGENT", help="a group or agent on the side that faces it")
     parser.add_argument("--seed", metavar="S", default=0, help="default 0")
     common.add_env_args(parser)
     add_run_flags(parser)
@@ -82,7 +99,7 @@ def open_subject(command: str, arguments: argparse.Namespace, *more: str) -> tup
         if arguments.policy:
             raise ValueError("--policy is for an env: a run has its own")
         return open_run(command, arguments, *more)
-    if arguments.env or arguments.code or arguments.last:
+    if arguments.env or (arguments.code and not arguments.opponent) or arguments.last:
         raise ValueError(f"--env, --code and --last are for a run, but there is none in {name}")
     return arguments.policy, name, dict(common.key_values(arguments.env_args))
 

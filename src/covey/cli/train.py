@@ -65,15 +65,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="AGENT=NAME",
-        help="for a group or agent, the name of the policy that learns to play it; or random, heuristic or a run's path",
+        help="for a group or agent, the name of the policy that learns it; or random, heuristic or a run's path",
     )
-    parser.add_argument(
-        "--sides",
-        nargs="+",
-        action="extend",
-        metavar="GROUP,GROUP",
-        help="for each side, the groups that are together; by default as the env declares",
-    )
+    common.add_sides(parser)
     group = parser.add_argument_group("algorithm settings", "A schedule is STEPS:VALUE,... such as 0:1e-3,100k:1e-4")
     group.add_argument(
         "--algo-args", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any, such as your own's"
@@ -110,7 +104,7 @@ def run(arguments: argparse.Namespace) -> None:
             out=out,
             env_args=env_args,
             algo_args=common.key_values(flagged + arguments.algo_args, "--algo-args"),
-            sides=arguments.sides and [[name.strip() for name in side.split(",")] for side in arguments.sides],
+            sides=common.sides_of(arguments),
             policies={key: str(name) for key, name in common.key_values(arguments.policies, "--policies").items()},
             use_masks=not arguments.no_mask,
             init_from=arguments.init_from,

@@ -109,7 +109,7 @@ class SquashedLayer(nn.Module):
 
 
 class DeterministicLayer:
-    """Turns a network's `size` outputs into an `ActionDistribution`: a Box's mean is their tanh, scaled to its range."""
+    """Turns `size` outputs into an `ActionDistribution`: a Box's mean is their tanh, scaled to its range."""
 
     def __init__(self, heads: Heads, noise: float, device: torch.device) -> None:
         is_box = [

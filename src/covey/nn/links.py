@@ -1,6 +1,6 @@
 """Who hears whom in a team: the living agents that are within range. Each is linked to itself."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ _FEW = 32  # agents. Up to here, trying every pair is quicker than searching.
 _CELLS = 2**24  # each way from the origin. Agents beyond share the outermost cells.
 
 
-class Neighbors(NamedTuple):
+@dataclass(frozen=True)
+class Neighbors:
     """The links as a list for each agent, so that a network's cost can be linear in the agents."""
 
     present: Tensor
@@ -32,7 +33,7 @@ def links_of(batch: Batch, link_range: float | None) -> Tensor:
     """Bool ``[row, agent, agent]``: the first agent hears the second. `link_range` is in metres between centres."""
     living = batch.alive[:, :, None] & batch.alive[:, None]
     if (given := getattr(batch, "links", None)) is not None:
-        return living & (given | torch.eye(given.shape[1], dtype=torch.bool, device=given.device))
+        return living & torch.eye(given.shape[1], dtype=torch.bool, device=given.device).logical_or(given)
     if link_range is None:
         return living
     position = _position(batch)

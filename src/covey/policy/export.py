@@ -79,7 +79,7 @@ class Graph(nn.Module):
             for (name, blank), part in zip(module.blank.items(), parts, strict=True):
                 flat = part.where(begun > 0, blank.flatten().float()).to(blank.dtype)
                 runner.memory[name] = flat.reshape(*alive.shape, *blank.shape)
-        previous = {name: given[name] for name in ("prev_reward", "links") if name in given}
+        previous: Tensors = {name: given[name] for name in ("prev_reward", "links") if name in given}
         view = runner.see(Frame.start(obs, _mask(self._heads, given), alive, alive), previous=previous)
         estimate = self.critics.estimate({self._name: view.batch}, self._name) if self.critics else {}
         figures = self._extras and inspection_of(module, view, estimate)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from covey.connectors import NormalizeObs
 from covey.connectors.base import ignore_stacks
 from covey.connectors.pipeline import Pipeline
-from covey.core import nested, sets, spaces
+from covey.core import nested, options, sets, spaces
 from covey.core.actions import ActionRules
 from covey.core.heads import Heads
 from covey.core.nested import Nested, Tensors
@@ -96,8 +96,8 @@ class PolicyModule(nn.Module):
         self._unused.discard("team_encoder")
         algorithm = self.spec.algorithm
         assert algorithm.communication is not None
-        width, activation = getattr(algorithm, "hidden", (64,))[:1], getattr(algorithm, "activation", "relu")
-        encoder = Encoder(space, width, activation, own, stacks=not self.spec.legacy)
+        known: dict[str, Any] = {"hidden": (64,), "activation": "relu"} | options.values(algorithm)
+        encoder = Encoder(space, known["hidden"][:1], known["activation"], own, stacks=not self.spec.legacy)
         return communication.KINDS[algorithm.communication](encoder, algorithm.message_units)
 
     def _make_encoder(self, key: str, space: spaces.Space) -> nn.Module:

@@ -155,7 +155,7 @@ class AlgorithmSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySpec:
-    """One named policy. It learns, unless it is `frozen` or has no `algo`: then it is a script, a heuristic or random."""
+    """One named policy. It learns, unless it is `frozen` or has no `algo`: then it is scripted or random."""
 
     columns: Mapping[str, Sequence[int]]
     """For each group, which of its agents it plays."""

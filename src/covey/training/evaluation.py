@@ -65,19 +65,17 @@ def score(
 ) -> Result:
     """See `covey.evaluate`. The policy itself is left as it was. Opponents that draw are never `deterministic`."""
     require_fit(policy, env)
-    for name, weight in policy.all_modules.named_parameters():
-        if weight.isnan().any():  # Its likeliest choice would always be the first.
-            raise ValueError(f"the policy's weights have NaN in {name}")
+    require_sound(policy)
     masked = policy.config.use_masks if use_masks is None else use_masks
     if opponent is not None and policies:
         raise ValueError("opponent cannot be given beside policies")
-    rounds = [assignment.assign(policy.config.groups, policies)] if opponent is None else facing(policy, env, opponent)
+    rounds = [assignment.assign(policy.config.groups, policies)] if opponent is None else _facing(policy, env, opponent)
     everything, own, illegal = dict[str, torch.Tensor](), dict[str, Tensors](), 0
     contested = opponent is not None or policies or steps_per_round(env) > 1
     chance = any(choice == RANDOM for replaced in rounds for choice in replaced.values())
     variety = Variety() if contested and deterministic and not chance else None
     for turn, replaced in enumerate(rounds[:episodes]):
-        fork = with_opponents(policy, replaced, seed, masked=masked, opponents_draw=opponents_draw)
+        fork = _with_opponents(policy, replaced, seed, masked=masked, opponents_draw=opponents_draw)
         counted = learning_agents(fork)
         for name, i in replaced:  # The opponent may be this very policy.
             counted.setdefault(name, torch.ones(policy.config.groups[name].size))[i] = 0
@@ -97,7 +95,7 @@ def score(
     return summarize(env, everything, illegal)
 
 
-def facing(policy: PolicyMapping, env: Env, opponent: Any) -> list[dict[tuple[str, int], Any]]:
+def _facing(policy: PolicyMapping, env: Env, opponent: Any) -> list[dict[tuple[str, int], Any]]:
     """For each side that the policy can play: the `opponent`, for all the other agents."""
     everyone = [(name, i) for name, group in policy.config.groups.items() for i in range(group.size)]
     if len(everyone) < 2:
@@ -105,7 +103,7 @@ def facing(policy: PolicyMapping, env: Env, opponent: Any) -> list[dict[tuple[st
     return [{agent: opponent for agent in everyone if agent not in side} for side in learning_sides(policy, env)]
 
 
-def with_opponents(
+def _with_opponents(
     policy: PolicyMapping, replaced: Mapping[tuple[str, int], Any], seed: int, **keywords: bool
 ) -> PolicyMapping:
     """A fork, in which the `replaced` agents have other players."""
@@ -113,6 +111,12 @@ def with_opponents(
     for (name, i), choice in replaced.items():
         players[name][i] = assignment.as_player(choice, policy.config.groups[name], i)
     return policy.fork(seed, players, **keywords)
+
+
+def require_sound(policy: PolicyMapping) -> None:
+    for name, weight in policy.all_modules.named_parameters():
+        if weight.isnan().any():  # Its likeliest choice would always be the first.
+            raise ValueError(f"the policy's weights have NaN in {name}")
 
 
 def require_fit(policy: PolicyMapping, env: Env) -> None:

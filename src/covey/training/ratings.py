@@ -32,5 +32,4 @@ def intervals(wins: np.ndarray, draws: np.ndarray, seed: int) -> np.ndarray:
 def _fit(points: np.ndarray) -> np.ndarray:
     import choix  # It imports SciPy, which takes half a second.
 
-    strengths: np.ndarray = choix.ilsr_pairwise_dense(points, max_iter=10_000, tol=1e-6)
-    return _ELO * strengths
+    return np.asarray(_ELO * choix.ilsr_pairwise_dense(points, max_iter=10_000, tol=1e-6))

@@ -170,6 +170,11 @@ class Run:
             advice = f". Delete it to go back to {paths[-2].name}" if len(paths) > 1 else ""
             raise ValueError(f"{paths[-1]} is damaged ({error}){advice}") from None
 
+    def require_empty(self) -> None:
+        if self.begun:
+            raise ValueError(f"{self.path} holds a run already. Choose a new or empty folder")
+        self._refuse_strangers()
+
     def _refuse_strangers(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, but a run needs a folder")

@@ -161,8 +161,7 @@ class ReplayStorage:
         """``[count, agent]``: turns, each with the rewards of up to `n_step` and what followed those."""
         start = self.replay.draw(count // self._turns, nets.generator, room=self._turns)
         if in_sequence := self._turns > 1:
-            env, turn = np.broadcast_arrays(np.tile(start.env, (self._turns, 1, 1)), _window(start, self._turns).turn)
-            start = Places(env[..., :1].reshape(count, 1), turn.reshape(count, -1))
+            start = Places(np.tile(start.env, (self._turns, 1)), _window(start, self._turns).turn.reshape(count, -1))
         facts = self._facts(nets, start, self._span + 1, one_life=True)  # [turn, row, agent]
         goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
         if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from covey.algos import settings
+from covey.algos import Algorithm, settings
 from covey.algos.compilation import Compilation
 from covey.algos.learner import Learner
 from covey.core import nested, seeds
@@ -30,9 +30,12 @@ from covey.training.storage import ReplayStorage
 
 
 class Trainer:
-    def __init__(self, env: Env, first: Step, config: RunConfig, *, must_compile: bool = False) -> None:
+    def __init__(
+        self, env: Env, first: Step, config: RunConfig, *, must_compile: bool = False, instead: Algorithm | None = None
+    ) -> None:
+        """An algorithm that is given `instead` trains the actors, which the run's own has still built."""
         self.config, self.group, self.steps = config, process_group.current(), 0
-        self.algorithm = settings.share_of(config.algo, config.workers)
+        self.algorithm = settings.share_of(instead or config.algo, config.workers)
         with checking_tensors():
             self.mapping = mapping = PolicyMapping(config, env.device)
         self.policy = Policy(mapping)

@@ -1,0 +1,120 @@
+"""`tournament`."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.api import envs, opponents
+from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.api.players import resolve
+from covey.core import options
+from covey.core.env import Env
+from covey.core.sides import read_sides
+from covey.core.torch_mode import standard_mode
+from covey.policy.facade import Policy, mapping_of
+from covey.policy.specs import RANDOM
+from covey.training import contests, evaluation, ratings
+from covey.training.matches import Entrant, Tally, play_match
+from covey.training.playing import Variety
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standings:
+    """What `covey.tournament` returns. Each field is by the player's name, from the highest rated down."""
+
+    ratings: Mapping[str, float]
+    """Elo, with a mean of 0. A lead of 400 means odds of 10 to 1."""
+    intervals: Mapping[str, tuple[float, float]]
+    """95% intervals for those."""
+    wins: Mapping[str, int]
+    draws: Mapping[str, int]
+    losses: Mapping[str, int]
+    matches: Mapping[str, Mapping[str, tuple[int, int, int]]]
+    """``matches[a][b]`` has the wins, draws and losses of a against b."""
+
+
+@standard_mode()
+def tournament(
+    players: Mapping[str, Any],
+    env: Any = None,
+    *,
+    games: int = 200,
+    seed: int = 1,
+    env_args: Mapping[str, Any] | None = None,
+    num_envs: int | None = None,
+    sides: Sequence[Sequence[str]] | None = None,
+    deterministic: bool = False,
+) -> Standings:
+    """Play every player against every other, from each side equally often. The side with the higher return wins.
+
+    Args:
+        players: By name, each as `opponent` in `covey.evaluate`.
+        env: As in `covey.evaluate`; by default that of the first trained player.
+        games: For each pair.
+        seed: Decides the episodes, and any random actions.
+        env_args: Keywords for `covey.make`.
+        num_envs: How many envs share the games.
+        sides: As in `covey.train`. By default those of that player's run, or of the env; or else each group is a side,
+            or each agent of a lone group.
+        deterministic: Whether a `Policy` takes its likeliest actions. In a board game, two would repeat two games.
+    """
+    if not isinstance(players, Mapping) or len(players) < 2 or not all(isinstance(name, str) for name in players):
+        raise ValueError(f"players must map at least two names to players, got {players!r}")
+    games, seed = options.read("games", games, int, least=2), options.read_seed(seed)
+    deterministic = options.read("deterministic", deterministic, bool)
+    players = opponents.all_loaded(players)
+    trained = [player for player in players.values() if isinstance(player, Policy)]
+    _, env, env_args = resolve(trained[0] if trained else RANDOM, env, env_args)
+    if len(devices := {player.device for player in trained} | ({env.device} if isinstance(env, Env) else set())) > 1:
+        raise ValueError(f"the players and the env must be on one device, but are on {sorted(map(str, devices))}")
+    usual = min(-(-games // 2), USUAL_NUM_ENVS[0]), min(-(-games // 2), USUAL_NUM_ENVS[1])
+    with envs.opened(
+        env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=next(iter(devices), None)
+    ) as arena:
+        places = _sides(arena, sides, trained)
+        entrants = {name: _entrant(name, player, arena) for name, player in players.items()}
+        tallies: dict[tuple[str, str], Tally] = {}
+        for a, b in itertools.combinations(players, 2):
+            variety = Variety() if deterministic and RANDOM not in (players[a], players[b]) else None
+            tally = play_match(
+                arena, places, entrants[a], entrants[b], games, seed, deterministic=deterministic, variety=variety
+            )
+            tallies |= {(a, b): tally, (b, a): Tally(*tally[::-1])}
+            if variety is not None:
+                variety.warn(f" of {a!r} against {b!r}")
+    return _standings(list(players), tallies, seed)
+
+
+def _sides(env: Env, given: Any, trained: Sequence[Policy]) -> list[contests.Side]:
+    declared = contests.declared_sides(mapping_of(trained[0]).config, env) if trained else env.sides
+    declared = declared if given is None else read_sides(given, env.groups)
+    if len(declared or ()) == 1 or len(found := contests.rival_sides(env.groups, declared)) < 2:
+        raise ValueError("a tournament needs several sides, but this env's agents are all on one. Pass sides")
+    return found
+
+
+def _entrant(name: str, player: Any, env: Env) -> Entrant:
+    try:
+        if isinstance(player, Policy):
+            evaluation.require_sound(mapping_of(player))
+        return opponents.entrant(player, env)
+    except ValueError as error:
+        raise ValueError(f"the player {name!r} cannot take every side: {error}") from None
+
+
+def _standings(names: list[str], tallies: Mapping[tuple[str, str], Tally], seed: int) -> Standings:
+    counts = np.array([[tallies.get((a, b), (0, 0, 0)) for b in names] for a in names])  # [player, opponent, 3]
+    wins, draws = counts[..., 0], counts[..., 1]
+    elo, bounds, totals = ratings.elo(wins, draws).tolist(), ratings.intervals(wins, draws, seed), counts.sum(1)
+    order = {names[i]: i for i in sorted(range(len(names)), key=lambda i: -elo[i])}
+    return Standings(
+        ratings={name: elo[i] for name, i in order.items()},
+        intervals={name: (float(bounds[i, 0]), float(bounds[i, 1])) for name, i in order.items()},
+        wins={name: int(totals[i, 0]) for name, i in order.items()},
+        draws={name: int(totals[i, 1]) for name, i in order.items()},
+        losses={name: int(totals[i, 2]) for name, i in order.items()},
+        matches={a: {b: tallies[a, b] for b in order if b != a} for a in order},
+    )

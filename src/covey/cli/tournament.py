@@ -1,0 +1,64 @@
+"""``covey tournament PLAYER PLAYER ...``"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+
+from covey.api import envs, players
+from covey.api.tournaments import Standings, tournament
+from covey.cli import common, runs
+from covey.policy.facade import Policy, mapping_of
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("players", metavar="PLAYER", nargs="+", help=f"{common.OPPONENT_HELP}; or NAME= one of those")
+    parser.add_argument("--games", metavar="N", default=200, help="for each pair; default 200")
+    parser.add_argument("--seed", metavar="S", default=1, help="default 1")
+    parser.add_argument("--deterministic", metavar="BOOL", nargs="?", const=True, default=False, help="default false")
+    parser.add_argument("--num-envs", metavar="N", help="how many envs to step together")
+    common.add_sides(parser)
+    common.add_env_args(parser)
+    runs.add_run_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print the standings as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with common.printing_to_stderr() if arguments.json else contextlib.nullcontext():
+        standings = _play(arguments)
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(standings)))
+        return
+    counts = standings.wins, standings.draws, standings.losses
+    rows = [
+        [
+            name,
+            f"{elo:z.0f}",
+            "{:z.0f} to {:z.0f}".format(*standings.intervals[name]),
+            *(f"{c[name]:,}" for c in counts),
+        ]
+        for name, elo in standings.ratings.items()
+    ]
+    common.print_table(["player", "Elo", "95% interval", "wins", "draws", "losses"], rows, numbers=True)
+
+
+def _play(arguments: argparse.Namespace) -> Standings:
+    entered = {}
+    for word in arguments.players:
+        name, equals, player = word.partition("=")
+        name, player = (name, player) if equals and not Path(word).exists() else (word, word)
+        if name in entered:
+            raise ValueError(f"{name!r} is entered twice. To play it against itself, name each, as in a={player}")
+        entered[name] = runs.open_opponent(player, arguments)
+    env, env_args = arguments.env, dict(common.key_values(arguments.env_args))
+    if trained := [player for player in entered.values() if isinstance(player, Policy)]:
+        env = env or mapping_of(trained[0]).config.env
+        if not arguments.env and not envs.is_safe_name(env):
+            flag = common.command_line("--env", env)
+            raise ValueError(f"this run uses your own code, which is imported only if you name it: add {flag}")
+        env_args = players.saved_arguments(trained[0], env, env_args)
+    elif env is None:
+        raise ValueError("no player is a run, so name the game with --env")
+    given = {name: getattr(arguments, name) for name in ("games", "seed", "num_envs", "deterministic")}
+    return tournament(entered, env, env_args=env_args, sides=common.sides_of(arguments), **given)

@@ -65,3 +65,11 @@ def test_a_stack_reaches_a_cnn_as_bytes_and_more_frames_join_its_channels(shape,
 def test_the_users_own_encoder_gets_a_stack_normalised():
     module = module_of(trained(pixels(2, 9, 9, 3), encoder=nn.Sequential(nn.Flatten(), nn.Linear(486, 4))))
     assert module.task.observation_space == gym.Box(-10, 10, (2, 9, 9, 3))
+
+
+@pytest.mark.parametrize("sides", [(5, 5), (6, 7), (8, 8), (36, 43), (64, 48)])
+def test_the_cnn_sees_every_pixel(sides):
+    """Connect four's bottom row is the last of 6."""
+    image = torch.rand(20, *sides, 2, requires_grad=True)
+    module_of(trained(gym.Box(0, 1, (*sides, 2)))).actor.encoder(image[:, None]).sum().backward()
+    assert image.grad.abs().sum((0, 3)).min() > 0

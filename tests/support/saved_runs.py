@@ -1,4 +1,4 @@
-"""A small saved run of each algorithm family. For a new format: python -m tests.support.saved_runs
+"""A small saved run of each algorithm family. For a new format or family: python -m tests.support.saved_runs
 
 The runs of a format that has been released must never be written again.
 """
@@ -25,8 +25,13 @@ FAMILIES = {
     "masac": covey.MASAC(hidden=(8, 8), **_REPLAY),
     "ppo": covey.PPO(hidden=(8, 8), rollout_steps=10, share_weights=False),
     "dreamer": covey.Dreamer(sequence_length=4, imagined_steps=3, **_REPLAY),
+    "happo": covey.HAPPO(hidden=(8, 8), rollout_steps=10, communication="attention", message_units=4),
+    "matd3": covey.MATD3(hidden=(8, 8), communication="gnn", message_units=4, **_REPLAY),
+    "vdn": covey.VDN(hidden=(8,), memory="gru", memory_units=4, sequence_length=4, **_REPLAY),
 }
-
+SINCE_FORMAT = {"happo": 2, "matd3": 2, "vdn": 2}
+POOL = {"self_play": "pool", "sides": [["agents_0"], ["agents_1"]], "eval_every": 40, "eval_episodes": 2}
+"""The "vdn" run has these."""
 
 OPTIONS = {"max_steps": 13, "n_agents": 2}
 SHIELDED = OPTIONS | {"continuous_actions": False, "shield": True}
@@ -98,9 +103,10 @@ def play(policy, env):
 
 
 if __name__ == "__main__":
-    (folder := SAVED_RUNS / f"format-{FORMAT}").mkdir()
-    for family, algo in FAMILIES.items():
+    folder = SAVED_RUNS / f"format-{FORMAT}"
+    for family, algo in {name: algo for name, algo in FAMILIES.items() if not (folder / name).exists()}.items():
         keywords = {"env_args": SHIELDED, "connectors": CONNECTORS} if family == "ppo" else {"env_args": OPTIONS}
+        keywords |= POOL if family == "vdn" else {}
         policy = covey.train("navigation", algo, steps=120, num_envs=4, out=folder / family, **keywords)
         (folder / f"{family}.json").write_text(json.dumps([round(x, 6) for x in behaviour(policy).tolist()]) + "\n")
         for path in (

@@ -78,7 +78,7 @@ def compared_with_eager():
 def assert_compiles_like_eager(env, algo, algo_args, **keywords):
     with compared_with_eager() as labels:
         covey.train(env, algo, steps=90, num_envs=5, algo_args=algo_args, compile=True, verbose=False, **keywords)
-    assert {"explore", "loss"} <= labels or {"explore", "actor", "critic"} <= labels
+    assert {"explore", "loss"} <= labels or {"explore", "actor_0" if algo == "happo" else "actor", "critic"} <= labels
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,9 @@ def assert_compiles_like_eager(env, algo, algo_args, **keywords):
         ("qmix", "simple_tag", {"epsilon_decay_share": 0.9}),
         ("sac", "warehouse", {"share_weights": False}),
         ("masac", "simple_speaker_listener", {"target_entropy": [(0, 0), (90, -2)]}),
+        ("happo", "simple_speaker_listener", {}),
+        ("matd3", "warehouse", {"communication": "attention", "link_range": 1.0}),
+        ("ppo", "navigation", {"communication": "gnn", "link_range": 0.5}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*sides")

@@ -15,7 +15,7 @@ from covey.scenarios import SimpleSpread
 from covey.training.collector import Collector
 from covey.training.run import Run
 from tests.support.runs import assert_same_run, rows
-from tests.support.saved_runs import CONNECTORS, FAMILIES, SAVED_RUNS, behaviour
+from tests.support.saved_runs import CONNECTORS, FAMILIES, POOL, SAVED_RUNS, SINCE_FORMAT, behaviour
 
 
 def train(out, **changes):
@@ -192,14 +192,16 @@ def test_damaged_metrics_stop_a_resume_but_not_loading(run):
         train(run, steps=3000)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize(
+    ("version", "family"), [(v, family) for family in FAMILIES for v in range(SINCE_FORMAT.get(family, 1), FORMAT + 1)]
+)
 def test_a_saved_run_of_each_format_and_family_still_acts_and_resumes(version, family, tmp_path):
     run = shutil.copytree(SAVED_RUNS / f"format-{version}" / family, tmp_path / "run")
     expected = json.loads((SAVED_RUNS / f"format-{version}" / f"{family}.json").read_text())
     torch.testing.assert_close(behaviour(covey.load(run)), torch.tensor(expected), atol=1e-4, rtol=1e-4)
     config, earlier = Run(run).config(), rows(run)
     same = {"algo": config.algo, "num_envs": config.num_envs, "env_args": config.env_args}
+    same |= POOL if family == "vdn" else {}
     train(run, steps=2 * config.steps, connectors=CONNECTORS if family == "ppo" else None, **same)
     assert rows(run)[: len(earlier)] == earlier
     assert rows(run)[-1]["steps"] == 2 * config.steps

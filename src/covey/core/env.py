@@ -408,7 +408,7 @@ def scenario_of(step: Step, wanted_by: str) -> Env:
     with _FINDING:
         found = next((env for env in _FINDABLE if env._last is step), None)
     if found is None:
-        raise ValueError(f"{wanted_by} needs a covey scenario, and the latest Step that it has given")
+        raise ValueError(f"{wanted_by} needs a covey scenario: the latest Step of one that still exists")
     return found
 
 

@@ -31,7 +31,7 @@ class Encoder(nn.Module):
         activation: Activation,
         own: MakeModule | None = None,
         *,
-        stacks: bool = True,
+        legacy: bool = False,
     ) -> None:
         super().__init__()
         self._space = space
@@ -45,7 +45,7 @@ class Encoder(nn.Module):
             self.front = Lookup(space, hidden[0], activation)
             widths = list(hidden)
         else:
-            self.front = Parts(space, stacks=stacks)
+            self.front = Parts(space, legacy=legacy)
             widths = [self.front.features, *hidden]
         weights = sum(a * b for a, b in itertools.pairwise(widths))
         require_memory(_BYTES_PER_WEIGHT * weights, f"networks with layers of {widths} units")
@@ -70,13 +70,13 @@ class Encoder(nn.Module):
 class Parts(nn.Module):
     """A CNN for each image and a `Pool` for each set, beside the other parts as they are, choices being one-hot."""
 
-    def __init__(self, space: spaces.Space, *, stacks: bool) -> None:
+    def __init__(self, space: spaces.Space, *, legacy: bool) -> None:
         super().__init__()
         self._space = space
         self._leaves = leaves = [leaf for _, leaf in spaces.leaves(space)]
         self._sets = sets.leaf_pairs(space)
-        layouts = [layout_of(leaf, stacks=stacks) for leaf in leaves]
-        images = {str(i): Image(layout, pixel_scale(leaves[i])) for i, layout in enumerate(layouts) if layout}
+        layouts = [layout_of(leaf, stacks=not legacy) for leaf in leaves]
+        images = {str(i): Image(layout, pixel_scale(leaves[i]), legacy) for i, layout in enumerate(layouts) if layout}
         self.images = nn.ModuleDict(images)
         self.pools = nn.ModuleDict({str(i): Pool((leaves[i].shape or (1,))[-1]) for i in self._sets})
         taken = {*map(int, images), *self._sets, *self._sets.values()}
@@ -116,12 +116,16 @@ class Pool(nn.Module):
 class Image(nn.Module):
     """The CNN of Mnih et al. (2015) for a large image, and a two-layer one for a small grid."""
 
-    def __init__(self, layout: Layout, scale: float) -> None:
+    def __init__(self, layout: Layout, scale: float, legacy: bool = False) -> None:
         super().__init__()
         self._layout, self._scale = layout, scale
         channels, sides = layout.channels, list(layout.sides)
         large = min(sides) >= _SMALL_IMAGE
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]  # channels, kernel, stride
+        # The strides fit only some sizes, and would skip the last rows and columns of any other. So those are padded.
+        reach, pitch = (36, 8) if large else (5, 2)
+        rows, columns = (0 if legacy else (reach - side) % pitch for side in sides)
+        self._padding, sides = (0, columns, 0, rows), [sides[0] + rows, sides[1] + columns]
         self.layers = nn.Sequential()
         for outputs, kernel, stride in plan:
             convolution = nn.Conv2d(channels, outputs, kernel, stride)
@@ -132,7 +136,8 @@ class Image(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         image = self._layout.to_planes(image)
-        maps: Tensor = self.layers(image.float() if self._scale == 1 else image * self._scale)
+        image = image.float() if self._scale == 1 else image * self._scale
+        maps: Tensor = self.layers(nn.functional.pad(image, self._padding) if any(self._padding) else image)
         return maps.flatten(1)
 
 

@@ -56,7 +56,7 @@ class PolicyModule(nn.Module):
             agents=agents,
             device=device,
             link_range=algorithm.link_range,
-            stacks=not spec.legacy,
+            legacy=spec.legacy,
             **makers,
         )
         self.actor = algorithm.actor(self.task)
@@ -97,7 +97,7 @@ class PolicyModule(nn.Module):
         algorithm = self.spec.algorithm
         assert algorithm.communication is not None
         known: dict[str, Any] = {"hidden": (64,), "activation": "relu"} | options.values(algorithm)
-        encoder = Encoder(space, known["hidden"][:1], known["activation"], own, stacks=not self.spec.legacy)
+        encoder = Encoder(space, known["hidden"][:1], known["activation"], own, legacy=self.spec.legacy)
         return communication.KINDS[algorithm.communication](encoder, algorithm.message_units)
 
     def _make_encoder(self, key: str, space: spaces.Space) -> nn.Module:

@@ -171,7 +171,7 @@ class PolicySpec:
     weights: Tensors | None = None
     """Those weights. They are saved in the checkpoints, not here."""
     legacy: bool = False
-    """Its weights began in a run of format 1. It keeps that format's `Scale`, and a perceptron for stacked images."""
+    """Its weights began in a run of format 1. It keeps that format's `Scale`, and its networks for images."""
     raw_stacks: bool = False
     """Its connectors treat a stack of images as an image, and so leave bytes as they are."""
 

@@ -63,8 +63,8 @@ class ObsEncoder(nn.Module):
         super().__init__()
         self._space, self._heads, self._own = task.observation_space, task.heads, task.encoder is not None
         self._tables = Tables(task.heads)
-        self._squashed = functools.partial(squashed, stacks=task.stacks)
-        self.encoder = Encoder(self._space, (), "silu", task.encoder, stacks=task.stacks)
+        self._squashed = functools.partial(squashed, stacks=not task.legacy)
+        self.encoder = Encoder(self._space, (), "silu", task.encoder, legacy=task.legacy)
         self.obs, self.tail = linear(self.encoder.features, size.units, 3.0), Tail(size.units, size.layers, size.units)
         self.illegal = nn.Parameter(torch.randn(self._tables.size, size.units) / math.sqrt(self._tables.size + 1))
 

@@ -67,7 +67,8 @@ def test_onnxruntime_gives_each_algorithms_masked_and_normalised_actions(algo, t
     )
     settings = {"normalize_obs": True} | {"ppo": {"memory": "lstm"}, "a2c": {"memory": "gru"}}.get(algo, {})
     policy = jumbled(name, algo, env_args=options, algo_args=settings)
-    session = assert_same_play(policy, covey.make(name, 5, **options), tmp_path / "policy.onnx")
+    agent = 1 if algo == "happo" else None  # Each has its own network.
+    session = assert_same_play(policy, covey.make(name, 5, **options), tmp_path / "policy.onnx", agent=agent)
     assert json.loads(session.get_modelmeta().custom_metadata_map["action_space"])["type"] in ("Dict", "Discrete")
     assert str(Path(covey.__file__).parent).encode() not in (tmp_path / "policy.onnx").read_bytes()
 

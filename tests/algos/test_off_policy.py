@@ -384,19 +384,26 @@ CHANGED |= {
 }
 
 
-@pytest.mark.parametrize("kind", [covey.QMIX, covey.SAC])
+CHANGED |= {"communication": "gnn", "link_range": 0.1, "memory": "gru", "td_lambda": 0.5, "policy_delay": 3}
+NEEDS = dict.fromkeys(("message_units", "link_range"), ("communication", "gnn"))
+NEEDS |= dict.fromkeys(("memory_units", "sequence_length"), ("memory", "gru"))
+
+
+@pytest.mark.parametrize("kind", [covey.QMIX, covey.SAC, covey.TD3])
 def test_every_setting_has_an_effect(kind):
+    needs = NEEDS | ({"temperature": ("exploration", "soft")} if kind is covey.QMIX else {})
+
     def weights(name, value):
-        needs = {"exploration": "soft"} if (kind, name) == (covey.QMIX, "temperature") else {}
-        env = "warehouse" if kind is covey.SAC else "simple_spread"
-        policy, *_ = trained(env, kind.name, 240, algo_args=needs | ({name: value} if value is not None else {}))
+        env = "simple_spread" if kind is covey.QMIX else "warehouse"
+        settings = dict([needs[name]] if name in needs else []) | ({name: value} if value is not None else {})
+        policy, *_ = trained(env, kind.name, 240, algo_args=settings)
         return torch.cat([tensor.flatten() for tensor in mapping_of(policy).all_modules.parameters()])
 
     usual, idle = weights("", None), []
     for name, default in options.values(kind()).items():
         changed = CHANGED.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
         changed = 0.9 if name in ("final_epsilon", "epsilon_decay_share") else changed
-        idle += [name] * torch.equal(weights(name, None) if name == "temperature" else usual, weights(name, changed))
+        idle += [name] * torch.equal(weights(name, None) if name in needs else usual, weights(name, changed))
     assert idle == []
 
 

@@ -137,6 +137,8 @@ def test_the_rate_falls_linearly(tmp_path):
 
 CHANGED = {
     "memory": "gru",
+    "communication": "gnn",
+    "link_range": 0.5,
     "epochs": 2,
     "rollout_steps": 4,
     "value_clip": 0.01,
@@ -152,6 +154,8 @@ def test_every_setting_has_an_effect(name):
     default = getattr(covey.PPO(), name)
     changed = CHANGED.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
     needs = {"memory": "lstm", "rollout_steps": 16} if name in ("memory_units", "sequence_length") else {}
-    obs = torch.randn(3, 4, 18)
-    usual, other = (train("navigation", steps=800, **needs | {name: value}).act(obs) for value in (default, changed))
+    needs |= {"communication": "gnn"} if name in ("message_units", "link_range") else {}
+    env = covey.make("navigation", 3)
+    policies = [train("navigation", steps=800, **needs | {name: value}) for value in (default, changed)]
+    usual, other = (policy(env.reset(seed=0))["agents"] for policy in policies)
     assert not torch.equal(usual, other)

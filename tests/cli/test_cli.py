@@ -41,7 +41,8 @@ def test_train_shows_its_settings_and_scores_and_eval_opens_the_run(covey):
     for expected in (
         "2 agents",
         "from its preset",
-        "lr=0.01 lr_decay=False",
+        "lr=0.01 ",
+        "lr_decay=False",
         "400 steps",
         "trained",
         "random",

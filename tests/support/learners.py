@@ -110,3 +110,28 @@ class Jackpot(gymnasium.Env):
         self.cell, self.t = self.cell + (-1, 1, 0, -4)[action], self.t + 1
         obs, info = self.show()
         return obs, (0.0, 0.0, 0.2, 5.0)[action], False, self.t == 20, info
+
+
+class Bonus(gymnasium.Env):
+    """Each of 21 steps shows a cue from 0 to 2, and the action of that number pays 1.
+
+    Action 3 pays 5, but is legal only at every third step, when a flag is up. So the best return is 49,
+    and guessing at the cues earns 39.7.
+    """
+
+    action_space, observation_space = gym.Discrete(4), gym.MultiDiscrete([3, 2])
+
+    def show(self):
+        self.cue, self.flag = int(self.np_random.integers(3)), self.t % 3 == 0
+        return np.array([self.cue, self.flag]), {"action_mask": np.int8([1, 1, 1, self.flag])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.show()
+
+    def step(self, action):
+        assert action < 3 or self.flag, "illegal"
+        reward, self.t = 5.0 if action == 3 else float(action == self.cue), self.t + 1
+        obs, info = self.show()
+        return obs, reward, False, self.t == 21, info

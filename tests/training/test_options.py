@@ -8,7 +8,7 @@ import torch
 import covey
 from covey.algos import ALGORITHMS
 from covey.policy.facade import mapping_of
-from covey.training import evaluation
+from covey.training import evaluation, playing
 from tests.support.envs import Counter, Gift, InObs
 from tests.support.tasks import lure
 
@@ -41,7 +41,7 @@ def test_one_word_changes_the_algorithm_and_masks_hold_everywhere(algo):
 def test_the_best_weights_are_kept_returned_and_loaded(tmp_path, monkeypatch):
     scores, seen = iter([1, 5, 2, 3]), []
 
-    def score(policy, **_):
+    def score(policy, *_, **__):
         seen.append(weights(policy))
         return covey.Result(
             episodes=1,
@@ -117,7 +117,7 @@ def test_evaluating_an_endless_env_does_not_hang(monkeypatch):
         def step(self, action):
             return self.show()[0], 0.0, False, False, {}
 
-    monkeypatch.setattr(evaluation, "_MOST_STEPS", 50)
+    monkeypatch.setattr(playing, "_MOST_STEPS", 50)
     with pytest.raises(ValueError, match="max_steps"):
         covey.evaluate("random", Endless, episodes=1)
 

@@ -37,7 +37,7 @@ class Critics(nn.Module):
         """The same as `learners`, whose items have no type."""
         actors, device = {name: module.actor for name, module in modules.items()}, generator.device
         with seeds.initializing(config.seed, "learners"):
-            for plan in plan_learners(config):
+            for plan in plan_learners(config, joint=algorithm.joint):
                 shared: dict[str, Any] = {
                     "state_features": observer.state_features(plan.policies),
                     "teammates": {name: modules[name].task for name in plan.teammates},

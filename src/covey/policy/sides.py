@@ -58,7 +58,7 @@ def check_communication(config: RunConfig) -> None:
         )
 
 
-def plan_learners(config: RunConfig) -> list[LearnerPlan]:
+def plan_learners(config: RunConfig, *, joint: bool) -> list[LearnerPlan]:
     """One for each learning policy; or for a `joint` algorithm, for each set of policies that share sides."""
     sides = {
         name: [
@@ -71,7 +71,7 @@ def plan_learners(config: RunConfig) -> list[LearnerPlan]:
     }
     allies = {name: {other for other in sides if set(sides[other]) & set(own)} for name, own in sides.items()}
     plans = []
-    for together in _merged(list(allies.values())) if config.algo.joint else [{name} for name in sides]:
+    for together in _merged(list(allies.values())) if joint else [{name} for name in sides]:
         policies = [name for name in sides if name in together]
         agents = [side for name in policies for side in sides[name]]
         teammates = [name for name in sides if name in allies[policies[0]] - together]

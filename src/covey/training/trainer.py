@@ -75,7 +75,7 @@ class Trainer:
                 load_module(module, nested.under(str(names.index(origins[name])), weights, "."))
             except ValueError as error:
                 raise ValueError(f"init_from needs the same spaces, connectors and layers: {error}") from None
-        theirs = [plan.policies for plan in plan_learners(source)] if critics else []
+        theirs = [plan.policies for plan in plan_learners(source, joint=self.algorithm.joint)]
         for nets in self.critics.networks:
             if (origin := [origins[name] for name in nets.names]) in theirs:
                 _load_if_fitting(nets, nested.under(f"learners.{theirs.index(origin)}", critics, "."), but="actors.")

@@ -130,3 +130,11 @@ def test_self_play_needs_learners_on_several_sides():
             covey.train(env, steps=10, **keywords, **POOL)
     with pytest.raises(ValueError, match="keep_snapshots needs out"):
         covey.train(Tug, steps=10, keep_snapshots=True, **POOL)
+
+
+def test_a_board_game_gets_its_own_settings_but_keeps_the_networks_that_it_starts_from():
+    game, plan = "pettingzoo:classic/connect_four-v3", POOL | {"steps": 10, "eval_episodes": 2}
+    plain, pooled = covey.train(game, steps=10, verbose=False), covey.train(game, **plan)
+    continued = [covey.train(game, init_from=start, **plan) for start in (plain, pooled)]
+    settings = [mapping_of(policy).config.algo for policy in (plain, pooled, *continued)]
+    assert [(each.gamma, each.hidden[0]) for each in settings] == [(0.99, 64), (0.8, 512), (0.8, 64), (0.8, 512)]

@@ -11,8 +11,9 @@ import torch
 from covey.adapters.env import AdaptedEnv
 from covey.algos import ALGORITHMS, ALIASES, Algorithm, settings
 from covey.algos.base import keywords_of
-from covey.api import code
-from covey.api.presets import PRESETS, Preset, Settings, preset_for_adapted
+from covey.algos.policy_gradient import PPO
+from covey.api import code, presets
+from covey.api.presets import PRESETS, Preset, Settings
 from covey.core import options, references
 from covey.core.env import Env
 from covey.policy.assignment import origin_of
@@ -68,15 +69,23 @@ class Choices:
         """An algorithm that comes with its settings takes nothing from a preset."""
         return self._configured is None
 
-    def algorithm(self, env: Env, env_args: Settings, overrides: Any) -> Algorithm:
+    def meet(self, env: Env, *, self_play: bool = False, init_from: Any = None) -> None:
+        """Another library's env has no preset of its own, but gets one for its kind."""
+        if not isinstance(env, AdaptedEnv):
+            return
+        if self_play and issubclass(self.kind, PPO) and presets.is_board_game(env):
+            self._preset = presets.preset_for_board_game(None if self._run else _config_of(init_from))
+        else:
+            self._preset = presets.preset_for_adapted(env.groups.values())
+
+    def algorithm(self, env_args: Settings, overrides: Any) -> Algorithm:
         if not isinstance(overrides, Mapping | None):
             raise ValueError(f"algo_args must be a dict, got {overrides!r}")
         known, saved = options.fields(self.kind), dict[str, Any]()
         if self._run is not None and self._run.algo_spec.name == self.kind.name:
             saved = {k: v for k, v in self._run.algo_spec.settings.items() if k in known and references.is_data(v)}
         if (configured := self._configured) is None:
-            preset = preset_for_adapted(env.groups.values()) if isinstance(env, AdaptedEnv) else self._preset
-            usual = saved or preset.settings_for(self.kind, env_args)
+            usual = saved or self._preset.settings_for(self.kind, env_args)
             return options.build(self.kind, {**usual, **(overrides or {})})
         if overrides:
             raise ValueError(f"algo_args go with an algorithm's name: put them in {self.kind.__name__}(...)")
@@ -121,13 +130,18 @@ class Choices:
         if self._run is not None:
             saved = self._run.policies
             return {name: _built_like(spec, saved.get(name, spec)) for name, spec in policies.items()}
-        if init_from is None:
+        if (source := _config_of(init_from)) is None:
             return policies
-        source = mapping_of(init_from).config if isinstance(init_from, Policy) else Run(init_from).config()
         return {
             name: _built_like(spec, source.policies[origin_of(name, spec, source)]) if spec.learns else spec
             for name, spec in policies.items()
         }
+
+
+def _config_of(init_from: Any) -> RunConfig | None:
+    if init_from is None:
+        return None
+    return mapping_of(init_from).config if isinstance(init_from, Policy) else Run(init_from).config()
 
 
 def _built_like(spec: PolicySpec, saved: PolicySpec) -> PolicySpec:

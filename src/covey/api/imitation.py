@@ -77,7 +77,8 @@ def imitate(
             )
         )
         first, arguments = batch.reset(seed=seed), envs.arguments_of(batch)
-        algorithm = choices.algorithm(batch, arguments, algo_args)
+        choices.meet(batch)
+        algorithm = choices.algorithm(arguments, algo_args)
         encoders = {"encoder": encoder, "team_encoder": team_encoder}
         specs = plan_policies(batch.groups, algorithm, None, choices.connectors(connectors), encoders)
         config = RunConfig(

@@ -179,7 +179,8 @@ def train(
         if options.read("deterministic_kernels", deterministic_kernels, bool):
             stack.enter_context(_deterministic_kernels())
         arguments, steps = envs.arguments_of(batch), steps or choices.steps
-        algorithm = choices.algorithm(batch, arguments, algo_args)
+        choices.meet(batch, self_play=bool(self_play), init_from=init_from)
+        algorithm = choices.algorithm(arguments, algo_args)
         _warn_of_the_futile(algorithm, steps, plan)
         encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
         policies, has_heuristic = opponents.for_training(policies, batch, resumed, out)

@@ -23,7 +23,7 @@ import covey
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.envs import Recall
-from tests.support.learners import Jackpot, replayed, trained
+from tests.support.learners import Bonus, Jackpot, replayed, trained
 
 
 def masks():

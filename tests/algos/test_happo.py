@@ -6,7 +6,7 @@ import torch
 
 import covey
 from covey.algos.learner import Learner
-from tests.support.games import Nim, Tug
+from tests.support.games import Nim
 from tests.support.learners import TwoStep
 
 QUICK = {"num_envs": 10, "verbose": False}
@@ -48,10 +48,20 @@ def test_agents_update_one_after_another_in_a_random_order_weighted_by_those_bef
 
 
 def test_the_other_sides_updates_are_no_part_of_the_weight():
-    seen = watched(Tug, 40, policies={"red": "both", "blue": "both"}, algo_args={"share_weights": True, "clip": 100})
-    _, batch, terms, log_ratio = seen[3]
+    seen = watched(
+        "navigation", 40, sides=[["agents_0", "agents_1"], ["agents_2", "agents_3"]], algo_args={"clip": 100}
+    )
+    _, batch, terms, log_ratio = seen[15]
     expected = -log_ratio.view(-1, 2, 2).sum(2).exp().repeat_interleave(2, 1) * batch.advantage
     torch.testing.assert_close(terms["policy_loss"], expected)
+
+
+def test_layers_in_common_wait_until_every_agent_has_had_its_turn():
+    seen = watched("navigation", 40, algo_args={"communication": "gnn"})
+    assert [phase for phase, *_ in seen[16::4]] == ["common", "critic"]
+    assert (seen[3][3].abs().amax(0) > 1e-4).sum() == 1
+    with pytest.raises(ValueError, match="use mappo"):
+        covey.HAPPO(share_weights=True)
 
 
 def test_it_solves_a_game_in_which_agents_must_differ():

@@ -113,10 +113,10 @@ class Jackpot(gymnasium.Env):
 
 
 class Bonus(gymnasium.Env):
-    """Each of 21 steps shows a cue from 0 to 2, and the action of that number pays 1.
+    """Each of 21 steps shows a cue from 0 to 2. The action of that number pays 1, and the other two cost 1.
 
-    Action 3 pays 5, but is legal only at every third step, when a flag is up. So the best return is 49,
-    and guessing at the cues earns 39.7.
+    Action 3 pays 2, but is legal only at every third step, when a flag is up. So the best return is 28,
+    and guessing at the cues earns 9.3.
     """
 
     action_space, observation_space = gym.Discrete(4), gym.MultiDiscrete([3, 2])
@@ -132,6 +132,6 @@ class Bonus(gymnasium.Env):
 
     def step(self, action):
         assert action < 3 or self.flag, "illegal"
-        reward, self.t = 5.0 if action == 3 else float(action == self.cue), self.t + 1
+        reward, self.t = 2.0 if action == 3 else 1.0 if action == self.cue else -1.0, self.t + 1
         obs, info = self.show()
         return obs, reward, False, self.t == 21, info

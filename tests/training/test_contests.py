@@ -84,6 +84,12 @@ def test_each_side_in_turn_starts_from_where_it_left_off():
     tag = covey.train("simple_tag", **still)
     tag = covey.train("simple_tag", policies={"agents": tag}, init_from=tag, **still)
     assert covey.evaluate(tag, policies={"agents": tag}, episodes=2).episodes == 2  # Only its frozen part fits there.
+    with pytest.warns(UserWarning, match="'tag' did not learn to play 'agents'"):
+        covey.tournament({"tag": tag, "dice": "random"}, games=2)
+
+    hero = covey.train(Tug, policies={"red": "hero", "blue": first}, init_from=first, **still)
+    hero = covey.train(Tug, policies={"red": "random", "blue": "hero"}, init_from=hero, **still)
+    assert hero.act(torch.zeros(1, 2, 2), group="blue").mean() == pytest.approx(0.9, abs=1e-3)
 
 
 def test_a_heuristic_or_a_runs_path_is_an_opponent_and_a_likely_slip_is_named(tmp_path, monkeypatch):
@@ -161,6 +167,14 @@ def test_teams_draw_when_level_and_unlike_sides_are_compared_from_the_same_place
     assert standings.matches["a"]["c"] == (0, 20, 0)
 
 
+def test_a_place_that_always_earns_more_does_not_decide_the_games():
+    class Uphill(Tug):
+        def reward(self, world):
+            return {team: lead + (10 if team == "red" else -10) for team, lead in super().reward(world).items()}
+
+    assert covey.tournament({"a": pushing(1), "b": pushing(0.9)}, Uphill, games=20).matches["a"]["b"] == (20, 0, 0)
+
+
 def test_what_cannot_be_a_tournament_is_refused():
     one_sided = covey.train("simple_tag", steps=10, policies={"agents": "random"}, **QUICK)
     for players, env, message in [
@@ -179,6 +193,7 @@ def test_a_recording_has_the_opponent_on_the_other_side(tmp_path):
     for side, forces in ((None, [0.9, 0.5]), ("blue_1", [0.5, 0.2])):
         covey.record(fixed(0.9, 0.2), env, out=tmp_path / "a.png", steps=1, opponent="heuristic", side=side)
         assert [env.world[team].force.mean() for team in ("red", "blue")] == pytest.approx(forces)
+    covey.record(lambda step: {"red": torch.ones(1, 2, 2)}, env, out=tmp_path / "a.png", steps=1, opponent="random")
     words = ["render", f"{__name__}:Chase", "--policy", "heuristic", "--steps", "9", "--size", "64", "--out"]
     assert (
         main([*words, str(tmp_path / "b.png")]) == main([*words, str(tmp_path / "c.png"), "--opponent", "random"]) == 0

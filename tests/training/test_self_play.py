@@ -82,10 +82,11 @@ def test_ratings_are_the_known_strengths_the_best_is_kept_and_those_that_still_w
 
 
 def test_the_highest_rated_weights_are_returned_whatever_they_score(tmp_path):
-    verdicts = iter([False, True, False, False])
-    with mock.patch.object(League, "admit", lambda *_: (0, 0, next(verdicts))):
+    with mock.patch.object(League, "admit", side_effect=[(0, 0, verdict) for verdict in (False, True, False, False)]):
         keywords = {"algo_args": {"rollout_steps": 10}, "keep_snapshots": True, "out": tmp_path}
         policy = covey.train(Tug, steps=400, eval_every=100, **keywords, **POOL)
+    evaluated = [row for row in rows(tmp_path) if "eval/rating" in row]
+    assert evaluated[-1]["eval/best_return"] == evaluated[1]["eval/return_mean"]  # So a target judges those weights.
     kept = sorted((tmp_path / "snapshots").iterdir())
     assert [folder.name[-3:] for folder in kept] == ["100", "200", "300", "400"]
     for each in (policy, covey.load(tmp_path)):

@@ -1,5 +1,6 @@
 """Heterogeneous-agent PPO."""
 
+import collections
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -25,12 +26,20 @@ class HAPPO(MAPPO):
 
     share_weights: bool = inherit(PG, "share_weights", False)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.share_weights:
+            raise ValueError("happo updates one agent at a time, which needs share_weights=False. Otherwise use mappo")
+
     def phases(self, nets: Networks) -> dict[str, Phase]:
-        own = [actor.parameters_of(agent) for actor in nets.actors for agent in range(actor.copies)]
-        order = torch.randperm(len(own), generator=nets.generator, device=nets.generator.device).tolist()
-        return {f"actor_{i}": Phase(self.loss, own[i]) for i in order} | {
-            "critic": Phase(self.critic_loss, [nets.critic])
-        }
+        """What agents have in common all the same, such as the layers that communicate, is trained after them."""
+        used = [actor.parameters_of(agent) for actor in nets.actors for agent in range(actor.copies)]
+        users = collections.Counter(weight for weights in used for weight in weights)
+        order = torch.randperm(len(used), generator=nets.generator, device=nets.generator.device).tolist()
+        phases = {f"actor_{i}": Phase(self.loss, [weight for weight in used[i] if users[weight] == 1]) for i in order}
+        if common := [weight for weight, count in users.items() if count > 1 and weight.requires_grad]:
+            phases["common"] = Phase(self.loss, common)
+        return phases | {"critic": Phase(self.critic_loss, [nets.critic])}
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         """Every agent's. A phase trains one agent's weights, and so descends only that agent's."""

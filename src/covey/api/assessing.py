@@ -30,11 +30,13 @@ def sides_for_self_play(env: Env) -> list[list[str]]:
     """As the env declares; or else each group, or each agent of a lone group."""
     if env.sides is not None:
         return [list(side) for side in env.sides]
-    if len(env.groups) > 1:
-        return [[name] for name in env.groups]
-    (group,) = env.groups.values()
-    is_team = group.size > 2 and env.has_snapshots  # A scenario declares its sides, if it has several.
-    return [[group.name]] if is_team else [[name] for name in group.names]
+    (group, *others), is_scenario = env.groups.values(), env.has_snapshots
+    if is_scenario and not others and group.size > 2:  # Such as navigation's team.
+        return [[group.name]]
+    sides = [[name] for name in (env.groups if others else group.names)]
+    if is_scenario:
+        warnings.warn(f"this scenario declares no sides, so self_play takes sides={sides}", stacklevel=1)
+    return sides
 
 
 def evaluator_for(
@@ -51,9 +53,10 @@ def evaluator_for(
         raise ValueError("eval_env must not be the env that is being trained on")
     seed, sides = config.seed ^ 2**31, contests.learning_sides(mapping, batch)
     if config.plan.get("self_play") and not 1 < len(config.sides or ()) == len(sides):
+        problem = "Pass sides, as lists of groups or agents" if len(config.sides or ()) < 2 else "On one, none learns"
         raise ValueError(
-            "self_play needs several sides, with a policy that learns on each, but this run has "
-            f"sides={[list(side) for side in config.sides or ()]}. Pass sides, as lists of groups or agents"
+            "self_play needs several sides, with a policy that learns on each. This run has "
+            f"sides={[list(side) for side in config.sides or ()]}. {problem}"
         )
     arena = _arena(stack, batch, trainer, env, seed) if trainer.group.leads else None
     contest = trainer.group.lead(lambda: opponent is None and arena is not None and _is_contest(mapping, arena))

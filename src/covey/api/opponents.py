@@ -94,12 +94,15 @@ def facing(act: Act, side: contests.Side, opponent: Any, env: Env, seed: int, *,
     ours = {
         name: torch.tensor([[(name, i) in side for i in range(group.size)]], device=env.device)
         for name, group in env.groups.items()
+        if name in dict(side)
     }
 
     def both(step: Step) -> dict[str, Any]:
         own, others = act(step), lineup(step)
-        own = own if isinstance(own, Mapping) else dict.fromkeys(step, own)
-        return {name: nested.apply(functools.partial(_chosen, ours[name]), own[name], others[name]) for name in step}
+        own = own if isinstance(own, Mapping) else dict.fromkeys(ours, own)
+        if not own.keys() >= ours.keys():
+            raise ValueError(f"the policy must give a dict of actions with the keys {list(ours)}")
+        return others | {g: nested.apply(functools.partial(_chosen, ours[g]), own[g], others[g]) for g in ours}
 
     return both
 

@@ -1,6 +1,7 @@
 """`tournament`."""
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from covey.core.env import Env
 from covey.core.sides import read_sides
 from covey.core.torch_mode import standard_mode
 from covey.policy.facade import Policy, mapping_of
+from covey.policy.module import PolicyModule
 from covey.policy.specs import RANDOM
 from covey.training import contests, evaluation, ratings
 from covey.training.matches import Entrant, Tally, play_match
@@ -100,9 +102,13 @@ def _entrant(name: str, player: Any, env: Env) -> Entrant:
     try:
         if isinstance(player, Policy):
             evaluation.require_sound(mapping_of(player))
-        return opponents.entrant(player, env)
+        entrant = opponents.entrant(player, env)
     except ValueError as error:
         raise ValueError(f"the player {name!r} cannot take every side: {error}") from None
+    for group, seats in entrant.items():
+        if any(isinstance(each, PolicyModule) and not each.spec.learns for each in seats):
+            warnings.warn(f"{name!r} did not learn to play {group!r}, so its frozen opponent does that", stacklevel=1)
+    return entrant
 
 
 def _standings(names: list[str], tallies: Mapping[tuple[str, str], Tally], seed: int) -> Standings:

@@ -408,7 +408,10 @@ def scenario_of(step: Step, wanted_by: str) -> Env:
     with _FINDING:
         found = next((env for env in _FINDABLE if env._last is step), None)
     if found is None:
-        raise ValueError(f"{wanted_by} needs a covey scenario: the latest Step of one that still exists")
+        raise ValueError(
+            f"{wanted_by} needs a covey scenario. If this env is one, keep it in a variable, and use its latest Step, "
+            "such as env.observe() gives"
+        )
     return found
 
 

@@ -116,7 +116,8 @@ def origin_of(name: str, spec: PolicySpec, source: RunConfig) -> str:
     def preference(key: str) -> tuple[bool, ...]:
         other = networks[key]
         seated = any(set(columns) & set(other.columns.get(group, ())) for group, columns in spec.columns.items())
-        return seated and other.learns, seated and _build(other) == _build(spec), key == name, seated
+        chosen = key == name and name not in source.groups  # A name that the user gave says which policy is meant.
+        return chosen, seated and other.learns, seated and _build(other) == _build(spec), key == name, seated
 
     best = max(networks, key=preference)
     if len(networks) > 1 and not any(preference(best)):

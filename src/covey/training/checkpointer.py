@@ -115,8 +115,6 @@ class Checkpointer:
         def open_checkpoint() -> list[str]:
             assert self._run is not None
             streams, before = stack.enter_context(self._run.open_checkpoint())
-            if "workers/0/counters" not in streams:
-                raise ValueError(f"{self._run.path} has only a policy, and cannot resume. Start from it with init_from")
             for own in (f"workers/{rank}/" for rank in range(self._group.size)):
                 names = [name for name in streams if name.startswith(own) or not name.startswith("workers/")]
                 shares.append({name.removeprefix(own): streams[name] for name in names})

@@ -41,10 +41,11 @@ class Evaluator:
 
     def assess(self, mapping: PolicyMapping) -> dict[str, float]:
         result, rated = self._score(mapping), {}
-        is_best, self._best_return = result.return_mean >= self._best_return, max(result.return_mean, self._best_return)
+        is_best = result.return_mean >= self._best_return
         if self._league is not None:
             rated["rating"], rated["best_rating"], is_best = self._league.admit(mapping)
         if is_best:
+            self._best_return = result.return_mean
             self._best = nested.apply(
                 torch.clone, {"best": mapping.weights(), "best_training": mapping.critic_weights()}
             )

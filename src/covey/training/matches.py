@@ -71,8 +71,8 @@ def play_match(
 ) -> Tally:
     """For `first`. One entrant plays a side against all the rest, and the higher mean return wins.
 
-    The returns of sides that are not alike cannot be compared. A game is then two episodes from one start, with the
-    places exchanged, and is won by whoever led by more from the same place.
+    Returns cannot be compared if the sides are not alike, or if one place always earns more, by varying amounts. A game
+    is then two episodes from one start, with the places exchanged, and is won by whoever led by more from that place.
     """
 
     def lead(side: Side, one: Entrant, other: Entrant, count: int, seed: int) -> np.ndarray:
@@ -92,15 +92,22 @@ def play_match(
     for k, side in enumerate(places):
         count, start = len(range(k, games, len(places))), seed ^ k
         if alike:
-            scores += [lead(side, first, second, count - count // 2, start)]
-            scores += [lead(side, second, first, count // 2, start)[::-1]]
-        else:
-            ours, theirs = lead(side, first, second, count, start), lead(side, second, first, count, start)
-            scores += [ours + theirs[::-1]]
+            ours, theirs = (
+                lead(side, first, second, -(-count // 2), start),
+                lead(side, second, first, count // 2, start),
+            )
+            if not _place_decides(np.subtract(*np.concatenate([ours, theirs], 1))):
+                scores += [ours, theirs[::-1]]
+                continue
+        scores.append(lead(side, first, second, count, start) + lead(side, second, first, count, start)[::-1])
     ours, theirs = np.concatenate(scores, 1)
     margin = _DRAW * np.maximum(abs(ours), abs(theirs))
     wins, losses = int((ours > theirs + margin).sum()), int((theirs > ours + margin).sum())
     return Tally(wins, games - wins - losses, losses)
+
+
+def _place_decides(leads: np.ndarray) -> bool:
+    return len(leads) > 1 and abs(np.sign(leads).sum()) == len(leads) and np.ptp(leads) > _DRAW * abs(leads).max()
 
 
 def _are_alike(env: Env, sides: Sequence[Side]) -> bool:

@@ -64,8 +64,9 @@ class Run:
         """None if the run has not begun. Sizes are taken from it, so it must be the one that was trained with."""
         config = self.config() if self.begun else None
         if config is not None and self.checkpoints():
-            with self._newest():
-                pass
+            with self._newest() as (streams, *_):
+                if not any(name.startswith("workers/") for name in streams):
+                    raise ValueError(f"{self.path} has only a policy, and cannot resume. Start from it with init_from")
         return config
 
     def read_weights(self) -> Tensors:

@@ -2,7 +2,7 @@
 
 Settings are the defaults. Scores are over fresh episodes, with deterministic actions.
 
-masks: a corridor in whose last cell a jackpot is legal. The error rates are means over the last tenth of the run.
+masks: the best action is illegal in most steps. The error rates are means over the last tenth of the run.
 memory: the answer must repeat a cue. Chance scores 0. It takes 2 gradient steps for each step of the envs.
 classic: it stops at the first evaluation, of 16 episodes, that is well past the target, and is scored on 100 others.
 speed: needs RLlib, so run it through tests/support/offline.sh. Both sides train their XS model on CartPole-v1, with 16
@@ -23,26 +23,26 @@ import covey
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.envs import Recall
-from tests.support.learners import Bonus, Jackpot, replayed, trained
+from tests.support.learners import Bonus, replayed, trained
 
 
 def masks():
-    table = Table("masks in imagination", "seconds", "return on each seed, of 20", "false legal", "false illegal")
+    table = Table("masks in imagination", "seconds", "return on each seed, of 28", "false legal", "false illegal")
     for masked in (True, False):
         scores, errors = [], {"false_legal": [], "false_illegal": []}
         for seed in SEEDS:
             with tempfile.TemporaryDirectory() as out:
                 settings = {"imagine_masks": masked}
                 policy, seconds = timed_training(
-                    Jackpot, "dreamer", steps=16_000, seed=seed, algo_args=settings, out=out
+                    Bonus, "dreamer", steps=24_000, seed=seed, algo_args=settings, out=out
                 )
                 rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()[-10:]]
-            scores.append(covey.evaluate(policy, Jackpot, episodes=16).return_mean)
+            scores.append(covey.evaluate(policy, Bonus, episodes=200).return_mean)
             for name, rates in errors.items():
                 rates.append(statistics.mean(row[f"agents/{name}"] for row in rows))
         worst = [max(rates) for rates in errors.values()]
         cells = seconds, ", ".join(f"{score:.3g}" for score in scores), *(f"at most {rate:.2%}" for rate in worst)
-        table.row("on" if masked else "off", *cells, ok=not masked or (min(scores) >= 18 and max(worst) < 0.01))
+        table.row("on" if masked else "off", *cells, ok=not masked or (min(scores) >= 25 and max(worst) < 0.01))
 
 
 def reach(table, label, env, target, stop_at, **settings):

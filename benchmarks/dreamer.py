@@ -33,9 +33,7 @@ def masks():
         for seed in SEEDS:
             with tempfile.TemporaryDirectory() as out:
                 settings = {"imagine_masks": masked}
-                policy, seconds = timed_training(
-                    Bonus, "dreamer", steps=24_000, seed=seed, algo_args=settings, out=out
-                )
+                policy, seconds = timed_training(Bonus, "dreamer", steps=24_000, seed=seed, algo_args=settings, out=out)
                 rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()[-10:]]
             scores.append(covey.evaluate(policy, Bonus, episodes=200).return_mean)
             for name, rates in errors.items():

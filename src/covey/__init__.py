@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         Neighbors,
         Radio,
         Scenario,
+        Sensor,
         World,
         option,
     )
@@ -93,6 +94,7 @@ __all__ = [
     "Radio",
     "Result",
     "Scenario",
+    "Sensor",
     "Standings",
     "Step",
     "World",
@@ -144,7 +146,7 @@ _MODULES = {
     "sim": ("Blueprint", "Bodies", "Box", "Disc", "Line", "Scenario", "World", "option"),
     "sim.controls": ("Controls", "Radio"),
     "sim.dynamics": ("Dynamics",),
-    "sim.sensors": ("BirdsEye", "Lidar", "Neighbors"),
+    "sim.sensors": ("BirdsEye", "Lidar", "Neighbors", "Sensor"),
     "training.evaluation": ("Result",),
     "policy.facade": ("Policy",),
 }

@@ -1,13 +1,14 @@
 """How a run is judged as it trains: where, against whom, and in self-play, by what league."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from covey.api import envs, opponents, players
 from covey.api.evaluation import USUAL_NUM_ENVS
-from covey.core import seeds
+from covey.core import options, seeds
 from covey.core.env import Env
 from covey.core.nested import Tensors
 from covey.policy.mapping import PolicyMapping
@@ -93,6 +94,8 @@ def evaluator_for(
 
 def _arena(stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, seed: int) -> Env:
     source, keywords = envs.twin_of(batch) if env is None else players.resolve(trainer.policy, env, None)[1:]
+    if trainer.curriculum is not None and source is getattr(batch, "scenario", None):
+        options.assign(source := copy.copy(source), trainer.curriculum.original)
     episodes = trainer.config.plan["eval_episodes"]
     arena = stack.enter_context(
         envs.opened(

@@ -82,6 +82,8 @@ class ProgressDisplay:
             say(f"Connectors: {', '.join(dict.fromkeys(connectors))}", style="dim")
         if config.sides is not None and (len(config.sides) > 1 or len(config.groups) > 1):
             say(f"Sides: {' | '.join(', '.join(side) for side in config.sides)}", style="dim", soft_wrap=True)
+        if "curriculum" in config.plan:
+            say("Curriculum: it sets the training envs' options. Evaluations keep those of env_args", style="dim")
         masks = ", ".join(f"{name} from {source}" for name, source in self._masks.items()) or "none"
         say(f"Action masks: {masks}{'' if config.use_masks else ' (hidden from the policy)'}", style="dim")
         if config.workers > 1:

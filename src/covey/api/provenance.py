@@ -16,10 +16,11 @@ from covey.policy.facade import Policy, mapping_of
 
 
 def provenance(
-    config: RunConfig, env: Any, batch: Env, eval_env: Any, arena: Env | None, opponent: Any
+    config: RunConfig, env: Any, batch: Env, eval_env: Any, arena: Env | None, opponent: Any, curriculum: Any
 ) -> dict[str, str]:
     """Digests, by what to call each if it changes. `batch` and `arena` were made from `env` and `eval_env`."""
     sources = [("the env", _source(env, batch)), ("eval_opponent", None if isinstance(opponent, Policy) else opponent)]
+    sources += [("curriculum", curriculum)] * (curriculum is not None)
     for name, spec in config.policies.items():
         sources += [(f"policy {name!r}", each.source) for each in spec.components() if each.code]
     found = {"eval_env": ""}

@@ -33,6 +33,7 @@ from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.sides import check_communication, choose_sides
+from covey.training.curriculum import Curriculum, Stages
 from covey.training.evaluator import best_weights
 from covey.training.loop import Callback, Reporter, fit
 from covey.training.run import Run
@@ -62,6 +63,7 @@ def train(
     sides: Sequence[Sequence[str]] | None = None,
     self_play: Literal["pool"] | None = None,
     pool_share: float = _POOL_SHARE,
+    curriculum: Stages | None = None,
     use_masks: bool = True,
     init_from: Policy | str | os.PathLike[str] | None = None,
     eval_every: int | None = None,
@@ -109,6 +111,8 @@ def train(
         self_play: With ``"pool"``, some games are against earlier snapshots of the policy, mostly those that still
             beat it. Each evaluation adds a snapshot and rates it, and the best weights are the highest rated.
         pool_share: The share of such games.
+        curriculum: A function of the run's progress, from 0 to 1, and of the latest row of metrics. It gives a dict of
+            the scenario's options to train with from then on, or None. Evaluations keep the options of `env_args`.
         use_masks: If false, the policy is not shown the masks. Its illegal actions reach the env, and are counted.
         init_from: A policy, or the folder of a run, whose weights to start from.
         eval_every: Evaluate after this many steps, and at the end. The best weights are kept, and returned.
@@ -146,6 +150,10 @@ def train(
         "eval_opponent": references.to_data(eval_opponent),
         "target_return": options.read("target_return", target_return, float | None),
     }
+    if curriculum is not None:
+        if not callable(curriculum):
+            raise ValueError(f"curriculum must be a function of (progress, row), got {curriculum!r}")
+        plan["curriculum"] = references.named(curriculum).__name__
     pool_share = options.read("pool_share", pool_share, float, least=0, most=1)
     if self_play := options.read("self_play", self_play, Literal["pool"] | None):
         plan |= {"self_play": self_play, "pool_share": pool_share}
@@ -198,8 +206,11 @@ def train(
         if resumed is not None and resumed.sides is None and isinstance(batch, AdaptedEnv):
             keep_unmasked(batch, but=resumed.masked)
         compiled = choices.compiles(compile, algorithm, steps, batch.num_envs * group.size, batch.device)
-        if not compiled and batch is not env:
+        if (not compiled and batch is not env) or curriculum is not None:  # Each stage would be traced anew.
             prefer_eager(batch)
+        stages = curriculum and stack.enter_context(contextlib.closing(Curriculum(curriculum, batch, seed)))
+        if stages:
+            stages.advance(0.0, {"steps": 0, "seconds": 0.0, "episodes": 0})
         set_offset(batch, group.rank * batch.num_envs)
         first = batch.reset(seed=seed)
         config = RunConfig(
@@ -220,14 +231,14 @@ def train(
         )
         group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
         check_communication(config)
-        trainer = Trainer(batch, first, config, must_compile=compile is True)
+        trainer = Trainer(batch, first, config, must_compile=compile is True, curriculum=stages)
         if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
         trainer.agree()
         with seeds.Aside(seed, "making the eval env").in_use() if evaluates(plan) else contextlib.nullcontext():
             eval_opponent = opponents.loaded(eval_opponent)
             evaluator, arena = evaluator_for(stack, batch, trainer, eval_env, eval_opponent)
-        sources = provenance(config, env, batch, eval_env, arena, eval_opponent) if run else {}
+        sources = provenance(config, env, batch, eval_env, arena, eval_opponent, curriculum) if run else {}
         reporters: list[Reporter] = []
         places = group.gather(f"{batch.device} of {socket.gethostname()}")
         if options.read("verbose", verbose, bool) and group.leads:

@@ -11,6 +11,7 @@ from pathlib import Path
 from covey.algos import ALGORITHMS
 from covey.api import envs, players
 from covey.api.choices import ALGO_HELP
+from covey.api.code import load_reference
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.recording import record
 from covey.api.training import train
@@ -48,6 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval-every", metavar="N", help="evaluate after this many steps, and keep the best weights")
     parser.add_argument("--eval-episodes", metavar="N", default=100, help="for each such evaluation; default 100")
     parser.add_argument("--target-return", metavar="X", help="stop once an evaluation reaches this")
+    parser.add_argument("--curriculum", metavar="FILE.py:Name", help="a function that sets the scenario's options")
     parser.add_argument("--self-play", metavar="pool", help="play some games against earlier snapshots, and rate them")
     parser.add_argument("--pool-share", metavar="X", default=0.5, help="the share of such games; default 0.5")
     parser.add_argument("--keep-snapshots", action="store_true", help="save the policy at each evaluation")
@@ -112,6 +114,7 @@ def run(arguments: argparse.Namespace) -> None:
             eval_episodes=arguments.eval_episodes,
             target_return=arguments.target_return,
             eval_opponent=arguments.eval_opponent,
+            curriculum=arguments.curriculum and load_reference(arguments.curriculum),
             self_play=arguments.self_play,
             pool_share=arguments.pool_share,
             keep_snapshots=arguments.keep_snapshots,

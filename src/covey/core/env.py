@@ -239,6 +239,9 @@ class Env(ABC):
     def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         raise ValueError("only a scenario can have a heuristic")
 
+    def _set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        raise ValueError("only a covey scenario has options that a curriculum can set")
+
     def _locate(self, step: Step) -> None:
         """Give the frames of `step`, which is the latest, and of all later ones their `position`."""
         raise NotImplementedError
@@ -395,6 +398,11 @@ def set_offset(env: Env, offset: int) -> None:
 def mask_sources(env: Env) -> Mapping[str, str]:
     """For each group whose masks were found in another library's env, where."""
     return env._mask_sources
+
+
+def set_options(env: Env, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Change some of its scenario's options, with their checks, or else none. Returns what they were."""
+    return env._set_options(values)
 
 
 def make_findable(env: Env) -> None:

@@ -136,7 +136,12 @@ def values(instance: Any) -> dict[str, Any]:
 
 def validate(instance: Any) -> None:
     """Check every option of a dataclass against its annotation and range, converting it in place."""
-    for name, value in _read_all(type(instance), values(instance)).items():
+    assign(instance, _read_all(type(instance), values(instance)))
+
+
+def assign(instance: Any, attributes: Mapping[str, Any]) -> None:
+    """Even to a frozen dataclass."""
+    for name, value in attributes.items():
         object.__setattr__(instance, name, value)
 
 

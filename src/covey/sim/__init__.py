@@ -8,7 +8,7 @@ from covey.sim.bodies import Bodies
 from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics
 from covey.sim.scenario import Scenario
-from covey.sim.sensors import BirdsEye, Lidar, Neighbors
+from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
 from covey.sim.shapes import Box, Disc, Line
 from covey.sim.world import World
 
@@ -26,6 +26,7 @@ __all__ = [
     "Neighbors",
     "Radio",
     "Scenario",
+    "Sensor",
     "World",
     "dynamics",
     "option",

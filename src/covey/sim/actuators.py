@@ -12,10 +12,10 @@ from covey.core.nested import Nested
 from covey.core.spaces import Space
 from covey.core.tracing import is_tracing
 from covey.sim import queries
-from covey.sim.bodies import Bodies
+from covey.sim.bodies import Bodies, describe
 from covey.sim.controls import Decoder, per_input
 from covey.sim.dynamics import Dynamics
-from covey.sim.hooks import Hooks, describe
+from covey.sim.hooks import Hooks
 from covey.sim.plan import AgentPlan, Plan
 from covey.sim.world import World
 

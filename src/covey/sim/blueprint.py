@@ -18,7 +18,7 @@ from covey.sim.dynamics import Dynamics, Holonomic
 from covey.sim.joints import Members
 from covey.sim.model import kind_of
 from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan
-from covey.sim.sensors import BirdsEye, Lidar, Neighbors
+from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.sim.shapes import Box, Line, Shape, size_of
 
@@ -41,6 +41,7 @@ class Blueprint:
     def configure(self, **settings: Any) -> None:
         """Set the world's constants: `dt`, `substeps`, `gravity`, `x_bounds` and so on (docs/physics.md)."""
         self._plan.settings = options.build(WorldSettings, options.values(self._plan.settings) | settings)
+        self._plan.substeps_given |= "substeps" in settings
 
     def add_bodies(
         self,
@@ -85,7 +86,7 @@ class Blueprint:
         action_space: spaces.Space | None = None,
         radio: Radio | None = None,
         script: Callable[[Any], Tensor] | None = None,
-        sensors: Mapping[str, Lidar | Neighbors | BirdsEye] | None = None,
+        sensors: Mapping[str, Lidar | Neighbors | BirdsEye | Sensor] | None = None,
         **settings: Any,
     ) -> None:
         """Add a group of `count` agents. See also `add_bodies`.
@@ -103,7 +104,7 @@ class Blueprint:
             if not isinstance(value, kind | None):
                 raise ValueError(f"team {name!r}: {key} must be a {kind.__name__} object, got {value!r}")
         if not isinstance(sensors, Mapping | None) or not all(
-            isinstance(sensor, Lidar | Neighbors | BirdsEye) for sensor in (sensors or {}).values()
+            isinstance(sensor, Lidar | Neighbors | BirdsEye | Sensor) for sensor in (sensors or {}).values()
         ):
             raise ValueError(f"team {name!r}: sensors must be like {{'lidar': covey.Lidar()}}, got {sensors!r}")
         agent = AgentPlan(dynamics or Holonomic(), controls or Controls(), action_space, radio, script)

@@ -133,6 +133,12 @@ def assign(
     engine.write(views, name, new)
 
 
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)}"
+    return f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+
+
 def _prepare_sensor(engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
     sensors = engine.plan.teams[team].sensors
     if name not in sensors:

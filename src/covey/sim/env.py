@@ -24,15 +24,19 @@ from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.pipeline import Compilation, Pipeline
 from covey.sim.portrait import Portraitist
+from covey.sim.rebuilding import BuildWatch
 from covey.sim.reset_pool import ResetPool, merged
 from covey.sim.rewards import Terms
 from covey.sim.scenario import Scenario
 from covey.sim.segment import Fallback
+from covey.sim.sensors import Sensor
+from covey.sim.stability import StabilityWatch, choose_substeps
 from covey.sim.stages import Stages, Values, run_eagerly
 from covey.sim.world import World
 
 _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
+_STEPS_PER_WEIGHING = 256
 _NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_portraitist")
 """The attributes that hold kernels or addresses, which a copy makes anew."""
 
@@ -65,6 +69,9 @@ class SimEnv(Env, Copyable):
         self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
         self._hooks = Hooks(scenario)
         self._plan = draw_up(scenario.build, self.max_steps, self.continuous_actions)
+        self._stability = None if self._hooks.defines("advance") else StabilityWatch(self._plan)
+        if self._stability is not None:
+            choose_substeps(self._plan)
         self.dt = self._plan.settings.dt
         self._actuators = Actuators(self._plan, self._hooks, self._home)
         self._stages = Stages(self._plan, self._hooks, self._actuators)
@@ -81,6 +88,8 @@ class SimEnv(Env, Copyable):
             illegal=illegal,
         )
         self._start_engine()
+        self._build = BuildWatch(scenario, self._plan)
+        self._check_masses()
 
     def __getstate__(self) -> tuple[dict[str, Any], Nested]:
         return {name: value for name, value in vars(self).items() if name not in _NATIVE}, self._state()
@@ -94,6 +103,7 @@ class SimEnv(Env, Copyable):
     def _start_engine(self) -> None:
         self.world = self._new_world(self.num_envs, self._seed)
         self._engine = self.world._engine
+        self._stepped_at = -1  # the version of its state
         self._start_pipelines()
         make_findable(self)
 
@@ -101,6 +111,8 @@ class SimEnv(Env, Copyable):
         stages = self._stages
         agents = [team.agent for team in self._plan.teams.values() if team.agent]
         owners = [self.scenario, *(agent.dynamics for agent in agents), *(agent.script for agent in agents)]
+        sensors = [sensor for team in self._plan.teams.values() for sensor in team.sensors.values()]
+        owners += [sensor for sensor in sensors if isinstance(sensor, Sensor)]
         self._stepping, self._looking, self._restarting = (
             Pipeline(each, self.world, self._compilation, owners)
             for each in (stages.step(holding=not self.auto_reset), stages.look(), stages.restart())
@@ -173,10 +185,32 @@ class SimEnv(Env, Copyable):
             step.frames[name].position = position.to(self.device)
 
     def _step(self, actions: Any, last: Step) -> Step:
+        self._build.check()
+        if self._engine.buffer._version != self._stepped_at or self._compilation.steps % _STEPS_PER_WEIGHING == 0:
+            self._check_masses()  # The user has written to the world; or a hook may have.
         self._compilation.steps += 1
-        if self._chain is not None and (step := self._step_at_once(self._chain, actions, last)) is not None:
-            return step
-        return super()._step(actions, last)
+        if self._chain is None or (step := self._step_at_once(self._chain, actions, last)) is None:
+            step = super()._step(actions, last)
+        self._stepped_at = self._engine.buffer._version
+        return step
+
+    def _check_masses(self) -> None:
+        if self._stability is not None:
+            self._engine.flush()
+            self._stability.check(self._engine.fields["mass"])
+
+    def _set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        if not values:
+            return {}
+        checked = options.build(type(self.scenario), options.values(self.scenario) | dict(values))
+        before = {name: getattr(self.scenario, name) for name in values}
+        options.assign(self.scenario, {name: getattr(checked, name) for name in values})
+        try:
+            self._build.check()
+        except ValueError:
+            options.assign(self.scenario, before)
+            raise
+        return before
 
     def _step_at_once(self, kernels: chain.Chain, actions: Any, last: Step) -> Step | None:
         """None, with nothing changed, if the actions need a closer look or a trace has gone stale."""
@@ -256,6 +290,8 @@ class SimEnv(Env, Copyable):
         return Step(frames, values["done"], state=values.get("state"), info=info), bool(some_done)
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
+        if asked:
+            self._build.check()
         self.world._draws, where = 0, where.to(self._home)
         self._engine.begin()
         return self._seen(self._restarting.run_where(where) or self._pool.deliver(where, afresh=asked))
@@ -269,6 +305,7 @@ class SimEnv(Env, Copyable):
         return merged(self._engine, where, new, old)
 
     def _look(self) -> Step:
+        self._build.check()
         self._engine.begin()
         step = self._seen(self._looking.run({}))
         self._engine.renew()

@@ -16,7 +16,7 @@ _FORCE_SETTINGS = ("max_force", "max_axis_force", "max_torque", "drag", "linear_
 def check(plan: Plan) -> None:
     if not plan.groups:
         raise ValueError("the scenario has no agents: its build method must call world.add_agents(...)")
-    if plan.pins and plan.settings.substeps < 2:
+    if plan.pins and plan.substeps_given and plan.settings.substeps < 2:
         raise ValueError("joints are too stiff for one substep: call world.configure(substeps=...) with 2 or more")
     for team in plan.teams.values():
         for names in (team.settings.collide, *(sensor.sees for sensor in team.sensors.values())):

@@ -14,6 +14,7 @@ from covey.core.nested import Nested
 from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
 from covey.core.tracing import is_tracing
+from covey.sim.bodies import describe
 from covey.sim.rewards import Reward, total_of
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
@@ -205,9 +206,3 @@ def _example(space: spaces.Space, batch: tuple[int, int], device: torch.device) 
         return torch.tensor(np.zeros(leaf.shape) + getattr(leaf, "start", 0), dtype=torch.int64, device=device)
 
     return nested.apply(lambda one: one.expand(*batch, *one.shape).clone(), spaces.assemble(space, make))
-
-
-def describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{value.dtype} {list(value.shape)}"
-    return f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__

@@ -26,7 +26,7 @@ class Model:
         self._plan = plan
         self._device = device
         teams = sorted(plan.teams.values(), key=lambda team: -kind_of(team.shape))
-        self._contacts = [pair for pair in itertools.combinations_with_replacement(teams, 2) if _can_collide(*pair)]
+        self._contacts = [pair for pair in itertools.combinations_with_replacement(teams, 2) if can_collide(*pair)]
         either_way = [*self._contacts, *(pair[::-1] for pair in self._contacts)] if plan.settings.hard_walls else []
         self._walls = [
             (a, b) for a, b in either_way if a.is_wall and b.settings.movable and not isinstance(b.shape, Line)
@@ -121,5 +121,5 @@ def kind_of(shape: Shape) -> int:
     return types.DISC if isinstance(shape, Disc) else types.LINE
 
 
-def _can_collide(a: TeamPlan, b: TeamPlan) -> bool:
+def can_collide(a: TeamPlan, b: TeamPlan) -> bool:
     return a.accepts(b) and b.accepts(a) and (a.dynamic or b.dynamic) and (a is not b or a.count > 1)

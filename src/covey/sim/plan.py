@@ -29,7 +29,7 @@ class Actuation(Protocol):
     def command(self, me: Any, inputs: Tensor, dt: float) -> Tensor: ...
 
 
-class Sensor(Protocol):
+class Sensing(Protocol):
     @property
     def sees(self) -> str | tuple[str, ...] | None: ...
 
@@ -64,7 +64,7 @@ class TeamPlan:
     size: Tensor
     """``[body, 1 or 2]`` m"""
     agent: AgentPlan | None = None
-    sensors: Mapping[str, Sensor] = field(default_factory=dict)
+    sensors: Mapping[str, Sensing] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -106,6 +106,7 @@ class Plan:
     max_steps: int = 0
     continuous_actions: bool = True
     settings: WorldSettings = field(default_factory=WorldSettings)
+    substeps_given: bool = False
     teams: dict[str, TeamPlan] = field(default_factory=dict)
     memory: dict[str, MemoryPlan] = field(default_factory=dict)
     """The scenario's by their names, and each team's as ``team.name``."""

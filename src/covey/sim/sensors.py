@@ -9,15 +9,53 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
+from covey.core import nested
+from covey.core.nested import Nested
 from covey.core.options import Checked, option
 from covey.core.tracing import is_tracing
 from covey.sim import messages, queries
 from covey.sim.autograd import AutogradBridge, carried
+from covey.sim.bodies import Bodies, describe
 from covey.sim.engine import Engine
 from covey.sim.kernels import birds_eye, lidar, neighbors
 from covey.sim.kernels.launch import struct
+from covey.sim.world import World
 
 _FULL_TURN_TOLERANCE = 1e-5  # rad
+
+
+class Sensor:
+    """A sensor of your own: subclass it, write `read` in plain torch, and give it to `add_agents` like any other."""
+
+    sees: str | tuple[str, ...] | None = None
+    """The teams that it reads, if you want their names checked as the env is made."""
+
+    def read(self, world: World, me: Bodies) -> Nested:
+        """``[env, agent, ...]``, for the team `me` that carries it: a tensor, or dicts and tuples of them.
+
+        It must not change the world. Its random numbers are its own, and are the same for each reading in a step.
+        """
+        raise ValueError(f"{type(self).__name__} must define read(self, world, me)")
+
+    def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
+        if identify:
+            raise ValueError(f"only a Lidar or Neighbors can identify what it finds, and {name!r} is neither")
+        world, batch = World(engine), (engine.num_envs, engine.count(team))
+
+        def checked(part: Any) -> Tensor:
+            if not isinstance(part, Tensor) or part.shape[:2] != batch:
+                raise ValueError(
+                    f"{type(self).__name__}.read must give tensors whose shapes start [env, agent] = {list(batch)}, "
+                    f"got {describe(part)}"
+                )
+            return engine.unshared(part)
+
+        def read() -> Any:
+            world._hook, world._draws = f"{team} {name}", 0
+            reading = self.read(world, world[team])
+            return checked(reading) if reading is None else nested.apply(checked, reading)
+
+        return read
 
 
 @dataclass(frozen=True)

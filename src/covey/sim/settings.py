@@ -12,7 +12,7 @@ class WorldSettings(Checked):
     """The keywords of `Blueprint.configure`."""
 
     dt: float = option(0.1, "s: the length of a step", above=0)
-    substeps: int = option(1, "physics updates per step", least=1, most=10_000)
+    substeps: int = option(1, "physics updates per step; by default as many as keep it stable", least=1, most=10_000)
     drag: float = option(0.25, "share of velocity and spin lost per step, whatever dt is", least=0, most=1)
     linear_friction: float = option(0.0, "m/s^2 of braking", least=0)
     angular_friction: float = option(0.0, "rad/s^2 of braking", least=0)

@@ -71,6 +71,8 @@ def fit(
                 checkpointer.write(row)
             for reporter in reporters:
                 reporter.report(row)
+            if trainer.curriculum is not None:
+                trainer.curriculum.advance(min(trainer.steps / trainer.config.steps, 1.0), row)
         return called_off
 
     spacing = min(max(trainer.config.steps // _ROWS_PER_RUN, 1), _MOST_STEPS_PER_ROW)

@@ -26,12 +26,20 @@ from covey.policy.mapping import PolicyMapping
 from covey.policy.module import load_module
 from covey.policy.sides import plan_learners
 from covey.training.collector import Collector
+from covey.training.curriculum import Curriculum
 from covey.training.storage import ReplayStorage
 
 
 class Trainer:
     def __init__(
-        self, env: Env, first: Step, config: RunConfig, *, must_compile: bool = False, instead: Algorithm | None = None
+        self,
+        env: Env,
+        first: Step,
+        config: RunConfig,
+        *,
+        must_compile: bool = False,
+        instead: Algorithm | None = None,
+        curriculum: Curriculum | None = None,
     ) -> None:
         """An algorithm that is given `instead` trains the actors, which the run's own has still built."""
         self.config, self.group, self.steps = config, process_group.current(), 0
@@ -39,7 +47,7 @@ class Trainer:
         with checking_tensors():
             self.mapping = mapping = PolicyMapping(config, env.device)
         self.policy = Policy(mapping)
-        self._env = env
+        self._env, self.curriculum = env, curriculum
         self._generator = seeds.generator(config.seed, self._own("learning"), env.device)
         playing = mapping.fork(config.seed)  # The policy's own memories stay the user's.
         observer = playing.observer(env.state_space)
@@ -114,7 +122,8 @@ class Trainer:
 
     def metrics(self) -> dict[str, float | None]:
         """Means over the recent episodes (None before the first one ends), and the latest update's figures."""
-        return self.collector.recent.metrics(self.group) | self._figures
+        stage = {} if self.curriculum is None else self.curriculum.figures()
+        return self.collector.recent.metrics(self.group) | self._figures | stage
 
     def weights(self) -> Tensors:
         """What `restore` needs that every worker has alike."""
@@ -132,6 +141,7 @@ class Trainer:
         """The rest, which is this worker's own. The replay buffer is not copied."""
         counters = torch.tensor([self.steps, self.collector.recent.count, self._env.illegal_actions])
         own = {"counters": counters, "generator": self._generator.get_state(), "eager": self.compilation.state()}
+        own |= {} if self.curriculum is None else {"curriculum": self.curriculum.state()}
         return nested.flatten(self.collector.state() | own)
 
     def place_for(self, name: str, saved: Stream) -> Tensor:
@@ -148,6 +158,8 @@ class Trainer:
         self._load_weights(saved)
         self.steps, self.collector.recent.count, self._env.illegal_actions = saved["counters"].tolist()
         self.compilation.restore(nested.under("eager", saved))
+        if self.curriculum is not None:
+            self.curriculum.restore(saved["curriculum"])
         self.collector.restore(saved, self.config.seed ^ self.steps if self.steps else None)
         if saved["generator"].shape == self._generator.get_state().shape:
             self._generator.set_state(saved["generator"].clone())

@@ -1,0 +1,121 @@
+"""Changing a scenario's options after its env is made."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import covey
+from covey.cli.main import main
+from tests.support.envs import Counter
+from tests.support.runs import assert_same_run, rows
+
+QUICK = {"num_envs": 10, "verbose": False, "algo_args": {"rollout_steps": 10}}
+
+
+@dataclass(kw_only=True, slots=True)
+class Paid(covey.Scenario):
+    """An episode is one step, and pays the `level` at which it began."""
+
+    level: float = covey.option(100.0, "the pay", least=0)
+    robots: float = 1.0
+    max_steps = 1
+
+    def build(self, world):
+        world.configure(view=((-1, 1 + self.level), (-1, 1)))
+        world.add_agents("agents", int(self.robots), covey.Disc())
+        world.remember("pay")
+
+    def reset(self, world):
+        world.memory["pay"] = self.level
+
+    def observe(self, world):
+        return world["agents"].pos
+
+    def reward(self, world):
+        return world.memory["pay"]
+
+
+def next_level(progress, row):
+    return {"level": row.get("curriculum/level", 0) + 1}
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_training_follows_the_stages_and_evaluation_keeps_the_runs_own_options(as_object, tmp_path):
+    env, asked = Paid(level=7) if as_object else Paid, []
+
+    def stages(progress, row):
+        asked.append(progress)
+        return None if progress == 0.5 else {"level": 1 + 4 * progress}
+
+    options = {} if as_object else {"env_args": {"level": 7}}
+    policy = covey.train(env, curriculum=stages, steps=400, eval_every=100, out=tmp_path, **options, **QUICK)
+    assert asked == [0, 0.25, 0.5, 0.75, 1]
+    assert [row["curriculum/level"] for row in rows(tmp_path)] == [1, 2, 2, 4]
+    assert [row["return_mean"] for row in rows(tmp_path)] == pytest.approx([1, 1.9, 2, 3.8])  # One had begun before.
+    assert {row["eval/return_mean"] for row in rows(tmp_path)} == {7}
+    assert covey.evaluate(policy, env, episodes=2, **options).return_mean == 7
+
+
+def test_the_stage_resumes_and_the_run_needs_its_curriculum_again(tmp_path):
+    keywords = {"curriculum": next_level, "steps": 500, **QUICK}
+    covey.train(Paid, out=tmp_path / "whole", **keywords)
+    covey.train(Paid, out=tmp_path / "parts", callbacks=[lambda row, _: row["steps"] == 300], **keywords)
+    with pytest.raises(ValueError, match="curriculum is 'next_level' there but None here"):
+        covey.train(Paid, out=tmp_path / "parts", **QUICK)
+    covey.train(Paid, out=tmp_path / "parts", **keywords)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_workers_take_each_stage_together(tmp_path):
+    words = ["train", f"{__name__}:Paid", "--curriculum", f"{__name__}:next_level", "--workers", "2", "--steps", "300"]
+    assert main([*words, "--num-envs", "10", "--rollout-steps", "10", "--episodes", "2", "--out", str(tmp_path)]) == 0
+    assert [row["return_mean"] for row in rows(tmp_path)] == pytest.approx([1, 1.9, 2.9])
+
+
+@pytest.mark.parametrize(
+    ("env", "stage", "message"),
+    [
+        (Paid, {"levl": 1}, "Did you mean 'level'"),
+        (Paid, {"level": -1}, "level must be at least 0"),
+        (Paid, {"level": 1, "robots": 2}, "Paid.build reads robots,"),
+        (Paid, 3, "must give None, or a dict"),
+        (Counter, {}, "only a covey scenario"),
+    ],
+)
+def test_a_stage_that_cannot_be_is_refused(env, stage, message):
+    with pytest.raises(ValueError, match=message):
+        covey.train(env, curriculum=lambda progress, row: stage, steps=10, **QUICK)
+
+
+def test_an_attribute_that_would_change_the_world_is_refused_until_it_is_put_back():
+    env = covey.make(Paid)
+    env.reset()
+    env.scenario.robots = 1.5  # It builds the same.
+    env.step(env.sample_actions())
+    env.scenario.robots = 2.0
+    for call in (env.reset, env.observe, lambda: env.step(torch.zeros(1, 1, 2))):
+        with pytest.raises(ValueError, match="build reads robots"):
+            call()
+    env.scenario.robots = 1.0
+    assert env.reset()["agents"].obs.shape == (1, 1, 2)
+
+
+def test_so_is_a_plain_attribute_and_a_build_that_draws_at_random_raises_no_false_alarm():
+    class Plain(covey.Scenario):
+        mass, pay = 1.0, 0.0
+        reset, observe = lambda self, world: None, Paid.observe
+
+        def build(self, world):
+            world.add_agents("agents", 1, covey.Disc(), pos=torch.rand(2), mass=self.mass)
+
+        def reward(self, world):
+            return torch.full((world.num_envs,), self.pay)
+
+    env = covey.make(Plain)
+    env.reset()
+    env.scenario.pay = 3.0
+    assert env.step(env.sample_actions())["agents"].reward == 3
+    env.scenario.mass = 2.0
+    with pytest.raises(ValueError, match="build reads mass"):
+        env.reset()

@@ -31,6 +31,16 @@ def test_it_reads_the_world_and_follows_its_own_attributes(compiled):
     assert obs["place"][0, 0].tolist() == [1, 2]  # It was a copy.
 
 
+GAIN = 1.0
+
+
+def test_a_compiled_step_follows_a_global_that_it_reads(monkeypatch):
+    env = carrying(type("Global", (covey.Sensor,), {"read": lambda self, world, me: GAIN * me.pos})(), compile=True)
+    for gain in (1.0, 1.0, 3.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert env.step(torch.zeros(3, 2, 2))["agents"].obs[0, 0, 0] == gain
+
+
 def test_its_noise_is_its_own_and_holds_for_a_step():
     env = carrying(Beacon(0.5), 2000)
     first, again, other = (env.world["agents"].sense(name)["strength"][:, 0] - 5 for name in "aab")

@@ -111,3 +111,37 @@ def test_the_example_robot_reaches_its_goals_without_torch(tmp_path):
     program += "runpy.run_path(sys.argv.pop(1), None, '__main__')"
     words = [sys.executable, "-c", program, EXAMPLES / "rover_loop.py", tmp_path / "new" / "rover.onnx"]
     assert subprocess.check_output(words, text=True).count("reached in") == 3
+
+
+def test_the_metadata_has_the_step_and_names_and_units_for_what_is_known(tmp_path):
+    class Rover(covey.Scenario):
+        def build(self, world):
+            world.configure(dt=0.05)
+            parts = {"dynamics": covey.dynamics.DiffDrive(), "controls": covey.Controls(scale=(0.5, 2))}
+            world.add_agents("agents", 2, covey.Disc(), sensors={"scan": covey.Lidar(2)}, radio=covey.Radio(), **parts)
+            world.add_bodies("goals", 2, covey.Disc())
+
+        def reset(self, world): ...
+
+        def observe(self, world):
+            me = world["agents"]
+            changed = me.pos.clamp(-5, 5)[..., :1], 2 * me.spin[..., None], me.vel.flip(1)[..., :1]
+            known = me.vel[..., 1:], me.angle[..., None], -world.offset("agents", "goals")
+            return {"body": torch.cat([*changed, *known], -1), "rays": me.sense("scan"), "flag": me.active}
+
+        def reward(self, world):
+            return world["agents"].spin
+
+    covey.train(Rover, steps=4, num_envs=2, out=tmp_path / "run", verbose=False)
+    covey.export(tmp_path / "run", tmp_path / "policy.onnx")
+    metadata = onnxruntime.InferenceSession(tmp_path / "policy.onnx").get_modelmeta().custom_metadata_map
+    labels = {
+        key: [each and tuple(each.values()) for each in part] for key, part in json.loads(metadata["labels"]).items()
+    }
+    offsets = [(f"-offset(agents, goals).{axis}", "m") for axis in "xy"]
+    assert json.loads(metadata["dt"]) == 0.05
+    assert labels == {
+        "obs.body": [None, None, None, ("vel.y", "m/s"), ("angle", "rad"), *offsets],
+        "obs.rays": [("scan[0]", "m"), ("scan[1]", "m")],
+        "action": [("speed", "m/s", 0.5), ("turn rate", "rad/s", 2), ("message[0]", "")],
+    }

@@ -15,7 +15,7 @@ from covey.api.choices import Choices, find_algorithm
 from covey.api.presets import preset_for
 from covey.api.progress import PlainConsole
 from covey.core import options
-from covey.core.env import Env
+from covey.core.env import Env, facts_for_export
 from covey.core.torch_mode import standard_mode
 from covey.policy.assignment import plan_policies
 from covey.policy.config import RunConfig
@@ -90,6 +90,7 @@ def imitate(
             groups=batch.groups,
             masked=tuple(group for group, frame in first.items() if frame.mask is not None),
             policies=specs,
+            facts=facts_for_export(batch),
             sides=choose_sides(batch.sides or [], batch.groups, specs),
         )
         source: Env = batch

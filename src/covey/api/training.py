@@ -24,7 +24,7 @@ from covey.api.provenance import provenance
 from covey.api.recording import record
 from covey.api.tracking import WandbReporter
 from covey.core import nested, options, references, seeds
-from covey.core.env import Env, mask_sources, passing_illegal, prefer_eager, set_offset
+from covey.core.env import Env, facts_for_export, mask_sources, passing_illegal, prefer_eager, set_offset
 from covey.core.nested import Tensors
 from covey.core.torch_mode import standard_mode
 from covey.parallel import cluster, launch
@@ -227,6 +227,7 @@ def train(
             sides=together,
             state_space=batch.state_space,
             plan=plan,
+            facts=facts_for_export(batch) if resumed is None else resumed.facts,
             compiled=compiled,
         )
         group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.

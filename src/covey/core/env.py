@@ -239,6 +239,9 @@ class Env(ABC):
     def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         raise ValueError("only a scenario can have a heuristic")
 
+    def _labels(self) -> dict[str, dict[str, Any]]:
+        return {}
+
     def _set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("only a covey scenario has options that a curriculum can set")
 
@@ -398,6 +401,11 @@ def set_offset(env: Env, offset: int) -> None:
 def mask_sources(env: Env) -> Mapping[str, str]:
     """For each group whose masks were found in another library's env, where."""
     return env._mask_sources
+
+
+def facts_for_export(env: Env) -> dict[str, Any]:
+    """Its `dt`; and by group, `labels` with the names and units of the entries that are known."""
+    return {"dt": env.dt, "labels": env._labels()}
 
 
 def set_options(env: Env, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,8 @@ class RunConfig:
     """The env's, if it has one. A run of format 1 does not say."""
     plan: Mapping[str, Any] = field(default_factory=dict)
     """Options of `covey.train` that bear on how a run starts and ends, but not on what its policy is."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What `facts_for_export` gave as the run began. A run of format 1 has none."""
     compiled: bool = False
     """Whether its training is compiled, as far as it can be. Like `steps`, it may change on resuming."""
 
@@ -70,6 +72,7 @@ class RunConfig:
             "workers": self.workers,
             "use_masks": self.use_masks,
             "plan": self.plan,
+            "facts": self.facts,
             "compiled": self.compiled,
             "sides": self.sides,
             "state_space": None if self.state_space is None else saved_spaces.to_json(self.state_space),
@@ -109,6 +112,7 @@ class RunConfig:
             sides=None if data["sides"] is None else read_sides(data["sides"], groups),
             state_space=data["state_space"] and saved_spaces.from_json(data["state_space"]),
             plan=dict(data["plan"]),
+            facts=dict(data.get("facts", {})),
             compiled=options.read("compiled", data.get("compiled", False), bool),
         )
 

@@ -137,6 +137,10 @@ def to_onnx(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -
     model = program.model_proto
     for key, space in {"observation": graph.group.observation_space, "action": graph.group.action_space}.items():
         model.metadata_props.add(key=f"{key}_space", value=json.dumps(saved_spaces.to_json(space)))
+    facts = mapping.config.facts
+    for key, value in {"dt": facts.get("dt"), "labels": facts.get("labels", {}).get(graph.group.name)}.items():
+        if value:
+            model.metadata_props.add(key=key, value=json.dumps(value))
     data: bytes = model.SerializeToString()
     return data
 

@@ -48,17 +48,18 @@ class Actuators:
     def apply(self, world: World, actions: Mapping[str, Nested]) -> dict[str, Nested]:
         """Begin a step. Returns each group's inputs, or its actions if nothing made inputs of them."""
         engine, given = world._engine, dict(actions)
-        unnoted = self._trusted and bool(self._driven)
+        trusted = self._trusted and not any(name == "noise" for _, name in engine.plan.varied)
+        unnoted = trusted and bool(self._driven)
         if not unnoted:
             engine.note_positions()
         for name, decode in self._decoders.items():
             given[name], message = decode(actions[name])
             if message is not None:
                 world[name].memory["message"] = message * engine.acting(name)[..., None]
-        if not self._trusted:
+        if not trusted:
             given |= self._hooks.control(world, given)
         for name, agent in self._driven.items():
-            if self._trusted:
+            if trusted:
                 command = given[name]
             else:
                 inputs = self._hooks.script(name, agent.script, world) if agent.script else given[name]
@@ -83,12 +84,18 @@ def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tenso
     engine, controls, dynamics = me._engine, agent.controls, agent.dynamics
     source = "its script" if agent.script else "control"
     inputs: Tensor = _checked(given, me, (len(dynamics.ranges),), source)
-    if controls.noise != 0:
-        deviation = inputs.new_tensor(per_input(controls, "noise", dynamics.ranges))
+    if (varies := (me.name, "noise") in engine.plan.varied) or controls.noise != 0:
+        declared = per_input(controls, "noise", dynamics.ranges)
+        deviation = inputs.new_tensor(declared)
+        if varies:  # The inputs keep their proportions.
+            deviation = me.noise[..., None] * (deviation / float(declared.max()) if declared.any() else 1.0)
         inputs = inputs + deviation * queries.noise(engine, inputs, f"{me.name} acts")
     if controls.delay:
         queue = torch.cat([me.memory["delayed"], inputs[:, :, None]], 2)
         inputs, me.memory["delayed"] = queue[:, :, 0], queue[:, :, 1:]
+        if (me.name, "delay") in engine.plan.varied:
+            place = (controls.delay - me.delay.long()).clamp(0, controls.delay)
+            inputs = queue.gather(2, place[..., None, None].expand(-1, -1, 1, queue.shape[-1]))[:, :, 0]
     command = dynamics.command(me, inputs, dt)
     names = [name for name in me.memory if name != "message"]
     for name in names if names and (is_tracing() or not me.active.all()) else ():  # One that comes back starts afresh.

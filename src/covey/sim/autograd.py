@@ -21,7 +21,7 @@ from covey.sim.plan import Plan
 from covey.sim.storage import JOINTS, LASTING, Views
 
 GEOMETRY = ("pos", "angle", "size")
-_PHYSICS = (*MOTION, "force", "torque", "command", "mass", "size", "gravity", "active", "lock_angle")
+_PHYSICS = (*MOTION, "force", "torque", "command", "mass", "size", "gravity", "constants", "active", "lock_angle")
 
 Key = tuple[str, str]
 
@@ -108,7 +108,7 @@ class AutogradBridge:
         parts = [self._twins[team][name] for team in self._teams]
         if name == "size":
             parts = [torch.nn.functional.pad(part, (0, 2 - part.shape[-1]), value=1.0) for part in parts]
-        return torch.cat(parts, 1)
+        return torch.cat(parts, 1).flatten(1) if name == "constants" else torch.cat(parts, 1)
 
     def simulate(self, launch: Callable[[], None]) -> None:
         inputs, model = {name: self.whole(name) for name in _PHYSICS}, self.model

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from covey.core.options import unknown
 from covey.sim.engine import Engine
+from covey.sim.kernels.types import CONSTANTS
 from covey.sim.plan import TeamPlan
 from covey.sim.shapes import Shape
+
+_OF_DRIVEN_BODIES = ("max_speed", "max_axis_speed", "noise", "delay")
 
 
 class _Field:
@@ -28,6 +31,40 @@ class _Field:
     def __set__(self, bodies: "Bodies", value: Any) -> None:
         label = f"world[{bodies.name!r}].{self._name}"
         assign(bodies._engine, bodies._views, self._name, value, label, positive=self._positive)
+
+
+class _Constant:
+    """Likewise, for one of the constants that `build` gave to the whole team."""
+
+    def __init__(self, doc: str) -> None:
+        self.__doc__ = f"``[env, body]`` {doc}. A reset keeps it."
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._column = name, CONSTANTS.index(name)
+
+    def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
+        if bodies is None:
+            return self
+        agent, name = bodies._plan.agent, self._name
+        if name in ("noise", "delay") and not (agent and agent.dynamics.ranges):
+            raise ValueError(f"team {bodies.name!r} has no inputs, so it has no use for {name}")
+        if name not in _OF_DRIVEN_BODIES and agent and agent.dynamics.drive != "force":
+            raise ValueError(f"{type(agent.dynamics).__name__} sets the velocity, so it has no use for {name}")
+        bodies._engine.vary(bodies.name, name)
+        return bodies._views["constants"][..., self._column]
+
+    def __set__(self, bodies: "Bodies", value: Any) -> None:
+        engine, label = bodies._engine, f"world[{bodies.name!r}].{self._name}"
+        new, longest = _fitted(value, self.__get__(bodies), label), engine.plan.constants(bodies._plan)["delay"]
+        if self._name == "delay":
+            fits, expected = (new <= longest) & (new == new.floor()), f"whole, from 0 to the Controls(delay={longest})"
+        else:
+            fits, expected = (new <= 1, "from 0 to 1") if self._name == "drag" else (new >= 0, "at least 0")
+        if engine.finds(~(fits & (new >= 0))):
+            raise ValueError(f"{label} must be {expected}, got {new[~(fits & (new >= 0))][0].item()}")
+        constants = bodies._views["constants"].clone()
+        constants[..., self._column] = new
+        engine.write(bodies._views, "constants", constants)
 
 
 class Identity(NamedTuple):
@@ -55,6 +92,16 @@ class Bodies:
     mass = _Field("``[env, body]`` kg. A reset keeps it.", positive=True)
     size = _Field("``[env, body, n]`` m: radius, length, or length and width. A reset keeps it.", positive=True)
     gravity = _Field("``[env, body, 2]`` m/s^2: the world's and the team's together. A reset keeps it.")
+    drag = _Constant("share of velocity and spin that is lost per step")
+    linear_friction = _Constant("m/s^2")
+    angular_friction = _Constant("rad/s^2")
+    max_speed = _Constant("m/s; infinite for no limit, as are the next four")
+    max_axis_speed = _Constant("m/s")
+    max_force = _Constant("N")
+    max_axis_force = _Constant("N")
+    max_torque = _Constant("N m")
+    noise = _Constant("deviation of the noise on its inputs; if `Controls` gave one for each, the largest of them")
+    delay = _Constant("steps before an input takes effect, up to the `delay` of its `Controls`")
 
     def __init__(self, engine: Engine, plan: TeamPlan) -> None:
         self._engine = engine
@@ -81,15 +128,15 @@ class Bodies:
 
     def sense(self, sensor: str) -> Any:
         """What each body's sensor of that name reads now, ``[env, body, ...]``."""
-        return self._engine.prepared(_prepare_sensor, self._plan.name, sensor, False)()
+        return self._engine.prepared(prepare_sensor, self._plan.name, sensor, False)()
 
     def identify(self, sensor: str) -> Identity:
         """What each ray of a `Lidar` hits now, or who each of the `Neighbors` is."""
-        found = self._engine.prepared(_prepare_sensor, self._plan.name, sensor, True)()
+        found = self._engine.prepared(prepare_sensor, self._plan.name, sensor, True)()
         return Identity(*self._engine.prepared(_directory)[:, found.long()])
 
 
-ASSIGNABLE = tuple(name for name, member in vars(Bodies).items() if isinstance(member, _Field))
+ASSIGNABLE = tuple(name for name, member in vars(Bodies).items() if isinstance(member, _Field | _Constant))
 
 
 class Memory(Mapping[str, Tensor]):
@@ -123,14 +170,18 @@ def assign(
     """Give one of `Engine.views` a new value."""
     if value is (view := views[name]):  # `bodies.pos += x` has already done its work.
         return
-    try:
-        new = torch.as_tensor(value, dtype=view.dtype, device=view.device).expand_as(view)
-    except (TypeError, ValueError, RuntimeError):
-        found = list(value.shape) if hasattr(value, "shape") else repr(value)
-        raise ValueError(f"{label} must broadcast to shape {list(view.shape)}, got {found}") from None
+    new = _fitted(value, view, label)
     if positive and engine.finds(~(new > 0)):
         raise ValueError(f"{label} must be positive, got {new.min().item()}")
     engine.write(views, name, new)
+
+
+def _fitted(value: Any, view: Tensor, label: str) -> Tensor:
+    try:
+        return torch.as_tensor(value, dtype=view.dtype, device=view.device).expand_as(view)
+    except (TypeError, ValueError, RuntimeError):
+        found = list(value.shape) if hasattr(value, "shape") else repr(value)
+        raise ValueError(f"{label} must broadcast to shape {list(view.shape)}, got {found}") from None
 
 
 def describe(value: Any) -> str:
@@ -139,7 +190,7 @@ def describe(value: Any) -> str:
     return f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
 
 
-def _prepare_sensor(engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
+def prepare_sensor(engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
     sensors = engine.plan.teams[team].sensors
     if name not in sensors:
         raise unknown(f"sensor of team {team!r}:", name, sensors)

@@ -41,6 +41,7 @@ class Radio(Checked):
     range: float | None = option(None, "m between centres; by default any", above=0)
     noise: float = option(0.0, "the deviation of Gaussian noise on each number that a listener gets", least=0)
     loss: float = option(0.0, "the chance that a listener misses a message", least=0, most=1)
+    blocked_by: str | tuple[str, ...] = option((), "the teams through whose bodies no message passes")
 
 
 def per_input(controls: Controls, name: str, ranges: tuple[float, ...]) -> np.ndarray:

@@ -46,6 +46,10 @@ class DifferentiableEngine(Engine):
     def write(self, views: dict[str, Tensor], name: str, value: Tensor) -> None:
         views[name] = self.unshared(value)
 
+    def remodel(self) -> None:
+        super().remodel()
+        self._bridge.model = self.model
+
     def clear(self) -> None:
         super().clear()
         self._bridge.pull(lasting=False)

@@ -121,6 +121,18 @@ class Engine:
         """`views` is one of `self.views`, and `value` has the right shape."""
         views[name].copy_(self.unshared(value.detach() if value.requires_grad else value))
 
+    def vary(self, team: str, constant: str) -> None:
+        """From now on, that team's bodies each have their own."""
+        if (team, constant) not in self.plan.varied:
+            self.plan.varied.add((team, constant))
+            self.remodel()
+
+    def remodel(self) -> None:
+        """The plan has changed."""
+        self.model = Model(self.plan, self.device)
+        self._prepared.clear()
+        vars(self).pop("simulate", None)
+
     def clear(self) -> None:
         """Put back everything that does not outlast an episode."""
         self.storage.clear()

@@ -22,6 +22,8 @@ from covey.sim.blueprint import draw_up
 from covey.sim.differentiable import DifferentiableEngine
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
+from covey.sim.kernels.types import CONSTANTS
+from covey.sim.labels import labels_of
 from covey.sim.pipeline import Compilation, Pipeline
 from covey.sim.portrait import Portraitist
 from covey.sim.rebuilding import BuildWatch
@@ -108,9 +110,10 @@ class SimEnv(Env, Copyable):
         make_findable(self)
 
     def _start_pipelines(self) -> None:
-        stages = self._stages
+        stages, self._varied = self._stages, len(self._plan.varied)
+        vars(self).pop("_pool", None)
         agents = [team.agent for team in self._plan.teams.values() if team.agent]
-        owners = [self.scenario, *(agent.dynamics for agent in agents), *(agent.script for agent in agents)]
+        owners: list[Any] = [self.scenario, *(agent.dynamics for agent in agents), *(agent.script for agent in agents)]
         sensors = [sensor for team in self._plan.teams.values() for sensor in team.sensors.values()]
         owners += [sensor for sensor in sensors if isinstance(sensor, Sensor)]
         self._stepping, self._looking, self._restarting = (
@@ -123,6 +126,10 @@ class SimEnv(Env, Copyable):
     @torch.inference_mode(False)
     def _pool(self) -> ResetPool:
         return ResetPool(self.world, self._new_world(self.num_envs, self._seed), self.scenario, self._restarting.stages)
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> Step:
+        declared = self._engine.storage.declared.expand(self.num_envs, -1)  # The first release's snapshots lack these.
+        return super().restore({"inner/constants": declared, **snapshot} if isinstance(snapshot, Mapping) else snapshot)
 
     def detach(self) -> None:
         if self.differentiable:
@@ -180,12 +187,11 @@ class SimEnv(Env, Copyable):
         if not self._stages.locating:
             self._stages.locating = True
             self._start_pipelines()
-            vars(self).pop("_pool", None)
         for name, position in self._stages.positions(self.world)["positions"].items():
             step.frames[name].position = position.to(self.device)
 
     def _step(self, actions: Any, last: Step) -> Step:
-        self._build.check()
+        self._keep_up()
         if self._engine.buffer._version != self._stepped_at or self._compilation.steps % _STEPS_PER_WEIGHING == 0:
             self._check_masses()  # The user has written to the world; or a hook may have.
         self._compilation.steps += 1
@@ -194,10 +200,20 @@ class SimEnv(Env, Copyable):
         self._stepped_at = self._engine.buffer._version
         return step
 
+    def _keep_up(self) -> None:
+        """With what has been done to the scenario, and to the teams' constants."""
+        self._build.check()
+        if len(self._plan.varied) != self._varied:
+            self._engine.remodel()
+            self._start_pipelines()
+
     def _check_masses(self) -> None:
         if self._stability is not None:
             self._engine.flush()
             self._stability.check(self._engine.fields["mass"])
+
+    def _labels(self) -> dict[str, dict[str, Any]]:
+        return labels_of(self.scenario, self._plan)
 
     def _set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if not values:
@@ -291,7 +307,7 @@ class SimEnv(Env, Copyable):
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
         if asked:
-            self._build.check()
+            self._keep_up()
         self.world._draws, where = 0, where.to(self._home)
         self._engine.begin()
         return self._seen(self._restarting.run_where(where) or self._pool.deliver(where, afresh=asked))
@@ -305,7 +321,7 @@ class SimEnv(Env, Copyable):
         return merged(self._engine, where, new, old)
 
     def _look(self) -> Step:
-        self._build.check()
+        self._keep_up()
         self._engine.begin()
         step = self._seen(self._looking.run({}))
         self._engine.renew()
@@ -336,6 +352,9 @@ class SimEnv(Env, Copyable):
             field.copy_(state[name])
         self._engine.reload()
         self.world._draws = 0
+        changed = (self._engine.fields["constants"] != self._engine.storage.declared).any(0).view(-1, len(CONSTANTS))
+        owners = self._plan.owners
+        self._plan.varied.update((owners[body].name, CONSTANTS[k]) for body, k in changed.nonzero().tolist())
 
     def _new_world(self, num_envs: int, seed: int) -> World:
         engine = (DifferentiableEngine if self.differentiable else Engine)(self._plan, num_envs, self._home)

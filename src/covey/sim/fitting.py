@@ -10,6 +10,7 @@ from covey.sim.dynamics import VelocityController
 from covey.sim.model import DRIVES
 from covey.sim.plan import MemoryPlan, Plan, TeamPlan, as_names
 
+_NAMING_TEAMS = ("sees", "blocked_by")
 _FORCE_SETTINGS = ("max_force", "max_axis_force", "max_torque", "drag", "linear_friction", "angular_friction")
 
 
@@ -19,7 +20,8 @@ def check(plan: Plan) -> None:
     if plan.pins and plan.substeps_given and plan.settings.substeps < 2:
         raise ValueError("joints are too stiff for one substep: call world.configure(substeps=...) with 2 or more")
     for team in plan.teams.values():
-        for names in (team.settings.collide, *(sensor.sees for sensor in team.sensors.values())):
+        parts = [*team.sensors.values(), team.agent and team.agent.radio]
+        for names in (team.settings.collide, *(getattr(each, key, None) for each in parts for key in _NAMING_TEAMS)):
             for name in as_names(names) if isinstance(names, str | tuple) else ():
                 plan.team(name)
         if team.agent and isinstance(model := team.agent.dynamics, VelocityController):

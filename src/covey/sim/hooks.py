@@ -1,6 +1,6 @@
 """Calling a scenario's hooks, and turning what they return into the contract's shapes or a clear error."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,7 @@ class Hooks:
         self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object]
     ) -> dict[str, Group]:
         """Learn the groups' spaces from what the hooks return, and try every hook. `begin` tries the step hooks."""
-        self._sizes = {name: len(world[name]) for name in action_spaces}
-        for name, obs in self.observe(world).items():
+        for name, obs in self.first_look(world, action_spaces).items():
             self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
         self.masks(world)
         begin(
@@ -60,6 +59,10 @@ class Hooks:
         self.flags("success", world)
         self.info(world)
         return self._groups
+
+    def first_look(self, world: World, groups: Iterable[str]) -> dict[str, Nested]:
+        self._sizes = {name: len(world[name]) for name in groups}
+        return self.observe(world)
 
     def defines(self, hook: str) -> bool:
         return hook in self._defined

@@ -9,6 +9,7 @@ from covey.core.tracing import is_tracing
 from covey.sim import queries
 from covey.sim.controls import Radio
 from covey.sim.engine import Engine
+from covey.sim.plan import as_names
 
 
 def hear(engine: Engine, listeners: str, speakers: str) -> Callable[[], Tensor]:
@@ -26,12 +27,28 @@ def deliver(engine: Engine, listeners: str, speakers: str, index: Tensor, stream
     arrives = us["active"][..., None] & picked(them["active"][..., None], index)[..., 0]
     if radio.range is not None:
         arrives &= (picked(them["pos"], index) - us["pos"][:, :, None]).norm(dim=-1) <= radio.range
+    if radio.blocked_by:
+        look = engine.prepared(queries.sight_lines, listeners, index.shape[-1], as_names(radio.blocked_by))
+        arrives &= look(index + engine.plan.teams[speakers].bodies.start)
     if radio.loss:
         arrives &= queries.noise(engine, arrives, f"{stream} loss", gaussian=False) >= radio.loss
     heard = picked(engine.views[f"{speakers}."]["message"], index)
     if radio.noise:
         heard = heard + radio.noise * queries.noise(engine, heard, f"{stream} noise")
     return heard * arrives[..., None]
+
+
+def deliver_among(engine: Engine, listeners: str, teams: tuple[str, ...], found: Tensor, stream: str) -> Tensor:
+    """Likewise from places on the body axis, or -1. Short messages, and a silent team's, are padded with zeros."""
+    speakers = [team for team in map(engine.plan.team, dict.fromkeys(teams)) if team.agent and team.agent.radio]
+    channels = max(radio_of(engine, team.name).channels for team in speakers or map(engine.plan.team, teams))
+    parts = []
+    for team in speakers:
+        index = found - team.bodies.start
+        heard = deliver(engine, listeners, team.name, index.clamp(0, team.count - 1), stream)
+        heard = heard * ((index >= 0) & (index < team.count))[..., None]
+        parts.append(torch.nn.functional.pad(heard, (0, channels - heard.shape[-1])))
+    return sum(parts[1:], parts[0])
 
 
 def picked(values: Tensor, index: Tensor) -> Tensor:

@@ -92,27 +92,24 @@ class Model:
 
     def _needs(self) -> int:
         crowded = any(min(a.count, b.count) >= CROWD for a, b in self._contacts)
-        if crowded or self._plan.pins or any(team.drive != types.FORCE for team in self._teams.values()):
+        if crowded or self._plan.pins or any(team.drive != types.FORCE or team.varied for team in self._teams.values()):
             return types.EVERYTHING
         return types.PUSHED_DISCS if all(isinstance(a.shape, Disc) for a, _ in self._contacts) else types.PUSHED_SHAPES
 
     def _describe(self, team: TeamPlan) -> Any:
-        values = options.values(team.settings)
-        for inherited in ("drag", "linear_friction", "angular_friction"):
-            if values[inherited] is None:
-                values[inherited] = getattr(self._plan.settings, inherited)
-        limits = [value for key, value in values.items() if key.startswith("max_") and value is not None]
+        constants = self._plan.constants(team)
+        limited = any(value < math.inf for key, value in constants.items() if key.startswith("max_"))
+        varied = any((team.name, name) in self._plan.varied for name in constants.keys() - {"noise", "delay"})
         derived = {
             "first": team.bodies.start,
             "last": team.bodies.stop,
             "kind": kind_of(team.shape),
             "drive": DRIVES[team.agent.dynamics.drive if team.agent else "force"],
             "walled": any(mover is team for _, mover in self._walls),
-            "limited": bool(limits or values["linear_friction"] or values["angular_friction"]),
+            "limited": bool(varied or limited or constants["linear_friction"] or constants["angular_friction"]),
+            "varied": varied,
         }
-        return struct(
-            types.Team, {key: math.inf if value is None else value for key, value in values.items()} | derived
-        )
+        return struct(types.Team, options.values(team.settings) | constants | derived)
 
 
 def kind_of(shape: Shape) -> int:

@@ -1,5 +1,6 @@
 """A finished description of a world: what `Blueprint` collects and the engine is built from."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
@@ -7,9 +8,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.core.options import unknown
+from covey.core.options import unknown, values
 from covey.core.spaces import Space
 from covey.sim.controls import Controls, Radio
+from covey.sim.kernels.types import CONSTANTS
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.sim.shapes import Disc, Shape
 
@@ -22,6 +24,9 @@ class Actuation(Protocol):
 
     drive: ClassVar[Drive]
     memory: ClassVar[Mapping[str, tuple[int, ...]]]
+
+    @property
+    def inputs(self) -> tuple[tuple[str, str], ...]: ...
 
     @property
     def ranges(self) -> tuple[float, ...]: ...
@@ -115,6 +120,15 @@ class Plan:
     """For each team of rods, its pins: those at the first ends, and then those at the second ends."""
     sides: tuple[Any, ...] | None = None
     """As `build` gave them. They can be read only once the groups are known."""
+    varied: set[tuple[str, str]] = field(default_factory=set)
+    """The teams' constants that have been asked for. Only then are they read from the state, which is slower."""
+
+    def constants(self, team: TeamPlan) -> dict[str, float]:
+        """As they were declared, in the order of `CONSTANTS`. A limit that is not set is infinite."""
+        controls = team.agent.controls if team.agent else Controls()
+        noise = max(controls.noise, default=0.0) if isinstance(controls.noise, tuple) else controls.noise
+        known = values(self.settings) | {k: v for k, v in values(team.settings).items() if v is not None}
+        return {name: (known | {"noise": noise, "delay": controls.delay}).get(name, math.inf) for name in CONSTANTS}
 
     @property
     def num_bodies(self) -> int:

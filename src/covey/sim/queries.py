@@ -12,7 +12,7 @@ from covey.sim.autograd import AutogradBridge, carried
 from covey.sim.controls import Decoder
 from covey.sim.dynamics import Holonomic
 from covey.sim.engine import Engine
-from covey.sim.kernels import distances, draws, shield, surfaces, tensors
+from covey.sim.kernels import distances, draws, shield, sight, surfaces, tensors
 from covey.sim.kernels.launch import struct
 from covey.sim.model import kind_of
 
@@ -80,6 +80,19 @@ def nearest(engine: Engine, a: str, b: str) -> Query:
 
 def touching(engine: Engine, a: str, b: str) -> Query:
     return engine.query(surfaces.touching, (engine.count(a),), engine.model.team(a), engine.model.team(b))
+
+
+def visible(engine: Engine, a: str, b: str, blockers: tuple[str, ...]) -> Query:
+    pairs, shape = _pairs(engine, a, b, True)
+    targets, look = pairs[..., 1].view(1, *shape), engine.prepared(sight_lines, a, shape[1], blockers)
+    return lambda: look(targets.expand(engine.num_envs, -1, -1))
+
+
+def sight_lines(engine: Engine, team: str, count: int, blockers: tuple[str, ...]) -> Query:
+    """From places on the body axis, ``[env, body, count]``, to whether each body of the `team` sees those."""
+    fixed = engine.model.team(team), engine.model.teams(blockers)
+    look = engine.query(sight.visible, (engine.count(team), count), *fixed, dtype=torch.bool)
+    return lambda targets: look(targets.int().contiguous()) if count else targets.bool()
 
 
 def room_to_stop(engine: Engine, team: str, obstacles: tuple[str, ...]) -> Query:

@@ -144,7 +144,7 @@ def form_of(value: nested.Nested) -> Any:
 def _guard_for(stage: Stage, owners: Sequence[Any]) -> Guard:
     """The user's own `Dynamics` is watched even if it only borrows covey's code."""
     own = [each for each in owners if stage.name == "control" and isinstance(each, Dynamics) and not is_pure(each)]
-    return Guard(own, through=owners, suspect=bool(own), names=(stage.name, "command"), assignable=ASSIGNABLE)
+    return Guard(own, through=owners, suspect=bool(own), names=(stage.name, "command", "read"), assignable=ASSIGNABLE)
 
 
 def _executable(graph: Graph) -> Executable:

@@ -19,6 +19,7 @@ from covey.sim.bodies import Bodies, describe
 from covey.sim.engine import Engine
 from covey.sim.kernels import birds_eye, lidar, neighbors
 from covey.sim.kernels.launch import struct
+from covey.sim.plan import as_names
 from covey.sim.world import World
 
 _FULL_TURN_TOLERANCE = 1e-5  # rad
@@ -124,12 +125,10 @@ class Neighbors(Checked):
     sees: str | tuple[str, ...] | None = option(None, "the teams to look among; by default its own")
     frame: Literal["world", "body"] = option("world", "the axes: the world's, or x along the body's heading")
     messages: bool = option(False, "each item ends with what arrives of that neighbour's message")
+    blocked_by: str | tuple[str, ...] = option((), "the teams whose bodies hide what is behind them")
 
     def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
-        sees, shape = self.sees or team, (engine.count(team), self.count)
-        sees = sees[0] if isinstance(sees, tuple) and len(sees) == 1 else sees
-        if self.messages and not isinstance(sees, str):
-            raise ValueError(f"sensor {name!r} can carry the messages of one team only, but sees {sees}")
+        sees, shape = as_names(self.sees or team), (engine.count(team), self.count)
 
         def slope(bridge: AutogradBridge, value: Tensor, found: Tensor) -> Tensor:
             motion, mine = torch.cat([bridge.whole("pos"), bridge.whole("vel")], -1), engine.plan.teams[team].bodies
@@ -140,7 +139,8 @@ class Neighbors(Checked):
                 items = torch.stack([cos * x + sin * y, cos * y - sin * x], -1).flatten(-2)
             return carried(value, items)
 
-        fixed = (engine.model.team(team), _seen(engine, sees), self.range or math.inf, self.frame == "body")
+        teams = engine.model.team(team), _seen(engine, sees), engine.model.teams(self.blocked_by)
+        fixed = (*teams, self.range or math.inf, self.frame == "body")
         rank, allocate = (
             engine.query(neighbors.rank, (*shape, 4), *fixed, slope=slope),
             engine.allocator(shape, torch.int32),
@@ -148,9 +148,8 @@ class Neighbors(Checked):
 
         def read() -> Any:
             items, present = rank(found := allocate()), found >= 0
-            if self.messages and isinstance(sees, str):
-                index = (found - engine.plan.teams[sees].bodies.start).clamp_min(0)
-                items = torch.cat([items, messages.deliver(engine, team, sees, index, name) * present[..., None]], -1)
+            if self.messages:
+                items = torch.cat([items, messages.deliver_among(engine, team, sees, found, name)], -1)
             return found if identify else {"items": items, "present": present}
 
         return read

@@ -53,7 +53,7 @@ class StabilityWatch:
 
 def _phase(plan: Plan, mass: Tensor) -> tuple[float, str]:
     """rad: how far the quickest spring oscillates in a whole step; and which that is. `mass` is kg, ``[body]``."""
-    settings, owners, masses = plan.settings, plan.owners, mass.tolist()
+    settings, owners, masses = plan.settings, plan.owners, list[float](mass.tolist())
 
     def give(body: int) -> float:
         """1/kg. A driven body limits its own response."""
@@ -66,7 +66,7 @@ def _phase(plan: Plan, mass: Tensor) -> tuple[float, str]:
         return _is_pushed(team) * team.settings.rotatable / (masses[body] * extent)
 
     def lightest(team: TeamPlan) -> list[int]:
-        return (team.bodies.start + mass[team.bodies].argsort()[:2]).tolist()
+        return [team.bodies.start + i for i in mass[team.bodies].argsort()[:2].tolist()]
 
     rates = [(0.0, "")]  # (rad/s)^2
     for a, b in itertools.combinations_with_replacement(plan.teams.values(), 2):

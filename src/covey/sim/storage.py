@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from covey.core.resources import require_memory
+from covey.sim.kernels.types import CONSTANTS
 from covey.sim.plan import Plan
 
-LASTING = ("mass", "size", "gravity", "episode", "env_id", "seed")
+LASTING = ("mass", "size", "gravity", "constants", "episode", "env_id", "seed")
 """The fields that outlast an episode."""
 
 BODY_FIELDS = (
@@ -56,6 +57,7 @@ def fields_of(plan: Plan) -> dict[str, Field]:
     return {
         **dict.fromkeys(("pos", "prev_pos", "vel", "force", "size", "gravity"), Field((n, 2), torch.float32)),
         "command": Field((n, 3), torch.float32),
+        "constants": Field((n * len(CONSTANTS),), torch.float32),
         "lock_angle": Field((len(plan.pins),), torch.float32),
         **dict.fromkeys(("angle", "spin", "torque", "mass"), Field((n,), torch.float32)),
         **dict.fromkeys(("active", "alive"), Field((n,), torch.bool)),
@@ -93,6 +95,12 @@ class Storage:
             )
             self.fields["size"][:, team.bodies, : team.size.shape[1]] = team.size
         teams = plan.teams.values()
+        declared = [
+            torch.tensor([*plan.constants(team).values()], dtype=torch.float32).repeat(team.count) for team in teams
+        ]
+        self.declared = torch.cat(declared).to(device)
+        """The `constants` of an env, until they are changed."""
+        self.fields["constants"].copy_(self.declared)
         starts = {"pos": torch.cat([t.pos for t in teams]), "angle": torch.cat([t.angle for t in teams])}
         starts |= {f"memory/{name}": memory.initial for name, memory in plan.memory.items()}
         self._starts = {name: value.to(device) for name, value in starts.items()}
@@ -109,6 +117,7 @@ class Storage:
         for name, team in plan.teams.items():
             views[name] = {field: self.fields[field][:, team.bodies] for field in BODY_FIELDS}
             views[name]["size"] = views[name]["size"][..., : team.size.shape[1]]
+            views[name]["constants"] = self.fields["constants"].unflatten(1, (-1, len(CONSTANTS)))[:, team.bodies]
             views[f"{name}."] = {}
         for key in plan.memory:
             owner, _, name = key.rpartition(".")

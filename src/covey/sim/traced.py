@@ -54,6 +54,10 @@ class TracedEngine(Engine):
         require_narrow(math.prod(shape))
         return lambda: torch.zeros((self.num_envs, *shape), dtype=dtype, device=self.device)
 
+    def vary(self, team: str, constant: str) -> None:
+        if (team, constant) not in self.plan.varied:
+            raise Untraceable(f"it began to use the {constant} of {team!r} only after the env was made")
+
     def finds(self, faults: Tensor) -> bool:
         sound = ~faults
         with self._tracer.paused():

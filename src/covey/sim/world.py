@@ -103,10 +103,17 @@ class World:
         """
         return self._prepared(queries.touching, a, b or a)(float(margin))
 
+    def visible(self, a: str, b: str, *, blocked_by: str | Sequence[str]) -> Tensor:
+        """Bool ``[env, a, b]``, paired as by `all_pairs`: the line between their centres meets none of those teams.
+
+        The two do not block their own view, and an inactive body neither sees, is seen, nor blocks.
+        """
+        return self._prepared(queries.visible, a, b, as_names(blocked_by))()
+
     def hear(self, listeners: str, speakers: str | None = None) -> Tensor:
         """``[env, listener, speaker, channel]``: what arrives of the latest messages, paired as by `all_pairs`.
 
-        One that is out of range, is lost, or has an inactive body at either end reads as zeros.
+        One that is out of range or blocked, is lost, or has an inactive body at either end reads as zeros.
         """
         return self._prepared(messages.hear, listeners, speakers or listeners)()
 

@@ -142,7 +142,7 @@ class Run:
         saved = _without_places(saved)
         if data["format"] == 1:
             saved, wanted = format1.comparable(saved), format1.comparable(wanted)
-        free = {key: saved[key] for key in ("steps", "compiled")}
+        free = {key: saved[key] for key in ("steps", "compiled", "facts")}
         if found := differences(saved, _without_new_options(wanted, saved, config) | free):
             raise ValueError(
                 f"{self.path} holds a different run: {'; '.join(found[:3])}. Choose another folder. To start from "

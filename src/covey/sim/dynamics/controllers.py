@@ -19,6 +19,7 @@ class VelocityController(Dynamics, Checked):
     If the team has a `max_force` or `max_axis_force`, the integral is capped so that it cannot wind up.
     """
 
+    inputs = (("vel.x", "m/s"), ("vel.y", "m/s"))
     memory: ClassVar[Mapping[str, tuple[int, ...]]] = {"integral": (2,), "error": (2,)}  # m, and m/s
 
     gain: float = option(5.0, "m/s^2 per m/s of error", above=0)
@@ -46,6 +47,8 @@ class VelocityController(Dynamics, Checked):
 @dataclass(frozen=True, kw_only=True)
 class PositionController(VelocityController):
     """Inputs: the position wanted (m). It asks a `VelocityController` for a velocity towards it."""
+
+    inputs = (("pos.x", "m"), ("pos.y", "m"))
 
     approach_rate: float = option(2.0, "m/s asked for per metre still to go", above=0)
     cruise_speed: float = option(0.5, "m/s: the most that is asked for", above=0)

@@ -23,6 +23,7 @@ class Drone(Dynamics, Checked):
     """
 
     drive = "velocity"
+    inputs = (("thrust", "N"), ("roll torque", "N m"), ("pitch torque", "N m"), ("yaw torque", "N m"))
     ranges = (2.0, 0.01, 0.01, 0.01)
     memory: ClassVar[Mapping[str, tuple[int, ...]]] = {
         "tilt": (2,),

@@ -28,6 +28,9 @@ class Dynamics:
     memory: ClassVar[Mapping[str, tuple[int, ...]]] = {}
     """The shape of each thing it remembers. ``me.memory[name]`` is zeros as an episode starts, and while inactive."""
 
+    inputs: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """The name and unit of each input, for an exported policy's metadata. They may be left out."""
+
     @property
     def ranges(self) -> tuple[float, ...]:
         """One entry per input: its default range is +/- this. A subclass may make it a plain attribute."""
@@ -42,6 +45,8 @@ class Dynamics:
 class Holonomic(Dynamics, Checked):
     """Inputs: force along x and y (N), and with `rotation`, torque (N m)."""
 
+    inputs = (("force.x", "N"), ("force.y", "N"), ("torque", "N m"))
+
     rotation: bool = option(False, "a third input turns it")
 
     @property
@@ -54,6 +59,7 @@ class Kinematic(Dynamics, Checked):
     """Inputs: velocity along x and y (m/s), and with `rotation`, spin (rad/s)."""
 
     drive = "velocity"
+    inputs = (("vel.x", "m/s"), ("vel.y", "m/s"), ("spin", "rad/s"))
 
     rotation: bool = option(False, "a third input turns it")
 
@@ -66,6 +72,7 @@ class Kinematic(Dynamics, Checked):
 class Forward(Dynamics):
     """Input: force along the heading (N)."""
 
+    inputs = (("force", "N"),)
     ranges = (1.0,)
 
     def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
@@ -76,6 +83,7 @@ class Forward(Dynamics):
 class Rotation(Dynamics):
     """Input: torque (N m)."""
 
+    inputs = (("torque", "N m"),)
     ranges = (1.0,)
 
     def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
@@ -94,6 +102,7 @@ class DiffDrive(Dynamics):
     """A differential drive. Inputs: speed along the heading (m/s), and turn rate (rad/s, anticlockwise)."""
 
     drive = "wheels"
+    inputs = (("speed", "m/s"), ("turn rate", "rad/s"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +110,7 @@ class Bicycle(Dynamics, Checked):
     """The kinematic bicycle. Inputs: the centre's speed (m/s), and steering angle (rad)."""
 
     drive = "steering"
+    inputs = (("speed", "m/s"), ("steering", "rad"))
 
     front: float = option(0.1, "m from the centre to the front axle", above=0)
     rear: float = option(0.1, "m from the centre to the rear axle", least=0)

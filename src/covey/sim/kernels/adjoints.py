@@ -9,7 +9,7 @@ import warp as wp
 from covey.sim.kernels import forces, geometry, motion, rays, walls
 from covey.sim.kernels.contacts import is_driven
 from covey.sim.kernels.geometry import farther_than, heading, ordered, outline_of, point_outline, seen_from
-from covey.sim.kernels.types import Model, State, Team, bodies_of
+from covey.sim.kernels.types import Model, State, Team, bodies_of, team_of
 
 # Level 2 is Warp's default for the CPU. Its default for CUDA, 3, takes about three times as long to compile.
 wp.set_module_options({"fuse_fp": False, "optimization_level": 2})
@@ -50,7 +50,7 @@ def integrate(
     team = teams[i]
     new = motion.motion_of(bodies, i)
     if bodies.active[i] and (team.movable or team.rotatable):
-        new = motion.move(model, team, bodies, i, loads[env, i], first_substep, True)
+        new = motion.move(model, team_of(team, bodies, i), bodies, i, loads[env, i], first_substep, True)
         if team.walled:
             new = walls.held(model, team, bodies, i, new)
     motion.store(bodies_of(out, env), i, new)

@@ -4,6 +4,7 @@ import warp as wp
 
 from covey.sim.kernels.geometry import heading, unrotate
 from covey.sim.kernels.grid import candidate, grid_of, is_crowd, no_grid, search
+from covey.sim.kernels.sight import is_clear
 from covey.sim.kernels.types import FORWARD_ONLY, Bodies, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
@@ -32,6 +33,7 @@ def rank(
     state: State,
     team: Team,
     seen: wp.array[Team],
+    blockers: wp.array[Team],
     reach: float,  # m
     body_frame: wp.bool,
     found: wp.array2d[int],  # [env, body * count]: the neighbours, nearest first, and then -1
@@ -51,8 +53,9 @@ def rank(
             for c in range(wp.where(bodies.active[i], search(others, bodies.pos[i]), 0)):
                 j = candidate(others, c)
                 square = wp.length_sq(bodies.pos[j] - bodies.pos[i])
-                if square <= reach * reach and j != i and bodies.active[j]:
-                    _offer(bodies, i, j, square, ranks, (i - team.first) * count, count)
+                if square <= reach * reach and j != i and bodies.active[j]:  # noqa: SIM102 (Warp evaluates both sides)
+                    if blockers.shape[0] == 0 or is_clear(bodies, blockers, i, j):
+                        _offer(bodies, i, j, square, ranks, (i - team.first) * count, count)
     for i in range(team.first, team.last):
         axis = heading(wp.where(body_frame, bodies.angle[i], 0.0))
         for k in range((i - team.first) * count, (i + 1 - team.first) * count):

@@ -22,6 +22,7 @@ from covey.sim.kernels.types import (
     Team,
     bodies_of,
     row,
+    team_of,
 )
 
 
@@ -59,7 +60,10 @@ def _integrate(
             room[i] = wp.inf
         if bodies.active[i]:
             turns = wp.abs(bodies.spin[i]) + wp.abs(bodies.torque[i]) + wp.abs(contact[2]) != 0.0
-            new = motion.move(model, team, bodies, i, contact, first_substep, turns)
+            if model.needs == EVERYTHING:
+                new = motion.move(model, team_of(team, bodies, i), bodies, i, contact, first_substep, turns)
+            else:
+                new = motion.move(model, team, bodies, i, contact, first_substep, turns)
             if model.needs != PUSHED_DISCS and team.walled and _may_reach_a_wall(team, bodies, i, new, noted):
                 new = walls.held(model, team, bodies, i, new)
             way = wp.abs(new.pos - bodies.pos[i])

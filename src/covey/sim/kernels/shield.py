@@ -21,6 +21,7 @@ from covey.sim.kernels.types import (
     bodies_of,
     fill,
     row,
+    team_of,
 )
 from covey.sim.kernels.walls import piece
 
@@ -37,7 +38,8 @@ class Robot:
 
 @wp.func
 def _acceleration(robot: Robot, bodies: Bodies, i: int, k: int, towards: wp.vec2) -> float:
-    force = forces.limit(robot.moves[k], robot.team.max_force, robot.team.max_axis_force)
+    own = team_of(robot.team, bodies, i)
+    force = forces.limit(robot.moves[k], own.max_force, own.max_axis_force)
     return wp.dot(force / bodies.mass[i] + bodies.gravity[i], towards)
 
 
@@ -51,25 +53,25 @@ def _braking(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2) -> float:
 
 
 @wp.func
-def _stopping_distance(robot: Robot, speed: float, braking: float) -> float:
-    left = wp.max((1.0 - robot.team.drag) * speed, 0.0)
+def _stopping_distance(robot: Robot, bodies: Bodies, i: int, speed: float, braking: float) -> float:
+    left = wp.max((1.0 - team_of(robot.team, bodies, i).drag) * speed, 0.0)
     return 0.5 * left * left / braking
 
 
 @wp.func
 def _need(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2) -> float:
-    return _stopping_distance(robot, wp.dot(bodies.vel[i], towards), _braking(robot, bodies, i, towards))
+    return _stopping_distance(robot, bodies, i, wp.dot(bodies.vel[i], towards), _braking(robot, bodies, i, towards))
 
 
 @wp.func
 def _allow(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2, distance: float, spare: wp.array[float]) -> None:
     """Robot `i` may go no more than `distance` metres in that direction."""
     braking = _braking(robot, bodies, i, towards)
-    speed = (1.0 - robot.team.drag) * wp.dot(bodies.vel[i], towards)
+    speed = (1.0 - team_of(robot.team, bodies, i).drag) * wp.dot(bodies.vel[i], towards)
     start = (i - robot.team.first) * robot.moves.shape[0]
     for k in range(robot.moves.shape[0]):
         gain = robot.dt * _acceleration(robot, bodies, i, k, towards)
-        travel = robot.dt * (speed + robot.early * gain) + _stopping_distance(robot, speed + gain, braking)
+        travel = robot.dt * (speed + robot.early * gain) + _stopping_distance(robot, bodies, i, speed + gain, braking)
         spare[start + k] = wp.min(spare[start + k], distance - travel)
 
 
@@ -87,7 +89,7 @@ def _horizon(robot: Robot, bodies: Bodies, team: Team) -> float:
                 weakest = wp.min(weakest, braking)
                 strongest = wp.max(strongest, braking)
             speed += 1.5 * strongest * robot.dt
-            most = wp.max(most, robot.dt * speed + _stopping_distance(robot, speed, 0.7 * weakest))
+            most = wp.max(most, robot.dt * speed + _stopping_distance(robot, bodies, i, speed, 0.7 * weakest))
         else:
             most = wp.max(most, 2.0 * robot.dt * speed)
     return most

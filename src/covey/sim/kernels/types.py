@@ -18,9 +18,24 @@ WHEELS = 2  # m/s along its heading, and rad/s
 STEERING = 3  # m/s, the rad between its heading and its course, and rad per metre
 
 # How much of the physics a world needs.
-PUSHED_DISCS = 0  # Only discs collide, forces move everything, and there are no joints or crowds.
+PUSHED_DISCS = 0  # Only discs collide, forces move everything, and there are no joints, crowds or varied teams.
 PUSHED_SHAPES = 1  # Likewise, but any shapes collide.
 EVERYTHING = 2
+
+CONSTANTS = (
+    "drag",
+    "linear_friction",
+    "angular_friction",
+    "max_speed",
+    "max_axis_speed",
+    "max_force",
+    "max_axis_force",
+    "max_torque",
+    "noise",
+    "delay",
+)
+"""What `State.constants` holds for each body. The kernels read the first eight."""
+STRIDE = len(CONSTANTS)
 
 
 @wp.struct
@@ -43,6 +58,7 @@ class Team:
     max_force: float  # N
     max_axis_force: float  # N
     max_torque: float  # N m
+    varied: wp.bool  # whether each body has its own drag, friction and limits, in `State.constants`
 
 
 @wp.struct
@@ -90,6 +106,7 @@ class State:
     mass: wp.array2d[float]  # [env, body] kg
     size: wp.array2d[wp.vec2]  # [env, body] m: (radius, -), (length, -) or (length, width)
     gravity: wp.array2d[wp.vec2]  # [env, body] m/s^2
+    constants: wp.array2d[float]  # [env, body * STRIDE]
     lock_angle: wp.array2d[float]  # [env, pin] rad: the first body's angle less the second's, that a lock holds
     steps: wp.array[int]  # [env]: taken in this episode
     episode: wp.array[wp.int64]  # [env]
@@ -115,6 +132,7 @@ class Bodies:
     mass: wp.array[float]
     size: wp.array[wp.vec2]
     gravity: wp.array[wp.vec2]
+    constants: wp.array[float]
     scratch: wp.array[int]
 
 
@@ -153,7 +171,36 @@ def bodies_of(state: State, env: int) -> Bodies:
         row(state.mass, env),
         row(state.size, env),
         row(state.gravity, env),
+        row(state.constants, env),
         row(state.scratch, env),
+    )
+
+
+@wp.func(inline=True)
+def team_of(team: Team, bodies: Bodies, i: int) -> Team:
+    """With the constants of its body `i`."""
+    if not team.varied:
+        return team
+    own = bodies.constants
+    k = STRIDE * i
+    return Team(
+        team.first,
+        team.last,
+        team.kind,
+        team.movable,
+        team.rotatable,
+        own[k],
+        own[k + 1],
+        own[k + 2],
+        team.drive,
+        team.walled,
+        team.limited,
+        own[k + 3],
+        own[k + 4],
+        own[k + 5],
+        own[k + 6],
+        own[k + 7],
+        team.varied,
     )
 
 

@@ -124,7 +124,7 @@ def test_inspecting_a_step_follows_memory_without_advancing_it():
 def test_the_critic_that_is_kept_is_that_of_the_best_policy(tmp_path, monkeypatch):
     scores, values, mask = iter([1, 5, 2, 3]), [], [1, 0, 1, 0]
 
-    def score(mapping, **_):
+    def score(mapping, *_, **__):
         values.append(covey.Policy(mapping).inspect(OBS, mask).value)
         figures = {"return_std": 0, "length_mean": 1, "success_rate": None, "illegal_actions": 0, "groups": {}}
         return covey.Result(episodes=1, return_mean=next(scores), **figures)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from covey.core import nested, options, seeds, spaces
-from covey.core.actions import ActionRules
 from covey.core.env import Env
 from covey.core.nested import Nested
 from covey.core.step import Frame, Group, Step, heads_of
@@ -110,7 +109,7 @@ class Playback(Env):
             "position": None if given.get("position") is None else plain("position", alive, 2).float(),
         }
         rows: dict[str, Nested] = nested.apply(lambda x: x.detach() if len(batch) == 2 else x.detach()[:, None], fields)
-        rules = ActionRules(group, self.device)
+        rules = self._rules[group.name]
         try:  # Now, while it is known which episode is at fault.
             frame = Frame.start(rows["obs"], rows["mask"], rows["alive"], rows["acting"])
             spaces.require_choices_within(group.observation_space, frame.obs, "obs")

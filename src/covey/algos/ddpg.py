@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from covey.algos.action_critics import acted, q_loss
 from covey.algos.base import Networks, Phase, Terms
 from covey.algos.off_policy import OffPolicy
 from covey.core.options import inherit, option
@@ -85,9 +86,7 @@ class DDPG(OffPolicy):
 
     def critic_loss(self, nets: Networks, batch: Batch) -> tuple[Terms, dict[str, Any]]:
         """Half the squared error of each critic. The actor's phase uses the same `context`."""
-        context = nets.critic.context(batch)
-        q = nets.critic.values(context, nets.critic.scaled(batch.action)).of(batch.action)  # [critic, row, agent]
-        return {"q_loss": 0.5 * (q - batch.target).square().sum(0)}, {"context": context}
+        return q_loss(nets, batch)
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         """Minus the first critic's value of the actor's action. The other agents are taken to act as they did."""
@@ -98,11 +97,9 @@ class DDPG(OffPolicy):
 
     def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
         """By the lesser critic, of every agent's deterministic action."""
-        action = nets.actor(batch).mode()
+        action = (policy := nets.actor(batch)).mode()
         if self.central_critic:
-            seen = {name: (actor, batch.others[name]) for name, actor in nets.teammates.items()}
-            others = {name: each.replace(action=actor(each).mode()) for name, (actor, each) in seen.items()}
-            batch = batch.replace(action=action, others=others)
+            batch = acted(nets, batch, policy, None)
         q = nets.critic.values(nets.critic.context(batch), nets.critic.scaled(action))
         tables = [None if table is None else table.amin(0) for table in q.by_head(batch.mask)]
         return {"value": q.of(action).amin(0), "q": tables}

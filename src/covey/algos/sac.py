@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from covey.algos.action_critics import acted, q_loss
 from covey.algos.base import Networks, Phase, Terms
 from covey.algos.off_policy import OffPolicy
 from covey.algos.settings import falling
@@ -70,7 +71,7 @@ class SAC(OffPolicy):
         """Adds the critics' `target`, the `noise` for the actor's draws, and the `target_entropy` of each kind."""
         after, policy = batch.next, nets.actor(batch.next)
         if self.central_critic:  # Each teammate is taken to go on as its policy would.
-            after = _acted(nets, after, policy, nets.generator)
+            after = acted(nets, after, policy, nets.generator)
         critic = nets.target_critic.network
         next_value, _ = _soft_value(nets, critic, critic.context(after), policy, _noise(nets, batch))
         target = batch.reward + batch.discount * next_value.where(after.alive, 0.0)
@@ -85,9 +86,7 @@ class SAC(OffPolicy):
 
     def critic_loss(self, nets: Networks, batch: Batch) -> tuple[Terms, dict[str, Any]]:
         """Half the squared errors of both critics. The actor's phase uses the same `context`."""
-        context = nets.critic.context(batch)
-        q = nets.critic.values(context, nets.critic.scaled(batch.action)).of(batch.action)  # [2, row, agent]
-        return {"q_loss": 0.5 * (q - batch.target).square().sum(0)}, {"context": context}
+        return q_loss(nets, batch)
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         """The actor's, and that of the temperatures (eq. 18). The other agents are taken to act as they did."""
@@ -105,7 +104,7 @@ class SAC(OffPolicy):
     def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
         """By the lesser critic, with Box actions and the other agents' at their deterministic values."""
         policy = nets.actor(batch)
-        context = nets.critic.context(_acted(nets, batch, policy, None) if self.central_critic else batch)
+        context = nets.critic.context(acted(nets, batch, policy, None) if self.central_critic else batch)
         q: QValues = nets.critic.values(context, nets.critic.scaled(policy.mode()))
         tables = [None if table is None else table.amin(0) for table in q.by_head(batch.mask)]
         return {"value": q.expected(policy)[0].amin(0), "q": tables}
@@ -136,11 +135,3 @@ def _soft_value(
 def _noise(nets: Networks, batch: Batch) -> list[Tensor]:
     shapes = [(*batch.valid.shape, *head.shape) for head in nets.task.heads if head.box is not None]
     return [torch.randn(shape, generator=nets.generator, device=batch.valid.device) for shape in shapes]
-
-
-def _acted(nets: Networks, batch: Batch, policy: ActionDistribution, generator: torch.Generator | None) -> Batch:
-    """`batch`, with the actions of `policy` and of the teammates: drawn with `generator`, or else deterministic."""
-    action = policy.mode() if generator is None else policy.sample(generator)
-    teammates = {name: (actor, batch.others[name]) for name, actor in nets.teammates.items()}
-    others = {name: seen.replace(action=actor.act(seen, generator)[0]) for name, (actor, seen) in teammates.items()}
-    return batch.replace(action=action, others=others)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey.api import envs, opponents, players
-from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.api.evaluation import usual_num_envs
 from covey.core import options, seeds
 from covey.core.env import Env
 from covey.core.nested import Tensors
@@ -102,7 +102,7 @@ def _arena(stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, 
             source,
             keywords,
             num_envs=None,
-            usual_num_envs=(min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1])),
+            usual_num_envs=usual_num_envs(episodes),
             seed=seed,
             device=batch.device,
             eager=not trainer.config.compiled,

@@ -58,7 +58,7 @@ def evaluate(
         raise ValueError("only a policy that covey trained can take opponents or use_masks")
     if device is None and isinstance(policy, Policy) and not isinstance(env, Env):
         device = policy.device
-    usual = (min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1]))
+    usual = usual_num_envs(episodes)
     with envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device) as batch:
         if isinstance(policy, Policy):
             choices = {
@@ -70,3 +70,8 @@ def evaluate(
             return evaluation.score(mapping_of(policy), batch, episodes, seed, **choices)
         act = players.actor(policy, batch, seed)
         return evaluation.summarize(batch, *evaluation.play(batch, act, episodes, seed))
+
+
+def usual_num_envs(episodes: int) -> tuple[int, int]:
+    """`USUAL_NUM_ENVS`, but no more than would each have an episode to play."""
+    return min(episodes, USUAL_NUM_ENVS[0]), min(episodes, USUAL_NUM_ENVS[1])

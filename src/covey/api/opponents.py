@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from covey.api.loading import load
-from covey.api.players import Act
+from covey.api.players import Act, is_run
 from covey.core import nested
 from covey.core.env import Env, heuristic_of
 from covey.core.step import Step
@@ -21,10 +21,6 @@ from covey.policy.specs import HEURISTIC, RANDOM
 from covey.training import contests
 from covey.training.matches import Entrant, Lineup
 from covey.training.run import Run
-
-
-def is_run(choice: Any) -> bool:
-    return isinstance(choice, os.PathLike) or (isinstance(choice, str) and choice not in (RANDOM, HEURISTIC))
 
 
 def loaded(choice: Any) -> Any:

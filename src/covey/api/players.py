@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 from covey.api import envs
 from covey.api.loading import load
@@ -17,11 +17,15 @@ Act: TypeAlias = Callable[[Step], Any]
 AnyPolicy: TypeAlias = Policy | Act | Literal["random", "heuristic"] | str | os.PathLike[str]
 
 
+def is_run(choice: Any) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(choice, os.PathLike) or (isinstance(choice, str) and choice not in (RANDOM, HEURISTIC))
+
+
 def resolve(
     policy: AnyPolicy, env: Any, env_args: Mapping[str, Any] | None
 ) -> tuple[Any, Any, Mapping[str, Any] | None]:
     """The three again: a run is loaded, and a missing env is the one that the policy was trained on."""
-    if policy not in (RANDOM, HEURISTIC) and isinstance(policy, str | os.PathLike):
+    if is_run(policy):
         policy = load(policy)
     if policy not in (RANDOM, HEURISTIC) and not callable(policy):
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from covey.api import envs, opponents
-from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.api.evaluation import usual_num_envs
 from covey.api.players import resolve
 from covey.core import options
 from covey.core.env import Env
@@ -72,7 +72,7 @@ def tournament(
     _, env, env_args = resolve(trained[0] if trained else RANDOM, env, env_args)
     if len(devices := {player.device for player in trained} | ({env.device} if isinstance(env, Env) else set())) > 1:
         raise ValueError(f"the players and the env must be on one device, but are on {sorted(map(str, devices))}")
-    usual = min(-(-games // 2), USUAL_NUM_ENVS[0]), min(-(-games // 2), USUAL_NUM_ENVS[1])
+    usual = usual_num_envs(-(-games // 2))
     with envs.opened(
         env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=next(iter(devices), None)
     ) as arena:

@@ -60,7 +60,7 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
 
 def open_opponent(choice: str | None, arguments: argparse.Namespace) -> Any:
     """A run is given the names in ``--code`` that it knows."""
-    if choice is None or not opponents.is_run(choice) or not Run(choice).begun:
+    if choice is None or not players.is_run(choice) or not Run(choice).begun:
         return opponents.loaded(choice)
     given, config = common.key_values(arguments.code, "--code"), Run(choice).config()
     if missing := [each for each in config.own_code(needed=True) if each.name not in given]:

@@ -18,7 +18,7 @@ from covey.training.league import League
 class Evaluator:
     def __init__(
         self,
-        evaluate: Callable[[PolicyMapping], Result] | None,
+        evaluate: Callable[[PolicyMapping], Result],
         every: int,
         target: float | None,
         league: League | None = None,
@@ -82,9 +82,7 @@ class Evaluator:
         return ("contest" in saved) == self._contest
 
     def _score(self, mapping: PolicyMapping) -> Result:
-        result = process_group.current().lead(lambda: self._evaluate and self._evaluate(mapping))
-        assert result is not None
-        return result
+        return process_group.current().lead(lambda: self._evaluate(mapping))
 
 
 def best_weights(checkpoint: Mapping[str, Tensor], *, best: bool = True) -> tuple[Tensors, Tensors]:

@@ -21,8 +21,8 @@ _LEAST_PRIORITY = 0.01  # so that no snapshot is forgotten
 class League:
     """Member 0 is a random player, whose rating is 0. The others are numbered as they join."""
 
-    def __init__(self, match: Callable[[PolicyMapping, Tensors | None, int], Tally] | None, seed: int) -> None:
-        """`match` plays the policy against some weights, or at random, from a seed. Only the first worker has it."""
+    def __init__(self, match: Callable[[PolicyMapping, Tensors | None, int], Tally], seed: int) -> None:
+        """`match` plays the policy against some weights, or at random, from a seed. Only the first worker calls it."""
         self._match, self._seed = match, seed
         self.snapshots: dict[int, Tensors] = {}
         """The weights of the members that are still played against."""
@@ -32,7 +32,7 @@ class League:
 
     def priorities(self) -> dict[int, float]:
         """For each snapshot, in proportion to its chance of being played (Vinyals et al. 2019)."""
-        return {member: self._threat[member] ** 2 + _LEAST_PRIORITY for member in sorted(self.snapshots)}
+        return {member: self._priority(member) for member in sorted(self.snapshots)}
 
     def admit(self, mapping: PolicyMapping) -> tuple[float, float, bool]:
         """Take a snapshot, and play it against some others. Returns its rating, the best's, and whether it is that."""
@@ -41,7 +41,6 @@ class League:
         self._threat = np.append(self._threat, 0.5)
 
         def play() -> list[Tally]:
-            assert self._match is not None
             return [self._match(mapping, self.snapshots.get(rival), self._seed ^ (new << 8)) for rival in rivals]
 
         for rival, tally in zip(rivals, process_group.current().lead(play), strict=True):
@@ -66,10 +65,13 @@ class League:
         self._best, kept = int(saved["best"]), nested.under("snapshots", saved)
         self.snapshots = {int(key): nested.under(key, kept) for key in {name.partition("/")[0] for name in kept}}
 
+    def _priority(self, member: int) -> float:
+        return float(self._threat[member] ** 2 + _LEAST_PRIORITY)
+
     def _rivals(self) -> list[int]:
         """The latest member and the best, and others by their priority."""
         certain = {len(self._threat) - 1, self._best}
-        rest = {0: self._threat[0] ** 2 + _LEAST_PRIORITY} | self.priorities()
+        rest = {0: self._priority(0)} | self.priorities()
         members = [member for member in rest if member not in certain]
         if members:
             chance = np.array([rest[member] for member in members])

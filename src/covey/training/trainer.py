@@ -87,6 +87,7 @@ class Trainer:
         for nets in self.critics.networks:
             if (origin := [origins[name] for name in nets.names]) in theirs:
                 _load_if_fitting(nets, nested.under(f"learners.{theirs.index(origin)}", critics, "."), but="actors.")
+        # The opponents' moments belong to the run that met them.
         _load_if_fitting(self.critics.observer, nested.under("observer", critics, "."), but="opponents.")
         for learner in self.learners:
             learner.adopt_weights()

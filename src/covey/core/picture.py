@@ -78,7 +78,7 @@ class Figure:
     """One body."""
 
     name: str
-    shape: Literal["disc", "line", "box", "hollow"]
+    shape: Literal["disc", "line", "box", "hollow", "polygon", "map"]
     pos: np.ndarray
     angle: float
     size: np.ndarray
@@ -87,6 +87,10 @@ class Figure:
     role: Literal["marker", "solid", "agent"]
     """A marker, such as a goal, is painted flat on the ground."""
     moves: bool = False
+    outline: np.ndarray | None = None
+    """``[corner, 2]`` m, in its own frame: of a polygon; or of a map, anticlockwise from its bottom left."""
+    cells: np.ndarray | None = None
+    """Bool ``[row, column]``: a map's blocked ones, bottom row first, within a ring that stands for what is beyond."""
     heading: bool = False
     """Whether it matters which way it faces."""
     message: np.ndarray | None = None

@@ -41,11 +41,12 @@ def paint(sheet: Sheet, picture: Picture, trails: Mapping[str, np.ndarray]) -> N
 
 
 def corners_of(figure: Figure, scale: float = 1.0) -> np.ndarray:
-    """``[4, 2]`` m. For a disc, those of the square around it."""
-    half = [figure.size[0]] * 2 if figure.shape == "disc" else np.r_[figure.size, 0][:2] / 2
+    """``[corner, 2]`` m. For a disc, those of the square around it."""
+    half = [figure.size[0]] * 2 if figure.shape == "disc" else np.r_[figure.size, 0, 0][:2] / 2
+    corners = np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]]) * half if figure.outline is None else figure.outline
     angle = 0.0 if figure.shape == "disc" else figure.angle
     turn = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
-    return np.asarray(figure.pos + scale * (np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]]) * half) @ turn)
+    return np.asarray(figure.pos + scale * corners @ turn)
 
 
 def _ground(sheet: Sheet, picture: Picture) -> None:
@@ -72,7 +73,9 @@ def _body(sheet: Sheet, figure: Figure, fill: Any, rim: Any, scale: float = 1.0)
         sheet.disc(figure.pos, radius, rim, 1.3)
         return
     corners = corners_of(figure, scale)
-    if figure.shape == "box":
+    if figure.cells is not None:
+        sheet.cells(figure.cells, corners, fill)
+    elif figure.shape in ("box", "polygon"):
         sheet.polygon(corners, fill)
         sheet.path([*corners, corners[0]], rim, 1.3)
     elif figure.role == "marker":

@@ -46,6 +46,18 @@ class Sheet:
     def polygon(self, points: Any, color: Any) -> None:
         self._pen.polygon(self._pixels(points), _bytes(color))
 
+    def cells(self, filled: np.ndarray, corners: np.ndarray, color: Any) -> None:
+        """Bool ``[row, column]``. All but its outermost cells lie within `corners`; those stand for what is beyond."""
+        first, across, _, up = np.reshape(self._unclipped(corners), (4, 2))
+        to_cells = np.linalg.inv(np.c_[(across - first) / (filled.shape[1] - 2), (up - first) / (len(filled) - 2)])
+        transform = np.c_[to_cells, 1 - to_cells @ first].ravel().tolist()
+        *rgb, opacity = _bytes((*color, 1.0)[:4])
+        shades = Image.fromarray(filled * np.uint8(opacity))
+        beyond = opacity * int(filled[0, 0])
+        self._image.paste(
+            tuple(rgb), mask=shades.transform(self._image.size, Image.Transform.AFFINE, transform, fillcolor=beyond)
+        )
+
     def text(self, centre: Any, text: str, color: Any, size: float = 13, anchor: str = "mm") -> None:
         place = [value / _OVERSAMPLING for value in self._pixels(centre)]
         self._texts.append((place, text, _bytes(color[:3]), _font(round(size * self._zoom)), anchor))
@@ -57,9 +69,11 @@ class Sheet:
             pen.text(*text)
         return np.array(image)
 
+    def _unclipped(self, points: Any) -> Any:
+        return _OVERSAMPLING * ((np.asarray(points) - self._centre) * (self._scale, -self._scale) + self.size / 2)
+
     def _pixels(self, points: Any) -> list[float]:
-        places = _OVERSAMPLING * ((np.asarray(points) - self._centre) * (self._scale, -self._scale) + self.size / 2)
-        flat: list[float] = np.nan_to_num(places, nan=_FAR).clip(-_FAR, _FAR).ravel().tolist()
+        flat: list[float] = np.nan_to_num(self._unclipped(points), nan=_FAR).clip(-_FAR, _FAR).ravel().tolist()
         return flat
 
     def _width(self, width: float) -> int:

@@ -9,7 +9,7 @@ from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics
 from covey.sim.scenario import Scenario
 from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
-from covey.sim.shapes import Box, Disc, Line
+from covey.sim.shapes import Box, Disc, Line, Polygon
 from covey.sim.world import World
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Lidar",
     "Line",
     "Neighbors",
+    "Polygon",
     "Radio",
     "Scenario",
     "Sensor",

@@ -20,8 +20,20 @@ from covey.sim.model import Model
 from covey.sim.plan import Plan
 from covey.sim.storage import JOINTS, LASTING, Views
 
-GEOMETRY = ("pos", "angle", "size")
-_PHYSICS = (*MOTION, "force", "torque", "command", "mass", "size", "gravity", "constants", "active", "lock_angle")
+GEOMETRY = ("pos", "angle", "size", "active", "layout")
+_PHYSICS = (
+    *MOTION,
+    "force",
+    "torque",
+    "command",
+    "mass",
+    "size",
+    "gravity",
+    "constants",
+    "active",
+    "layout",
+    "lock_angle",
+)
 
 Key = tuple[str, str]
 
@@ -103,6 +115,9 @@ class AutogradBridge:
 
     def whole(self, name: str) -> Tensor:
         """A field of all the teams, with its history."""
+        if name == "layout":
+            self.push()
+            return self._fields[name].clone()
         if name in self._twins[JOINTS]:
             return self._twins[JOINTS][name].clone()
         parts = [self._twins[team][name] for team in self._teams]
@@ -115,9 +130,9 @@ class AutogradBridge:
         launch()
 
         def replay(run: Replay, _saved: Any, grads: Sequence[Tensor]) -> None:
-            run.physics(model.physics, *model.by_body, grads)
+            run.physics(model.physics, model.physics_form, model.by_body, grads)
 
-        outputs = _track(replay, [self._fields[name] for name in MOTION], inputs)
+        outputs = self._track(replay, [self._fields[name] for name in MOTION], inputs)
         for name, output in zip(MOTION, outputs, strict=True):
             for team, plan in self._teams.items():
                 self._set((team, name), output[:, plan.bodies].clone())
@@ -130,7 +145,10 @@ class AutogradBridge:
         def replay(run: Replay, saved: Mapping[str, Tensor], grads: Sequence[Tensor]) -> None:
             run.query(kernel, *fixed, *(saved[name] for name in names), grad=grads[0])
 
-        return _track(replay, [value], inputs)[0]
+        return self._track(replay, [value], inputs)[0]
+
+    def _track(self, replay: Any, values: Sequence[Tensor], inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        return _Replayed.apply(replay, self.model, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
 
     def _each(self) -> Iterator[tuple[Key, Tensor]]:
         return ((key, self._twins[key[0]][key[1]]) for key in self._views)
@@ -153,9 +171,9 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, replay: Any, values: Sequence[Tensor], names: Sequence[str], *inputs: Tensor
+        ctx: Any, replay: Any, model: Model, values: Sequence[Tensor], names: Sequence[str], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.replay, ctx.names = replay, names
+        ctx.replay, ctx.model, ctx.names = replay, model, names
         ctx.save_for_backward(*inputs)
         return tuple(value.clone() for value in values)
 
@@ -164,13 +182,9 @@ class _Replayed(torch.autograd.Function):
     @standard_mode()
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = {name: tensor.detach() for name, tensor in zip(ctx.names, ctx.saved_tensors, strict=True)}
-        run = Replay(saved)
+        run = Replay(saved, ctx.model.layouts, ctx.model.form)
         ctx.replay(run, saved, grads)
-        return None, None, None, *run.backward()
-
-
-def _track(replay: Any, values: Sequence[Tensor], inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-    return _Replayed.apply(replay, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
+        return None, None, None, None, *run.backward()
 
 
 def _is(mark: tuple[Tensor, int], twin: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covey.core import options, spaces
 from covey.core.resources import require_memory
-from covey.sim import fitting, joints
+from covey.sim import fitting, joints, maps
 from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics, Holonomic
 from covey.sim.joints import Members
@@ -20,7 +20,7 @@ from covey.sim.model import kind_of
 from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan
 from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
 from covey.sim.settings import TeamSettings, WorldSettings
-from covey.sim.shapes import Box, Line, Shape, size_of
+from covey.sim.shapes import Box, Line, Map, Shape, size_of
 
 _BYTES_PER_BODY = 256  # A generous bound on the state of one body in one env.
 
@@ -72,6 +72,33 @@ class Blueprint:
         pos = [(0.5 * (a + b).real, 0.5 * (a + b).imag) for a, b in lines]
         angle = [cmath.phase(b - a) % math.pi for a, b in lines]
         self.add_bodies(name, len(lines), [Line(abs(b - a)) for a, b in lines], pos=pos, angle=angle, **settings)
+
+    def add_map(
+        self,
+        name: str,
+        source: Any,
+        *,
+        cell: float | None = None,
+        origin: Sequence[float] | None = None,
+        enclosed: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        """Add a team of one fixed body: the blocked cells of a floor plan (docs/maps.md).
+
+        Args:
+            source: The path of a ROS map's YAML, a MovingAI ``.map`` or an image; a Pillow image; or a bool array
+                ``[row, column]``, top row first, that is true where blocked. With a list of those, envs have one each,
+                in turn, unless `reset` sets the team's `layout`.
+            cell: m along a cell. A ROS map has its own; an image needs it; otherwise it is 1.
+            origin: m: x and y of the bottom left corner, and perhaps rad of turn about it. By default 0, or a ROS map's.
+            enclosed: All that lies beyond it is blocked. By default that is so of ROS and MovingAI maps.
+            settings: `collide` or `color`, as for `add_bodies`.
+        """
+        try:
+            shape = maps.read(source, cell, origin, enclosed)
+        except ValueError as error:
+            raise ValueError(f"team {name!r}: {error}") from None
+        self._add(name, 1, shape, 0.0, 0.0, settings)
 
     def add_agents(
         self,
@@ -201,11 +228,13 @@ class Blueprint:
             count = options.read("the number of bodies", count, int, least=1)
             require_memory(count * _BYTES_PER_BODY, f"{count:,} bodies")
             shapes, constants = _shapes(shape, count), options.build(TeamSettings, settings)
+            if isinstance(shapes[0], Map) and (constants.movable or constants.rotatable):
+                raise ValueError("a map is fixed. For an outline that moves, use a covey.Polygon")
             first = self._plan.num_bodies
             self._plan.teams[name] = TeamPlan(
                 name,
                 slice(first, first + count),
-                shapes[0],
+                tuple(shapes),
                 constants,
                 _broadcast("pos", pos, (count, 2), torch.float32),
                 _broadcast("angle", angle, (count,), torch.float32),
@@ -229,7 +258,9 @@ def draw_up(build: Callable[[Blueprint], None], max_steps: int, continuous_actio
 def _shapes(given: Any, count: int) -> Sequence[Shape]:
     shapes = given if isinstance(given, list | tuple) and len(given) == count else [given]
     if not all(isinstance(shape, Shape) for shape in shapes) or len(set(map(kind_of, shapes))) > 1:
-        raise ValueError(f"shape must be a covey.Disc, Line or Box, or a list of {count} of one kind; got {given!r}")
+        raise ValueError(
+            f"shape must be a covey.Disc, Line, Box or Polygon, or a list of {count} of one kind; got {given!r}"
+        )
     return shapes
 
 

@@ -33,6 +33,17 @@ class _Field:
         assign(bodies._engine, bodies._views, self._name, value, label, positive=self._positive)
 
 
+class _Layout(_Field):
+    def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
+        if bodies is not None and self._name not in bodies._views:
+            raise ValueError(f"team {bodies.name!r} is not a map, so it has no layout")
+        return super().__get__(bodies, owner)
+
+    def __set__(self, bodies: "Bodies", value: Any) -> None:
+        self.__get__(bodies)
+        super().__set__(bodies, value)
+
+
 class _Constant:
     """Likewise, for one of the constants that `build` gave to the whole team."""
 
@@ -90,8 +101,11 @@ class Bodies:
     active = _Field("``[env, body]``: an inactive body does not move, collide, sense, or get sensed")
     prev_pos = _Field("``[env, body, 2]`` m, as the latest step began")
     mass = _Field("``[env, body]`` kg. A reset keeps it.", positive=True)
-    size = _Field("``[env, body, n]`` m: radius, length, or length and width. A reset keeps it.", positive=True)
+    size = _Field(
+        "``[env, body, n]`` m: length and width, length, or (bounding) radius. A reset keeps it.", positive=True
+    )
     gravity = _Field("``[env, body, 2]`` m/s^2: the world's and the team's together. A reset keeps it.")
+    layout = _Layout("``[env, 1]``: which of its floor plans a map has in this episode")
     drag = _Constant("share of velocity and spin that is lost per step")
     linear_friction = _Constant("m/s^2")
     angular_friction = _Constant("rad/s^2")

@@ -13,15 +13,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covey.compiler.native import LOADING, start_warp
+from covey.compiler.native import start_warp
 from covey.core.resources import require_memory
 from covey.sim.kernels import episode, grid, physics, tensors, types
+from covey.sim.kernels.forms import in_form
 from covey.sim.kernels.launch import Launch, struct
 from covey.sim.model import Model
 from covey.sim.plan import Plan
 from covey.sim.storage import Storage
 
-INSPECTED = ("mass", "size", "pos", "vel", "angle", "spin", "gravity")
+INSPECTED = ("mass", "size", "pos", "vel", "angle", "spin", "gravity", "layout")
 
 
 class Engine:
@@ -41,7 +42,7 @@ class Engine:
         self.flags = torch.zeros(episode.FLAGS, dtype=torch.int32, device=device)
         self._flags: Any = self.flags.numpy().data if device.type == "cpu" else self.flags  # It is quicker to read.
         scratch = self.allocator((grid.scratch_size(plan.num_bodies),), torch.int32)().contiguous()
-        self._state = struct(types.State, self.fields | {"bodies": plan.num_bodies, "scratch": scratch})
+        self._state = struct(types.State, self.kernel_state | {"scratch": scratch})
         self._inspected = -1
 
     def _attach(self, plan: Plan, storage: Storage, model: Model) -> None:
@@ -49,6 +50,11 @@ class Engine:
         self.teams, self.fields, self.views = tuple(plan.teams), storage.fields, storage.views(plan)
         self.num_envs, self.device = self.fields["steps"].shape[0], self.fields["steps"].device
         self._prepared: dict[Hashable, Any] = {}
+
+    @property
+    def kernel_state(self) -> dict[str, Any]:
+        """The members of a `types.State`, but for its scratch space."""
+        return self.fields | {"bodies": self.plan.num_bodies, "layouts": self.model.layouts}
 
     def prepared(self, *recipe: Any) -> Any:
         """``make(self, *key)`` for ``make, *key = recipe``, made once."""
@@ -62,7 +68,8 @@ class Engine:
 
     def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
         """A launch of ``kernel(first, state, *fixed, ...)``."""
-        return self.bare_launch(kernel, self._state, *fixed)
+        form = self.model.physics_form if kernel is physics.simulate else self.model.form
+        return self.bare_launch(in_form(kernel, form), self._state, *fixed)
 
     def bare_launch(self, kernel: Any, *fixed: Any) -> Launch:
         """A launch of ``kernel(first, *fixed, ...)``."""
@@ -150,9 +157,9 @@ class Engine:
         return self._physics()
 
     def _physics(self) -> Callable[[], None]:
-        (launch, pairs), bodies = self.prepared(_simulator), self.plan.num_bodies
-        loads, rooms = self.allocator((bodies, 3))().zero_(), self.allocator((bodies,))().fill_(math.inf)
-        return functools.partial(launch, loads, rooms, self.allocator((pairs,))())
+        launch, pairs = self.prepared(_simulator)
+        work = [self.allocator(shape)().zero_() for shape in physics.work_shapes(self.plan.num_bodies, pairs)]
+        return functools.partial(launch, *work, self.allocator((0,), torch.int32)())
 
     def copy_from(self, other: Self) -> None:
         self.buffer.copy_(other.buffer)
@@ -223,6 +230,10 @@ class Engine:
         return self.launch(episode.inspect, self.flags)
 
     def _describe_fault(self) -> str:
+        for team, floors in self.plan.maps.items():
+            layout, count = self.fields["layout"][:, self.plan.teams[team].bodies], len(floors.plans)
+            if len(bad := layout[(layout < 0) | (layout >= count)]):
+                return f"world[{team!r}].layout must be from 0 to {count - 1}, got {bad[0].item()}"
         for name, team in itertools.product(INSPECTED, self.teams):
             values = self.fields[name][:, self.plan.teams[team].bodies]
             positive = name in ("mass", "size")
@@ -239,8 +250,7 @@ class Engine:
 def _simulator(engine: Engine) -> tuple[Callable[..., None], int]:
     """With how many pairs of teams can collide."""
     model = engine.model.physics
-    with LOADING:
-        return engine.launch(physics.kernel_for(model.needs), model), len(model.contacts)
+    return engine.launch(physics.simulate, model), len(model.contacts)
 
 
 def _commander(engine: Engine, team: str, width: int, noting: bool) -> Callable[[Tensor], None]:

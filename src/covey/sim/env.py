@@ -128,8 +128,11 @@ class SimEnv(Env, Copyable):
         return ResetPool(self.world, self._new_world(self.num_envs, self._seed), self.scenario, self._restarting.stages)
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> Step:
-        declared = self._engine.storage.declared.expand(self.num_envs, -1)  # The first release's snapshots lack these.
-        return super().restore({"inner/constants": declared, **snapshot} if isinstance(snapshot, Mapping) else snapshot)
+        lacking = {  # In the first release's snapshots.
+            "inner/constants": self._engine.storage.declared.expand(self.num_envs, -1),
+            "inner/layout": torch.zeros(self.num_envs, 0, dtype=torch.int32),
+        }
+        return super().restore({**lacking, **snapshot} if isinstance(snapshot, Mapping) else snapshot)
 
     def detach(self) -> None:
         if self.differentiable:

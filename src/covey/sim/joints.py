@@ -11,7 +11,7 @@ from covey.core import options
 from covey.sim.bodies import assign
 from covey.sim.engine import Engine
 from covey.sim.plan import Anchor, PinPlan, Plan
-from covey.sim.shapes import Disc, Line, Shape
+from covey.sim.shapes import Disc, Line, Polygon, Shape
 from covey.sim.storage import JOINTS
 
 Members: TypeAlias = str | tuple[str, int | slice | Sequence[int]]
@@ -58,8 +58,8 @@ def settler(engine: Engine) -> Callable[[], None]:
         return torch.cat([views[team][field] for team in plan.teams], 1)
 
     def reach(team: str) -> Tensor:
-        size = views[team]["size"] * (1.0 if isinstance(plan.teams[team].shape, Disc) else 0.5)
-        return size.expand(-1, -1, 2)
+        size = views[team]["size"] * (1.0 if isinstance(plan.teams[team].shape, Disc | Polygon) else 0.5)
+        return size.expand(-1, -1, 2) if size.shape[-1] else torch.ones_like(views[team]["pos"]) / 2
 
     def settle() -> None:
         for team, pins in plan.rods.items():

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from covey.core import options
 from covey.core.resources import require_memory
-from covey.sim.kernels import types
+from covey.sim.kernels import forms, types
 from covey.sim.kernels.grid import CROWD
 from covey.sim.kernels.launch import struct, struct_array
+from covey.sim.layouts import layouts_of
 from covey.sim.plan import Plan, TeamPlan, as_names
-from covey.sim.shapes import Box, Disc, Line, Shape
+from covey.sim.shapes import Box, Disc, Line, Map, Polygon, Shape
 
 DRIVES = {"force": types.FORCE, "velocity": types.VELOCITY, "wheels": types.WHEELS, "steering": types.STEERING}
+_KINDS = {Disc: types.DISC, Line: types.LINE, Polygon: types.POLYGON, Map: types.MAP}
 _BYTES_PER_PAIR = 32  # while a list of pairs is being made
 
 
@@ -25,12 +27,12 @@ class Model:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan = plan
         self._device = device
-        teams = sorted(plan.teams.values(), key=lambda team: -kind_of(team.shape))
+        teams = sorted(plan.teams.values(), key=_precedence)
         self._contacts = [pair for pair in itertools.combinations_with_replacement(teams, 2) if can_collide(*pair)]
-        either_way = [*self._contacts, *(pair[::-1] for pair in self._contacts)] if plan.settings.hard_walls else []
-        self._walls = [
-            (a, b) for a, b in either_way if a.is_wall and b.settings.movable and not isinstance(b.shape, Line)
-        ]
+        self.layouts = layouts_of(plan, device)
+        has_layouts = any(kind_of(team.shape) >= types.POLYGON for team in teams)
+        self.form = forms.EVERYTHING if has_layouts else forms.SIMPLE_SHAPES
+        """That of all kernels but the physics."""
         self.nobody = types.Team()
         self._teams = {name: self._describe(team) for name, team in plan.teams.items()}
 
@@ -65,15 +67,18 @@ class Model:
         low, high = zip(settings.x_bounds or unbounded, settings.y_bounds or unbounded, strict=True)
         pins = [pin._asdict() | {"bodies": pin[:2], "kinds": (kinds[pin.a], kinds[pin.b])} for pin in plan.pins]
         pinned = sorted(a << 32 | b for pin in plan.pins for a, b in (pin[:2], (pin.b, pin.a)))
+        names = [(a.name, b.name) for a, b in self._contacts]
+        posts = [(a.name, b.name) for a, b in self._contacts if not a.dynamic and isinstance(b.shape, Disc)]
         values = {
-            "needs": self._needs(),
             "dynamic": self.teams(name for name, team in plan.teams.items() if team.dynamic),
-            "contacts": self.teams((team.name for pair in self._contacts for team in pair), 2),
-            "walls": self.teams((team.name for pair in self._walls for team in pair), 2),
+            "contacts": self.teams((name for pair in names for name in pair), 2),
+            "posts": self.teams((name for pair in posts for name in pair), 2),
             "pins": struct_array(types.Pin, [struct(types.Pin, pin) for pin in pins], self._device),
             "pinned": torch.tensor(pinned, dtype=torch.int64, device=self._device),
             "h": settings.dt / settings.substeps,
             "stiffness": settings.contact_stiffness,
+            "damping": settings.contact_damping,
+            "friction": settings.contact_friction,
             "margin": settings.contact_margin,
             "bounded": bool(settings.x_bounds or settings.y_bounds),
             "low": low,
@@ -82,19 +87,24 @@ class Model:
         return struct(types.Model, options.values(settings) | values)
 
     @functools.cached_property
-    def by_body(self) -> tuple[Any, Tensor]:
-        """For gradients: each body's team, and every pair that can collide."""
-        pairs = [torch.empty(0, 2, dtype=torch.int32, device=self._device)]
-        for a, b in self._contacts:
-            both_ways = self.pairs(a.name, b.name)
-            pairs.append(both_ways[both_ways[:, 0] < both_ways[:, 1]] if a is b else both_ways)
-        return self.teams(team.name for team in self._plan.owners), torch.cat(pairs)
+    def by_body(self) -> Any:
+        """For gradients: each body's team."""
+        return self.teams(team.name for team in self._plan.owners)
 
-    def _needs(self) -> int:
-        crowded = any(min(a.count, b.count) >= CROWD for a, b in self._contacts)
-        if crowded or self._plan.pins or any(team.drive != types.FORCE or team.varied for team in self._teams.values()):
-            return types.EVERYTHING
-        return types.PUSHED_DISCS if all(isinstance(a.shape, Disc) for a, _ in self._contacts) else types.PUSHED_SHAPES
+    @functools.cached_property
+    def physics_form(self) -> int:
+        if any(kind_of(a.shape) >= types.POLYGON for a, _ in self._contacts):
+            return forms.EVERYTHING
+        settings, teams = self._plan.settings, self._teams.values()
+        special = (
+            self._plan.pins,
+            settings.contact_damping or settings.contact_friction,
+            any(min(a.count, b.count) >= CROWD for a, b in self._contacts),
+            any(team.drive != types.FORCE or team.varied for team in teams),
+        )
+        if any(special):
+            return forms.SIMPLE_SHAPES
+        return forms.PUSHED_DISCS if all(isinstance(a.shape, Disc) for a, _ in self._contacts) else forms.PUSHED_SHAPES
 
     def _describe(self, team: TeamPlan) -> Any:
         constants = self._plan.constants(team)
@@ -105,7 +115,6 @@ class Model:
             "last": team.bodies.stop,
             "kind": kind_of(team.shape),
             "drive": DRIVES[team.agent.dynamics.drive if team.agent else "force"],
-            "walled": any(mover is team for _, mover in self._walls),
             "limited": bool(varied or limited or constants["linear_friction"] or constants["angular_friction"]),
             "varied": varied,
         }
@@ -115,7 +124,13 @@ class Model:
 def kind_of(shape: Shape) -> int:
     if isinstance(shape, Box):
         return types.HOLLOW_BOX if shape.hollow else types.BOX
-    return types.DISC if isinstance(shape, Disc) else types.LINE
+    return next(kind for each, kind in _KINDS.items() if isinstance(shape, each))
+
+
+def _precedence(team: TeamPlan) -> tuple[float, ...]:
+    """Of two teams, the kernels take the greater kind first; and then the fixed discs, or the larger polygons."""
+    size = team.size.max().item() if isinstance(team.shape, Polygon) else 0.0
+    return -kind_of(team.shape), isinstance(team.shape, Disc) and team.dynamic, -size
 
 
 def can_collide(a: TeamPlan, b: TeamPlan) -> bool:

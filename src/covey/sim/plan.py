@@ -13,7 +13,7 @@ from covey.core.spaces import Space
 from covey.sim.controls import Controls, Radio
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.settings import TeamSettings, WorldSettings
-from covey.sim.shapes import Disc, Shape
+from covey.sim.shapes import Map, Shape
 
 Anchor: TypeAlias = tuple[float, float]
 Drive: TypeAlias = Literal["force", "velocity", "wheels", "steering"]
@@ -58,7 +58,8 @@ class TeamPlan:
     name: str
     bodies: slice
     """Its place on the body axis of the state."""
-    shape: Shape
+    shapes: tuple[Shape, ...]
+    """One for all its bodies, or one for each."""
     settings: TeamSettings
     pos: Tensor
     """``[body, 2]`` m, as each episode starts."""
@@ -72,16 +73,16 @@ class TeamPlan:
     sensors: Mapping[str, Sensing] = field(default_factory=dict)
 
     @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
+    @property
     def count(self) -> int:
         return int(self.bodies.stop - self.bodies.start)
 
     @property
     def dynamic(self) -> bool:
         return self.settings.movable or self.settings.rotatable
-
-    @property
-    def is_wall(self) -> bool:
-        return not self.dynamic and not isinstance(self.shape, Disc)
 
     def accepts(self, other: "TeamPlan") -> bool:
         collide = self.settings.collide
@@ -135,6 +136,10 @@ class Plan:
         return sum(team.count for team in self.teams.values())
 
     @property
+    def maps(self) -> dict[str, Map]:
+        return {name: team.shape for name, team in self.teams.items() if isinstance(team.shape, Map)}
+
+    @property
     def groups(self) -> dict[str, TeamPlan]:
         """The teams of agents that policies play."""
         return {name: team for name, team in self.teams.items() if team.agent and not team.agent.script}
@@ -143,6 +148,11 @@ class Plan:
     def owners(self) -> list[TeamPlan]:
         """Each body's team."""
         return [team for team in self.teams.values() for _ in range(team.count)]
+
+    def map(self, name: str) -> Map:
+        if not isinstance(shape := self.team(name).shape, Map):
+            raise ValueError(f"team {name!r} is not a map: only world.add_map makes one")
+        return shape
 
     def team(self, name: str) -> TeamPlan:
         if not isinstance(name, str) or name not in self.teams:

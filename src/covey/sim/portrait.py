@@ -11,11 +11,15 @@ from covey.core.picture import Canvas, Figure, Picture
 from covey.sim import dynamics
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
+from covey.sim.kernels import types
+from covey.sim.model import kind_of
 from covey.sim.plan import Plan, TeamPlan
 from covey.sim.sensors import Lidar
-from covey.sim.shapes import Box, Disc
+from covey.sim.shapes import Line, Map, Polygon, size_of
 from covey.sim.world import World
 
+_SHAPES = {types.DISC: "disc", types.LINE: "line", types.BOX: "box", types.HOLLOW_BOX: "hollow"}
+_SHAPES |= {types.POLYGON: "polygon", types.MAP: "map"}
 _FACELESS = (dynamics.Holonomic(), dynamics.Kinematic(), dynamics.Static())
 
 
@@ -54,16 +58,22 @@ def _figures(world: World, plan: Plan, team: TeamPlan) -> Iterator[Figure]:
     faceless = agent is None or agent.dynamics in _FACELESS or isinstance(agent.dynamics, dynamics.VelocityController)
     said = bodies.memory["message"][0].numpy().copy() if agent and agent.radio else [None] * team.count
     rays = _rays(world, team)
-    shape: Any = "disc" if isinstance(team.shape, Disc) else "line"
-    if isinstance(team.shape, Box):
-        shape = "hollow" if team.shape.hollow else "box"
+    shape: Any = _SHAPES[kind_of(team.shape)]
     for i in bodies.active[0].nonzero().flatten().tolist():
+        declared, outline, cells = team.shapes[i % len(team.shapes)], None, None
+        if isinstance(declared, Polygon):
+            outline = np.multiply(declared.points, size[i] / size_of(declared))
+        elif isinstance(declared, Map):
+            floor = declared.plans[min(max(int(bodies.layout), 0), len(declared.plans) - 1)]
+            outline, cells = floor.corners, floor.blocked
         yield Figure(
             name=f"{team.name}_{i}",
             shape=shape,
             pos=pos[i],
             angle=angle[i],
             size=size[i],
+            outline=outline,
+            cells=cells,
             color=colors[i],
             role="agent" if agent else "solid" if team.settings.collide or team.dynamic else "marker",
             moves=team.settings.movable and team.name not in plan.rods,
@@ -78,7 +88,7 @@ def _usual_color(plan: Plan, team: TeamPlan) -> str:
         lone = len(plan.groups) == 1 and team.count <= len(PALETTE)
         return "each" if lone else list(PALETTE)[list(plan.groups).index(team.name) % len(PALETTE)]
     if team.name in plan.rods or (team.settings.collide and not team.dynamic):
-        return "grey" if isinstance(team.shape, Disc | Box) else "black"
+        return "black" if isinstance(team.shape, Line) else "grey"
     return "red" if team.dynamic else "green"
 
 

@@ -12,9 +12,11 @@ from covey.sim.autograd import AutogradBridge, carried
 from covey.sim.controls import Decoder
 from covey.sim.dynamics import Holonomic
 from covey.sim.engine import Engine
-from covey.sim.kernels import distances, draws, shield, sight, surfaces, tensors
+from covey.sim.kernels import distances, draws, paths, shield, sight, surfaces, tensors
 from covey.sim.kernels.launch import struct
 from covey.sim.model import kind_of
+from covey.sim.roadmaps import roadmap_of
+from covey.sim.shapes import half_width
 
 Query: TypeAlias = Callable[..., Tensor]
 
@@ -50,6 +52,7 @@ def progress(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
 def clearance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
     kinds = [kind_of(engine.plan.team(name).shape) for name in (a, b)]
+    _refuse_two_maps(engine, a, b)
 
     def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
         return bridge.replayed(value, "clearance", bridge.model.kinds, pairs[0])
@@ -78,7 +81,24 @@ def nearest(engine: Engine, a: str, b: str) -> Query:
     return engine.query(distances.nearest, (engine.count(a),), *teams, slope=slope)
 
 
+def path_distance(engine: Engine, a: str, b: str, around: str, each: int) -> Query:
+    """From `each` points for each body of `a`, ``[env, a * each, 2]``."""
+    floors, count = engine.plan.map(around), engine.count(a)
+    if engine.count(b) not in (1, count) or {a, b} & engine.plan.maps.keys():
+        raise ValueError(
+            f"path_distance needs one body of {b!r} for each of {a!r}, or one for all; and neither is a map"
+        )
+    roads = roadmap_of(floors, min(map(half_width, engine.plan.teams[a].shapes)), engine.device)
+    fixed = roads, engine.plan.teams[around].bodies.start, engine.model.team(b), each * count // engine.count(b)
+
+    def slope(bridge: AutogradBridge, value: Tensor, points: Tensor) -> Tensor:
+        return bridge.replayed(value, "path_distance", *fixed, points=points.clone())
+
+    return engine.query(paths.distance, (count * each,), *fixed, slope=slope)
+
+
 def touching(engine: Engine, a: str, b: str) -> Query:
+    _refuse_two_maps(engine, a, b)
     return engine.query(surfaces.touching, (engine.count(a),), engine.model.team(a), engine.model.team(b))
 
 
@@ -163,6 +183,11 @@ def _pairs(engine: Engine, a: str, b: str, all_pairs: bool) -> tuple[Tensor, tup
     if m not in (1, n):
         raise ValueError(f"cannot pair {n} {a!r} with {m} {b!r} one to one: pass all_pairs=True")
     return torch.stack([ours, theirs.expand(n)], -1)[None], (n,)
+
+
+def _refuse_two_maps(engine: Engine, a: str, b: str) -> None:
+    if {a, b} <= engine.plan.maps.keys():
+        raise ValueError(f"there is no clearance between two maps, such as {a!r} and {b!r}")
 
 
 def _offsets(bridge: AutogradBridge, field: str, pairs: Tensor) -> Tensor:

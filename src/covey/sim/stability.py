@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covey.sim.model import can_collide
 from covey.sim.plan import Plan, TeamPlan
-from covey.sim.shapes import Disc
+from covey.sim.shapes import inertia_of
 
 # rad of the quickest oscillation in a substep. Two bodies diverge at 2, and a packed crowd from about 1.8.
 _STABLE, _CHOSEN = 1.7, 1.0
@@ -62,8 +62,9 @@ def _phase(plan: Plan, mass: Tensor) -> tuple[float, str]:
     def turn(body: int) -> float:
         """1/(kg m^2)"""
         team = owners[body]
-        extent = team.size[body - team.bodies.start].square().sum().item() / (2 if isinstance(team.shape, Disc) else 12)
-        return _is_pushed(team) * team.settings.rotatable / (masses[body] * extent)
+        if not (_is_pushed(team) and team.settings.rotatable):
+            return 0.0
+        return 1 / (masses[body] * inertia_of(team.shapes[(body - team.bodies.start) % len(team.shapes)]))
 
     def lightest(team: TeamPlan) -> list[int]:
         return [team.bodies.start + i for i in mass[team.bodies].argsort()[:2].tolist()]

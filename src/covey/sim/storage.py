@@ -58,6 +58,7 @@ def fields_of(plan: Plan) -> dict[str, Field]:
         **dict.fromkeys(("pos", "prev_pos", "vel", "force", "size", "gravity"), Field((n, 2), torch.float32)),
         "command": Field((n, 3), torch.float32),
         "constants": Field((n * len(CONSTANTS),), torch.float32),
+        "layout": Field((n * bool(plan.maps),), torch.int32),
         "lock_angle": Field((len(plan.pins),), torch.float32),
         **dict.fromkeys(("angle", "spin", "torque", "mass"), Field((n,), torch.float32)),
         **dict.fromkeys(("active", "alive"), Field((n,), torch.bool)),
@@ -103,6 +104,7 @@ class Storage:
         self.fields["constants"].copy_(self.declared)
         starts = {"pos": torch.cat([t.pos for t in teams]), "angle": torch.cat([t.angle for t in teams])}
         starts |= {f"memory/{name}": memory.initial for name, memory in plan.memory.items()}
+        self._choices = [(plan.teams[name].bodies, len(each.plans)) for name, each in plan.maps.items()]
         self._starts = {name: value.to(device) for name, value in starts.items()}
         self.clear()
 
@@ -118,6 +120,8 @@ class Storage:
             views[name] = {field: self.fields[field][:, team.bodies] for field in BODY_FIELDS}
             views[name]["size"] = views[name]["size"][..., : team.size.shape[1]]
             views[name]["constants"] = self.fields["constants"].unflatten(1, (-1, len(CONSTANTS)))[:, team.bodies]
+            if name in plan.maps:
+                views[name]["layout"] = self.fields["layout"][:, team.bodies]
             views[f"{name}."] = {}
         for key in plan.memory:
             owner, _, name = key.rpartition(".")
@@ -131,6 +135,8 @@ class Storage:
                 field.copy_(self._starts[name])
             elif name not in LASTING:
                 field.fill_(name == "active")
+        for body, count in self._choices:
+            self.fields["layout"][:, body] = self.fields["env_id"][:, None] % count
 
     def spans(self, names: tuple[str, ...] | None = None) -> Tensor:
         """``[field, 2]``: where each field starts in `buffer`, and its size per env, in bytes."""

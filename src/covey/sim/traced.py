@@ -82,9 +82,11 @@ class TracedEngine(Engine):
             tracer.script.note([kernel.key, *(repr(each) if is_plain(each) else each for each in arguments)])
             if isinstance(tracer, Rehearsal):
                 return
-            routine, uses = lowering.lower(kernel, self.fields, arguments, self.num_envs)
-            arrays = tracer.graph.call(routine, [tracer.memory.read(use.tensor, use.touched) for use in uses])
-            for (tensor, touched, written), array in zip(uses, arrays, strict=True):
+            routine, uses = lowering.lower(kernel, self.kernel_state, arguments, self.num_envs)
+            given = [
+                tracer.graph.tensor(u.tensor) if u.shared else tracer.memory.read(u.tensor, u.touched) for u in uses
+            ]
+            for (tensor, touched, written, _), array in zip(uses, tracer.graph.call(routine, given), strict=True):
                 if written is not None:
                     index = array.index[:, written.start - touched.start : written.stop - touched.start]
                     tracer.memory.write(tensor, Value(array.node, index), written)

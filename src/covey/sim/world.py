@@ -1,5 +1,6 @@
 """What a scenario's hooks receive: the bodies, queries about them, and random numbers."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from covey.core import options
 from covey.sim import joints, messages, queries, spawning
-from covey.sim.bodies import Bodies, Memory
+from covey.sim.bodies import Bodies, Memory, describe
 from covey.sim.engine import Engine
 from covey.sim.plan import as_names
 
@@ -84,6 +85,18 @@ class World:
             raise ValueError(f"points must be a tensor of shape [{self.num_envs}, point, 2], got {found}")
         points = points.to(self.device, torch.float32).contiguous()
         return self._prepared(queries.clearance_at, team, points.shape[1])(points)
+
+    def path_distance(self, a: str, b: str, *, around: str, at: Tensor | None = None) -> Tensor:
+        """m, ``[env, a]``: like `distance`, but by the shortest way `around` a map; or infinite, if there is none.
+
+        The way leads through no gap that is too narrow for the bodies of `a`. To measure from other places than theirs,
+        such as `prev_pos`, give those as `at`, ``[env, a, ..., 2]``. docs/maps.md says how accurate it is.
+        """
+        points, batch = self[a].pos if at is None else at, (self.num_envs, len(self[a]))
+        if not isinstance(points, Tensor) or points.ndim < 3 or (*points.shape[:2], points.shape[-1]) != (*batch, 2):
+            raise ValueError(f"at must be a tensor of shape [{batch[0]}, {batch[1]}, ..., 2], got {describe(points)}")
+        measure = self._prepared(queries.path_distance, a, b, around, math.prod(points.shape[2:-1]))
+        return measure(points.to(self.device, torch.float32).flatten(1, -2).contiguous()).view(points.shape[:-1])
 
     def all_within(self, a: str, b: str, distance: float) -> Tensor:
         """Bool ``[env]``: every active body of `a` has its centre less than `distance` m from its partner's."""
@@ -177,8 +190,9 @@ class World:
     ) -> None:
         """Place the teams' bodies uniformly at random, in order, with centres at least `gap` metres apart.
 
-        `within` is ``(low, high)`` for both axes, or ``((x_low, x_high), (y_low, y_high))``, in metres.
-        Centres also stay `gap` from the outlines of the teams in `avoid`, which keep their places.
+        `within` is ``(low, high)`` for both axes, or ``((x_low, x_high), (y_low, y_high))``, in metres; or the name
+        of a map. Centres also stay `gap` from the outlines of the teams in `avoid`, which keep their places. No part of
+        a body is put on a solid polygon, or on a blocked cell of a map.
         With `where` (bool ``[env, body]``), only those bodies move, and they stay `gap` from the other active ones.
         """
         spawning.scatter(self._engine, teams, within, gap, as_names(avoid), where, self._stream(stream))

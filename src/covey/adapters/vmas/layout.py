@@ -73,7 +73,7 @@ def plan_for(layout: Layout) -> tuple[Plan, list[int]]:
     try:
         blueprint = Blueprint(plan)
         # VMAS's bodies can pass through walls, and its scenarios were tuned with that.
-        blueprint.configure(hard_walls=False, **dict(layout.settings))
+        blueprint.configure(hard_walls=False, solid=False, **dict(layout.settings))
         for name, members in teams.items():
             kind, movable, rotatable, settings = layout.bodies[members[0]]
             met = tuple(other for other, theirs in teams.items() if partners[members[0]].intersection(theirs))

@@ -2,24 +2,40 @@
 
 import warp as wp
 
-from covey.sim.kernels.geometry import Outline, extent, heading, outline_of, seen_from, unrotate
+from covey.sim.kernels import pieces
+from covey.sim.kernels.forms import is_layout
+from covey.sim.kernels.geometry import Outline, extent, heading, outline_of, project, seen_from, unrotate
 from covey.sim.kernels.grid import candidate, search, within_reach
-from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, State, Team, bodies_of, row
+from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, Layouts, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
 
+@wp.func
+def _cover_by_layout(layouts: Layouts, body: Outline, point: wp.vec2, pixel: float) -> float:
+    nearest = 0.5 * pixel  # m to its outline, as far as that matters
+    found = pieces.near(layouts, body, point, nearest)
+    for n in range(found.count):
+        edge = pieces.piece(layouts, body, pieces.nth(layouts, body, found, n))
+        nearest = wp.min(nearest, wp.length(project(edge, point) - point))
+    return 0.5 + wp.where(pieces.covers(layouts, body, point), nearest, -nearest) / pixel
+
+
 @wp.func(inline=True)
-def _cover(body: Outline, point: wp.vec2, pixel: float) -> float:
+def _cover(layouts: Layouts, body: Outline, point: wp.vec2, pixel: float) -> float:
     """About how much of the pixel at `point` the body covers. A line, or a hollow box's wall, is a pixel wide."""
     if body.kind == DISC:
         return wp.min(0.5 + (body.radius - wp.length(point - body.centre)) / pixel, 1.0)
+    if is_layout(body.kind):
+        return _cover_by_layout(layouts, body, point, pixel)
     beyond = wp.max(wp.abs(unrotate(point - body.centre, body.axis)) - body.half) / pixel
     return wp.min(wp.where(body.kind == BOX, 0.5 - beyond, 1.0 - wp.abs(beyond)), 1.0)
 
 
 @wp.func
-def _paint(body: Outline, reach: float, pixels: int, image: wp.array[wp.uint8], start: int, channels: int) -> None:
+def _paint(
+    layouts: Layouts, body: Outline, reach: float, pixels: int, image: wp.array[wp.uint8], start: int, channels: int
+) -> None:
     pixel = 2.0 * reach / float(pixels)  # m
     spread = wp.vec2(extent(body, wp.vec2(1.0, 0.0)), extent(body, wp.vec2(0.0, 1.0))) + wp.vec2(body.radius + pixel)
     middle = wp.vec2(reach + body.centre[0], reach - body.centre[1])  # from the top left corner
@@ -30,7 +46,7 @@ def _paint(body: Outline, reach: float, pixels: int, image: wp.array[wp.uint8], 
             for x in range(int(low[0]), int(high[0])):
                 point = wp.vec2((float(x) + 0.5) * pixel - reach, reach - (float(y) + 0.5) * pixel)
                 k = start + (y * pixels + x) * channels
-                image[k] = wp.uint8(wp.max(255.0 * _cover(body, point, pixel) + 0.5, float(image[k])))
+                image[k] = wp.uint8(wp.max(255.0 * _cover(layouts, body, point, pixel) + 0.5, float(image[k])))
 
 
 @wp.kernel
@@ -57,4 +73,4 @@ def paint(
                 if i != j and bodies.active[i]:
                     target = seen_from(body, bodies.pos[i], heading(wp.where(body_frame, bodies.angle[i], 0.0)))
                     start = (i - team.first) * pixels * pixels * channels + t
-                    _paint(target, reach, pixels, row(out, env), start, channels)
+                    _paint(bodies.layouts, target, reach, pixels, row(out, env), start, channels)

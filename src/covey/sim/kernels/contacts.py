@@ -1,29 +1,19 @@
-"""Summing the contacts between two teams into each body's `load`.
+"""Summing the contacts between two teams into each body's load.
 
-Each function returns their slack: how many metres nearer any two could come and still fail the broad phase, or 0 if
-some passed it. Along the way it notes each body's `room`: how near its core may be to a line or box, if one is within
-the lookout.
+Each function returns their slack: a lower bound in metres on the clearance of any two, which is negative if some touch.
 """
 
 import warp as wp
 
-from covey.sim.kernels import forces
-from covey.sim.kernels.geometry import SKIN, TIE, Outline, cross, farther_than, least_clearance, outline_of, separation
+from covey.sim.kernels import events, forces, pieces, touches
+from covey.sim.kernels.events import EXPELLED, TOUCHED, Choice, Event
+from covey.sim.kernels.forms import is_layout
+from covey.sim.kernels.geometry import SKIN, TIE, Outline, cross, farther_than, outline_of, point_outline, reach_of
 from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, largest, no_grid, search
-from covey.sim.kernels.types import DISC, EVERYTHING, FORCE, Bodies, Model, Team
-
-LOOKOUT = 0.05  # m beyond touching, within which the contacts note how near a wall is
-
-
-@wp.func(inline=True)
-def lookout_of(team: Team) -> float:
-    """A pushed disc needs none: its core is its centre, which is a radius from any wall that it does not touch."""
-    return wp.where(team.walled and (team.kind != DISC or team.drive != FORCE), LOOKOUT, 0.0)
-
-
-@wp.func(inline=True)
-def is_driven(model: Model, one: Team, other: Team) -> bool:
-    return model.needs == EVERYTHING and (one.drive != FORCE or other.drive != FORCE)
+from covey.sim.kernels.pieces import WHOLE
+from covey.sim.kernels.sweeps import holds_flat
+from covey.sim.kernels.touches import Touch
+from covey.sim.kernels.types import DISC, FORCE, Bodies, Layouts, Model, Team, Work
 
 
 @wp.func(inline=True)
@@ -38,70 +28,88 @@ def _lesser(a: wp.vec2, b: wp.vec2) -> wp.vec2:
 
 
 @wp.func(inline=True)
+def touch_of(model: Model, layouts: Layouts, one: Team, other: Team, a: Outline, b: Outline, event: Event) -> Touch:
+    flat = b.kind != DISC and holds_flat(model, one, other)
+    if not is_layout(a.kind):  # A motor would go straight through an outline that exerts no force.
+        return touches.of_bodies(a, b, model.solid or one.drive != FORCE or other.drive != FORCE, flat)
+    if event.what == EXPELLED:
+        return touches.expelling(layouts, a, b, event.choice.ours)
+    return touches.of_pieces(layouts, a, b, event.choice.ours, event.choice.theirs, flat)
+
+
+@wp.func(inline=True)
+def _add_one(
+    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, a: Outline, b: Outline, event: Event
+) -> None:
+    touch = touch_of(model, bodies.layouts, one, other, a, b, event)
+    if touch.overlap >= 0.0:
+        on_a, on_b = forces.contact(model, bodies, one, other, event.first, event.second, touch)
+        work.load[event.first] = work.load[event.first] + on_a
+        work.load[event.second] = work.load[event.second] + on_b
+        events.note(work, event)
+
+
+@wp.func(inline=False)
+def _add_pieces(
+    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, j: int, a: Outline, b: Outline
+) -> None:
+    """Between the polygon or map `i`, and the body `j`."""
+    layouts = bodies.layouts
+    point = pieces.inner_point(layouts, b)
+    if pieces.covers(layouts, a, point):
+        way_out = pieces.nearest_pieces(layouts, a, point_outline(point))[0]
+        _add_one(model, bodies, work, one, other, a, b, Event(EXPELLED, i, j, Choice(way_out, WHOLE, -1, 0, 0)))
+    ours = pieces.near(layouts, a, b.centre, reach_of(b) + SKIN)
+    theirs = pieces.near(layouts, b, b.centre, 0.0)
+    for m in range(ours.count):
+        k = pieces.nth(layouts, a, ours, m)
+        edge = pieces.piece(layouts, a, k)
+        if not farther_than(edge, b, 0.0):
+            for n in range(theirs.count):
+                choice = Choice(k, pieces.nth(layouts, b, theirs, n), -1, 0, 0)
+                if theirs.count == 1 or not farther_than(edge, pieces.piece(layouts, b, choice.theirs), 0.0):
+                    _add_one(model, bodies, work, one, other, a, b, Event(TOUCHED, i, j, choice))
+
+
+@wp.func(inline=True)
 def _add_for(
-    model: Model,
-    bodies: Bodies,
-    i: int,
-    a: Outline,
-    others: Grid,
-    kind: int,
-    teammates: bool,
-    lookout: float,
-    driven: bool,
-    load: wp.array[wp.vec3],
-    room: wp.array[float],
+    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, a: Outline, others: Grid, kind: int
 ) -> float:
-    """For body `i`, whose outline is `a`."""
+    """For body `i`, whose outline is `a`. `kind` is that of the `other` team."""
+    teammates = one.first == other.first
     slack = float(wp.inf)
     count = search(others, a.centre)
     k = wp.where(teammates, first_after(others, i), 0)
     while k < count:
         j = candidate(others, k)
         b = outline_of(bodies, j, kind)
-        beyond = least_clearance(a, b) - lookout - TIE
+        beyond = pieces.least_clearance(bodies.layouts, a, b) - TIE
         if beyond > 0.0:
             slack = _least(slack, beyond)
-        elif (j > i or not teammates) and bodies.active[i] and bodies.active[j]:
-            slack = 0.0
-            if a.kind != DISC:
-                apart = separation(a, b)
-                room[i] = wp.min(room[i], apart)
-                room[j] = wp.min(room[j], apart)
-            if (lookout == 0.0 or not farther_than(a, b, 0.0)) and not forces.share_a_pin(model, i, j):
-                on_a, on_b = forces.contact(a, b, model.stiffness, model.margin, driven)
-                load[i] = load[i] + on_a
-                load[j] = load[j] + on_b
+        elif (j > i or not teammates) and bodies.active[i] and bodies.active[j] and not forces.share_a_pin(model, i, j):
+            slack = _least(slack, beyond)
+            if is_layout(a.kind):
+                _add_pieces(model, bodies, work, one, other, i, j, a, b)
+            else:
+                _add_one(model, bodies, work, one, other, a, b, Event(TOUCHED, i, j, Choice(WHOLE, WHOLE, -1, 0, 0)))
         k += 1
     return slack
 
 
 @wp.func(inline=True)
-def add(
-    model: Model,
-    bodies: Bodies,
-    one: Team,
-    others: Grid,
-    kinds: wp.vec2i,
-    lookout: float,
-    driven: bool,
-    load: wp.array[wp.vec3],
-    room: wp.array[float],
-) -> float:
+def add(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, others: Grid, kinds: wp.vec2i) -> float:
     slack = float(wp.inf)
     i = one.first
     while i < one.last:
         a = outline_of(bodies, i, kinds[0])
-        same = one.first == others.first
-        slack = _least(slack, _add_for(model, bodies, i, a, others, kinds[1], same, lookout, driven, load, room))
+        slack = _least(slack, _add_for(model, bodies, work, one, other, i, a, others, kinds[1]))
         i += 1
     return slack
 
 
 @wp.func(inline=True)
-def add_with_discs(
-    model: Model, bodies: Bodies, one: Team, discs: Team, load: wp.array[wp.vec3], room: wp.array[float]
-) -> float:
-    """Between lines or boxes, and discs. A wall that has all the discs well to one side costs a single test."""
+def add_with_discs(model: Model, bodies: Bodies, work: Work, one: Team, kind: int, discs: Team) -> float:
+    """A wall that has all the discs well to one side costs a single test."""
     low = wp.vec2(wp.inf)
     high = wp.vec2(-wp.inf)
     j = discs.first
@@ -110,31 +118,25 @@ def add_with_discs(
         low = _lesser(low, bodies.pos[j] - rim)
         high = -_lesser(-high, -bodies.pos[j] - rim)
         j += 1
-    lookout = lookout_of(discs)
     middle = 0.5 * (low + high)
     half = 0.5 * (high - low)
     slack = float(wp.inf)
     i = one.first
     while i < one.last:
-        a = outline_of(bodies, i, one.kind)
+        a = outline_of(bodies, i, kind)
         across = wp.abs(cross(a.axis, middle - a.centre)) - half[0] * wp.abs(a.axis[1]) - half[1] * wp.abs(a.axis[0])
-        beyond = across - (a.half[1] + SKIN + TIE + lookout)
+        beyond = across - (a.half[1] + SKIN + TIE)
         if beyond <= 0.0:
-            beyond = _add_for(model, bodies, i, a, no_grid(bodies, discs), DISC, False, lookout, False, load, room)
+            beyond = _add_for(model, bodies, work, one, discs, i, a, no_grid(bodies, discs), DISC)
         slack = _least(slack, beyond)
         i += 1
     return slack
 
 
 @wp.func
-def add_in_crowds(
-    model: Model, bodies: Bodies, one: Team, other: Team, load: wp.array[wp.vec3], room: wp.array[float]
-) -> float:
+def add_in_crowds(model: Model, bodies: Bodies, work: Work, one: Team, other: Team) -> float:
     """Its slack counts only the neighbours in the grid."""
     reach = largest(bodies, one) + largest(bodies, other) + TIE
     if one.kind == DISC:
-        return add(model, bodies, one, grid_of(bodies, other, reach), wp.vec2i(DISC, DISC), 0.0, False, load, room)
-    grid = grid_of(bodies, other, reach + SKIN + LOOKOUT)
-    return add(
-        model, bodies, one, grid, wp.vec2i(one.kind, other.kind), LOOKOUT, is_driven(model, one, other), load, room
-    )
+        return add(model, bodies, work, one, other, grid_of(bodies, other, reach), wp.vec2i(DISC, DISC))
+    return add(model, bodies, work, one, other, grid_of(bodies, other, reach + SKIN), wp.vec2i(one.kind, other.kind))

@@ -6,9 +6,11 @@ to save. The hash is the SplitMix64 generator of Steele, Lea and Flood.
 
 import warp as wp
 
-from covey.sim.kernels.geometry import contains, farther_than, outline_of, point_outline, project
+from covey.sim.kernels import pieces
+from covey.sim.kernels.forms import is_layout
+from covey.sim.kernels.geometry import SKIN, bounding_radius, contains, outline_of, point_outline, project
 from covey.sim.kernels.grid import CROWD, Grid, candidate, empty_grid, insert, search
-from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, row
+from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, POLYGON, Bodies, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -58,51 +60,77 @@ def sample(first: int, state: State, gaussian: wp.bool, stream: wp.int64, out: w
             out[env, k] = uniform_pair(key, k)[0]
 
 
+@wp.struct
+class Placement:
+    order: wp.array[wp.vec2i]  # the bodies to place, each with its kind
+    avoid: wp.array[Team]  # Centres keep the gap from their outlines.
+    obstacles: wp.array[Team]  # polygons and maps, which no part of a body may touch
+    polygons: wp.bool  # whether any of those to place is one
+
+
 @wp.func
 def _too_close(bodies: Bodies, point: wp.vec2, team: Team, gap: float) -> bool:
     """Whether `point` is inside one of the team's active bodies, or within `gap` of its outline."""
     spot = point_outline(point)
     for j in range(team.first, team.last):
         body = outline_of(bodies, j, team.kind)
-        if farther_than(body, spot, gap) or not bodies.active[j]:
+        if pieces.farther_than(bodies.layouts, body, spot, gap) or not bodies.active[j]:
             continue
         if team.kind == DISC or (team.kind == BOX and contains(body, spot)):
             return True
-        if wp.length(project(body, point) - point) < gap:
+        if not is_layout(team.kind):
+            if wp.length(project(body, point) - point) < gap:
+                return True
+        elif pieces.covers(bodies.layouts, body, point) or pieces.clearance(bodies.layouts, body, spot) + SKIN < gap:
             return True
     return False
 
 
 @wp.func
-def _start(bodies: Bodies, count: int, gap: float) -> Grid:
-    """Where to look up the places in `order` that are filled."""
-    if count >= CROWD and gap > 0.0:
+def _start(bodies: Bodies, placement: Placement, gap: float) -> Grid:
+    """Where to look up the places in the order that are filled."""
+    count = placement.order.shape[0]
+    if count >= CROWD and not placement.polygons and gap > 0.0:
         return empty_grid(bodies, 0, count, gap)
     return Grid(0, 0.0, 0, count, bodies.scratch)
 
 
 @wp.func
+def _is_near(bodies: Bodies, point: wp.vec2, placement: Placement, me: wp.vec2i, other: wp.vec2i, gap: float) -> bool:
+    """`me` and `other` are of the order. A polygon may be turned later, so it takes its whole bounding circle."""
+    least = gap
+    if placement.polygons and (me[1] == POLYGON or other[1] == POLYGON):
+        reach = bounding_radius(me[1], bodies.size[me[0]]) + bounding_radius(other[1], bodies.size[other[0]])
+        least = wp.max(gap, reach + SKIN)
+    return wp.length_sq(bodies.pos[other[0]] - point) < least * least
+
+
+@wp.func
 def _is_free(
-    bodies: Bodies, point: wp.vec2, order: wp.array[int], grid: Grid, placed: int, avoid: wp.array[Team], gap: float
+    bodies: Bodies, point: wp.vec2, placement: Placement, me: wp.vec2i, grid: Grid, placed: int, gap: float
 ) -> bool:
-    if gap > 0.0:
+    if gap > 0.0 or placement.polygons:
         for k in range(wp.min(search(grid, point), placed)):
-            if wp.length_sq(bodies.pos[order[candidate(grid, k)]] - point) < gap * gap:
+            if _is_near(bodies, point, placement, me, placement.order[candidate(grid, k)], gap):
                 return False
-    for t in range(avoid.shape[0]):  # noqa: SIM110 (Warp has no all())
-        if _too_close(bodies, point, avoid[t], gap):
+    reach = bounding_radius(me[1], bodies.size[me[0]]) + SKIN
+    for t in range(placement.avoid.shape[0]):
+        if _too_close(bodies, point, placement.avoid[t], wp.where(me[1] == POLYGON, wp.max(gap, reach), gap)):
+            return False
+    for t in range(placement.obstacles.shape[0]):
+        if _too_close(bodies, point, placement.obstacles[t], reach):
             return False
     return True
 
 
 @wp.func
 def _is_clear_of_the_rest(
-    bodies: Bodies, point: wp.vec2, order: wp.array[int], chosen: wp.array[wp.bool], placed: int, gap: float
+    bodies: Bodies, point: wp.vec2, placement: Placement, chosen: wp.array[wp.bool], placed: int, gap: float
 ) -> bool:
     """The rest are the chosen bodies that are already placed, and the active ones that stay."""
-    for k in range(order.shape[0]):
-        counts = wp.where(chosen[k], k < placed, bodies.active[order[k]])
-        if counts and wp.length_sq(bodies.pos[order[k]] - point) < gap * gap:
+    for k in range(placement.order.shape[0]):
+        counts = wp.where(chosen[k], k < placed, bodies.active[placement.order[k][0]])
+        if counts and _is_near(bodies, point, placement, placement.order[placed], placement.order[k], gap):
             return False
     return True
 
@@ -111,8 +139,7 @@ def _is_clear_of_the_rest(
 def scatter(
     first: int,
     state: State,
-    order: wp.array[int],
-    avoid: wp.array[Team],
+    placement: Placement,
     rounds: int,
     flags: wp.array[int],
     left: float,  # m
@@ -131,7 +158,8 @@ def scatter(
     placed = int(0)
     tries = int(0)
     rounds_left = int(rounds)
-    grid = _start(bodies, order.shape[0], gap)
+    order = placement.order
+    grid = _start(bodies, placement, gap)
     some = chosen.shape[1] > 0
     while placed < order.shape[0] and flags[0] == 0:
         if some and not chosen[env, placed]:
@@ -140,15 +168,15 @@ def scatter(
         point = wp.vec2(left, bottom) + wp.cw_mul(wp.vec2(width, height), uniform_pair(key, counter))
         counter += 1
         tries += 1
-        free = _is_free(bodies, point, order, grid, wp.where(some, 0, placed), avoid, gap)
-        if free and (not some or _is_clear_of_the_rest(bodies, point, order, row(chosen, env), placed, gap)):
-            bodies.pos[order[placed]] = point
+        free = _is_free(bodies, point, placement, order[placed], grid, wp.where(some, 0, placed), gap)
+        if free and (not some or _is_clear_of_the_rest(bodies, point, placement, row(chosen, env), placed, gap)):
+            bodies.pos[order[placed][0]] = point
             if grid.side > 0:
                 insert(grid, placed, point)
             placed += 1
             tries = 0
         elif tries == TRIES:
-            grid = _start(bodies, order.shape[0], gap)
+            grid = _start(bodies, placement, gap)
             placed = 0
             tries = 0
             rounds_left -= 1

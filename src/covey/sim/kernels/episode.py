@@ -28,6 +28,8 @@ def inspect(first: int, state: State, flags: wp.array[int], place: int) -> None:
         size = bodies.size[i]
         sound = sound and bodies.mass[i] > 0.0 and size[0] > 0.0 and size[1] > 0.0
         total += bodies.pos[i] + bodies.vel[i] + bodies.gravity[i] + wp.vec2(bodies.angle[i], bodies.spin[i])
+        if state.layout.shape[1] > 0:
+            sound = sound and bodies.layout[i] >= 0 and bodies.layout[i] < bodies.layouts.of_body[i][1]
         i += 1
     if not sound or not wp.isfinite(total):
         flags[place] = 1

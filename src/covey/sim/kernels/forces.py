@@ -2,20 +2,41 @@
 
 import warp as wp
 
-from covey.sim.kernels.geometry import SKIN, Outline, cross, extent, heading, nearest_points, project, rotate, thickness
-from covey.sim.kernels.types import BOX, DISC, EVERYTHING, HOLLOW_BOX, LINE, Bodies, Model, Pin, Team
+from covey.sim.kernels.forms import SIMPLE_SHAPES, form
+from covey.sim.kernels.geometry import cross, heading, right_of, rotate
+from covey.sim.kernels.touches import MIN_DISTANCE, Touch
+from covey.sim.kernels.types import DISC, FORCE, LINE, POLYGON, Bodies, Model, Pin, Team
 
-MIN_DISTANCE = 1.0e-6  # m: points closer than this give a force no direction
+_MOST_BRAKING = 0.5  # of a contact's relative velocity, in a substep. So two contacts together cannot reverse it.
 
 
-@wp.func
-def inertia(kind: int, mass: float, size: wp.vec2) -> float:
+@wp.func(inline=True)
+def inertia(bodies: Bodies, i: int, kind: int) -> float:
     """kg m^2, about the centre."""
+    mass = bodies.mass[i]
+    size = bodies.size[i]
     if kind == DISC:
         return 0.5 * mass * size[0] * size[0]
     if kind == LINE:
         return mass * size[0] * size[0] / 12.0
+    if kind == POLYGON:
+        return mass * size[0] * size[0] * bodies.layouts.plates[bodies.layouts.of_body[i][0]][2]
     return mass * wp.length_sq(size) / 12.0
+
+
+@wp.func(inline=True)
+def can_spin(team: Team) -> bool:
+    """Whether a contact can turn its bodies."""
+    return team.rotatable and team.drive == FORCE
+
+
+@wp.func(inline=True)
+def mobility(team: Team, bodies: Bodies, i: int) -> wp.vec2:
+    """One over its mass, and over its moment of inertia; or 0, where a contact cannot move or turn it."""
+    turning = 0.0
+    if can_spin(team):
+        turning = 1.0 / inertia(bodies, i, team.kind)
+    return wp.vec2(wp.where(team.movable, 1.0 / bodies.mass[i], 0.0), turning)
 
 
 @wp.func
@@ -53,58 +74,55 @@ def spring(stretch: float, stiffness: float, margin: float) -> float:
 
 
 @wp.func
-def _depth(a: Outline, surface: wp.vec2, towards_a: wp.vec2) -> float:
-    """How far to move from a solid box's surface to draw level with its centre; 0 for other shapes."""
-    return wp.where(a.kind == BOX, wp.dot(a.centre - surface, towards_a), 0.0)
+def _velocity_at(team: Team, bodies: Bodies, i: int, arm: wp.vec2) -> wp.vec2:
+    """m/s"""
+    sliding = wp.where(team.movable, bodies.vel[i], wp.vec2(0.0, 0.0))
+    return sliding - wp.where(team.rotatable, bodies.spin[i], 0.0) * right_of(arm)
 
 
 @wp.func
-def _deeper(best: wp.vec3, a: Outline, b: Outline, axis: wp.vec2) -> wp.vec3:
-    """`best` is a way out for a, and its length in metres. This tries `axis` for a shorter one."""
-    along = wp.dot(a.centre - b.centre, axis)
-    depth = extent(a, axis) + extent(b, axis) - wp.abs(along)
-    return wp.where(depth < best[2], wp.vec3(wp.sign(along) * axis[0], wp.sign(along) * axis[1], depth), best)
+def _braking(model: Model, a: wp.vec2, b: wp.vec2, arm_a: wp.vec2, arm_b: wp.vec2, direction: wp.vec2) -> float:
+    """N s/m: the most that is stable in that direction, between two bodies of `mobility` a and b."""
+    lever_a = cross(arm_a, direction)
+    lever_b = cross(arm_b, direction)
+    return _MOST_BRAKING / (model.h * wp.max(a[0] + b[0] + a[1] * lever_a * lever_a + b[1] * lever_b * lever_b, 1.0e-9))
 
 
-@wp.func
-def _crossed(a: Outline, b: Outline, stiffness: float, margin: float) -> tuple[wp.vec3, wp.vec3]:
-    """Outlines that cross are pushed apart the shortest way."""
-    of_a = _deeper(_deeper(wp.vec3(1.0e18), a, b, a.axis), a, b, wp.vec2(-a.axis[1], a.axis[0]))
-    way = _deeper(_deeper(of_a, a, b, b.axis), a, b, wp.vec2(-b.axis[1], b.axis[0]))
-    force = spring(wp.max(way[2], 0.0) + SKIN, stiffness, margin) * wp.vec2(way[0], way[1])
-    point = 0.5 * (project(a, b.centre) + project(b, a.centre))
-    load_a = wp.vec3(force[0], force[1], cross(point - a.centre, force))
-    return load_a, -wp.vec3(force[0], force[1], cross(point - b.centre, force))
+@wp.func(inline=False)
+def _dissipative(
+    model: Model, bodies: Bodies, one: Team, other: Team, i: int, j: int, touch: Touch, elastic: float
+) -> tuple[wp.vec3, wp.vec3]:
+    """With damping, which never pulls, and sliding friction."""
+    arm_a = touch.on_a - bodies.pos[i] - wp.where(one.kind == DISC, bodies.size[i][0], 0.0) * touch.normal
+    arm_b = touch.on_b - bodies.pos[j] + wp.where(other.kind == DISC, bodies.size[j][0], 0.0) * touch.normal
+    a = mobility(one, bodies, i)
+    b = mobility(other, bodies, j)
+    velocity = _velocity_at(one, bodies, i, arm_a) - _velocity_at(other, bodies, j, arm_b)
+    damping = wp.min(model.damping, _braking(model, a, b, arm_a, arm_b, touch.normal))
+    push = wp.max(elastic - damping * wp.dot(velocity, touch.normal), 0.0)
+    along = right_of(touch.normal)
+    stopping = _braking(model, a, b, arm_a, arm_b, along) * wp.dot(velocity, along)
+    force = push * touch.normal - wp.clamp(stopping, -model.friction * push, model.friction * push) * along
+    return wp.vec3(force[0], force[1], cross(arm_a, force)), -wp.vec3(force[0], force[1], cross(arm_b, force))
 
 
-@wp.func
-def contact(a: Outline, b: Outline, stiffness: float, margin: float, driven: bool) -> tuple[wp.vec3, wp.vec3]:
-    """The loads that a contact puts on a and on b. Needs a.kind >= b.kind.
-
-    A solid box pushes from a point deep inside it, so that it also expels what is past its outline. Outlines
-    that cross exert no force, as in VMAS, unless one is `driven`: a motor would go straight through.
-    """
-    on_a, on_b = nearest_points(a, b)
-    gap = wp.length(on_a - on_b)
-    if gap == 0.0:
-        if driven and b.kind != DISC and a.kind != HOLLOW_BOX:
-            return _crossed(a, b, stiffness, margin)
-        return wp.vec3(), wp.vec3()
-    towards_a = (on_a - on_b) / gap
-    depth_a = _depth(a, on_a, towards_a)
-    depth_b = _depth(b, on_b, -towards_a)
-    apart = gap + depth_a + depth_b  # between the two inner points, along towards_a
-    overlap = thickness(a, b) + wp.abs(depth_a) + wp.abs(depth_b) - wp.abs(apart)
-    if overlap < 0.0 or wp.abs(apart) < MIN_DISTANCE:
-        return wp.vec3(), wp.vec3()
-    force = wp.sign(apart) * spring(overlap, stiffness, margin) * towards_a
-    load_a = wp.vec3(force[0], force[1], cross(on_a - a.centre, force))
-    return load_a, -wp.vec3(force[0], force[1], cross(on_b - b.centre, force))
+@wp.func(inline=True)
+def contact(
+    model: Model, bodies: Bodies, one: Team, other: Team, i: int, j: int, touch: Touch
+) -> tuple[wp.vec3, wp.vec3]:
+    """The loads that a touch puts on body `i` of `one` team, and on body `j` of the `other`."""
+    elastic = spring(touch.overlap, model.stiffness, model.margin)
+    if form() >= SIMPLE_SHAPES and (model.damping > 0.0 or model.friction > 0.0):
+        on_a, on_b = _dissipative(model, bodies, one, other, i, j, touch, elastic)
+        return on_a, on_b
+    force = elastic * touch.normal
+    load_a = wp.vec3(force[0], force[1], cross(touch.on_a - bodies.pos[i], force))
+    return load_a, -wp.vec3(force[0], force[1], cross(touch.on_b - bodies.pos[j], force))
 
 
 @wp.func
 def share_a_pin(model: Model, a: int, b: int) -> bool:
-    if model.needs != EVERYTHING or model.pinned.shape[0] == 0:
+    if form() < SIMPLE_SHAPES or model.pinned.shape[0] == 0:
         return False
     key = (wp.int64(a) << wp.int64(32)) | wp.int64(b)
     return model.pinned[wp.lower_bound(model.pinned, key)] == key
@@ -114,7 +132,7 @@ def share_a_pin(model: Model, a: int, b: int) -> bool:
 def _arm(bodies: Bodies, i: int, kind: int, anchor: wp.vec2) -> wp.vec2:
     """m: from a body's centre to an anchor on it."""
     size = bodies.size[i]
-    reach = wp.where(kind == DISC, wp.vec2(size[0], size[0]), 0.5 * size)
+    reach = wp.where(kind == DISC or kind == POLYGON, wp.vec2(size[0], size[0]), 0.5 * size)
     return rotate(wp.cw_mul(anchor, reach), heading(bodies.angle[i]))
 
 

@@ -1,15 +1,20 @@
 """Nearest points and clearances between discs, lines and boxes.
 
 One record serves all three: a rectangle, grown by a radius. A line has no width; a disc has only its radius.
+For a polygon or map, the rectangle only bounds it, and `pieces` has the rest.
 """
 
 import warp as wp
 
-from covey.sim.kernels.types import BOX, DISC, HOLLOW_BOX, LINE, Bodies
+from covey.sim.kernels.forms import PUSHED_DISCS, form, is_layout
+from covey.sim.kernels.types import BOX, DISC, HOLLOW_BOX, LINE, MAP, POLYGON, Bodies
 
 SKIN = 1.0 / 150.0  # m: the thickness of lines and of box outlines
 TIE = 1.0e-5  # m: nearest points that agree this closely lie along parallel faces
 QUARTER_TURN = 1.5707963705062866  # rad, as float32 has it
+UNBOUNDED = 1.0e9  # m
+STANDOFF = 1.0e-3  # m left between two outlines that were stopped; and how deep a stopped disc or flat face presses in
+FLAT = 0.02  # rad: faces that are this nearly parallel lie flat on each other
 
 
 @wp.struct
@@ -19,6 +24,8 @@ class Outline:
     axis: wp.vec2  # the unit vector along its length
     half: wp.vec2  # m: half its length and half its width
     radius: float  # m
+    layout: int  # of a polygon or map
+    scale: float  # m per unit of that layout
 
 
 @wp.struct
@@ -48,6 +55,11 @@ def unrotate(v: wp.vec2, axis: wp.vec2) -> wp.vec2:
 
 
 @wp.func
+def right_of(v: wp.vec2) -> wp.vec2:
+    return wp.vec2(v[1], -v[0])
+
+
+@wp.func
 def heading(angle: float) -> wp.vec2:
     # Most bodies never turn, and most walls are upright. These are the tangents there, so derivatives stay right.
     if angle == 0.0:
@@ -58,16 +70,47 @@ def heading(angle: float) -> wp.vec2:
 
 
 @wp.func
-def outline(kind: int, pos: wp.vec2, angle: float, size: wp.vec2) -> Outline:
-    if kind == DISC:
-        return Outline(kind, pos, wp.vec2(1.0, 0.0), wp.vec2(0.0, 0.0), size[0])
-    width = wp.where(kind == LINE, 0.0, size[1])
-    return Outline(kind, pos, heading(angle), 0.5 * wp.vec2(size[0], width), 0.0)
+def rectangle(kind: int, centre: wp.vec2, axis: wp.vec2, half: wp.vec2) -> Outline:
+    return Outline(kind, centre, axis, half, 0.0, 0, 0.0)
 
 
 @wp.func
+def outline(kind: int, pos: wp.vec2, angle: float, size: wp.vec2) -> Outline:
+    """Of a disc, line or box."""
+    if form() == PUSHED_DISCS or kind == DISC:
+        return Outline(kind, pos, wp.vec2(1.0, 0.0), wp.vec2(0.0, 0.0), size[0], 0, 0.0)
+    return rectangle(kind, pos, heading(angle), 0.5 * wp.vec2(size[0], wp.where(kind == LINE, 0.0, size[1])))
+
+
+@wp.func(inline=True)
+def outline_at(bodies: Bodies, i: int, kind: int, pos: wp.vec2, angle: float) -> Outline:
+    """Body `i`, if it had that pose. A map's centre and axis are those of its grid."""
+    size = bodies.size[i]
+    if not is_layout(kind):
+        return outline(kind, pos, angle, size)
+    choices = bodies.layouts.of_body[i]
+    if kind == POLYGON:
+        return Outline(kind, pos, heading(angle), wp.vec2(size[0], size[0]), 0.0, choices[0], size[0])
+    layout = choices[0] + wp.clamp(bodies.layout[i], 0, choices[1] - 1)
+    frame = bodies.layouts.frames[layout]
+    corner = pos + rotate(wp.vec2(frame[0], frame[1]), heading(angle))
+    return Outline(kind, corner, heading(angle + frame[2]), wp.vec2(UNBOUNDED), 0.0, layout, frame[3])
+
+
+@wp.func(inline=True)
 def outline_of(bodies: Bodies, i: int, kind: int) -> Outline:
-    return outline(kind, bodies.pos[i], bodies.angle[i], bodies.size[i])
+    return outline_at(bodies, i, kind, bodies.pos[i], bodies.angle[i])
+
+
+@wp.func
+def in_layout(a: Outline, point: wp.vec2) -> wp.vec2:
+    """From the world's frame to that of the layout of a polygon or map."""
+    return unrotate(point - a.centre, a.axis) / a.scale
+
+
+@wp.func
+def from_layout(a: Outline, point: wp.vec2) -> wp.vec2:
+    return a.centre + rotate(a.scale * point, a.axis)
 
 
 @wp.func
@@ -78,20 +121,36 @@ def point_outline(pos: wp.vec2) -> Outline:
 @wp.func
 def seen_from(a: Outline, origin: wp.vec2, axis: wp.vec2) -> Outline:
     """`a` in the frame at `origin` whose x axis is `axis`."""
-    return Outline(a.kind, unrotate(a.centre - origin, axis), unrotate(a.axis, axis), a.half, a.radius)
+    return Outline(
+        a.kind, unrotate(a.centre - origin, axis), unrotate(a.axis, axis), a.half, a.radius, a.layout, a.scale
+    )
 
 
 @wp.func
 def bounding_radius(kind: int, size: wp.vec2) -> float:
-    if kind == DISC:
+    if kind == DISC or kind == POLYGON:
         return size[0]
-    return 0.5 * wp.where(kind == LINE, size[0], wp.length(size))
+    return wp.where(kind == MAP, UNBOUNDED, 0.5 * wp.where(kind == LINE, size[0], wp.length(size)))
+
+
+@wp.func
+def reach_of(a: Outline) -> float:
+    """m: its bounding radius."""
+    if a.kind == DISC:
+        return a.radius
+    return wp.where(a.kind == POLYGON, a.scale, wp.length(a.half))
 
 
 @wp.func
 def extent(a: Outline, direction: wp.vec2) -> float:
     """How far a's rectangle reaches from its centre, along a unit vector."""
     return wp.dot(a.half, wp.abs(unrotate(direction, a.axis)))
+
+
+@wp.func
+def tilt(a: Outline, b: Outline) -> float:
+    """About the rad by which two rectangles are turned from having parallel faces."""
+    return wp.dot(a.axis, b.axis) * cross(a.axis, b.axis)
 
 
 @wp.func
@@ -156,6 +215,20 @@ def project(a: Outline, point: wp.vec2) -> wp.vec2:
 
 
 @wp.func
+def side_of(a: Outline, k: int) -> Outline:
+    """Of a box: the line at +x, -x, +y or -y of its frame."""
+    sign = wp.where(k % 2 == 0, 1.0, -1.0)
+    shift = wp.where(k < 2, wp.vec2(sign * a.half[0], 0.0), wp.vec2(0.0, sign * a.half[1]))
+    half = wp.where(k < 2, wp.vec2(0.0, a.half[1]), wp.vec2(a.half[0], 0.0))
+    return rectangle(LINE, a.centre + rotate(shift, a.axis), a.axis, half)
+
+
+@wp.func
+def line_between(kind: int, start: wp.vec2, end: wp.vec2) -> Outline:
+    return rectangle(kind, 0.5 * (start + end), wp.normalize(end - start), wp.vec2(0.5 * wp.length(end - start), 0.0))
+
+
+@wp.func
 def _corner(a: Outline, x: float, y: float) -> wp.vec2:
     return a.centre + rotate(wp.vec2(x * a.half[0], y * a.half[1]), a.axis)
 
@@ -186,7 +259,7 @@ def nearest_points(a: Outline, b: Outline) -> tuple[wp.vec2, wp.vec2]:
     Crossing outlines give one point twice. Parallel faces give the middle of their overlap, so that a body
     lying flat on another is not spun.
     """
-    if a.kind == DISC:
+    if form() == PUSHED_DISCS or a.kind == DISC:
         return a.centre, b.centre
     if b.kind == DISC:
         return project(a, b.centre), b.centre

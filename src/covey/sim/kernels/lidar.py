@@ -44,7 +44,7 @@ def _scan_team(
                 start = (i - carriers.first) * count
                 k = int(0)
                 while k < count:
-                    distance = rays.hit(target, wp.vec2(xs[k], ys[k]))
+                    distance = rays.hit(bodies.layouts, target, wp.vec2(xs[k], ys[k]), beams.reach)
                     if distance < beams.reach:
                         old = readings[start + k]
                         closeness = wp.max(beams.reach - distance, old)

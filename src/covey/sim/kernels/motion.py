@@ -3,8 +3,9 @@
 import warp as wp
 
 from covey.sim.kernels import forces
-from covey.sim.kernels.geometry import heading
-from covey.sim.kernels.types import DISC, EVERYTHING, FORCE, STEERING, VELOCITY, Bodies, Model, Team
+from covey.sim.kernels.forms import SIMPLE_SHAPES, form
+from covey.sim.kernels.geometry import bounding_radius, heading
+from covey.sim.kernels.types import DISC, FORCE, POLYGON, STEERING, VELOCITY, Bodies, Model, Team
 
 
 @wp.struct
@@ -26,6 +27,26 @@ def store(bodies: Bodies, i: int, motion: Motion) -> None:
     bodies.vel[i] = motion.vel
     bodies.angle[i] = motion.angle
     bodies.spin[i] = motion.spin
+
+
+@wp.func(inline=True)
+def pose_of(bodies: Bodies, i: int) -> wp.vec3:
+    """x, y and angle."""
+    return wp.vec3(bodies.pos[i][0], bodies.pos[i][1], bodies.angle[i])
+
+
+@wp.func
+def at_rest(pose: wp.vec3) -> Motion:
+    return Motion(wp.vec2(pose[0], pose[1]), wp.vec2(0.0, 0.0), pose[2], 0.0)
+
+
+@wp.func(inline=True)
+def travel(bodies: Bodies, i: int, kind: int, start: wp.vec3) -> float:
+    """m: at least how far any point of a body has come from its pose at the `start`."""
+    way = wp.abs(pose_of(bodies, i) - start)
+    if kind == DISC:
+        return way[0] + way[1]
+    return way[0] + way[1] + way[2] * bounding_radius(kind, bodies.size[i])
 
 
 @wp.func
@@ -50,7 +71,7 @@ def _pushed(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, kep
             vel = forces.limit(vel, team.max_speed, team.max_axis_speed)
         pos = pos + model.h * vel
     if turns and team.rotatable:
-        moment = forces.inertia(team.kind, mass, bodies.size[i])
+        moment = forces.inertia(bodies, i, team.kind)
         torque = forces.own_torque(team, bodies.torque[i], spin, moment, model.h) + load[2]
         spin = kept * spin + model.h * torque / moment
         angle = angle + model.h * spin
@@ -68,7 +89,9 @@ def _driven(
     force = wp.vec2(load[0], load[1])
     stiffness = wp.max(wp.max(model.stiffness, wp.where(model.pins.shape[0] > 0, model.joint_stiffness, 0.0)), 1.0e-6)
     give = wp.min(model.h * float(model.substeps) / mass, 0.5 / (model.h * stiffness)) * force  # m/s
-    deepest = 0.5 * wp.where(team.kind == DISC, size[0], 0.5 * wp.min(size))  # m
+    deepest = 0.5 * wp.where(
+        team.kind == DISC, size[0], 0.5 * wp.where(team.kind == POLYGON, size[0], wp.min(size))
+    )  # m
     overlap = wp.length(force) / stiffness  # m
     away = wp.normalize(force)
     allowed = wp.where(overlap > 0.6 * deepest, 0.5 * (deepest - overlap) / model.h, 1.0e9)  # m/s against the load
@@ -113,8 +136,8 @@ def _bounded(model: Model, team: Team, old: Motion, free: Motion) -> Motion:
 
 @wp.func(inline=True)
 def move(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, first_substep: bool, turns: bool) -> Motion:
-    """Where a body goes if no wall is in its way. `turns` may be false if nothing could turn it."""
-    if model.needs != EVERYTHING or team.drive == FORCE:
+    """Where a body goes if no impact stops it. `turns` may be false if nothing could turn it."""
+    if form() < SIMPLE_SHAPES or team.drive == FORCE:
         free = _pushed(model, team, bodies, i, load, wp.where(first_substep, 1.0 - team.drag, 1.0), turns)
     else:
         free = _driven(model, team, motion_of(bodies, i), bodies.command[i], bodies.mass[i], bodies.size[i], load)

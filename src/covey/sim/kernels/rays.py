@@ -2,8 +2,10 @@
 
 import warp as wp
 
-from covey.sim.kernels.geometry import Outline, cross, unrotate
-from covey.sim.kernels.types import BOX, DISC
+from covey.sim.kernels.cells import Face, march
+from covey.sim.kernels.forms import is_layout
+from covey.sim.kernels.geometry import Outline, cross, in_layout, right_of, unrotate
+from covey.sim.kernels.types import BOX, DISC, POLYGON, Layouts
 
 PARALLEL = 1.0e-12
 
@@ -30,8 +32,8 @@ def _slab(origin: float, direction: float, half: float) -> wp.vec2:
 
 
 @wp.func
-def hit(body: Outline, direction: wp.vec2) -> float:
-    """From inside a solid body the distance is 0. From inside a hollow box it is that of the wall."""
+def _hit_simple(body: Outline, direction: wp.vec2) -> float:
+    """Of a disc, line or box."""
     if body.kind == DISC:
         return _hit_disc(body.centre, body.radius, direction)
     start = unrotate(-body.centre, body.axis)
@@ -45,3 +47,53 @@ def hit(body: Outline, direction: wp.vec2) -> float:
     if enter >= 0.0:
         return enter
     return wp.where(body.kind == BOX, 0.0, leave)
+
+
+@wp.func
+def _first_edge(layouts: Layouts, layout: int, origin: wp.vec2, direction: wp.vec2) -> Face:
+    """Of a polygon. A ray that crosses an odd number of edges began inside."""
+    first = Face(wp.inf, origin, direction)
+    inside = bool(False)
+    only_bin = layouts.grids[layout][3]
+    for k in range(layouts.starts[only_bin], layouts.starts[only_bin + 1]):
+        edge = layouts.edges[k]
+        start = wp.vec2(edge[0], edge[1]) - origin
+        end = wp.vec2(edge[2], edge[3]) - origin
+        if (cross(direction, start) > 0.0) != (cross(direction, end) > 0.0):  # A corner counts for one edge only.
+            distance = cross(start, end) / (cross(direction, end) - cross(direction, start))
+            if distance >= 0.0:
+                inside = not inside
+                if distance < first.distance:
+                    first = Face(distance, start + origin, right_of(end - start))
+    return wp.where(inside, Face(0.0, origin, direction), first)
+
+
+@wp.func
+def first_face(layouts: Layouts, body: Outline, origin: wp.vec2, direction: wp.vec2, reach: float) -> Face:
+    """Of a polygon or map. The ray is in the frame and the units of its layout."""
+    if body.kind == POLYGON:
+        return _first_edge(layouts, body.layout, origin, direction)
+    return march(layouts.room, layouts.grids[body.layout], origin, direction, reach)
+
+
+@wp.func_grad(first_face)
+def _choice(layouts: Layouts, body: Outline, origin: wp.vec2, direction: wp.vec2, reach: float, adjoint: Face):  # type: ignore[no-untyped-def]  # noqa: ANN202
+    """Which face is hit is a choice, not a quantity."""
+
+
+@wp.func
+def _hit_layout(layouts: Layouts, body: Outline, direction: wp.vec2, reach: float) -> float:
+    origin = in_layout(body, wp.vec2(0.0, 0.0))
+    way = unrotate(direction, body.axis)
+    face = first_face(layouts, body, origin, way, reach / body.scale)
+    if face.distance == 0.0 or face.distance == wp.inf:
+        return face.distance
+    return body.scale * wp.max(wp.dot(face.point - origin, face.normal) / wp.dot(way, face.normal), 0.0)
+
+
+@wp.func(inline=True)
+def hit(layouts: Layouts, body: Outline, direction: wp.vec2, reach: float) -> float:
+    """From inside a solid body it is 0, and from inside a hollow box, that of the wall. Beyond `reach` it may miss."""
+    if is_layout(body.kind):
+        return _hit_layout(layouts, body, direction, reach)
+    return _hit_simple(body, direction)

@@ -6,14 +6,23 @@ first set aside what each already needs to stop, and then take half of the rest,
 
 import warp as wp
 
-from covey.sim.kernels import forces
-from covey.sim.kernels.geometry import SKIN, bounding_radius, contains, point_outline, project
+from covey.sim.kernels import forces, pieces
+from covey.sim.kernels.geometry import (
+    SKIN,
+    Outline,
+    bounding_radius,
+    contains,
+    outline_of,
+    point_outline,
+    project,
+    right_of,
+)
 from covey.sim.kernels.grid import candidate, grid_of, is_crowd, largest, no_grid, search
 from covey.sim.kernels.types import (
     BOX,
     DISC,
+    EDGE,
     FORWARD_ONLY,
-    HOLLOW_BOX,
     Bodies,
     Model,
     State,
@@ -23,7 +32,6 @@ from covey.sim.kernels.types import (
     row,
     team_of,
 )
-from covey.sim.kernels.walls import piece
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -97,15 +105,24 @@ def _horizon(robot: Robot, bodies: Bodies, team: Team) -> float:
 
 @wp.func
 def _avoid(
-    robot: Robot, bodies: Bodies, i: int, j: int, other: Team, edge: int, gap: float, far: float, spare: wp.array[float]
+    robot: Robot,
+    bodies: Bodies,
+    i: int,
+    j: int,
+    other: Team,
+    body: Outline,
+    gap: float,
+    far: float,
+    spare: wp.array[float],
 ) -> None:
-    """`gap` is how near the centre of `i` may come to the surface of `j`."""
-    body = piece(bodies, j, other.kind, edge)
+    """`gap` is how near the centre of `i` may come to the surface of `body`, which is a piece of `j`."""
     offset = body.centre - bodies.pos[i]
     if other.kind != DISC:
         offset = project(body, bodies.pos[i]) - bodies.pos[i]
     free = wp.length(offset) - gap - wp.where(other.kind == DISC, body.radius, SKIN)
     if free > far or (other.kind == BOX and contains(body, point_outline(bodies.pos[i]))):
+        return
+    if body.kind == EDGE and wp.dot(offset, right_of(body.axis)) > 0.0:  # It is seen from behind.
         return
     towards = wp.normalize(offset)
     if other.first == robot.team.first:
@@ -142,8 +159,11 @@ def room(
             for c in range(search(others, bodies.pos[i])):
                 j = candidate(others, c)
                 if j != i and bodies.active[j]:
-                    for edge in range(wp.where(other.kind == HOLLOW_BOX, 4, 1)):
-                        _avoid(robot, bodies, i, j, other, edge, gap, far, spare)
+                    body = outline_of(bodies, j, other.kind)
+                    found = pieces.near(bodies.layouts, body, bodies.pos[i], far + gap + SKIN)
+                    for n in range(found.count):
+                        part = pieces.piece(bodies.layouts, body, pieces.nth(bodies.layouts, body, found, n))
+                        _avoid(robot, bodies, i, j, other, part, gap, far, spare)
     for i in range(team.first, wp.where(model.bounded, team.last, team.first)):
         for axis in range(2):
             towards = wp.vec2(float(1 - axis), float(axis))

@@ -20,7 +20,7 @@ def is_clear(bodies: Bodies, blockers: wp.array[Team], i: int, j: int) -> bool:
         team = blockers[t]
         for k in range(team.first, team.last):
             body = seen_from(outline_of(bodies, k, team.kind), bodies.pos[i], wp.vec2(1.0, 0.0))
-            if rays.hit(body, direction) < length and bodies.active[k] and k != i and k != j:
+            if rays.hit(bodies.layouts, body, direction, length) < length and bodies.active[k] and k != i and k != j:
                 clear = False
     return clear
 

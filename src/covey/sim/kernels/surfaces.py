@@ -2,7 +2,7 @@
 
 import warp as wp
 
-from covey.sim.kernels import geometry
+from covey.sim.kernels import geometry, pieces
 from covey.sim.kernels.geometry import SKIN, TIE, ordered, outline_of
 from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, is_crowd, largest, no_grid, search
 from covey.sim.kernels.types import DISC, FORWARD_ONLY, LINE, Bodies, State, Team, bodies_of, fill, row
@@ -17,7 +17,7 @@ def clearance(first: int, state: State, pairs: wp.array2d[wp.vec2i], kinds: wp.v
     for k in range(pairs.shape[1]):
         pair = pairs[0, k]
         a, b = ordered(outline_of(bodies, pair[0], kinds[0]), outline_of(bodies, pair[1], kinds[1]))
-        out[env, k] = geometry.clearance(a, b)
+        out[env, k] = pieces.clearance(bodies.layouts, a, b)
 
 
 @wp.kernel
@@ -33,7 +33,7 @@ def clearance_at(
     for i in range(team.first, team.last):
         a = outline_of(bodies, i, team.kind)
         for k in range(points.shape[1]):
-            out[env, k, i - team.first] = geometry.clearance(a, geometry.point_outline(points[env, k]))
+            out[env, k, i - team.first] = pieces.clearance(bodies.layouts, a, geometry.point_outline(points[env, k]))
 
 
 @wp.func(inline=True)
@@ -49,11 +49,14 @@ def _count_touching(
         while k < count:
             j = candidate(others, k)
             a, b = ordered(me, outline_of(bodies, j, kinds[1]))
-            near = not geometry.farther_than(a, b, wp.abs(margin)) and bodies.active[i] and bodies.active[j]
-            if near and (j > i or not same) and geometry.clearance(a, b) <= margin:
-                counts[i - one.first] = counts[i - one.first] + 1.0
-                if same:
-                    counts[j - one.first] = counts[j - one.first] + 1.0
+            near = (
+                not pieces.farther_than(bodies.layouts, a, b, wp.abs(margin)) and bodies.active[i] and bodies.active[j]
+            )
+            if near and (j > i or not same):  # noqa: SIM102 (Warp evaluates both sides)
+                if pieces.clearance(bodies.layouts, a, b) <= margin:
+                    counts[i - one.first] = counts[i - one.first] + 1.0
+                    if same:
+                        counts[j - one.first] = counts[j - one.first] + 1.0
             k += 1
         i += 1
 

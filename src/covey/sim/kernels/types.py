@@ -10,17 +10,15 @@ DISC = 0
 LINE = 1
 BOX = 2
 HOLLOW_BOX = 3
+POLYGON = 4
+MAP = 5
+EDGE = 6  # Not a body: a line of the outline of a polygon or map, whose solid is on its left.
 
 # How a body is driven, and what its `command` then holds.
 FORCE = 0  # nothing: it has `force` and `torque`
 VELOCITY = 1  # m/s along x and y, and rad/s
 WHEELS = 2  # m/s along its heading, and rad/s
 STEERING = 3  # m/s, the rad between its heading and its course, and rad per metre
-
-# How much of the physics a world needs.
-PUSHED_DISCS = 0  # Only discs collide, forces move everything, and there are no joints, crowds or varied teams.
-PUSHED_SHAPES = 1  # Likewise, but any shapes collide.
-EVERYTHING = 2
 
 CONSTANTS = (
     "drag",
@@ -51,7 +49,6 @@ class Team:
     linear_friction: float  # m/s^2
     angular_friction: float  # rad/s^2
     drive: int
-    walled: wp.bool  # whether any wall holds it
     limited: wp.bool  # whether it has any friction or limit
     max_speed: float  # m/s; this and the other limits are infinite when unset
     max_axis_speed: float  # m/s
@@ -71,16 +68,52 @@ class Pin:
 
 
 @wp.struct
+class Layouts:
+    """The outlines of a world's polygons and maps. Lengths are in a polygon's bounding radii, or in a map's cells."""
+
+    of_body: wp.array[wp.vec2i]  # [body]: its first layout, and among how many an env may choose
+    frames: wp.array[wp.vec4]  # [layout]: of a map, its corner's x and y (m), its angle, and its cells' side (m)
+    plates: wp.array[wp.vec3]  # [layout]: of a polygon, x and y of a point inside it, and its inertia per unit of mass
+    grids: wp.array[wp.vec4i]  # [layout]: its first cell, its columns, its rows, and its first bin
+    room: wp.array[wp.int16]  # [cell], row by row: king's moves to a blocked cell; in one, minus those to a free cell
+    starts: wp.array[int]  # [bin + 1]: its first edge. A polygon is one bin, and a map has rows of square ones
+    edges: wp.array[wp.vec4]  # [edge]: x and y of its start, and of its end
+    runs: wp.array[wp.vec4]  # [edge]: likewise, of the whole straight run that it is part of
+    before: wp.array[wp.vec2]  # [edge]: the direction of the previous edge if their corner is convex, or else its own
+    bin_cells: int  # along each side of a map's bins
+
+
+@wp.struct
+class Roadmap:
+    """Path distances on the layouts of one map: see `sim.roadmaps`."""
+
+    grids: wp.array[wp.vec4i]  # [layout]: its first cell, its columns, its rows, and its first of the `lengths`
+    counts: wp.array[int]  # [layout]: its waypoints
+    room: wp.array[wp.int16]  # [cell]: as in `Layouts`, with what is too near a wall blocked too
+    stand_ins: wp.array[wp.vec3i]  # [cell]: the column, row and number of the nearest cell that is free in `room`
+    waypoints: wp.array[wp.int16]  # [free cell * NEARBY]: some that are near it
+    approaches: wp.array[float]  # [free cell * NEARBY]: the path distance to those, in cells
+    lengths: wp.array[float]  # [layout, waypoint, waypoint]: the path distance between them, in cells
+
+
+LARGE = (Layouts, Roadmap)
+"""A compiled step reads their arrays where they lie. Those of other structs are written into its source."""
+
+
+@wp.struct
 class Model:
-    needs: int
     dynamic: wp.array[Team]  # the teams that can move or turn
     contacts: wp.array2d[Team]  # [pair, 2]: the teams that can collide, the greater kind first
-    walls: wp.array2d[Team]  # [pair, 2]: a fixed team of lines or boxes, and a team that may not cross it
+    posts: wp.array2d[Team]  # [pair, 2]: a fixed team, and one of discs that collide with it
     pins: wp.array[Pin]
     pinned: wp.array[wp.int64]  # sorted: ``a << 32 | b`` for each two bodies that share a pin, both ways round
     substeps: int
     h: float  # s: the length of a substep
+    solid: wp.bool
+    hard_walls: wp.bool
     stiffness: float  # N/m
+    damping: float  # N s/m
+    friction: float  # N per N
     joint_stiffness: float  # N/m
     lock_stiffness: float  # N m
     margin: float  # m
@@ -107,12 +140,14 @@ class State:
     size: wp.array2d[wp.vec2]  # [env, body] m: (radius, -), (length, -) or (length, width)
     gravity: wp.array2d[wp.vec2]  # [env, body] m/s^2
     constants: wp.array2d[float]  # [env, body * STRIDE]
+    layout: wp.array2d[int]  # [env, body]: which of its layouts a map has; or [env, 0], if there is no map
     lock_angle: wp.array2d[float]  # [env, pin] rad: the first body's angle less the second's, that a lock holds
     steps: wp.array[int]  # [env]: taken in this episode
     episode: wp.array[wp.int64]  # [env]
     env_id: wp.array[wp.int64]  # [env]: its index in the whole batch
     seed: wp.array[wp.int64]  # [env]
     scratch: wp.array2d[int]  # [env, ...]: room for a `grid.Grid`
+    layouts: Layouts
 
 
 @wp.struct
@@ -133,7 +168,23 @@ class Bodies:
     size: wp.array[wp.vec2]
     gravity: wp.array[wp.vec2]
     constants: wp.array[float]
+    layout: wp.array[int]
     scratch: wp.array[int]
+    layouts: Layouts
+
+
+@wp.struct
+class Work:
+    """One env's scratch space during a step."""
+
+    load: wp.array[wp.vec3]  # [body]: N, N and N m. For bodies that can move or turn, it starts and ends as 0
+    start: wp.array[wp.vec3]  # [body]: the x, y and angle of those bodies as the substep began
+    due: wp.array[float]  # [pair of teams] m: how far bodies may have closed in before those two touch
+    lead: wp.array[float]  # [body]: see `solids`. It starts and ends as 0
+    support: wp.array[float]  # [body]: likewise
+    unrest: wp.array[float]  # [body]: likewise
+    log: wp.array[int]  # see `events`
+    log_size: int
 
 
 # Warp indexes with run-time strides and wraps negative indices, which costs a CPU more than our maths does.
@@ -172,7 +223,9 @@ def bodies_of(state: State, env: int) -> Bodies:
         row(state.size, env),
         row(state.gravity, env),
         row(state.constants, env),
+        row(state.layout, env),
         row(state.scratch, env),
+        state.layouts,
     )
 
 
@@ -193,7 +246,6 @@ def team_of(team: Team, bodies: Bodies, i: int) -> Team:
         own[k + 1],
         own[k + 2],
         team.drive,
-        team.walled,
         team.limited,
         own[k + 3],
         own[k + 4],

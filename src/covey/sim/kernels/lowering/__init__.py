@@ -15,7 +15,7 @@ from torch import Tensor
 
 from covey.compiler.graph import Routine
 from covey.sim.kernels import types
-from covey.sim.kernels.lowering.arrays import EnvArray, Table
+from covey.sim.kernels.lowering.arrays import EnvArray, SharedArray, Table
 from covey.sim.kernels.lowering.code import Code
 from covey.sim.kernels.lowering.interpreter import Interpreter
 from covey.sim.kernels.lowering.values import Vec, kind_of_type, record_of
@@ -28,18 +28,29 @@ class Use(NamedTuple):
     touched: slice
     """Within each env's flattened row."""
     written: slice | None
+    shared: bool
+    """Whether it is a table for all envs, of which only the address is needed."""
 
 
-def lower(
-    kernel: Any, fields: Mapping[str, Tensor], arguments: Sequence[Any], num_envs: int
-) -> tuple[Routine, list[Use]]:
+def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_envs: int) -> tuple[Routine, list[Use]]:
     """For ``kernel(first, state, *arguments)``. A tensor that leads with `num_envs` has a row for each env.
 
     So has the parameter `flags`, which in a launch all envs share. It raises `Untraceable` for a crowd.
     """
     tensors: list[Tensor] = []
+    tables: set[int] = set()
+
+    def table(array: Any, kind: Any) -> Any:
+        if not hasattr(kind, "ndim"):
+            return _constant(array, kind)
+        tables.add(len(tensors))
+        tensors.append(wp.to_torch(array).view(-1)[:1])
+        width = getattr(kind.dtype, "_length_", 1)
+        return SharedArray(len(tensors) - 1, kind_of_type(kind.dtype), width, (len(array),), len(array))
 
     def known(value: Any, kind: Any, *, shared: bool = False) -> Any:
+        if kind in types.LARGE:
+            return record_of(kind)(*(table(getattr(value, name), each.type) for name, each in kind.vars.items()))
         if not isinstance(value, Tensor) or len(value) != num_envs:
             return _constant(value, kind)
         tensors.append(value)
@@ -49,13 +60,12 @@ def lower(
             axes = (value[0].numel() // width,)  # type: ignore[assignment]
         return EnvArray(len(tensors) - 1, kind_of_type(kind.dtype), width, tuple(axes), by_env=not shared)
 
-    given = fields | {"bodies": fields["pos"].shape[1]}
-    state = {name: known(given[name], each.type) for name, each in types.State.vars.items() if name != "scratch"}
+    state = {name: known(fields[name], each.type) for name, each in types.State.vars.items() if name != "scratch"}
     state["scratch"] = EnvArray(None, np.int32, 1, (1,), by_env=True)
     rest = zip(arguments, kernel.adj.args[2:], strict=True)
     values = [known(value, each.type, shared=each.label == "flags") for value, each in rest]
     routine, spans = _lowered(kernel.func, (np.int32(0), record_of(types.State)(**state), *values))
-    return routine, [Use(tensors[number], touched, written) for number, touched, written in spans]
+    return routine, [Use(tensors[number], touched, written, number in tables) for number, touched, written in spans]
 
 
 @functools.lru_cache(maxsize=256)

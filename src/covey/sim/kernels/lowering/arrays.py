@@ -1,4 +1,4 @@
-"""A kernel's arrays: constant tables, and tensors with a row for each env, which lie in the lanes."""
+"""A kernel's arrays: constant tables, large ones that all envs share, and tensors with a row for each env, which lie in the lanes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,6 +23,8 @@ from covey.sim.kernels.lowering.values import (
 
 _START = np.int32(0)
 _STORED = {np.bool_: ("int", "B"), np.int32: ("Long", "I"), np.int64: ("Long", "I"), np.float32: ("float", "F")}
+
+_SHARED = {np.int16: (np.int32, "short"), np.int32: (np.int32, "int"), np.float32: (np.float32, "float")}
 
 
 class NeedsConstant(Exception):
@@ -56,7 +58,20 @@ class EnvArray:
             object.__setattr__(self, "size", math.prod(self.axes))
 
 
-def shape_of(array: Table | EnvArray) -> tuple[Scalar, ...]:
+@dataclass(frozen=True)
+class SharedArray:
+    """A table that is read where it lies."""
+
+    number: int
+    """Among the routine's tensors."""
+    kind: Kind
+    width: int
+    axes: tuple[int, ...]
+    size: int
+    start: Scalar = _START
+
+
+def shape_of(array: Table | EnvArray | SharedArray) -> tuple[Scalar, ...]:
     return (*[None] * getattr(array, "by_env", False), *map(np.int32, array.axes))
 
 
@@ -77,6 +92,8 @@ class Arrays:
         """The one element that it has been narrowed to."""
         if isinstance(array, Table):
             return self._look_up(array)
+        if isinstance(array, SharedArray):
+            return self._read_shared(array)
         (lane, lanes), (low, count, index) = _STORED[array.kind], self._reach(array)
         parts = []
         for first in range(low * array.width, (low + 1) * array.width):
@@ -111,6 +128,17 @@ class Arrays:
         if array.number is None:
             raise Untraceable("it searches a crowd, which takes a grid")
         return _reach(array.start, array.size)
+
+    def _read_shared(self, array: SharedArray) -> Any:
+        kind, stored = _SHARED[array.kind]
+        varying, lane, count, parts = is_varying(array.start), type_name(kind, False), array.size * array.width, []
+        index = f"{text_of(array.start, False)} * {array.width}"
+        for k in range(array.width):
+            table = f"((const {stored}*)a{array.number} + {k})"
+            text = f"look_up<{lane}>({table}, {count}, {index})" if varying else f"{table}[within({index}, {count})]"
+            access = Access(array.number, stored, range(1), writes=False)
+            parts.append(self._code.define(kind, varying, text, 16 if varying else 1, access))
+        return Vec(parts) if array.width > 1 else parts[0]
 
     def _look_up(self, table: Table) -> Any:
         if is_known(table.start):

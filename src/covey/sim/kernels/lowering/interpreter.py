@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import warp as wp
 
-from covey.sim.kernels import types
+from covey.sim.kernels import forms, types
 from covey.sim.kernels.lowering.arithmetic import FALSE, TRUE, Arithmetic
-from covey.sim.kernels.lowering.arrays import Arrays, EnvArray, NeedsConstant, Table, shape_of
+from covey.sim.kernels.lowering.arrays import Arrays, EnvArray, NeedsConstant, SharedArray, Table, shape_of
 from covey.sim.kernels.lowering.code import Code
 from covey.sim.kernels.lowering.control import LEAVING, RESULT, RETURNING, RUNNING, SKIPPING, Control, Loop, Variables
 from covey.sim.kernels.lowering.library import Library, each
@@ -130,7 +130,11 @@ class Interpreter:
                 found = self._value(owner, variables)
                 if found is wp and hasattr(self._library, name):
                     return getattr(self._library, name)
-                return shape_of(found) if isinstance(found, Table | EnvArray) else _constant(getattr(found, name))
+                return (
+                    shape_of(found)
+                    if isinstance(found, Table | EnvArray | SharedArray)
+                    else _constant(getattr(found, name))
+                )
             case ast.Call(function, arguments, []):
                 return self._apply(self._value(function, variables), [self._value(a, variables) for a in arguments])
             case ast.Subscript(owner, index):
@@ -183,6 +187,8 @@ class Interpreter:
         if isinstance(function, wp.Function):
             if function.func is None:
                 raise NotImplementedError(f"lowering/library.py lacks wp.{function.key}")
+            if function.key == forms.form.key:  # The constants leave out all that is not needed.
+                return np.int32(forms.EVERYTHING)
             return self._narrowed(*arguments) if function.key == types.row.key else self.call(function.func, arguments)
         if hasattr(function, "cls"):
             return record_of(function)(*arguments)

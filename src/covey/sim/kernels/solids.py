@@ -1,0 +1,215 @@
+"""Keeping bodies out of each other at any speed, which springs alone cannot do.
+
+After a substep has moved every body, its impacts are resolved in rounds, until none is left. A round surveys all pairs,
+noting each body's `lead`: by how much of the move its first impact precedes `NEVER`. Then it resolves those first ones,
+so that nothing is hit through a wall. Those are its two turns. A body's `unrest` is the turn after that of its latest
+impact, and pairs that have had none since the last turn are skipped.
+
+A body's `support` says how nearly it rests on something fixed. After a few rounds the better supported of two no longer
+yields, which settles a stack from the bottom up. Bodies that are still in each other's way in the end stay where they were.
+"""
+
+import warp as wp
+
+from covey.sim.kernels import events, forces, impacts, impulses, motion, pieces, sweeps
+from covey.sim.kernels.events import BOTH_STOPPED, BOTH_YIELDED, FIRST_YIELDED, SECOND_YIELDED, Event
+from covey.sim.kernels.forms import SIMPLE_SHAPES, form
+from covey.sim.kernels.geometry import SKIN
+from covey.sim.kernels.grid import candidate, first_after, grid_of, is_crowd, largest, no_grid, search
+from covey.sim.kernels.impacts import NEVER
+from covey.sim.kernels.sweeps import Meeting
+from covey.sim.kernels.types import DISC, FORCE, VELOCITY, Bodies, Model, Team, Work
+
+_EVEN_ROUNDS = 4  # in which two bodies yield by their masses alone
+_FLAT_ROUNDS = 16  # in which flat faces are held. That only stops rocking, and is no reason to stop a body.
+_ROUNDS = 32
+_TOGETHER = 0.02  # of a move: impacts this close count as simultaneous
+
+# Levels of support. Each body in between counts one less.
+_STILL = 1000.0  # It is fixed, or has been put back.
+_STALLED = 999.0  # Its wheels have no more of their move to give up.
+
+
+@wp.func(inline=True)
+def _is_fixed(team: Team) -> bool:
+    return not team.movable and not team.rotatable
+
+
+@wp.func(inline=True)
+def _start(team: Team, bodies: Bodies, work: Work, i: int) -> wp.vec3:
+    if _is_fixed(team):
+        return motion.pose_of(bodies, i)
+    return work.start[i]
+
+
+@wp.func(inline=True)
+def _travel(team: Team, bodies: Bodies, work: Work, i: int) -> float:
+    if _is_fixed(team):
+        return 0.0
+    return motion.travel(bodies, i, team.kind, work.start[i])
+
+
+@wp.func(inline=True)
+def _support(team: Team, work: Work, i: int) -> float:
+    if _is_fixed(team):
+        return _STILL
+    return work.support[i]
+
+
+@wp.func(inline=True)
+def _least(team: Team, bodies: Bodies) -> wp.vec2:
+    """The smallest radius in a team of discs, and the least that a contact moves any team: see `forces.mobility`."""
+    radius = float(wp.inf)
+    mass = float(0.0)
+    i = team.first
+    while i < team.last:
+        radius = wp.where(bodies.size[i][0] < radius, bodies.size[i][0], radius)
+        mass = wp.where(bodies.mass[i] > mass, bodies.mass[i], mass)
+        i += 1
+    return wp.vec2(radius, wp.where(team.movable, 1.0 / mass, 0.0))
+
+
+@wp.func(inline=True)
+def may_strike(model: Model, bodies: Bodies, work: Work, pair: int, closed: float, farthest: float) -> bool:
+    """False only if that pair of teams has no impact in this substep, in which no body went beyond the `farthest`."""
+    one = model.contacts[pair, 0]
+    other = model.contacts[pair, 1]
+    closing = wp.where(_is_fixed(one) or _is_fixed(other), farthest, 2.0 * farthest)
+    depth = closed - work.due[pair]
+    if not sweeps.is_hard(model, one, other) or depth + closing < 0.0:
+        return False
+    if other.kind != DISC or (_is_fixed(one) and depth + closing > wp.where(one.kind == DISC, 0.0, SKIN)):
+        return True
+    a = _least(one, bodies)
+    b = _least(other, bodies)
+    allowed = impacts.deepest(one.kind, wp.where(one.kind == DISC, a[0], SKIN) + b[0], other.drive != FORCE)
+    resistance = sweeps.resistance(model, one, other, wp.vec2(a[1], 0.0), wp.vec2(b[1], 0.0))
+    return not impacts.is_gentle(wp.max(depth, 0.0), closing, allowed, resistance[0])
+
+
+@wp.func
+def _outcome(ours: float, theirs: float, rounds: int) -> int:
+    """For two bodies with that support."""
+    if rounds >= _ROUNDS or wp.min(ours, theirs) >= _STALLED:
+        return BOTH_STOPPED
+    if ours == theirs or (rounds < _EVEN_ROUNDS and wp.max(ours, theirs) < _STALLED):
+        return BOTH_YIELDED
+    return wp.where(ours < theirs, FIRST_YIELDED, SECOND_YIELDED)
+
+
+@wp.func(inline=True)
+def _settle(
+    team: Team, bodies: Bodies, work: Work, i: int, new: motion.Motion, what: int, away: wp.vec2, by: float
+) -> None:
+    """Give a body its `new` motion, after an impact that pushed it `away` from one with the support `by`."""
+    if not _is_fixed(team):
+        motion.store(bodies, i, new)
+        support = wp.max(work.support[i], wp.min(by, _STALLED) - 1.0)
+        if team.drive > VELOCITY and wp.dot(motion.at_rest(work.start[i]).pos - new.pos, away) <= 0.0:
+            support = wp.max(support, _STALLED)
+        work.support[i] = wp.where(what == BOTH_STOPPED, _STILL, support)
+
+
+@wp.func(inline=False)
+def _resolve(
+    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, j: int, meeting: Meeting, rounds: int
+) -> None:
+    ours = _support(one, work, i)
+    theirs = _support(other, work, j)
+    event = Event(_outcome(ours, theirs, rounds), i, j, meeting.choice)
+    start_a = _start(one, bodies, work, i)
+    a, b = impulses.after(model, bodies, one, other, event, start_a, _start(other, bodies, work, j), meeting.impact)
+    _settle(one, bodies, work, i, a, event.what, -meeting.impact.normal, theirs)
+    _settle(other, bodies, work, j, b, event.what, meeting.impact.normal, ours)
+    events.note(work, event)
+
+
+@wp.func(inline=True)
+def _is_first(team: Team, work: Work, i: int, time: float, turn: int) -> bool:
+    """Whether that is the time of the body's first impact. It notes the impact too."""
+    if _is_fixed(team):
+        return True
+    lead = work.lead[i]
+    work.lead[i] = wp.max(lead, NEVER - time)
+    work.unrest[i] = float(turn + 1)
+    return NEVER - time + _TOGETHER >= lead
+
+
+@wp.func(inline=True)
+def _is_unsettled(team: Team, work: Work, i: int, turn: int) -> bool:
+    return not _is_fixed(team) and work.unrest[i] >= float(turn)
+
+
+@wp.func(inline=True)
+def _meet(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, j: int, turn: int) -> bool:
+    """Whether those two bodies have an impact. Even turns only survey it, and odd ones resolve it."""
+    a = sweeps.move_of(bodies, one, i, _start(one, bodies, work, i))
+    b = sweeps.move_of(bodies, other, j, _start(other, bodies, work, j))
+    moved = _travel(one, bodies, work, i) + _travel(other, bodies, work, j)
+    if pieces.least_clearance(bodies.layouts, a.start, b.start) >= moved or moved == 0.0:
+        return False
+    if not sweeps.may_meet(a.start, a.end, b.start, b.end) or forces.share_a_pin(model, i, j):
+        return False
+    meeting = sweeps.first_meeting(model, bodies, one, other, a, b, moved, turn // 2 < _FLAT_ROUNDS)
+    if meeting.impact.time == NEVER:
+        return False
+    ours = _is_first(one, work, i, meeting.impact.time, turn)
+    theirs = _is_first(other, work, j, meeting.impact.time, turn)
+    if turn % 2 == 1 and ((ours and theirs) or turn // 2 >= _ROUNDS):
+        _resolve(model, bodies, work, one, other, i, j, meeting, turn // 2)
+    return True
+
+
+@wp.func(inline=True)
+def _go_through(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, farthest: float, turn: int) -> bool:
+    """Whether any two of their bodies have an impact."""
+    others = no_grid(bodies, other)
+    if form() >= SIMPLE_SHAPES and is_crowd(one, other):
+        others = grid_of(bodies, other, largest(bodies, one) + largest(bodies, other) + SKIN + 2.0 * farthest)
+    teammates = one.first == other.first
+    some = bool(False)
+    i = one.first
+    while i < one.last:
+        count = search(others, bodies.pos[i])
+        k = wp.where(teammates, first_after(others, i), 0)
+        while k < count:
+            j = candidate(others, k)
+            unsettled = _is_unsettled(one, work, i, turn) or _is_unsettled(other, work, j, turn)
+            if unsettled and (j > i or not teammates) and bodies.active[i] and bodies.active[j]:
+                some = _meet(model, bodies, work, one, other, i, j, turn) or some
+            k += 1
+        i += 1
+    return some
+
+
+@wp.func
+def _take_stock(model: Model, bodies: Bodies, work: Work, finished: bool) -> float:
+    """After a round. Returns the farthest `motion.travel`."""
+    farthest = float(0.0)
+    for k in range(model.dynamic.shape[0]):
+        team = model.dynamic[k]
+        for i in range(team.first, team.last):
+            work.lead[i] = 0.0
+            work.support[i] = wp.where(finished, 0.0, work.support[i])
+            work.unrest[i] = wp.where(finished, 0.0, work.unrest[i])
+            farthest = wp.max(farthest, _travel(team, bodies, work, i))
+    return farthest
+
+
+@wp.func(inline=False)
+def hold(model: Model, bodies: Bodies, work: Work, closed: float, free: float) -> float:
+    """`free` is the farthest `motion.travel` of any body. This returns what that is afterwards."""
+    farthest = float(free)
+    turn = int(0)
+    going = bool(True)
+    while going:
+        some = bool(False)
+        for pair in range(model.contacts.shape[0]):
+            if may_strike(model, bodies, work, pair, closed, farthest):  # noqa: SIM102 (Warp evaluates both sides)
+                if _go_through(model, bodies, work, model.contacts[pair, 0], model.contacts[pair, 1], farthest, turn):
+                    some = True
+        going = some or turn % 2 == 1
+        if turn % 2 == 1 or (turn > 0 and not going):
+            farthest = _take_stock(model, bodies, work, not going)
+        turn += 1
+    return farthest

@@ -1,0 +1,166 @@
+"""The first impact between two bodies in a substep: a search over their pieces, and over the slits that they make."""
+
+import warp as wp
+
+from covey.sim.kernels import forces, impacts, pieces
+from covey.sim.kernels.events import Choice
+from covey.sim.kernels.forms import PUSHED_DISCS, form, is_layout
+from covey.sim.kernels.geometry import (
+    SKIN,
+    Outline,
+    cross,
+    farther_than,
+    least_clearance,
+    outline_at,
+    outline_of,
+    reach_of,
+    thickness,
+)
+from covey.sim.kernels.impacts import Impact, no_impact
+from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, Bodies, Model, Team
+
+_UNYIELDING = 1.0e9  # as the resistance of a spring
+
+
+@wp.struct
+class Move:
+    """Of one body."""
+
+    body: int
+    start: Outline
+    end: Outline
+
+
+@wp.struct
+class Meeting:
+    impact: Impact  # with levers about the centres of the bodies
+    choice: Choice
+
+
+@wp.func(inline=True)
+def move_of(bodies: Bodies, team: Team, i: int, start: wp.vec3) -> Move:
+    end = outline_of(bodies, i, team.kind)
+    if not team.movable and not team.rotatable:
+        return Move(i, end, end)
+    return Move(i, outline_at(bodies, i, team.kind, wp.vec2(start[0], start[1]), start[2]), end)
+
+
+@wp.func(inline=True)
+def _is_wall(team: Team) -> bool:
+    return not team.movable and not team.rotatable and team.kind != DISC
+
+
+@wp.func(inline=True)
+def is_hard(model: Model, one: Team, other: Team) -> bool:
+    """Whether two teams have impacts. With no stiffness, bodies are meant to pass through each other."""
+    return wp.where(_is_wall(one) or _is_wall(other), model.hard_walls, model.solid and model.stiffness > 0.0)
+
+
+@wp.func(inline=True)
+def holds_flat(model: Model, one: Team, other: Team) -> bool:
+    """See `impacts.of_outlines`. What cannot turn cannot rock."""
+    return model.solid and is_hard(model, one, other) and (forces.can_spin(one) or forces.can_spin(other))
+
+
+@wp.func
+def may_meet(a0: Outline, a1: Outline, b0: Outline, b1: Outline) -> bool:
+    """Whether the circles around two outlines touch during their moves."""
+    start = b0.centre - a0.centre
+    way = b1.centre - a1.centre - start
+    nearest = start + wp.clamp(-wp.dot(start, way) / wp.max(wp.length_sq(way), 1.0e-18), 0.0, 1.0) * way
+    return wp.length(nearest) < reach_of(a0) + reach_of(b0) + SKIN
+
+
+@wp.func
+def resistance(model: Model, one: Team, other: Team, a: wp.vec2, b: wp.vec2) -> wp.vec2:
+    """For `impacts.of_disc`, between bodies of `mobility` a and b. A driven body has no momentum to use up."""
+    if one.drive != FORCE or other.drive != FORCE:
+        return wp.vec2(_UNYIELDING, 0.0)
+    return model.stiffness * model.h * model.h * wp.vec2(a[0] + b[0], a[1])
+
+
+@wp.func
+def of_slit(bodies: Bodies, a: Move, b: Move, choice: Choice, post_kind: int) -> Impact:
+    wall = pieces.face(bodies.layouts, a.end, choice.ours)
+    post = pieces.face(bodies.layouts, outline_of(bodies, choice.post, post_kind), choice.post_piece)
+    return impacts.of_slit(wall, post, b.start.centre, b.end.centre, b.end.radius, choice.variant == 1)
+
+
+@wp.func
+def of_pieces(model: Model, bodies: Bodies, one: Team, other: Team, a: Move, b: Move, choice: Choice) -> Impact:
+    a0 = pieces.face(bodies.layouts, a.start, choice.ours)
+    a1 = pieces.face(bodies.layouts, a.end, choice.ours)
+    b0 = pieces.face(bodies.layouts, b.start, choice.theirs)
+    b1 = pieces.face(bodies.layouts, b.end, choice.theirs)
+    if not may_meet(a0, a1, b0, b1):
+        return no_impact()
+    if form() == PUSHED_DISCS or other.kind == DISC:
+        thick = thickness(a0, b1)
+        spring = resistance(
+            model, one, other, forces.mobility(one, bodies, a.body), forces.mobility(other, bodies, b.body)
+        )
+        allowed = impacts.deepest(one.kind, thick, other.drive != FORCE)
+        found = impacts.of_disc(a0, a1, b.start.centre, b1.centre, thick, allowed, spring)
+    else:
+        found = impacts.of_outlines(a0, a1, b0, b1, choice.variant == 1)
+    arms = wp.vec2(
+        cross(a1.centre - bodies.pos[a.body], found.normal), cross(b1.centre - bodies.pos[b.body], found.normal)
+    )
+    return Impact(found.time, found.normal, found.levers + arms, found.span, found.gaps)
+
+
+@wp.func(inline=False)
+def _with_posts(bodies: Bodies, posts: Team, a: Move, b: Move, ours: int, moved: float, so_far: Meeting) -> Meeting:
+    """The earlier of the meeting `so_far`, and of any with a slit between that piece of a and one of the `posts`."""
+    first = so_far
+    for j in range(posts.first, posts.last):
+        post = outline_of(bodies, j, posts.kind)
+        if bodies.active[j] and not farther_than(post, b.start, b.start.radius + moved):
+            theirs = pieces.near(bodies.layouts, post, b.start.centre, 2.0 * b.start.radius + moved)
+            for n in range(theirs.count):
+                k = pieces.nth(bodies.layouts, post, theirs, n)
+                near = not farther_than(pieces.piece(bodies.layouts, post, k), b.start, b.start.radius + moved)
+                if near and (j != a.body or k != ours):
+                    for end in range(2):
+                        choice = Choice(ours, pieces.WHOLE, j, k, end)
+                        impact = of_slit(bodies, a, b, choice, posts.kind)
+                        if impact.time < first.impact.time:
+                            first = Meeting(impact, choice)
+    return first
+
+
+@wp.func
+def first_meeting(
+    model: Model, bodies: Bodies, one: Team, other: Team, a: Move, b: Move, moved: float, hold_flat: bool
+) -> Meeting:
+    """The two have `moved` no more metres than that towards each other.
+
+    A body that was put down in another has none, if that would hook it there.
+    """
+    layouts = bodies.layouts
+    first = Meeting(no_impact(), Choice(0, 0, -1, 0, 0))
+    flat = wp.where(hold_flat and holds_flat(model, one, other), 1, 0)
+    if is_layout(one.kind) and pieces.is_nested(layouts, a.start, b.start):
+        return first
+    ours = pieces.near(layouts, a.start, b.start.centre, reach_of(b.start) + SKIN + moved)
+    theirs = pieces.near(layouts, b.start, b.start.centre, 0.0)
+    crossed = bool(False)
+    for m in range(ours.count):
+        k = pieces.nth(layouts, a.start, ours, m)
+        part = pieces.piece(layouts, a.start, k)
+        for n in range(theirs.count):
+            choice = Choice(k, pieces.nth(layouts, b.start, theirs, n), -1, 0, flat)
+            apart = least_clearance(part, pieces.piece(layouts, b.start, choice.theirs))
+            crossed = crossed or (other.kind != DISC and apart + SKIN < impacts.CROSSED)
+            if apart < moved:
+                impact = of_pieces(model, bodies, one, other, a, b, choice)
+                if impact.time < first.impact.time:
+                    first = Meeting(impact, choice)
+        if other.kind == DISC and not one.movable and not one.rotatable:  # noqa: SIM102 (Warp evaluates both sides)
+            if least_clearance(part, b.start) + thickness(part, b.start) - moved < b.start.radius + part.radius:
+                for pair in range(model.posts.shape[0]):
+                    if model.posts[pair, 1].first == other.first and is_hard(model, model.posts[pair, 0], other):
+                        first = _with_posts(bodies, model.posts[pair, 0], a, b, k, moved, first)
+    if crossed and (other.kind >= HOLLOW_BOX or (one.kind >= HOLLOW_BOX and not _is_wall(one))):
+        return Meeting(no_impact(), first.choice)
+    return first

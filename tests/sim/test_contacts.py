@@ -23,7 +23,7 @@ def in_vmas(a, b, num_envs):
     return world, teams
 
 
-def both(a, b, num_envs):
+def both(a, b, num_envs, **physics):
     """The same two bodies in VMAS and covey. Half of the poses were picked for being close to touching."""
     theirs, teams = in_vmas(a, b, num_envs)
     pool, candidates = in_vmas(a, b, 20 * num_envs)
@@ -32,14 +32,14 @@ def both(a, b, num_envs):
     for name, (body,) in teams.items():
         body.state.pos[: len(chosen)] = candidates[name][0].state.pos[chosen]
         body.state.rot[: len(chosen)] = candidates[name][0].state.rot[chosen]
-    env = pair_world(peer.SHAPES[a], peer.SHAPES[b], num_envs)
+    env = pair_world(peer.SHAPES[a], peer.SHAPES[b], num_envs, **physics)
     peer.copy_state(teams, env.world)
     return theirs, env, teams
 
 
 @pytest.mark.parametrize(("a", "b"), PAIRS)
-def test_every_pair_of_shapes_collides_as_in_vmas(a, b):
-    theirs, env, teams = both(a, b, 500)
+def test_every_pair_of_shapes_collides_as_in_vmas_unless_they_are_solid(a, b):
+    theirs, env, teams = both(a, b, 500, solid=False)
     coasting = 0.75 * env.world["a"].vel
     # The force acts along the line between the nearest points, whose rounding error grows as they draw together.
     thickness = sum(peer.SHAPES[s].radius for s in (a, b) if s == "disc") + (0 if b == "disc" else 1 / 150)
@@ -50,6 +50,25 @@ def test_every_pair_of_shapes_collides_as_in_vmas(a, b):
     assert ((env.world["a"].vel - coasting).norm(dim=-1) > 1e-3).sum() > 30
     for field, error in peer.errors(teams, env.world).items():
         assert (error / magnification).max() < TOLERANCES[field], field
+
+
+@pytest.mark.parametrize(("a", "b"), PAIRS)
+def test_solid_bodies_collide_the_same_while_a_contact_is_ordinary(a, b):
+    """That is: a disc is less than half sunk, or outlines stay 1 mm apart and are not parallel; and neither is quick."""
+    soft, solid = (pair_world(peer.SHAPES[a], peer.SHAPES[b], 40_000, solid=each) for each in (False, True))
+    pos, angle, vel = 0.6 * torch.rand(40_000, 1, 2) - 0.3, 7 * torch.rand(40_000, 1), 0.03 * torch.randn(40_000, 1, 2)
+    clearances, tilts = [], []
+    for env in (soft, solid):
+        env.world["b"].pos, env.world["b"].angle, env.world["b"].vel = pos, angle, vel
+        clearances.append(soft.world.clearance("a", "b")[:, 0])  # before its step, and after
+        tilts.append((2 * (soft.world["a"].angle - soft.world["b"].angle)).sin()[:, 0])
+        push(env)
+    ordinary = torch.stack(clearances).amin(0) > (-0.5 * peer.SHAPES[a].radius if a == "disc" else 0.001 - 1 / 150)
+    if a != "disc":
+        ordinary &= (torch.stack(tilts).abs().amin(0) > 0.05) & (tilts[0] * tilts[-1] > 0)
+    same = (solid.world["b"].vel == soft.world["b"].vel).all(-1)[:, 0]
+    assert (ordinary & (clearances[0] < 0)).sum() > 100
+    assert same[ordinary & (clearances[0] < 0)].float().mean() > 0.98  # A tip can graze a corner in mid-move.
 
 
 @pytest.mark.parametrize(("a", "b"), PAIRS)

@@ -9,6 +9,7 @@ from covey import dynamics
 from tests.support.worlds import close, sandbox
 
 FREE = {"movable": True, "rotatable": True}
+KITE = [(0.6, 0), (0, 0.5), (-0.5, 0), (0, -0.6)]
 DIFFERENTIABLE = {"differentiable": True}
 
 
@@ -36,6 +37,30 @@ def hard_wall(world):
     world.configure(contact_stiffness=0)
     world.add_agents("agents", 1, covey.Disc(), controls=covey.Controls(scale=30))
     world.add_bodies("load", 1, covey.Line(9), pos=(0.3, 0), angle=1.2)
+
+
+def impact(shape, load, **physics):
+    def build(world):
+        world.configure(contact_stiffness=1, **physics)
+        world.add_agents("agents", 1, shape, angle=0.3, controls=covey.Controls(scale=30), rotatable=False)
+        world.add_bodies("load", 1, load, pos=(0.85, 0.3), angle=0.2, mass=1, **FREE)
+
+    return build
+
+
+def rubbing(world):
+    world.configure(substeps=2, contact_stiffness=10, contact_damping=1, contact_friction=0.2)
+    world.add_agents("agents", 1, covey.Disc(0.3))
+    world.add_bodies("load", 1, covey.Polygon(KITE), pos=(0.5, 0.3), **FREE)
+
+
+def mapped(world):
+    world.configure(contact_stiffness=10)
+    sensors = {"lidar": covey.Lidar(3, 5.0, start=0.6, end=2.0)}
+    world.add_agents("agents", 1, covey.Disc(0.3), dynamics=dynamics.Holonomic(rotation=True), sensors=sensors, mass=3)
+    world.add_bodies("load", 1, covey.Polygon(KITE), pos=(1.1, 1.2), **FREE)
+    world.add_bodies("goal", 1, covey.Disc(), pos=(3, 0.4), collide=False)
+    world.add_map("walls", [[0, 0, 0, 0, 0]] * 2 + [[0, 0, 0, 1, 0]], origin=(-1.2, -0.35, 0.1), enclosed=True)
 
 
 def vehicle(model):
@@ -73,11 +98,20 @@ def queried(world):
     return world.join(*between, world.clearance_at(world["agents"].pos + 1, "load"))
 
 
+def on_the_map(world):
+    between = world.clearance("agents", "walls"), world.clearance("load", "walls"), world.clearance("agents", "load")
+    return world.join(world["agents"].sense("lidar"), *between, world.path_distance("agents", "goal", around="walls"))
+
+
 CASES = {
     "discs": (discs, pose),
     "box_and_line": (box_and_line, pose),
     "rod": (rod, pose),
     "hard_wall": (hard_wall, pose),
+    "impact": (impact(covey.Disc(0.2), covey.Box(0.8, 1.6)), pose),
+    "impact_of_outlines": (impact(covey.Box(0.3, 0.2), covey.Box(0.8, 1.6), contact_friction=0.1), pose),
+    "rubbing_a_polygon": (rubbing, pose),
+    "map": (mapped, on_the_map),
     "diff_drive": (vehicle(dynamics.DiffDrive()), pose),
     "bicycle": (vehicle(dynamics.Bicycle()), pose),
     "crates": (crates, pose),

@@ -7,23 +7,23 @@ import warp as wp
 
 from covey.compiler.native import start_warp
 from covey.sim import kernels
-from covey.sim.kernels import forces, physics, rays
-from covey.sim.kernels.geometry import outline
-from covey.sim.kernels.types import BOX, DISC, EVERYTHING, HOLLOW_BOX, LINE, PUSHED_DISCS, PUSHED_SHAPES
+from covey.sim.kernels import birds_eye, forces, forms, rays, touches
+from covey.sim.kernels.geometry import cross, outline
+from covey.sim.kernels.types import BOX, DISC, HOLLOW_BOX, LINE, Layouts
 
 MODULES = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
 WITH_KERNELS = [m for m in MODULES if any(isinstance(value, wp.Kernel) for value in vars(m).values())]
 
 
-@pytest.mark.parametrize("needs", [PUSHED_DISCS, PUSHED_SHAPES, EVERYTHING])
-def test_each_form_of_the_step_compiles_for_cuda_without_a_gpu(needs, tmp_path):
+def test_a_lesser_form_compiles_for_cuda_without_a_gpu_and_has_less_code(tmp_path):
     start_warp()
-    (ptx,) = wp.compile_aot_module(physics.kernel_for(needs).module, arch=90, module_dir=tmp_path, use_ptx=True)
-    assert "simulate_" in ptx.read_text()
+    modules = [forms.in_form(birds_eye.paint, form).module for form in (forms.SIMPLE_SHAPES, forms.EVERYTHING)]
+    (lesser,), (whole,) = (wp.compile_aot_module(each, arch=90, module_dir=tmp_path, use_ptx=True) for each in modules)
+    assert 0 < lesser.stat().st_size < 0.8 * whole.stat().st_size
 
 
 @pytest.mark.parametrize("module", WITH_KERNELS, ids=lambda module: module.__name__.rpartition(".")[2])
-def test_every_other_kernel_compiles_for_cuda_without_a_gpu(module, tmp_path):
+def test_every_kernel_compiles_for_cuda_without_a_gpu(module, tmp_path):
     start_warp()
     (ptx,) = wp.compile_aot_module(module, arch=90, module_dir=tmp_path, use_ptx=True)
     entries = [line for line in ptx.read_text().splitlines() if ".entry" in line]
@@ -36,8 +36,10 @@ def test_every_other_kernel_compiles_for_cuda_without_a_gpu(module, tmp_path):
 def probe(kinds: wp.vec2i, size: wp.vec2, pose: wp.array[float], out: wp.array[float]):
     a = outline(kinds[0], wp.vec2(0.5, 0.0), pose[3], wp.vec2(0.4, 0.2))
     b = outline(kinds[1], wp.vec2(pose[0], pose[1]), pose[2], size)
-    on_a, on_b = forces.contact(a, b, 100.0, 0.001, True)
-    out[0] = on_a[1] + on_a[2] + 2.0 * on_b[2] + rays.hit(b, wp.normalize(wp.vec2(0.55, 0.15)))
+    touch = touches.of_bodies(a, b, True, False)
+    force = forces.spring(touch.overlap, 100.0, 0.001) * touch.normal
+    torques = cross(touch.on_a - a.centre, force) - 2.0 * cross(touch.on_b - b.centre, force)
+    out[0] = force[1] + torques + rays.hit(Layouts(), b, wp.normalize(wp.vec2(0.55, 0.15)), 9.0)
 
 
 @pytest.mark.parametrize(

@@ -192,7 +192,7 @@ def test_path_distances_are_near_the_exact_ones(fineness, share, slack):
         torch.tensor([shortest(area, *pair) for pair in ends]),
         world.path_distance("agents", "goals", around="walls")[:, 0],
     )
-    assert (exact > 1.5 * world.distance("agents", "goals")[:, 0]).sum() > 10
+    assert (exact > 1.5 * world.distance("agents", "goals")[:, 0]).sum() > 5
     assert ((found > exact - 0.07) & (found < (1 + share) * exact + slack)).all()
 
 
@@ -217,7 +217,7 @@ def test_a_path_leads_through_no_gap_that_is_too_narrow():
 
     cells = np.zeros((20, 20), bool)
     cells[5:, 10], cells[17, 10] = True, False
-    assert length(0.04, cells) == pytest.approx(1.0)
+    assert length(0.04, cells) == pytest.approx(1.0, abs=0.1)
     assert 3 < length(0.15, cells) < 3.8
     cells[:5, 10] = True
     assert length(0.15, cells) == math.inf

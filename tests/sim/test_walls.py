@@ -105,7 +105,7 @@ def test_a_wall_stops_nothing_that_passes_its_end_or_that_ignores_it():
     env.world["wall"].active[2] = False
     env.world["agents"].vel = env.world["ghost"].vel = (0, 9)
     push(env)
-    close(env.world["agents"].pos[:, 0, 1], [0.499, 0.9, 0.9])
+    close(env.world["agents"].pos[:, 0, 1], [0.45 - 1 / 150 + 0.001, 0.9, 0.9])
     close(env.world["ghost"].pos[:, 0, 1], 0.9)
 
 

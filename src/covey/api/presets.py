@@ -68,6 +68,13 @@ _LEAN = {"normalize_obs": False, "updates_per_step": 2, "target_rate": 0.03}
 PRESETS = {
     "balance": Preset(algo="mappo", steps=2_000_000, settings=_QUICK | {"gamma": 0.98}),
     "discovery": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
+    "football": Preset(
+        algo="mappo",
+        steps=5_000_000,
+        num_envs=500,
+        settings=_QUICK | {"gamma": 0.96, "gae_lambda": 0.8, "initial_std": 0.8},
+    ),
+    "maze": Preset(steps=2_000_000, settings=_QUICK | {"gamma": 0.98, "gae_lambda": 0.9, "rollout_steps": 32}),
     "navigation": Preset(
         algo="mappo",
         steps=300_000,
@@ -82,6 +89,11 @@ PRESETS = {
             *(({"algo": name}, _LEAN | {"lr": 1e-3}) for name in ("dqn", "vdn", "qmix")),
             *(({"algo": name}, _LEAN | {"temperature": 0.01}) for name in ("sac", "masac")),
         ],
+    ),
+    "road_traffic": Preset(
+        steps=600_000,
+        num_envs=50,
+        settings=_QUICK | {"gamma": 0.95, "gae_lambda": 0.8, "rollout_steps": 32, "minibatch_size": 128},
     ),
     "sampling": Preset(settings=_QUICK | {"gamma": 0.9}),
     "simple_reference": Preset(algo="mappo", steps=1_000_000, settings=_TEAMS | {"gamma": 0.9, "epochs": 4}),

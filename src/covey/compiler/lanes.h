@@ -115,7 +115,8 @@ template <int N> struct Lanes {
     // From a table that all lanes share.
     template <class T, class Stored> INLINE Vector<T, N> look_up(const Stored* table, int count, B index) {
         T found[N];
-        for (int lane = 0; lane < N; lane++) found[lane] = (T)table[within(load<int>((int*)&index + lane), count)];
+        index &= flag(index >= 0) & flag(index < count);
+        UNROLL for (int lane = 0; lane < N; lane++) found[lane] = (T)table[load<unsigned>((int*)&index + lane)];
         return load<Vector<T, N>>(found);
     }
 

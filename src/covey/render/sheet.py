@@ -53,7 +53,7 @@ class Sheet:
         transform = np.c_[to_cells, 1 - to_cells @ first].ravel().tolist()
         *rgb, opacity = _bytes((*color, 1.0)[:4])
         shades = Image.fromarray(filled * np.uint8(opacity))
-        beyond = opacity * int(filled[0, 0])
+        beyond = opacity * int(filled[0, 0]) // 4
         self._image.paste(
             tuple(rgb), mask=shades.transform(self._image.size, Image.Transform.AFFINE, transform, fillcolor=beyond)
         )

@@ -8,9 +8,11 @@ from covey.scenarios.discovery import Discovery
 from covey.scenarios.dispersion import Dispersion
 from covey.scenarios.dropout import Dropout
 from covey.scenarios.flocking import Flocking
+from covey.scenarios.football import Football
 from covey.scenarios.give_way import GiveWay
 from covey.scenarios.joint_passage import JointPassage
 from covey.scenarios.joint_passage_size import JointPassageSize
+from covey.scenarios.maze import Maze
 from covey.scenarios.mpe.simple import Simple
 from covey.scenarios.mpe.simple_adversary import SimpleAdversary
 from covey.scenarios.mpe.simple_crypto import SimpleCrypto
@@ -24,6 +26,7 @@ from covey.scenarios.multi_give_way import MultiGiveWay
 from covey.scenarios.navigation import Navigation
 from covey.scenarios.passage import Passage
 from covey.scenarios.reverse_transport import ReverseTransport
+from covey.scenarios.road_traffic import RoadTraffic
 from covey.scenarios.sampling import Sampling
 from covey.scenarios.transport import Transport
 from covey.scenarios.warehouse import Warehouse
@@ -40,13 +43,16 @@ BUILT_IN: dict[str, type[Scenario]] = {
     "dispersion": Dispersion,
     "dropout": Dropout,
     "flocking": Flocking,
+    "football": Football,
     "give_way": GiveWay,
     "joint_passage": JointPassage,
     "joint_passage_size": JointPassageSize,
+    "maze": Maze,
     "multi_give_way": MultiGiveWay,
     "navigation": Navigation,
     "passage": Passage,
     "reverse_transport": ReverseTransport,
+    "road_traffic": RoadTraffic,
     "sampling": Sampling,
     "simple": Simple,
     "simple_adversary": SimpleAdversary,

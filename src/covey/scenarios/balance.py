@@ -32,6 +32,7 @@ class Balance(Scenario):
 
     def build(self, world: Blueprint) -> None:
         world.configure(gravity=(0, -0.05), y_bounds=(-1, 1), stop_at_bounds=self.stop_at_bounds, view=VIEW)
+        world.configure(solid=False)  # As in VMAS, the beam falls into the floor, which ends the episode.
         reach = (BEAM_LENGTH - AGENT_RADIUS) / 2
         row = [(x, -1.0) for x in torch.linspace(-reach, reach, self.n_agents).tolist()]
         world.add_agents("agents", self.n_agents, Disc(AGENT_RADIUS), pos=row, controls=Controls(scale=0.7))

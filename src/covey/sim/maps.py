@@ -1,5 +1,6 @@
 """Reading floor plans: ROS maps, images, MovingAI's files and arrays."""
 
+import difflib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +59,7 @@ def read(source: Any, cell: Any, origin: Any, enclosed: Any) -> Map:
 def _is_several(source: Any) -> bool:
     if isinstance(source, list | tuple) and source:
         return isinstance(source[0], str | os.PathLike | Image.Image) or np.ndim(source[0]) == 2
-    return False
+    return getattr(source, "ndim", 0) == 3 and len(source) > 0 and source.shape[-1] > 4  # Not a colour image.
 
 
 def _read_one(source: Any, room: int) -> tuple[np.ndarray, dict[str, Any]]:
@@ -121,7 +122,10 @@ def _from_ros(path: Path, room: int) -> tuple[np.ndarray, dict[str, Any]]:
     keys = yaml.safe_load(path.read_bytes())
     if not isinstance(keys, dict):
         raise ValueError("it must have lines such as 'image: office.pgm', 'resolution: 0.05' and 'origin: [0, 0, 0]'")
-    ros = options.build(_RosMap, keys)
+    known = options.fields(_RosMap)  # Other tools add keys of their own, but one that is nearly ours is misspelt.
+    ros = options.build(
+        _RosMap, {k: v for k, v in keys.items() if difflib.get_close_matches(str(k).lower(), known, 1, 0.8)}
+    )
     if ros.free_thresh > ros.occupied_thresh:
         raise ValueError(f"its free_thresh, {ros.free_thresh}, is above its occupied_thresh, {ros.occupied_thresh}")
     with Image.open(path.parent / ros.image) as image:

@@ -32,6 +32,7 @@ class _Roads(NamedTuple):
     waypoints: np.ndarray
     approaches: np.ndarray
     lengths: np.ndarray
+    counts: np.ndarray
 
 
 def roadmap_of(floors: Map, radius: float, device: torch.device) -> Any:
@@ -50,7 +51,7 @@ def _tables(floors: Map, radius: float) -> dict[str, np.ndarray]:
     grids = [(cell, *part.room.shape[::-1], first) for part, cell, first in zip(parts, cells, lengths, strict=True)]
     stand_ins = [part.stand_ins + np.int32([0, 0, first]) for part, first in zip(parts, usable, strict=True)]
     flat = {name: np.concatenate([getattr(p, name).ravel() for p in parts]) for name in _Roads._fields}
-    counts = np.int32([len(part.lengths) for part in parts])
+    counts = flat["counts"].reshape(-1, 2)
     return flat | {"grids": np.int32(grids), "counts": counts, "stand_ins": np.concatenate(stand_ins)}
 
 
@@ -65,7 +66,7 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
     numbers = np.where(usable, usable.cumsum(dtype=np.int32).reshape(usable.shape) - 1, -1)
     rows, columns = ndimage.distance_transform_edt(~usable, return_distances=False, return_indices=True)
     starts, ends, steps = _moves(numbers)
-    graph, (places, colours) = _graph(starts, ends, steps, count), _waypoints(numbers, most)
+    graph, (places, colours, side) = _graph(starts, ends, steps, count), _waypoints(numbers, most)
     waypoint_at = np.zeros(count, np.int16)
     waypoint_at[places] = np.arange(len(places))
     waypoints, approaches = np.zeros((count, NEARBY), np.int16), np.full((count, NEARBY), np.inf, np.float32)
@@ -81,7 +82,9 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
         np.minimum.at(direct, (a[a != b], b[a != b]), length[a != b])
     lengths = csgraph.dijkstra(csgraph.csgraph_from_dense(direct, null_value=np.inf), directed=False)
     stand_ins = np.stack([columns, rows, numbers[rows, columns]], -1, dtype=np.int32).reshape(-1, 3)
-    return _Roads(room_of(~usable), stand_ins, waypoints, approaches, lengths.astype(np.float32))
+    return _Roads(
+        room_of(~usable), stand_ins, waypoints, approaches, lengths.astype(np.float32), np.int32([len(places), side])
+    )
 
 
 def _moves(numbers: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -105,8 +108,8 @@ def _graph(starts: np.ndarray, ends: np.ndarray, steps: np.ndarray, count: int) 
     return one_way + one_way.T
 
 
-def _waypoints(numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Their cells' numbers, and their colours. Each is the cell of its part that is nearest the middle of the block."""
+def _waypoints(numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Their cells' numbers, their colours, and the side of a block. Each is as near the middle of that as it can be."""
     from scipy import ndimage
 
     rows, columns = np.nonzero(numbers >= 0)
@@ -118,4 +121,4 @@ def _waypoints(numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     order = np.lexsort((np.hypot(rows % side - (side - 1) / 2, columns % side - (side - 1) / 2), parts))
     _, firsts, sizes = np.unique(parts[order], return_index=True, return_counts=True)
     places = order[firsts[np.argsort(-sizes, kind="stable")[:most]]]
-    return places, rows[places] // side % 3 * 3 + columns[places] // side % 3
+    return places, rows[places] // side % 3 * 3 + columns[places] // side % 3, side

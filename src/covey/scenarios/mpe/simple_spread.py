@@ -18,6 +18,7 @@ class SimpleSpread(Scenario):
     obs_agents: bool = option(True, "observe the other robots")
 
     def build(self, world: Blueprint) -> None:
+        world.configure(solid=False)  # As in VMAS, robots may start on one spot.
         world.add_agents("agents", self.n_agents, Disc(0.15))
         world.add_bodies("landmarks", self.n_agents, Disc(0.05), collide=False, color="black")
 

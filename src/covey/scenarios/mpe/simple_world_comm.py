@@ -34,7 +34,7 @@ class SimpleWorldComm(Scenario):
     sight: bool = option(False, "all can see within their forest, or in the open. In VMAS only the leader sees")
 
     def build(self, world: Blueprint) -> None:
-        world.configure(x_bounds=(-1, 1), y_bounds=(-1, 1))
+        world.configure(x_bounds=(-1, 1), y_bounds=(-1, 1), solid=False)  # As in VMAS, a quick robot sinks in deep.
         world.add_agents("leader", 1, Disc(0.075), radio=Radio(4), **HUNTER, color="purple")
         world.add_agents("adversaries", self.num_adversaries - 1, Disc(0.075), **HUNTER, color="red")
         world.add_agents("agents", self.num_good_agents, Disc(0.045), **PREY, color="blue")

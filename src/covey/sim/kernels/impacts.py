@@ -171,39 +171,53 @@ def _sweep(a: Outline, b: Outline, way: wp.vec2, least: float) -> tuple[float, i
 
 
 @wp.func
-def _against_face(a0: Outline, a1: Outline, b0: Outline, b1: Outline, end_on: bool, time: float) -> Impact:
-    """The part of b's nearest face that lies over a face of a, at that `time`; with its gaps after the move."""
-    before = wp.where(end_on, a0.axis, right_of(a0.axis))
-    after = wp.where(end_on, a1.axis, right_of(a1.axis))
-    half = wp.where(end_on, a1.half, wp.vec2(a1.half[1], a1.half[0]))
-    side = wp.sign(wp.where(time < 1.0, wp.dot(b0.centre - a0.centre, before), wp.dot(b1.centre - a1.centre, after)))
-    normal = side * after
+def parting(impact: Impact, of_a: wp.vec3, of_b: wp.vec3) -> wp.vec2:
+    """How much the gaps at the two points grow, if a and b change their x, y and angle by that much."""
+    way = of_b - of_a
+    first = wp.dot(wp.vec2(way[0], way[1]), impact.normal) + of_b[2] * impact.levers[1] - of_a[2] * impact.levers[0]
+    return wp.vec2(first, first + way[2] * impact.span)
+
+
+@wp.func
+def _against_face(a: Outline, b: Outline, end_on: bool) -> Impact:
+    """The part of b's nearest face that lies over a face of a, with its present gaps."""
+    axis = wp.where(end_on, a.axis, right_of(a.axis))
+    half = wp.where(end_on, a.half, wp.vec2(a.half[1], a.half[0]))
+    normal = wp.sign(wp.dot(b.centre - a.centre, axis)) * axis
     # From here on, a vector is (height over that face, lever).
-    lever = wp.lerp(cross(b0.centre - a0.centre, side * before), cross(b1.centre - a1.centre, normal), time)
-    length = wp.vec2(wp.dot(b1.axis, normal), cross(b1.axis, normal))
+    centre = wp.vec2(wp.dot(b.centre - a.centre, normal) - half[0], cross(b.centre - a.centre, normal))
+    length = wp.vec2(wp.dot(b.axis, normal), cross(b.axis, normal))
     width = right_of(length)
     upright = wp.abs(length[0]) > wp.abs(width[0])
-    down = wp.where(upright, b1.half[0] * length, b1.half[1] * width)
-    along = wp.where(upright, b1.half[1] * width, b1.half[0] * length)
-    middle = wp.vec2(wp.dot(b1.centre - a1.centre, normal) - half[0], lever) - wp.sign(down[0]) * down
+    down = wp.where(upright, b.half[0] * length, b.half[1] * width)
+    along = wp.where(upright, b.half[1] * width, b.half[0] * length)
+    middle = centre - wp.sign(down[0]) * down
     run = wp.sign(along[1]) * along
     first = middle + wp.clamp((-half[1] - middle[1]) / wp.max(run[1], 1.0e-9), -1.0, 1.0) * run
     second = middle + wp.clamp((half[1] - middle[1]) / wp.max(run[1], 1.0e-9), -1.0, 1.0) * run
-    pushing = side * wp.normalize(wp.lerp(before, after, time))
-    return Impact(
-        time, pushing, wp.vec2(first[1], first[1] - lever), second[1] - first[1], wp.vec2(first[0], second[0])
+    levers = wp.vec2(first[1], first[1] - centre[1])
+    return Impact(0.0, normal, levers, second[1] - first[1], wp.vec2(first[0], second[0]))
+
+
+@wp.func
+def _part_way(a0: Outline, a1: Outline, time: float) -> tuple[Outline, wp.vec3]:
+    """Where a piece is at that time; and about how much its x, y and angle change afterwards."""
+    then = rectangle(
+        a0.kind, wp.lerp(a0.centre, a1.centre, time), wp.normalize(wp.lerp(a0.axis, a1.axis, time)), a0.half
     )
+    way = a1.centre - then.centre
+    return then, wp.vec3(way[0], way[1], cross(then.axis, a1.axis))
 
 
 @wp.func(inline=False)
 def _along_axis(a0: Outline, a1: Outline, b0: Outline, b1: Outline, k: int, time: float) -> Impact:
-    ours = k < 2
-    found = _against_face(
-        wp.where(ours, a0, b0), wp.where(ours, a1, b1), wp.where(ours, b0, a0), wp.where(ours, b1, a1), k % 2 == 0, time
-    )
-    if ours:
-        return found
-    return Impact(time, -found.normal, -wp.vec2(found.levers[1], found.levers[0]), -found.span, found.gaps)
+    """With the gaps themselves, after the move."""
+    a, of_a = _part_way(a0, a1, time)
+    b, of_b = _part_way(b0, b1, time)
+    found = _against_face(wp.where(k < 2, a, b), wp.where(k < 2, b, a), k % 2 == 0)
+    if k >= 2:
+        found = Impact(time, -found.normal, -wp.vec2(found.levers[1], found.levers[0]), -found.span, found.gaps)
+    return Impact(time, found.normal, found.levers, found.span, found.gaps + parting(found, of_a, of_b))
 
 
 @wp.func

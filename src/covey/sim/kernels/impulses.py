@@ -8,7 +8,7 @@ import warp as wp
 from covey.sim.kernels import forces
 from covey.sim.kernels.events import BOTH_STOPPED, FIRST_YIELDED, SECOND_YIELDED, Event
 from covey.sim.kernels.geometry import cross, right_of
-from covey.sim.kernels.impacts import Impact
+from covey.sim.kernels.impacts import Impact, parting
 from covey.sim.kernels.motion import Motion, at_rest, cut_short, motion_of, pose_of
 from covey.sim.kernels.types import DISC, VELOCITY, Bodies, Model, Team, team_of
 
@@ -35,14 +35,6 @@ def _pushes(a: wp.vec2, b: wp.vec2, impact: Impact, gaps: wp.vec2) -> wp.vec2:
             return both
     alone = wp.max(wp.vec2(-gaps[0] / first, -gaps[1] / second), wp.vec2(0.0, 0.0))
     return wp.where(alone[0] * gaps[0] < alone[1] * gaps[1], wp.vec2(alone[0], 0.0), wp.vec2(0.0, alone[1]))
-
-
-@wp.func
-def _parting(impact: Impact, of_a: wp.vec3, of_b: wp.vec3) -> wp.vec2:
-    """How much the gaps at the two points grow, if a and b change their x, y and angle by that much."""
-    way = of_b - of_a
-    first = wp.dot(wp.vec2(way[0], way[1]), impact.normal) + of_b[2] * impact.levers[1] - of_a[2] * impact.levers[0]
-    return wp.vec2(first, first + way[2] * impact.span)
 
 
 @wp.func(inline=False)
@@ -115,10 +107,10 @@ def after(
     rest = 1.0 - wp.where(impact.time < 1.0, impact.time, 0.0)
     moved_a = rest * (pose_of(bodies, i) - start_a)
     shift_a, shift_b = _changes(model, a, b, radii, impact, impact.gaps, moved_a, rest * (pose_of(bodies, j) - start_b))
-    left = wp.max(impact.gaps + _parting(impact, shift_a, shift_b), wp.vec2(0.0, 0.0))  # One point may still be open.
+    left = wp.max(impact.gaps + parting(impact, shift_a, shift_b), wp.vec2(0.0, 0.0))  # One point may still be open.
     of_a = _velocities(bodies, i, one)
     of_b = _velocities(bodies, j, other)
-    rates = _parting(impact, of_a, of_b) + (left - wp.vec2(wp.min(left))) / model.h
+    rates = parting(impact, of_a, of_b) + (left - wp.vec2(wp.min(left))) / model.h
     kick_a, kick_b = _changes(model, a, b, radii, impact, rates, of_a, of_b)
     motion_a = _changed(model, one, bodies, i, start_a, -impact.normal, shift_a, kick_a)
     return motion_a, _changed(model, other, bodies, j, start_b, impact.normal, shift_b, kick_b)

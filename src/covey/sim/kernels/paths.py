@@ -9,6 +9,7 @@ from covey.sim.kernels.types import FORWARD_ONLY, MAP, Bodies, Layouts, Roadmap,
 wp.set_module_options(FORWARD_ONLY)
 
 NEARBY = 9  # waypoints that each cell knows its way to
+_SIGHT = 4  # blocks of cells, within which a straight line to the goal is taken if it is free
 
 # What `_from_cell` gives in place of a length.
 _IN_SIGHT = -1.0
@@ -19,7 +20,7 @@ _BLOCKED = -2.0
 def _by_waypoints(roads: Roadmap, choice: int, start: int, end: int) -> float:
     """Between the free cells with those numbers."""
     first = roads.grids[choice][3]
-    count = roads.counts[choice]
+    count = roads.counts[choice][0]
     least = float(wp.inf)
     for m in range(NEARBY * start, NEARBY * start + NEARBY):
         lengths = first + count * int(roads.waypoints[m])
@@ -36,8 +37,10 @@ def _from_cell(roads: Roadmap, choice: int, centre: wp.vec2, goal: wp.vec2) -> f
     theirs = roads.stand_ins[place_of(grid, nearest_cell(grid, goal))]
     start = wp.vec2(float(ours[0]) + 0.5, float(ours[1]) + 0.5)
     way = wp.vec2(float(theirs[0] - ours[0]), float(theirs[1] - ours[1]))
-    if march(roads.room, grid, start, wp.normalize(way), wp.length(way)).distance == wp.inf:
-        return _IN_SIGHT
+    # Far from the goal, a lone cell with a glimpse of it would be a pit among its neighbours, whose paths are less exact.
+    if wp.length(way) <= float(_SIGHT * roads.counts[choice][1]):  # noqa: SIM102 (Warp evaluates both sides)
+        if march(roads.room, grid, start, wp.normalize(way), wp.length(way)).distance == wp.inf:
+            return _IN_SIGHT
     return _by_waypoints(roads, choice, ours[2], theirs[2]) + wp.length(start - centre) + wp.length(start + way - goal)
 
 

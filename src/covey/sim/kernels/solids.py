@@ -18,7 +18,7 @@ from covey.sim.kernels.geometry import SKIN
 from covey.sim.kernels.grid import candidate, first_after, grid_of, is_crowd, largest, no_grid, search
 from covey.sim.kernels.impacts import NEVER
 from covey.sim.kernels.sweeps import Meeting
-from covey.sim.kernels.types import DISC, FORCE, VELOCITY, Bodies, Model, Team, Work
+from covey.sim.kernels.types import DISC, FORCE, VELOCITY, Bodies, Model, Team, Work, is_fixed
 
 _EVEN_ROUNDS = 4  # in which two bodies yield by their masses alone
 _FLAT_ROUNDS = 16  # in which flat faces are held. That only stops rocking, and is no reason to stop a body.
@@ -31,27 +31,22 @@ _STALLED = 999.0  # Its wheels have no more of their move to give up.
 
 
 @wp.func(inline=True)
-def _is_fixed(team: Team) -> bool:
-    return not team.movable and not team.rotatable
-
-
-@wp.func(inline=True)
 def _start(team: Team, bodies: Bodies, work: Work, i: int) -> wp.vec3:
-    if _is_fixed(team):
+    if is_fixed(team):
         return motion.pose_of(bodies, i)
     return work.start[i]
 
 
 @wp.func(inline=True)
 def _travel(team: Team, bodies: Bodies, work: Work, i: int) -> float:
-    if _is_fixed(team):
+    if is_fixed(team):
         return 0.0
     return motion.travel(bodies, i, team.kind, work.start[i])
 
 
 @wp.func(inline=True)
 def _support(team: Team, work: Work, i: int) -> float:
-    if _is_fixed(team):
+    if is_fixed(team):
         return _STILL
     return work.support[i]
 
@@ -74,11 +69,11 @@ def may_strike(model: Model, bodies: Bodies, work: Work, pair: int, closed: floa
     """False only if that pair of teams has no impact in this substep, in which no body went beyond the `farthest`."""
     one = model.contacts[pair, 0]
     other = model.contacts[pair, 1]
-    closing = wp.where(_is_fixed(one) or _is_fixed(other), farthest, 2.0 * farthest)
+    closing = wp.where(is_fixed(one) or is_fixed(other), farthest, 2.0 * farthest)
     depth = closed - work.due[pair]
     if not sweeps.is_hard(model, one, other) or depth + closing < 0.0:
         return False
-    if other.kind != DISC or (_is_fixed(one) and depth + closing > wp.where(one.kind == DISC, 0.0, SKIN)):
+    if other.kind != DISC or (is_fixed(one) and depth + closing > wp.where(one.kind == DISC, 0.0, SKIN)):
         return True
     a = _least(one, bodies)
     b = _least(other, bodies)
@@ -102,7 +97,7 @@ def _settle(
     team: Team, bodies: Bodies, work: Work, i: int, new: motion.Motion, what: int, away: wp.vec2, by: float
 ) -> None:
     """Give a body its `new` motion, after an impact that pushed it `away` from one with the support `by`."""
-    if not _is_fixed(team):
+    if not is_fixed(team):
         motion.store(bodies, i, new)
         support = wp.max(work.support[i], wp.min(by, _STALLED) - 1.0)
         if team.drive > VELOCITY and wp.dot(motion.at_rest(work.start[i]).pos - new.pos, away) <= 0.0:
@@ -127,7 +122,7 @@ def _resolve(
 @wp.func(inline=True)
 def _is_first(team: Team, work: Work, i: int, time: float, turn: int) -> bool:
     """Whether that is the time of the body's first impact. It notes the impact too."""
-    if _is_fixed(team):
+    if is_fixed(team):
         return True
     lead = work.lead[i]
     work.lead[i] = wp.max(lead, NEVER - time)
@@ -137,7 +132,7 @@ def _is_first(team: Team, work: Work, i: int, time: float, turn: int) -> bool:
 
 @wp.func(inline=True)
 def _is_unsettled(team: Team, work: Work, i: int, turn: int) -> bool:
-    return not _is_fixed(team) and work.unrest[i] >= float(turn)
+    return not is_fixed(team) and work.unrest[i] >= float(turn)
 
 
 @wp.func(inline=True)

@@ -4,20 +4,21 @@ import warp as wp
 
 from covey.sim.kernels import forces, impacts, pieces
 from covey.sim.kernels.events import Choice
-from covey.sim.kernels.forms import PUSHED_DISCS, form, is_layout
+from covey.sim.kernels.forms import PUSHED_DISCS, form, is_layout, is_map
 from covey.sim.kernels.geometry import (
     SKIN,
     Outline,
     cross,
-    farther_than,
     least_clearance,
     outline_at,
     outline_of,
     reach_of,
+    right_of,
     thickness,
+    unrotate,
 )
-from covey.sim.kernels.impacts import Impact, no_impact
-from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, Bodies, Model, Team
+from covey.sim.kernels.impacts import NEVER, Impact, no_impact
+from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, LINE, Bodies, Model, Team, is_fixed
 
 _UNYIELDING = 1.0e9  # as the resistance of a spring
 
@@ -40,20 +41,28 @@ class Meeting:
 @wp.func(inline=True)
 def move_of(bodies: Bodies, team: Team, i: int, start: wp.vec3) -> Move:
     end = outline_of(bodies, i, team.kind)
-    if not team.movable and not team.rotatable:
+    if is_fixed(team):
         return Move(i, end, end)
     return Move(i, outline_at(bodies, i, team.kind, wp.vec2(start[0], start[1]), start[2]), end)
 
 
 @wp.func(inline=True)
 def _is_wall(team: Team) -> bool:
-    return not team.movable and not team.rotatable and team.kind != DISC
+    return is_fixed(team) and team.kind != DISC
+
+
+@wp.func(inline=True)
+def _is_held(team: Team) -> bool:
+    """By walls, even in a world that is not solid."""
+    return team.movable and team.kind != LINE
 
 
 @wp.func(inline=True)
 def is_hard(model: Model, one: Team, other: Team) -> bool:
-    """Whether two teams have impacts. With no stiffness, bodies are meant to pass through each other."""
-    return wp.where(_is_wall(one) or _is_wall(other), model.hard_walls, model.solid and model.stiffness > 0.0)
+    """Whether two teams have impacts."""
+    if _is_wall(one) or _is_wall(other):
+        return model.hard_walls and (model.solid or _is_held(one) or _is_held(other))
+    return model.solid and model.stiffness > 0.0  # With none, bodies are meant to pass through each other.
 
 
 @wp.func(inline=True)
@@ -109,23 +118,48 @@ def of_pieces(model: Model, bodies: Bodies, one: Team, other: Team, a: Move, b: 
     return Impact(found.time, found.normal, found.levers + arms, found.span, found.gaps)
 
 
+@wp.func
+def _overlaps_on_the_way(a: Outline, b: Move, reach: float) -> bool:
+    """False only if the centre of b stays beyond that `reach` of the fixed piece a."""
+    start = unrotate(b.start.centre - a.centre, a.axis)
+    end = unrotate(b.end.centre - a.centre, a.axis)
+    beyond = wp.max(wp.max(wp.min(start, end), -wp.max(start, end)) - a.half)
+    way = end - start
+    aside = wp.abs(cross(way, start)) - wp.dot(a.half, wp.abs(right_of(way)))
+    return beyond < reach + a.radius and aside <= (reach + a.radius) * wp.length(way)
+
+
 @wp.func(inline=False)
-def _with_posts(bodies: Bodies, posts: Team, a: Move, b: Move, ours: int, moved: float, so_far: Meeting) -> Meeting:
-    """The earlier of the meeting `so_far`, and of any with a slit between that piece of a and one of the `posts`."""
+def _with_posts(bodies: Bodies, posts: Team, a: Move, b: Move, ours: int, part: Outline, so_far: Meeting) -> Meeting:
+    """The earlier of the meeting `so_far`, and of any with a slit between that `part` of a and one of the `posts`."""
     first = so_far
+    width = 2.0 * b.start.radius
     for j in range(posts.first, posts.last):
         post = outline_of(bodies, j, posts.kind)
-        if bodies.active[j] and not farther_than(post, b.start, b.start.radius + moved):
-            theirs = pieces.near(bodies.layouts, post, b.start.centre, 2.0 * b.start.radius + moved)
+        if bodies.active[j] and _overlaps_on_the_way(post, b, width):
+            theirs = pieces.near(bodies.layouts, post, part.centre, reach_of(part) + width)
             for n in range(theirs.count):
                 k = pieces.nth(bodies.layouts, post, theirs, n)
-                near = not farther_than(pieces.piece(bodies.layouts, post, k), b.start, b.start.radius + moved)
-                if near and (j != a.body or k != ours):
+                if (j != a.body or k != ours) and _overlaps_on_the_way(pieces.piece(bodies.layouts, post, k), b, width):
                     for end in range(2):
                         choice = Choice(ours, pieces.WHOLE, j, k, end)
                         impact = of_slit(bodies, a, b, choice, posts.kind)
                         if impact.time < first.impact.time:
                             first = Meeting(impact, choice)
+    return first
+
+
+@wp.func
+def _first_slit(model: Model, bodies: Bodies, discs: Team, a: Move, b: Move, ours: pieces.Found) -> Meeting:
+    """To get through one, the disc b must overlap a piece on at least one side."""
+    first = Meeting(no_impact(), Choice(0, 0, -1, 0, 0))
+    for m in range(ours.count):
+        k = pieces.nth(bodies.layouts, a.start, ours, m)
+        part = pieces.piece(bodies.layouts, a.start, k)
+        if _overlaps_on_the_way(part, b, b.start.radius):
+            for pair in range(model.posts.shape[0]):
+                if model.posts[pair, 1].first == discs.first and is_hard(model, model.posts[pair, 0], discs):
+                    first = _with_posts(bodies, model.posts[pair, 0], a, b, k, part, first)
     return first
 
 
@@ -142,12 +176,15 @@ def first_meeting(
     flat = wp.where(hold_flat and holds_flat(model, one, other), 1, 0)
     if is_layout(one.kind) and pieces.is_nested(layouts, a.start, b.start):
         return first
-    ours = pieces.near(layouts, a.start, b.start.centre, reach_of(b.start) + SKIN + moved)
+    halfway = 0.5 * (b.start.centre + b.end.centre)  # Only a map, which is fixed, leaves out any pieces.
+    ours = pieces.near(layouts, a.start, halfway, reach_of(b.start) + SKIN + wp.length(halfway - b.end.centre))
     theirs = pieces.near(layouts, b.start, b.start.centre, 0.0)
     crossed = bool(False)
     for m in range(ours.count):
         k = pieces.nth(layouts, a.start, ours, m)
         part = pieces.piece(layouts, a.start, k)
+        if is_map(one.kind) and not _overlaps_on_the_way(part, b, reach_of(b.start) + SKIN):
+            continue
         for n in range(theirs.count):
             choice = Choice(k, pieces.nth(layouts, b.start, theirs, n), -1, 0, flat)
             apart = least_clearance(part, pieces.piece(layouts, b.start, choice.theirs))
@@ -156,11 +193,8 @@ def first_meeting(
                 impact = of_pieces(model, bodies, one, other, a, b, choice)
                 if impact.time < first.impact.time:
                     first = Meeting(impact, choice)
-        if other.kind == DISC and not one.movable and not one.rotatable:  # noqa: SIM102 (Warp evaluates both sides)
-            if least_clearance(part, b.start) + thickness(part, b.start) - moved < b.start.radius + part.radius:
-                for pair in range(model.posts.shape[0]):
-                    if model.posts[pair, 1].first == other.first and is_hard(model, model.posts[pair, 0], other):
-                        first = _with_posts(bodies, model.posts[pair, 0], a, b, k, moved, first)
     if crossed and (other.kind >= HOLLOW_BOX or (one.kind >= HOLLOW_BOX and not _is_wall(one))):
         return Meeting(no_impact(), first.choice)
+    if other.kind == DISC and is_fixed(one) and first.impact.time == NEVER:  # Otherwise the move is swept again.
+        return _first_slit(model, bodies, other, a, b, ours)
     return first

@@ -88,7 +88,7 @@ class Roadmap:
     """Path distances on the layouts of one map: see `sim.roadmaps`."""
 
     grids: wp.array[wp.vec4i]  # [layout]: its first cell, its columns, its rows, and its first of the `lengths`
-    counts: wp.array[int]  # [layout]: its waypoints
+    counts: wp.array[wp.vec2i]  # [layout]: its waypoints, and the cells along a block
     room: wp.array[wp.int16]  # [cell]: as in `Layouts`, with what is too near a wall blocked too
     stand_ins: wp.array[wp.vec3i]  # [cell]: the column, row and number of the nearest cell that is free in `room`
     waypoints: wp.array[wp.int16]  # [free cell * NEARBY]: some that are near it
@@ -227,6 +227,11 @@ def bodies_of(state: State, env: int) -> Bodies:
         row(state.scratch, env),
         state.layouts,
     )
+
+
+@wp.func(inline=True)
+def is_fixed(team: Team) -> bool:
+    return not team.movable and not team.rotatable
 
 
 @wp.func(inline=True)

@@ -74,7 +74,7 @@ def vmas_heuristic(name, **options):
 def presets(*only):
     table = Table("scenario", "algorithm", "steps", "seconds", "return on each seed", "random", "heuristic", "also")
     for name, given in [*((name, {}) for name in PRESETS), ("navigation", {"continuous_actions": False})]:
-        if only and name not in only:
+        if (only and name not in only) or name in ("football", "maze", "road_traffic"):  # worlds.py has those.
             continue
         options = given | ({"n_agents": 4} if name == "balance" else {})
 

@@ -20,6 +20,7 @@ from covey.cli.main import main
 from covey.compiler.executable import Call
 from covey.core.env import compiled_parts
 from covey.scenarios import BUILT_IN
+from tests.support.outlines import ELL, WEDGE
 from tests.support.stepping import assert_steps_alike, eager_stages, everything, twins, with_state
 from tests.support.worlds import scenario
 
@@ -82,6 +83,29 @@ def test_the_physics_and_queries_of_any_world_are_those_of_warps_kernels(shapes,
         return {"flat": world.join(me.sense("lidar"), *gaps, *counts), "near": me.sense("near")}
 
     assert_steps_alike(*twins(scenario(build, reset=reset, observe=observe), 40, max_steps=5), 10, 5e-4, 0.99)
+
+
+@pytest.mark.parametrize(("shape", "drive"), [(covey.Disc(0.1), dynamics.DiffDrive()), (WEDGE, None)])
+def test_so_are_those_of_polygons_and_maps(shape, drive):
+    def build(world):
+        world.configure(substeps=2, contact_damping=0.5, contact_friction=0.3)
+        sensors = {"lidar": covey.Lidar(5, 0.8)}
+        world.add_agents("agents", 2, shape, dynamics=drive, controls=covey.Controls(scale=4), sensors=sensors)
+        world.add_bodies("crates", 2, [ELL, WEDGE], movable=True, rotatable=True)
+        plans = [torch.rand(n, 12, generator=torch.Generator().manual_seed(n)) < 0.04 for n in (10, 14)]
+        world.add_map("walls", plans, cell=0.15, origin=(-1, -0.5, 0.2), enclosed=True)
+
+    def reset(world):
+        world.scatter("crates", "agents", within="walls")
+        world["crates"].vel, world["agents"].angle = world.normal(2, 2), world.normal(2, std=4)
+
+    def observe(world):
+        gaps = world.clearance("agents", "crates"), world.clearance("crates", "walls")
+        ways = world.path_distance("agents", "crates", around="walls").clamp_max(99)
+        seen = world.visible("agents", "crates", blocked_by="walls")
+        return world.join(world["agents"].sense("lidar"), *gaps, ways, seen, world.touching("agents", "walls"))
+
+    assert_steps_alike(*twins(scenario(build, reset=reset, observe=observe), 40, max_steps=5), 10, 5e-4, 0.97)
 
 
 def played(name, num_envs, steps=12, **options):

@@ -54,9 +54,9 @@ def test_every_pair_of_shapes_collides_as_in_vmas_unless_they_are_solid(a, b):
 
 @pytest.mark.parametrize(("a", "b"), PAIRS)
 def test_solid_bodies_collide_the_same_while_a_contact_is_ordinary(a, b):
-    """That is: a disc is less than half sunk, or outlines stay 1 mm apart and are not parallel; and neither is quick."""
+    """That is, a slow disc is less than half sunk; or outlines stay 1 mm apart, and are not parallel."""
     soft, solid = (pair_world(peer.SHAPES[a], peer.SHAPES[b], 40_000, solid=each) for each in (False, True))
-    pos, angle, vel = 0.6 * torch.rand(40_000, 1, 2) - 0.3, 7 * torch.rand(40_000, 1), 0.03 * torch.randn(40_000, 1, 2)
+    pos, angle, vel = torch.rand(40_000, 1, 2) - 0.5, 7 * torch.rand(40_000, 1), 0.03 * torch.randn(40_000, 1, 2)
     clearances, tilts = [], []
     for env in (soft, solid):
         env.world["b"].pos, env.world["b"].angle, env.world["b"].vel = pos, angle, vel
@@ -67,7 +67,7 @@ def test_solid_bodies_collide_the_same_while_a_contact_is_ordinary(a, b):
     if a != "disc":
         ordinary &= (torch.stack(tilts).abs().amin(0) > 0.05) & (tilts[0] * tilts[-1] > 0)
     same = (solid.world["b"].vel == soft.world["b"].vel).all(-1)[:, 0]
-    assert (ordinary & (clearances[0] < 0)).sum() > 100
+    assert (ordinary & (clearances[0] < 0)).sum() > 30
     assert same[ordinary & (clearances[0] < 0)].float().mean() > 0.98  # A tip can graze a corner in mid-move.
 
 

@@ -12,7 +12,13 @@ from covey.sim import maps
 from tests.support.worlds import sandbox
 
 FLOOR = np.array([[1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 0]], bool)
-YAML = "image: floor.pgm\nresolution: 0.5\norigin: [1.0, -2.0, 0.0]\nnegate: 0\noccupied_thresh: 0.65\nfree_thresh: 0.196\n"
+YAML = """image: floor.pgm
+resolution: 0.5
+origin: [1.0, -2.0, 0.0]
+negate: 0
+occupied_thresh: 0.65
+free_thresh: 0.196
+"""
 MOVING_AI = "type octile\nheight 3\nwidth 4\nmap\n@..G\n.ST.\n....\n"
 PLACE = {"cell": 0.5, "origin": (1, -2)}
 

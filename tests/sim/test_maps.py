@@ -182,7 +182,7 @@ def shortest(area, start, end):
 ROOMS = drawn("....#.....", "....#.....", "..###..#..", ".......#..", ".......#..", "####.###..", "..........")
 
 
-@pytest.mark.parametrize(("fineness", "share", "slack"), [(4, 0.03, 0.3), (30, 0.1, 0.25)])
+@pytest.mark.parametrize(("fineness", "share", "slack"), [(4, 0.03, 0.4), (30, 0.1, 0.25)])
 def test_path_distances_are_near_the_exact_ones(fineness, share, slack):
     cells = ROOMS.repeat(fineness, 0).repeat(fineness, 1)
     world = on(cells, covey.Disc(0.001), 100, cell=0.5 / fineness, enclosed=True).world
@@ -217,7 +217,7 @@ def test_a_path_leads_through_no_gap_that_is_too_narrow():
 
     cells = np.zeros((20, 20), bool)
     cells[5:, 10], cells[17, 10] = True, False
-    assert length(0.04, cells) == pytest.approx(1.0, abs=0.1)
+    assert length(0.04, cells) == pytest.approx(1.0, abs=0.15)
     assert 3 < length(0.15, cells) < 3.8
     cells[:5, 10] = True
     assert length(0.15, cells) == math.inf

@@ -22,8 +22,8 @@ REDRAWS = 3  # of a robot and its goal, while no path joins them
 class Maze(Scenario):
     """Differential-drive robots with lidar each find their way to a goal, on a floor plan that they do not see.
 
-    Each episode takes one of `n_floors` generated plans of rooms and doors, or else your own `map`. A robot that reaches
-    its goal leaves. The episode is a success when all have, and `info` has the share that `arrived`.
+    Each episode takes one of `n_floors` generated plans of rooms and doors, or else your own `map`. A robot that
+    reaches its goal leaves. The episode is a success when all have, and `info` has the share that `arrived`.
     Action: speed and turn rate. Observation, with x ahead: the direction to the goal as the crow flies, the distance up
     to 4 m, its speed and turn rate, and range minus each lidar reading.
     """
@@ -109,7 +109,7 @@ class Maze(Scenario):
         return {"arrived": 1 - world["agents"].active.float().mean(-1)}
 
     def heuristic(self, world: World) -> Tensor:
-        """It knows the plan: it heads for the nearby point with the shortest path, of those that the lidar finds free."""
+        """It knows the plan: of the nearby points that its lidar finds free, it heads for that with the least path."""
         me, step = world["agents"], 1.5 * self.agent_radius
         turns = torch.arange(self.n_lidar_rays, device=world.device) * math.tau / self.n_lidar_rays
         turns = (turns + math.pi) % math.tau - math.pi  # rad from the heading to each ray

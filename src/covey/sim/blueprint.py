@@ -90,7 +90,7 @@ class Blueprint:
                 ``[row, column]``, top row first, that is true where blocked. With a list of those, envs have one each,
                 in turn, unless `reset` sets the team's `layout`.
             cell: m along a cell. A ROS map has its own; an image needs it; otherwise it is 1.
-            origin: m: x and y of the bottom left corner, and perhaps rad of turn about it. By default 0, or a ROS map's.
+            origin: The bottom left corner's x and y (m), and perhaps a turn about it (rad). 0, or a ROS map's own.
             enclosed: All that lies beyond it is blocked. By default that is so of ROS and MovingAI maps.
             settings: `collide` or `color`, as for `add_bodies`.
         """

@@ -120,7 +120,7 @@ def _of_floor(plan: FloorPlan, bin_cells: int) -> _Layout:
 
 
 def _edges(blocked: np.ndarray, way: np.ndarray, bin_cells: int) -> tuple[np.ndarray, ...]:
-    """Those that run that `way`, with their runs, the direction before each, and the column and row of its first cell."""
+    """Those that lead that `way`: each with its run, the direction before it, and its first cell's column and row."""
     right, padded = np.array([way[1], -way[0]]), np.pad(blocked, 1, mode="edge")
     # The cells that have a side along that way, in order along each row or column.
     exposed = blocked & ~padded[1 + right[1] :, 1 + right[0] :][: len(blocked), : blocked.shape[1]]

@@ -2,8 +2,8 @@
 
 Paths join the centres of cells by the moves of a king or a knight. The distances between all pairs of cells would be
 too many, so they are kept between waypoints: one for each part of each square block of cells. Blocks take nine colours
-in a 3 x 3 pattern, and each cell knows its distance to the nearest waypoint of each colour. On a small map, every cell is
-a waypoint.
+in a 3 x 3 pattern, and each cell knows its distance to the nearest waypoint of each colour. On a small map, every
+cell is a waypoint.
 """
 
 import functools
@@ -73,7 +73,7 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
     for colour in np.unique(colours):
         found = csgraph.dijkstra(graph, indices=places[colours == colour], min_only=True, return_predecessors=True)
         approaches[:, colour], waypoints[:, colour] = found[0], waypoint_at[found[2].clip(0)]
-    # Waypoints are joined to those that their cells know, and wherever a move leads from the region of one to another's.
+    # Waypoints are joined to those that their cells know, and wherever a move leads from one's region to another's.
     own, to_own = waypoints[np.arange(count), approaches.argmin(1)], approaches.min(1)
     known = np.arange(len(places)).repeat(NEARBY), waypoints[places].ravel(), approaches[places].ravel()
     bordering = own[starts], own[ends], to_own[starts] + steps + to_own[ends]

@@ -10,6 +10,7 @@ from covey.sim.kernels.geometry import (
     FLAT,
     SKIN,
     STANDOFF,
+    TIE,
     Outline,
     cross,
     extent,
@@ -25,6 +26,8 @@ from covey.sim.kernels.types import DISC, EDGE, LINE
 
 SLOP = 1.0e-4  # m: a stop leaves this much to spare, so that a small disturbance does not call for another
 CROSSED = -0.5 * STANDOFF  # m: outlines with less of a gap were put down across each other, and not just on each other
+UNYIELDING = 1.0e9  # as the resistance of a spring
+_ALIGNED = 0.995  # the cosine of 0.1 rad
 NEVER = 2.0  # as a share of a move
 _DEEPEST_DISCS = 0.8  # of the sum of their radii. Default robots that meet head on at top speed stay within it.
 _DEEPEST_DRIVEN = 0.3  # of its radius, into an outline. A motor would bury a disc up to its centre.
@@ -95,6 +98,23 @@ def of_disc(
         return no_impact()
     gap = after + wp.max(depth - SLOP, STANDOFF)
     return Impact(time, rotate(normal, a1.axis), wp.vec2(lever, 0.0), 0.0, wp.vec2(gap, gap))
+
+
+@wp.func
+def of_point(a0: Outline, a1: Outline, b0: wp.vec2, b1: wp.vec2) -> Impact:
+    """b is a point that may not cross a."""
+    return of_disc(a0, a1, b0, b1, 2.0 * STANDOFF, 1.5 * STANDOFF, wp.vec2(UNYIELDING, 0.0))
+
+
+@wp.func
+def turns_far(a0: Outline, a1: Outline) -> bool:
+    return wp.dot(a0.axis, a1.axis) < _ALIGNED
+
+
+@wp.func
+def reversed_of(impact: Impact) -> Impact:
+    """With a and b exchanged."""
+    return Impact(impact.time, -impact.normal, -wp.vec2(impact.levers[1], impact.levers[0]), -impact.span, impact.gaps)
 
 
 @wp.func
@@ -216,8 +236,11 @@ def _along_axis(a0: Outline, a1: Outline, b0: Outline, b1: Outline, k: int, time
     b, of_b = _part_way(b0, b1, time)
     found = _against_face(wp.where(k < 2, a, b), wp.where(k < 2, b, a), k % 2 == 0)
     if k >= 2:
-        found = Impact(time, -found.normal, -wp.vec2(found.levers[1], found.levers[0]), -found.span, found.gaps)
-    return Impact(time, found.normal, found.levers, found.span, found.gaps + parting(found, of_a, of_b))
+        found = reversed_of(found)
+    # Until all impacts are resolved, a stack's boxes tilt a little. Pushing along that tilt would slide them apart.
+    at_first = wp.sign(wp.dot(_axis(a0, b0, k), found.normal)) * _axis(a0, b0, k)
+    normal = wp.where(wp.dot(at_first, found.normal) > _ALIGNED, at_first, found.normal)
+    return Impact(time, normal, found.levers, found.span, found.gaps + parting(found, of_a, of_b))
 
 
 @wp.func
@@ -234,8 +257,9 @@ def _of_rectangles(a0: Outline, a1: Outline, b0: Outline, b1: Outline, hold_flat
         tilt(a0, b0) * tilt(a1, b1) < 0.0 or wp.min(wp.abs(tilt(a0, b0)), wp.abs(tilt(a1, b1))) < FLAT
     )
     standoff = wp.where(flat, SKIN - STANDOFF, STANDOFF)
-    least = wp.min(gap, standoff - SLOP)
-    wanted = wp.min(gap + SLOP, standoff)
+    slop = wp.where(flat, TIE, SLOP)  # With no friction, the least tilt makes a stack slide.
+    least = wp.min(gap, standoff - slop)
+    wanted = wp.min(gap + slop, standoff)
     time, entry = _sweep(a0, b0, b1.centre - b0.centre - (a1.centre - a0.centre), least)
     found = no_impact()
     if time < NEVER:

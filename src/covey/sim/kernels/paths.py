@@ -37,7 +37,7 @@ def _from_cell(roads: Roadmap, choice: int, centre: wp.vec2, goal: wp.vec2) -> f
     theirs = roads.stand_ins[place_of(grid, nearest_cell(grid, goal))]
     start = wp.vec2(float(ours[0]) + 0.5, float(ours[1]) + 0.5)
     way = wp.vec2(float(theirs[0] - ours[0]), float(theirs[1] - ours[1]))
-    # Far from the goal, a lone cell with a glimpse of it would be a pit among its neighbours, whose paths are less exact.
+    # Far from the goal, a lone cell that sees it would be a local minimum, as its neighbours' paths are less exact.
     if wp.length(way) <= float(_SIGHT * roads.counts[choice][1]):  # noqa: SIM102 (Warp evaluates both sides)
         if march(roads.room, grid, start, wp.normalize(way), wp.length(way)).distance == wp.inf:
             return _IN_SIGHT
@@ -48,7 +48,7 @@ def _from_cell(roads: Roadmap, choice: int, centre: wp.vec2, goal: wp.vec2) -> f
 def _from_corners(
     layouts: Layouts, roads: Roadmap, floor: Outline, choice: int, point: wp.vec2, goal: wp.vec2
 ) -> wp.vec4:
-    """From the centres of four cells: that of the `point`, the two beside it that are nearest, and the one between those."""
+    """From the centres of four cells: that of the `point`, the nearest two beside it, and the one between those."""
     grid = layouts.grids[floor.layout]
     own = floor_of(point) + wp.vec2(0.5)
     lengths = wp.vec4(_BLOCKED)
@@ -63,9 +63,9 @@ def _from_corners(
 
 
 @wp.func_grad(_from_corners)
-def _choice(
+def _choice(  # type: ignore[no-untyped-def]  # noqa: ANN202
     layouts: Layouts, roads: Roadmap, floor: Outline, choice: int, point: wp.vec2, goal: wp.vec2, adjoint: wp.vec4
-):  # type: ignore[no-untyped-def]
+):
     """The tables are constants."""
 
 

@@ -112,7 +112,7 @@ def face(layouts: Layouts, a: Outline, k: int) -> Outline:
 @wp.func
 def inner_point(layouts: Layouts, a: Outline) -> wp.vec2:
     """A point that is part of the body, which is not a map."""
-    if a.kind == POLYGON:
+    if is_layout(a.kind):
         plate = layouts.plates[a.layout]
         return from_layout(a, wp.vec2(plate[0], plate[1]))
     return wp.where(a.kind == HOLLOW_BOX, a.centre + rotate(a.half, a.axis), a.centre)
@@ -154,7 +154,7 @@ def farther_than(layouts: Layouts, a: Outline, b: Outline, margin: float) -> boo
 
 @wp.func(inline=False)
 def nearest_pieces(layouts: Layouts, a: Outline, b: Outline) -> wp.vec3i:
-    """Of a polygon or map, and of another body; and 1 if one is inside the other. The first is `WHOLE` if it has none."""
+    """Of a polygon or map, and of another body; and 1 if they are nested. The first is `WHOLE` if it has none."""
     reach = float(0.0)
     if is_map(a.kind):
         grid = layouts.grids[a.layout]

@@ -6,7 +6,7 @@ so that nothing is hit through a wall. Those are its two turns. A body's `unrest
 impact, and pairs that have had none since the last turn are skipped.
 
 A body's `support` says how nearly it rests on something fixed. After a few rounds the better supported of two no longer
-yields, which settles a stack from the bottom up. Bodies that are still in each other's way in the end stay where they were.
+yields, which settles a stack from the bottom up. Bodies that are still in conflict in the end stay where they were.
 """
 
 import warp as wp

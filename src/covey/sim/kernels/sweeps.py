@@ -20,8 +20,6 @@ from covey.sim.kernels.geometry import (
 from covey.sim.kernels.impacts import NEVER, Impact, no_impact
 from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, LINE, Bodies, Model, Team, is_fixed
 
-_UNYIELDING = 1.0e9  # as the resistance of a spring
-
 
 @wp.struct
 class Move:
@@ -84,7 +82,7 @@ def may_meet(a0: Outline, a1: Outline, b0: Outline, b1: Outline) -> bool:
 def resistance(model: Model, one: Team, other: Team, a: wp.vec2, b: wp.vec2) -> wp.vec2:
     """For `impacts.of_disc`, between bodies of `mobility` a and b. A driven body has no momentum to use up."""
     if one.drive != FORCE or other.drive != FORCE:
-        return wp.vec2(_UNYIELDING, 0.0)
+        return wp.vec2(impacts.UNYIELDING, 0.0)
     return model.stiffness * model.h * model.h * wp.vec2(a[0] + b[0], a[1])
 
 
@@ -93,6 +91,25 @@ def of_slit(bodies: Bodies, a: Move, b: Move, choice: Choice, post_kind: int) ->
     wall = pieces.face(bodies.layouts, a.end, choice.ours)
     post = pieces.face(bodies.layouts, outline_of(bodies, choice.post, post_kind), choice.post_piece)
     return impacts.of_slit(wall, post, b.start.centre, b.end.centre, b.end.radius, choice.variant == 1)
+
+
+@wp.func
+def _about(impact: Impact, arm_a: wp.vec2, arm_b: wp.vec2) -> Impact:
+    """With levers about the bodies' centres, from which the arms lead to the points that its own are about."""
+    levers = impact.levers + wp.vec2(cross(arm_a, impact.normal), cross(arm_b, impact.normal))
+    return Impact(impact.time, impact.normal, levers, impact.span, impact.gaps)
+
+
+@wp.func(inline=False)
+def _of_inner_points(bodies: Bodies, a: Move, b: Move, a0: Outline, a1: Outline, b0: Outline, b1: Outline) -> Impact:
+    """The sweep of two pieces is rough if they turn far. So each is also swept by a point of the other body."""
+    point = pieces.inner_point(bodies.layouts, b.end)
+    found = impacts.of_point(a0, a1, pieces.inner_point(bodies.layouts, b.start), point)
+    if found.time < NEVER or is_map(a.end.kind):
+        return _about(found, a1.centre - bodies.pos[a.body], point - bodies.pos[b.body])
+    point = pieces.inner_point(bodies.layouts, a.end)
+    found = impacts.reversed_of(impacts.of_point(b0, b1, pieces.inner_point(bodies.layouts, a.start), point))
+    return _about(found, point - bodies.pos[a.body], b1.centre - bodies.pos[b.body])
 
 
 @wp.func
@@ -112,10 +129,9 @@ def of_pieces(model: Model, bodies: Bodies, one: Team, other: Team, a: Move, b: 
         found = impacts.of_disc(a0, a1, b.start.centre, b1.centre, thick, allowed, spring)
     else:
         found = impacts.of_outlines(a0, a1, b0, b1, choice.variant == 1)
-    arms = wp.vec2(
-        cross(a1.centre - bodies.pos[a.body], found.normal), cross(b1.centre - bodies.pos[b.body], found.normal)
-    )
-    return Impact(found.time, found.normal, found.levers + arms, found.span, found.gaps)
+        if found.time == NEVER and (impacts.turns_far(a0, a1) or impacts.turns_far(b0, b1)):
+            return _of_inner_points(bodies, a, b, a0, a1, b0, b1)
+    return _about(found, a1.centre - bodies.pos[a.body], b1.centre - bodies.pos[b.body])
 
 
 @wp.func

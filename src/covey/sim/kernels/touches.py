@@ -88,7 +88,7 @@ def _nearest_side(a: Outline, point: wp.vec2) -> Outline:
 
 @wp.func
 def _takes_in(a: Outline, b: Outline) -> bool:
-    """Whether a is a hollow box that has room for b. Its sides then push b inwards or outwards, by where it mostly is."""
+    """Whether a is a hollow box that has room for b. Its sides then push b in or out, by where it mostly is."""
     return a.kind == HOLLOW_BOX and reach_of(b) < wp.min(a.half)
 
 
@@ -111,7 +111,7 @@ def of_bodies(a: Outline, b: Outline, solid: bool, hold_flat: bool) -> Touch:
 
 @wp.func
 def _owns(layouts: Layouts, a: Outline, k: int, edge: Outline, point: wp.vec2, outward: wp.vec2) -> bool:
-    """Whether the piece `k` of `a` is the one to push `outward` at that `point`. Only one of two edges does at a corner."""
+    """Whether piece `k` of `a` is the one to push `outward` at that `point`. At a corner, only one edge does."""
     if edge.kind != EDGE:
         return True
     at_start = wp.dot(edge.centre - point, edge.axis) > edge.half[0] - TIE

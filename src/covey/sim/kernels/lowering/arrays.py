@@ -1,4 +1,4 @@
-"""A kernel's arrays: constant tables, large ones that all envs share, and tensors with a row for each env, which lie in the lanes."""
+"""A kernel's arrays: tables that all envs share, and tensors with a row for each env, which lie in the lanes."""
 
 import math
 from dataclasses import dataclass, replace

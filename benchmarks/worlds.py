@@ -1,11 +1,11 @@
-"""Maps, solid bodies, and the scenarios that came with them: python benchmarks/worlds.py [maps] [vmas] [cost] [learning]
+"""Maps, solid bodies and the three large scenarios: python benchmarks/worlds.py [maps] [vmas] [cost] [learning]
 
 maps: ROS maps of 5 cm cells, read from disk. Loading is `add_map` and all that `make` derives from it, with the kernels
     already compiled. A step is that of 1,024 envs with 4 wheeled robots, each with a lidar of 16 rays and 2 m, anywhere
     on the map, with restarts. The office has rooms of 2.5 m. The clutter has 2% of its cells blocked at random.
-vmas: as in peers.py, at 1,024 envs. VMAS's road_traffic takes many seconds a step, so it has 64 envs, and so has covey's.
+vmas: as in peers.py, at 1,024 envs. VMAS's road_traffic takes many seconds a step, so both sides have 64 envs there.
 cost: the eight scenarios of peers.py at 1,024 envs, beside the last commit that had no impacts, sight or varied
-    constants. Each side is a process of its own with one thread. They take turns, and each one's quickest counts.
+    constants. Each side is a process of its own with one thread. The loss is the median over 100 pairs of turns.
 learning [SCENARIO]: the presets. Scores are over 1,000 fresh episodes, and for road_traffic, 200.
 """
 
@@ -100,7 +100,7 @@ for name in map(str.strip, sys.stdin):
     if name not in envs:
         envs[name] = covey.make(name, 1024, compile=True)
         timing.stagger(envs[name])
-    print(timing.seconds_per_step(envs[name], 0.05), flush=True)
+    print(timing.seconds_per_step(envs[name], 0.015), flush=True)
 """
 
 
@@ -108,7 +108,9 @@ def cost():
     import peers
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    sides = [subprocess.Popen([sys.executable, "-c", TIMER], env=environment(side, 1), **pipes) for side in (BEFORE, "today")]
+    sides = [
+        subprocess.Popen([sys.executable, "-c", TIMER], env=environment(side, 1), **pipes) for side in (BEFORE, "today")
+    ]
 
     def seconds(side, name):
         print(name, file=side.stdin)
@@ -116,8 +118,12 @@ def cost():
 
     table = Table("scenario", "us a step before", "today", "speed lost")
     for name in peers.SCENARIOS:
-        before, today = map(min, zip(*([seconds(side, name) for side in sides] for _ in range(25)), strict=True))
-        table.row(name, f"{1e6 * before:.0f}", f"{1e6 * today:.0f}", f"{1 - before / today:.0%}", ok=before >= 0.9 * today)
+        turns = [[seconds(side, name) for side in sides] for _ in range(100)]
+        (before, today), kept = (
+            map(statistics.median, zip(*turns, strict=True)),
+            statistics.median(a / b for a, b in turns),
+        )
+        table.row(name, f"{1e6 * before:.0f}", f"{1e6 * today:.0f}", f"{1 - kept:.0%}", ok=kept >= 0.9)
     for side in sides:
         side.communicate()
 

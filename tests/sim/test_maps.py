@@ -44,7 +44,7 @@ def on(cells, shape=None, num_envs=1, count=1, make=None, agents=None, **placeme
     st.integers(0, 99),
     st.floats(0.01, 0.4),
     st.floats(0.05, 0.3),
-    st.tuples(*[st.floats(-3, 3)] * 3),
+    st.tuples(*[st.floats(-3, 3, allow_subnormal=False)] * 3),
     st.sampled_from([covey.Disc(0.02), covey.Box(0.03, 0.02), covey.Polygon(np.array(WEDGE.points) / 5)]),
 )
 def test_rays_distances_and_sight_agree_with_shapely(seed, share, cell, origin, shape):

@@ -14,6 +14,7 @@ typedef unsigned long long Bits;
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 #endif
+#define SELDOM(holds) __builtin_expect(!!(holds), 0)
 #define UNROLL _Pragma("unroll")
 
 #if LANES == 1

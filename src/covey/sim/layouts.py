@@ -107,7 +107,7 @@ def _of_polygon(polygon: Polygon) -> _Layout:
 def _of_floor(plan: FloorPlan, bin_cells: int) -> _Layout:
     """Sides of cells that lie in a row are joined into one edge, as far as the end of their bin."""
     blocked, (rows, columns) = plan.blocked, plan.blocked.shape
-    require_memory(_BYTES_PER_EDGE * np.count_nonzero(np.diff(blocked)), "the edges of this map")
+    require_memory(_BYTES_PER_EDGE * int(np.diff(blocked).sum()), "the edges of this map")
     found = [_edges(blocked, np.array(way), bin_cells) for way in ((1, 0), (0, 1), (-1, 0), (0, -1))]
     edges, runs, before, cells = map(np.concatenate, zip(*found, strict=True))
     across, up = math.ceil(columns / bin_cells), math.ceil(rows / bin_cells)
@@ -129,7 +129,7 @@ def _edges(blocked: np.ndarray, way: np.ndarray, bin_cells: int) -> tuple[np.nda
     starts_run = (np.diff(cells, axis=0, prepend=cells[:1]) != way).any(1)
     starts_edge = starts_run | np.diff(cells // bin_cells, axis=0, prepend=cells[:1]).any(1)
 
-    def joined(starts: np.ndarray) -> np.ndarray:
+    def joined(starts: np.ndarray) -> Any:
         return np.c_[cells[starts] + (1 + right - way) / 2, cells[np.roll(starts, -1)] + (1 + right + way) / 2]
 
     first = cells[starts_edge]

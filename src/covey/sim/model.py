@@ -67,12 +67,9 @@ class Model:
         low, high = zip(settings.x_bounds or unbounded, settings.y_bounds or unbounded, strict=True)
         pins = [pin._asdict() | {"bodies": pin[:2], "kinds": (kinds[pin.a], kinds[pin.b])} for pin in plan.pins]
         pinned = sorted(a << 32 | b for pin in plan.pins for a, b in (pin[:2], (pin.b, pin.a)))
-        names = [(a.name, b.name) for a, b in self._contacts]
-        posts = [(a.name, b.name) for a, b in self._contacts if not a.dynamic and isinstance(b.shape, Disc)]
         values = {
             "dynamic": self.teams(name for name, team in plan.teams.items() if team.dynamic),
-            "contacts": self.teams((name for pair in names for name in pair), 2),
-            "posts": self.teams((name for pair in posts for name in pair), 2),
+            "contacts": self.teams((team.name for pair in self._contacts for team in pair), 2),
             "pins": struct_array(types.Pin, [struct(types.Pin, pin) for pin in pins], self._device),
             "pinned": torch.tensor(pinned, dtype=torch.int64, device=self._device),
             "h": settings.dt / settings.substeps,
@@ -114,6 +111,7 @@ class Model:
             "first": team.bodies.start,
             "last": team.bodies.stop,
             "kind": kind_of(team.shape),
+            "crowded": team.count >= CROWD,
             "drive": DRIVES[team.agent.dynamics.drive if team.agent else "force"],
             "limited": bool(varied or limited or constants["linear_friction"] or constants["angular_friction"]),
             "varied": varied,

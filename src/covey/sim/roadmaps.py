@@ -49,10 +49,10 @@ def _tables(floors: Map, radius: float) -> dict[str, np.ndarray]:
         for sizes in zip(*((p.room.size, len(p.waypoints), p.lengths.size) for p in parts), strict=True)
     )
     grids = [(cell, *part.room.shape[::-1], first) for part, cell, first in zip(parts, cells, lengths, strict=True)]
-    stand_ins = [part.stand_ins + np.int32([0, 0, first]) for part, first in zip(parts, usable, strict=True)]
+    stand_ins = [part.stand_ins + np.array([0, 0, first], np.int32) for part, first in zip(parts, usable, strict=True)]
     flat = {name: np.concatenate([getattr(p, name).ravel() for p in parts]) for name in _Roads._fields}
     counts = flat["counts"].reshape(-1, 2)
-    return flat | {"grids": np.int32(grids), "counts": counts, "stand_ins": np.concatenate(stand_ins)}
+    return flat | {"grids": np.array(grids, np.int32), "counts": counts, "stand_ins": np.concatenate(stand_ins)}
 
 
 def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
@@ -62,7 +62,7 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
 
     clear = ndimage.distance_transform_edt(~blocked) if blocked.any() else np.full(blocked.shape, np.inf)
     usable = ~blocked & (clear >= min(radius, clear.max()))
-    require_memory(_BYTES_PER_CELL * (count := np.count_nonzero(usable)), "the path distances on this map")
+    require_memory(_BYTES_PER_CELL * (count := int(usable.sum())), "the path distances on this map")
     numbers = np.where(usable, usable.cumsum(dtype=np.int32).reshape(usable.shape) - 1, -1)
     rows, columns = ndimage.distance_transform_edt(~usable, return_distances=False, return_indices=True)
     starts, ends, steps = _moves(numbers)
@@ -83,7 +83,12 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
     lengths = csgraph.dijkstra(csgraph.csgraph_from_dense(direct, null_value=np.inf), directed=False)
     stand_ins = np.stack([columns, rows, numbers[rows, columns]], -1, dtype=np.int32).reshape(-1, 3)
     return _Roads(
-        room_of(~usable), stand_ins, waypoints, approaches, lengths.astype(np.float32), np.int32([len(places), side])
+        room_of(~usable),
+        stand_ins,
+        waypoints,
+        approaches,
+        lengths.astype(np.float32),
+        np.array([len(places), side], np.int32),
     )
 
 

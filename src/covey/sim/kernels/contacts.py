@@ -1,6 +1,7 @@
 """Summing the contacts between two teams into each body's load.
 
-Each function returns their slack: a lower bound in metres on the clearance of any two, which is negative if some touch.
+A body's slack is a lower bound in metres on its clearance from any of the other team. Each public function returns the
+two least slacks in the first team.
 """
 
 import warp as wp
@@ -25,6 +26,11 @@ def _least(a: float, b: float) -> float:
 @wp.func(inline=True)
 def _lesser(a: wp.vec2, b: wp.vec2) -> wp.vec2:
     return wp.vec2(_least(a[0], b[0]), _least(a[1], b[1]))
+
+
+@wp.func(inline=True)
+def _two_least(so_far: wp.vec2, slack: float) -> wp.vec2:
+    return wp.vec2(_least(so_far[0], slack), _least(so_far[1], -_least(-so_far[0], -slack)))
 
 
 @wp.func(inline=True)
@@ -97,18 +103,18 @@ def _add_for(
 
 
 @wp.func(inline=True)
-def add(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, others: Grid, kinds: wp.vec2i) -> float:
-    slack = float(wp.inf)
+def add(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, others: Grid, kinds: wp.vec2i) -> wp.vec2:
+    slacks = wp.vec2(wp.inf)
     i = one.first
     while i < one.last:
         a = outline_of(bodies, i, kinds[0])
-        slack = _least(slack, _add_for(model, bodies, work, one, other, i, a, others, kinds[1]))
+        slacks = _two_least(slacks, _add_for(model, bodies, work, one, other, i, a, others, kinds[1]))
         i += 1
-    return slack
+    return slacks
 
 
 @wp.func(inline=True)
-def add_with_discs(model: Model, bodies: Bodies, work: Work, one: Team, kind: int, discs: Team) -> float:
+def add_with_discs(model: Model, bodies: Bodies, work: Work, one: Team, kind: int, discs: Team) -> wp.vec2:
     """A wall that has all the discs well to one side costs a single test."""
     low = wp.vec2(wp.inf)
     high = wp.vec2(-wp.inf)
@@ -120,7 +126,7 @@ def add_with_discs(model: Model, bodies: Bodies, work: Work, one: Team, kind: in
         j += 1
     middle = 0.5 * (low + high)
     half = 0.5 * (high - low)
-    slack = float(wp.inf)
+    slacks = wp.vec2(wp.inf)
     i = one.first
     while i < one.last:
         a = outline_of(bodies, i, kind)
@@ -128,14 +134,14 @@ def add_with_discs(model: Model, bodies: Bodies, work: Work, one: Team, kind: in
         beyond = across - (a.half[1] + SKIN + TIE)
         if beyond <= 0.0:
             beyond = _add_for(model, bodies, work, one, discs, i, a, no_grid(bodies, discs), DISC)
-        slack = _least(slack, beyond)
+        slacks = _two_least(slacks, beyond)
         i += 1
-    return slack
+    return slacks
 
 
 @wp.func
-def add_in_crowds(model: Model, bodies: Bodies, work: Work, one: Team, other: Team) -> float:
-    """Its slack counts only the neighbours in the grid."""
+def add_in_crowds(model: Model, bodies: Bodies, work: Work, one: Team, other: Team) -> wp.vec2:
+    """Its slacks count only the neighbours in the grid."""
     reach = largest(bodies, one) + largest(bodies, other) + TIE
     if one.kind == DISC:
         return add(model, bodies, work, one, other, grid_of(bodies, other, reach), wp.vec2i(DISC, DISC))

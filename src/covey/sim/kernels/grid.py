@@ -30,7 +30,7 @@ class Grid:
 
 @wp.func
 def is_crowd(one: Team, other: Team) -> bool:
-    return one.last - one.first >= CROWD and other.last - other.first >= CROWD
+    return one.crowded and other.crowded
 
 
 @wp.func

@@ -27,17 +27,14 @@ wp.set_module_options(FORWARD_ONLY)
 
 
 @wp.func(inline=True)
-def _integrate(model: Model, bodies: Bodies, work: Work, team: Team, first_substep: bool, loaded: bool) -> float:
-    """Returns the farthest `motion.travel` of the team's bodies."""
-    farthest = float(0.0)
+def _integrate(model: Model, bodies: Bodies, work: Work, team: Team, first_substep: bool, loaded: bool) -> None:
     i = team.first
     while i < team.last:
         contact = wp.vec3()
         if loaded:
             contact = work.load[i]
             work.load[i] = wp.vec3()
-        start = motion.pose_of(bodies, i)
-        work.start[i] = start
+        work.start[i] = motion.pose_of(bodies, i)
         if bodies.active[i]:
             turns = wp.abs(bodies.spin[i]) + wp.abs(bodies.torque[i]) + wp.abs(contact[2]) != 0.0
             if form() >= SIMPLE_SHAPES:
@@ -45,18 +42,15 @@ def _integrate(model: Model, bodies: Bodies, work: Work, team: Team, first_subst
             else:
                 new = motion.move(model, team, bodies, i, contact, first_substep, turns)
             motion.store(bodies, i, new)
-            moved = motion.travel(bodies, i, wp.where(form() == PUSHED_DISCS, DISC, team.kind), start)
-            farthest = wp.where(moved > farthest, moved, farthest)
         i += 1
-    return farthest
 
 
 @wp.func(inline=True)
-def _collide(model: Model, bodies: Bodies, work: Work, one: Team, other: Team) -> float:
-    """Returns their slack; see `contacts`. Kinds that the compiler can tell apart give each case a loop of its own."""
+def _collide(model: Model, bodies: Bodies, work: Work, one: Team, other: Team) -> wp.vec2:
+    """Returns their slacks; see `contacts`. Kinds that the compiler can tell apart give each case a loop of its own."""
     few = no_grid(bodies, other)
     if form() >= SIMPLE_SHAPES and is_crowd(one, other):
-        return wp.min(contacts.add_in_crowds(model, bodies, work, one, other), 1.0e-9)
+        return wp.min(contacts.add_in_crowds(model, bodies, work, one, other), wp.vec2(1.0e-9))
     if form() == PUSHED_DISCS or one.kind == DISC:
         return contacts.add(model, bodies, work, one, other, few, wp.vec2i(DISC, DISC))
     if other.kind == DISC and not is_layout(one.kind):
@@ -82,15 +76,16 @@ def _step(model: Model, state: State, env: int, work: Work) -> None:
             k += 1
         k = int(0)
         while k < model.contacts.shape[0]:
-            if substep == 0 or closed >= work.due[k] - 1.0e-6:
-                slack = _collide(model, bodies, work, model.contacts[k, 0], model.contacts[k, 1])
-                work.due[k] = closed + slack
-                near = near or slack <= 0.0
+            if substep == 0 or closed >= work.due[k][0] - 1.0e-6:
+                slacks = _collide(model, bodies, work, model.contacts[k, 0], model.contacts[k, 1])
+                work.due[k] = wp.vec2(closed) + slacks
+                near = near or slacks[0] <= 0.0
             k += 1
         farthest = float(0.0)
         k = int(0)
         while k < model.dynamic.shape[0]:
-            moved = _integrate(model, bodies, work, model.dynamic[k], substep == 0, near)
+            _integrate(model, bodies, work, model.dynamic[k], substep == 0, near)
+            moved = solids.measure(model.dynamic[k], bodies, work)
             farthest = wp.where(moved > farthest, moved, farthest)
             k += 1
         struck = bool(False)
@@ -113,7 +108,8 @@ def simulate(
     model: Model,
     load: wp.array2d[wp.vec3],  # These are each env's `Work`.
     start: wp.array2d[wp.vec3],
-    due: wp.array2d[float],
+    extremes: wp.array2d[wp.vec3],
+    due: wp.array2d[wp.vec2],
     lead: wp.array2d[float],
     support: wp.array2d[float],
     unrest: wp.array2d[float],
@@ -123,6 +119,7 @@ def simulate(
     work = Work(
         row(load, env),
         row(start, env),
+        row(extremes, env),
         row(due, env),
         row(lead, env),
         row(support, env),
@@ -135,4 +132,4 @@ def simulate(
 
 def work_shapes(bodies: int, pairs: int) -> list[tuple[int, ...]]:
     """Those of the kernel's arrays of floats, after ``[env]``, for that many pairs of teams. They start as zeros."""
-    return [(bodies, 3), (bodies, 3), (pairs,), (bodies,), (bodies,), (bodies,)]
+    return [(bodies, 3), (bodies, 3), (bodies, 3), (pairs, 2), (bodies,), (bodies,), (bodies,)]

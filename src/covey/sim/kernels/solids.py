@@ -17,8 +17,8 @@ from covey.sim.kernels.forms import SIMPLE_SHAPES, form
 from covey.sim.kernels.geometry import SKIN
 from covey.sim.kernels.grid import candidate, first_after, grid_of, is_crowd, largest, no_grid, search
 from covey.sim.kernels.impacts import NEVER
-from covey.sim.kernels.sweeps import Meeting
-from covey.sim.kernels.types import DISC, FORCE, VELOCITY, Bodies, Model, Team, Work, is_fixed
+from covey.sim.kernels.sweeps import Meeting, Move
+from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, VELOCITY, Bodies, Model, Team, Work, is_fixed
 
 _EVEN_ROUNDS = 4  # in which two bodies yield by their masses alone
 _FLAT_ROUNDS = 16  # in which flat faces are held. That only stops rocking, and is no reason to stop a body.
@@ -52,16 +52,52 @@ def _support(team: Team, work: Work, i: int) -> float:
 
 
 @wp.func(inline=True)
-def _least(team: Team, bodies: Bodies) -> wp.vec2:
-    """The smallest radius in a team of discs, and the least that a contact moves any team: see `forces.mobility`."""
+def _measured(team: Team, bodies: Bodies, work: Work) -> wp.vec3:
+    """A team's least radius, if it is of discs; one over its greatest mass, if it can move; and its most travel."""
     radius = float(wp.inf)
     mass = float(0.0)
+    most = float(0.0)
     i = team.first
     while i < team.last:
         radius = wp.where(bodies.size[i][0] < radius, bodies.size[i][0], radius)
         mass = wp.where(bodies.mass[i] > mass, bodies.mass[i], mass)
+        moved = _travel(team, bodies, work, i)
+        most = wp.where(moved > most, moved, most)
         i += 1
-    return wp.vec2(radius, wp.where(team.movable, 1.0 / mass, 0.0))
+    return wp.vec3(radius, wp.where(team.movable, 1.0 / mass, 0.0), most)
+
+
+@wp.func(inline=True)
+def measure(team: Team, bodies: Bodies, work: Work) -> float:
+    """Call it when a team has moved. Returns its most `motion.travel`."""
+    extremes = _measured(team, bodies, work)
+    work.extremes[team.first] = extremes
+    return extremes[2]
+
+
+@wp.func(inline=True)
+def _extremes(team: Team, bodies: Bodies, work: Work) -> wp.vec3:
+    if is_fixed(team):
+        return _measured(team, bodies, work)
+    return work.extremes[team.first]
+
+
+@wp.func(inline=True)
+def _deepest_in(posts: Team, due: float, closed: float) -> float:
+    """m: at most how far a disc overlaps one of the `posts` itself, without its skin."""
+    return closed - due - wp.where(posts.kind == DISC, 0.0, SKIN)
+
+
+@wp.func(inline=True)
+def _may_squeeze(model: Model, work: Work, pair: int, closed: float) -> bool:
+    """In a slit, a disc is deeper in one side than it is clear of the other."""
+    posts = model.contacts[pair, 0]
+    ours = _deepest_in(posts, work.due[pair][0], closed)
+    theirs = wp.where(posts.kind >= HOLLOW_BOX, ours, _deepest_in(posts, work.due[pair][1], closed))
+    for k in range(model.contacts.shape[0]):
+        if k != pair and sweeps.has_posts(model, k, model.contacts[pair, 1]):
+            theirs = wp.max(theirs, _deepest_in(model.contacts[k, 0], work.due[k][0], closed))
+    return ours > 0.0 and ours + theirs > 0.0
 
 
 @wp.func(inline=True)
@@ -69,17 +105,18 @@ def may_strike(model: Model, bodies: Bodies, work: Work, pair: int, closed: floa
     """False only if that pair of teams has no impact in this substep, in which no body went beyond the `farthest`."""
     one = model.contacts[pair, 0]
     other = model.contacts[pair, 1]
-    closing = wp.where(is_fixed(one) or is_fixed(other), farthest, 2.0 * farthest)
-    depth = closed - work.due[pair]
-    if not sweeps.is_hard(model, one, other) or depth + closing < 0.0:
+    depth = closed - work.due[pair][0]
+    if not sweeps.is_hard(model, one, other) or depth + 2.0 * farthest < 0.0:
         return False
-    if other.kind != DISC or (is_fixed(one) and depth + closing > wp.where(one.kind == DISC, 0.0, SKIN)):
-        return True
-    a = _least(one, bodies)
-    b = _least(other, bodies)
+    a = _extremes(one, bodies, work)
+    b = _extremes(other, bodies, work)
+    closing = a[2] + b[2]
+    if other.kind != DISC or depth + closing < 0.0:
+        return depth + closing >= 0.0
     allowed = impacts.deepest(one.kind, wp.where(one.kind == DISC, a[0], SKIN) + b[0], other.drive != FORCE)
     resistance = sweeps.resistance(model, one, other, wp.vec2(a[1], 0.0), wp.vec2(b[1], 0.0))
-    return not impacts.is_gentle(wp.max(depth, 0.0), closing, allowed, resistance[0])
+    gentle = impacts.is_gentle(wp.max(depth, 0.0), closing, allowed, resistance[0])
+    return not gentle or (is_fixed(one) and _may_squeeze(model, work, pair, closed + closing))
 
 
 @wp.func
@@ -136,9 +173,9 @@ def _is_unsettled(team: Team, work: Work, i: int, turn: int) -> bool:
 
 
 @wp.func(inline=True)
-def _meet(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, j: int, turn: int) -> bool:
+def _meet(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, a: Move, j: int, turn: int) -> bool:
     """Whether those two bodies have an impact. Even turns only survey it, and odd ones resolve it."""
-    a = sweeps.move_of(bodies, one, i, _start(one, bodies, work, i))
+    i = a.body
     b = sweeps.move_of(bodies, other, j, _start(other, bodies, work, j))
     moved = _travel(one, bodies, work, i) + _travel(other, bodies, work, j)
     if pieces.least_clearance(bodies.layouts, a.start, b.start) >= moved or moved == 0.0:
@@ -165,13 +202,16 @@ def _go_through(model: Model, bodies: Bodies, work: Work, one: Team, other: Team
     some = bool(False)
     i = one.first
     while i < one.last:
+        a = sweeps.move_of(bodies, one, i, _start(one, bodies, work, i))
         count = search(others, bodies.pos[i])
         k = wp.where(teammates, first_after(others, i), 0)
         while k < count:
             j = candidate(others, k)
             unsettled = _is_unsettled(one, work, i, turn) or _is_unsettled(other, work, j, turn)
-            if unsettled and (j > i or not teammates) and bodies.active[i] and bodies.active[j]:
-                some = _meet(model, bodies, work, one, other, i, j, turn) or some
+            if unsettled and (j > i or not teammates) and bodies.active[i] and bodies.active[j]:  # noqa: SIM102
+                if _meet(model, bodies, work, one, other, a, j, turn):  # Its move may have changed.
+                    a = sweeps.move_of(bodies, one, i, _start(one, bodies, work, i))
+                    some = True
             k += 1
         i += 1
     return some
@@ -187,7 +227,7 @@ def _take_stock(model: Model, bodies: Bodies, work: Work, finished: bool) -> flo
             work.lead[i] = 0.0
             work.support[i] = wp.where(finished, 0.0, work.support[i])
             work.unrest[i] = wp.where(finished, 0.0, work.unrest[i])
-            farthest = wp.max(farthest, _travel(team, bodies, work, i))
+        farthest = wp.max(farthest, measure(team, bodies, work))
     return farthest
 
 

@@ -69,6 +69,13 @@ def holds_flat(model: Model, one: Team, other: Team) -> bool:
     return model.solid and is_hard(model, one, other) and (forces.can_spin(one) or forces.can_spin(other))
 
 
+@wp.func(inline=True)
+def has_posts(model: Model, pair: int, discs: Team) -> bool:
+    """Whether that pair of teams is the `discs`, and fixed bodies that may be the side of a slit."""
+    posts = model.contacts[pair, 0]
+    return model.contacts[pair, 1].first == discs.first and is_fixed(posts) and is_hard(model, posts, discs)
+
+
 @wp.func
 def may_meet(a0: Outline, a1: Outline, b0: Outline, b1: Outline) -> bool:
     """Whether the circles around two outlines touch during their moves."""
@@ -173,9 +180,9 @@ def _first_slit(model: Model, bodies: Bodies, discs: Team, a: Move, b: Move, our
         k = pieces.nth(bodies.layouts, a.start, ours, m)
         part = pieces.piece(bodies.layouts, a.start, k)
         if _overlaps_on_the_way(part, b, b.start.radius):
-            for pair in range(model.posts.shape[0]):
-                if model.posts[pair, 1].first == discs.first and is_hard(model, model.posts[pair, 0], discs):
-                    first = _with_posts(bodies, model.posts[pair, 0], a, b, k, part, first)
+            for pair in range(model.contacts.shape[0]):
+                if has_posts(model, pair, discs):
+                    first = _with_posts(bodies, model.contacts[pair, 0], a, b, k, part, first)
     return first
 
 

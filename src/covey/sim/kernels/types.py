@@ -43,6 +43,7 @@ class Team:
     first: int
     last: int
     kind: int
+    crowded: wp.bool  # whether it has enough bodies for a grid
     movable: wp.bool
     rotatable: wp.bool
     drag: float  # share of the velocity lost per step
@@ -104,7 +105,6 @@ LARGE = (Layouts, Roadmap)
 class Model:
     dynamic: wp.array[Team]  # the teams that can move or turn
     contacts: wp.array2d[Team]  # [pair, 2]: the teams that can collide, the greater kind first
-    posts: wp.array2d[Team]  # [pair, 2]: a fixed team, and one of discs that collide with it
     pins: wp.array[Pin]
     pinned: wp.array[wp.int64]  # sorted: ``a << 32 | b`` for each two bodies that share a pin, both ways round
     substeps: int
@@ -179,7 +179,8 @@ class Work:
 
     load: wp.array[wp.vec3]  # [body]: N, N and N m. For bodies that can move or turn, it starts and ends as 0
     start: wp.array[wp.vec3]  # [body]: the x, y and angle of those bodies as the substep began
-    due: wp.array[float]  # [pair of teams] m: how far bodies may have closed in before those two touch
+    extremes: wp.array[wp.vec3]  # [body]: at the first of each such team, what `solids.measure` found
+    due: wp.array[wp.vec2]  # [pair of teams] m: how far bodies may have closed in before each slack is used up
     lead: wp.array[float]  # [body]: see `solids`. It starts and ends as 0
     support: wp.array[float]  # [body]: likewise
     unrest: wp.array[float]  # [body]: likewise
@@ -245,6 +246,7 @@ def team_of(team: Team, bodies: Bodies, i: int) -> Team:
         team.first,
         team.last,
         team.kind,
+        team.crowded,
         team.movable,
         team.rotatable,
         own[k],

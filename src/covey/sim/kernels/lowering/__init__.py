@@ -16,7 +16,7 @@ from torch import Tensor
 from covey.compiler.graph import Routine
 from covey.sim.kernels import types
 from covey.sim.kernels.lowering.arrays import EnvArray, SharedArray, Table
-from covey.sim.kernels.lowering.code import Code
+from covey.sim.kernels.lowering.code import Code, TooLong
 from covey.sim.kernels.lowering.interpreter import Interpreter
 from covey.sim.kernels.lowering.values import Vec, kind_of_type, record_of
 
@@ -71,8 +71,14 @@ def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_
 @functools.lru_cache(maxsize=256)
 @np.errstate(all="ignore")
 def _lowered(function: Any, arguments: tuple[Any, ...]) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
-    Interpreter(code := Code()).call(function, arguments)
-    return code.routine()
+    def written(*, compact: bool) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
+        Interpreter(code := Code(compact=compact)).call(function, arguments)
+        return code.routine()
+
+    try:
+        return written(compact=False)
+    except TooLong:
+        return written(compact=True)
 
 
 def _constant(value: Any, kind: Any) -> Any:

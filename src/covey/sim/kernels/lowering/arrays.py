@@ -1,6 +1,7 @@
 """A kernel's arrays: tables that all envs share, and tensors with a row for each env, which lie in the lanes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from covey.sim.kernels.lowering.values import (
     is_known,
     is_varying,
     kind_of,
+    rebuilt,
+    same,
     text_of,
     type_name,
 )
@@ -83,7 +86,8 @@ class Arrays:
         """``array[index]``, as an array, even if it has no axes left."""
         if getattr(array, "by_env", False):
             return replace(array, by_env=False)
-        if isinstance(array, Table) and not is_known(index) and hasattr(array.items[0], "_fields"):
+        of_structs = isinstance(array, Table) and not is_known(index) and hasattr(array.items[0], "_fields")
+        if of_structs and not self._code.compact:
             raise NeedsConstant(index)
         step = self._arithmetic.binary("*", index, np.int32(math.prod(array.axes[1:])))
         return replace(array, axes=array.axes[1:], start=self._arithmetic.binary("+", step, array.start))
@@ -144,17 +148,24 @@ class Arrays:
         if is_known(table.start):
             return table.items[table.start]
         low, count, index = _reach(table.start, len(table.items))
-        items, varying, parts = table.items[low : low + count], is_varying(table.start), []
-        for numbers in zip(*items, strict=True) if isinstance(items[0], Vec) else [items]:
-            kind = kind_of(numbers[0])
+        varying = is_varying(table.start)
+
+        def among(items: Sequence[Any]) -> Any:
+            if isinstance(items[0], tuple):
+                return rebuilt(items[0], [among(parts) for parts in zip(*items, strict=True)])
+            if all(same(item, items[0]) for item in items):
+                return items[0]
+            kind = kind_of(items[0])
             name, lane = str(self._code.variable(kind, False)), type_name(kind, False)
-            listed = ", ".join(text_of(number, False) for number in numbers)
+            listed = ", ".join(text_of(number, False) for number in items)
             self._code.add(Line(name, f"static const {lane} {name}[] = {{{listed}}};", 0))
             text = f"look_up<{lane}>({name}, {count}, {index})" if varying else f"{name}[{index}]"
-            parts.append(part := self._code.define(kind, varying, text, 32 if varying else 1))
+            found = self._code.define(kind, varying, text, 32 if varying else 1)
             if kind is np.int32:
-                part.low, part.high = int(min(numbers)), int(max(numbers))
-        return Vec(parts) if isinstance(items[0], Vec) else parts[0]
+                found.low, found.high = int(min(items)), int(max(items))
+            return found
+
+        return among(table.items[low : low + count])
 
 
 def _reach(index: Scalar, size: int) -> tuple[int, int, str]:

@@ -10,7 +10,7 @@ from covey.compiler.graph import Routine, Untraceable
 from covey.sim.kernels.lowering.values import Kind, Scalar, Variable, text_of, type_name
 
 _NAME = re.compile(r"\b[na]\d+\b")  # of a variable or a loop, or of an array
-_MOST_LINES = 30_000  # Beyond this, compiling takes too long.
+_MOST_LINES = 20_000  # Beyond this, compiling takes too long.
 
 
 class Access(NamedTuple):
@@ -40,8 +40,15 @@ class Block(NamedTuple):
 Statement: TypeAlias = Line | Block
 
 
-class Code:
+class TooLong(Untraceable):
     def __init__(self) -> None:
+        super().__init__("the world has too many teams or joints")
+
+
+class Code:
+    def __init__(self, *, compact: bool) -> None:
+        self.compact = compact
+        """Whether a loop over teams is written once, and not once for each with its constants known."""
         self.body: list[Statement] = []
         self.serial = 0
         """That of the latest name."""
@@ -51,7 +58,7 @@ class Code:
     def variable(self, kind: Kind, varying: bool) -> Variable:
         self.serial += 1
         if self.serial > 10 * _MOST_LINES:
-            raise Untraceable("the world has too many teams or joints")
+            raise TooLong
         return Variable(self.serial, kind, varying)
 
     def add(self, line: Line) -> None:
@@ -95,7 +102,7 @@ class Code:
 
         work, spans, starts = write(self.body), [], []
         if len(lines) > _MOST_LINES:
-            raise Untraceable("the world has too many teams or joints")
+            raise TooLong
         for place, (array, found) in enumerate(sorted(accesses.items())):
             touched, writes = _hull(found), [access for access in found if access.writes]
             spans.append((array, touched, _hull(writes) if writes else None))

@@ -38,6 +38,7 @@ RESULT = "the result"
 RUNNING = dict.fromkeys((SKIPPING, LEAVING, RETURNING), FALSE)
 
 _WORTH_SKIPPING = 40  # vector operations: about what a mispredicted branch costs
+_SELDOM_REACHED = 2000  # vector operations. Code that is so long, such as that of impacts, is not for every step.
 _USUAL_ROUNDS = 4
 
 
@@ -112,6 +113,7 @@ class Control:
         if code.cost - cost < _WORTH_SKIPPING:
             code.body += body
             return inner
+        seldom = code.cost - cost > _SELDOM_REACHED
         outside: dict[Variable, Variable] = {}
 
         def exported(x: Any) -> Any:
@@ -126,7 +128,9 @@ class Control:
         inner = {
             name: value if value is variables.get(name) else mapped(exported, value) for name, value in inner.items()
         }
-        code.body.append(Block(f"if ({_any(mask)})", body, 0.5))
+        code.body.append(
+            Block(f"if (SELDOM({_any(mask)}))", body, 0.05) if seldom else Block(f"if ({_any(mask)})", body, 0.5)
+        )
         return inner
 
     def _cell(self, start: Scalar, varying: bool) -> Variable:

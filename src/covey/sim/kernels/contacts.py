@@ -84,21 +84,30 @@ def _add_for(
     """For body `i`, whose outline is `a`. `kind` is that of the `other` team."""
     teammates = one.first == other.first
     slack = float(wp.inf)
+    nearest = float(wp.inf)  # m^2. Between discs, one square root then serves for all.
+    widest = float(0.0)  # m
     count = search(others, a.centre)
     k = wp.where(teammates, first_after(others, i), 0)
     while k < count:
         j = candidate(others, k)
         b = outline_of(bodies, j, kind)
-        beyond = pieces.least_clearance(bodies.layouts, a, b) - TIE
-        if beyond > 0.0:
-            slack = _least(slack, beyond)
-        elif (j > i or not teammates) and bodies.active[i] and bodies.active[j] and not forces.share_a_pin(model, i, j):
-            slack = _least(slack, beyond)
+        counts = (j > i or not teammates) and bodies.active[i] and bodies.active[j]
+        if a.kind == DISC:
+            near = not farther_than(a, b, 0.0)
+            nearest = _least(nearest, wp.where(counts, wp.length_sq(a.centre - b.centre), wp.inf))
+            widest = -_least(-widest, -b.radius)
+        else:
+            beyond = pieces.least_clearance(bodies.layouts, a, b) - TIE
+            near = beyond <= 0.0
+            slack = _least(slack, wp.where(counts, beyond, wp.inf))
+        if near and counts and not forces.share_a_pin(model, i, j):
             if is_layout(a.kind):
                 _add_pieces(model, bodies, work, one, other, i, j, a, b)
             else:
                 _add_one(model, bodies, work, one, other, a, b, Event(TOUCHED, i, j, Choice(WHOLE, WHOLE, -1, 0, 0)))
         k += 1
+    if a.kind == DISC:
+        return wp.sqrt(nearest) - a.radius - widest - 2.0 * TIE
     return slack
 
 

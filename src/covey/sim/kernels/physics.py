@@ -132,4 +132,4 @@ def simulate(
 
 def work_shapes(bodies: int, pairs: int) -> list[tuple[int, ...]]:
     """Those of the kernel's arrays of floats, after ``[env]``, for that many pairs of teams. They start as zeros."""
-    return [(bodies, 3), (bodies, 3), (bodies, 3), (pairs, 2), (bodies,), (bodies,), (bodies,)]
+    return [(bodies, 3), (bodies, 3), (bodies, 3), (max(pairs, 1), 2), (bodies,), (bodies,), (bodies,)]

@@ -178,9 +178,9 @@ def _meet(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, a: M
     i = a.body
     b = sweeps.move_of(bodies, other, j, _start(other, bodies, work, j))
     moved = _travel(one, bodies, work, i) + _travel(other, bodies, work, j)
-    if pieces.least_clearance(bodies.layouts, a.start, b.start) >= moved or moved == 0.0:
+    if pieces.farther_than(bodies.layouts, a.start, b.start, moved) or moved == 0.0:
         return False
-    if not sweeps.may_meet(a.start, a.end, b.start, b.end) or forces.share_a_pin(model, i, j):
+    if (other.kind != DISC and not sweeps.may_meet(a.start, a.end, b.start, b.end)) or forces.share_a_pin(model, i, j):
         return False
     meeting = sweeps.first_meeting(model, bodies, one, other, a, b, moved, turn // 2 < _FLAT_ROUNDS)
     if meeting.impact.time == NEVER:

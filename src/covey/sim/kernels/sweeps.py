@@ -82,7 +82,8 @@ def may_meet(a0: Outline, a1: Outline, b0: Outline, b1: Outline) -> bool:
     start = b0.centre - a0.centre
     way = b1.centre - a1.centre - start
     nearest = start + wp.clamp(-wp.dot(start, way) / wp.max(wp.length_sq(way), 1.0e-18), 0.0, 1.0) * way
-    return wp.length(nearest) < reach_of(a0) + reach_of(b0) + SKIN
+    reach = reach_of(a0) + reach_of(b0) + SKIN
+    return wp.length_sq(nearest) < reach * reach
 
 
 @wp.func
@@ -125,7 +126,7 @@ def of_pieces(model: Model, bodies: Bodies, one: Team, other: Team, a: Move, b: 
     a1 = pieces.face(bodies.layouts, a.end, choice.ours)
     b0 = pieces.face(bodies.layouts, b.start, choice.theirs)
     b1 = pieces.face(bodies.layouts, b.end, choice.theirs)
-    if not may_meet(a0, a1, b0, b1):
+    if one.kind >= HOLLOW_BOX and not may_meet(a0, a1, b0, b1):
         return no_impact()
     if form() == PUSHED_DISCS or other.kind == DISC:
         thick = thickness(a0, b1)
@@ -149,7 +150,7 @@ def _overlaps_on_the_way(a: Outline, b: Move, reach: float) -> bool:
     beyond = wp.max(wp.max(wp.min(start, end), -wp.max(start, end)) - a.half)
     way = end - start
     aside = wp.abs(cross(way, start)) - wp.dot(a.half, wp.abs(right_of(way)))
-    return beyond < reach + a.radius and aside <= (reach + a.radius) * wp.length(way)
+    return beyond < reach + a.radius and aside <= (reach + a.radius) * (wp.abs(way[0]) + wp.abs(way[1]))
 
 
 @wp.func(inline=False)
@@ -159,7 +160,8 @@ def _with_posts(bodies: Bodies, posts: Team, a: Move, b: Move, ours: int, part: 
     width = 2.0 * b.start.radius
     for j in range(posts.first, posts.last):
         post = outline_of(bodies, j, posts.kind)
-        if bodies.active[j] and _overlaps_on_the_way(post, b, width):
+        another = j != a.body or posts.kind >= HOLLOW_BOX
+        if another and bodies.active[j] and _overlaps_on_the_way(post, b, width):
             theirs = pieces.near(bodies.layouts, post, part.centre, reach_of(part) + width)
             for n in range(theirs.count):
                 k = pieces.nth(bodies.layouts, post, theirs, n)
@@ -212,7 +214,7 @@ def first_meeting(
             choice = Choice(k, pieces.nth(layouts, b.start, theirs, n), -1, 0, flat)
             apart = least_clearance(part, pieces.piece(layouts, b.start, choice.theirs))
             crossed = crossed or (other.kind != DISC and apart + SKIN < impacts.CROSSED)
-            if apart < moved:
+            if one.kind < HOLLOW_BOX or apart < moved:
                 impact = of_pieces(model, bodies, one, other, a, b, choice)
                 if impact.time < first.impact.time:
                     first = Meeting(impact, choice)

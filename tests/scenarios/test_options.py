@@ -72,6 +72,8 @@ def test_every_option_has_an_effect(name):
     assert torch.equal(trace(name), usual_trace(name))
     idle = []
     for option, field in known.items():
+        if option in ("map", "cell"):  # They need a file, which test_maze.py gives them.
+            continue
         needs = {key: value for key, value in NEEDS.get(option, {}).items() if key in (*known, "continuous_actions")}
         changed = CHANGED[option] if option in CHANGED else other_than(field.default)
         changed = 3 if (name, option) == ("multi_give_way", "n_agents") else changed

@@ -92,6 +92,7 @@ def crowd(pieces, shape, spread, seed):
     sensors["map"] = covey.BirdsEye(6, 0.3, sees=crates)
 
     def build(world):
+        world.configure(solid=False)  # A heap's impacts depend on the teams' order. test_solids.py has their grid.
         world.add_agents("agents", count, covey.Disc(), pos=poses[0, :, :2], angle=poses[0, :, 2], sensors=sensors)
         for name, part in zip(crates, poses[1].chunk(pieces), strict=True):
             world.add_bodies(name, len(part), shape, pos=part[:, :2], angle=part[:, 2], movable=True, rotatable=True)

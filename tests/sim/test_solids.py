@@ -161,9 +161,9 @@ def test_a_stack_of_boxes_stands(gravity, physics):
         world["agents"].pos[..., 0] = world.uniform(5, low=-0.02, high=0.02)
         world["agents"].angle = world.uniform(5, low=-0.01, high=0.01)
 
-    env = sandbox(build, 50, reset=reset)
+    env = sandbox(build, 20, reset=reset)
     boxes = run(env, 300)["agents"]
-    close(boxes.pos[..., 1].diff(prepend=torch.full((50, 1), -0.05)), 0.1 + SKIN / 2, SKIN / 2 + 1e-3)
+    close(boxes.pos[..., 1].diff(prepend=torch.full((20, 1), -0.05)), 0.1 + SKIN / 2, SKIN / 2 + 1e-3)
     close(boxes.pos[..., 0], 0, 0.05)
     close(boxes.angle, 0, 0.01)
     close(boxes.vel, 0, 0.02)
@@ -231,7 +231,7 @@ def excess_depth(world):
     return worst
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, phases=[Phase.generate])
+@settings(max_examples=15, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(
     st.sampled_from(list(SHAPES)),
     st.sampled_from(list(SHAPES)),

@@ -259,7 +259,7 @@ def _of_rectangles(a0: Outline, a1: Outline, b0: Outline, b1: Outline, hold_flat
     standoff = wp.where(flat, SKIN - STANDOFF, STANDOFF)
     slop = wp.where(flat, TIE, SLOP)  # With no friction, the least tilt makes a stack slide.
     least = wp.min(gap, standoff - slop)
-    wanted = wp.min(gap + slop, standoff)
+    wanted = wp.min(gap + SLOP, standoff)
     time, entry = _sweep(a0, b0, b1.centre - b0.centre - (a1.centre - a0.centre), least)
     found = no_impact()
     if time < NEVER:

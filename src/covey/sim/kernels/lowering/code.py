@@ -10,7 +10,8 @@ from covey.compiler.graph import Routine, Untraceable
 from covey.sim.kernels.lowering.values import Kind, Scalar, Variable, text_of, type_name
 
 _NAME = re.compile(r"\b[na]\d+\b")  # of a variable or a loop, or of an array
-_MOST_LINES = 20_000  # Beyond this, compiling takes too long.
+_MOST_LINES = 20_000  # Beyond this, compact code is worth its slower run.
+_MOST_COMPACT_LINES = 60_000  # Beyond this, compiling takes too long.
 
 
 class Access(NamedTuple):
@@ -49,6 +50,7 @@ class Code:
     def __init__(self, *, compact: bool) -> None:
         self.compact = compact
         """Whether a loop over teams is written once, and not once for each with its constants known."""
+        self._most_lines = _MOST_COMPACT_LINES if compact else _MOST_LINES
         self.body: list[Statement] = []
         self.serial = 0
         """That of the latest name."""
@@ -57,7 +59,7 @@ class Code:
 
     def variable(self, kind: Kind, varying: bool) -> Variable:
         self.serial += 1
-        if self.serial > 10 * _MOST_LINES:
+        if self.serial > 10 * self._most_lines:
             raise TooLong
         return Variable(self.serial, kind, varying)
 
@@ -101,7 +103,7 @@ class Code:
             return work
 
         work, spans, starts = write(self.body), [], []
-        if len(lines) > _MOST_LINES:
+        if len(lines) > self._most_lines:
             raise TooLong
         for place, (array, found) in enumerate(sorted(accesses.items())):
             touched, writes = _hull(found), [access for access in found if access.writes]

@@ -14,7 +14,7 @@ import warp as wp
 from torch import Tensor
 
 from covey.compiler.graph import Routine
-from covey.sim.kernels import types
+from covey.sim.kernels import forms, types
 from covey.sim.kernels.lowering.arrays import EnvArray, SharedArray, Table
 from covey.sim.kernels.lowering.code import Code, TooLong
 from covey.sim.kernels.lowering.interpreter import Interpreter
@@ -44,8 +44,8 @@ def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_
         if not hasattr(kind, "ndim"):
             return _constant(array, kind)
         tables.add(len(tensors))
-        tensors.append(wp.to_torch(array).view(-1)[:1])
-        width = getattr(kind.dtype, "_length_", 1)
+        width, flat = getattr(kind.dtype, "_length_", 1), wp.to_torch(array).view(-1)
+        tensors.append((flat if len(flat) else flat.new_zeros(width))[:1])  # Lanes that do not run still read.
         return SharedArray(len(tensors) - 1, kind_of_type(kind.dtype), width, (len(array),), len(array))
 
     def known(value: Any, kind: Any, *, shared: bool = False) -> Any:
@@ -64,15 +64,18 @@ def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_
     state["scratch"] = EnvArray(None, np.int32, 1, (1,), by_env=True)
     rest = zip(arguments, kernel.adj.args[2:], strict=True)
     values = [known(value, each.type, shared=each.label == "flags") for value, each in rest]
-    routine, spans = _lowered(kernel.func, (np.int32(0), record_of(types.State)(**state), *values))
+    form = forms.EVERYTHING if len(fields["layouts"].grids) else forms.SIMPLE_SHAPES
+    routine, spans = _lowered(kernel.func, form, (np.int32(0), record_of(types.State)(**state), *values))
     return routine, [Use(tensors[number], touched, written, number in tables) for number, touched, written in spans]
 
 
 @functools.lru_cache(maxsize=256)
 @np.errstate(all="ignore")
-def _lowered(function: Any, arguments: tuple[Any, ...]) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
+def _lowered(
+    function: Any, form: int, arguments: tuple[Any, ...]
+) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
     def written(*, compact: bool) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
-        Interpreter(code := Code(compact=compact)).call(function, arguments)
+        Interpreter(code := Code(compact=compact), form).call(function, arguments)
         return code.routine()
 
     try:

@@ -26,7 +26,8 @@ _OUTER = "the globals and the closure"
 
 
 class Interpreter:
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, form: int) -> None:
+        self._form = np.int32(form)
         self._arithmetic = arithmetic = Arithmetic(code)
         self._control, self._arrays, self._library = (
             Control(code, arithmetic),
@@ -187,8 +188,8 @@ class Interpreter:
         if isinstance(function, wp.Function):
             if function.func is None:
                 raise NotImplementedError(f"lowering/library.py lacks wp.{function.key}")
-            if function.key == forms.form.key:  # The constants leave out all that is not needed.
-                return np.int32(forms.EVERYTHING)
+            if function.key == forms.form.key:
+                return self._form
             return self._narrowed(*arguments) if function.key == types.row.key else self.call(function.func, arguments)
         if hasattr(function, "cls"):
             return record_of(function)(*arguments)

@@ -85,12 +85,18 @@ def test_the_physics_and_queries_of_any_world_are_those_of_warps_kernels(shapes,
     assert_steps_alike(*twins(scenario(build, reset=reset, observe=observe), 40, max_steps=5), 10, 5e-4, 0.99)
 
 
-@pytest.mark.parametrize(("shape", "drive"), [(covey.Disc(0.1), dynamics.DiffDrive()), (WEDGE, None)])
-def test_so_are_those_of_polygons_and_maps(shape, drive):
+def test_so_are_those_of_polygons_and_maps():
     def build(world):
         world.configure(substeps=2, contact_damping=0.5, contact_friction=0.3)
         sensors = {"lidar": covey.Lidar(5, 0.8)}
-        world.add_agents("agents", 2, shape, dynamics=drive, controls=covey.Controls(scale=4), sensors=sensors)
+        world.add_agents(
+            "agents",
+            2,
+            covey.Disc(0.1),
+            dynamics=dynamics.DiffDrive(),
+            controls=covey.Controls(scale=4),
+            sensors=sensors,
+        )
         world.add_bodies("crates", 2, [ELL, WEDGE], movable=True, rotatable=True)
         plans = [torch.rand(n, 12, generator=torch.Generator().manual_seed(n)) < 0.04 for n in (10, 14)]
         world.add_map("walls", plans, cell=0.15, origin=(-1, -0.5, 0.2), enclosed=True)

@@ -79,6 +79,8 @@ class _Take:
         self.episode, self.step = first.episode, first.step
         self._history: collections.deque[dict[str, np.ndarray]] = collections.deque()
         self._seen = np.array([bounds or (-1.0, 1.0) for bounds in first.bounds]).T  # [low and high, axis] m
+        if maps := [corners_of(figure) for figure in first.figures if figure.cells is not None]:
+            self._seen = np.concatenate(maps)
         self._followed: np.ndarray | None = None
 
     def add(self, picture: Picture, trail: int) -> None:

@@ -10,7 +10,7 @@ from covey.core.picture import Mark
 
 _OVERSAMPLING = 3
 _USUAL_SIZE = 512  # pixels: line widths and text are given as for a picture this wide
-_FAR = 20_000  # pixels off the sheet. Pillow takes time in proportion to a shape's size, seen or not.
+_FAR = 20_000.0  # pixels off the sheet. Pillow takes time in proportion to a shape's size, seen or not.
 
 
 class Sheet:
@@ -26,7 +26,8 @@ class Sheet:
         ground = Image.new("RGB", (width, height), "white")
         for field in fields:
             ground.paste(_bytes(field.color[:3]), mask=self._stretched(field))
-        self._image = ground.resize((_OVERSAMPLING * width, _OVERSAMPLING * height), Image.Resampling.NEAREST)
+        fine = _OVERSAMPLING * width, _OVERSAMPLING * height
+        self._image = ground.resize(fine, Image.Resampling.NEAREST) if fields else Image.new("RGB", fine, "white")
         self._pen = ImageDraw.Draw(self._image, "RGBA")
         self._texts: list[tuple[Any, ...]] = []
 
@@ -73,8 +74,7 @@ class Sheet:
         return _OVERSAMPLING * ((np.asarray(points) - self._centre) * (self._scale, -self._scale) + self.size / 2)
 
     def _pixels(self, points: Any) -> list[float]:
-        flat: list[float] = np.nan_to_num(self._unclipped(points), nan=_FAR).clip(-_FAR, _FAR).ravel().tolist()
-        return flat
+        return [max(min(_FAR, each), -_FAR) for each in self._unclipped(points).ravel().tolist()]  # NaN is far too.
 
     def _width(self, width: float) -> int:
         return max(1, round(width * self._zoom * _OVERSAMPLING))

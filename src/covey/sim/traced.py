@@ -48,7 +48,7 @@ class TracedEngine(Engine):
             return super().prepared(*recipe)
 
     def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
-        return functools.partial(self._note_launch, kernel, *fixed)
+        return functools.partial(self._note_launch, kernel, fixed)
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
         require_narrow(math.prod(shape))
@@ -77,19 +77,26 @@ class TracedEngine(Engine):
     def _current_versions(self) -> list[int]:
         return [self.fields[name]._version for name in INSPECTED]
 
-    def _note_launch(self, kernel: Any, *arguments: Any) -> None:
+    def _note_launch(self, kernel: Any, fixed: Sequence[Any], *varying: Any) -> None:
+        arguments = *fixed, *varying
         with (tracer := self._tracer).paused():
             tracer.script.note([kernel.key, *(repr(each) if is_plain(each) else each for each in arguments)])
             if isinstance(tracer, Rehearsal):
                 return
-            routine, uses = lowering.lower(kernel, self.kernel_state, arguments, self.num_envs)
-            given = [
-                tracer.graph.tensor(u.tensor) if u.shared else tracer.memory.read(u.tensor, u.touched) for u in uses
-            ]
+            # Floats are data, so that other values find the kernel in the cache. A zero may spare it some code.
+            data = [torch.tensor(x, device=self.device) if type(x) is float and x else x for x in varying]
+            routine, uses = lowering.lower(kernel, self.kernel_state, (*fixed, *data), self.num_envs)
+            given = [*map(self._argument, uses)]
             for (tensor, touched, written, _), array in zip(uses, tracer.graph.call(routine, given), strict=True):
                 if written is not None:
                     index = array.index[:, written.start - touched.start : written.stop - touched.start]
                     tracer.memory.write(tensor, Value(array.node, index), written)
+
+    def _argument(self, use: lowering.Use) -> Value:
+        tracer = self._tracer
+        if not use.tensor.ndim:
+            return tracer.graph.cast(tracer.value_of(use.tensor), torch.float32)
+        return tracer.graph.tensor(use.tensor) if use.shared else tracer.memory.read(use.tensor, use.touched)
 
 
 def require_narrow(numbers: int) -> None:

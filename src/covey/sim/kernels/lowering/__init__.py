@@ -35,7 +35,8 @@ class Use(NamedTuple):
 def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_envs: int) -> tuple[Routine, list[Use]]:
     """For ``kernel(first, state, *arguments)``. A tensor that leads with `num_envs` has a row for each env.
 
-    So has the parameter `flags`, which in a launch all envs share. It raises `Untraceable` for a crowd.
+    So has the parameter `flags`, which in a launch all envs share. A tensor with no axes gives a float as the routine
+    runs. It raises `Untraceable` for a crowd.
     """
     tensors: list[Tensor] = []
     tables: set[int] = set()
@@ -51,6 +52,9 @@ def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_
     def known(value: Any, kind: Any, *, shared: bool = False) -> Any:
         if kind in types.LARGE:
             return record_of(kind)(*(table(getattr(value, name), each.type) for name, each in kind.vars.items()))
+        if isinstance(value, Tensor) and not value.ndim:
+            tensors.append(value)
+            return SharedArray(len(tensors) - 1, np.float32, 1, (), 1)
         if not isinstance(value, Tensor) or len(value) != num_envs:
             return _constant(value, kind)
         tensors.append(value)
@@ -75,7 +79,7 @@ def _lowered(
     function: Any, form: int, arguments: tuple[Any, ...]
 ) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
     def written(*, compact: bool) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
-        Interpreter(code := Code(compact=compact), form).call(function, arguments)
+        Interpreter(code := Code(compact=compact), form).launch(function, arguments)
         return code.routine()
 
     try:

@@ -35,6 +35,10 @@ class Interpreter:
             Library(arithmetic),
         )
 
+    def launch(self, kernel: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """A shared array among the arguments holds one number, which takes its place."""
+        self.call(kernel, [self._arrays.load(each) if isinstance(each, SharedArray) else each for each in arguments])
+
     def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         definition, outer = _definition(function)
         parameters = (parameter.arg for parameter in definition.args.args)

@@ -7,8 +7,11 @@ import torch
 
 import covey
 from covey.cli.main import main
+from covey.core.env import set_options
+from covey.sim.segment import Segment
 from tests.support.envs import Counter
 from tests.support.runs import assert_same_run, rows
+from tests.support.stepping import assert_steps_alike, eager_stages, twins
 
 QUICK = {"num_envs": 10, "verbose": False, "algo_args": {"rollout_steps": 10}}
 
@@ -120,3 +123,116 @@ def test_so_is_a_plain_attribute_and_a_build_that_draws_at_random_raises_no_fals
     env.scenario.mass = 2.0
     with pytest.raises(ValueError, match="build reads mass"):
         env.reset()
+
+
+@dataclass(kw_only=True)
+class Spread(covey.Scenario):
+    """Like `Paid`, but it can be compiled."""
+
+    level: float | None = 1.0
+    gap: float = 0.1
+    max_steps = 1
+
+    def build(self, world):
+        world.add_agents("agents", 2, covey.Disc())
+
+    def reset(self, world):
+        world.scatter("agents", within=(0, self.level or 1.0), gap=self.gap)
+
+    observe = Paid.observe
+
+    def reward(self, world):
+        return {"pay": (self.level or 1.0, world.all_within("agents", "agents", self.gap))}
+
+
+class Smooth(Spread):
+    """It does nothing with its options but arithmetic."""
+
+    def reset(self, world):
+        world.scatter("agents", within=(0, self.level), gap=self.gap)
+
+    def reward(self, world):
+        return {"pay": (self.level, world.all_within("agents", "agents", self.gap))}
+
+
+class Asking(Smooth):
+    def reward(self, world):
+        return torch.ones(world.num_envs) * (self.level if isinstance(self.level, float) else -1)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The source of each kernel that is traced, as for a user."""
+    monkeypatch.delenv("COVEY_COMPILE")
+    sources, real = [], Segment.__init__
+    monkeypatch.setattr(
+        Segment, "__init__", lambda it, *given: real(it, *given) or sources.append(it.executable.source)
+    )
+    return sources
+
+
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize(("kind", "retraces"), [(Smooth, False), (Spread, True), (Asking, True)])
+def test_a_float_that_keeps_being_set_takes_effect_with_no_new_kernel_and_mostly_no_new_trace(kind, retraces, built):
+    env, levels = covey.make(kind, 50), [2.5 + k for k in range(6)]
+    for level in levels:
+        set_options(env, {"level": level, "gap": level / 10})
+        if level == levels[0]:
+            env.reset()
+        step = env.step(env.sample_actions())
+        assert (step["agents"].reward == level).all()
+        assert level - 0.5 < step["agents"].obs.max() <= level
+        assert step["agents"].obs.diff(dim=1).norm(dim=-1).min() >= level / 10
+        assert type(env.scenario.level) is float
+    assert eager_stages(env) == set()
+    assert len(set(built)) == 3  # to restart, to step, and to check the actions
+    assert (len(built) > 3) == retraces
+
+
+def test_an_option_that_was_set_may_then_be_assigned_to_or_cease_to_be_a_float(built):
+    env = covey.make(Smooth, 3)
+    set_options(env, {"level": 2.0})
+    env.reset()
+    for level in (2.0, 3.0, 4, 5.0):
+        env.scenario.level = level
+        assert (env.step(env.sample_actions())["agents"].reward == level).all()
+
+
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [({"level": -1.0}, "low end"), ({"gap": -1.0}, "gap must be at least 0"), ({"gap": 9.0}, "cannot place 2 bodies")],
+)
+def test_a_value_that_a_compiled_reset_cannot_use_raises_eagers_error(stage, message, built):
+    env = covey.make(Smooth, 3)
+    set_options(env, {"level": 2.0, "gap": 0.2})
+    env.reset()
+    set_options(env, stage)
+    with pytest.raises(ValueError, match=message):
+        env.reset()
+    assert len(built) == 1
+
+
+@pytest.mark.slow
+def test_navigation_steps_as_in_eager_at_each_stage(built):
+    both = twins("navigation", max_steps=3)
+    for half in (0.6, 0.8, 1.3):
+        for env in both:
+            set_options(env, {"world_spawning_x": half, "agent_collision_penalty": -half, "final_reward": half})
+        assert_steps_alike(*both, 4, 1e-4)
+    assert len(built) == 3
+
+
+def rising(progress, row):
+    return {"level": 1 + progress} | ({"gap": 0.1 if progress < 0.6 else progress / 7} if progress > 0.1 else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Smooth, Spread])
+def test_a_compiled_run_follows_its_curriculum_and_resumes_bit_for_bit(kind, built, tmp_path):
+    keywords = {"curriculum": rising, "steps": 800, "compile": True, **QUICK}
+    covey.train(kind, out=tmp_path / "whole", **keywords)
+    assert built
+    assert [row["return_mean"] for row in rows(tmp_path / "whole")] == pytest.approx([1 + k / 8 for k in range(8)])
+    covey.train(kind, out=tmp_path / "parts", callbacks=[lambda row, _: row["steps"] == 300], **keywords)
+    covey.train(kind, out=tmp_path / "parts", **keywords)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")

@@ -78,8 +78,8 @@ def make(
         differentiable: For a scenario: let autograd through, from rewards and observations to actions and state.
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.
-        compile: For a scenario: whether to compile its step, as it first runs. ``"auto"`` does on a CPU, and leaves
-            eager what cannot be compiled. With True, that is an error. See docs/compiling.md.
+        compile: For a scenario: whether to compile its step, as it first runs. ``"auto"`` leaves eager what
+            cannot be compiled. With True, that is an error. See docs/compiling.md.
         **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
             `mask_parents`, `empty_mask`, `max_items`, `processes`, `timeout` and `env_kwargs`: see
             docs/your-own-env.md. A VMAS scenario takes `groups` and `multidiscrete_actions`: see docs/from-vmas.md.

@@ -210,7 +210,7 @@ def train(
         if resumed is not None and resumed.sides is None and isinstance(batch, AdaptedEnv):
             keep_unmasked(batch, but=resumed.masked)
         compiled = choices.compiles(compile, algorithm, steps, batch.num_envs * group.size, batch.device)
-        if (not compiled and batch is not env) or curriculum is not None:  # Each stage would be traced anew.
+        if not compiled and batch is not env:
             prefer_eager(batch)
         stages = curriculum and stack.enter_context(contextlib.closing(Curriculum(curriculum, batch, seed)))
         if stages:

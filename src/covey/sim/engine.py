@@ -23,6 +23,7 @@ from covey.sim.plan import Plan
 from covey.sim.storage import Storage
 
 INSPECTED = ("mass", "size", "pos", "vel", "angle", "spin", "gravity", "layout")
+_DIVERGED = "the simulation has diverged: lower contact_stiffness or raise substeps"
 
 
 class Engine:
@@ -33,6 +34,8 @@ class Engine:
     """Whether tensors must be joined, summed and merged by torch, where autograd or the tracer can see it."""
     rehearsing = False
     """This world only tries the scenario out, so it refuses what might fail later."""
+    inspections_by_torch = 0
+    """How many are left. Torch is slower at it than the kernel, which need not be built for a few."""
 
     def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
         start_on(device)
@@ -220,16 +223,21 @@ class Engine:
     def inspect(self, *, always: bool = False) -> None:
         """Refuse a state that physics cannot use. By default it is read only if torch has written to it since."""
         if always or self.buffer._version != self._inspected:  # All views of a tensor share its version.
-            self._inspect(episode.FAULT)
-            if self.take_fault():
-                raise ValueError(self._describe_fault())
+            if self.inspections_by_torch:
+                self.inspections_by_torch -= 1
+                if fault := self._describe_fault():
+                    raise ValueError(fault)
+            else:
+                self._inspect(episode.FAULT)
+                if self.take_fault():
+                    raise ValueError(self._describe_fault() or _DIVERGED)
             self._inspected = self.buffer._version
 
     @functools.cached_property
     def _inspect(self) -> Callable[[int], None]:
         return self.launch(episode.inspect, self.flags)
 
-    def _describe_fault(self) -> str:
+    def _describe_fault(self) -> str | None:
         for team, floors in self.plan.maps.items():
             layout, count = self.fields["layout"][:, self.plan.teams[team].bodies], len(floors.plans)
             if len(bad := layout[(layout < 0) | (layout >= count)]):
@@ -244,7 +252,7 @@ class Engine:
                     f"{'positive and ' if positive else ''}finite, got {values[tuple(bad[0])].item()}"
                     f"{'' if positive else '. If the physics has diverged, raise substeps or lower a stiffness'}"
                 )
-        return "the simulation has diverged: lower contact_stiffness or raise substeps"
+        return None
 
 
 def _simulator(engine: Engine) -> tuple[Callable[..., None], int]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from covey.core import nested, options, spaces
+from covey.core import nested, options
 from covey.core.copying import Copyable
 from covey.core.env import Env, Phase, make_findable
 from covey.core.infos import batched_numbers
@@ -15,7 +15,7 @@ from covey.core.nested import Nested
 from covey.core.picture import Picture
 from covey.core.resources import require_memory
 from covey.core.sides import read_sides
-from covey.core.step import Frame, Group, Step, moved, seeing
+from covey.core.step import Frame, Step, moved, seeing
 from covey.sim import chain
 from covey.sim.actuators import Actuators
 from covey.sim.blueprint import draw_up
@@ -24,21 +24,24 @@ from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.labels import labels_of
+from covey.sim.live_options import LiveOptions
 from covey.sim.pipeline import Compilation, Pipeline
 from covey.sim.portrait import Portraitist
 from covey.sim.rebuilding import BuildWatch
+from covey.sim.rehearsal import Findings, rehearse
 from covey.sim.reset_pool import ResetPool, merged
 from covey.sim.rewards import Terms
 from covey.sim.scenario import Scenario
 from covey.sim.segment import Fallback
 from covey.sim.sensors import Sensor
 from covey.sim.stability import StabilityWatch, choose_substeps
-from covey.sim.stages import Stages, Values, run_eagerly
+from covey.sim.stages import Stages, Values
 from covey.sim.world import World
 
 _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
 _STEPS_PER_WEIGHING = 256
+_RARE_INSPECTIONS = 100  # A compiled env needs one only after a seed, a snapshot or an edit.
 _NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_portraitist")
 """The attributes that hold kernels or addresses, which a copy makes anew."""
 
@@ -77,8 +80,9 @@ class SimEnv(Env, Copyable):
         self.dt = self._plan.settings.dt
         self._actuators = Actuators(self._plan, self._hooks, self._home)
         self._stages = Stages(self._plan, self._hooks, self._actuators)
-        self._compilation = Compilation(compile, self._plan, self._home, differentiable=self.differentiable)
-        groups, state_space = self._rehearse(seed, num_envs)
+        self._compilation = Compilation(compile, self._plan, differentiable=self.differentiable)
+        self._live = LiveOptions(scenario, self._home)
+        groups, state_space, _ = self._rehearse(seed, num_envs)
         self.sides = None if self._plan.sides is None else read_sides(self._plan.sides, groups)
         super().__init__(
             groups,
@@ -105,6 +109,7 @@ class SimEnv(Env, Copyable):
     def _start_engine(self) -> None:
         self.world = self._new_world(self.num_envs, self._seed)
         self._engine = self.world._engine
+        self._engine.inspections_by_torch = _RARE_INSPECTIONS * self._compilation.enabled
         self._stepped_at = -1  # the version of its state
         self._start_pipelines()
         make_findable(self)
@@ -112,12 +117,8 @@ class SimEnv(Env, Copyable):
     def _start_pipelines(self) -> None:
         stages, self._varied = self._stages, len(self._plan.varied)
         vars(self).pop("_pool", None)
-        agents = [team.agent for team in self._plan.teams.values() if team.agent]
-        owners: list[Any] = [self.scenario, *(agent.dynamics for agent in agents), *(agent.script for agent in agents)]
-        sensors = [sensor for team in self._plan.teams.values() for sensor in team.sensors.values()]
-        owners += [sensor for sensor in sensors if isinstance(sensor, Sensor)]
         self._stepping, self._looking, self._restarting = (
-            Pipeline(each, self.world, self._compilation, owners)
+            Pipeline(each, self.world, self._compilation, self._owners(), self._live)
             for each in (stages.step(holding=not self.auto_reset), stages.look(), stages.restart())
         )
         self._chain: chain.Chain | None = None
@@ -177,7 +178,7 @@ class SimEnv(Env, Copyable):
     @functools.cached_property
     @torch.inference_mode(False)
     def _portraitist(self) -> Portraitist:
-        return Portraitist(self._engine, self._hooks)
+        return Portraitist(self._engine, self._hooks, compiled=self._compilation.enabled)
 
     def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         if not self._hooks.defines("heuristic"):
@@ -206,6 +207,8 @@ class SimEnv(Env, Copyable):
     def _keep_up(self) -> None:
         """With what has been done to the scenario, and to the teams' constants."""
         self._build.check()
+        if self._live and self._live.follow():
+            self._start_pipelines()
         if len(self._plan.varied) != self._varied:
             self._engine.remodel()
             self._start_pipelines()
@@ -229,6 +232,10 @@ class SimEnv(Env, Copyable):
         except ValueError:
             options.assign(self.scenario, before)
             raise
+        if self._compilation.enabled and self._live.follow(values):
+            self._start_pipelines()
+        for pipeline in (self._stepping, self._looking, self._restarting):
+            pipeline.drop_stale()
         return before
 
     def _step_at_once(self, kernels: chain.Chain, actions: Any, last: Step) -> Step | None:
@@ -321,6 +328,8 @@ class SimEnv(Env, Copyable):
                 f"{type(self.scenario).__name__} gave {old.dtype} {list(old.shape)} during an episode, "
                 f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
             )
+        if self._compilation.enabled and not self._compilation.eager and self.auto_reset:  # The chain does the rest.
+            return nested.select(where, new, old)
         return merged(self._engine, where, new, old)
 
     def _look(self) -> Step:
@@ -364,24 +373,18 @@ class SimEnv(Env, Copyable):
         engine.fields["seed"].fill_(seed)
         return World(engine)
 
-    def _rehearse(self, seed: int, num_envs: int) -> tuple[dict[str, Group], spaces.Space | None]:
-        """Run the hooks on a tiny batch: this finds the spaces, and most mistakes, before anything is built."""
+    def _rehearse(self, seed: int, num_envs: int) -> Findings:
         counts = {team.count for team in self._plan.teams.values()}
         size = min(set(range(3, 4 + len(counts))) - counts)  # So that [env] cannot pass for [agent].
-        world, hooks = self._new_world(size, seed), self._hooks
-        world._engine.rehearsing = True
-        attributes = dict(vars(self.scenario))
-        run_eagerly(self._stages.restart()[:1], world, {})
-        move = functools.partial(run_eagerly, self._stages.move(physics=False), world)
-        groups = hooks.meet(world, self._actuators.spaces, lambda actions: move({"actions": actions}))
-        for name, value in vars(self.scenario).items():
-            if isinstance(value, Tensor) and value.shape[:1] == (size,) and value is not attributes.get(name):
-                raise ValueError(
-                    f"{type(self.scenario).__name__} keeps per-env values in self.{name}, where resets cannot "
-                    f"reach them. Call world.remember({name!r}, ...) in build, and use world.memory[{name!r}]"
-                )
-        state = hooks.state(world)
-        seen = nested.size_in_bytes((hooks.observe(world), state)) // size
-        per_env = _STATE_COPIES * world._engine.storage.env_bytes + _OBSERVATION_COPIES * seen
+        world, dry = self._new_world(size, seed), self._compilation.enabled
+        found = rehearse(world, self._hooks, self._stages, self._actuators.spaces, self._owners(), dry=dry)
+        per_env = _STATE_COPIES * world._engine.storage.env_bytes + _OBSERVATION_COPIES * found.seen_bytes
         require_memory(num_envs * per_env, f"num_envs={num_envs:,}", self._home)
-        return groups, None if state is None else spaces.space_of(state, 1)
+        return found
+
+    def _owners(self) -> list[Any]:
+        """Of the user's code."""
+        agents = [team.agent for team in self._plan.teams.values() if team.agent]
+        owners = [self.scenario, *(agent.dynamics for agent in agents), *(agent.script for agent in agents)]
+        sensors = [sensor for team in self._plan.teams.values() for sensor in team.sensors.values()]
+        return [*owners, *(sensor for sensor in sensors if isinstance(sensor, Sensor))]

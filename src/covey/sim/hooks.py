@@ -1,7 +1,8 @@
 """Calling a scenario's hooks, and turning what they return into the contract's shapes or a clear error."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
 from covey.core.tracing import is_tracing
 from covey.sim.bodies import describe
+from covey.sim.live_options import is_live
 from covey.sim.rewards import Reward, total_of
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
@@ -24,6 +26,9 @@ _NUMBER = int | float
 _TERM_TYPES = (torch.float32, torch.bool)
 _WRITERS = ("reset", "control", "before_step", "advance", "after_step")
 _HOOKS = [name for name, member in vars(Scenario).items() if callable(member)]
+
+Aside: TypeAlias = Callable[[], AbstractContextManager[Any]]
+"""It gives a context for work that no tracer is to see."""
 
 
 class Hooks:
@@ -42,11 +47,12 @@ class Hooks:
         self._groups: dict[str, Group] = {}
 
     def meet(
-        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object]
+        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object], aside: Aside
     ) -> dict[str, Group]:
         """Learn the groups' spaces from what the hooks return, and try every hook. `begin` tries the step hooks."""
         for name, obs in self.first_look(world, action_spaces).items():
-            self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
+            with aside():
+                self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
         self.masks(world)
         begin(
             {
@@ -187,8 +193,8 @@ class Hooks:
 
     def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> tuple[float, Tensor]:
         weight = 1.0
-        if type(value) is tuple and len(value) == 2 and isinstance(value[0], _NUMBER):
-            weight, value = float(value[0]), value[1]
+        if type(value) is tuple and len(value) == 2 and (isinstance(value[0], _NUMBER) or is_live(value[0])):
+            weight, value = (1.0, value[0] * value[1].float()) if is_live(value[0]) else (float(value[0]), value[1])
         fits = isinstance(value, Tensor) and value.shape in (shape, shape[:1], (shape[0], 1))
         if not fits or value.device != world.device:
             raise ValueError(

@@ -38,13 +38,20 @@ def labels_of(scenario: Scenario, plan: Plan) -> dict[str, dict[str, Any]]:
 class _Marked(Engine):
     """Each number that a hook reads is one of a kind, so it is known wherever it turns up unchanged."""
 
+    keeps_to_torch = True
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, _ENVS, torch.device("cpu"))
+        self._idle = False  # while a reading is wanted only for its shape, which takes no kernel
         self.sources: list[tuple[tuple[str, ...], str, str, Tensor]] = []  # whose, what, its unit, and [env, body, ...]
         for (name, unit), team in itertools.product(_FIELDS.items(), plan.teams):
             self.sources.append(
                 ((team,), name, unit, self.views[team][name].copy_(_marks(self.views[team][name])).clone())
             )
+
+    def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
+        launch = super().launch(kernel, *fixed)
+        return lambda *varying: None if self._idle else launch(*varying)
 
     def prepared(self, *recipe: Any) -> Any:
         read, (make, *key) = super().prepared(*recipe), recipe
@@ -58,7 +65,9 @@ class _Marked(Engine):
 
     def _marking(self, read: Callable[[], Tensor], teams: tuple[str, ...], name: str) -> Callable[[], Tensor]:
         def marked() -> Tensor:
+            self._idle = True
             self.sources.append((teams, name, "m", marks := _marks(read())))
+            self._idle = False
             return marks.clone()
 
         return marked

@@ -1,17 +1,18 @@
 """Running a list of stages: those that can be compiled as a few kernels, and the others eagerly in between."""
 
 import collections
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
-import torch
 from torch import Tensor
 
 from covey.core import options
 from covey.sim.engine import Engine
 from covey.sim.kernels.grid import CROWD
+from covey.sim.live_options import LiveOptions
 from covey.sim.plan import Plan
 from covey.sim.segment import Fallback, Segment
 from covey.sim.stages import Stage, Values, run_eagerly
@@ -27,7 +28,7 @@ _STEPS_TO_REPAY = 1000  # A trace that lasts this long has saved more time than 
 class Compilation:
     """What an env's pipelines share. A copy of the env keeps it, so that both compile the same."""
 
-    def __init__(self, asked: Any, plan: Plan, device: torch.device, *, differentiable: bool) -> None:
+    def __init__(self, asked: Any, plan: Plan, *, differentiable: bool) -> None:
         """`asked` is the option `compile` of `covey.make`."""
         asked = options.read("compile", asked, bool | Literal["auto"])
         self.enabled, self._strict, self._reason = True, asked is True, ""
@@ -43,8 +44,6 @@ class Compilation:
             self._refuse("it has so many bodies that a kernel for each query is quicker")
         elif sum(field.size for field in fields_of(plan).values()) > _MOST_ENV_BYTES:
             self._refuse("its memory is too large to trace")
-        elif device.type != "cpu":
-            self.decline("on a GPU, that takes compile=True")
         elif os.environ.get("COVEY_COMPILE") == "0":
             self.decline("COVEY_COMPILE=0")
 
@@ -70,9 +69,12 @@ class Compilation:
 
 
 class Pipeline:
-    def __init__(self, stages: Sequence[Stage], world: World, compilation: Compilation, owners: Sequence[Any]) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], world: World, compilation: Compilation, owners: Sequence[Any], live: LiveOptions
+    ) -> None:
         """`owners` have the user's code. Each segment is traced when it is first reached."""
         self.stages, self._world, self._compilation, self._owners = stages, world, compilation, owners
+        self._live = live
         self.segments: dict[int, Segment] = {}
         """By the place of the first stage."""
         self._traced_at: dict[int, int] = {}
@@ -98,6 +100,10 @@ class Pipeline:
     def whole(self, values: Values) -> Segment | None:
         """The kernel that has all the stages, if there is one."""
         return self._segment(0, values, whole=True) if self._compilation.enabled else None
+
+    def drop_stale(self) -> None:
+        """After a change that is not to count against any hook."""
+        self.segments = {start: each for start, each in self.segments.items() if not each.reads.change()}
 
     def explain(self, stages: Sequence[Stage], values: Values) -> NoReturn:
         """After a check in a kernel has failed. Its envs were left as they were, so a copy meets the same fault."""
@@ -126,12 +132,18 @@ class Pipeline:
             if not stages or (whole and len(stages) < len(self.stages)):
                 return None
             try:
-                self.segments[start] = Segment(stages, self._world._engine, values, self._owners)
+                self.segments[start] = self._trace(stages, values)
                 self._traced_at[start] = compilation.steps
             except Fallback as fallback:
                 compilation.give_up(fallback.stage, fallback.reason)
         segment = self.segments[start]
         return None if whole and len(segment.stages) < len(self.stages) else segment
+
+    def _trace(self, stages: Sequence[Stage], values: Values) -> Segment:
+        if self._live:
+            with contextlib.suppress(Fallback), self._live.as_tensors():  # A hook may need floats, as to branch on.
+                return Segment(stages, self._world._engine, values, self._owners, self._live.release)
+        return Segment(stages, self._world._engine, values, self._owners)
 
     def _may_compile(self, stage: Stage) -> bool:
         return stage.traceable and stage.name not in self._compilation.eager

@@ -1,10 +1,12 @@
 """Describing one env as a `Picture`."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from covey.core.colors import PALETTE, rgb
 from covey.core.picture import Canvas, Figure, Picture
@@ -14,8 +16,10 @@ from covey.sim.hooks import Hooks
 from covey.sim.kernels import types
 from covey.sim.model import kind_of
 from covey.sim.plan import Plan, TeamPlan
+from covey.sim.segment import Fallback, Segment
 from covey.sim.sensors import Lidar
 from covey.sim.shapes import Line, Map, Polygon, size_of
+from covey.sim.stages import Stage, Values
 from covey.sim.world import World
 
 _SHAPES = {types.DISC: "disc", types.LINE: "line", types.BOX: "box", types.HOLLOW_BOX: "hollow"}
@@ -26,9 +30,14 @@ _FACELESS = (dynamics.Holonomic(), dynamics.Kinematic(), dynamics.Static())
 class Portraitist:
     """It copies the env into a world of its own on the CPU, so drawing cannot disturb the batch."""
 
-    def __init__(self, live: Engine, hooks: Hooks) -> None:
+    def __init__(self, live: Engine, hooks: Hooks, *, compiled: bool) -> None:
+        """If it is `compiled`, so are its lidars, which is quicker than building Warp's kernel for them."""
         self._live, self._hooks = live, hooks
         self._world = World(Engine(live.plan, 1, torch.device("cpu")))
+        self._scanner: Segment | None = None
+        if compiled and any(_lidars(team) for team in live.plan.teams.values()):
+            with contextlib.suppress(Fallback):
+                self._scanner = Segment([Stage("lidar", _scan)], self._world._engine, {}, ())
 
     @torch.no_grad()
     def __call__(self, index: int) -> Picture:
@@ -36,7 +45,8 @@ class Portraitist:
         self._live.flush()
         for name, field in fields.items():
             field.copy_(self._live.fields[name][index : index + 1])
-        figures = [figure for team in plan.teams.values() for figure in _figures(world, plan, team)]
+        scans = ((self._scanner and self._scanner.run({})) or _scan(world))["scans"]
+        figures = [figure for name, team in plan.teams.items() for figure in _figures(world, plan, team, scans[name])]
         self._hooks.draw(world, canvas)
         return Picture(
             figures=figures,
@@ -49,7 +59,16 @@ class Portraitist:
         )
 
 
-def _figures(world: World, plan: Plan, team: TeamPlan) -> Iterator[Figure]:
+def _lidars(team: TeamPlan) -> dict[str, Lidar]:
+    return {name: sensor for name, sensor in team.sensors.items() if isinstance(sensor, Lidar)}
+
+
+def _scan(world: World) -> Values:
+    teams = world._engine.plan.teams
+    return {"scans": {name: [*map(world[name].sense, _lidars(team))] for name, team in teams.items()}}
+
+
+def _figures(world: World, plan: Plan, team: TeamPlan, scans: list[Tensor]) -> Iterator[Figure]:
     color, agent, bodies = team.settings.color or _usual_color(plan, team), team.agent, world[team.name]
     if color == "hidden":
         return
@@ -57,7 +76,7 @@ def _figures(world: World, plan: Plan, team: TeamPlan) -> Iterator[Figure]:
     pos, angle, size = (field[0].numpy().astype(float) for field in (bodies.pos, bodies.angle, bodies.size))
     faceless = agent is None or agent.dynamics in _FACELESS or isinstance(agent.dynamics, dynamics.VelocityController)
     said = bodies.memory["message"][0].numpy().copy() if agent and agent.radio else [None] * team.count
-    rays = _rays(world, team)
+    rays = _rays(world, team, scans)
     shape: Any = _SHAPES[kind_of(team.shape)]
     for i in bodies.active[0].nonzero().flatten().tolist():
         declared, outline, cells = team.shapes[i % len(team.shapes)], None, None
@@ -92,14 +111,12 @@ def _usual_color(plan: Plan, team: TeamPlan) -> str:
     return "red" if team.dynamic else "green"
 
 
-def _rays(world: World, team: TeamPlan) -> np.ndarray | None:
+def _rays(world: World, team: TeamPlan, scans: list[Tensor]) -> np.ndarray | None:
     """``[body, ray, 3]``, for all its lidars."""
     me, found = world[team.name], []
-    for name, sensor in team.sensors.items():
-        if isinstance(sensor, Lidar):
-            reading = me.sense(name)[0]
-            reach = sensor.range - reading if sensor.proximity else reading
-            x, y = sensor._directions(world.device)
-            ends = torch.view_as_real(torch.polar(reach, me.angle[0, :, None] + torch.atan2(y, x)))
-            found.append(torch.cat([me.pos[0, :, None] + ends, (reach < sensor.range)[..., None]], -1))
+    for sensor, (reading,) in zip(_lidars(team).values(), scans, strict=True):
+        reach = sensor.range - reading if sensor.proximity else reading
+        x, y = sensor._directions(world.device)
+        ends = torch.view_as_real(torch.polar(reach, me.angle[0, :, None] + torch.atan2(y, x)))
+        found.append(torch.cat([me.pos[0, :, None] + ends, (reach < sensor.range)[..., None]], -1))
     return torch.cat(found, 1).numpy() if found else None

@@ -22,7 +22,7 @@ from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.traced import TracedEngine, require_narrow
 from covey.sim.world import World
 
-_TRIAL_ROWS = (211, 223)  # Primes. The second is for a scenario that happens to use a multiple of the first.
+TRIAL_ROWS = (211, 223)  # Primes. The second is for a scenario that happens to use a multiple of the first.
 _WIDEST_SHARED = 2**14  # numbers in a tensor that is the same for all envs, unless it is only looked up
 
 
@@ -42,18 +42,30 @@ class Output(NamedTuple):
 
 
 class Segment:
-    def __init__(self, stages: Sequence[Stage], engine: Engine, values: Values, owners: Sequence[Any]) -> None:
-        """`values` are like those that each call will get. `owners` have the user's code. It raises `Fallback`."""
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        engine: Engine,
+        values: Values,
+        owners: Sequence[Any],
+        release: Callable[[Reads], None] = lambda _: None,
+    ) -> None:
+        """`values` are like those that each call will get. `owners` have the user's code. It raises `Fallback`.
+
+        What `release` takes out of a stage's reads may change without making it stale.
+        """
         self.stages, self._engine, self._owners = stages, engine, owners
         given = {need: values[need] for stage in stages for need in stage.needs if need in values}
         self._needs, self._form = list(given), form_of(given)
-        for rows in _TRIAL_ROWS:
+        for rows in TRIAL_ROWS:
             try:
                 self._compile(rows, given)
+                for guard in self._guards:
+                    release(guard.reads)
                 break
             except Exception as error:  # If the fault is the scenario's own, it comes again in eager torch.
                 reason = str(error) if isinstance(error, Untraceable) else f"tracing it raised {error!r}"
-                if rows == _TRIAL_ROWS[-1] or any(guard.failed for guard in self._guards):
+                if rows == TRIAL_ROWS[-1] or any(guard.failed for guard in self._guards):
                     raise Fallback(self._current.name, reason) from error
         self.reads = Reads(guard.reads for guard in self._guards)
         self.executable.load()

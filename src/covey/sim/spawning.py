@@ -9,32 +9,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import options
+from covey.compiler.graph import Untraceable
+from covey.core import nested, options
+from covey.core.tracing import is_tracing
 from covey.sim.engine import Engine
 from covey.sim.kernels import draws
 from covey.sim.kernels.launch import struct
-from covey.sim.shapes import Map, Polygon
+from covey.sim.live_options import is_live
+from covey.sim.shapes import Map, Polygon, bounding_radius
 
 _REHEARSAL_ROUNDS, _ROUNDS = 20, 1000
+_MOST_TAKEN = 0.95  # of an area. The odds that all of `draws.TRIES` land there are below 1e-90.
 
 Interval = tuple[float, float]
 
 
 def scatter(
-    engine: Engine, teams: tuple[str, ...], within: Any, gap: float, avoid: tuple[str, ...], where: Any, stream: int
+    engine: Engine, teams: tuple[str, ...], within: Any, gap: Any, avoid: tuple[str, ...], where: Any, stream: int
 ) -> None:
     """See `World.scatter`."""
     if isinstance(within, str) and within.isidentifier():
         within = engine.prepared(_extent, within)
     x, y = (_area if _is_constant(within) else _area.__wrapped__)(within)
     width, height = x[1] - x[0], y[1] - y[0]
-    if width < 0 or height < 0:
+    if _holds(engine, (width < 0) | (height < 0)):
         raise ValueError(f"within must give the low end of each axis first, got {within}")
-    gap = options.read("gap", gap, float, least=0)
+    if not is_live(gap) or engine.finds(~(gap >= 0)):
+        gap = options.read("gap", gap, float, least=0)
     launch, count, everyone, obstacles = engine.prepared(_prepare, teams, avoid, where is None)
     if where is not None and (getattr(where, "dtype", None) != torch.bool or where.shape != (engine.num_envs, count)):
         raise ValueError(f"where must be a bool tensor [env, body] = [{engine.num_envs}, {count}]")
-    if count <= _most_points(width, height, gap):
+    if engine.rehearsing and is_tracing() and not _is_roomy(engine, teams, obstacles, width * height, gap):
+        raise Untraceable("only a launch can tell whether the bodies fit")
+    if not _holds(engine, _are_too_many(count, width, height, gap)):
         launch(x[0], y[0], width, height, gap, stream, everyone if where is None else where.contiguous())
         engine.placed(teams, where)
         if not engine.take_fault():
@@ -51,8 +58,17 @@ def _is_constant(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _area(within: Any) -> tuple[Interval, Interval]:
-    area = options.read("within", within, Interval | tuple[Interval, Interval])
-    return area if isinstance(area[0], tuple) else (area, area)
+    numbers, structure = nested.leaves_and_structure(within)
+    live = any(map(is_live, numbers))  # Then only its form can be checked.
+    form = structure.unflatten([0.0 if is_live(each) else each for each in numbers]) if live else within
+    checked = options.read("within", form, Interval | tuple[Interval, Interval])
+    area = within if live else checked
+    return area if isinstance(checked[0], tuple) else (area, area)
+
+
+def _holds(engine: Engine, fault: Any) -> bool:
+    """`fault` is a tensor if it depends on a live option."""
+    return fault if type(fault) is bool else engine.finds(fault)
 
 
 def _extent(engine: Engine, team: str) -> tuple[Interval, ...]:
@@ -90,6 +106,18 @@ def _prepare(
     return launch, len(order), engine.allocator((0,), torch.bool)(), [*dict.fromkeys([*avoid, *obstacles])]
 
 
-def _most_points(width: float, height: float, gap: float) -> float:
-    """Oler's bound on how many points fit in a rectangle at least `gap` apart."""
-    return 2 / math.sqrt(3) * width * height / gap**2 + (width + height) / gap + 1 if gap else math.inf
+def _are_too_many(count: int, width: float, height: float, gap: float) -> bool:
+    """By Oler's bound on how many points fit in a rectangle at least `gap` apart."""
+    return (count - 1) * gap * gap > 2 / math.sqrt(3) * width * height + (width + height) * gap
+
+
+def _is_roomy(engine: Engine, teams: tuple[str, ...], obstacles: list[str], area: float, gap: float) -> bool:
+    """Whether so much of the `area` is free for each body, wherever the others lie, that it is sure to find a place."""
+    placed, others = ([engine.plan.teams[name] for name in names] for names in (teams, obstacles))
+    if any(isinstance(team.shape, Polygon | Map) for team in placed + others):
+        return False
+    if others and engine.fields["size"]._version:  # They are no longer as declared.
+        return False
+    reaches = [gap + max(map(bounding_radius, team.shapes)) for team in others for _ in range(team.count)]
+    reaches += [gap] * (sum(team.count for team in placed) - 1)
+    return math.pi * sum(reach**2 for reach in reaches) <= _MOST_TAKEN * area

@@ -12,6 +12,7 @@ from covey.core import options
 from covey.sim import joints, messages, queries, spawning
 from covey.sim.bodies import Bodies, Memory, describe
 from covey.sim.engine import Engine
+from covey.sim.live_options import as_float
 from covey.sim.plan import as_names
 
 
@@ -102,7 +103,7 @@ class World:
 
     def all_within(self, a: str, b: str, distance: float) -> Tensor:
         """Bool ``[env]``: every active body of `a` has its centre less than `distance` m from its partner's."""
-        return self._prepared(queries.all_within, a, b)(float(distance))
+        return self._prepared(queries.all_within, a, b)(as_float(distance))
 
     def nearest(self, a: str, b: str | None = None) -> Tensor:
         """m, ``[env, a]``: the `distance` to the nearest other active body of `b` (by default, of `a`).
@@ -116,7 +117,7 @@ class World:
 
         That means a `clearance` of `margin` metres or less, with both active, whether they collide or not.
         """
-        return self._prepared(queries.touching, a, b or a)(float(margin))
+        return self._prepared(queries.touching, a, b or a)(as_float(margin))
 
     def visible(self, a: str, b: str, *, blocked_by: str | Sequence[str]) -> Tensor:
         """Bool ``[env, a, b]``, paired as by `all_pairs`: the line between their centres meets none of those teams.
@@ -138,7 +139,7 @@ class World:
         That is `margin` metres short of the teams in `avoid` (by default, all that it collides with), and
         within the bounds. Teammates are trusted to do the same. If no move is safe, the least bad one is allowed.
         """
-        room = self._prepared(queries.room_to_stop, team, as_names(avoid))(float(margin))
+        room = self._prepared(queries.room_to_stop, team, as_names(avoid))(as_float(margin))
         return room >= room.amax(-1, keepdim=True).clamp_max_(0.0)
 
     def settle_joints(self) -> None:

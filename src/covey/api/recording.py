@@ -14,6 +14,7 @@ from covey.api import envs, opponents, players
 from covey.core import options
 from covey.core.env import Env
 from covey.core.picture import View
+from covey.policy.facade import Policy, mapping_of
 from covey.render import files
 from covey.render.camera import Camera, Shot
 
@@ -77,8 +78,9 @@ def record(
     policy, env, env_args = players.resolve(policy, env, env_args)
     if (opponent := opponents.loaded(opponent)) is None and side is not None:
         raise ValueError("side needs an opponent")
+    eager = not (isinstance(policy, Policy) and mapping_of(policy).config.compiled)  # Or else its kernels are cached.
     with envs.opened(
-        env, drawable(env, env_args), num_envs=num_envs, usual_num_envs=(1, 1), seed=seed, device=None, eager=True
+        env, drawable(env, env_args), num_envs=num_envs, usual_num_envs=(1, 1), seed=seed, device=None, eager=eager
     ) as batch:
         shot = options.build(Shot, {"size": size, "view": view, "follow": follow, "trail": usual_trail(batch, trail)})
         shown = range(1 if num_envs is None else batch.num_envs)

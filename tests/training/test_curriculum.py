@@ -1,5 +1,6 @@
 """Changing a scenario's options after its env is made."""
 
+import copy
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import covey
 from covey.cli.main import main
 from covey.core.env import set_options
+from covey.sim.kernels.per_thread import PerThread
 from covey.sim.segment import Segment
 from tests.support.envs import Counter
 from tests.support.runs import assert_same_run, rows
@@ -198,6 +200,14 @@ def test_an_option_that_was_set_may_then_be_assigned_to_or_cease_to_be_a_float(b
         assert (env.step(env.sample_actions())["agents"].reward == level).all()
 
 
+def test_a_copy_has_options_of_its_own(built):
+    env = covey.make(Smooth, 3)
+    set_options(env, {"level": 2.0})
+    env.reset()
+    set_options(other := copy.deepcopy(env), {"level": 3.0})
+    assert [each.step(each.sample_actions())["agents"].reward.mean() for each in (env, other)] == [2, 3]
+
+
 @pytest.mark.parametrize(
     ("stage", "message"),
     [({"level": -1.0}, "low end"), ({"gap": -1.0}, "gap must be at least 0"), ({"gap": 9.0}, "cannot place 2 bodies")],
@@ -213,7 +223,10 @@ def test_a_value_that_a_compiled_reset_cannot_use_raises_eagers_error(stage, mes
 
 
 @pytest.mark.slow
-def test_navigation_steps_as_in_eager_at_each_stage(built):
+@pytest.mark.parametrize("as_for_cuda", [False, True])
+def test_navigation_steps_as_in_eager_at_each_stage(as_for_cuda, built, monkeypatch):
+    if as_for_cuda:
+        monkeypatch.setattr("covey.sim.segment._executable", PerThread)
     both = twins("navigation", max_steps=3)
     for half in (0.6, 0.8, 1.3):
         for env in both:

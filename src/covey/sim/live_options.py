@@ -55,11 +55,12 @@ class LiveOptions:
     @contextlib.contextmanager
     def as_tensors(self) -> Iterator[None]:
         """Meanwhile the scenario holds the tensors."""
+        floats = {name: getattr(self._scenario, name) for name in self._tensors}
         options.assign(self._scenario, self._tensors)
         try:
             yield
         finally:
-            options.assign(self._scenario, {name: self._values[name] for name in self._tensors})
+            options.assign(self._scenario, floats)
 
     def release(self, reads: Reads) -> None:
         """Take them out of what a trace `as_tensors` has read."""

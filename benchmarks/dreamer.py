@@ -68,7 +68,7 @@ def covey_update():
     settings = {"model_size": "xs", "sequence_length": 64, "minibatch_size": 16 * 64, "imagined_starts": None}
     settings |= {"imagined_steps": 15, "warmup_steps": 10**6}
     *_, trainer = trained("gym:CartPole-v1", "dreamer", 2048, 16, settings)
-    return lambda: trainer.learners[0].update(trainer.algorithm, [replayed(trainer)], report=False)
+    return lambda: trainer.learners[0].update(trainer.algorithm, [lambda: replayed(trainer)], report=False)
 
 
 def rllib_update():

@@ -12,7 +12,7 @@ from covey.algos.learner import Learner
 from covey.nn.task import Task
 from covey.policy.facade import mapping_of
 from tests.support.envs import Market
-from tests.support.learners import trained
+from tests.support.learners import trained, updated
 
 VALID = torch.tensor([[1, 1], [0, 1], [0, 0]]).bool()
 
@@ -26,7 +26,7 @@ def learning(loss=None, **methods):
     nets = Networks({"p": task}, {"p": nn.Module()}, torch.ones(2, 1), torch.Generator())
     nets.x, nets.y = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
     learner = Learner(algorithm, nets)
-    return nets, lambda steps=1: learner.update(algorithm, [covey.Batch(valid=VALID)] * steps, report=True)
+    return nets, lambda steps=1: updated(learner, algorithm, [covey.Batch(valid=VALID)] * steps)
 
 
 @pytest.mark.parametrize(

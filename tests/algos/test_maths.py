@@ -13,8 +13,8 @@ def advantages(value, reward, acting, ended, end_value, last_value, last_acting=
     floats = {"value": value, "reward": reward, "end_value": end_value, "last_value": last_value}
     flags = {"acting": acting, "ended": ended, "last_acting": last_acting}
     advantage, valid = returns.advantages(
-        **{k: np.float32(v) for k, v in floats.items()},
-        **{k: np.bool_(v) for k, v in flags.items()},
+        **{k: torch.tensor(v).float() for k, v in floats.items()},
+        **{k: torch.tensor(v).bool() for k, v in flags.items()},
         gamma=0.5,
         gae_lambda=0.5,
     )
@@ -55,15 +55,22 @@ def test_the_value_loss_is_clipped_only_where_the_change_pays():
         assert covey.PPO(value_clip=clip).critic_loss(nets, batch)["value_loss"].tolist() == pytest.approx(expected)
 
 
+def adam_for(layer, most, compiled):
+    optimizer = Optimizer(layer.parameters(), most, flags=torch.zeros(1, dtype=torch.int32) if compiled else None)
+    optimizer.lr.fill_(0.1)
+    return optimizer
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("most", [0.5, 1000])
 def test_the_optimizer_is_torchs_adam_with_norm_clipping(compiled, most):
     ours, theirs, inputs = torch.nn.Linear(70, 2), torch.nn.Linear(70, 2), torch.randn(5, 4, 70)
     theirs.load_state_dict(ours.state_dict())
-    optimizer = Optimizer(ours.parameters(), most, compiled=compiled)
+    optimizer = adam_for(ours, most, compiled)
     adam = torch.optim.Adam(theirs.parameters(), lr=0.1, eps=1e-5)
     for batch in inputs:
-        norm = optimizer.step(optimizer.gradient([ours(batch).square()], [torch.ones(4, 2)]), 0.1)
+        optimizer.step(optimizer.gradient(loss := ours(batch).square().sum()), loss.detach())
+        norm = optimizer.latest[0].item()
         adam.zero_grad()
         theirs(batch).square().sum().backward()
         assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.parameters(), most).item(), rel=1e-4)
@@ -76,5 +83,9 @@ def test_the_optimizer_is_torchs_adam_with_norm_clipping(compiled, most):
 def test_a_gradient_that_is_not_finite_leaves_the_weights_alone(compiled, bad):
     layer = torch.nn.Linear(1, 1)
     before = layer.weight.clone()
-    assert not np.isfinite(Optimizer(layer.parameters(), None, compiled=compiled).step(torch.tensor([1, bad]), 0.1))
+    optimizer = adam_for(layer, None, compiled)
+    for gradient, loss in (([1, bad], 7.0), ([1.0, 1.0], 8.0)):  # The first offence stays on record.
+        optimizer.step(torch.tensor(gradient), torch.tensor(loss))
+    assert not np.isfinite(optimizer.latest[0].item())
+    assert optimizer.latest[1] == 7
     assert torch.equal(layer.weight, before)

@@ -28,7 +28,7 @@ def test_n_step_returns_stop_at_an_ending_and_discount_only_a_life_that_goes_on(
     reward = torch.tensor([[1.0] * 4, [2.0] * 4, [4.0] * 4])
     taken = torch.tensor([[1, 1, 1, 0], [1, 1, 0, 1], [1, 0, 1, 1]]).bool()
     alive_after = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 1], [1, 1, 1, 1]]).bool()
-    total, discount, turns = n_step_return(reward.numpy(), taken.numpy(), alive_after.numpy(), 0.5)
+    total, discount, turns = n_step_return(reward, taken, alive_after, 0.5)
     assert (total.tolist(), discount.tolist(), turns.tolist()) == ([3, 2, 1, 0], [0.125, 0, 0.5, 1], [3, 2, 1, 0])
 
 

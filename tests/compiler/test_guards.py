@@ -59,7 +59,9 @@ def run(case, compiled, rows=(40, 40, 40), agents=3):
         if step:
             change()
         batch = Batch(obs=torch.randn(count, agents, WIDTH))
-        results.append(compilation.call("loss", functools.partial(differentiated, loss, nets), batch))
+        call = functools.partial(compilation.call, "loss", functools.partial(differentiated, loss, nets), batch)
+        results.append(call())
+        compilation.check(call)
     after = nets.state_dict(), nets.generator.get_state(), torch.get_rng_state(), np.random.rand(), random.random()
     return (results, after), next((line for line in said if line.startswith("Not compiled")), None)
 

@@ -7,8 +7,15 @@ from covey.compiler.kernel import trace
 
 def compiled(function, *examples, guard=None):
     kernel = trace(lambda tracer: function(*map(tracer.input, examples)), guard)
-    kernel.load()
-    return lambda *inputs: kernel([(each.contiguous(), False) for each in inputs], len(inputs[0]))
+    kernel.load(flags := torch.zeros(1, dtype=torch.int32))
+
+    def call(*inputs):
+        """None, if it raises its flag."""
+        flags.zero_()
+        result = kernel([(each.contiguous(), False) for each in inputs], len(inputs[0]))
+        return None if flags.item() else result
+
+    return call
 
 
 def with_gradients(function, weights):

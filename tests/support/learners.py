@@ -8,6 +8,7 @@ import pettingzoo
 from gymnasium import spaces as gym
 
 import covey
+from covey.core import nested
 from covey.training.trainer import Trainer
 
 SMALL = {
@@ -34,6 +35,12 @@ def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):
         policy = covey.train(env, algo, steps=steps, num_envs=num_envs, algo_args=settings, verbose=False, **keywords)
     trainer = advance.call_args.args[0]
     return policy, trainer.learners[0].nets, trainer
+
+
+def updated(learner, algorithm, batches):
+    """The figures of an update on those batches."""
+    outcome = learner.update(algorithm, [lambda batch=batch: batch for batch in batches], report=True)
+    return learner.figures(algorithm, nested.read(outcome))
 
 
 def replayed(trainer, learner=0):

@@ -71,8 +71,8 @@ def test_a_loaded_policy_acts_like_the_trained_one_and_without_out_nothing_is_wr
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
     [
-        (Collector, "_advance", 1),
-        (Collector, "_advance", 29),
+        (Collector, "_store", 1),
+        (Collector, "_store", 29),
         (os, "fsync", 1),
         (os, "fsync", 4),
         (os, "fsync", 7),
@@ -98,7 +98,7 @@ def test_a_run_that_dies_resumes_bit_for_bit(owner, name, number, finished, tmp_
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(changes, tmp_path, monkeypatch):
     handler = signal.getsignal(signal.SIGINT)
     train(tmp_path / "whole", **changes)
-    at_call(monkeypatch, Collector, "_advance", 20, lambda: signal.raise_signal(signal.SIGINT))
+    at_call(monkeypatch, Collector, "_store", 20, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "cut", **changes, checkpoint_seconds=1000)
     assert 400 <= Run(tmp_path / "cut").read_checkpoint()["workers/0/counters"][0] < 2400

@@ -34,9 +34,9 @@ def test_a_snapshot_plays_its_share_of_games_from_either_side_and_its_turns_are_
     """The snapshot is made to push left, far beyond anything that the learner would draw."""
     real, batches = RolloutStorage.close, []
 
-    def close(storage, following):
-        real(storage, following)
-        batches.append(storage._batches)
+    def close(storage, steps, status):
+        real(storage, steps, status)
+        batches.append({name: each.replace(action=each.action) for name, each in storage.batches(steps).items()})
 
     def admit(league, mapping):
         league.snapshots[0] = {k: v - 50 * k.endswith("linear.bias") for k, v in mapping.weights().items()}

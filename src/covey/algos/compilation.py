@@ -1,35 +1,48 @@
-"""Which parts of a run are compiled. Each is traced when it is first called, and stays eager if it cannot be."""
+"""How the parts of a round run: as a kernel, or else as a graph of torch's operators, or else in Python.
 
+A part gives the same in all three ways, but for a kernel's rounding. Python defines what is right, and raises errors.
+"""
+
+import collections
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from covey.algos import settings
 from covey.algos.base import Algorithm, Networks
+from covey.compiler import jit, recording
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
-from covey.compiler.purity import same
-from covey.compiler.tracing import as_number
+from covey.compiler.methods import as_number
+from covey.compiler.reads import Reads
 from covey.core.nested import Tensors
+from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
-from covey.data.traced import BatchKernel
+from covey.data.traced import BatchGraph, BatchKernel
 
 T = TypeVar("T")
 
-_MOST_VARIANTS = 4  # of one part. A function that is new for each batch would be traced for ever.
+_MOST_VARIANTS = 4  # of a function of a batch. One that is new for each batch would be traced for ever.
+_MOST_SECTIONS = 16  # with one label
+_CPU = torch.device("cpu")
 
 
-class _Variant(NamedTuple):
-    function: Callable[[Batch], Any]
-    compiled: BatchKernel
-    guard: Guard
-    rehearsed: set[int]
-    """The numbers of rows for which it is known to be right."""
+class _Section(NamedTuple):
+    function: Callable[[], Any]
+    captured: jit.Captured
+    reads: Reads
+
+
+class _UnreadyError(Untraceable):
+    """A recording has met a part that must first be traced."""
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 class Compilation:
@@ -41,120 +54,256 @@ class Compilation:
         enabled: bool,
         strict: bool = False,
         own_code: bool = True,
+        device: torch.device = _CPU,
     ) -> None:
         """If it is `strict`, what cannot be compiled is an error. Without `own_code`, only covey changes `networks`."""
-        self.enabled, self._strict, self._own_code = enabled, strict, own_code
+        self.enabled, self.native, self.own_code = enabled, enabled and has_kernels(device), own_code
         self._given, self._networks = algorithm, networks
         self.algorithm = settings.after(algorithm, 0, 1)
         """Its settings as they are now. It is always this object, since traces refer to it."""
         self.say: Callable[[str], None] = lambda _: None
         """Is told of compiling that takes time, and of what stays eager."""
-        self.eager: set[str] = set()
-        """The labels of the parts that are not compiled."""
-        self.variants: dict[str, list[_Variant]] = {}
-        # A number that changes as the run goes is traced as a tensor, which the kernels read anew at each call.
+        self.flags = torch.zeros(1, dtype=torch.int32, device=device)
+        """Raised by a part that would have raised an error. Then no kernel runs, and its results mean nothing."""
+        self.uncompiled, self.uncaptured = (
+            jit.Fallbacks(strict=strict),
+            jit.Fallbacks(strict=strict and not self.native),
+        )
+        self.kernels: dict[str, list[BatchKernel]] = collections.defaultdict(list)
+        self.graphs: dict[str, list[Any]] = collections.defaultdict(list)
+        self._met: dict[str, collections.deque[Any]] = collections.defaultdict(lambda: collections.deque(maxlen=32))
+        self._capturing = True
+        # A number that changes as the run goes is traced as a tensor, which is read anew at each call.
         self._changing = [*settings.values_after(algorithm, 0, 1), "progress"]
-        self._numbers = torch.zeros(len(self._changing), dtype=torch.float64)
-        self._tensors, self._array = [*map(as_number, self._numbers.unbind())], self._numbers.numpy()
+        numbers = torch.zeros(len(self._changing), dtype=torch.float64, device=device if enabled else _CPU)
+        self._numbers = [*map(as_number, numbers.unbind())]
         self.advance(0, 1)
 
-    def advance(self, steps: int, total: int) -> None:
+    def advance(self, steps: int, total: int, num_envs: int = 1) -> None:
         """A round begins, after that many of the run's `total` steps."""
         now = vars(self._given) | settings.values_after(self._given, steps, total)
         vars(self.algorithm).update(now)
         for nets in self._networks:
             vars(nets)["progress"] = steps / total
-        self._array[:] = [*(now[name] for name in self._changing[:-1]), steps / total]
+        for name, number in zip(self._changing, self._numbers, strict=True):
+            number.fill_(steps / total if name == "progress" else now[name])
+        self.uncompiled.steps = self.uncaptured.steps = steps // num_envs
 
-    def call(self, label: str, function: Callable[[Batch], T], batch: Batch) -> T:
-        """``function(batch)``, for a batch of rows. `label` names that part of the run, such as ``agents/explore``."""
-        if not self.enabled or label in self.eager:
+    def call(
+        self,
+        label: str,
+        function: Callable[[Batch], T],
+        batch: Batch,
+        owners: Sequence[Any] = (),
+        *,
+        rows: bool = True,
+        optional: bool = False,
+    ) -> T:
+        """``function(batch)``. `label` names that part of the run, such as ``agents/explore``.
+
+        It reaches the user's code through the algorithm, the networks, itself or the `owners`. Only a function of
+        `rows` can be a kernel. One that is `optional` falls back with no error, and on a CPU with no word.
+        """
+        recorder = recording.current()
+        if not self.enabled or (is_tracing() and recorder is None):
             return function(batch)
-        try:
-            compiled, arguments = self._compiled(label, function, batch)
-        except Untraceable as error:
-            reason = str(error)
-        else:
-            result: T | None = compiled.run(batch, arguments)
-            return function(batch) if result is None else result  # Then torch raises its own error.
-        result = function(batch)  # If the fault is the function's own, it is raised here.
-        self._give_up(label, reason)
+        result: T
+        if self.native and rows and label not in self.uncompiled.reasons:
+            try:
+                kernel, inputs = self._kernel(label, function, batch, owners)
+            except Untraceable as error:
+                if recorder is not None:
+                    raise _UnreadyError from error
+                result = function(batch)  # If the fault is the function's own, it is raised here.
+                self.kernels.pop(label, None)
+                self.uncompiled.give_up(label, str(error), optional=optional)
+                if not optional:
+                    self.say(f"Not compiled: {label}, because {error}")
+                return result
+            if recorder is not None:
+                recorder.reads.append(kernel.reads)
+            result = kernel.run(batch, inputs)
+            return result
+        if not self._may_capture(label, optional):
+            return function(batch)
+        for graph in self.graphs[label] if rows or recorder is None else ():
+            if jit.alike(graph.function, function) and (given := graph.inputs(batch)) is not None:
+                result = graph.run(batch, given)
+                return result
+        if recorder is not None or not self._has_met(label, None):
+            return function(batch)
+        if len(self.graphs[label]) == _MOST_VARIANTS:
+            self._stay_eager(label, "its batches keep changing their form", optional)
+            return function(batch)
+        graph = BatchGraph(function)
+        forms = functools.partial(graph.recorded, batch), functools.partial(graph.plain, batch)
+        captured, _ = self._capture(label, *forms, [function, *owners], optional)
+        result = graph.returned
+        if captured is not None:
+            graph.adopt(captured)
+            self.graphs[label].append(graph)
         return result
 
-    def state(self) -> Tensors:
-        """What is eager stays so on resuming, since compiled code rounds differently."""
-        stale = [label for label, each in self.variants.items() if any(v.guard.change() for v in each)]
-        return {label: torch.tensor(True) for label in sorted(self.eager.union(stale))}
+    def run(self, label: str, function: Callable[[], T], owners: Sequence[Any] = (), *, times: int = 1) -> T:
+        """Call a section of the round that many `times`: one that changes only tensors, and those in place.
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        self.eager = set() if self._strict else set(saved)
+        It runs in Python once, is then recorded, and from then on replayed. What it returns lasts until its next call.
+        """
+        result: T
+        while times:
+            if not self.enabled or recording.current() is not None or not self._may_capture(label, True):
+                result = function()
+            elif section := next((each for each in self.graphs[label] if jit.alike(each.function, function)), None):
+                section.captured.replay(times)
+                result = section.captured.result
+                break
+            elif not self._has_met(label, function) or len(self.graphs[label]) == _MOST_SECTIONS:
+                result = function()
+            else:
+                captured, result = self._capture(label, function, function, [function, *owners], True)
+                if captured is not None:
+                    self.graphs[label].append(_Section(function, captured, captured.replay.reads))
+            times -= 1
+        return result
 
-    def _compiled(self, label: str, function: Callable[[Batch], Any], batch: Batch) -> tuple[BatchKernel, Any]:
-        """The kernel for this call, and its arguments."""
-        variants = self.variants.setdefault(label, [])
-        for known, compiled, guard, rehearsed in variants:
-            if _alike(known, function) and (arguments := compiled.inputs(batch)) is not None:
-                if change := guard.change():
-                    raise Untraceable(f"it reads {change}, which has changed")
-                if guard.runs_users_code and (rows := arguments[1]) not in rehearsed:
+    def rule_out(self, label: str, reason: str) -> None:
+        """That section is known not to be static."""
+        if self.enabled and label not in self.uncaptured.reasons:
+            self._stay_eager(label, reason, True)
+
+    def forget(self, *labels: str) -> None:
+        """The tensors that those sections use have been replaced; by default, that any do."""
+        for label in labels or [*self.graphs, *self._met]:
+            self.graphs.pop(label, None), self._met.pop(label, None)
+
+    def check(self, function: Callable[[], object]) -> None:
+        """Read the flag, just after `function`."""
+        if self.enabled and self.flags.item():
+            self.explain(function)
+
+    def explain(self, function: Callable[[], object]) -> NoReturn:
+        """The flag has been raised in `function`, so in Python it raises an error."""
+        self.flags.zero_()
+        self.enabled = False
+        function()
+        raise RuntimeError("a check failed in compiled code, but not in eager torch. Pass compile=False")
+
+    def state(self) -> dict[str, Tensors]:
+        """What is not a kernel stays so on resuming, since those round differently."""
+        known = jit.Fallbacks()
+        known.steps, known.retraces = self.uncompiled.steps, dict(self.uncompiled.retraces)
+        eager = set(self.uncompiled.reasons)
+        for label, kernels in self.kernels.items():
+            try:
+                _are_fresh(known, label, kernels)
+            except Untraceable:
+                eager.add(label)
+        retraces = {label: torch.tensor(each) for label, each in known.retraces.items()}
+        return {"eager": {label: torch.tensor(True) for label in sorted(eager)}, "retraces": retraces}
+
+    def restore(self, eager: Mapping[str, Tensor], retraces: Mapping[str, Tensor]) -> None:
+        if not self.uncompiled.strict:
+            self.uncompiled.reasons = dict.fromkeys(eager, "it was not when the run was saved")
+            self.uncompiled.retraces = {label: (int(each[0]), int(each[1])) for label, each in retraces.items()}
+
+    def _kernel(
+        self, label: str, function: Callable[[Batch], Any], batch: Batch, owners: Sequence[Any]
+    ) -> tuple[BatchKernel, Any]:
+        """The kernel for this call, and its arguments. A recording would miss the columns that tracing works out."""
+        kernels, can_trace = self.kernels[label], recording.current() is None
+        if not _are_fresh(self.uncompiled if can_trace else jit.Fallbacks(), label, kernels):
+            kernels = self.kernels[label] = [] if can_trace else kernels
+            return self._traced(label, function, batch, owners)
+        for kernel in kernels:
+            if jit.alike(kernel.function, function) and (inputs := kernel.inputs(batch)) is not None:
+                if not kernel.is_known_for(inputs[1]):
                     with self._tracing():
-                        compiled.rehearse(function, batch, guard, rows)
-                    rehearsed.add(rows)
-                return compiled, arguments
-        if len(variants) == _MOST_VARIANTS:
+                        kernel.rehearse(batch, inputs[1])
+                return kernel, inputs
+        if len(kernels) == _MOST_VARIANTS:
             raise Untraceable("it is another function, or reads other kinds of column, from batch to batch")
-        variants.append(self._trace(function, batch))
-        variants[-1].compiled.kernel.load(functools.partial(self.say, f"Compiling {label}, for the cache"))
-        return self._compiled(label, function, batch)
+        return self._traced(label, function, batch, owners)
 
-    def _trace(self, function: Callable[[Batch], Any], batch: Batch) -> _Variant:
-        guard = Guard([self.algorithm, *self._networks], self._changing, suspect=self._own_code, through=[function])
+    def _traced(
+        self, label: str, function: Callable[[Batch], Any], batch: Batch, owners: Sequence[Any]
+    ) -> tuple[BatchKernel, Any]:
         sizes = {n for nets in self._networks for weight in nets.parameters() for n in weight.shape}
         sizes |= {task.agents for nets in self._networks for task in nets.tasks}
         with self._tracing():
-            return _Variant(function, BatchKernel(function, batch, guard, sizes), guard, set())
+            kernel = BatchKernel(function, batch, self._guard([function, *owners]), sizes)
+        kernel.kernel.load(self.flags, functools.partial(self.say, f"Compiling {label}, for the cache"))
+        self.kernels[label].append(kernel)
+        return self._kernel(label, function, batch, owners)
+
+    def _may_capture(self, label: str, optional: bool) -> bool:
+        """It drops the graphs that are stale. A part that runs in Python stops the recording that it is in."""
+        if not self._capturing:
+            return False
+        try:
+            if not _are_fresh(self.uncaptured, label, self.graphs[label]):
+                del self.graphs[label]
+        except Untraceable as error:
+            self._stay_eager(label, str(error), optional)
+        if (reason := self.uncaptured.reasons.get(label)) and recording.current() is not None:
+            raise Untraceable(reason)
+        return reason is None
+
+    def _has_met(self, label: str, function: Any) -> bool:
+        """The first call may set things up, which must not be replayed."""
+        if not (met := any(jit.alike(each, function) for each in self._met[label])):
+            self._met[label].append(function)
+        return met
+
+    def _capture(
+        self, label: str, recorded: Callable[[], Any], plain: Callable[[], Any], through: Sequence[Any], optional: bool
+    ) -> tuple[jit.Captured | None, Any]:
+        def uncaptured() -> Any:
+            self._capturing = False
+            try:
+                return plain()
+            finally:
+                self._capturing = True
+
+        outcome, result = jit.capture(recorded, uncaptured, self._guard(through), self.flags, self._as_numbers)
+        if isinstance(outcome, jit.Captured):
+            return outcome, result
+        if not isinstance(outcome, _UnreadyError):
+            self._stay_eager(label, str(outcome), optional)
+        return None, result
+
+    def _stay_eager(self, label: str, reason: str, optional: bool) -> None:
+        self.graphs.pop(label, None)
+        is_news = reason not in self.uncaptured.reasons.values()  # A section fails for the reason that its part did.
+        self.uncaptured.give_up(label, reason, optional=optional)
+        if is_news and not self.native:
+            self.say(f"Not captured: {label}, because {reason}")
+
+    def _guard(self, through: Sequence[Any]) -> Guard:
+        return Guard([self.algorithm, *self._networks], self._changing, suspect=self.own_code, through=through)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        """The numbers that change are tensors meanwhile, and any error is `Untraceable`."""
-        *options, progress = zip(self._changing, self._tensors, strict=True)
-        swaps = [(vars(self.algorithm), *each) for each in options] + [
-            (vars(nets), *progress) for nets in self._networks
-        ]
+        if recording.current() is not None:
+            raise _UnreadyError
+        with self._as_numbers(), jit.as_untraceable("tracing"):
+            yield
+
+    @contextlib.contextmanager
+    def _as_numbers(self) -> Iterator[None]:
+        """The numbers that change are tensors meanwhile."""
+        *options, progress = zip(self._changing, self._numbers, strict=True)
+        swaps = [(vars(self.algorithm), *each) for each in options]
         with contextlib.ExitStack() as undo:
-            for attributes, name, tensor in swaps:
+            for attributes, name, tensor in swaps + [(vars(nets), *progress) for nets in self._networks]:
                 undo.callback(attributes.update, {name: attributes[name]})
                 attributes[name] = tensor
-            try:
-                yield
-            except Untraceable:
-                raise
-            except Exception as error:
-                raise Untraceable(f"tracing it raised {type(error).__name__}: {error}") from error
-
-    def _give_up(self, label: str, reason: str) -> None:
-        if self._strict:
-            raise ValueError(f"compile=True, but {label} cannot be compiled, because {reason}. Use compile='auto'")
-        self.eager.add(label)
-        del self.variants[label]
-        self.say(f"Not compiled: {label}, because {reason}")
+            yield
 
 
-def _alike(a: Any, b: Any) -> bool:
-    """Whether two functions must do the same, though each may have been made anew, as a lambda is."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if type(a) is types.MethodType:
-        return bool(a == b)
-    if type(a) is functools.partial:
-        return _alike(a.func, b.func) and _alike(a.args, b.args) and _alike(a.keywords, b.keywords)
-    if type(a) is types.FunctionType:
-        return a.__code__ is b.__code__ and a.__globals__ is b.__globals__ and _alike(_captured(a), _captured(b))
-    if type(a) is dict:
-        return a.keys() == b.keys() and all(_alike(value, b[key]) for key, value in a.items())
-    return len(a) == len(b) and all(map(_alike, a, b)) if type(a) in (tuple, list) else same(a, b)
-
-
-def _captured(function: types.FunctionType) -> tuple[Any, ...]:
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return function.__defaults__, function.__kwdefaults__, [each for each in cells if each is not function]
+def _are_fresh(fallbacks: jit.Fallbacks, label: str, traces: Sequence[Any]) -> bool:
+    """It raises `Untraceable` if they are stale once too often."""
+    for each in traces:
+        if change := each.reads.change():
+            fallbacks.note_change(label, change)
+            return False
+    return True

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import torch
 from torch import Tensor, nn
 
 from covey.algos.base import Networks, Terms
@@ -76,8 +75,10 @@ class DQN(OffPolicy):
         return {"q_loss": self._td_loss(self._q(nets, batch), batch.target)}
 
     def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
-        epsilon = {"epsilon": torch.tensor(self._epsilon(nets))} if self.exploration == "epsilon" else {}
-        return {"q_mean": self._value_of(nets, batch, self._q(nets, batch))} | epsilon
+        q = self._value_of(nets, batch, self._q(nets, batch))
+        return {"q_mean": q} | (
+            {"epsilon": q.new_zeros(()) + self._epsilon(nets)} if self.exploration == "epsilon" else {}
+        )
 
     def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
         values = [(actor(part), part.mask) for actor, part in zip(nets.actors, batch.parts, strict=True)]

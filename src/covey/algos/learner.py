@@ -1,10 +1,11 @@
 """Descending an algorithm's losses. Every algorithm's gradient steps are taken here."""
 
+import contextlib
 import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,21 +21,37 @@ from covey.nn.target import Target
 from covey.parallel import process_group
 
 T = TypeVar("T")
+Source: TypeAlias = Callable[[], Batch]
+"""Makes a batch to learn from. It changes no Python state, so that it can be recorded with the steps that follow."""
+
+
+class _Stage(NamedTuple):
+    """A `Phase`, as far as it decides what is run."""
+
+    name: str
+    period: int
+    prepare: Any
+    loss: Any
 
 
 class Learner:
     """The optimisers of some `Networks`."""
 
-    def __init__(self, algorithm: Algorithm, nets: Networks, compilation: Compilation | None = None) -> None:
-        self.nets, self._label = nets, type(algorithm).__name__
+    def __init__(
+        self, algorithm: Algorithm, nets: Networks, compilation: Compilation | None = None, owners: Sequence[Any] = ()
+    ) -> None:
+        """The `owners` have any of the user's code that makes its batches."""
+        self.nets, self._label, self._owners = nets, type(algorithm).__name__, owners
         self._compilation = compilation or Compilation(algorithm, [nets], enabled=False)
+        self._flags = self._compilation.flags if self._compilation.native else None
         self._prefix = "+".join(nets.names)
         self._targets = [module for module in nets.modules() if isinstance(module, Target)]
         self._optimizers: dict[str, Optimizer] = {}
         self._unchecked: set[str] = set()  # the phases that have not run yet in this process
         self._steps = 0  # minibatches so far
         self._seed = process_group.current().lead(nets.generator.initial_seed)
-        self._common = torch.Generator(nets.generator.device)
+        self._common, self._aside = (torch.Generator(nets.generator.device) for _ in range(2))
+        self._values = functools.partial(self._call, "values")
         saved, taken = set(nets.parameters()), set[nn.Parameter]()
         for name, phase in self._phases(algorithm).items():
             trained = _parameters(phase.parameters)
@@ -43,40 +60,55 @@ class Learner:
                     f"the phase {name!r} of {self._label} needs a period of at least 1, and parameters to train, "
                     "all of which are attributes of nets"
                 )
-            shared, compiled = not taken.isdisjoint(trained), self._compilation.enabled
-            self._optimizers[name] = Optimizer(trained, algorithm.max_grad_norm, shared=shared, compiled=compiled)
+            shared = not taken.isdisjoint(trained)
+            self._optimizers[name] = Optimizer(trained, algorithm.max_grad_norm, shared=shared, flags=self._flags)
             self._unchecked.add(name)
             taken.update(trained)
         if idle := [name for name, p in nets.named_parameters() if p.requires_grad and p.numel() and p not in taken]:
             warnings.warn(f"no phase of {self._label} trains nets.{idle[0]}", stacklevel=1)
 
-    def update(self, algorithm: Algorithm, batches: Iterable[Batch], *, report: bool) -> dict[str, float]:
-        """Learn from each batch. With `report`, return the figures of the last steps, as ``<policy>/<name>``."""
-        latest, norms = dict[str, tuple[Tensor, Batch]](), dict[str, float]()
-        for batch, is_last_batch in _marking_last(batches):
-            prepared = self._prepared(algorithm, batch)
-            before = self._steps
-            for (phases, minibatch), is_last in _marking_last(self._schedule(algorithm, prepared)):
-                self._steps += 1
-                due = [(name, phase) for name, phase in phases.items() if self._steps % phase.period == 0]
-                for name, phase in due:
-                    differentiate = functools.partial(self._differentiate, name, phase.prepare, phase.loss)
-                    gradient, terms, idle, minibatch = self._call(name, differentiate, minibatch)
-                    if name in self._unchecked:
-                        self._warn_of(name, idle)
-                    if report:
-                        final = is_last_batch and is_last and name == due[-1][0]
-                        shown = (self._diagnostics(algorithm, minibatch) if final else {}) | terms
-                        latest |= {key: (term, minibatch) for key, term in shown.items()}
-                    norms[name] = self._optimizers[name].step(gradient, algorithm.lr if phase.lr is None else phase.lr)
-                    if not math.isfinite(norms[name]):
-                        raise _not_finite(terms, minibatch.valid)
-            for target in self._targets:
-                target.follow(self._steps - before, compiled=self._compilation.enabled)
-        if not latest:
-            return {}
-        common = {"lr": algorithm.lr, "grad_norm": next(norms[name] for name in self._optimizers if name in norms)}
-        return self._figures(common, latest)
+    def update(self, algorithm: Algorithm, sources: Sequence[Source], *, report: bool) -> dict[str, Any]:
+        """Learn from each batch. It reads nothing back: `figures` takes what it returns, once that has been read."""
+        means: Tensors = {}
+        for i, source in enumerate(sources):
+            phases = self._phases(algorithm)
+            for name, phase in phases.items():
+                self._optimizers[name].lr.fill_(algorithm.lr if phase.lr is None else phase.lr)
+            stages = tuple(_Stage(name, phase.period, phase.prepare, phase.loss) for name, phase in phases.items())
+            offset = self._steps % math.lcm(*(stage.period for stage in stages))
+            diagnose = report and i == len(sources) - 1
+            if diagnose:  # What is logged must not change what is learned.
+                self._aside.manual_seed(self._seed ^ self._steps)
+            learn = functools.partial(self._learn, report, diagnose, offset, source, stages, algorithm)
+            if process_group.current().size > 1:
+                self._compilation.rule_out(f"{self._prefix}/update", "the workers average their gradients within it")
+            in_order = list(phases) == list(self._optimizers)  # Other orders may be too many to record.
+            steps, found = self._compilation.run(f"{self._prefix}/update", learn, self._owners) if in_order else learn()
+            self._steps, means = self._steps + steps, means | found
+        self._shown = list(means)
+        return {"means": list(means.values()), "latest": [each.latest for each in self._optimizers.values()]}
+
+    def figures(self, algorithm: Algorithm, outcome: dict[str, Any]) -> dict[str, float]:
+        """Of the last steps, as ``<policy>/<name>``, if a report was asked for. It refuses a gradient with NaN."""
+        for norm, loss in outcome["latest"]:
+            if not math.isfinite(norm):
+                raise FloatingPointError(
+                    f"the loss ({loss:g}) has no finite gradient. Check the env for NaN or huge observations and "
+                    "rewards, or lower lr"
+                )
+        figures, means = {}, dict(zip(self._shown, map(float, outcome["means"]), strict=True))
+        for policy in self.nets.names if means else ():
+            figures |= {f"{policy}/lr": algorithm.lr} | {k: v for k, v in means.items() if k.startswith(f"{policy}/")}
+        return figures
+
+    def rehearse(self, algorithm: Algorithm, sources: Sequence[Source]) -> None:
+        """Work out the gradients as `update` does, but take no step. It is for the errors that this raises."""
+        stages = [_Stage(name, 1, phase.prepare, phase.loss) for name, phase in self._phases(algorithm).items()]
+        for source in sources:
+            for turn, minibatch in self._schedule(algorithm, stages, self._prepared(algorithm, source())):
+                for stage in turn:
+                    *_, minibatch = self._differentiate(stage, minibatch)
+                self._diagnostics(algorithm, minibatch)
 
     def adopt_weights(self) -> None:
         """The trained weights have just been replaced by another run's."""
@@ -94,20 +126,43 @@ class Learner:
         for name, optimizer in self._optimizers.items():
             optimizer.load_state_dict(nested.under(f"phases/{name}", saved))
 
-    def _schedule(self, algorithm: Algorithm, batch: Batch) -> Iterator[tuple[dict[str, Phase], Batch]]:
+    def _learn(
+        self, report: bool, diagnose: bool, offset: int, source: Source, stages: Sequence[_Stage], algorithm: Algorithm
+    ) -> tuple[int, Tensors]:
+        """From one batch, `offset` minibatches into the periods. It gives how many it had, and the means to report."""
+        latest, stepped, steps = dict[str, tuple[Tensor, Batch]](), set[str](), 0
+        schedule = self._schedule(algorithm, stages, self._prepared(algorithm, source()))
+        for steps, ((turn, minibatch), is_last) in enumerate(_marking_last(schedule), 1):
+            due = [stage for stage in turn if (offset + steps) % stage.period == 0]
+            for stage in due:
+                differentiate = functools.partial(self._differentiate, stage)
+                gradient, loss, terms, idle, minibatch = self._call(stage.name, differentiate, minibatch)
+                if stage.name in self._unchecked:
+                    self._warn_of(stage.name, idle)
+                if report:
+                    final = diagnose and is_last and stage is due[-1]
+                    shown = (self._diagnostics(algorithm, minibatch) if final else {}) | terms
+                    latest |= {key: (term, minibatch) for key, term in shown.items()}
+                self._optimizers[stage.name].step(gradient, loss)
+                stepped.add(stage.name)
+        for target in self._targets:
+            target.follow(steps, self._flags)
+        if not latest:
+            return steps, {}
+        return steps, self._means(next(each for name, each in self._optimizers.items() if name in stepped), latest)
+
+    def _schedule(
+        self, algorithm: Algorithm, stages: Sequence[_Stage], batch: Batch
+    ) -> Iterator[tuple[Sequence[_Stage], Batch]]:
         """Each minibatch, with the phases that learn from it."""
-        phases = self._phases(algorithm)
-        for turn in [{name: phase} for name, phase in phases.items()] if algorithm.sequential else [phases]:
+        for turn in [[stage] for stage in stages] if algorithm.sequential else [stages]:
             for minibatch in algorithm.minibatches(self.nets, batch):
                 yield turn, minibatch
 
     def _phases(self, algorithm: Algorithm) -> dict[str, Phase]:
         """The workers average their gradients phase by phase, so all of them must draw the same order."""
-        own, self.nets.generator = self.nets.generator, self._common.manual_seed(self._seed ^ (self._steps + 1))
-        try:
+        with _drawing_from(self._common.manual_seed(self._seed ^ (self._steps + 1)), self.nets):
             phases = algorithm.phases(self.nets)
-        finally:
-            self.nets.generator = own
         if not isinstance(phases, dict) or not phases or not all(isinstance(p, Phase) for p in phases.values()):
             raise ValueError(f"{self._label}.phases must return a dict of covey.Phase objects by name, got {phases!r}")
         if self._optimizers and phases.keys() != self._optimizers.keys():
@@ -126,17 +181,17 @@ class Learner:
         prepare = functools.partial(self._prepare, algorithm)
         if isinstance(algorithm, OffPolicy):
             return self._call("prepare", prepare, batch)[0]
-        return prepare(batch.replace(evaluate=functools.partial(self._call, "values")))[0]
+        batch = batch.replace(evaluate=self._values)
+        return self._compilation.call(f"{self._prefix}/prepare", prepare, batch, rows=False, optional=True)[0]
 
     def _prepare(self, algorithm: Algorithm, batch: Batch) -> tuple[Batch]:
         if not isinstance(prepared := algorithm.prepare(self.nets, batch), Batch):
             raise ValueError(f"{self._label}.prepare must return a batch, such as batch.replace(...)")
         return (prepared,)
 
-    def _differentiate(
-        self, phase: str, prepare: Any, loss: Any, batch: Batch
-    ) -> tuple[Tensor, Terms, list[str], Batch]:
-        """A phase's gradient, its terms, which of those have no gradient, and the batch as the later phases get it."""
+    def _differentiate(self, stage: _Stage, batch: Batch) -> tuple[Tensor, Tensor, Terms, list[str], Batch]:
+        """The gradient, the loss, its terms, which of those have no gradient, and the batch for the later phases."""
+        phase, _, prepare, loss = stage
         if prepare is not None:
             with torch.no_grad():
                 batch = prepare(self.nets, batch)
@@ -149,17 +204,15 @@ class Learner:
         idle = [name for name, term in terms.items() if phase in self._unchecked and not optimizer.is_reached_by(term)]
         if len(idle) == len(terms):
             raise ValueError(f"no term of {self._label}'s phase {phase!r} has a gradient for what it trains")
-        moving = [term for term in terms.values() if term.requires_grad]
-        gradient = optimizer.gradient(moving, [weights.of(term) for term in moving])
-        return gradient, {name: term.detach() for name, term in terms.items()}, idle, batch
+        # Given the weights as the gradients of the terms, torch would import sympy, which takes a second.
+        first, *rest = ((term * weights.of(term)).sum() for term in terms.values())
+        total, terms = sum(rest, first), {name: term.detach() for name, term in terms.items()}
+        return optimizer.gradient(total), total.detach(), terms, idle, batch
 
     @torch.no_grad()
     def _diagnostics(self, algorithm: Algorithm, batch: Batch) -> Terms:
-        state = self.nets.generator.get_state()  # What is logged must not change what is learned.
-        with torch.random.fork_rng(devices=[], enabled=type(algorithm).__module__.partition(".")[0] != "covey"):
-            figures = algorithm.diagnostics(self.nets, batch)
-        self.nets.generator.set_state(state)
-        return self._checked(figures, batch.valid, "diagnostics")
+        with _drawing_from(self._aside, self.nets):
+            return self._checked(algorithm.diagnostics(self.nets, batch), batch.valid, "diagnostics")
 
     def _checked(self, terms: Any, valid: Tensor, method: str) -> Terms:
         if not isinstance(terms, dict):
@@ -185,18 +238,20 @@ class Learner:
                 stacklevel=1,
             )
 
-    def _figures(self, common: dict[str, float], terms: dict[str, tuple[Tensor, Batch]]) -> dict[str, float]:
+    def _means(self, first: Optimizer, terms: dict[str, tuple[Tensor, Batch]]) -> Tensors:
         """Each policy gets the mean over its own agents, of a term that has an agent axis."""
-        figures, start = dict[str, float](), 0
+        means, start = dict[str, Tensor](), 0
         for policy, task in zip(self.nets.names, self.nets.tasks, strict=True):
             own, start = slice(start, start + task.agents), start + task.agents
-            figures |= {f"{policy}/{name}": value for name, value in common.items()}
+            means[f"{policy}/grad_norm"] = first.latest[0]
             for name, (term, batch) in terms.items():
                 valid = batch.valid
                 term, valid = (term[:, own], valid[:, own]) if term.shape == valid.shape else (term, valid)
                 weight = _Weights(valid).of(term)
-                figures[f"{policy}/{name}"] = (term.float().where(weight > 0, 0.0) * weight).sum().item()
-        return figures
+                means[f"{policy}/{name}"] = (
+                    (term.float().where(weight > 0, 0.0) * weight).sum().float().to(valid.device)
+                )
+        return means
 
 
 class _Weights:
@@ -220,12 +275,13 @@ class _Weights:
         return counted / counted.sum().clamp_min(1)
 
 
-def _not_finite(terms: Terms, valid: Tensor) -> FloatingPointError:
-    loss = sum((term * _Weights(valid).of(term)).sum().item() for term in terms.values())
-    return FloatingPointError(
-        f"the loss ({loss:g}) has no finite gradient. Check the env for NaN or huge observations and rewards, "
-        "or lower lr"
-    )
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator, nets: Networks) -> Iterator[None]:
+    own, nets.generator = nets.generator, generator
+    try:
+        yield
+    finally:
+        nets.generator = own
 
 
 def _parameters(parts: Sequence[nn.Module | nn.Parameter]) -> list[nn.Parameter]:

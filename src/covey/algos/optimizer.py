@@ -1,13 +1,14 @@
 """Adam with gradient clipping, over one flat vector."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from covey.compiler import updates
+from covey.compiler import recording, updates
+from covey.compiler.executable import slot
 from covey.parallel import process_group
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
@@ -29,9 +30,12 @@ class Optimizer(nn.Module):
         max_grad_norm: float | None,
         *,
         shared: bool = False,
-        compiled: bool = False,
+        flags: Tensor | None = None,
     ) -> None:
-        """If some are `shared` with an earlier optimizer, they stay where they are, and are copied for each step."""
+        """If some are `shared` with an earlier optimizer, they stay where they are, and are copied for each step.
+
+        With the `flags` of a CPU's kernels, its step is native code too.
+        """
         super().__init__()
         self._trained = list(parameters)
         self._max_grad_norm, self._shared = max_grad_norm, shared
@@ -41,10 +45,14 @@ class Optimizer(nn.Module):
         self.register_buffer("mean", torch.zeros_like(self._flat))
         self.register_buffer("square", torch.zeros_like(self._flat))
         self.register_buffer("steps", self._flat.new_zeros(()))
-        state = [self._flat, self.mean, self.square, self.steps]
-        self._adam = (
-            updates.Adam(state, _BETAS, _EPSILON) if compiled and updates.can_update(state) else self._eager_adam
-        )
+        self.lr = self._flat.new_zeros(())
+        self.latest = self._flat.new_zeros(2)
+        """The norm of the last gradient, and its loss. Once a norm is not finite, they stay, and no weight moves."""
+        self._state, self._call = [self._flat, self.mean, self.square, self.steps, self.latest], None
+        if flags is not None and updates.can_update(self._state):
+            self._settings = torch.tensor([*_BETAS, _EPSILON, max_grad_norm or math.inf], dtype=torch.float64)
+            buffers = [*self._state, self.lr, self._settings, None, None]
+            self._call = updates.call_of("adam", buffers, len(self._flat), flags)
 
     def is_reached_by(self, term: Tensor) -> bool:
         """Whether `term` was computed from any of the parameters."""
@@ -55,33 +63,32 @@ class Optimizer(nn.Module):
                 nodes += [earlier for earlier, _ in node.next_functions]
         return term in ours or any(getattr(node, "variable", None) in ours for node in seen)
 
-    def gradient(self, terms: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-        """Of the weighted sum of `terms`, as one vector."""
-        # Given the weights as the gradients of the terms, torch would import sympy, which takes a second.
-        first, *rest = ((term * weight).sum() for term, weight in zip(terms, weights, strict=True))
-        gradients = torch.autograd.grad(sum(rest, first), self._trained, materialize_grads=True)
-        return torch.cat([g.reshape(-1) for g in gradients])
+    def gradient(self, loss: Tensor) -> Tensor:
+        """As one vector."""
+        return torch.cat([g.reshape(-1) for g in torch.autograd.grad(loss, self._trained, materialize_grads=True)])
 
-    def step(self, gradient: Tensor, lr: float) -> float:
-        """Descend the `gradient`, averaged over the workers. Returns its norm; unless finite, nothing moves."""
+    def step(self, gradient: Tensor, loss: Tensor) -> None:
+        """Descend the `gradient`, averaged over the workers, at the rate in `lr`."""
+        gradient = process_group.current().average(gradient)
         if self._shared:
             self._flat.copy_(nn.utils.parameters_to_vector(self._trained).detach())
-        norm = self._adam(process_group.current().average(gradient), lr, self._max_grad_norm)
+        if self._call is None:
+            self._eager_adam(gradient, loss)
+        else:
+            recording.launch(self._call, {slot(7): gradient, slot(8): loss.float()}, self._state)
         if self._shared:
             for parameter, moved in zip(
                 self._trained, self._flat.split([p.numel() for p in self._trained]), strict=True
             ):
-                parameter.data.copy_(moved.view_as(parameter))
-        return norm
+                parameter.detach().copy_(moved.view_as(parameter))
 
-    def _eager_adam(self, gradient: Tensor, lr: float, max_norm: float | None) -> float:
-        if not math.isfinite(norm := float(torch.linalg.vector_norm(gradient))):
-            return norm
-        if max_norm is not None and norm > max_norm:
-            gradient *= max_norm / norm
-        self.steps += 1
-        tensors: tuple[list[Tensor], ...] = [self._flat], [gradient], [self.mean], [self.square], [], [self.steps]
+    def _eager_adam(self, gradient: Tensor, loss: Tensor) -> None:
+        found = torch.stack([torch.linalg.vector_norm(gradient), loss.to(gradient.dtype)])
+        norm = self.latest.copy_(found.where(self.latest[0] < math.inf, self.latest))[0]
+        sound = norm < math.inf
+        if self._max_grad_norm is not None:
+            gradient = gradient * (self._max_grad_norm / norm).clamp_max(1)
+        tensors = [self._flat], [gradient.where(sound, 0.0)], [self.mean], [self.square], [], [self.steps.add_(1)]
         options: dict[str, Any] = {"eps": _EPSILON, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
         # torch.optim's wrappers take three times as long as this.
-        torch._fused_adam_(*tensors, lr=lr, beta1=_BETAS[0], beta2=_BETAS[1], **options)
-        return norm
+        torch._fused_adam_(*tensors, lr=self.lr * sound, beta1=_BETAS[0], beta2=_BETAS[1], **options)

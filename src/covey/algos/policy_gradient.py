@@ -1,18 +1,15 @@
 """The policy-gradient family: plain policy gradient, A2C, PPO and MAPPO. Each adds to the one before."""
 
 import functools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from covey.algos.base import Algorithm, Networks, Terms
-from covey.core import host
-from covey.core.moments import Moments, mean_and_variance
+from covey.core.moments import Moments, moments_of
 from covey.core.options import Scheduled, inherit, option
 from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, StochasticActor
@@ -69,8 +66,8 @@ class PG(Algorithm):
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
         batch = batch.with_advantages(lambda rows: torch.zeros_like(rows.alive, dtype=torch.float32), self.gamma, 1.0)
         # Rewards to go shrink towards a rollout's end, so each time has its own baseline.
-        total, count = (host.array(column).sum((1, 2), keepdims=True) for column in (batch.advantage, batch.valid))
-        baseline = host.tensor(total / np.maximum(count, 1, dtype=np.float32) * (count > 1), batch.valid.device)
+        total, count = torch.stack([batch.advantage, batch.valid.float()]).flatten(2).sum(-1)[..., None, None]
+        baseline = total / count.clamp_min(1) * (count > 1)
         return batch.replace(advantage=_standardized(batch.advantage - baseline, batch.valid))
 
     def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
@@ -140,7 +137,7 @@ class A2C(PG):
         batch = batch.with_advantages(functools.partial(_value, nets), self.gamma, self.gae_lambda)
         target, moments = batch.value + batch.advantage, nets.return_moments
         if self.normalize_values:
-            moments.update(_where_valid(target, batch.valid))
+            moments.update(target, batch.valid)
         advantage = _standardized(batch.advantage, batch.valid)
         return batch.replace(
             advantage=advantage, value=moments.normalize(batch.value), target=moments.normalize(target)
@@ -214,11 +211,6 @@ def _value(nets: Networks, batch: Batch) -> Tensor:
 
 
 def _standardized(advantage: Tensor, valid: Tensor) -> Tensor:
-    if (count := len(known := _where_valid(advantage, valid))) < 2:
-        return advantage
-    mean, variance = map(float, mean_and_variance(known))
-    return (advantage - mean) / (math.sqrt(variance * count / (count - 1)) + 1e-8)
-
-
-def _where_valid(column: Tensor, valid: Tensor) -> Tensor:
-    return column.flatten() if host.every(valid) else column[valid]
+    count, mean, variance = (each.float().to(valid.device) for each in moments_of(advantage, valid))
+    deviation = (variance * count / (count - 1).clamp_min(1)).sqrt() + 1e-8
+    return ((advantage - mean) / deviation).where(count > 1, advantage)

@@ -141,12 +141,14 @@ class Choices:
         self, asked: bool | str, algorithm: Algorithm, steps: int, num_envs: int, device: torch.device
     ) -> bool:
         """It follows from the settings alone, since compiled code rounds differently."""
-        if asked is True and device.type != "cpu":
-            raise ValueError(f"compile=True needs device='cpu': on {device}, training is not compiled. Use 'auto'")
+        if asked is True and device.type == "mps":
+            raise ValueError(f"compile=True needs a CPU or CUDA: on {device}, training is not compiled. Use 'auto'")
         if isinstance(asked, bool):
             return asked
-        if device.type != "cpu" or algorithm.models:
+        if device.type == "mps" or (algorithm.models and device.type == "cpu"):
             return False
+        if device.type == "cuda":  # A graph pays within a few rounds.
+            return True
         if self._run is not None and steps == self._run.steps:
             return self._run.compiled
         is_preset = self._is_tuned_for_env and steps >= self._preset.steps

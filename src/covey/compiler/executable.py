@@ -1,9 +1,11 @@
 """A graph as native code, and the record of addresses that a call of it reads."""
 
+import copy
 import ctypes
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,6 +22,8 @@ _MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a 
 _MOST_SHARED_BYTES = 2**24
 _CLOSE_CALLS = 10  # Slow calls that are further apart may just have had more to do, such as restarting every env.
 _FIELDS = "rows chunks threads index first where shared partial scratch parallel thread team flags mark run next"
+INDEX = _FIELDS.split().index("index")
+"""The slot of the numbers of the rows that a call takes."""
 
 
 class _Header(ctypes.Structure):
@@ -28,10 +32,27 @@ class _Header(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in _FIELDS.split())
 
 
-class Executable:
+class Program:
+    """A native function of a `Call`. Its calls share one work space, so one thread at a time may make them."""
+
+    shared_bytes = sum_bytes = scratch_bytes = 0
+    function: Callable[[int], None]
+
+    def __init__(self, tensors: Sequence[Tensor | None], target: native.Target) -> None:
+        """`tensors` has one for each buffer that always lies there, and None for the others."""
+        self.tensors, self.target = tensors, target
+        self.space = torch.empty(0, dtype=torch.uint8)
+
+    def call(self, flags: Tensor, mark: int = 1) -> "Call":
+        """`flags` are int32. A check that fails sets the first to `mark`, and nothing runs until that is lowered."""
+        return Call(self, flags, mark)
+
+
+class Executable(Program):
     def __init__(self, graph: Graph, target: native.Target) -> None:
+        super().__init__(graph.buffers, target)
         self.schedule = schedule = Schedule(graph, target.tile)
-        self.target, self.tensors = target, graph.buffers
+        self.shared_bytes = schedule.shared_bytes
         self.scratch_bytes = max(stage.scratch_bytes for stage in schedule.stages)
         self.sum_bytes = max(stage.sum_bytes for stage in schedule.stages)
         too_wide = self.scratch_bytes > _MOST_SCRATCH_BYTES or schedule.shared_bytes > _MOST_SHARED_BYTES
@@ -43,53 +64,25 @@ class Executable:
         """Find it in the cache, or else `announce` that and compile it. Only then can it be called."""
         self.function = native.load(self.source, announce=announce, target=self.target)
 
-    def call(self, flags: Tensor, mark: int = 1) -> "Call":
-        """`flags` are int32. A check that fails sets the first to `mark`, and nothing runs until that is lowered."""
-        return Call(self, flags, mark)
 
+class Threaded:
+    """Native work on torch's threads. If they keep waiting for a core, it runs alone for a while."""
 
-class Call:
-    """Where each of a graph's buffers lies. One thread at a time may use it."""
-
-    def __init__(self, executable: Executable, flags: Tensor, mark: int) -> None:
-        self._executable, self._flags = executable, flags
-        self.slots = (ctypes.c_int64 * slot(len(executable.tensors)))()
-        """From a buffer's `slot` on: its address, whether it is indexed, and the address of its twin."""
-        self.header = header = _Header.from_buffer(self.slots)
-        header.parallel, header.thread, header.team = native.openmp() or (0, 0, 0)
-        header.flags, header.mark = flags.data_ptr(), mark
-        for buffer, tensor in enumerate(executable.tensors):
-            self.slots[slot(buffer)] = 0 if tensor is None else tensor.data_ptr()
-        self._space, self._address = torch.empty(0, dtype=torch.uint8), ctypes.addressof(self.slots)
-        self._following: Call | None = None
-        self._calls_since_slow = _CLOSE_CALLS
-        self._threads = 0
-
-    def set_rows(self, rows: int) -> None:
-        tiles = -(-rows // self._executable.target.tile)
-        self.header.rows = rows
-        self.header.chunks = min(-(-tiles // 2), 2 ** (1 + tiles.bit_length() // 2))  # Each costs a set of sums.
-        self._threads, self._quickest = 0, math.inf  # s
-
-    def take_some_rows(self) -> None:
-        """From now on it reads and writes only the rows that the flags at ``header.where`` pick."""
-        self._chosen = torch.empty(self.header.rows, dtype=torch.int64)
-        self.header.index = self._chosen.data_ptr()
-        for buffer in range(len(self._executable.tensors)):
-            self.slots[slot(buffer) + 1] = True
-
-    def lead(self, following: "Call") -> None:
-        """Each `run` goes on to that one, without a return to Python."""
-        following.header.run = native.address_of(following._executable.function)
-        self._following, self.header.next = following, following._address
+    _threads, _quickest, _calls_since_slow = 0, math.inf, _CLOSE_CALLS
 
     def run(self) -> None:
         start = time.perf_counter()
         if (threads := torch.get_num_threads() if start >= cores.alone_until else 1) != self._threads:
-            self._make_room(threads)
-        self._executable.function(self._address)
+            self.make_room(threads)
+        self._start()
         if threads > 1:
             self._look_for_stalls(start, time.perf_counter() - start)
+
+    def make_room(self, threads: int) -> None:
+        self._threads = threads
+
+    def _start(self) -> None:
+        raise NotImplementedError
 
     def _look_for_stalls(self, start: float, spent: float) -> None:
         self._calls_since_slow += 1
@@ -100,18 +93,73 @@ class Call:
                 cores.note_stall(start + spent, waited)
             self._calls_since_slow = 0
 
-    def _make_room(self, threads: int) -> None:
-        header, executable = self.header, self._executable
-        header.threads = threads if header.parallel else 1
-        partial = executable.schedule.shared_bytes
-        scratch = partial + max(header.chunks - 1, 0) * executable.sum_bytes
-        if (size := scratch + header.threads * executable.scratch_bytes) > len(self._space):
-            self._space = torch.zeros(size, dtype=torch.uint8)
-        start = self._space.data_ptr()
-        header.shared, header.partial, header.scratch = start, start + partial, start + scratch
-        self._threads = threads
-        if self._following is not None:
-            self._following._make_room(threads)
+
+class Call(Threaded):
+    """Where each of a program's buffers lies."""
+
+    def __init__(self, program: Program, flags: Tensor, mark: int) -> None:
+        self.program, self._flags = program, flags
+        self.slots = (ctypes.c_int64 * slot(len(program.tensors)))()
+        """From a buffer's `slot` on: its address, whether it is indexed, and the address of its twin."""
+        self.header = header = _Header.from_buffer(self.slots)
+        header.parallel, header.thread, header.team = native.openmp() or (0, 0, 0)
+        header.flags, header.mark = flags.data_ptr(), mark
+        for buffer, tensor in enumerate(program.tensors):
+            self.slots[slot(buffer)] = 0 if tensor is None else tensor.data_ptr()
+        self.address = ctypes.addressof(self.slots)
+        self._following: Call | None = None
+
+    def set_rows(self, rows: int) -> None:
+        tiles = -(-rows // self.program.target.tile)
+        self.header.rows = rows
+        self.header.chunks = min(-(-tiles // 2), 2 ** (1 + tiles.bit_length() // 2))  # Each costs a set of sums.
+        self._threads, self._quickest = 0, math.inf  # s
+
+    def take_some_rows(self) -> None:
+        """From now on it reads and writes only the rows that the flags at ``header.where`` pick."""
+        self._chosen = torch.empty(self.header.rows, dtype=torch.int64)
+        self.header.index = self._chosen.data_ptr()
+        for buffer in range(len(self.program.tensors)):
+            self.slots[slot(buffer) + 1] = True
+
+    def lead(self, following: "Call", *, row_by_row: bool = False) -> None:
+        """Each `run` goes on to that one, without a return to Python; `row_by_row` if no row need wait for the rest."""
+        following.header.run = native.address_of(following.program.function)
+        self._following, self.header.next = following, following.address
+
+    def chain(self) -> Iterator["Call"]:
+        """This call, and those that it leads."""
+        call: Call | None = self
+        while call is not None:
+            yield call
+            call = call._following
+
+    def launches(self) -> "list[Call | Callable[[], None]]":
+        """What `run` does now, in a form that later changes to this call do not reach."""
+        return [call.alone() for call in self.chain()]
+
+    def alone(self) -> Self:
+        """A copy that leads no other."""
+        twin = copy.copy(self)
+        twin.slots = type(self.slots).from_buffer_copy(self.slots)
+        twin.header, twin.address = _Header.from_buffer(twin.slots), ctypes.addressof(twin.slots)
+        twin._following, twin.header.next = None, 0
+        return twin
+
+    def make_room(self, threads: int) -> None:
+        for call in self.chain():
+            header, program, call._threads = call.header, call.program, threads
+            header.threads = threads if header.parallel else 1
+            scratch = program.shared_bytes + max(header.chunks - 1, 0) * program.sum_bytes
+            if (size := scratch + header.threads * program.scratch_bytes) > len(program.space):
+                program.space = torch.zeros(size, dtype=torch.uint8)
+            call._space, start = program.space, program.space.data_ptr()  # The program may move on to a larger one.
+            header.shared, header.partial, header.scratch = start, start + program.shared_bytes, start + scratch
+
+    def _start(self) -> None:
+        self.program.function(self.address)
+
+    _space: Tensor
 
 
 def slot(buffer: int) -> int:

@@ -1,25 +1,21 @@
 """Compiling a function of rows, and calling the result."""
 
-import ctypes
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import optree
 import torch
 from torch import Tensor
 
-from covey.compiler import codegen, native
-from covey.compiler.executable import Executable, slot
-from covey.compiler.graph import DTYPES, NARROW, Untraceable
+from covey.compiler import codegen, native, recording
+from covey.compiler.executable import INDEX, Executable, slot
+from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Rehearsal, Tracer
 
 _FEWEST_TRIAL_ROWS = 101
-_IN_NUMPY = {dtype: torch.empty(0, dtype=dtype).numpy().dtype for dtype in DTYPES + NARROW}
 
 
 class _Output(NamedTuple):
@@ -51,8 +47,7 @@ class Kernel:
         self.multiply_adds = sum(codegen.multiply_adds(node) for stage in stages for node in stage.per_tile)
         """In matrix products, for each row."""
         self._read = [graph.buffers[buffer] for buffer in sorted(executable.schedule.read)]
-        flags = torch.zeros(1, dtype=torch.int32)
-        self._call, self._fault, self._rows = executable.call(flags), ctypes.c_int.from_address(flags.data_ptr()), 0
+        self._rows = 0
 
     def is_like(self, other: "Kernel") -> bool:
         mine, theirs = ((each.source, each._structure, each._outputs, each._draws) for each in (self, other))
@@ -60,43 +55,32 @@ class Kernel:
             return False
         return all(map(_alike, self._read, other._read)) and all(map(same, self._leaves, other._leaves))
 
-    def load(self, announce: Callable[[], None] | None = None) -> None:
-        """Find it in the cache, or else `announce` that and compile it. Only then can it be called."""
+    def load(self, flags: Tensor, announce: Callable[[], None] | None = None) -> None:
+        """Find it in the cache, or else `announce` that and compile it. `flags` are as for `Program.call`."""
         self._executable.load(announce)
+        self._call = self._executable.call(flags)
 
     def __call__(self, inputs: Sequence[tuple[Tensor, bool]], rows: int, index: Tensor | int = 0) -> Any:
-        """What the function returns; or None, if it would raise an error for an index that is out of range.
+        """What the function returns; unless it would raise an error, and so has raised the flag.
 
         Each input is contiguous, and like the example that the tracer was given, but for its length. Its flag says
         whether to take only the rows at `index`, or those from there on. The caller makes sure that they exist.
         """
-        slots, header = self._call.slots, self._call.header
+        call, leaves = self._call, self._leaves.copy()
         if rows != self._rows:
-            self._set_rows(rows)
-        header.index, header.first = (0, index) if isinstance(index, int) else (index.data_ptr(), 0)
+            call.set_rows(rows)
+            self._rows = rows
+        call.header.index, call.header.first = 0, index if isinstance(index, int) else 0
+        places = {} if isinstance(index, int) else {INDEX: index}
         for at, (tensor, indexed) in zip(self._slots, inputs):  # noqa: B905 (strict is slow)
-            slots[at], slots[at + 1] = tensor.data_ptr(), indexed
-        for draw in self._drawing:
-            draw()
-        leaves = self._leaves.copy()
-        for place, at, shape, dtype in self._allocations:
-            leaves[place] = output = torch.from_numpy(np.empty(shape, dtype))  # Quicker than torch.empty.
-            slots[at] = output.data_ptr()
-        self._fault.value = 0
-        self._call.run()
-        return None if self._fault.value else self._structure.unflatten(leaves)
-
-    def _set_rows(self, rows: int) -> None:
-        self._call.set_rows(rows)
-        self._drawing = []
+            places[at], call.slots[at + 1] = tensor, indexed
         for buffer, fill, shape, generator in self._draws:
-            self._call.slots[slot(buffer)] = (numbers := torch.empty(rows * shape[0], *shape[1:])).data_ptr()
-            self._drawing.append(functools.partial(fill, numbers, generator=generator))
-        self._allocations = [
-            (place, slot(buffer), (rows * shape[0], *shape[1:]) if has_rows else shape, _IN_NUMPY[dtype])
-            for place, (buffer, shape, dtype, has_rows) in self._outputs.items()
-        ]
-        self._rows = rows
+            places[slot(buffer)] = fill(torch.empty(rows * shape[0], *shape[1:]), generator=generator)
+        for place, (buffer, shape, dtype, has_rows) in self._outputs.items():
+            size = (rows * shape[0], *shape[1:]) if has_rows else shape
+            leaves[place] = places[slot(buffer)] = torch.empty(size, dtype=dtype)
+        recording.launch(call, places)
+        return self._structure.unflatten(leaves)
 
 
 def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: Collection[int] = ()) -> Kernel:

@@ -16,18 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from covey.compiler.graph import NARROW, Graph, Untraceable, Value
 from covey.compiler.guards import Guard, unwatched
 from covey.compiler.memory import Memory, storage_of
+from covey.compiler.methods import READS_A_NUMBER, call_with_numbers, checked_name
 from covey.compiler.operators import OPERATORS, Call
-from covey.compiler.purity import ESCAPES
 from covey.compiler.rewrites import REWRITES
 from covey.compiler.script import Script
 from covey.core import tracing
 
 _DRAWS = {"rand": Tensor.uniform_, "rand_like": Tensor.uniform_, "randn": Tensor.normal_, "randn_like": Tensor.normal_}
 _FILLS = {"uniform_": Tensor.uniform_, "normal_": Tensor.normal_}
-# These too hand a tensor's numbers to Python, or change what it is, without any operator.
-_ESCAPES = {*ESCAPES, "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__set__"}
-_ESCAPES |= {"backward", "grad"}
-_READS_A_NUMBER = "it branches on a tensor's value, or takes a number out of one"
 
 
 class Draw(NamedTuple):
@@ -174,7 +170,7 @@ class Tracer:
 
     def _decompose(self, operator: Any, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
-            raise Untraceable(_READS_A_NUMBER)
+            raise Untraceable(READS_A_NUMBER)
         if name == "nonzero":
             raise Untraceable("it makes a tensor whose shape depends on values")
         if operator in self._mode.decomposing:
@@ -268,24 +264,14 @@ class _Methods(TorchFunctionMode):
         tracer, kwargs = self._tracer, kwargs or {}
         if tracer._busy:
             return func(*args, **kwargs)
-        is_attribute = (name := getattr(func, "__name__", "")) == "__get__"
-        name = getattr(func.__self__, "__name__", "") if is_attribute else name
-        # torch.tensor([a, b]) reads the numbers of those tensors unseen.
-        copies = name in ("tensor", "as_tensor", "new_tensor", "new", "asarray") and any(
-            map(_lists_tensors, [*args, *kwargs.values()])
-        )
-        if name in ("__getitem__", "__setitem__"):
-            parts = [*(args[1] if isinstance(args[1], tuple) else args[1:2]), *args[2:]]
-            copies = any(map(_lists_tensors, parts))
         try:
             with tracer.paused():
-                if (name in _ESCAPES and func is not torch.autograd.grad) or copies:
-                    raise Untraceable(f"it takes the numbers out of a tensor, with {name}")
-                if name in ("__float__", "__int__", "__index__", "__complex__"):  # As torch.Tensor([a, b]) asks.
-                    raise Untraceable(_READS_A_NUMBER)
-                if name == "register_hook" and args[0].is_leaf:
-                    raise Untraceable("it adds a hook to a weight or an input")
-                if not is_attribute or name in ("T", "mT", "data"):  # The rest only ask about a tensor.
+                name = checked_name(func, args, kwargs)
+                if name == getattr(func, "__name__", "") or name in (
+                    "T",
+                    "mT",
+                    "data",
+                ):  # The rest only ask about a tensor.
                     tracer.script.note([name, args, kwargs])
                 if name == "_is_all_true":  # So torch.distributions checks its arguments.
                     tracer.require(args[0])
@@ -293,32 +279,7 @@ class _Methods(TorchFunctionMode):
         except Untraceable as error:
             tracer.failure = error
             raise
-        result = _call_with_numbers(functools.partial(REWRITES[func], func) if func in REWRITES else func, args, kwargs)
+        result = call_with_numbers(functools.partial(REWRITES[func], func) if func in REWRITES else func, args, kwargs)
         with tracer.paused():
             tracer.script.name(result)
         return result
-
-
-def as_number(tensor: Tensor) -> Tensor:
-    """Mark a float64 that stands for a Python number. Like that, it makes no other tensor a float64."""
-    vars(tensor)["is_number"] = True
-    return tensor
-
-
-def _is_number(thing: Any) -> bool:
-    return isinstance(thing, Tensor) and "is_number" in vars(thing)
-
-
-def _call_with_numbers(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
-    others = [each.dtype for each in tensors if not _is_number(each)]
-    if others and torch.float64 not in others:
-        arguments = [each.float() if _is_number(each) else each for each in arguments]
-        keywords = {name: each.float() if _is_number(each) else each for name, each in keywords.items()}
-    result = function(*arguments, **keywords)
-    is_number = tensors and not others and isinstance(result, Tensor) and result.dtype == torch.float64
-    return as_number(result) if is_number and not result.ndim else result
-
-
-def _lists_tensors(argument: Any) -> bool:
-    return isinstance(argument, list | tuple) and any(isinstance(x, Tensor) or _lists_tensors(x) for x in argument)

@@ -1,11 +1,11 @@
-// What changes weights in place, which a traced function cannot do. updates.py fills in the structs.
+// What writes in place. Each is called as a kernel is, and so can be linked with those. updates.py fills in the calls.
 
-struct Adam {
-    float *weights, *mean, *square, *steps;
-    const float* gradient;
-    Long size;
-    double beta1, beta2, epsilon, lr, max_norm, norm;
-};
+#define LINKED(name) \
+    extern "C" void name(const Call* call) { \
+        if (!call->flags[0]) name##_(*call); \
+        if (call->next && !call->flags[0]) call->next->run(call->next); \
+    }
+template <class T> INLINE T* at(const Call& call, int i) { return (T*)buffer(call, i).data; }
 
 static double power(double base, Long exponent) {
     double result = 1;
@@ -27,15 +27,20 @@ static float norm_of(const float* x, Long size) {
 // The moments of a dead unit decay for ever, and subnormal numbers are slow.
 INLINE float flushed(float x) { return __builtin_fabsf(x) < 1e-30f ? 0.f : x; }
 
-// It changes nothing unless the gradient is finite.
-extern "C" void adam(Adam* call) {
-    const float *__restrict gradient = call->gradient, norm = call->norm = norm_of(gradient, call->size);
+// `latest` gets the gradient's norm and the loss. Once a norm is not finite, that stays there, and nothing changes.
+static void adam_(const Call& call) {
+    float *__restrict weights = at<float>(call, 0), *__restrict mean = at<float>(call, 1), *__restrict square = at<float>(call, 2);
+    float *count = at<float>(call, 3), *latest = at<float>(call, 4), lr = *at<float>(call, 5);
+    const struct Settings { double beta1, beta2, epsilon, max_norm; } settings = *at<Settings>(call, 6);
+    const float* __restrict gradient = at<float>(call, 7);
+    if (!(latest[0] < INFINITE)) return;
+    const float norm = latest[0] = norm_of(gradient, call.rows);
+    latest[1] = *at<float>(call, 8);
     if (!(norm < INFINITE)) return;
-    float *__restrict weights = call->weights, *__restrict mean = call->mean, *__restrict square = call->square;
-    const Long steps = *call->steps += 1, size = call->size;
-    const float scale = norm > call->max_norm ? call->max_norm / norm : 1, epsilon = call->epsilon;
-    const float rate1 = 1 - call->beta1, rate2 = 1 - call->beta2, step = call->lr / (1 - power(call->beta1, steps));
-    const float unbias = 1 / (1 - power(call->beta2, steps));
+    const Long steps = *count += 1, size = call.rows;
+    const float scale = norm > settings.max_norm ? settings.max_norm / norm : 1, epsilon = settings.epsilon;
+    const float rate1 = 1 - settings.beta1, rate2 = 1 - settings.beta2, step = lr / (1 - power(settings.beta1, steps));
+    const float unbias = 1 / (1 - power(settings.beta2, steps));
     for (Long i = 0; i < size; i++) {
         float g = scale * gradient[i];
         mean[i] = flushed(mean[i] + rate1 * (g - mean[i]));
@@ -43,18 +48,37 @@ extern "C" void adam(Adam* call) {
         weights[i] -= step * mean[i] / (__builtin_elementwise_sqrt(square[i] * unbias) + epsilon);
     }
 }
+LINKED(adam)
 
-struct Trailing {
-    double share;
-    Long count;
-    const struct Pair { float* trailing; const float* leading; Long size; }* pairs;
-};
-
-extern "C" void follow(const Trailing* call) {
-    const float share = call->share;
-    for (auto* pair = call->pairs; pair < call->pairs + call->count; pair++) {
+static void follow_(const Call& call) {
+    const struct Pair { float* trailing; const float* leading; Long size; }* pairs = at<Pair>(call, 0);
+    const float share = *at<float>(call, 1);
+    for (auto* pair = pairs; pair < pairs + call.rows; pair++) {
         float* __restrict trailing = pair->trailing;
         const float* __restrict leading = pair->leading;
         for (Long i = 0, size = pair->size; i < size; i++) trailing[i] += share * (leading[i] - trailing[i]);
     }
 }
+LINKED(follow)
+
+static void copy_(const Call& call) { __builtin_memcpy(at<char>(call, 0), at<char>(call, 1), call.rows); }
+LINKED(copy)
+
+// The table has `chunks` rows of `first` bytes.
+template <bool GATHERS, int BYTES = 0> static void move_rows(const Call& call) {
+    const Long bytes = BYTES ? BYTES : call.first, *index = at<Long>(call, 2);
+    if constexpr (!BYTES) {
+        if (bytes == 4) return move_rows<GATHERS, 4>(call);
+        if (bytes == 8) return move_rows<GATHERS, 8>(call);
+    }
+    char *to = at<char>(call, 0), *from = at<char>(call, 1);
+    for (Long i = 0, rows = call.rows, length = call.chunks; i < rows; i++) {
+        if (SELDOM(index[i] < 0 || index[i] >= length)) { call.flags[0] = call.mark; return; }
+        if (GATHERS && i + 8 < rows) __builtin_prefetch(from + index[i + 8] * bytes);
+        __builtin_memcpy(to + (GATHERS ? i : index[i]) * bytes, from + (GATHERS ? index[i] : i) * bytes, bytes);
+    }
+}
+static void gather_(const Call& call) { move_rows<true>(call); }
+LINKED(gather)
+static void scatter_(const Call& call) { move_rows<false>(call); }
+LINKED(scatter)

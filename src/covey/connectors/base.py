@@ -3,15 +3,19 @@
 import inspect
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 from torch import Tensor, nn
 
 from covey.core import spaces
 from covey.core.experience import Experience
 from covey.core.images import Layout, layout_of
+from covey.core.moments import Moments
 from covey.core.nested import Nested, Tensors
 from covey.core.spaces import Space
+
+Samples: TypeAlias = list[tuple[Moments, Tensor, Tensor]]
+"""Updates that are due: running moments, with the arguments of their `update`."""
 
 
 @dataclass(kw_only=True)
@@ -39,6 +43,17 @@ class Flow:
     """If a connector `uses_previous`: the agent's last action as `spaces.features`; zeros at its first turn."""
     prev_reward: Tensor | None = None
     """Likewise: all that it has earned since."""
+    _samples: Samples | None = field(default=None, repr=False)
+
+
+def take_in(flow: Flow, moments: Moments, samples: Tensor, where: Tensor) -> None:
+    """Update the `moments`; or if the flow has a list for that, leave it until after the rollout."""
+    moments.update(samples, where) if flow._samples is None else flow._samples.append((moments, samples, where))
+
+
+def flow_of(obs: Nested, mask: Nested, acting: Tensor, samples: Samples | None) -> Flow:
+    """It is one of training if there is a list of `samples`."""
+    return Flow(obs=obs, mask=mask, acting=acting, training=samples is not None, _samples=samples)
 
 
 class Connector(nn.Module):

@@ -1,14 +1,14 @@
 """Connectors that scale by running moments. The moments move only in training."""
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.connectors.base import Connector, Flow, image_layout, map_leaves
-from covey.core import host, options, sets, spaces
+from covey.connectors.base import Connector, Flow, image_layout, map_leaves, take_in
+from covey.core import options, sets, spaces
 from covey.core.experience import Experience
 from covey.core.moments import Moments
+from covey.core.scans import discounted_sums
 from covey.core.spaces import Space
 
 
@@ -41,9 +41,9 @@ class NormalizeObs(Connector):
             assert isinstance(moments, Moments)
             if flow.training and i in self._sets:
                 present = spaces.split(self._space, flow.obs, "obs")[self._sets[i]]
-                moments.update(part[(present != 0) & flow.acting[..., None]])
+                take_in(flow, moments, part, (present != 0) & flow.acting[..., None])
             elif flow.training:
-                moments.update(part.flatten(0, flow.acting.ndim - 1) if host.every(flow.acting) else part[flow.acting])
+                take_in(flow, moments, part, flow.acting)
             return moments.normalize(part).clamp_(-self._clip, self._clip)
 
         flow.obs = map_leaves(self._space, flow.obs, scale)
@@ -62,11 +62,8 @@ class NormalizeRewards(Connector):
         self.moments = Moments()
 
     def to_learner(self, batch: Experience) -> None:
-        sums, carried = torch.empty_like(batch.reward), torch.zeros_like(batch.reward[0])
-        for t, reward in enumerate(batch.reward):
-            sums[t] = self._gamma * carried + reward
-            carried = sums[t].masked_fill(batch.ended[t], 0.0)
-        self.moments.update(sums[batch.acting | batch.ended])
+        goes_on = self._gamma * ~batch.ended.roll(1, 0)
+        self.moments.update(discounted_sums(batch.reward.flip(0), goes_on.flip(0)).flip(0), batch.acting | batch.ended)
         batch.reward = (batch.reward / self.moments.std).clamp(-self._clip, self._clip)
 
     def undo_value(self, value: Tensor) -> Tensor:

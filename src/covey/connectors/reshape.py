@@ -11,6 +11,7 @@ from covey.connectors.base import Connector, Flow, map_leaves
 from covey.core import options, spaces
 from covey.core.nested import Path, label
 from covey.core.spaces import Space
+from covey.core.tracing import finds
 
 
 class OneHot(Connector):
@@ -60,7 +61,7 @@ class OneHot(Connector):
             return spaces.features(leaf, part)
         index = part.long()
         bad = (index < 0) | (index >= torch.tensor(self._depths, device=part.device))
-        if not torch.compiler.is_exporting() and bad.any():
+        if finds(bad):
             raise ValueError(
                 f"{label('obs', path)} holds {index[bad][0].item()}, beyond OneHot's depths {self._depths}"
             )

@@ -14,6 +14,7 @@ from covey.core.nested import Nested
 from covey.core.ranges import Bounds
 from covey.core.spaces import Leaf
 from covey.core.step import Frame, Group, heads_of
+from covey.core.tracing import finds
 
 _BEYOND_TORCH = "LQg"  # uint64 and longdouble, whose bounds may lie between or past those of tensors
 
@@ -137,20 +138,23 @@ class ActionRules:
         """`draw`, to be handed out."""
         return self.narrowed(self.draw(frame, key))
 
-    def draw(self, frame: Frame, key: Sequence[int]) -> Nested:
-        """Uniformly random legal actions. An env's draws depend on `key` and its index, not on the batch."""
+    def draw(self, frame: Frame, key: Sequence[int] | torch.Generator) -> Nested:
+        """Uniformly random legal actions. With a `key` of numbers, an env's draws do not depend on the batch."""
         values: list[Tensor] = []
         masks = self.heads.masks(frame.mask)
         for i, (head, bounds, mask) in enumerate(zip(self.heads, self._bounds, masks, strict=True)):
             shape = (*frame.acting.shape, *head.shape, *([head.n] if head.n else []))
-            draws = np.random.default_rng([*key, i]).random(shape, dtype=np.float32)
-            noise = torch.from_numpy(draws).to(self._device)
+            if isinstance(key, torch.Generator):
+                noise = torch.rand(shape, generator=key, device=self._device)
+            else:
+                noise = torch.from_numpy(np.random.default_rng([*key, i]).random(shape, np.float32)).to(self._device)
             if bounds is None:
                 legal = head.legal(mask, values)
                 values.append((noise if legal is None else noise.where(legal, -1.0)).argmax(-1))
             else:
                 values.append(bounds.draw(noise))
-        self.require_choices(values, frame.mask, frame.acting)
+        if not isinstance(key, torch.Generator):  # In training, the env checks them.
+            self.require_choices(values, frame.mask, frame.acting)
         return self.heads.join(values)
 
     def _excuse(self, head: Head, value: Tensor, bad: Tensor, acting: Tensor, expected: str) -> Tensor:
@@ -162,7 +166,7 @@ class ActionRules:
         return value.masked_fill(bad, 0)
 
     def _require_choice(self, head: Head, legal: Tensor, acting: Tensor) -> None:
-        if (stuck := _among(~legal.any(-1), acting)).any():
+        if finds(stuck := _among(~legal.any(-1), acting)):
             at = tuple(stuck.nonzero()[0].tolist())
             raise ValueError(
                 f"{self._locate(head, at)} has no legal choice: its mask is all false. "

@@ -236,6 +236,9 @@ class Env(ABC):
     def _prefer_eager(self) -> None:  # noqa: B027 (only a scenario is compiled)
         pass
 
+    def _static_stepper(self, previous: Any) -> Any:
+        return "another library's env steps in Python"
+
     def _picture(self, index: int) -> Picture | np.ndarray:
         raise ValueError("this env cannot be drawn")
 
@@ -464,6 +467,11 @@ def phases_of(env: Env) -> list[Phase]:
 def compiled_parts(env: Env) -> dict[str, str | None]:
     """For each stage of a scenario's step and restart: None if it is compiled, or else why it is not."""
     return env._compiled_parts()
+
+
+def static_stepper(env: Env, previous: Any) -> Any:
+    """A `Stepper` whose step can be recorded, which may be the `previous`; or else why there is none."""
+    return env._static_stepper(previous)
 
 
 def prefer_eager(env: Env) -> None:

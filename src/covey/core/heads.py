@@ -62,8 +62,7 @@ class Head:
     @staticmethod
     def fall_back(legal: Tensor) -> Tensor:
         """`legal`, but with choice 0 allowed wherever no other is."""
-        some = legal.any(-1, keepdim=True)
-        return legal if not is_tracing() and some.all() else torch.cat([legal[..., :1] | ~some, legal[..., 1:]], -1)
+        return torch.cat([legal[..., :1] | ~legal.any(-1, keepdim=True), legal[..., 1:]], -1)
 
 
 class Heads:

@@ -16,15 +16,17 @@ def entries(info: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def batched_numbers(info: Any, index: Tensor, num_envs: int, sizes: Collection[int] = ()) -> dict[str, Tensor]:
-    """The rows `index` of the tensors ``[env]``, ``[env, 1]`` and ``[env, agent]``, as float64 ``[row]`` on the CPU.
-
-    `sizes` are the lengths that an agent axis may have. It is averaged over.
-    """
+def numbers_among(info: Any, num_envs: int, sizes: Collection[int] = ()) -> dict[str, Tensor]:
+    """Its tensors ``[env]``, ``[env, 1]`` and ``[env, agent]``. `sizes` are the lengths that an agent axis may have."""
     shapes = {(num_envs,), *((num_envs, size) for size in (1, *sizes))}
+    tensors = {name: value for name, value in entries(info) if isinstance(value, Tensor)}
+    return {name: value for name, value in tensors.items() if value.shape in shapes and not value.is_complex()}
+
+
+def batched_numbers(info: Any, index: Tensor, num_envs: int, sizes: Collection[int] = ()) -> dict[str, Tensor]:
+    """The rows `index` of the `numbers_among` it, as float64 ``[row]`` on the CPU. An agent axis is averaged over."""
     numbers = {}
-    for name, value in entries(info):
-        if isinstance(value, Tensor) and value.shape in shapes and not value.is_complex():
-            rows = value.detach().index_select(0, index.to(value.device)).cpu().to(torch.float64)
-            numbers[name] = rows if rows.ndim == 1 else rows.mean(1)
+    for name, value in numbers_among(info, num_envs, sizes).items():
+        rows = value.detach().index_select(0, index.to(value.device)).cpu().to(torch.float64)
+        numbers[name] = rows if rows.ndim == 1 else rows.mean(1)
     return numbers

@@ -3,24 +3,28 @@
 from collections.abc import Callable
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core import host
-
-_MIN_VARIANCE, _MOST_VARIANCE = 1e-8, torch.finfo(torch.float32).max
+_MIN_VARIANCE = 1e-8
 
 
-def mean_and_variance(samples: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Over the first axis. On a CPU, they do not depend on the number of threads."""
-    if not samples.is_cpu:
-        variance, mean = torch.var_mean(samples.float(), 0, correction=0)
-        return host.array(mean), host.array(variance)
-    values = host.array(samples).astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        values -= (centre := np.einsum("i...->...", values) / len(values))
-    return centre, np.einsum("i...,i...->...", values, values) / len(values)
+def moments_of(samples: Tensor, where: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of finite samples, in float64. They do not depend on the number of threads.
+
+    `where` has the leading axes of `samples`, and is true for those that count. By default, that is the first axis.
+    """
+    lead = 1 if where is None else where.ndim
+    shape, device = samples.shape[lead:], "cpu" if samples.is_mps else samples.device
+    # Torch gives a sum along the last axis to one thread, if there are several to make.
+    rows = torch.empty(1 + shape.numel(), samples.shape[:lead].numel(), dtype=torch.float64, device=device)
+    weight, values = rows[0], rows[1:]
+    weight.fill_(1) if where is None else weight.copy_(where.flatten().to(device))
+    values.copy_(samples.reshape(len(weight), len(values)).T.to(device)).mul_(weight)
+    sums = rows.sum(1)
+    mean = sums[1:] / (count := sums[0].clamp_min(1))
+    values.sub_(mean[:, None]).mul_(weight).square_()
+    return sums[0], mean.view(shape), (rows.sum(1)[1:] / count).view(shape)
 
 
 class Moments(nn.Module):
@@ -41,21 +45,12 @@ class Moments(nn.Module):
     def std(self) -> Tensor:
         return (self.variance + _MIN_VARIANCE).sqrt().float()
 
-    def update(self, samples: Tensor) -> None:
-        """Take in ``[sample, *shape]``, by the pairwise formula of Chan, Golub and LeVeque."""
-        if not len(samples):
-            return
-        new_mean, new_variance = mean_and_variance(samples)
-        if not new_variance.sum() < _MOST_VARIANCE:
-            raise FloatingPointError("a variance has overflowed. Check the env for huge observations and rewards")
-        totals = self.count, self.mean, self.variance
-        count, mean, variance = arrays = [*map(host.array, totals)]
-        count += len(samples)
-        share, shift = len(samples) / float(count), new_mean - mean
-        mean += share * shift
-        variance += share * (new_variance - variance + (1 - share) * shift * shift)
-        for total, array in () if totals[0].is_cpu else zip(totals, arrays, strict=True):
-            total.copy_(torch.from_numpy(array))
+    def update(self, samples: Tensor, where: Tensor | None = None) -> None:
+        """Take in samples as `moments_of` does, by the pairwise formula of Chan, Golub and LeVeque."""
+        count, mean, variance = moments_of(samples, where)
+        share, shift = count / self.count.add_(count).clamp_min(1), mean - self.mean
+        self.mean += share * shift
+        self.variance += share * (variance - self.variance + (1 - share) * shift * shift)
 
     def normalize(self, value: Tensor) -> Tensor:
         return (value.float() - self.mean.float().to(value.device)) / self.std.to(value.device)

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 import optree
+import torch
 from torch import Tensor
 
 Nested: TypeAlias = Any
@@ -28,6 +30,25 @@ def tensors(value: Nested) -> list[Tensor]:
 def leaves_and_structure(value: Nested) -> tuple[list[Any], Any]:
     """The structure's `unflatten` puts other leaves in their places."""
     return optree.tree_flatten(value)
+
+
+def assign(targets: Nested, sources: Nested) -> None:
+    """Copy into tensors that are nested alike, in one call."""
+    if leaves := tensors(targets):
+        torch._foreach_copy_(leaves, tensors(sources))
+
+
+def read(value: Nested) -> Nested:
+    """With numpy arrays in place of its tensors. It waits for their device just once."""
+    leaves, structure = optree.tree_flatten(value)
+    if not leaves:
+        return value
+    data = torch.cat([leaf.reshape(-1).view(torch.uint8) for leaf in leaves]).numpy(force=True)
+    arrays, start = [], 0
+    for leaf in leaves:
+        kind = np.dtype(str(leaf.dtype).removeprefix("torch."))
+        arrays.append(data[start : (start := start + leaf.nbytes)].view(kind).reshape(leaf.shape))
+    return structure.unflatten(arrays)
 
 
 def size_in_bytes(value: Nested) -> int:

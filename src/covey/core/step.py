@@ -1,5 +1,6 @@
 """What an environment hands out: groups of agents, and a frame for each group at every step."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -137,6 +138,15 @@ class Step(Mapping[str, Frame]):
 
     def __len__(self) -> int:
         return len(self.frames)
+
+
+def require_finite(value: Nested, name: str, where: Tensor | None = None) -> None:
+    """`where` is ``[env, agent]``; by default everywhere."""
+    for part in nested.tensors(value):
+        if part.is_floating_point() and not math.isfinite(part.sum()):
+            bad = (~part.isfinite()).nonzero()
+            if len(bad := bad if where is None else bad[where[bad[:, 0], bad[:, 1]]]):
+                raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {bad[0].tolist()}")
 
 
 def moved(step: Step, device: torch.device, *, detached: bool = False) -> Step:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
+from torch import Tensor
 from torch.compiler import is_exporting
 
 _COMPILING = contextvars.ContextVar("compiling", default=False)
@@ -11,6 +12,11 @@ _COMPILING = contextvars.ContextVar("compiling", default=False)
 
 def is_tracing() -> bool:
     return _COMPILING.get() or is_exporting()
+
+
+def finds(faults: Tensor) -> bool:
+    """Whether any is true, so that the caller raises an error. Compiled code raises a flag instead."""
+    return not is_exporting() and not (~faults)._is_all_true()  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -5,11 +5,10 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import host, nested
+from covey.core import nested
 from covey.core.nested import Nested
 from covey.data import returns
 
@@ -110,9 +109,9 @@ class Batch:
         starts = torch.arange(0, steps, length, device=device).clamp_max(steps - length)  # The last may overlap.
         times = torch.arange(length, device=device)[:, None] + starts
         rows = (times[..., None] * envs + torch.arange(envs, device=device)).flatten(1)  # [time, sequence]
-        order = torch.randperm(rows.shape[1], generator=generator, device=device)
+        order = _permutation(rows.shape[1], generator, device)
         count = min(max(1, round(rows.numel() / (size or rows.numel()))), len(order))
-        for chosen in rows[:, order].tensor_split(count, 1):
+        for chosen in rows.index_select(1, order).tensor_split(count, 1):
             yield Selection(flat, chosen.flatten(), steps * envs)
 
     def with_advantages(self, value: Callable[["Batch"], Tensor], gamma: float, gae_lambda: float) -> "Batch":
@@ -121,26 +120,20 @@ class Batch:
         `value` gives ``[row, agent]`` for a batch of rows. Turns whose outcome is not in yet are no longer `valid`.
         """
         evaluate: Callable[..., Tensor] = getattr(self, "evaluate", operator.call)
-        values = evaluate(value, self.map(_join_time)).view_as(self.reward)
-        terminated, truncated, device = host.array(self.terminated), host.array(self.truncated), values.device
-        bootstrapped = np.asarray(truncated.any(-1))  # A life that was cut short goes on in principle.
-        bootstrapped[-1] |= ~terminated[-1].all(-1)
-        next_values = np.zeros_like(estimates := host.array(values))
-        if len(rows := np.flatnonzero(bootstrapped)):
-            following = Selection(self.next.map(_join_time), host.tensor(rows, device), bootstrapped.size)
-            next_values[bootstrapped] = host.array(evaluate(value, following)).reshape(len(rows), -1)
+        values, next_values = (evaluate(value, x.map(_join_time)).view_as(self.reward) for x in (self, self.next))
+        end_value = next_values.masked_fill(self.terminated, 0.0)  # A life that was cut short goes on in principle.
         advantage, valid = returns.advantages(
-            value=estimates,
-            reward=host.array(self.reward),
-            acting=host.array(self.acting),
-            ended=terminated | truncated,
-            end_value=np.where(terminated, np.float32(0), next_values),
-            last_value=next_values[-1],
-            last_acting=host.array(self.next.acting)[-1],
+            value=values,
+            reward=self.reward,
+            acting=self.acting,
+            ended=self.terminated | self.truncated,
+            end_value=end_value,
+            last_value=end_value[-1],
+            last_acting=self.next.acting[-1],
             gamma=gamma,
             gae_lambda=gae_lambda,
         )
-        return self.replace(value=values, advantage=host.tensor(advantage, device), valid=host.tensor(valid, device))
+        return self.replace(value=values, advantage=advantage, valid=valid)
 
     def lambda_return(self, reward: Tensor, discount: Tensor, value: Tensor, valid: Tensor, td_lambda: float) -> Tensor:
         """For replayed sequences, given the `value` of each row's `next`. All four tensors are ``[row, ...]``.
@@ -204,6 +197,11 @@ def added_columns(base: Batch, batch: Batch) -> dict[str, Any] | None:
     return columns
 
 
+def own_columns(batch: Batch) -> dict[str, Any] | None:
+    """All of them; or None, if it may work out more."""
+    return _columns_of(batch) if batch._source is None else None
+
+
 def joined(columns: list[Tensor]) -> Tensor:
     """A column ``[..., agent]`` from each of a batch's `parts`, side by side."""
     return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
@@ -222,6 +220,12 @@ def _changed(batch: Batch, change: Callable[[Tensor], Tensor], name: str) -> Any
 
 def _of_part(whole: Batch, part: Batch, name: str) -> Any:
     return getattr(whole if name in ("state", "others", "time") else part, name)
+
+
+def _permutation(size: int, generator: torch.Generator | None, device: torch.device) -> Tensor:
+    if device.type == "cuda":  # This way is known to replay in a graph.
+        return torch.rand(size, generator=generator, device=device).argsort()
+    return torch.randperm(size, generator=generator, device=device)
 
 
 def _join_time(column: Tensor) -> Tensor:

@@ -5,47 +5,48 @@ row, so each observation is stored once. An episode ends with a row of its last 
 
 Once any agent has waited for its turn, each agent moves through the ring at its own pace. Its rows are then its own
 turns, each with all that it earned until the next.
-
-Observations and actions stay on the env's device. Places, rewards and flags are numpy arrays.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import host, nested
+from covey.core import nested
 from covey.core.nested import Nested, Tensors
 from covey.core.resources import require_memory
+from covey.data.batch import Batch
 
 REWARD, ALIVE, ACTED, AGE = range(4)
 """Where each of the `Facts` lies, on the last axis of their ring."""
 
 
 class Places(NamedTuple):
-    """Rows of the buffer. The two broadcast to ``[..., 1]``, or in a turn-based game to ``[..., agent]``."""
+    """Rows of the buffer. All three broadcast to ``[..., 1]``, or in a turn-based game to ``[..., agent]``."""
 
-    env: np.ndarray
-    turn: np.ndarray
+    env: Tensor
+    turn: Tensor
     """Counted from the start of the run."""
+    written: Tensor
+    """How many turns that env has had."""
 
-    def later(self, turns: np.ndarray | int) -> "Places":
-        return Places(self.env, self.turn + turns)
+    def later(self, turns: Tensor | int) -> "Places":
+        return self._replace(turn=self.turn + turns)
 
 
 class Facts(NamedTuple):
     """The small parts of some rows, ``[..., agent]``, over the agents of all policies."""
 
-    reward: np.ndarray
-    alive: np.ndarray
+    reward: Tensor
+    alive: Tensor
     """Its observation has a value: it acts here, or a time limit has just ended its life."""
-    acted: np.ndarray
-    taken: np.ndarray
+    acted: Tensor
+    taken: Tensor
     """It acted, and the next row is there."""
-    age: np.ndarray
+    age: Tensor
     """How many turns of this life came before."""
 
 
@@ -55,190 +56,178 @@ class Row(NamedTuple):
     parts: list[dict[str, Nested]]
     """For each policy, whatever is to be kept of it, ``[env, agent, ...]``."""
     state: Tensor | None
-    acting: np.ndarray
+    acting: Tensor
     """``[env, agent]``, over the agents of all policies."""
 
 
 class Replay:
     def __init__(self, example: Row, agents: Sequence[int], size: int, *, history: int, span: int) -> None:
         """`agents` counts each policy's. `size` is in env steps. Reads reach `history` turns back and `span` ahead."""
-        self._envs, self._history, self.device = len(example.acting), history, nested.tensors(example.parts)[0].device
+        self._envs, self._history, self.device = len(example.acting), history, example.acting.device
         self._rows = size // self._envs
         if self._rows < (least := 2 * (span + history + 1)):
             envs = self._envs
             raise ValueError(f"buffer_size must be at least {least * envs:,} for {envs:,} envs, got {size:,}")
-        ends = np.cumsum(agents).tolist()
-        self.columns = [slice(end - count, end) for end, count in zip(ends, agents, strict=True)]
+        self.columns = [slice(end - count, end) for end, count in zip(accumulate(agents), agents, strict=True)]
         """Each policy's place among all the agents."""
-        row = {"parts": example.parts, "state": example.state, "facts": torch.zeros(*example.acting.shape, 4)}
+        facts = torch.zeros(*example.acting.shape, 4, device=self.device)
+        row = {"parts": example.parts, "state": example.state, "facts": facts}
         self.bytes_per_step = nested.size_in_bytes(row) // self._envs
         require_memory(size * self.bytes_per_step, f"buffer_size={size:,}", self.device)
         # One more row takes the writes of those that have nothing to store, so that no write needs a branch.
-        self._tensors = nested.apply(lambda x: x.new_zeros((self._rows + 1) * self._envs, *x.shape[1:]), row)
-        rings = nested.apply(_Ring, self._tensors)
-        self._parts, self._state, self._facts = rings["parts"], rings["state"], self._tensors["facts"].numpy()
-        self._leaves: list[list[Any]] = [nested.tensors(part) for part in self._parts]
-        self._env, self._agent = np.arange(self._envs)[:, None], np.arange(ends[-1])
-        self._nowhere = self._env + self._rows * self._envs
+        self._rings = nested.apply(lambda x: x.new_zeros((self._rows + 1) * self._envs, *x.shape[1:]), row)
+        self._spare = nested.apply(lambda ring: ring[-self._envs :], self._rings)
+        self._env = torch.arange(self._envs, device=self.device)[:, None]
         self.by_turn = False
         """Whether an agent has ever waited. Until then, a row is one moment for all."""
-        self._count = np.zeros_like(self._env)  # [env, 1 or agent]: rows ever written
-        self._age = np.zeros(example.acting.shape, np.int64)
-        # Those who have just left an episode that goes on. Their last rows wait in the spare one, for the next moment.
-        self._left: np.ndarray | None = None
+        self._cursors = {
+            "count": torch.zeros_like(self._env),  # [env, 1 or agent]: rows ever written
+            "age": torch.zeros_like(example.acting, dtype=torch.int64),
+            # They have just left an episode that goes on. Their last rows wait in the spare one, for the next moment.
+            "left": torch.zeros_like(example.acting),
+        }
 
     def take_turns(self) -> None:
-        """An agent is about to wait."""
-        if not self.by_turn:
-            self.by_turn, self._count = True, self._count + np.zeros_like(self._age)
-            if self._left is not None:
-                spare = nested.apply(torch.clone, self._spare())
-                self._write(Row(spare["parts"], None, self._left), spare["facts"].numpy(), self._left)
-                self._left = None
+        """An agent is about to wait. It replaces a tensor, so no earlier recording of this buffer is valid."""
+        count, age, left = self._cursors.values()
+        self.by_turn, self._cursors["count"] = True, count + left
+        spare = nested.apply(torch.clone, self._spare)
+        self._write(self._place(count + torch.zeros_like(age), self._env, left), spare["parts"], None, spare["facts"])
+        left.zero_()
 
-    def add(self, row: Row, reward: np.ndarray) -> None:
-        facts = self._packed(reward, row.acting, row.acting)
-        if self.by_turn:
-            self._facts[np.where(row.acting, self._nowhere, self._latest()), self._agent, REWARD] += reward
-        elif self._left is not None:  # By now, their connectors' memories have been cleared.
-            left, spare = self._left & ~row.acting, self._spare()
-            facts[left, ALIVE:] = spare["facts"].numpy()[left, ALIVE:]
-            parts = [
-                nested.apply(functools.partial(nested.select, host.tensor(left[:, columns], self.device)), last, part)
-                for last, part, columns in zip(spare["parts"], row.parts, self.columns, strict=True)
-            ]
-            row = row._replace(parts=parts)
-        self._write(row, facts, row.acting if self.by_turn else None)
-        self._age += row.acting
-        self._left = None
+    def add(self, row: Row, final: Row, outcome: Tensors, call: Callable[[Callable[[Batch], Any], Batch], Any]) -> None:
+        """One step. `final` is what was seen after it, before any env restarted. `call` runs a function of rows.
 
-    def end(self, final: Row, terminated: np.ndarray, truncated: np.ndarray, done: np.ndarray) -> None:
-        """After `add`, if that step ended any life or episode. `final` is what was seen before any env restarted."""
-        ended, closing = terminated | truncated | done[:, None], done[:, None]
+        `outcome` has its `reward`, `terminated` and `truncated`, each ``[env, agent]``, and `done`.
+        """
+        given = Batch(**outcome, **self._cursors, env=self._env, acting=row.acting, acts_next=final.acting)
+        found = call(functools.partial(self._entries, self.by_turn), given.replace(kept=row.parts, spare=self._spare))
         if self.by_turn:
-            closing = ended & (self._age > 0)
-            self._lose_outcomes(truncated & ~final.acting)  # It has no next turn whose value could be asked.
-        elif (left := ended & ~closing & (self._age > 0)).any():
-            self._left = left
-        parts, state = nested.apply(_finite, (final.parts, final.state))  # After a life, an env may show anything.
-        self._write(Row(parts, state, final.acting), self._packed(0, truncated, 0), closing)
-        self._age[ended] = 0
+            self._facts.index_add_(0, self._places_of(REWARD, found["credited"]), outcome["reward"].flatten())
+        self._write(found["index"], found.get("parts", row.parts), row.state, found["facts"])
+        if self.by_turn:
+            self._facts.index_fill_(0, self._places_of(ACTED, found["lost"]), 0)
+        self._write(found["final_index"], final.parts, final.state, found["final_facts"])
+        nested.assign(self._cursors, found["cursors"])
 
     def draw(self, count: int, generator: torch.Generator, room: int = 1) -> Places:
         """`count` rows, uniformly among those that have `room` more after them, where there are any."""
-        env = host.array(torch.randint(self._envs, (count, 1), generator=generator, device=self.device))
-        written = self._count[env[:, 0]]
-        oldest = np.maximum(written - (self._rows - self._history), 0)
-        share = host.array(torch.rand(written.shape, generator=generator, device=self.device))
-        return Places(env, oldest + (share * np.maximum(written - room - oldest, 0)).astype(np.int64))
+        env = torch.randint(self._envs, (count,), generator=generator, device=self.device)
+        written = self._cursors["count"].index_select(0, env)
+        oldest = (written - (self._rows - self._history)).clamp_min(0)
+        share = torch.rand(written.shape, generator=generator, device=self.device)
+        return Places(env[:, None], oldest + (share * (written - room - oldest).clamp_min(0)).long(), written)
+
+    def stored_facts(self, at: Places) -> Tensor:
+        """``[..., agent, fact]``, for `facts_of`."""
+        return _read(self._rings["facts"], self.index(at))
 
     def facts(self, at: Places) -> Facts:
-        left = self._count[at.env[..., 0]] - at.turn
-        index = at.turn % self._rows * self._envs + at.env
-        found = self._facts[index, self._agent] if self.by_turn else self._facts.take(index[..., 0], 0)
-        written, acted = left > 0, found[..., ACTED] > 0
-        reward, alive = np.where(written, found[..., REWARD], np.float32(0)), found[..., ALIVE] > 0
-        return Facts(reward, alive & written, acted & written, acted & (left > 1), found[..., AGE] * written)
+        return facts_of(self.stored_facts(at), at.written - at.turn)
 
-    def index(self, at: Places) -> np.ndarray:
+    def index(self, at: Places) -> Tensor:
         """For `read`. A row that is not written yet reads as the newest one."""
-        turn = np.maximum(np.minimum(at.turn, self._count[at.env[..., 0]] - 1), 0)
-        index: np.ndarray = turn % self._rows * self._envs + at.env
-        return index
+        return at.turn.minimum(at.written - 1).clamp_min(0) % self._rows * self._envs + at.env
 
-    def read(self, index: np.ndarray, policy: int, name: str) -> Nested:
+    def read(self, index: Tensor, policy: int, name: str) -> Nested:
         """``[..., agent, ...]``: what was kept under `name` for that policy."""
         own = index[..., self.columns[policy]] if self.by_turn else index
-        return nested.apply(lambda ring: ring.read(own), self._parts[policy][name])
+        return nested.apply(lambda ring: _read(ring, own), self._rings["parts"][policy][name])
 
-    def read_state(self, index: np.ndarray) -> Tensor | None:
-        return None if self._state is None else self._state.read(index)
+    def read_state(self, index: Tensor) -> Tensor | None:
+        return None if self._rings["state"] is None else _read(self._rings["state"], index)
 
     def state(self) -> Tensors:
         """Only as much of the ring as has been reached."""
-        filled = min(int(self._count.max()), self._rows) * self._envs
-        cursors = {"count": self._count, "age": self._age, "by_turn": self.by_turn, "left": self._left}
-        rings = nested.apply(lambda ring: ring[:filled], self._tensors)
-        spare = None if self._left is None else self._spare()
-        return nested.flatten({"rings": rings, "spare": spare, **nested.apply(torch.tensor, cursors)})
+        filled = min(int(self._cursors["count"].max()), self._rows) * self._envs
+        rings = nested.apply(lambda ring: ring[:filled], self._rings)
+        return nested.flatten(
+            {"rings": rings, "spare": self._spare, "by_turn": torch.tensor(self.by_turn)} | self._cursors
+        )
 
     def rings(self) -> Tensors:
         """Whole, under the names that `state` gives them. What was saved may be read straight into their first rows."""
-        return nested.flatten({"rings": self._tensors})
+        return nested.flatten({"rings": self._rings})
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         """Without `same_episodes`, those that were under way have been lost."""
-        for name, ring in self.rings().items():
+        for name, ring in (self.rings() | nested.flatten({"spare": self._spare} if "left" in saved else {})).items():
             ring[: len(saved[name])] = saved[name]
         self.by_turn = bool(saved["by_turn"])
-        self._count, self._age = (host.array(saved[name]).copy() for name in ("count", "age"))
-        self._left = host.array(saved["left"]).copy() if "left" in saved else None
-        for name, row in nested.flatten({"spare": self._spare()}).items() if "left" in saved else ():
-            row.copy_(saved[name])
-        if not same_episodes:
-            if self._left is not None:  # The moment after their last turn will never be written either.
-                self._age += self._left
-            self._lose_outcomes(np.ones_like(self._age, bool))
-            self._age, self._left = np.zeros_like(self._age), None
+        self._cursors = {name: saved.get(name, own).to(self.device, copy=True) for name, own in self._cursors.items()}
+        if not same_episodes:  # The moment after the last turn of those that left will never be written either.
+            count, age, left = self._cursors.values()
+            self._facts.index_fill_(0, self._places_of(ACTED, self._place(count - 1, self._env, (age > 0) | left)), 0)
+            age.zero_(), left.zero_()
 
-    def _spare(self) -> Nested:
-        return nested.apply(lambda ring: ring[-self._envs :], self._tensors)
+    def _entries(self, by_turn: bool, step: Batch) -> dict[str, Any]:
+        """Where a step's rows go, what they hold, and the cursors afterwards."""
+        acting, count, age, env, done = step.acting, step.count, step.age, step.env, step.done[:, None]
+        facts = torch.stack([step.reward, acting.float(), acting.float(), age.float()], -1)
+        if by_turn:
+            found = {"credited": self._place(count - 1, env, ~acting & (age > 0)), "facts": facts}
+            found["index"], count = self._place(count, env, acting), count + acting
+        else:  # By now, the memories of the connectors of those that left have been cleared.
+            left = step.left & ~acting
+            kept = torch.cat([facts[..., :ALIVE], step.spare["facts"][..., ALIVE:]], -1)
+            found = {"index": count % self._rows * self._envs + env, "facts": nested.select(left, kept, facts)}
+            found["parts"], count = (
+                [
+                    nested.apply(functools.partial(nested.select, left[:, columns]), last, part)
+                    for last, part, columns in zip(step.spare["parts"], step.kept, self.columns, strict=True)
+                ],
+                count + 1,
+            )
+        age, ended, nothing = age + acting, step.terminated | step.truncated | done, torch.zeros_like(step.reward)
+        closing = ended & (age > 0) if by_turn else done
+        if by_turn:  # It has no next turn whose value could be asked.
+            found["lost"] = self._place(count - 1, env, step.truncated & ~step.acts_next & (age > 0))
+        cursors = {"count": count + closing, "age": age.masked_fill(ended, 0), "left": ended & ~closing & (age > 0)}
+        final_facts = torch.stack([nothing, step.truncated.float(), nothing, age.float()], -1)
+        return found | {"final_index": self._place(count, env, closing), "final_facts": final_facts, "cursors": cursors}
 
-    def _packed(self, reward: np.ndarray | int, alive: np.ndarray, acted: np.ndarray | int) -> np.ndarray:
-        facts = np.empty((*self._age.shape, 4), np.float32)
-        facts[..., REWARD], facts[..., ALIVE], facts[..., ACTED], facts[..., AGE] = reward, alive, acted, self._age
-        return facts
+    def _place(self, turn: Tensor, env: Tensor, where: Tensor) -> Tensor:
+        """The row of that turn, or else the spare one."""
+        return (turn % self._rows).where(where, self._rows) * self._envs + env
 
-    def _latest(self) -> np.ndarray:
-        """``[env, agent]``: the row of each living agent's latest turn."""
-        return np.where(self._age > 0, (self._count - 1) % self._rows * self._envs + self._env, self._nowhere)
+    @property
+    def _facts(self) -> Tensor:
+        flat: Tensor = self._rings["facts"].view(-1)
+        return flat
 
-    def _lose_outcomes(self, where: np.ndarray) -> None:
-        """The latest turn of those agents will not be learned from."""
-        self._facts[np.where(where, self._latest(), self._nowhere), self._agent, ACTED] = 0
+    def _places_of(self, fact: int, index: Tensor) -> Tensor:
+        """In `_facts`, for rows ``[env, agent]``."""
+        return _by_agent(index).flatten() * 4 + fact
 
-    def _write(self, row: Row, facts: np.ndarray, where: np.ndarray | None) -> None:
-        """`where` is shaped like the count; None for everywhere."""
-        index = self._count % self._rows * self._envs + self._env
-        index = index if where is None else np.where(where, index, self._nowhere)
-        whole = _key(index)
-        for rings, part, columns in zip(self._leaves, row.parts, self.columns, strict=True):
-            key = _key(index[:, columns]) if self.by_turn else whole
-            for ring, value in zip(rings, nested.tensors(part), strict=True):
-                ring.write(key, value)
-        self._facts[whole] = facts
-        if row.state is not None:
-            self._state.write(whole, row.state)
-        self._count += 1 if where is None else where
-
-
-class _Ring:
-    """``[row, agent, ...]``, on any device."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self._array = tensor.numpy() if tensor.is_cpu and tensor.dtype != torch.bfloat16 else None
-
-    def write(self, key: tuple[np.ndarray, ...], value: Tensor) -> None:
-        if self._array is None:
-            self._tensor[self._moved(key)] = value.to(self._tensor.dtype)
-        else:
-            self._array[key] = host.array(value)
-
-    def read(self, index: np.ndarray) -> Tensor:
-        key = _key(index)
-        if self._array is None:
-            return self._tensor[self._moved(key)]
-        return torch.from_numpy(self._array.take(key[0], 0) if len(key) == 1 else self._array[key])
-
-    def _moved(self, key: tuple[np.ndarray, ...]) -> tuple[Tensor, ...]:
-        return tuple(host.tensor(each, self._tensor.device) for each in key)
+    def _write(self, index: Tensor, parts: Sequence[Nested], state: Tensor | None, facts: Tensor) -> None:
+        for rings, part, columns in zip(self._rings["parts"], parts, self.columns, strict=True):
+            nested.apply(functools.partial(_write, index[:, columns] if self.by_turn else index), rings, part)
+        _write(index, self._rings["facts"], facts)
+        if state is not None:
+            _write(index, self._rings["state"], state)
 
 
-def _key(index: np.ndarray) -> tuple[np.ndarray, ...]:
-    """From one row for all, ``[..., 1]``, or one for each agent, to what indexes a ring."""
-    return (index[..., 0],) if index.shape[-1] == 1 else (index, np.arange(index.shape[-1]))
+def facts_of(stored: Tensor, ahead: Tensor) -> Facts:
+    """`ahead` is how many turns have been written, from each row on."""
+    reward, alive, acted, age = (stored * (ahead > 0)[..., None]).unbind(-1)
+    return Facts(reward, alive > 0, acted > 0, (acted > 0) & (ahead > 1), age)
 
 
-def _finite(part: Tensor) -> Tensor:
-    return part.nan_to_num(0, 0, 0) if part.is_floating_point() else part
+def _by_agent(index: Tensor) -> Tensor:
+    """From rows ``[..., agent]``, to places in a ring whose first two axes are one."""
+    return index * index.shape[-1] + torch.arange(index.shape[-1], device=index.device)
+
+
+def _flat(ring: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """A table and its rows, given one row of the ring for all agents, ``[..., 1]``, or one for each."""
+    return (ring, index.flatten()) if index.shape[-1] == 1 else (ring.flatten(0, 1), _by_agent(index).flatten())
+
+
+def _read(ring: Tensor, index: Tensor) -> Tensor:
+    table, rows = _flat(ring, index)
+    return table.index_select(0, rows).view(*index.shape[:-1], *ring.shape[1:])
+
+
+def _write(index: Tensor, ring: Tensor, value: Tensor) -> None:
+    table, rows = _flat(ring, index)
+    table.index_copy_(0, rows, value.reshape(len(rows), *table.shape[1:]).to(ring.dtype))

@@ -1,21 +1,23 @@
-"""Returns and advantages, as pure functions of ``[time, ...]`` arrays."""
+"""Returns and advantages, as pure functions of ``[time, ...]`` tensors."""
 
-import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core.scans import discounted_sums
 
 
-@np.errstate(all="ignore")  # What overflows is reported as the loss is descended.
 def advantages(
     *,
-    value: np.ndarray,
-    reward: np.ndarray,
-    acting: np.ndarray,
-    ended: np.ndarray,
-    end_value: np.ndarray,
-    last_value: np.ndarray,
-    last_acting: np.ndarray,
+    value: Tensor,
+    reward: Tensor,
+    acting: Tensor,
+    ended: Tensor,
+    end_value: Tensor,
+    last_value: Tensor,
+    last_acting: Tensor,
     gamma: float,
     gae_lambda: float,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimates (Schulman et al. 2016, eq. 16), along each agent's own turns.
 
     Rewards add up between one turn and the next, and time is discounted once per turn.
@@ -35,32 +37,25 @@ def advantages(
         The advantages, and where they are valid: at turns whose outcome is known. An agent that is still
         waiting after the last step has not seen all the rewards of its latest turn, so that one is left out.
     """
-    advantage, valid = np.zeros_like(value), np.zeros_like(acting)
-    # The lambda return of the agent's next turn, mixed with that turn's value; and the rewards until then.
-    ahead, earned, known, zero = last_value, np.zeros_like(last_value), last_acting, value.dtype.type(0)
-    for t in reversed(range(len(value))):
-        ahead = np.where(ended[t], end_value[t], ahead)
-        earned = reward[t] + np.where(ended[t], zero, earned)
-        known = known | ended[t]
-        valid[t] = acting[t] & known
-        advantage[t] = np.where(valid[t], earned + gamma * ahead - value[t], zero)
-        ahead = np.where(acting[t], value[t] + gae_lambda * advantage[t], ahead)
-        earned = np.where(acting[t], zero, earned)
-        known = known | acting[t]
-    return advantage, valid
+    next_turn, next_value = torch.cat([acting[1:], last_acting[None]]), torch.cat([value[1:], last_value[None]])
+    valid = acting & ((ended | next_turn).flip(0).cumsum(0, dtype=torch.int32).flip(0) > 0)
+    # A lambda return takes that share of the next turn's own, if it has one, and the rest from that turn's value.
+    traced = gae_lambda * torch.cat([valid[1:], torch.zeros_like(valid[:1])])
+    ahead = end_value.where(ended, ((1 - traced) * next_value).where(next_turn, 0.0))
+    discount = (gamma * traced).where(next_turn, 1.0).masked_fill(ended, 0.0)
+    return (discounted_sums(reward + gamma * ahead, discount) - value).where(valid, 0.0), valid
 
 
-def n_step_return(
-    reward: np.ndarray, taken: np.ndarray, alive_after: np.ndarray, gamma: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def n_step_return(reward: Tensor, taken: Tensor, alive_after: Tensor, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
     """The discounted rewards of up to n turns in a row, the discount on the value that follows, and the turns.
 
     All three are ``[n, ...]``. `taken` is whether that turn was played and its outcome is known: the first that was
     not ends the sum. `alive_after` is false if the turn ended the life for good, rather than by a time limit.
     """
-    total, goes_on, counted, turns = reward[0] * taken[0], alive_after[0] | ~taken[0], taken[0], taken[0].astype(int)
+    counted, turns = taken[0], taken[0].long()
+    total, discount = reward[0] * counted, torch.where(counted, gamma * alive_after[0], 1.0)
     for k in range(1, len(reward)):
         counted = counted & taken[k]
-        total += reward[k] * counted * gamma**k
-        goes_on, turns = goes_on & (alive_after[k] | ~counted), turns + counted
-    return total, (gamma**turns * goes_on).astype(reward.dtype), turns
+        total, turns = total + reward[k] * counted * gamma**k, turns + counted
+        discount = torch.where(counted, discount * gamma * alive_after[k], discount)
+    return total, discount, turns

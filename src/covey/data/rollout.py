@@ -1,45 +1,65 @@
-"""The steps since the last update, for an algorithm that learns from each only while it is fresh."""
+"""The steps of one round, in tables that are allocated once."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covey.core import nested
-from covey.data.batch import Batch
+from covey.core.nested import Nested
 
-Batches: TypeAlias = Mapping[str, Batch]
-"""By the name of a policy or an opponent. Their rows are the same moments."""
+_ALIGNMENT = 64  # bytes
+
+
+class _Table(NamedTuple):
+    """A step's tensors lie together in a row, so one operator stores them all, wherever the cursor is."""
+
+    form: Any
+    rows: Tensor
+    """``[time, word]``"""
+    row: Tensor
+    """``[1, word]``: where they are put together."""
+    targets: list[Tensor]
+    """Their places in that."""
+    columns: Nested
+    """Their places in the `rows`, ``[time, ...]``."""
 
 
 class Rollout:
-    def __init__(self) -> None:
-        self._steps: list[Batches] = []
-        self._finals: dict[int, tuple[Batches, Tensor]] = {}
+    def __init__(self, steps: int, device: torch.device, on_allocation: Callable[[], None]) -> None:
+        self._steps, self._tables, self._on_allocation = steps, dict[str, _Table](), on_allocation
+        self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
+        """The step that is being written."""
 
-    def add(self, step: Batches, final: Batches | None) -> None:
-        """`step` is ``[env, agent]``. If it truncated a life, `final` is what was seen before any env restarted."""
-        if final is not None:
-            cut = torch.cat([batch.truncated for batch in step.values()], 1).any(1)
-            self._finals[len(self._steps)] = final, cut
-        self._steps.append(step)
+    def write(self, part: str, value: Nested) -> None:
+        """If its form has changed, that `part` is allocated anew. What is new is then zero in the earlier steps."""
+        leaves, structure = nested.leaves_and_structure(value)
+        form = structure, [(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in leaves]
+        if (table := self._tables.get(part)) is None or table.form != form:
+            table = self._tables[part] = self._allocated(form, table)
+        nested.assign(table.targets, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        table.rows.index_copy_(0, self.cursor, table.row)
 
-    def read(self, following: Batches) -> dict[str, Batch]:
-        """All of it, ``[time, env, agent]``. `following` is what the agents see after the last step."""
-        batches = {}
-        for name in following:
-            steps = [step[name] for step in self._steps]
-            finals = {t: (final[name], cut) for t, (final, cut) in self._finals.items()}
-            after = Batch(functools.partial(_stacked, [*steps[1:], following[name]], finals))
-            batches[name] = batch = Batch(functools.partial(_stacked, steps, {}), next=after)
-            batch.valid = batch.acting
-        return batches
+    def read(self, part: str, steps: slice | int) -> Nested:
+        """Views, which the next round overwrites."""
+        return nested.apply(lambda x: x[steps] if isinstance(x, Tensor) else x, self._tables[part].columns)
 
+    def _allocated(self, form: Any, old: _Table | None) -> _Table:
+        structure, kinds = form
+        sizes = [kind[0].itemsize * kind[1].numel() if isinstance(kind, tuple) else 0 for kind in kinds]
+        padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
 
-def _stacked(steps: Sequence[Batch], finals: Mapping[int, tuple[Batch, Tensor]], name: str) -> Any:
-    columns = [getattr(step, name) for step in steps]
-    for t, (final, cut) in finals.items():
-        columns[t] = nested.apply(functools.partial(nested.select, cut), getattr(final, name), columns[t])
-    return nested.apply(lambda *each: torch.stack(each), *columns)
+        def laid_out(steps: int) -> tuple[Tensor, list[Any]]:
+            data = self.cursor.new_zeros(steps, sum(padded), dtype=torch.uint8)
+            parts = zip(data.split(padded, 1), sizes, kinds, strict=True)
+            views = [x[:, :n].view(k[0]).view(steps, *k[1]) if isinstance(k, tuple) else k for x, n, k in parts]
+            return data.view(torch.int64), views
+
+        (rows, columns), (row, targets) = laid_out(self._steps), laid_out(1)
+        columns, earlier = structure.unflatten(columns), nested.flatten(old and old.columns)
+        for name, column in nested.flatten(columns).items():
+            if isinstance(column, Tensor) and getattr(earlier.get(name), "shape", None) == column.shape:
+                column.copy_(earlier[name])
+        self._on_allocation()
+        return _Table(form, rows, row, [x[0] for x in targets if isinstance(x, Tensor)], columns)

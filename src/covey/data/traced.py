@@ -1,4 +1,4 @@
-"""A function of a `Batch`, as a kernel. The columns that it reads are its inputs."""
+"""A function of a `Batch`, as a kernel or a graph. The columns that it reads are its inputs."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -8,18 +8,21 @@ import optree
 import torch
 from torch import Tensor
 
+from covey.compiler import jit, recording
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.kernel import rehearse, trace
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Tracer
-from covey.data.batch import Batch, added_columns, selection_of, stored_column
+from covey.core import nested
+from covey.data.batch import Batch, added_columns, own_columns, selection_of, stored_column
 
 _ABSENT: Any = object()
 
 
 class _Kind(NamedTuple):
     dtype: torch.dtype
+    device: torch.device
     shape: tuple[int, ...]
     """After the rows."""
 
@@ -36,90 +39,176 @@ class _Read(NamedTuple):
     """A `_Kind` for a tensor, the class for a batch, and anything else as it was."""
 
 
-class BatchKernel:
-    """`function` returns a tuple, any of whose items may be its batch with further columns; or any nested tensors."""
+class _Columns(NamedTuple):
+    """In place of a batch among a function's results, which has these, and perhaps those of its argument."""
 
-    def __init__(self, function: Callable[[Batch], Any], example: Batch, guard: Guard, sizes: Collection[int]) -> None:
-        """It raises `Untraceable`, or whatever the function does. `guard` and `sizes` are as for `trace`."""
+    added: dict[str, Any]
+    extends: bool
+
+
+class _Reader:
+    """Runs a function on a stand-in for a batch, and notes which columns it reads."""
+
+    def __init__(self) -> None:
         self._reads: list[_Read] = []
-        self._extended: list[int] = []  # the places of the results that are batches
-        self.kernel = trace(functools.partial(self._traced, function, example), guard, sizes)
-        if self.inputs(example) is None:
-            raise Untraceable("it reads no column, or columns of different lengths")
 
-    def rehearse(self, function: Callable[[Batch], Any], batch: Batch, guard: Guard, rows: int) -> None:
-        """It raises `Untraceable` unless the kernel is right for that many rows."""
-        rehearse(functools.partial(self._traced, function, batch), self.kernel, guard, rows)
+    def watch(
+        self,
+        function: Callable[[Batch], Any],
+        example: Batch,
+        paused: Callable[[], Any],
+        stand_in: Callable[[Tensor], Tensor],
+        note: Callable[[Any], object] = id,
+    ) -> Any:
+        """What `function` returns, with `_Columns` for its batches. A column is worked out while it is `paused`."""
+        self._reads, examples = [], list[Batch]()
 
-    def inputs(self, batch: Batch) -> tuple[list[tuple[Tensor, bool]], int, Tensor | int] | None:
-        """The arguments for the kernel; or None, if `batch` is not like the example."""
-        inputs, batches, lengths = [], [(batch, False)], [0, 0]
-        index, lengths[False], lengths[True] = selection_of(batch)
+        def replaced(leaf: Any) -> Any:
+            if isinstance(leaf, Batch):
+                examples.append(leaf)
+                return Batch(functools.partial(read, len(examples) - 1))
+            return stand_in(leaf) if isinstance(leaf, Tensor) else leaf
+
+        def read(owner: int, name: str) -> Any:
+            with paused():
+                note([owner, name])
+                leaves, structure = optree.tree_flatten(getattr(examples[owner], name, _ABSENT))
+                for leaf in () if name == "evaluate" else leaves:
+                    if not (isinstance(leaf, Tensor | Batch) or is_plain(leaf) or leaf is _ABSENT):
+                        raise Untraceable(f"it reads a column that holds a {type(leaf).__name__}")
+                kinds = [*map(_kind, leaves)]
+                self._reads.append(_Read(owner, name, None if structure.is_leaf() else structure, kinds))
+                column = structure.unflatten(map(replaced, leaves))
+            return getattr(Batch(), name) if column is _ABSENT else column
+
+        return _opened(batch := replaced(example), function(batch))
+
+    def tensors(self, batch: Batch, *, in_place: bool) -> list[tuple[Tensor, bool]] | None:
+        """Of those columns; or None, if `batch` is not like the example.
+
+        `in_place`, a `Selection` gives those of its whole batch. Each comes with a flag that says so.
+        """
+        found, batches = [], [(batch, False)]
         for owner, name, structure, kinds in self._reads:
             source, indexed = batches[owner]
+            whole = in_place and not owner
             column, indexed = (
-                (getattr(source, name, _ABSENT), indexed) if owner else stored_column(batch, name, _ABSENT)
+                stored_column(batch, name, _ABSENT) if whole else (getattr(source, name, _ABSENT), indexed)
             )
-            leaves, found = ([column], None) if structure is None else optree.tree_flatten(column)
-            if found != structure:
+            leaves, nesting = ([column], None) if structure is None else optree.tree_flatten(column)
+            if nesting != structure:
                 return None
             for leaf, kind in zip(leaves, kinds):  # noqa: B905 (strict is slow)
-                if type(kind) is _Kind:
-                    if not isinstance(leaf, Tensor) or leaf.dtype is not kind[0] or not leaf.is_cpu:
-                        return None
-                    if not (shape := leaf.shape) or shape[1:] != kind[1] or shape[0] != (lengths[indexed] or shape[0]):
-                        return None
-                    lengths[indexed] = shape[0]
-                    inputs.append((leaf.contiguous(), indexed))
+                if type(kind) is _Kind and _kind(leaf) == kind:
+                    found.append((leaf, indexed))
                 elif kind is Batch and isinstance(leaf, Batch):
                     batches.append((leaf, indexed))
                 elif not same(leaf, kind):
                     return None
-        return (inputs, lengths[False], index) if lengths[False] else None
+        return found
 
-    def run(self, batch: Batch, arguments: tuple[list[tuple[Tensor, bool]], int, Tensor | int]) -> Any:
-        """What the function gives for `batch`; or None, if it would raise an error."""
-        result = self.kernel(*arguments)
-        if result is not None and self._extended:
-            result = tuple(_with(batch, each) if i in self._extended else each for i, each in enumerate(result))
-        return result
 
-    def _traced(self, function: Callable[[Batch], Any], example: Batch, tracer: Tracer) -> Any:
-        self._reads, examples = [], list[Batch]()
+class BatchKernel:
+    """For a function of rows, on a CPU."""
 
-        def stand_in(leaf: Any) -> Any:
-            if isinstance(leaf, Batch):
-                examples.append(leaf)
-                return Batch(functools.partial(read, len(examples) - 1))
-            if not isinstance(leaf, Tensor) and not is_plain(leaf) and leaf is not _ABSENT:
-                raise Untraceable(f"it reads a column that holds a {type(leaf).__name__}")
-            return tracer.input(leaf) if isinstance(leaf, Tensor) else leaf
+    def __init__(self, function: Callable[[Batch], Any], example: Batch, guard: Guard, sizes: Collection[int]) -> None:
+        """It raises `Untraceable`, or whatever the function does. `guard` and `sizes` are as for `trace`."""
+        self.function, self._guard, self.reads, self._reader = function, guard, guard.reads, _Reader()
+        self.kernel = trace(functools.partial(self._traced, example), guard, sizes)
+        self._rehearsed: set[int] = set()
+        if self.inputs(example) is None:
+            raise Untraceable("it reads no column, or columns of different lengths")
 
-        def read(owner: int, name: str) -> Any:
-            with tracer.paused():
-                tracer.script.note([owner, name])
-                leaves, structure = optree.tree_flatten(getattr(examples[owner], name, _ABSENT))
-                self._reads.append(
-                    _Read(owner, name, None if structure.is_leaf() else structure, [*map(_kind, leaves)])
-                )
-                column = structure.unflatten(map(stand_in, leaves))
-            return getattr(Batch(), name) if column is _ABSENT else column
+    def inputs(self, batch: Batch) -> tuple[list[tuple[Tensor, bool]], int, Tensor | int] | None:
+        """The arguments for the kernel; or None, if `batch` is not like the example."""
+        index, *lengths = selection_of(batch)
+        if not (inputs := self._reader.tensors(batch, in_place=True)):
+            return None
+        for tensor, indexed in inputs:
+            if not tensor.ndim or tensor.shape[0] != (lengths[indexed] or tensor.shape[0]):
+                return None
+            lengths[indexed] = tensor.shape[0]
+        return ([(x.contiguous(), indexed) for x, indexed in inputs], lengths[False], index) if lengths[False] else None
 
-        result = function(batch := stand_in(example))
-        items = list(result) if type(result) is tuple else []
-        self._extended = [i for i, each in enumerate(items) if isinstance(each, Batch)]
-        for i in self._extended:
-            if (columns := added_columns(batch, items[i])) is None:
-                raise Untraceable("it makes a batch in another way than by replace")
-            items[i] = columns
-        return tuple(items) if self._extended else result
+    def is_known_for(self, rows: int) -> bool:
+        """The user's code may do something else with another number of rows."""
+        return rows in self._rehearsed or not self._guard.runs_users_code
+
+    def rehearse(self, batch: Batch, rows: int) -> None:
+        """It raises `Untraceable` unless the kernel is right for that many rows."""
+        rehearse(functools.partial(self._traced, batch), self.kernel, self._guard, rows)
+        self._rehearsed.add(rows)
+
+    def run(self, batch: Batch, inputs: tuple[list[tuple[Tensor, bool]], int, Tensor | int]) -> Any:
+        return _closed(batch, self.kernel(*inputs))
+
+    def _traced(self, example: Batch, tracer: Tracer) -> Any:
+        return self._reader.watch(self.function, example, tracer.paused, tracer.input, tracer.script.note)
+
+
+class BatchGraph:
+    """For any static function, on any device. It has copies of its inputs, and hands out copies of its results."""
+
+    def __init__(self, function: Callable[[Batch], Any]) -> None:
+        self.function, self._reader, self._inputs = function, _Reader(), list[Tensor]()
+
+    def recorded(self, example: Batch) -> Any:
+        """The form of the function that `jit.capture` records."""
+        recorder = recording.current()
+        assert recorder is not None
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            self._inputs.append(tensor.detach().clone())
+            return self._inputs[-1]
+
+        return self._reader.watch(self.function, example, recorder.paused, stand_in)
+
+    def plain(self, batch: Batch) -> Any:
+        """The form that it runs."""
+        self.returned = self.function(batch)
+        return _opened(batch, self.returned, strict=False)
+
+    def adopt(self, captured: jit.Captured) -> None:
+        self._captured, self.reads = captured, captured.replay.reads
+        del self.returned
+
+    def inputs(self, batch: Batch) -> list[Tensor] | None:
+        if (found := self._reader.tensors(batch, in_place=False)) is None:
+            return None
+        fits = all(ours.shape == theirs.shape for ours, (theirs, _) in zip(self._inputs, found, strict=True))
+        return [tensor for tensor, _ in found] if fits else None
+
+    def run(self, batch: Batch, inputs: list[Tensor]) -> Any:
+        nested.assign(self._inputs, inputs)
+        self._captured.replay()
+        return _closed(batch, nested.apply(lambda x: x.clone() if isinstance(x, Tensor) else x, self._captured.result))
 
 
 def _kind(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return _Kind(leaf.dtype, tuple(leaf.shape[1:]))
+        return _Kind(leaf.dtype, leaf.device, leaf.shape[1:])
     return Batch if isinstance(leaf, Batch) else leaf
 
 
-def _with(batch: Batch, columns: dict[str, Any]) -> Batch:
-    return batch.replace(**columns) if columns else batch
+def _opened(argument: Batch, result: Any, *, strict: bool = True) -> Any:
+    def opened(leaf: Any) -> Any:
+        if not isinstance(leaf, Batch):
+            return leaf
+        added = added_columns(argument, leaf)
+        if (columns := own_columns(leaf) if added is None else added) is None and strict:
+            raise Untraceable("it makes a batch in another way than by replace")
+        return _Columns(nested.apply(opened, columns) or {}, added is not None)
+
+    return nested.apply(opened, result)
+
+
+def _closed(argument: Batch, result: Any) -> Any:
+    """The inverse of `_opened`."""
+
+    def closed(leaf: Any) -> Any:
+        if type(leaf) is not _Columns:
+            return leaf
+        columns = _closed(argument, leaf.added)
+        return Batch(**columns) if not leaf.extends else argument.replace(**columns) if columns else argument
+
+    return optree.tree_map(closed, result, is_leaf=lambda each: type(each) is _Columns)

@@ -153,7 +153,8 @@ class ActionDistribution:
 
         There is a table for each head that is not a Box, shaped like its logits but perhaps with more axes in front.
         """
-        mean, entropy, rest = torch.zeros(()), torch.zeros(()), iter(tables)
+        part, rest = self._heads[0][1], iter(tables)
+        mean = entropy = (part.mean if isinstance(part, Gaussian) else part).new_zeros(())
         for _, head, joint, log_p, legal in self._joint_probs():
             axes = tuple(range(-1 - len(head.shape) - (head.parent is not None), 0))
             entropy = entropy - (joint * (log_p if legal is None else log_p.where(legal, 0.0))).sum(axes)

@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from covey.compiler import updates
+from covey.compiler import recording, updates
+from covey.compiler.executable import Call, slot
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -22,13 +23,13 @@ class Target(nn.Module, Generic[M]):
         self.network: M = copy.deepcopy(network).requires_grad_(False)
         self._rate, self._leader = rate, [network]  # In a list, so that its weights are not saved again.
         self._tensors: list[list[Tensor]] = []
-        self._polyak: updates.Polyak | None = None
+        self._native: tuple[Call, Tensor] | None = None  # with the table of addresses that it reads
 
     def forward(self, *inputs: Any) -> Any:
         return self.network(*inputs)
 
-    def follow(self, steps: int | None = None, *, compiled: bool = False) -> None:
-        """Move as far as that many gradient steps would, or else all the way."""
+    def follow(self, steps: int | None = None, flags: Tensor | None = None) -> None:
+        """Move as far as that many gradient steps would, or else all the way. `flags` are as for `Optimizer`."""
         if not self._tensors:  # Only now, since moving to a device replaces them.
             self._tensors += [
                 [t.detach() for t in (*each.parameters(), *each.buffers()) if t.is_floating_point() and t.numel()]
@@ -36,9 +37,10 @@ class Target(nn.Module, Generic[M]):
             ]
         trailing, leading = self._tensors
         share = 1.0 if steps is None else 1 - (1 - self._rate) ** steps
-        if compiled and share < 1 and (self._polyak or updates.can_update(trailing + leading)):
-            if self._polyak is None:
-                self._polyak = updates.Polyak(trailing, leading)
-            self._polyak(share)
+        if flags is not None and share < 1 and trailing and (self._native or updates.can_update(trailing + leading)):
+            if self._native is None:
+                pairs = [(a.data_ptr(), b.data_ptr(), a.numel()) for a, b in zip(trailing, leading, strict=True)]
+                self._native = updates.call_of("follow", [table := torch.tensor(pairs), None], len(pairs), flags), table
+            recording.launch(self._native[0], {slot(1): torch.tensor(share)}, trailing)
         elif trailing:
             torch._foreach_lerp_(trailing, leading, share)

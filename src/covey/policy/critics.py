@@ -12,7 +12,7 @@ from covey.algos.base import Networks
 from covey.core import nested, seeds
 from covey.core.nested import Tensors
 from covey.core.options import PairingError
-from covey.data.rollout import Batches
+from covey.data.batch import Batch
 from covey.policy.config import RunConfig
 from covey.policy.module import PolicyModule, takes_links
 from covey.policy.observer import Observer
@@ -64,7 +64,7 @@ class Critics(nn.Module):
     def load_weights(self, saved: Mapping[str, Tensor]) -> None:
         self.load_state_dict(nested.unflatten(saved, like=self.weights()), strict=False)
 
-    def estimate(self, batches: Batches, name: str) -> dict[str, Any]:
+    def estimate(self, batches: Mapping[str, Batch], name: str) -> dict[str, Any]:
         """`Algorithm.estimate` for the agents of one policy. If its critic is central, `batches` must have everyone."""
         nets = next(nets for nets in self.networks if name in nets.names)
         found = self.algorithm.estimate(nets, self.observer.view(batches, nets.names))

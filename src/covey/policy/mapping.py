@@ -2,18 +2,16 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core import host, nested, options, seeds, sets, spaces
+from covey.core import nested, options, seeds, sets, spaces
 from covey.core.nested import Nested, Tensors
 from covey.core.resources import checking_tensors
-from covey.core.step import Frame, Group, Step, heads_of
+from covey.core.step import Frame, Group, Step, heads_of, require_finite
 from covey.policy.config import RunConfig
 from covey.policy.critics import Critics
 from covey.policy.module import PolicyModule, load_module
@@ -186,18 +184,3 @@ def find_agent(groups: Mapping[str, Group], name: Any) -> tuple[str, int]:
                 return key, getattr(group, names).index(name)
     agents = [str(agent) for group in groups.values() for agent in (*group.names[:8], *group.ids[:8])]
     raise options.unknown("group or agent", name, [*groups, *agents])
-
-
-def _surely_finite(part: Tensor) -> bool:
-    if not part.is_cpu or part.dtype == torch.bfloat16:
-        return math.isfinite(part.sum())
-    return bool(np.count_nonzero(np.isfinite(host.array(part))) == part.numel())
-
-
-def require_finite(obs: Nested, name: str, where: Tensor | None = None) -> None:
-    """`where` is ``[env, agent]``; by default everywhere."""
-    for part in nested.tensors(obs):
-        if part.is_floating_point() and not _surely_finite(part):
-            bad = (~part.isfinite()).nonzero()
-            if len(bad := bad if where is None else bad[where[bad[:, 0], bad[:, 1]]]):
-                raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {bad[0].tolist()}")

@@ -1,14 +1,14 @@
 """From a `Step` to what the learners see: a batch for each policy and opponent, and each learner's view of them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from covey.connectors import Flow, NormalizeObs
-from covey.connectors.base import ignore_stacks
+from covey.connectors import NormalizeObs
+from covey.connectors.base import Samples, flow_of, ignore_stacks
 from covey.connectors.pipeline import Pipeline
 from covey.core import nested, spaces
 from covey.core.env import locate
@@ -16,7 +16,6 @@ from covey.core.heads import Heads
 from covey.core.nested import Nested
 from covey.core.step import Step, heads_of
 from covey.data.batch import Batch
-from covey.data.rollout import Batches
 from covey.policy.config import RunConfig
 from covey.policy.runner import PolicyRunner, View
 
@@ -66,21 +65,24 @@ class Observer(nn.Module):
         return sum(self.agents[name] * spaces.feature_count(self.pipelines[name].observation_space) for name in others)
 
     def observe(
-        self, step: Step, runners: Sequence[PolicyRunner], *, training: bool = False
+        self, step: Step, runners: Sequence[PolicyRunner], samples: Samples | None = None
     ) -> tuple[dict[str, Batch], dict[PolicyRunner, View]]:
-        """A batch ``[env, agent]`` for each name, and the views from which the learning runners can reply."""
+        """A batch ``[env, agent]`` for each name, and the views from which the learning runners can reply.
+
+        In training, `samples` gains those of the running moments.
+        """
         if self._locates:
             locate(step)
-        batches, views, state = {}, {}, self._env_state(step, training)
+        batches, views, state = {}, {}, self._env_state(step, samples)
         for name, places in self.runners.items():
             parts = []
             for runner in map(runners.__getitem__, places):
                 frame = runner.share_of(step.frames[runner.group.name])
                 if name in self.learning:
-                    view = views[runner] = runner.see(frame, training=training, masked=self._masked)
+                    view = views[runner] = runner.see(frame, samples=samples, masked=self._masked)
                     batch, stored = view.batch, view.replay_input
                 else:
-                    flow = Flow(obs=frame.obs, mask=frame.mask, acting=frame.acting, training=training)
+                    flow = flow_of(frame.obs, frame.mask, frame.acting, samples)
                     stored = self.pipelines[name].to_policy(flow, {})
                     batch = Batch(obs=flow.obs, mask=flow.mask, alive=frame.alive, acting=frame.acting, extras={})
                     batch.memory = batch.position = batch.links = None
@@ -90,11 +92,11 @@ class Observer(nn.Module):
             batches[name].state = state
         return batches, views
 
-    def view(self, batches: Batches, own: Sequence[str]) -> Batch:
+    def view(self, batches: Mapping[str, Batch], own: Sequence[str]) -> Batch:
         """`batches` as one, from the side of a learner of the policies `own`."""
         return Batch(functools.partial(self._column, batches, own))
 
-    def _column(self, batches: Batches, own: Sequence[str], name: str) -> Any:
+    def _column(self, batches: Mapping[str, Batch], own: Sequence[str], name: str) -> Any:
         parts = [batches[policy] for policy in own]
         if name == "parts":
             return parts
@@ -118,10 +120,10 @@ class Observer(nn.Module):
     def _features(self, name: str, batch: Batch) -> Tensor:
         return (spaces.features(self.pipelines[name].observation_space, batch.obs) * batch.alive[..., None]).flatten(-2)
 
-    def _env_state(self, step: Step, training: bool) -> Tensor | None:
+    def _env_state(self, step: Step, samples: Samples | None) -> Tensor | None:
         if self._state_space is None:
             return None
-        flow = Flow(obs=step.state, mask=None, acting=torch.ones_like(step.done), training=training)
+        flow = flow_of(step.state, None, torch.ones_like(next(iter(step.values())).alive[:, 0]), samples)
         if self.state is not None:
             self.state.to_policy(flow)
         return spaces.features(self._state_space, flow.obs)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from covey.connectors import Flow
+from covey.connectors.base import Samples, flow_of
 from covey.connectors.pipeline import ReplayInput
-from covey.core import host, nested, spaces
+from covey.core import nested, spaces
 from covey.core.actions import ActionRules
 from covey.core.env import heuristic_of, locate, scenario_of
 from covey.core.nested import Nested, Tensors
 from covey.core.options import PairingError
 from covey.core.step import Frame, Group, Step
+from covey.core.tracing import finds
 from covey.data.batch import Batch
 from covey.policy.module import PolicyModule
 
@@ -69,14 +71,19 @@ class PolicyRunner:
         copies, agents = self.module.actor.copies, frame.acting.shape[1]
         if copies not in (1, agents):
             raise ValueError(f"group {self.group.name!r} has separate weights for {copies} agents, got {agents}")
-        if self.module.teamwork:
-            require_no_turns(frame, self.module.teamwork)
+        if self.module.teamwork and someone_waits(frame):
+            raise turns_error(self.module.teamwork)
 
     def copy(self) -> "PolicyRunner":
         """One that remembers the same, and whose memory can change without disturbing this one's."""
         twin = copy.copy(self)
         twin.memory = dict(self.memory)
         return twin
+
+    def blank(self, batch: Sequence[int]) -> Tensors:
+        """What ``[env, agent]`` remember as their episodes start."""
+        blank = self.player.blank if isinstance(self.player, PolicyModule) else {}
+        return {name: value.expand((*batch, *value.shape)) for name, value in blank.items()}
 
     def follow(self, frame: Frame, first: Tensor | None) -> None:
         """Take in the rewards and endings that led to this runner's share of a frame. `first` is `Step.first`."""
@@ -96,15 +103,18 @@ class PolicyRunner:
                 self.memory[name] = nested.select(where, self.module.blank[name], value)
 
     def see(
-        self, frame: Frame, *, training: bool = False, masked: bool = True, previous: Tensors | None = None
+        self, frame: Frame, *, samples: Samples | None = None, masked: bool = True, previous: Tensors | None = None
     ) -> View:
-        """`previous` is what the caller says of this runner's agents: their prev_action, prev_reward or links."""
+        """`previous` is what the caller says of this runner's agents: their prev_action, prev_reward or links.
+
+        In training, `samples` gains those of the running moments.
+        """
         module, batch = self.module, tuple(frame.acting.shape)
         if module.blank and (not self.memory or next(iter(self.memory.values())).shape[:2] != batch):
-            self.memory = {name: value.expand((*batch, *value.shape)) for name, value in module.blank.items()}
+            self.memory = self.blank(batch)
         memory = self.memory | (previous or {})
         links = memory.pop("links", None)
-        flow = Flow(obs=frame.obs, mask=frame.mask, acting=frame.acting, training=training)
+        flow = flow_of(frame.obs, frame.mask, frame.acting, samples)
         flow.prev_action, flow.prev_reward = memory.get("prev_action"), memory.get("prev_reward")
         source = module.pipeline.to_policy(flow, memory)
         if not masked:
@@ -136,7 +146,7 @@ class PolicyRunner:
         if module.pipeline.uses_previous:
             memory["prev_action"] = spaces.features(self.group.action_space, flow.action)
             memory["prev_reward"] = torch.zeros_like(memory["prev_reward"])
-        if self.memory and (traced or host.every(flow.acting)):
+        if traced:
             self.memory = {name: memory[name] for name in self.memory}
         else:
             self.memory = {name: nested.select(flow.acting, memory[name], old) for name, old in self.memory.items()}
@@ -151,13 +161,14 @@ class PolicyRunner:
         masked: bool = True,
         previous: Tensors | None = None,
         step: Step | None = None,
+        training: bool = False,
     ) -> Nested:
         """Actions for this runner's share of a frame. A heuristic needs the whole `step`."""
         if self.player is None:
-            key = int(torch.randint(2**62, (), generator=generator, device=self._device))
+            key = generator if training else [int(torch.randint(2**62, (), generator=generator, device=self._device))]
             if self.guide is not None and (view := self.guide.see(frame)).own_mask:
                 frame = replace(frame, mask=view.flow.mask)
-            return self.rules.draw(frame, [key])
+            return self.rules.draw(frame, key)
         if isinstance(self.player, str):
             if step is None:
                 raise ValueError(f"a heuristic plays group {self.group.name!r}, so call the policy with a Step")
@@ -183,13 +194,13 @@ def locate_for(runners: Sequence[PolicyRunner], step: Step) -> None:
         locate(step)
 
 
-def someone_waits(agents: Frame | Batch) -> bool:
-    return agents.alive is not agents.acting and host.some(agents.alive & ~agents.acting)
+def someone_waits(agents: Frame) -> bool:
+    """Compiled code takes it that none does, and is refused if one did."""
+    return agents.alive is not agents.acting and finds(agents.alive & ~agents.acting)
 
 
-def require_no_turns(agents: Frame | Batch, what: str, advice: str = "") -> None:
-    if someone_waits(agents):
-        raise PairingError(f"{what} needs agents that act at once, but these take turns{advice}")
+def turns_error(what: str, advice: str = "") -> PairingError:
+    return PairingError(f"{what} needs agents that act at once, but these take turns{advice}")
 
 
 def runners_for(group: Group, players: Sequence[Player], device: torch.device) -> list[PolicyRunner]:
@@ -211,5 +222,6 @@ def gather(runners: Sequence[PolicyRunner], parts: Sequence[Any]) -> Nested:
     """A whole group's value from each of its runners' `parts`."""
     if len(runners) == 1:
         return parts[0]
-    order = torch.tensor([column for runner in runners for column in runner.columns or ()]).argsort()
+    columns = [column for runner in runners for column in runner.columns or ()]
+    order = sorted(range(len(columns)), key=columns.__getitem__)
     return nested.apply(lambda *each: torch.cat(each, 1)[:, order], *parts)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.compiler.executable import TWIN
+from covey.compiler.executable import TWIN, Call
 from covey.compiler.reads import Reads
 from covey.core import nested
 from covey.core.actions import ActionRules
@@ -38,13 +38,13 @@ class Chain:
         def screen(world: World, given: Mapping[str, Any]) -> Values:
             return {"actions": {name: rules[name].screened(world._engine.finds, *given[name]) for name in rules}}
 
-        self._rules, self._step, self._restart = rules, step, restart
-        given = {name: _with_limits(actions[name], last[name]) for name in rules}
+        self._rules, self.step, self.restart = rules, step, restart
+        given = {name: with_limits(actions[name], last[name]) for name in rules}
         gate = Segment([Stage("checking actions", screen, ("given",))], engine, {"given": given}, ())
         self.reads = Reads([step.reads, restart.reads])
         self._calls = gate.bind(REFUSED), step.bind(STEP_FAILED), restart.bind(RESTART_FAILED, some_envs=True)
         self._calls[0].lead(self._calls[1])
-        self._calls[1].lead(self._calls[2])
+        self._calls[1].lead(self._calls[2], row_by_row=True)
         self.launch = self._calls[0].run
 
         self.screened = gate.new_results(self._calls[0])
@@ -60,7 +60,7 @@ class Chain:
         stepped, restarted = (
             {each.structure.paths()[place]: at for place, at, _ in each.outputs} for each in (step, restart)
         )
-        self._done, self._twins = stepped["done",], [(stepped[path] + TWIN, at) for path, at in restarted.items()]
+        self._twins = [(stepped[path] + TWIN, at) for path, at in restarted.items()]
         self._following: Values = {}  # If no env restarts, it is not handed out, and serves the next step.
         self._in_inference_mode = False
 
@@ -84,15 +84,19 @@ class Chain:
                     return None
                 inputs.append(leaf := leaf.contiguous())
                 gate.slots[at] = leaf.data_ptr()
-        results = self._step.new_results(step)
+        results = self.step.new_results(step)
         if not self._following or self._in_inference_mode != torch.is_inference_mode_enabled():
-            self._following = self._restart.new_results(restart)
+            self._following = self.restart.new_results(restart)
             self._in_inference_mode = torch.is_inference_mode_enabled()
-            for twin, at in self._twins:
-                step.slots[twin] = restart.slots[at]
-        restart.header.where = step.slots[self._done]
+            self.write_twice(step, restart)
+        restart.header.where = results["done"].data_ptr()
         self.launch()
         return results
+
+    def write_twice(self, step: Call, restart: Call) -> None:
+        """Have a call of the step also fill the results of that call of the restart."""
+        for twin, at in self._twins:
+            step.slots[twin] = restart.slots[at]
 
     def following(self) -> Values:
         """What the agents see after the restart."""
@@ -100,8 +104,8 @@ class Chain:
         return following
 
     def _leaves(self, name: str, action: Nested, frame: Frame) -> list[Any]:
-        return nested.tensors(_with_limits(self._rules[name].canonical(action, frame.acting.shape), frame))
+        return nested.tensors(with_limits(self._rules[name].canonical(action, frame.acting.shape), frame))
 
 
-def _with_limits(action: Nested, frame: Frame) -> tuple[Nested, ...]:
+def with_limits(action: Nested, frame: Frame) -> tuple[Nested, ...]:
     return (action,) if frame.mask is None else (action, frame.mask, frame.acting)

@@ -16,6 +16,7 @@ from covey.core.picture import Picture
 from covey.core.resources import require_memory
 from covey.core.sides import read_sides
 from covey.core.step import Frame, Step, moved, seeing
+from covey.core.stepping import Stepper
 from covey.sim import chain
 from covey.sim.actuators import Actuators
 from covey.sim.blueprint import draw_up
@@ -36,6 +37,7 @@ from covey.sim.segment import Fallback
 from covey.sim.sensors import Sensor
 from covey.sim.stability import StabilityWatch, choose_substeps
 from covey.sim.stages import Stages, Values
+from covey.sim.stepper import ChainStepper
 from covey.sim.world import World
 
 _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
@@ -195,14 +197,41 @@ class SimEnv(Env, Copyable):
             step.frames[name].position = position.to(self.device)
 
     def _step(self, actions: Any, last: Step) -> Step:
-        self._keep_up()
-        if self._engine.buffer._version != self._stepped_at or self._compilation.steps % _STEPS_PER_WEIGHING == 0:
-            self._check_masses()  # The user has written to the world; or a hook may have.
+        kernels = self._ready(last, weigh=self._compilation.steps % _STEPS_PER_WEIGHING == 0)  # A hook may set masses.
         self._compilation.steps += 1
-        if self._chain is None or (step := self._step_at_once(self._chain, actions, last)) is None:
+        if kernels is None or (step := self._step_at_once(kernels, actions, last)) is None:
             step = super()._step(actions, last)
         self._stepped_at = self._engine.buffer._version
         return step
+
+    def _static_stepper(self, previous: Stepper) -> Stepper | str:
+        kernels = self._ready(last := self._current("step"), weigh=False)
+        if not self._refuse_illegal and any(frame.mask is not None for frame in last.values()):
+            return "the env counts illegal actions"
+        if kernels is None:
+            reasons = [f"{name} is not compiled" for name, reason in self._compiled_parts().items() if reason]
+            return f"the env's {next(iter(reasons), 'step is not one call')}"
+        if isinstance(previous, ChainStepper) and previous.chain is kernels:
+            return previous
+        return ChainStepper(previous, kernels, self._engine, self._rules, self._example_actions(last))
+
+    def _ready(self, last: Step, *, weigh: bool) -> chain.Chain | None:
+        """For a step after the `last`. It gives the step's kernels, if they are one call."""
+        self._keep_up()
+        if weigh or self._engine.buffer._version != self._stepped_at:  # The user has written to the world.
+            self._check_masses()
+        if self._chain is not None and self._chain.reads.change():
+            self._chain = None
+        if self._chain is None and self._compilation.enabled and self.auto_reset and self._home is self.device:
+            self._chain = self._chained(last)
+        if self._chain is not None:
+            self._engine.inspect()
+            self.world._draws = 0
+        return self._chain
+
+    def _example_actions(self, last: Step) -> dict[str, Nested]:
+        generator = torch.Generator(self.device)
+        return {name: rules.draw(last[name], generator) for name, rules in self._rules.items()}
 
     def _keep_up(self) -> None:
         """With what has been done to the scenario, and to the teams' constants."""
@@ -216,7 +245,7 @@ class SimEnv(Env, Copyable):
     def _check_masses(self) -> None:
         if self._stability is not None:
             self._engine.flush()
-            self._stability.check(self._engine.fields["mass"])
+            self._stability.check(self._engine.fields["mass"].detach().amin(0).numpy(force=True))
 
     def _labels(self) -> dict[str, dict[str, Any]]:
         return labels_of(self.scenario, self._plan)
@@ -239,13 +268,8 @@ class SimEnv(Env, Copyable):
         return before
 
     def _step_at_once(self, kernels: chain.Chain, actions: Any, last: Step) -> Step | None:
-        """None, with nothing changed, if the actions need a closer look or a trace has gone stale."""
-        if kernels.reads.change():
-            self._chain = None
-            return None
+        """None, with nothing changed, if the actions need a closer look."""
         engine, actions = self._engine, self._by_group(actions)
-        engine.inspect()
-        self.world._draws = 0
         if (values := kernels.run(actions, last)) is None or (fault := engine.take_fault()) == chain.REFUSED:
             return None
         if fault:
@@ -273,19 +297,19 @@ class SimEnv(Env, Copyable):
         given = {"actions": actions} if self.auto_reset else {"actions": actions, "finished": last.done.to(self._home)}
         step, some_done = self._stepped(self._stepping.run(dict(given)), last)
         engine.renew()
-        if self._chain is None and self._compilation.enabled and self.auto_reset and self._home is self.device:
-            self._chain = self._chained(given, last)
         return self._handed_out(step), some_done
 
-    def _chained(self, given: Values, last: Step) -> chain.Chain | None:
-        if self._compilation.eager or not (step := self._stepping.whole(given)):
+    def _chained(self, last: Step) -> chain.Chain | None:
+        if self._compilation.reasons or not (
+            step := self._stepping.whole(given := {"actions": self._example_actions(last)})
+        ):
             return None
         if not (restart := self._restarting.whole({})) or not chain.Chain.fits(step, restart):
             return None
         try:
             return chain.Chain(step, restart, self._engine, self._rules, given["actions"], last)
         except Fallback as fallback:
-            self._compilation.eager[fallback.stage] = fallback.reason  # The step itself is compiled all the same.
+            self._compilation.reasons[fallback.stage] = fallback.reason  # The step itself is compiled all the same.
             return None
 
     def _stepped(self, values: Values, last: Step) -> tuple[Step, bool]:
@@ -328,7 +352,7 @@ class SimEnv(Env, Copyable):
                 f"{type(self.scenario).__name__} gave {old.dtype} {list(old.shape)} during an episode, "
                 f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
             )
-        if self._compilation.enabled and not self._compilation.eager and self.auto_reset:  # The chain does the rest.
+        if self._compilation.enabled and not self._compilation.reasons and self.auto_reset:  # The chain does the rest.
             return nested.select(where, new, old)
         return merged(self._engine, where, new, old)
 

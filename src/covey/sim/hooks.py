@@ -10,13 +10,13 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
+from covey.compiler.methods import is_number
 from covey.core import nested, spaces
 from covey.core.nested import Nested
 from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
 from covey.core.tracing import is_tracing
 from covey.sim.bodies import describe
-from covey.sim.live_options import is_live
 from covey.sim.rewards import Reward, total_of
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
@@ -193,8 +193,8 @@ class Hooks:
 
     def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> tuple[float, Tensor]:
         weight = 1.0
-        if type(value) is tuple and len(value) == 2 and (isinstance(value[0], _NUMBER) or is_live(value[0])):
-            weight, value = (1.0, value[0] * value[1].float()) if is_live(value[0]) else (float(value[0]), value[1])
+        if type(value) is tuple and len(value) == 2 and (isinstance(value[0], _NUMBER) or is_number(value[0])):
+            weight, value = (1.0, value[0] * value[1].float()) if is_number(value[0]) else (float(value[0]), value[1])
         fits = isinstance(value, Tensor) and value.shape in (shape, shape[:1], (shape[0], 1))
         if not fits or value.device != world.device:
             raise ValueError(

@@ -8,25 +8,16 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
+from covey.compiler.methods import as_number, is_number
 from covey.compiler.reads import Reads
-from covey.compiler.tracing import _is_number, as_number
 from covey.core import options
 
-_TELLING = {
-    "isinstance",
-    "type",
-    "is_tensor",
-}  # By these, a hook could tell a tensor from a float.
-
-
-def is_live(value: Any) -> bool:
-    """Whether it is a tensor that stands for such an option, or for a float that was worked out from them."""
-    return _is_number(value)
+_TELLING = {"isinstance", "type", "is_tensor"}  # By these, a hook could tell a tensor from a float.
 
 
 def as_float(value: Any) -> Any:
     """For a kernel's parameter."""
-    return value if type(value) is float or is_live(value) else float(value)
+    return value if type(value) is float or is_number(value) else float(value)
 
 
 class LiveOptions:

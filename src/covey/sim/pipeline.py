@@ -1,6 +1,5 @@
 """Running a list of stages: those that can be compiled as a few kernels, and the others eagerly in between."""
 
-import collections
 import contextlib
 import itertools
 import os
@@ -9,6 +8,8 @@ from typing import Any, Literal, NoReturn
 
 from torch import Tensor
 
+from covey.compiler.graph import Untraceable
+from covey.compiler.jit import Fallbacks
 from covey.core import options
 from covey.sim.engine import Engine
 from covey.sim.kernels.grid import CROWD
@@ -21,20 +22,16 @@ from covey.sim.world import World
 
 _MOST_BODIES = 128
 _MOST_ENV_BYTES = 2**18
-_MOST_RETRACES = 3  # in quick succession
-_STEPS_TO_REPAY = 1000  # A trace that lasts this long has saved more time than it took.
 
 
-class Compilation:
+class Compilation(Fallbacks):
     """What an env's pipelines share. A copy of the env keeps it, so that both compile the same."""
 
     def __init__(self, asked: Any, plan: Plan, *, differentiable: bool) -> None:
         """`asked` is the option `compile` of `covey.make`."""
         asked = options.read("compile", asked, bool | Literal["auto"])
-        self.enabled, self._strict, self._reason = True, asked is True, ""
-        self.eager: dict[str, str] = {}
-        """For each stage that is not compiled, why."""
-        self.steps = 0
+        super().__init__(strict=asked is True)
+        self.enabled, self._reason = True, ""
         crowded = any(team.count >= CROWD and (team.agent or team.dynamic) for team in plan.teams.values())
         if asked is False:
             self.decline("compile=False")
@@ -49,23 +46,15 @@ class Compilation:
 
     def decline(self, reason: str) -> None:
         """Nothing will be compiled, unless that was asked for."""
-        if self.enabled and not self._strict:
+        if self.enabled and not self.strict:
             self.enabled, self._reason = False, reason
 
     def why_eager(self, stage: str) -> str | None:
-        return self.eager.get(stage) if self.enabled else self._reason
-
-    def give_up(self, stage: str, reason: str) -> None:
-        self._require_lenience(stage, reason)
-        self.eager[stage] = reason
+        return self.reasons.get(stage) if self.enabled else self._reason
 
     def _refuse(self, reason: str) -> None:
-        self._require_lenience("this env", reason)
+        self.give_up("this env", reason)
         self.decline(reason)
-
-    def _require_lenience(self, part: str, reason: str) -> None:
-        if self._strict:
-            raise ValueError(f"compile=True, but {part} cannot be compiled, because {reason}. Use compile='auto'")
 
 
 class Pipeline:
@@ -77,8 +66,6 @@ class Pipeline:
         self._live = live
         self.segments: dict[int, Segment] = {}
         """By the place of the first stage."""
-        self._traced_at: dict[int, int] = {}
-        self._retraces = collections.Counter[str]()
 
     def run(self, values: Values) -> Values:
         """`values` gains what the stages give."""
@@ -121,11 +108,11 @@ class Pipeline:
     def _segment(self, start: int, values: Values, *, whole: bool = False) -> Segment | None:
         compilation = self._compilation
         if start in self.segments and (stale := self.segments[start].stale(values)):
-            repaid = compilation.steps - self._traced_at[start] >= _STEPS_TO_REPAY
             for name, change in stale.items():
-                self._retraces[name] = 1 if repaid else self._retraces[name] + 1
-                if self._retraces[name] > _MOST_RETRACES:
-                    compilation.give_up(name, f"it reads {change}, which keeps changing")
+                try:
+                    compilation.note_change(f"{self.stages[0].name}/{name}", change)  # Other pipelines have it too.
+                except Untraceable as error:
+                    compilation.give_up(name, str(error))
             del self.segments[start]
         while start not in self.segments:
             stages = list(itertools.takewhile(self._may_compile, self.stages[start:]))
@@ -133,7 +120,6 @@ class Pipeline:
                 return None
             try:
                 self.segments[start] = self._trace(stages, values)
-                self._traced_at[start] = compilation.steps
             except Fallback as fallback:
                 compilation.give_up(fallback.stage, fallback.reason)
         segment = self.segments[start]
@@ -146,4 +132,4 @@ class Pipeline:
         return Segment(stages, self._world._engine, values, self._owners)
 
     def _may_compile(self, stage: Stage) -> bool:
-        return stage.traceable and stage.name not in self._compilation.eager
+        return stage.traceable and stage.name not in self._compilation.reasons

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
+from covey.compiler.methods import is_number
 from covey.core import nested, options
 from covey.core.tracing import is_tracing
 from covey.sim.engine import Engine
 from covey.sim.kernels import draws
 from covey.sim.kernels.launch import struct
-from covey.sim.live_options import is_live
 from covey.sim.shapes import Map, Polygon, bounding_radius
 
 _REHEARSAL_ROUNDS, _ROUNDS = 20, 1000
@@ -34,7 +34,7 @@ def scatter(
     width, height = x[1] - x[0], y[1] - y[0]
     if _holds(engine, (width < 0) | (height < 0)):
         raise ValueError(f"within must give the low end of each axis first, got {within}")
-    if not is_live(gap) or engine.finds(~(gap >= 0)):
+    if not is_number(gap) or engine.finds(~(gap >= 0)):
         gap = options.read("gap", gap, float, least=0)
     launch, count, everyone, obstacles = engine.prepared(_prepare, teams, avoid, where is None)
     if where is not None and (getattr(where, "dtype", None) != torch.bool or where.shape != (engine.num_envs, count)):
@@ -59,8 +59,8 @@ def _is_constant(value: Any) -> bool:
 @functools.lru_cache(maxsize=64)
 def _area(within: Any) -> tuple[Interval, Interval]:
     numbers, structure = nested.leaves_and_structure(within)
-    live = any(map(is_live, numbers))  # Then only its form can be checked.
-    form = structure.unflatten([0.0 if is_live(each) else each for each in numbers]) if live else within
+    live = any(map(is_number, numbers))  # Then only its form can be checked.
+    form = structure.unflatten([0.0 if is_number(each) else each for each in numbers]) if live else within
     checked = options.read("within", form, Interval | tuple[Interval, Interval])
     area = within if live else checked
     return area if isinstance(checked[0], tuple) else (area, area)

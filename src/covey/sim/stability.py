@@ -5,8 +5,7 @@ import math
 import warnings
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from covey.sim.model import can_collide
 from covey.sim.plan import Plan, TeamPlan
@@ -21,7 +20,7 @@ def choose_substeps(plan: Plan) -> None:
     """Unless the scenario has set them. A world that is stable with one keeps that."""
     if plan.substeps_given:
         return
-    phase, cause = _phase(plan, torch.cat([team.mass for team in plan.teams.values()]))
+    phase, cause = _phase(plan, np.concatenate([team.mass.numpy(force=True) for team in plan.teams.values()]))
     if phase > _MOST_CHOSEN * _CHOSEN:
         raise ValueError(f"{cause} would need {phase / _CHOSEN:,.0f} substeps. Lower the stiffness, or set substeps")
     if phase > _STABLE or plan.pins:
@@ -33,14 +32,13 @@ class StabilityWatch:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._asked = plan, 0
-        self._lightest = torch.full((plan.num_bodies,), math.inf)
+        self._lightest = np.full(plan.num_bodies, math.inf)
 
-    def check(self, mass: Tensor) -> None:
-        """kg, ``[env, body]``"""
-        lightest = mass.detach().amin(0).cpu()
+    def check(self, lightest: np.ndarray) -> None:
+        """kg, ``[body]``: the least mass that each has in any env."""
         if not (lightest < self._lightest).any() or not (lightest > 0).all():  # The engine refuses the latter.
             return
-        self._lightest = lightest.minimum(self._lightest)
+        self._lightest = np.minimum(lightest, self._lightest)
         (phase, cause), substeps = _phase(self._plan, lightest), self._plan.settings.substeps
         if phase > _STABLE * substeps and (enough := math.ceil(phase / _CHOSEN)) > self._asked:
             self._asked = enough
@@ -51,7 +49,7 @@ class StabilityWatch:
             )
 
 
-def _phase(plan: Plan, mass: Tensor) -> tuple[float, str]:
+def _phase(plan: Plan, mass: np.ndarray) -> tuple[float, str]:
     """rad: how far the quickest spring oscillates in a whole step; and which that is. `mass` is kg, ``[body]``."""
     settings, owners, masses = plan.settings, plan.owners, list[float](mass.tolist())
 

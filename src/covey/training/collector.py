@@ -1,7 +1,7 @@
-"""Playing the training envs, and storing what happens."""
+"""Playing the training envs into a rollout. A step is two functions of rows, with the env's own step between them."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,75 +10,97 @@ from torch import Tensor
 from covey.algos import settings
 from covey.algos.compilation import Compilation
 from covey.algos.off_policy import Replaying
-from covey.core import host, nested
-from covey.core.env import Env, cut_short, steps_per_round
+from covey.connectors.base import Samples
+from covey.core import nested
+from covey.core.env import Env, locate, steps_per_round
+from covey.core.moments import Moments
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, heads_of
+from covey.core.stepping import Buffers, Stepper, as_step, stepper_for
 from covey.data.batch import Batch
+from covey.data.rollout import Rollout
 from covey.parallel import process_group
 from covey.policy.critics import Critics, is_central
-from covey.policy.mapping import PolicyMapping, require_finite
+from covey.policy.mapping import PolicyMapping
+from covey.policy.module import PolicyModule
 from covey.policy.observer import side_by_side
-from covey.policy.runner import PolicyRunner, View, gather, locate_for, require_no_turns
-from covey.training.episodes import Episodes, RecentEpisodes, learning_agents
-from covey.training.stagger import Stagger
+from covey.policy.runner import PolicyRunner, View, gather, locate_for, someone_waits, turns_error
+from covey.training import episodes, stagger
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 from covey.training.substitutes import Substitutes
+
+_SECTIONS = ("step", "acting", "storing", "summary", "moments", "reviewing", "replay")
 
 
 class Collector:
     def __init__(
         self, env: Env, first: Step, mapping: PolicyMapping, critics: Critics, compilation: Compilation
     ) -> None:
-        """It keeps its agents' memories in `mapping`, which must be its own."""
-        self._env, self._step, self._mapping, self._observer = env, first, mapping, critics.observer
-        self._compilation = compilation
+        """It keeps its agents' memories, for the runners of `mapping`."""
+        self._env, self._mapping, self._observer, self._compilation = env, mapping, critics.observer, compilation
         self.substitutes = Substitutes()
         self._explore = {
             name: functools.partial(compilation.algorithm.explore, nets, actor)
             for nets in critics.networks
             for name, actor in zip(nets.names, nets.actors, strict=True)
         }
-        self._generator = critics.networks[0].generator
-        self._runners = {
-            name: [mapping.all_runners[i] for i in places] for name, places in self._observer.runners.items()
-        }
+        self._generator, self._owners = critics.networks[0].generator, [mapping.all_modules, self._observer]
         algorithm, group = critics.algorithm, process_group.current()
         turns = settings.rollout_turns(algorithm, mapping.config.num_envs)
         self.horizon = turns * group.lead(lambda: steps_per_round(env))
         """How many steps of the envs make a round."""
-        example, self._replays = self.look()[0], algorithm.replays
+        self._forget = forget = functools.partial(compilation.forget, *_SECTIONS)
+        self._rollout, self._replays = Rollout(self.horizon, env.device, forget), algorithm.replays
+        common = compilation, self._observer, self._rollout, self._observer.observe(first, mapping.all_runners)[0]
         self.storage: Storage
         if isinstance(algorithm, Replaying):
-            central = any(map(is_central, mapping.learning.values()))
-            self.storage = ReplayStorage(algorithm, self._observer, example, allows_turns=not central)
+            self.storage = ReplayStorage(*common, allows_turns=not any(map(is_central, mapping.learning.values())))
         else:
-            self.storage = RolloutStorage(algorithm, self._observer, example, self.horizon)
-        self._check(example)
-        self._episodes = Episodes(env, first, learning_agents(mapping))
-        self.recent = RecentEpisodes(env, group.size, self._episodes.figures)
-        self._stagger = Stagger(env, self.horizon)
-
-    def look(self) -> tuple[dict[str, Batch], dict[PolicyRunner, View]]:
-        """What the agents see now."""
-        return self._observer.observe(self._step, self._mapping.all_runners)
-
-    @torch.no_grad()
-    def collect(self, steps: int) -> None:
-        """Step every env that many times."""
-        for _ in range(steps):
-            self._advance()
+            self.storage = RolloutStorage(*common, self.horizon)
+        self._check_turns(first, 0)
+        self.recent = episodes.RecentEpisodes(env, group.size, episodes.learning_agents(mapping))
+        self._stagger = stagger.Stagger(env, self.horizon)
+        shapes = (runner.share(first[runner.group.name].alive).shape for runner in mapping.all_runners)
+        self._memories = Buffers(forget, [*map(PolicyRunner.blank, mapping.all_runners, shapes)])
+        self._totals, self._stepper = Buffers(forget, episodes.starting_totals(first)), self._starting_at(first)
+        self._moments: dict[int, Moments] = {}  # that take samples, by their ids
 
     @torch.no_grad()
-    def close_round(self) -> None:
-        self.storage.close({} if self._replays else self.look()[0])
+    def collect(self, steps: int, moments: Sequence[Moments] = ()) -> None:
+        """Step every env that many times, and read back once.
+
+        Running moments take in the rollout afterwards; or after each step, if they are given here as new `moments`.
+        """
+        self._stepper = stepper = stepper_for(self._stepper, static=not self._why_python())
+        stepper.begin()
+        if stepper.is_static:  # After a fault, it plays again from here through the public step, for the error.
+            rest = [self._memories.value, self._stagger.tensors, [[*each.buffers()] for each in moments]]
+            start, drawn = nested.apply(torch.clone, [self._totals.value, rest]), self._generator.get_state()
+        read = self._play(steps, gradually=bool(moments))
+        if not stepper.accepts(read["env"], bool(read["flags"][0]), steps):
+            self._totals.assign(start[0])
+            nested.assign(rest, start[1])
+            self._generator.set_state(drawn)
+            self._compilation.flags.zero_()
+            self._stepper = stepper = self._starting_at(stepper.latest)
+            read = self._play(steps, gradually=bool(moments))
+        self.recent.add(*read["episodes"], stepper.numbers)
+        self._stagger.review(read["lasted"])
+        self._steps, self._status, self._is_taken_in = steps, read["storage"], bool(moments)
+
+    @torch.no_grad()
+    def close(self) -> None:
+        """Hand the rollout on, to the running moments and the storage."""
+        if self._moments and not self._is_taken_in:
+            self._compilation.run("moments", functools.partial(self._take_in, 0, self._steps))
+        self.storage.close(self._steps, self._status)
 
     def state(self) -> dict[str, Nested]:
         """With it, the run continues bit for bit, if the env can take snapshots."""
         state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.figures}
         if self._env.has_snapshots:
-            state |= {"env": self._env.snapshot(), "episodes": self._episodes.state(), "stagger": self._stagger.state()}
-            state["memory"] = [runner.memory for runner in self._remembering]
+            state |= {"env": self._env.snapshot(), "episodes": self._totals.value, "stagger": self._stagger.state()}
+            state["memory"] = [*self._memories.value, *(runner.memory for runner in self.substitutes.runners)]
             state["substitutes"] = self.substitutes.state()
         return state
 
@@ -93,91 +115,185 @@ class Collector:
             name: rows.to(torch.float64, copy=True) for name, rows in nested.under("recent", saved).items()
         }
         if self._env.has_snapshots:
-            self._step = self._env.restore(nested.under("env", saved))
-            self._episodes.restore(nested.under("episodes", saved))
+            self._stepper = self._starting_at(self._env.restore(nested.under("env", saved)))
+            self._totals.assign(self._totals.value | part("episodes"))
             self._stagger.restore(part("stagger"))
             self.substitutes.restore(part("substitutes"))
-            for i, runner in enumerate(self._remembering):
+            self._memories.assign([own | part(f"memory/{i}") for i, own in enumerate(self._memories.value)])
+            for i, runner in enumerate(self.substitutes.runners, len(self._memories.value)):
                 runner.memory = part(f"memory/{i}")
         elif seed is not None:
-            self._step = self._env.reset(seed=seed)
-            self._episodes = Episodes(self._env, self._step, learning_agents(self._mapping))
+            self._stepper = self._starting_at(self._env.reset(seed=seed))
+            self._totals.assign(episodes.starting_totals(self._stepper.latest))
+        self._compilation.forget()
 
-    @property
-    def _remembering(self) -> list[PolicyRunner]:
-        return [*self._mapping.all_runners, *self.substitutes.runners]
-
-    def _advance(self) -> None:
-        mapping, runners = self._mapping, self._mapping.all_runners
-        for name, frame in self._step.frames.items():
-            require_finite(frame.obs, f"group {name!r}: obs")
-        batches, views = self._observer.observe(self._step, runners, training=True)
-        self._check(batches)
-        replies = self._act(batches, views)
-        actions = {name: gather(own, [replies[runner] for runner in own]) for name, own in mapping.runners.items()}
-        step = self._env.step(actions)
-        if (cut := self._stagger.due(step.done, self._episodes.next_length)) is not None:
-            step = cut_short(self._env, step, cut)
-        self._step = step
-
-        for name, frame in step.frames.items():
-            require_finite(frame.reward, f"group {name!r}: reward")
-        frames = {runner: runner.share_of(step.frames[runner.group.name]) for runner in self._remembering}
-        for runner, frame in frames.items():
-            runner.earn(frame)
-        for name, batch in batches.items():
-            outcomes = [(frames[r].reward, frames[r].terminated, frames[r].truncated) for r in self._runners[name]]
-            batch.reward, batch.terminated, batch.truncated = side_by_side(outcomes)
-        self.storage.add(batches, self._final(step), step.done)  # It reads the memories before they clear.
-        for runner, frame in frames.items():
-            if runner.memory and host.some(ended := frame.terminated | frame.truncated):
-                runner.forget(ended)
-        self.substitutes.restart(step.done, self._generator)
-        self.recent.add(self._episodes.add(step, uncounted=cut))
-
-    def _check(self, batches: Mapping[str, Batch]) -> None:
-        for name, module in self._mapping.learning.items():
-            if module.teamwork:
-                require_no_turns(batches[name], module.teamwork)
-        self.storage.check(batches)
-
-    def _act(self, batches: Mapping[str, Batch], views: Mapping[PolicyRunner, View]) -> dict[PolicyRunner, Nested]:
-        """Each runner's action for the env. The `batches` gain theirs."""
-        replies: dict[PolicyRunner, Nested] = {}
-        for name, module in self._mapping.learning.items():
-            batch, runners = batches[name], self._runners[name]
-            if self.storage.warm:
-                columns = self._compilation.call(f"{name}/explore", self._explore[name], batch)
-                chosen = columns["action"], columns.pop("next_memory", None)
-                vars(batch).update(columns)
+    def _play(self, steps: int, *, gradually: bool) -> dict[str, Any]:
+        stepper, done, at_random = self._stepper, 0, min(self.storage.random_steps, steps)
+        self._rollout.cursor.zero_()
+        if reason := self._why_python() or stepper.reason:
+            self._compilation.rule_out("step", reason)
+        while done < steps:
+            explores = done >= at_random
+            times = 1 if gradually or not stepper.is_static else (steps if explores else at_random) - done
+            if stepper.is_static:
+                self._compilation.run("step", functools.partial(self._step, explores), self._owners, times=times)
             else:
-                chosen = module.actor.act_at_random(batch, self._generator)
-            played = []
-            for runner, (values, memory) in zip(runners, _split(chosen, [views[r] for r in runners]), strict=True):
-                played.append(self.substitutes.choose(self._step, runner, views[runner], values, self._generator))
-                replies[runner] = runner.reply(views[runner], played[-1][0], memory)
-            batch.action, opponents = side_by_side(played)
-            if opponents is not None and not self._replays:  # Only a replay buffer can learn from another's turns.
-                batch.acting = batch.acting & ~opponents
-        for runner in self._mapping.all_runners:
-            if runner not in replies:  # An opponent that always played alike would be too easy to exploit.
-                locate_for([runner], self._step)
-                frame = runner.share_of(self._step.frames[runner.group.name])
-                replies[runner] = runner.play(frame, self._generator, deterministic=False, step=self._step)
-        for name in batches.keys() - self._mapping.learning.keys():
-            (runner,), batch = self._runners[name], batches[name]
-            batch.action = heads_of(runner.group).read(replies[runner], batch.alive.shape, self._env.device, "action")
-        return replies
+                self._step_in_python(explores, done)
+            if gradually:
+                self._take_in(done, done + 1)
+            done += times
+        summary = self._compilation.run("summary", functools.partial(self._summary, steps))
+        read: dict[str, Any] = nested.read(summary | {"env": stepper.status(), "flags": self._compilation.flags})
+        return read
 
-    def _final(self, step: Step) -> dict[str, Batch] | None:
-        """What was seen before any env restarted, if a life was truncated; or with replay, if anything ended."""
-        if not (self._replays and step.final is not None) and not any(
-            host.some(each.truncated) or (self._replays and host.some(each.terminated)) for each in step.frames.values()
-        ):
-            return None
-        for name, last in (step.final or step).items():
-            require_finite(last.obs, f"group {name!r}: the last obs of a truncated life", step[name].truncated)
-        return self._observer.observe(step.final or step, self._mapping.all_runners)[0]
+    def _step(self, explores: bool) -> None:
+        self._compilation.run("acting", functools.partial(self._act, explores), self._owners)
+        self._stepper.step()
+        self._compilation.run("storing", self._store, self._owners)
+
+    def _step_in_python(self, explores: bool, place: int) -> None:
+        """The same, with each error raised at once."""
+        compilation, act = self._compilation, functools.partial(self._act, explores)
+        self._check_turns(self._stepper.latest, place)
+        act() if self._why_python() else compilation.run("acting", act, self._owners)
+        compilation.check(act)
+        self._stepper.step()
+        for runner in self.substitutes.runners:
+            runner.follow(runner.share_of(self._stepper.latest[runner.group.name]), None)
+        self.substitutes.restart(self._stepper.latest.done, self._generator)
+        compilation.run("storing", self._store, self._owners)
+        compilation.check(self._store)
+
+    def _act(self, explores: bool) -> None:
+        stepper, given = self._stepper, self._carried()
+        if self._why_python():
+            found = self._decide(explores, given, stepper.latest)
+        else:
+            decide = functools.partial(self._decide, explores)
+            found = self._compilation.call("act", decide, given, self._owners, rows=explores, optional=True)
+        self._rollout.write("before", found["before"])
+        self._memories.assign(found["memories"])
+        stepper.actions.assign(found["actions"])
+        stepper.cut.copy_(found["cut"])
+
+    def _store(self) -> None:
+        step = as_step(self._stepper.now.value, outcome := self._stepper.outcome.value)
+        if len(totals := episodes.with_room(self._totals.value, step)) > len(self._totals.value):
+            self._totals.assign(totals)
+        given = self._carried().replace(outcome=outcome)
+        found = self._compilation.call("settle", self._settle, given, self._owners, optional=True)
+        self._rollout.write("after", found["after"])
+        nested.assign([self._memories.value, self._totals.value, self._stagger.tensors], found["carried"])
+        self._rollout.cursor += 1
+
+    def _carried(self) -> Batch:
+        carried = {"memories": self._memories.value, "totals": self._totals.value, "stagger": self._stagger.tensors}
+        return Batch(now=self._stepper.now.value, **carried)
+
+    def _decide(self, explores: bool, given: Batch, step: Step | None = None) -> dict[str, Any]:
+        """The actions, with what is to be kept of this moment. Those who need Python get the real `step`."""
+        step, runners, samples = step or as_step(given.now), self._runners(given), Samples()
+        batches, views = self._observer.observe(step, runners, samples)
+        replies, added = dict[PolicyRunner, Nested](), dict[str, dict[str, Any]]()
+        for name, module in self._mapping.learning.items():
+            batch, own = batches[name], [runners[i] for i in self._observer.runners[name]]
+            if explores:
+                columns = dict(self._compilation.call(f"{name}/explore", self._explore[name], batch))
+                chosen = columns["action"], columns.pop("next_memory", None)
+            else:
+                columns, chosen = {}, module.actor.act_at_random(batch, self._generator)
+            played = []
+            for runner, (values, memory) in zip(own, _split(chosen, [views[r] for r in own]), strict=True):
+                played.append(self.substitutes.choose(step, runner, views[runner], values, self._generator))
+                replies[runner] = runner.reply(views[runner], played[-1][0], memory)
+            action, opponents = side_by_side(played)
+            added[name] = ({} if self._replays else columns) | {"action": list(action)}
+            if opponents is not None and not self._replays:  # Only a replay buffer can learn from another's turns.
+                added[name]["acting"] = batch.acting & ~opponents
+        for runner in runners:
+            if runner not in replies:  # An opponent that always played alike would be too easy to exploit.
+                frame = runner.share_of(step.frames[runner.group.name])
+                replies[runner] = runner.play(frame, self._generator, deterministic=False, step=step, training=True)
+        for name in [name for name in batches if name not in added]:
+            (runner,), shape = [runners[i] for i in self._observer.runners[name]], batches[name].alive.shape
+            added[name] = {"action": heads_of(runner.group).read(replies[runner], shape, self._env.device, "action")}
+        actions = {}
+        for name, frame in step.frames.items():
+            own = [runner for runner in runners if runner.group.name == name]
+            actions[name] = own[0].rules.canonical(gather(own, [replies[r] for r in own]), frame.alive.shape)
+        self._moments.update((id(moments), moments) for moments, _, _ in samples)
+        return {
+            "before": self._kept(batches, added) | {"samples": [(id(moments), *rest) for moments, *rest in samples]},
+            "memories": [runner.memory for runner in runners],
+            "actions": actions,
+            "cut": stagger.due(given.stagger, given.totals["length"] + given.totals["playing"]),
+        }
+
+    def _settle(self, given: Batch) -> dict[str, Any]:
+        """What is to be kept of a step's outcome, and what is carried on to the next."""
+        outcome, runners = given.outcome, self._runners(given)
+        step, final = as_step(given.now, outcome), as_step(nested.apply(_finite, outcome["final"]))
+        frames = [runner.share_of(step.frames[runner.group.name]) for runner in runners]
+        for runner, frame in zip(runners, frames, strict=True):
+            runner.earn(frame)
+        after = self._kept(self._observer.observe(final, runners)[0], {})  # It reads the memories before they clear.
+        for runner, frame in zip(runners, frames, strict=True):
+            runner.forget(frame.terminated | frame.truncated) if runner.memory else None
+        earned = [{"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated} for f in frames]
+        after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
+        totals, so_far = episodes.tally(given.totals, step)
+        numbers = {key: x.float().reshape(len(x), -1).mean(1) for key, x in outcome["numbers"].items()}
+        after |= {"done": step.done, "ended": step.done & ~outcome["cut"], "episodes": so_far | numbers}
+        staggered = stagger.after(given.stagger, so_far["length"], step.done, outcome["cut"])
+        return {"after": after, "carried": [[runner.memory for runner in runners], totals, staggered]}
+
+    def _runners(self, given: Batch) -> list[PolicyRunner]:
+        runners = [runner.copy() for runner in self._mapping.all_runners]
+        for runner, memory in zip(runners, given.memories, strict=True):
+            runner.memory = dict(memory)
+        return runners
+
+    def _kept(self, batches: Mapping[str, Batch], added: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+        policies = {
+            name: {column: getattr(batch, column) for column in self.storage.columns} | added.get(name, {})
+            for name, batch in batches.items()
+        }
+        return {"policies": policies, "state": next(iter(batches.values())).state}
+
+    def _summary(self, steps: int) -> dict[str, Any]:
+        after = self._rollout.read("after", slice(steps))
+        latest = self.recent.latest(after["episodes"], after["ended"])
+        return {"episodes": latest, "lasted": self._stagger.tensors["lasted"], "storage": self.storage.status(steps)}
+
+    def _take_in(self, start: int, stop: int) -> None:
+        for key, samples, where in self._rollout.read("before", slice(start, stop))["samples"]:
+            self._moments[key].update(samples, where)
+
+    def _starting_at(self, latest: Step) -> Stepper:
+        locate_for(self._mapping.all_runners, latest)
+        if self._compilation.algorithm.link_range is not None:
+            locate(latest)
+        return Stepper(self._env, latest, self._forget)
+
+    def _why_python(self) -> str | None:
+        """Why acting cannot be a function of rows, if it cannot."""
+        if type(self.substitutes) is not Substitutes:
+            return "an expert or a pool's snapshots choose some actions"
+        scripted = any(not isinstance(runner.player, PolicyModule | None) for runner in self._mapping.all_runners)
+        return "a heuristic or a script plays some agents" if scripted else None
+
+    def _check_turns(self, step: Step, place: int) -> None:
+        for name, module in self._mapping.learning.items():
+            own = (self._mapping.all_runners[i] for i in self._observer.runners[name])
+            if any(someone_waits(runner.share_of(step.frames[runner.group.name])) for runner in own):
+                if module.teamwork:
+                    raise turns_error(module.teamwork)
+                self.storage.note_turns(place)
+
+
+def _finite(part: Tensor) -> Tensor:
+    """After a life, an env may show anything."""
+    return part.nan_to_num(0, 0, 0) if part.is_floating_point() else part
 
 
 def _split(value: Any, views: list[View]) -> list[Any]:

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import host, nested
-from covey.core.env import Env, episode_info
+from covey.core import nested
+from covey.core.env import Env
 from covey.core.nested import Tensors
 from covey.core.step import Step
 from covey.parallel.process_group import ProcessGroup
@@ -23,86 +23,54 @@ Totals: TypeAlias = dict[str, np.ndarray]
 """By name, ``[episode]`` or ``[episode, agent]``."""
 
 
-class Episodes:
-    """Running totals for each env's current episode."""
+def starting_totals(first: Step) -> Tensors:
+    """Of the episode of each env, ``[env]`` or ``[env, agent]``, as it begins."""
+    totals = {f"{name}/took_part": frame.alive.float() for name, frame in first.items()}
+    return {"length": torch.zeros_like(playing := _anyone_acts(first)), "playing": playing} | totals
 
-    def __init__(self, env: Env, first: Step, counted: Mapping[str, Tensor] | None = None) -> None:
-        """`counted` is 1 for each ``[agent]`` of a group that is scored, and 0 for an opponent; by default all are."""
-        self._env = env
-        self._counted = {name: host.array(flags) for name, flags in (counted or {}).items()}
-        self._totals: Totals = {"length": np.zeros(env.num_envs, np.float32)}
-        for name, frame in first.items():
-            self._totals[f"{name}/took_part"] = host.array(frame.alive).astype(np.float32)
-        self._playing = _anyone_acts(first)
 
-    def next_length(self) -> Tensor:
-        """``[env]``: how long each episode will be, once the next step is counted."""
-        return host.tensor(self._totals["length"] + self._playing, self._env.device)
+def with_room(totals: Tensors, step: Step) -> Tensors:
+    """With zeros for those of its rewards that have not been met before."""
+    return totals | {key: torch.zeros_like(value) for key, value in _rewards(step).items() if key not in totals}
 
-    def add(self, step: Step, uncounted: Tensor | None = None) -> Totals | None:
-        """Count one step. If any episodes finished, but for those of the `uncounted` envs, return theirs in order."""
-        totals = self._totals
-        totals["length"] += self._playing
-        self._playing = _anyone_acts(step)
-        for name, frame in step.frames.items():
-            self._count(f"{name}/return", frame.reward)
-            for term in frame.reward_terms:
-                self._count(f"{name}/reward/{term}", frame.reward_terms[term])
-            self._count(f"{name}/took_part", (frame if step.final is None else step.final.frames[name]).alive)
-        if not len(done := host.array(step.done).nonzero()[0]):
-            return None
-        index = done if uncounted is None else done[~host.array(uncounted)[done]]
-        finished = {key: total.take(index, 0) for key, total in totals.items()}
-        for total in totals.values():
-            total[done] = 0
-        for name, frame in step.frames.items():
-            self._count(f"{name}/took_part", frame.alive)
-        if not len(index):
-            return None
-        if "success" in step.info:
-            finished["success"] = host.array(step.info["success"])[index]
-        numbers = episode_info(self._env, step, host.tensor(index, self._env.device))
-        return finished | {f"info/{key}": rows.numpy() for key, rows in numbers.items()}
 
-    def figures(self, finished: Sequence[Totals]) -> Tensors:
-        """Of what `add` gave, each float64 ``[episode]`` on the CPU.
+def tally(totals: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+    """Count one step: the totals to go on with, and those of the episodes so far, which are whole where it is done."""
+    added = _rewards(step) | {"length": totals["playing"]}
+    added |= {f"{name}/took_part": frame.alive for name, frame in (step.final or step).frames.items()}
+    so_far = {key: total + added[key] if key in added else total for key, total in totals.items() if key != "playing"}
+    fresh, done = starting_totals(step), step.done[:, None]
+    going_on = {key: total.masked_fill(done if total.ndim > 1 else step.done, 0.0) for key, total in so_far.items()}
+    going_on |= {key: going_on[key] + alive for key, alive in fresh.items() if key.endswith("/took_part")}
+    return {key: fresh[key] if key == "playing" else going_on[key] for key in totals}, so_far
 
-        They are ``length``, ``success`` if the env reports it, ``return`` (the mean over the scored agents that took
-        part), ``<group>/return``, ``<group>/reward/<term>``, and ``info/<key>`` for each number in the last info.
-        """
-        totals = stacked(finished, "length")
-        sums, numbers = {}, {key: rows for key, rows in totals.items() if rows.ndim == 1}
-        for key in [key for key in totals if key not in numbers]:
-            counted = self._counted.get(key.split("/")[0])
-            rows = totals[key] if counted is None or not counted.any() else totals[key] * counted
-            sums[key] = np.count_nonzero(rows, 1) if key.split("/", 1)[1] == "took_part" else rows.sum(1)
-        agents = {name: sums.pop(f"{name}/took_part") for name in self._env.groups}
-        scored = [name for name in agents if name not in self._counted or self._counted[name].any()]
-        everyone = np.maximum(sum(agents[name] for name in scored), 1)
-        figures: Totals = {key: numbers.pop(key) for key in ("length", "success") if key in numbers}
-        figures["return"] = sum(sums[f"{name}/return"] for name in scored) / everyone
-        figures |= {key: total / np.maximum(agents[key.split("/")[0]], 1) for key, total in sums.items()}
-        return {key: torch.from_numpy(rows.astype(np.float64)) for key, rows in (figures | numbers).items()}
 
-    def state(self) -> Tensors:
-        totals = self._totals | {"playing": np.zeros_like(self._totals["length"]) + self._playing}
-        return {key: torch.tensor(total) for key, total in totals.items()}
+def figures_of(finished: Sequence[Totals], groups: Iterable[str], counted: Mapping[str, Tensor] | None) -> Tensors:
+    """Each float64 ``[episode]`` on the CPU. `counted` is 1 for each ``[agent]`` that is scored; by default all are.
 
-    def restore(self, saved: Tensors) -> None:
-        self._totals = {key: host.array(total).copy() for key, total in saved.items()}
-        self._playing = self._totals.pop("playing") > 0
-
-    def _count(self, key: str, value: Tensor) -> None:
-        if (total := self._totals.get(key)) is None:
-            total = self._totals[key] = np.zeros(value.shape, np.float32)
-        total += host.array(value)
+    They are ``length``, ``success`` if the env reports it, ``return`` (the mean over the scored agents that took
+    part), ``<group>/return``, ``<group>/reward/<term>``, and ``info/<key>`` for each number in the last info.
+    """
+    totals, weights = stacked(finished, "length"), {name: flags.numpy() for name, flags in (counted or {}).items()}
+    sums, numbers = {}, {key: rows for key, rows in totals.items() if rows.ndim == 1}
+    for key in [key for key in totals if key not in numbers]:
+        weight = weights.get(key.split("/")[0])
+        rows = totals[key] if weight is None or not weight.any() else totals[key] * weight
+        sums[key] = np.count_nonzero(rows, 1) if key.split("/", 1)[1] == "took_part" else rows.sum(1)
+    agents = {name: sums.pop(f"{name}/took_part") for name in groups}
+    scored = [name for name in agents if name not in weights or weights[name].any()]
+    everyone = np.maximum(sum(agents[name] for name in scored), 1)
+    figures: Totals = {key: numbers.pop(key) for key in ("length", "success") if key in numbers}
+    figures["return"] = sum(sums[f"{name}/return"] for name in scored) / everyone
+    figures |= {key: total / np.maximum(agents[key.split("/")[0]], 1) for key, total in sums.items()}
+    return {key: torch.from_numpy(rows.astype(np.float64)) for key, rows in (figures | numbers).items()}
 
 
 class RecentEpisodes:
     """The figures of one worker's latest episodes. They are worked out in bulk, when they are asked for."""
 
-    def __init__(self, env: Env, workers: int, figures_of: Callable[[Sequence[Totals]], Tensors]) -> None:
-        self._env, self._figures_of = env, figures_of
+    def __init__(self, env: Env, workers: int, counted: Mapping[str, Tensor]) -> None:
+        self._env, self._counted = env, counted
         self._kept = max(-(-_RECENT_EPISODES // workers), env.num_envs)
         self.count = 0
         """Of all episodes so far."""
@@ -112,17 +80,27 @@ class RecentEpisodes:
     @property
     def figures(self) -> Tensors:
         if self._pending:
-            self._figures, self._pending = join(self._figures, self._figures_of(self._pending), keep=self._kept), []
+            later = figures_of(self._pending, self._env.groups, self._counted)
+            self._figures, self._pending = join(self._figures, later, keep=self._kept), []
         return self._figures
 
     @figures.setter
     def figures(self, figures: Tensors) -> None:
         self._figures, self._pending = figures, []
 
-    def add(self, finished: Totals | None) -> None:
-        if finished is not None:
-            self.count += len(finished["length"])
-            self._pending.append(finished)
+    def latest(self, totals: Tensors, ended: Tensor) -> tuple[Tensor, Tensors]:
+        """For `add`, of a rollout ``[time, env]``: how many episodes have `ended`, and the last ones' totals."""
+        order = ended.flatten().cumsum(0)
+        wanted = order[-1] + torch.arange(1 - min(self._kept, len(order)), 1, device=order.device)
+        index = torch.searchsorted(order, wanted)
+        return order[-1], {key: total.flatten(0, 1).index_select(0, index) for key, total in totals.items()}
+
+    def add(self, count: np.ndarray, totals: Totals, numbers: Sequence[tuple[int, Tensors]]) -> None:
+        """`numbers` are further columns for the same episodes, as a `Stepper` has them."""
+        if count:
+            parts = [{"length": np.zeros(n)} | nested.apply(Tensor.numpy, columns) for n, columns in numbers]
+            kept, self.count = min(int(count), self._kept), self.count + int(count)
+            self._pending.append({key: rows[-kept:] for key, rows in (stacked(parts, "length") | totals).items()})
 
     def metrics(self, workers: ProcessGroup) -> dict[str, float | None]:
         """Over all the workers. The mean return and length are None before the first episode ends."""
@@ -138,7 +116,7 @@ class RecentEpisodes:
 
 def join(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], keep: int | None = None) -> Tensors:
     """The figures of both sets of episodes, or of the last `keep`."""
-    both = stacked([nested.apply(host.array, dict(each)) for each in (earlier, later) if each], "return")
+    both = stacked([nested.apply(Tensor.numpy, dict(each)) for each in (earlier, later) if each], "return")
     return {key: torch.from_numpy(both[key][0 if keep is None else -keep :]) for key in {**later, **earlier}}
 
 
@@ -166,9 +144,14 @@ def stacked(parts: Sequence[Totals], common: str) -> Totals:
     return {key: np.concatenate([column(part, key) for part in parts]) for key in examples}
 
 
-def _anyone_acts(step: Step) -> np.ndarray | np.bool_:
-    """``[env]``, or one flag for all."""
-    flags = [host.array(frame.acting) for frame in step.frames.values()]
-    if np.count_nonzero(flags[0]) == flags[0].size:
-        return np.True_
-    return np.concatenate(flags, 1).any(1)
+def _rewards(step: Step) -> Tensors:
+    rewards = {}
+    for name, frame in step.frames.items():
+        rewards[f"{name}/return"] = frame.reward.detach()
+        rewards |= {f"{name}/reward/{term}": value.detach() for term, value in frame.reward_terms.items()}
+    return rewards
+
+
+def _anyone_acts(step: Step) -> Tensor:
+    """``[env]``: 1 or 0."""
+    return functools.reduce(torch.bitwise_or, (frame.acting.any(1) for frame in step.frames.values())).float()

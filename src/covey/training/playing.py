@@ -1,18 +1,20 @@
 """Playing a fixed number of episodes."""
 
+import functools
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from covey.core import host, nested
+from covey.core import nested
 from covey.core.env import Env
 from covey.core.nested import Nested, Tensors
-from covey.core.step import Step
-from covey.policy.mapping import require_finite
-from covey.training.episodes import Episodes, Totals, stacked
+from covey.core.step import Step, require_finite
+from covey.core.stepping import numbers_in
+from covey.training.episodes import Totals, figures_of, stacked, starting_totals, tally, with_room
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
 _MOST_REPEATS = 10  # of the average game, before a warning
@@ -45,7 +47,7 @@ class Variety:
     def add(self, step: Step, wanted: np.ndarray) -> None:
         """`wanted` is ``[env]``: an episode that ends there counts."""
         self._take([frame.reward for frame in step.values()])
-        for i in host.array(step.done).nonzero()[0]:
+        for i in step.done.nonzero()[:, 0].tolist():
             self._games += [self._running[i]] * bool(wanted[i])
             self._running[i] = 0
         self._take([frame.obs for frame in step.values()])
@@ -60,7 +62,7 @@ class Variety:
             )
 
     def _take(self, values: Nested) -> None:
-        for part in map(host.array, nested.tensors(values)):
+        for part in nested.tensors(nested.read(values)):
             self._running = [zlib.crc32(row.tobytes(), crc) for row, crc in zip(part, self._running, strict=True)]
 
 
@@ -77,7 +79,7 @@ def play_episodes(
     owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
     illegal_before = env.illegal_actions
     step = env.reset(seed=seed)
-    tracker, totals, places = Episodes(env, step, counted), list[Totals](), list[np.ndarray]()
+    running, totals, places = starting_totals(step), list[Totals](), list[np.ndarray]()
     if variety is not None:
         variety.begin(step)
     waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
@@ -92,10 +94,14 @@ def play_episodes(
             require_finite(frame.reward.detach(), f"group {name!r}: reward")
         if variety is not None:
             variety.add(step, owed > 0)
-        if (finished := tracker.add(step)) is not None:
-            wanted = owed[done := host.array(step.done)] > 0
+        running, so_far = tally(with_room(running, step), step)
+        if len(index := step.done.nonzero()[:, 0]):
+            done, finished = nested.read((index, {key: total[index] for key, total in so_far.items()}))
+            finished |= nested.apply(Tensor.numpy, numbers_in(env, step, index))
+            wanted = owed[done] > 0
             waited *= not wanted.any()
             totals.append({key: rows[wanted] for key, rows in finished.items()})
-            places.append((np.arange(env.num_envs) - owed * env.num_envs)[done][wanted])
-            owed -= done
-    return Played(totals, np.concatenate(places), tracker.figures, env.illegal_actions - illegal_before)
+            places.append((done - owed[done] * env.num_envs)[wanted])
+            owed[done] -= 1
+    figures = functools.partial(figures_of, groups=env.groups, counted=counted)
+    return Played(totals, np.concatenate(places), figures, env.illegal_actions - illegal_before)

@@ -1,7 +1,6 @@
 """Keeping envs from ending their episodes all at once, which would make a staircase of every learning curve."""
 
-from collections.abc import Callable
-
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,37 +19,41 @@ class Stagger:
 
     def __init__(self, env: Env, rollout_steps: int) -> None:
         self._spacing, self._limit = rollout_steps, step_limit(env)
-        self._first = torch.full((env.num_envs,), can_cut_short(env), device=env.device)  # in its first episode
-        self._cut_at = torch.zeros(env.num_envs, device=env.device)  # the length at which to cut it, or 0
-        self._spread(self._first, self._limit or 0)
+        self.tensors = {
+            "first": torch.full((env.num_envs,), can_cut_short(env), device=env.device),  # in its first episode
+            "cut_at": torch.zeros(env.num_envs, device=env.device),  # a first time limit, or 0
+            "lasted": torch.zeros(env.num_envs, device=env.device),  # a first episode that ended in this rollout, or 0
+        }
+        self._spread(np.arange(env.num_envs * can_cut_short(env)), self._limit or 0)
 
-    def due(self, done: Tensor, lengths: Callable[[], Tensor]) -> Tensor | None:
-        """Bool ``[env]``: where to cut, if anywhere. `lengths` gives that of each env's episode, this step included."""
-        if self._over:
-            return None
-        length = lengths()
-        cut = (self._cut_at == length) & (length > 0) & ~done
-        if not (ending := cut | done).any():
-            return None
-        together = done & self._first
-        self._first, self._cut_at = self._first & ~ending, self._cut_at.masked_fill(ending, 0)
-        crowd = (
-            int(together.sum()) > max(_CROWD * len(done), 1) and (period := int(length[together].min())) != self._limit
-        )
-        self._spread(together, period if crowd else 0)
-        return cut if cut.any() else None
+    def review(self, lasted: np.ndarray) -> None:
+        """After a rollout, given that one of the `tensors`."""
+        if lasted.any():
+            self.tensors["lasted"].zero_()
+            lengths, counts = np.unique(lasted[lasted > 0], return_counts=True)
+            for period in lengths[(counts > max(_CROWD * len(lasted), 1)) & (lengths != self._limit)]:
+                self._spread(np.flatnonzero(lasted == period), int(period))
 
     def state(self) -> Tensors:
-        return {"first": self._first, "cut_at": self._cut_at}
+        return {name: self.tensors[name] for name in ("first", "cut_at")}
 
     def restore(self, saved: Tensors) -> None:
-        if saved:
-            self._first, self._cut_at = saved["first"], saved["cut_at"]
-            self._spread(self._first, 0)
+        for name, tensor in saved.items():
+            self.tensors[name].copy_(tensor)
 
-    def _spread(self, envs: Tensor, period: int) -> None:
+    def _spread(self, envs: np.ndarray, period: int) -> None:
         """Over that many steps, if it is longer than a rollout."""
-        count = int(envs.sum())
-        if (cohorts := min(count, -(-period // self._spacing))) > 1:
-            self._cut_at[envs] = (torch.arange(count, device=envs.device) % cohorts * period // cohorts).float()
-        self._over = not (self._first.any() or self._cut_at.any())
+        if (cohorts := min(len(envs), -(-period // self._spacing))) > 1:
+            cut_at = self.tensors["cut_at"]
+            cut_at[envs.tolist()] = cut_at.new_tensor(np.arange(len(envs)) % cohorts * period // cohorts)
+
+
+def due(stagger: Tensors, length: Tensor) -> Tensor:
+    """Bool ``[env]``: where to cut at the step that brings each episode to that `length`."""
+    return (stagger["cut_at"] > 0) & (length >= stagger["cut_at"])
+
+
+def after(stagger: Tensors, length: Tensor, done: Tensor, cut: Tensor) -> Tensors:
+    """`Stagger.tensors` after that step."""
+    first, lasted = stagger["first"], length.where(stagger["first"] & done & ~cut, stagger["lasted"])
+    return {"first": first & ~done, "cut_at": stagger["cut_at"].masked_fill(done, 0.0), "lasted": lasted}

@@ -1,49 +1,58 @@
-"""Where collected steps are kept, and how they come back as batches, with the connectors applied."""
+"""What is kept of the steps of a rollout, and how they come back as batches, with the connectors applied."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from covey.algos import Algorithm
 from covey.algos.base import Networks
+from covey.algos.compilation import Compilation
+from covey.algos.learner import Source
 from covey.algos.off_policy import OffPolicy, Replaying
 from covey.connectors.pipeline import Pipeline
-from covey.core import host, nested
+from covey.core import nested
 from covey.core.experience import Experience
-from covey.core.nested import Tensors
+from covey.core.nested import Nested, Tensors
 from covey.core.resources import require_memory
 from covey.data import returns
-from covey.data.batch import Batch
-from covey.data.replay import Facts, Places, Replay, Row
-from covey.data.rollout import Batches, Rollout
+from covey.data.batch import Batch, joined
+from covey.data.replay import Facts, Places, Replay, Row, facts_of
+from covey.data.rollout import Rollout
 from covey.parallel import process_group
 from covey.policy.observer import Observer
-from covey.policy.runner import require_no_turns, someone_waits
+from covey.policy.runner import turns_error
 
 _BYTES_AT_ONCE = 2**22  # Small minibatches are read from the replay buffer many at a time, up to this.
 _MOST_AT_ONCE = 16  # A target is then at most this many gradient steps stale.
 
 
 class Storage(Protocol):
-    @property
-    def warm(self) -> bool:
-        """False while actions are to be random."""
+    """It reads a `Rollout` with two parts, each with the "state", and the `columns` of the "policies" by name.
 
-    def check(self, step: Batches) -> None:
-        """Before the agents act on `step`."""
+    Those "before" a step also have the action. The part "after" has what was seen before any env restarted; and
+    under "earned", each policy's reward, terminated and truncated; and "done".
+    """
 
-    def add(self, step: Batches, final: Batches | None, done: Tensor) -> None:
-        """`step` has actions and their outcomes. `final` is what was seen before any env restarted, if it is wanted."""
+    columns: Sequence[str]
+    random_steps: int
+    """How many more steps of the envs are to have random actions."""
 
-    def close(self, following: Batches) -> None:
-        """A round of steps is over. `following` is what the agents see next."""
+    def note_turns(self, step: int) -> None:
+        """At that step of the rollout, a learning agent is about to wait."""
 
-    def batches(self, nets: Networks) -> Iterator[Batch]:
-        """What one learner is to learn from after that round."""
+    def status(self, steps: int) -> Nested:
+        """Tensors to read after a rollout of that many steps, for `close`."""
+
+    def close(self, steps: int, status: Any) -> None:
+        """Take in that rollout."""
+
+    def sources(self, nets: Networks) -> list[Source]:
+        """What one learner is then to learn from."""
 
     def state(self) -> Tensors: ...
 
@@ -53,36 +62,36 @@ class Storage(Protocol):
 class RolloutStorage:
     """Each round's steps are one batch, ``[time, env, agent]``."""
 
-    warm = True
+    columns: Sequence[str] = ("obs", "mask", "alive", "acting", "extras", "memory", "position")
+    random_steps = 0
 
-    def __init__(self, algorithm: Algorithm, observer: Observer, example: Batches, horizon: int) -> None:
-        self._observer, self._rollout, self._batches = observer, Rollout(), dict[str, Batch]()
+    def __init__(
+        self, compilation: Compilation, observer: Observer, rollout: Rollout, example: Mapping[str, Batch], horizon: int
+    ) -> None:
+        self._compilation, self._observer, self._rollout = compilation, observer, rollout
         per_step = sum(
-            4 * nested.size_in_bytes((each.obs, each.mask, each.memory, each.extras, each.state))
-            + 12 * each.alive.numel() * _widest_layer(algorithm)
+            6 * nested.size_in_bytes((each.obs, each.mask, each.memory, each.extras, each.state))
+            + 12 * each.alive.numel() * _widest_layer(compilation.algorithm)
             for each in example.values()
         )
         alive = next(iter(example.values())).alive
         require_memory(horizon * per_step, f"{horizon} steps of {len(alive):,} envs", alive.device)
 
-    def check(self, step: Batches) -> None:
-        self._batches = {}
+    def note_turns(self, step: int) -> None:
+        pass
 
-    def add(self, step: Batches, final: Batches | None, done: Tensor) -> None:
-        self._rollout.add(step, final)
+    def status(self, steps: int) -> Nested:
+        policies = self._rollout.read("before", slice(steps))["policies"]
+        return {name: policies[name]["acting"].any() for name in self._observer.learning}
 
-    def close(self, following: Batches) -> None:
-        self._batches, self._rollout = self._rollout.read(following), Rollout()
-        for name in self._observer.learning:
-            if self._observer.pipelines[name].reviews:
-                batch = self._batches[name]
-                ended = batch.terminated | batch.truncated
-                batch.reward = _reviewed(self._observer, name, batch, batch.acting, batch.reward, ended)
+    def close(self, steps: int, status: Any) -> None:
+        self._steps, self._acted = steps, status
+        if any(self._observer.pipelines[name].reviews for name in self._observer.learning):
+            self._compilation.run("reviewing", functools.partial(self._review, steps), [self._observer.pipelines])
 
-    def batches(self, nets: Networks) -> Iterator[Batch]:
-        batch = self._observer.view(self._batches, nets.names)
-        if process_group.current().any(host.some(batch.acting))[0]:
-            yield batch
+    def sources(self, nets: Networks) -> list[Source]:
+        (acted,) = process_group.current().any(any(self._acted[name] for name in nets.names))
+        return [functools.partial(self._batch, self._steps, nets)] * acted
 
     def state(self) -> Tensors:
         return {}
@@ -90,13 +99,51 @@ class RolloutStorage:
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         """It is empty between rounds."""
 
+    def batches(self, steps: int) -> dict[str, Batch]:
+        """By policy. They are copies, made at once if the user's code might keep them, and else as they are read."""
+        parts, batches = [self._rollout.read(part, slice(steps)) for part in ("before", "after")], {}
+        before, after = nested.apply(_copied, parts) if self._compilation.own_code else parts
+        for name, columns in before["policies"].items():
+            now, following = (
+                Batch(functools.partial(self._column, own | {"state": part["state"]}), links=None)
+                for own, part in ((columns | after["earned"][name], before), (after["policies"][name], after))
+            )
+            batches[name], now.next, now.valid = now, following, now.acting
+        return batches
+
+    def _column(self, columns: Mapping[str, Nested], name: str) -> Nested:
+        column = columns[name] if name in columns else getattr(Batch(), name)
+        return column if self._compilation.own_code else nested.apply(_copied, column)
+
+    def _batch(self, steps: int, nets: Networks) -> Batch:
+        return self._observer.view(self.batches(steps), nets.names)
+
+    def _review(self, steps: int) -> None:
+        earned = self._rollout.read("after", slice(steps))["earned"]
+        for name, batch in self.batches(steps).items():
+            if name in self._observer.learning and self._observer.pipelines[name].reviews:
+                ended = batch.terminated | batch.truncated
+                earned[name]["reward"].copy_(_reviewed(self._observer, name, batch, batch.acting, batch.reward, ended))
+
 
 class ReplayStorage:
     """Batches are drawn from a replay buffer, whose observations pass through the connectors again as they are now."""
 
-    def __init__(self, algorithm: Replaying, observer: Observer, example: Batches, *, allows_turns: bool) -> None:
+    def __init__(
+        self,
+        compilation: Compilation,
+        observer: Observer,
+        rollout: Rollout,
+        example: Mapping[str, Batch],
+        *,
+        allows_turns: bool,
+    ) -> None:
+        algorithm = compilation.algorithm
+        assert isinstance(algorithm, Replaying)
         self._algorithm, self._observer, self._allows_turns = algorithm, observer, allows_turns
-        self._names = list(example)
+        self._compilation, self._rollout, self._names = compilation, rollout, list(example)
+        self.columns: Sequence[str] = ("replay_input", "mask", "position", "acting")
+        self.columns += ("memory",) * isinstance(algorithm, OffPolicy)
         self._idle = {
             name: [
                 each.alive.new_zeros(*each.alive.shape, *h.shape, dtype=torch.long if h.n else torch.float)
@@ -109,83 +156,74 @@ class ReplayStorage:
         self._span: int = vars(algorithm)["n_step" if isinstance(algorithm, OffPolicy) else "sequence_length"]
         self._span = 1 if self._turns > 1 else self._span
         agents = [observer.agents[name] for name in example]
-        row = self._row(example, acted=False)
+        policies = {name: {column: getattr(each, column) for column in self.columns} for name, each in example.items()}
+        row = self._row({"policies": policies, "state": example[self._names[0]].state})
         span = max(self._span, self._turns)
         self.replay = Replay(row, agents, algorithm.buffer_size, history=self._history, span=span)
         self._activation_bytes = 4 * sum(agents) * _widest_layer(algorithm)  # per row
         size, per_step = algorithm.minibatch_size, 4 * (self.replay.bytes_per_step + self._activation_bytes)
         require_memory(size * per_step, f"minibatch_size={size:,}", self.replay.device)
+        self._envs, self._first_wait = len(row.acting), -1
         self._steps = 0.0  # env steps so far
         self._owed = 0.0  # gradient steps
         self._due = 0  # gradient steps for each learner, in this round
 
     @property
-    def warm(self) -> bool:
-        return self._steps >= self._algorithm.warmup_steps
+    def random_steps(self) -> int:
+        return max(math.ceil((self._algorithm.warmup_steps - self._steps) / self._envs), 0)
 
-    def check(self, step: Batches) -> None:
-        for name in () if self.replay.by_turn else self._observer.learning:
-            if someone_waits(step[name]):
-                if not self._allows_turns:
-                    advice = ". For turns, use dqn, sac, td3, ddpg, ppo, mappo, a2c, pg or dreamer"
-                    central = self._algorithm.centralized or self._algorithm.joint
-                    require_no_turns(
-                        step[name], self._algorithm.name if central else "a critic_encoder", advice * central
-                    )
-                self.replay.take_turns()
+    def note_turns(self, step: int) -> None:
+        if not self._allows_turns:
+            advice = ". For turns, use dqn, sac, td3, ddpg, ppo, mappo, a2c, pg or dreamer"
+            central = self._algorithm.centralized or self._algorithm.joint
+            raise turns_error(self._algorithm.name if central else "a critic_encoder", advice * central)
+        if not self.replay.by_turn and self._first_wait < 0:
+            self._first_wait = step
 
-    def add(self, step: Batches, final: Batches | None, done: Tensor) -> None:
-        self.replay.add(self._row(step, acted=True), _everyone(step, "reward"))
-        if final is not None:
-            endings = _everyone(step, "terminated"), _everyone(step, "truncated"), host.array(done)
-            self.replay.end(self._row(final, acted=False), *endings)
-        self._steps += done.shape[0]
-        self._owed += self._algorithm.updates_per_step * (self._steps > self._algorithm.warmup_steps)
+    def status(self, steps: int) -> Nested:
+        return None
 
-    def close(self, following: Batches) -> None:
+    def close(self, steps: int, status: Any) -> None:
+        start, self._first_wait = self._first_wait, -1
+        if start >= 0:
+            self._add(0, start)
+            self.replay.take_turns()
+            self._compilation.forget()
+        self._compilation.run("replay", functools.partial(self._add, max(start, 0), steps))
+        for _ in range(steps):
+            self._steps += self._envs
+            self._owed += self._algorithm.updates_per_step * (self._steps > self._algorithm.warmup_steps)
         due, self._owed = divmod(self._owed, 1)
         self._due = int(due)
 
-    def batches(self, nets: Networks) -> Iterator[Batch]:
+    def sources(self, nets: Networks) -> list[Source]:
         size = self._algorithm.minibatch_size
         if not isinstance(self._algorithm, OffPolicy):
-            yield from (self.sequences(nets, size // self._span) for _ in range(self._due))
-            return
+            return [functools.partial(self.sequences, nets, size // self._span)] * self._due
         size = max(1, size // self._turns) * self._turns
         per_step = self.replay.bytes_per_step * (self._history + 1) + self._activation_bytes
         at_once = min(max(1, _BYTES_AT_ONCE // (size * per_step)), _MOST_AT_ONCE)
-        for done in range(0, self._due, at_once):
-            yield self.transitions(nets, size * min(at_once, self._due - done))
+        counts = (min(at_once, self._due - done) for done in range(0, self._due, at_once))
+        return [functools.partial(self.transitions, nets, size * count) for count in counts]
 
     def transitions(self, nets: Networks, count: int) -> Batch:
         """``[count, agent]``: turns, each with the rewards of up to `n_step` and what followed those."""
         start = self.replay.draw(count // self._turns, nets.generator, room=self._turns)
         if in_sequence := self._turns > 1:
-            start = Places(np.tile(start.env, (self._turns, 1)), _window(start, self._turns).turn.reshape(count, -1))
-        facts = self._facts(nets, start, self._span + 1, one_life=True)  # [turn, row, agent]
-        goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
-        if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
-            own, teams = self._columns(nets.names), host.array(nets.teams)
-            goes_on[..., own] = _anyone(facts.alive[1:, :, own], teams @ teams.T)
-            next_alive = facts.alive.copy()  # An agent that is truncated while its side goes on has left.
-            next_alive[..., own] &= facts.acted[..., own] | ~_anyone(facts.acted[..., own], teams @ teams.T)
-        taken, reward = facts.taken[:-1], facts.reward[:-1]
-        if not self.replay.by_turn and taken.shape[-1] > 1:  # All stop where any must be bootstrapped.
-            taken = _anyone(taken)
-            taken[1:] &= ~_anyone((facts.alive & ~facts.taken)[1:-1])
-        for turn in range(1, self._span):
-            reward[turn:] *= goes_on[turn - 1]
-        total, discount, length = returns.n_step_return(reward, taken, goes_on, self._algorithm.gamma)
-        length = np.ones_like(length) if in_sequence else length  # What follows is then a sequence too.
-        alive = next_alive[0]
-        for turn in range(1, self._span + 1):
-            alive = np.where(length == turn, next_alive[turn], alive)
-        acted, first = facts.acted[0], [{"first": age == 0} if in_sequence else {} for age in facts.age[:2]]
-        following = self._seen(nets, start.later(length), alive=alive, acting=alive, **first[1])
-        outcome = {"valid": facts.taken[0], "reward": total, "discount": discount}
-        batches = self._seen(nets, start, alive=acted, acting=acted, **outcome, **first[0])
+            turn = _window(start, self._turns).turn.flatten(0, 1)
+            start = Places(start.env.repeat(self._turns, 1), turn, start.written.repeat(self._turns, 1))
+        turns = torch.arange(self._span + 1, device=self.replay.device)[:, None]
+        window = Places(*(x[:, None] for x in start)).later(turns)  # [row, turn, ...]
+        stored = self._reviewed(nets, window, 1, one_life=True)
+        given = Batch(stored=stored, ahead=window.written - window.turn)
+        sums = functools.partial(self._returns, self.replay.by_turn, nets)
+        outcome, following, length = self._compilation.call(
+            f"{'+'.join(nets.names)}/returns", sums, given, optional=True
+        )
+        later = self._seen(nets, start.later(1 if in_sequence else length), following)  # That is then a sequence too.
+        batches = self._seen(nets, start, outcome)
         for name, batch in batches.items():
-            batch.next, batch.time, following[name].time = following[name], self._turns, self._turns
+            batch.next, batch.time, later[name].time = later[name], self._turns, self._turns
         return self._observer.view(batches, nets.names)
 
     def sequences(self, nets: Networks, count: int) -> Batch:
@@ -193,10 +231,10 @@ class ReplayStorage:
 
         The row after a life's last turn has its last observation, and is `alive` only if the life was truncated.
         """
-        start = self.replay.draw(count, nets.generator, room=self._span - 1)
-        facts = self._facts(nets, start, self._span, one_life=False)
+        window = _window(self.replay.draw(count, nets.generator, room=self._span - 1), self._span)
+        facts = facts_of(self._reviewed(nets, window, 0, one_life=False), window.written - window.turn)
         columns = {"alive": facts.alive, "acting": facts.acted, "valid": facts.taken, "reward": facts.reward}
-        return self._observer.view(self._seen(nets, _window(start, self._span), **columns), nets.names)
+        return self._observer.view(self._seen(nets, window, columns), nets.names)
 
     def state(self) -> Tensors:
         return self.replay.state() | {"clock": torch.tensor([self._steps, self._owed], dtype=torch.float64)}
@@ -205,37 +243,70 @@ class ReplayStorage:
         self._steps, self._owed = saved["clock"].tolist()
         self.replay.restore(saved, same_episodes=same_episodes)
 
-    def _row(self, step: Batches, *, acted: bool) -> Row:
+    def _add(self, start: int, stop: int) -> None:
+        call = functools.partial(self._compilation.call, "replay rows", optional=True)
+        for step in range(start, stop):
+            before, after = (self._rollout.read(part, step) for part in ("before", "after"))
+            outcome = nested.apply(lambda *each: joined([*each]), *after["earned"].values()) | {"done": after["done"]}
+            self.replay.add(self._row(before), self._row(after), outcome, call)
+
+    def _row(self, part: Nested) -> Row:
         parts = [
-            {"input": each.replay_input, "mask": each.mask, "action": each.action if acted else self._idle[name]}
-            | {"memory": each.memory if isinstance(self._algorithm, OffPolicy) else None, "position": each.position}
-            for name, each in step.items()
+            {"input": own["replay_input"], "mask": own["mask"], "action": own.get("action", self._idle[name])}
+            | {"memory": own.get("memory"), "position": own["position"]}
+            for name, own in part["policies"].items()
         ]
-        return Row(parts, step[self._names[0]].state, _everyone(step, "acting"))
+        return Row(parts, part["state"], joined([own["acting"] for own in part["policies"].values()]))
 
-    def _columns(self, names: Sequence[str]) -> list[int]:
-        places = (self.replay.columns[self._names.index(name)] for name in names)
-        return [column for place in places for column in range(place.start, place.stop)]
+    def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Tensors, Tensors, Tensor]:
+        """From the facts of some turns in a row: the columns of the first, those of the last, and how far that is."""
+        facts = Facts(*(x.transpose(0, 1) for x in facts_of(rows.stored, rows.ahead)))  # [turn, row, agent]
+        goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
+        if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
+            mates = self._teammates(nets)
+            own = mates.sum(0) > 0
+            goes_on = (facts.alive[1:].float() @ mates > 0).where(own, goes_on)
+            next_alive = facts.alive & (facts.acted | (facts.acted.float() @ mates == 0))  # The truncated have left.
+        taken = facts.taken[:-1]
+        if not by_turn:  # All stop where any must be bootstrapped.
+            stops = (facts.alive & ~facts.taken)[1:-1].any(-1, keepdim=True)
+            taken = taken.any(-1, keepdim=True)
+            taken = torch.cat([taken[:1], taken[1:] & ~stops]) if self._span > 1 else taken
+        rewards, lasts = [facts.reward[0]], goes_on[0]
+        for turn in range(1, self._span):
+            rewards.append(facts.reward[turn] * lasts)
+            lasts = lasts & goes_on[turn]
+        total, discount, length = returns.n_step_return(torch.stack(rewards), taken, goes_on, self._algorithm.gamma)
+        alive = next_alive[1 if self._turns > 1 else 0]
+        for turn in range(1, self._span + 1):
+            alive = next_alive[turn].where(length == turn, alive)
+        acted, first = facts.acted[0], [{"first": facts.age[k] == 0} if self._turns > 1 else {} for k in (0, 1)]
+        outcome = {"alive": acted, "acting": acted, "valid": facts.taken[0], "reward": total, "discount": discount}
+        return outcome | first[0], {"alive": alive, "acting": alive} | first[1], length
 
-    def _facts(self, nets: Networks, start: Places, turns: int, *, one_life: bool) -> Facts:
-        """``[turn, row, agent]``, with the learner's own rewards as its connectors make them."""
-        facts = self.replay.facts(window := _window(start, turns))
+    def _teammates(self, nets: Networks) -> Tensor:
+        """``[agent, agent]``, over all policies: 1 where both are this learner's, and on one side."""
+        rows = dict(zip(nets.names, nets.teams.split([task.agents for task in nets.tasks]), strict=True))
+        sides = nets.teams.shape[1]
+        teams = torch.cat([rows.get(n, nets.teams.new_zeros(self._observer.agents[n], sides)) for n in self._names])
+        return teams @ teams.T
+
+    def _reviewed(self, nets: Networks, window: Places, time: int, *, one_life: bool) -> Tensor:
+        """Its stored facts, with the learner's own rewards as its connectors make them. `time` is the axis of turns."""
+        stored = self.replay.stored_facts(window)
         for name in nets.names:
             if self._observer.pipelines[name].reviews:
-                own = self.replay.columns[self._names.index(name)]
+                at, own = Places(*(x.transpose(0, time) for x in window)), self.replay.columns[self._names.index(name)]
+                facts = facts_of(by_time := stored.transpose(0, time), at.written - at.turn)
                 acting = facts.taken[..., own]
                 if one_life:  # A side also earns the rewards of an agent that joins it later.
-                    acting = acting & np.logical_and.accumulate(
-                        _anyone(facts.taken) if self._algorithm.joint else acting
-                    )
-                ended = acting & ~np.concatenate([acting[1:], acting[-1:]])
-                shown = (host.tensor(x, self.replay.device) for x in (acting, facts.reward[..., own].copy(), ended))
-                facts.reward[..., own] = host.array(
-                    _reviewed(self._observer, name, self._seen(nets, window)[name], *shown)
-                )
-        return facts
+                    lasting = facts.taken.any(-1, keepdim=True) if self._algorithm.joint else acting
+                    acting = acting & ((~lasting).cumsum(0) == 0)
+                ended, seen = acting & ~torch.cat([acting[1:], acting[-1:]]), self._seen(nets, at, {})[name]
+                by_time[..., own, 0] = _reviewed(self._observer, name, seen, acting, facts.reward[..., own], ended)
+        return stored
 
-    def _seen(self, nets: Networks, at: Places, **facts: np.ndarray) -> dict[str, Batch]:
+    def _seen(self, nets: Networks, at: Places, facts: Tensors) -> dict[str, Batch]:
         """Each policy's part of those rows, and of `facts`. In a turn-based game, the others' are other moments."""
         index = self.replay.index(at)
         return {
@@ -253,14 +324,14 @@ class _Replayed:
     policy: int
     pipeline: Pipeline
     at: Places
-    index: np.ndarray
-    facts: dict[str, np.ndarray]
+    index: Tensor
+    facts: Tensors
     """Over the agents of all policies."""
     connected: tuple[Any, Any] | None = None
 
     def __call__(self, name: str) -> Any:
         if name in self.facts:
-            return host.tensor(self.facts[name][..., self.replay.columns[self.policy]], self.replay.device)
+            return self.facts[name][..., self.replay.columns[self.policy]].contiguous()
         if name in ("obs", "extras"):
             self.connected = self.connected or self._connect()
             return self.connected[name == "extras"]
@@ -272,17 +343,17 @@ class _Replayed:
         """The `obs` and `extras`. Connectors take one leading axis before the agents'."""
         replay, index, own = self.replay, self.index, self.replay.columns[self.policy]
 
-        def stored(index: np.ndarray) -> Any:
-            return replay.read(index.reshape(-1, index.shape[-1]), self.policy, "input")
+        def stored(index: Tensor) -> Any:
+            return replay.read(index.flatten(0, -2), self.policy, "input")
 
         if not self.pipeline.replays:
             source = replay.read(index, self.policy, "input")
             return source.obs, source.extras
-        shape = (index[..., 0].size, own.stop - own.start)
+        shape = (index.shape[:-1].numel(), own.stop - own.start)
         turns = [(stored(index), torch.ones(shape, dtype=torch.bool, device=replay.device))]
         age = replay.facts(self.at).age[..., own].reshape(shape) if self.pipeline.history else index
         for back in range(1, self.pipeline.history + 1):
-            turns.insert(0, (stored(replay.index(self.at.later(-back))), host.tensor(age >= back, replay.device)))
+            turns.insert(0, (stored(replay.index(self.at.later(-back))), age >= back))
         with torch.no_grad():
             connected: tuple[Any, Any] = self.pipeline.replay(turns)
         return connected if index.ndim == 2 else nested.apply(lambda x: x.unflatten(0, index.shape[:-1]), connected)
@@ -290,19 +361,11 @@ class _Replayed:
 
 def _window(start: Places, turns: int) -> Places:
     """``[turn, row, ...]``"""
-    return start.later(np.arange(turns)[:, None, None])
+    return start.later(torch.arange(turns, device=start.env.device)[:, None, None])
 
 
-def _everyone(step: Batches, name: str) -> np.ndarray:
-    columns = [host.array(getattr(batch, name)) for batch in step.values()]
-    return columns[0] if len(columns) == 1 else np.concatenate(columns, 1)
-
-
-def _anyone(flags: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
-    """Over the last axis, which it keeps: all its agents, or for each column of `among`, those that have a 1 there."""
-    among = np.ones((flags.shape[-1], 1), np.float32) if among is None else among
-    counts: np.ndarray = flags.astype(np.float32) @ among  # Far quicker than any() along a short axis.
-    return counts > 0
+def _copied(leaf: Any) -> Any:
+    return leaf.clone(memory_format=torch.contiguous_format) if isinstance(leaf, Tensor) else leaf
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from covey.core import host, nested
+from covey.core import nested
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
 from covey.policy.mapping import PolicyMapping
@@ -85,7 +85,7 @@ class Pool(Substitutes):
         sides, twins = self._twins[_key(runner)]
         frame, against = runner.share_of(step[runner.group.name]), sides != self._kept[:, None]
         for slot, twin in enumerate(twins):
-            if host.some((theirs := against & (self._slot == slot)[:, None]) & frame.acting):
+            if ((theirs := against & (self._slot == slot)[:, None]) & frame.acting).any():
                 seen = twin.see(frame, masked=self._slots[slot].config.use_masks)
                 chosen, memory = twin.module.actor.act(seen.batch, generator)
                 twin.reply(seen, chosen, memory)
@@ -93,10 +93,10 @@ class Pool(Substitutes):
         return values, against & (self._slot != _NONE)[:, None]
 
     def restart(self, done: Tensor, generator: torch.Generator) -> None:
-        if not (self._league.snapshots and host.some(done)):
+        if not (self._league.snapshots and done.any()):
             return
         self._slot, device = self._slot.masked_fill(done, _NONE), done.device
-        if not host.some(self._slot == 1 - self._current):
+        if not (self._slot == 1 - self._current).any():
             self._current, priorities = 1 - self._current, self._league.priorities()
             drawn = torch.multinomial(torch.tensor([*priorities.values()], device=device), 1, generator=generator)
             self._slots[self._current].load_weights(self._league.snapshots[[*priorities][int(drawn)]], {})

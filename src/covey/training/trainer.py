@@ -27,6 +27,7 @@ from covey.policy.module import load_module, renumbered
 from covey.policy.sides import plan_learners
 from covey.training.collector import Collector
 from covey.training.curriculum import Curriculum
+from covey.training.round import Round
 from covey.training.storage import ReplayStorage
 
 
@@ -59,16 +60,17 @@ class Trainer:
             self.critics = Critics(config, self.algorithm, mapping.learning, observer, self._generator, masked)
         mapping.use_critics(self.critics)
         self._own_code = bool(config.own_code())
-        self.compilation = Compilation(
-            self.algorithm, self.critics.networks, enabled=config.compiled, strict=must_compile, own_code=self._own_code
-        )
+        how = {"enabled": config.compiled, "strict": must_compile, "own_code": self._own_code}
+        self.compilation = Compilation(self.algorithm, self.critics.networks, device=env.device, **how)
         self.collector = Collector(env, first, playing, self.critics, self.compilation)
-        self.learners = [Learner(self.algorithm, nets, self.compilation) for nets in self.critics.networks]
+        owners = [observer.pipelines]
+        self.learners = [Learner(self.algorithm, nets, self.compilation, owners) for nets in self.critics.networks]
         self._figures: dict[str, float] = {}
         self.can_save = True
         """False in the middle of a round, unless it is only playing episodes that resuming would drop anyway."""
         trained = [part for owner in (*mapping.learning.values(), self.critics) for part in owner.modules()]
         self._moments = [part for part in dict.fromkeys(trained) if isinstance(part, Moments)]
+        self.round = Round(self.compilation, self.collector, self.learners, self._moments)
 
     @property
     def finished(self) -> bool:
@@ -103,23 +105,16 @@ class Trainer:
 
         The update's figures are worked out if the run then ends, or has passed a multiple of one of the `intervals`.
         """
-        before, algorithm = self.steps, self.compilation.algorithm
-        self.compilation.advance(self.steps, self.config.steps)
+        before, config = self.steps, self.config
+        self.compilation.advance(self.steps, config.steps, config.num_envs)
         with pooling(self._moments, self.group):
-            turns = min(self.collector.horizon, -((self.steps - self.config.steps) // self.config.num_envs))
+            turns = min(self.collector.horizon, -((self.steps - config.steps) // config.num_envs))
             self.can_save = not self._env.has_snapshots
-            self.collector.collect(turns)
+            self.round.play(turns, first=not self.steps)
             self.can_save = False
-            self.steps += turns * self.config.num_envs
+            self.steps += turns * config.num_envs
             report = self.finished or any(self.steps // each > before // each for each in intervals)
-            # The user's own code may draw from the global generator, which threads have to take turns with.
-            purpose = self._own(f"update {self.steps}")
-            with seeds.initializing(self.config.seed, purpose) if self._own_code else contextlib.nullcontext():
-                self.collector.close_round()
-                self._figures = {}
-                for learner in self.learners:
-                    batches = self.collector.storage.batches(learner.nets)
-                    self._figures |= learner.update(algorithm, batches, report=report)
+            self._figures = self.round.learn(self._seeded, report=report)
         self.can_save = True
 
     def metrics(self) -> dict[str, float | None]:
@@ -142,7 +137,7 @@ class Trainer:
     def state(self) -> Tensors:
         """The rest, which is this worker's own. The replay buffer is not copied."""
         counters = torch.tensor([self.steps, self.collector.recent.count, self._env.illegal_actions])
-        own = {"counters": counters, "generator": self._generator.get_state(), "eager": self.compilation.state()}
+        own = {"counters": counters, "generator": self._generator.get_state()} | self.compilation.state()
         own |= {} if self.curriculum is None else {"curriculum": self.curriculum.state()}
         return nested.flatten(self.collector.state() | own)
 
@@ -159,7 +154,7 @@ class Trainer:
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         self._load_weights(saved)
         self.steps, self.collector.recent.count, self._env.illegal_actions = saved["counters"].tolist()
-        self.compilation.restore(nested.under("eager", saved))
+        self.compilation.restore(nested.under("eager", saved), nested.under("retraces", saved))
         if self.curriculum is not None:
             self.curriculum.restore(saved["curriculum"])
         self.collector.restore(saved, self.config.seed ^ self.steps if self.steps else None)
@@ -173,6 +168,11 @@ class Trainer:
         self.critics.load_weights(nested.under("training", saved))
         for i, learner in enumerate(self.learners):
             learner.restore(nested.under(f"optimizers/{i}", saved))
+
+    def _seeded(self, part: str) -> contextlib.AbstractContextManager[None]:
+        """The user's own code may draw from the global generator, which threads have to take turns with."""
+        purpose = self._own(f"{part} {self.steps}")
+        return seeds.initializing(self.config.seed, purpose) if self._own_code else contextlib.nullcontext()
 
     def _own(self, purpose: str) -> str:
         """The name of this worker's random stream for that `purpose`."""

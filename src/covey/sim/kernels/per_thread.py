@@ -1,6 +1,8 @@
 """A compiled graph with a row in each thread, as a Warp kernel: the form that a GPU runs."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +16,10 @@ from covey.sim.kernels.launch import Launch
 from covey.sim.kernels.types import FORWARD_ONLY
 
 _TARGET = native.Target(lanes=1, tile=1, fused=False)
-_RUN = """
-    const covey::Call* call = (const covey::Call*)slots.data;
-    if (!call->flags[0] && (!call->where || call->where[row])) covey::run(call, row);
-"""
+_RUN = """{{
+    const covey::Call* call = (const covey::Call*)((const long long*)slots.data + {start});
+    if (!call->flags[0] && (!call->where || call->where[row])) covey::part{number}::run(call, row);
+}}"""
 
 
 class PerThread(Executable):
@@ -26,41 +28,66 @@ class PerThread(Executable):
         self.device = graph.device
 
     def load(self, announce: Callable[[], None] | None = None) -> None:
-        """Warp compiles it at its first launch."""
-        source = f"namespace covey {{\n{_TARGET.preamble()}\n{self.source}\n}}"
-        options = wp.ModuleBuildOptions(extra_cuda_preamble=source, extra_cpu_preamble=source)
-
-        @wp.func_native(_RUN)
-        def run_row(slots: wp.array[wp.int64], row: int) -> None: ...
-
-        def run_rows(first: int, slots: wp.array[wp.int64]) -> None:
-            run_row(slots, first + wp.tid())
-
-        with native.LOADING:
-            self.kernel = wp.kernel(
-                run_rows, module="unique", module_options=FORWARD_ONLY | {"extra_build_options": options}
-            )
+        """Warp compiles it at its first launch, together with those that it leads."""
 
     def call(self, flags: Tensor, mark: int = 1) -> Call:
         return _Launches(self, flags, mark)
 
 
 class _Launches(Call):
-    """A chain is a launch for each of its kernels, with no wait between them."""
+    """Calls that follow each other row by row are one launch."""
 
-    def __init__(self, executable: PerThread, flags: Tensor, mark: int) -> None:
-        super().__init__(executable, flags, mark)
-        self._kernel = executable.kernel
-        self._host = torch.frombuffer(self.slots, dtype=torch.int64)
-        self._copy = torch.empty_like(self._host, device=executable.device)
-        self._launch: Any = None
+    program: PerThread
 
-    def lead(self, following: Call) -> None:
-        self._following = following
+    def __init__(self, program: PerThread, flags: Tensor, mark: int) -> None:
+        super().__init__(program, flags, mark)
+        self._waits = False  # for all its rows, before the next call begins
+        self._launches: list[tuple[list[Any], Launch, Tensor, list[bytes]]] = []
+
+    def lead(self, following: Call, *, row_by_row: bool = False) -> None:
+        self._following, self._waits = following, not row_by_row
+
+    def launches(self) -> list[Call | Callable[[], None]]:
+        return [_launch_of(calls)[0] for calls in self._groups()]
 
     def run(self) -> None:
-        self._launch = self._launch or Launch(self._kernel, self.header.rows, self._copy.device, self._copy)
-        self._copy.copy_(self._host)
-        self._launch()
-        if self._following is not None:
-            self._following.run()
+        self._launches = self._launches or [(calls, *_launch_of(calls), [b""]) for calls in self._groups()]
+        for calls, launch, addresses, uploaded in self._launches:
+            if (slots := _slots_of(calls)) != uploaded[0]:  # Those that hold still cost no transfer.
+                addresses.copy_(torch.frombuffer(bytearray(slots), dtype=torch.int64))
+                uploaded[0] = slots
+            launch()
+
+    def _groups(self) -> list[list[Any]]:
+        calls: list[Any] = list(self.chain())
+        edges = [0, *(place for place, call in enumerate(calls, 1) if call._waits), len(calls)]
+        return [calls[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def _slots_of(calls: Sequence[Call]) -> bytes:
+    return b"".join(bytes(call.slots) for call in calls)
+
+
+def _launch_of(calls: Sequence[_Launches]) -> tuple[Launch, Tensor]:
+    """With the addresses that it reads, which begin as those that the `calls` have now."""
+    kernel = kernel_of(tuple((call.program.source, len(call.slots)) for call in calls))
+    addresses = torch.frombuffer(bytearray(_slots_of(calls)), dtype=torch.int64).to(calls[0].program.device)
+    return Launch(kernel, calls[0].header.rows, addresses.device, addresses), addresses
+
+
+@functools.cache
+def kernel_of(parts: Sequence[tuple[str, int]]) -> Any:
+    """Each part is a source, and how many slots its call has."""
+    sources = (f"namespace part{number} {{\n{source}\n}}" for number, (source, _) in enumerate(parts))
+    source = "\n".join(["namespace covey {", _TARGET.preamble(), *sources, "}"])
+    options = wp.ModuleBuildOptions(extra_cuda_preamble=source, extra_cpu_preamble=source)
+    starts = itertools.accumulate((size for _, size in parts[:-1]), initial=0)
+
+    @wp.func_native("\n".join(_RUN.format(start=start, number=number) for number, start in enumerate(starts)))
+    def run_row(slots: wp.array[wp.int64], row: int) -> None: ...
+
+    def run_rows(first: int, slots: wp.array[wp.int64]) -> None:
+        run_row(slots, first + wp.tid())
+
+    with native.LOADING:
+        return wp.kernel(run_rows, module="unique", module_options=FORWARD_ONLY | {"extra_build_options": options})

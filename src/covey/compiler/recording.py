@@ -1,0 +1,287 @@
+"""Running a function on real tensors, and writing down all that it launches, so that it can be undone and replayed."""
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from covey.compiler.executable import Call
+from covey.compiler.graph import Untraceable
+from covey.compiler.guards import Guard, unwatched
+from covey.compiler.methods import READS_A_NUMBER, call_with_numbers, checked_name
+from covey.compiler.reads import Reads
+from covey.core import tracing
+
+Launch: TypeAlias = Call | Callable[[], object]
+
+_UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_FILLED = {"zeros", "ones", "full", "arange", "linspace", "eye", "scalar_tensor"}
+_FILLED |= {form.format(name) for name in ("zeros", "ones", "full") for form in ("{}_like", "new_{}")}
+_BY_ROWS = ("index_copy_", "index_add_", "index_fill_")  # Of a replay buffer, only the rows that they write are kept.
+_CURRENT = contextvars.ContextVar["Recorder | None"]("recorder", default=None)
+
+
+@dataclass(eq=False)
+class Block:
+    """The memory of one storage."""
+
+    alive: "weakref.ref[torch.UntypedStorage]"
+    size: int
+    """Bytes."""
+    storage: torch.UntypedStorage | None = None
+    """None for a temporary, which may lie anywhere."""
+    made: bool = False
+    """By the function, so it needs no undoing."""
+    constant: bool = False
+    """It was filled as it was made, and nothing has written to it."""
+    last: int = 0
+    """The place of the last entry that uses it."""
+
+
+class View(NamedTuple):
+    block: Block
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+
+class Operator(NamedTuple):
+    """A call of one of torch's, with a `View` for each tensor."""
+
+    function: Any
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    results: list[View | None]
+    """Those that it makes."""
+    fills: bool = False
+    """It is needed only if its result does not stay `constant`."""
+
+
+class Native(NamedTuple):
+    launch: Launch
+    places: dict[int, View]
+    """For a `Call`: the slots that are still to get their addresses."""
+
+
+class Written(NamedTuple):
+    """A tensor from outside, or some rows of it, and what was there before."""
+
+    tensor: Tensor
+    rows: Tensor | None
+    before: Tensor
+
+    def now(self) -> Tensor:
+        return self.tensor.clone() if self.rows is None else self.tensor.index_select(0, self.rows)
+
+    def undo(self) -> None:
+        self.tensor.copy_(self.before) if self.rows is None else self.tensor.index_copy_(0, self.rows, self.before)
+
+
+class Recorder:
+    def __init__(self, flags: Tensor) -> None:
+        """`flags` are as for `Program.call`, on the device of all that is recorded."""
+        self.flags, self.entries = flags, list[Operator | Native]()
+        self.written: list[Written] = []
+        self.generators: dict[torch.Generator, Tensor] = {}
+        """With the state that each had."""
+        self.reads: list[Reads] = []
+        """The Python state on which the entries depend."""
+        self.kept: list[object] = []
+        """What owns the memory that its native launches use."""
+        self.failure: Untraceable | None = None
+        self.blocks: list[Block] = []
+        self._by_storage: dict[int, Block] = {}
+        self._noted: set[View] = set()
+        self._busy = False
+
+    def run(self, function: Callable[[], Any], guard: Guard) -> Any:
+        """It raises `Untraceable`, or whatever the function does. Either way, call `undo`."""
+        token = _CURRENT.set(self)
+        try:
+            # A GPU's backward pass would otherwise run in a thread that the guard does not watch.
+            with torch.autograd.set_multithreading_enabled(False), guard.watching(), tracing.underway():  # noqa: SIM117
+                with _Methods(self), _Operators(self):
+                    result = function()
+        finally:
+            _CURRENT.reset(token)
+        if self.failure is not None:  # The function has caught it.
+            raise self.failure
+        self.reads.append(guard.reads)
+        return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators run as usual meanwhile, and are not recorded."""
+        before, self._busy, token = self._busy, True, _CURRENT.set(None)
+        try:
+            with unwatched():
+                yield
+        except Untraceable as error:
+            self.failure = error
+            raise
+        finally:
+            self._busy = before
+            _CURRENT.reset(token)
+
+    def undo(self) -> None:
+        """Put back the tensors and the generators."""
+        for each in reversed(self.written):
+            each.undo()
+        for generator, state in self.generators.items():
+            generator.set_state(state)
+
+    def add(self, launches: Iterable[Launch], places: Mapping[int, Tensor], written: Iterable[Tensor]) -> None:
+        """Native code that is about to run. `places` are for the first, and it changes no more than the `written`."""
+        for tensor in written:
+            self._note_write(tensor)
+        for launch in launches:
+            self.entries.append(Native(launch, {at: self._view(tensor) for at, tensor in places.items()}))
+            places = {}
+
+    def note_draw(self, generator: torch.Generator | None) -> None:
+        device = self.flags.device
+        default = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        if (generator := generator or default) not in self.generators:
+            self.generators[generator] = generator.get_state()
+
+    def _view(self, tensor: Tensor, *, made: bool = False) -> View:
+        storage = tensor.untyped_storage()
+        if (block := self._by_storage.get(id(storage))) is None or block.alive() is not storage:
+            block = Block(weakref.ref(storage), storage.nbytes(), None if made else storage, made)
+            self._by_storage[id(storage)] = block
+            self.blocks.append(block)
+        if tensor.device != self.flags.device and (tensor.ndim or not block.constant):
+            raise Untraceable(f"it uses a tensor on {tensor.device}")
+        block.last = len(self.entries)
+        return View(block, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def _viewed(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [*map(self._viewed, argument)]
+        return self._view(argument) if isinstance(argument, Tensor) else argument
+
+    def _note_write(self, tensor: Tensor, rows: Tensor | None = None) -> None:
+        block = (view := self._view(tensor)).block
+        if block.constant:
+            block.constant, block.storage = False, None
+        if not block.made and view not in self._noted:
+            self._noted.update([view] if rows is None else [])
+            written = Written(tensor := tensor.detach(), None if rows is None else rows.clone(), tensor)
+            self.written.append(written._replace(before=written.now()))
+
+    def _constant(self, tensor: Tensor) -> View:
+        storage = tensor.untyped_storage()
+        self._by_storage[id(storage)] = block = Block(weakref.ref(storage), storage.nbytes(), storage, True, True)
+        self.blocks.append(block)
+        return self._view(tensor)
+
+    def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        name, schema, tags = operator.overloadpacket.__name__, operator._schema, operator.tags
+        _require_static(operator, name, arguments)
+        if name == "lift_fresh":  # As from torch.tensor. Only a copy of it is ours to keep.
+            result = arguments[0].clone()
+            filling = [self._constant(result), self._constant(result.clone())]
+            self.entries.append(Operator(torch.ops.aten.copy_.default, filling, {}, [], fills=True))
+            return result
+        if operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view":
+            return operator(*arguments, **keywords)
+        if torch.Tag.nondeterministic_seeded in tags:
+            self.note_draw(keywords.get("generator"))
+        if schema.is_mutable or "batch_norm" in name:  # That changes its running statistics, and does not say so.
+            given = dict(zip((each.name for each in schema.arguments), arguments, strict=False)) | keywords
+            rows = arguments[2] if name in _BY_ROWS and arguments[1] == 0 else None
+            for each in schema.arguments:
+                if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_"):
+                    for tensor in _tensors(given.get(each.name)):
+                        self._note_write(tensor, rows)
+        result = operator(*arguments, **keywords)
+        if name in _UNFILLED:
+            self._view(result, made=True)
+        elif name in _FILLED and not schema.is_mutable:
+            filling = [self._constant(result), self._constant(result.clone())]
+            self.entries.append(Operator(torch.ops.aten.copy_.default, filling, {}, [], fills=True))
+        else:
+            viewed = self._viewed(arguments), {key: self._viewed(each) for key, each in keywords.items()}
+            made = [] if schema.is_mutable and all(each.alias_info for each in schema.returns) else leaves_of(result)
+            results = [self._view(each, made=True) if isinstance(each, Tensor) else None for each in made]
+            self.entries.append(Operator(operator, *viewed, results))
+        return result
+
+
+def current() -> Recorder | None:
+    return _CURRENT.get()
+
+
+def launch(call: Call, places: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:
+    """Run `call`, with the addresses of those tensors in those slots. `written` are those that it changes in place."""
+    if (recorder := current()) is None:
+        for at, tensor in places.items():
+            call.slots[at] = tensor.data_ptr()
+        call.run()
+        return
+    with recorder.paused():
+        recorder.add(call.launches(), places, written)
+        launch(call, places)
+
+
+def leaves_of(result: Any) -> list[Any]:
+    """Of what an operator returns."""
+    return [leaf for each in result for leaf in leaves_of(each)] if isinstance(result, list | tuple) else [result]
+
+
+def _tensors(argument: Any) -> list[Tensor]:
+    return [each for each in leaves_of(argument) if isinstance(each, Tensor)]
+
+
+def _require_static(operator: Any, name: str, arguments: Sequence[Any]) -> None:
+    if operator.namespace != "aten":
+        raise Untraceable(f"it calls {operator}, which is not one of torch's own operators")
+    if torch.Tag.data_dependent_output in operator.tags or name == "is_nonzero":
+        raise Untraceable(READS_A_NUMBER)
+    if name in ("index", "index_put", "index_put_"):
+        masked = any(each.dtype in (torch.bool, torch.uint8) for each in _tensors(arguments[1]))
+        dynamic = masked and (name == "index" or arguments[2].ndim > 0)
+    else:
+        dynamic = torch.Tag.dynamic_output_shape in operator.tags or name in ("resize_", "set_")
+    if dynamic:
+        raise Untraceable("it makes a tensor whose shape depends on values")
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its own compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._recorder._busy:
+            return func(*args, **kwargs or {})
+        with self._recorder.paused():
+            return self._recorder._record(func, args, kwargs or {})
+
+
+class _Methods(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if recorder._busy:
+            return func(*args, **kwargs)
+        with recorder.paused():
+            name = checked_name(func, args, kwargs)
+        if name == "_is_all_true":  # A check, whose failure raises the flag.
+            recorder.flags.masked_fill_(~args[0].all(), 1)
+            return True
+        return call_with_numbers(func, args, kwargs)

@@ -1,0 +1,124 @@
+"""An env's step for a program that is replayed: it reads and writes tensors that stay where they are."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import nested
+from covey.core.env import Env, cut_short, episode_info, static_stepper
+from covey.core.nested import Nested, Tensors
+from covey.core.step import Frame, Step, require_finite
+
+_SEEN = ("obs", "mask", "alive", "acting", "position")
+
+
+class Buffers:
+    """Nested tensors that keep their memory for as long as they keep their form."""
+
+    def __init__(self, on_allocation: Callable[[], None], value: Nested = None) -> None:
+        self.value: Nested = None
+        self._form: Any = None
+        self._on_allocation, self._leaves = on_allocation, list[Tensor]()
+        self.assign(value)
+
+    def assign(self, value: Nested) -> None:
+        leaves, structure = nested.leaves_and_structure(value)
+        if (form := (structure, [(leaf.dtype, leaf.shape) for leaf in leaves])) == self._form:
+            nested.assign(self._leaves, leaves)
+        else:
+            self._leaves = [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves]
+            self.value, self._form = structure.unflatten(self._leaves), form
+            self._on_allocation()
+
+
+class Stepper:
+    """For any env, through its public step. It raises an error at once, so Python has to run between the steps."""
+
+    is_static = False
+    reason: str | None = None
+    """Why it is not static."""
+
+    def __init__(self, env: Env, latest: Step, on_allocation: Callable[[], None]) -> None:
+        """`latest` is the env's latest step. `on_allocation` is called whenever any of its tensors is new."""
+        self.env, self.latest, self.on_allocation = env, latest, on_allocation
+        self.cut = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
+        """``[env]``: the next step ends these episodes as a time limit would, unless they end by themselves."""
+        self.actions, self.now, self.outcome = (Buffers(on_allocation, x) for x in (None, seen_in(latest), None))
+        """By group; what the agents see; and the rest of the latest step, with what they saw before any restart."""
+        self.numbers: list[tuple[int, Tensors]] = []
+        """For each step at which episodes ended by themselves: how many, and the numbers in their info."""
+        require_finite_obs(latest)
+
+    def step(self) -> None:
+        step = self.env.step(nested.apply(torch.clone, self.actions.value))  # An env may keep what it is given.
+        cut = self.cut & ~step.done
+        if step.final is not None and len(index := step.done.nonzero()[:, 0]):
+            self.numbers.append((len(index), numbers_in(self.env, step, index)))
+        if cut.any():
+            step = cut_short(self.env, step, cut)
+        for name, frame in step.frames.items():
+            require_finite(frame.reward, f"group {name!r}: reward")
+        for name, last in step.final.items() if step.final else ():
+            require_finite(last.obs, f"group {name!r}: the last obs of a truncated life", step[name].truncated)
+        require_finite_obs(step)
+        self.latest = step
+        self.now.assign(seen_in(step))
+        self.outcome.assign(outcome_of(step, cut, {}))
+
+    def begin(self) -> None:
+        """Some steps are about to be taken."""
+        self.numbers = []
+
+    def status(self) -> Nested:
+        """Tensors to read once they have been, for `accepts`."""
+
+    def accepts(self, status: Any, spoiled: bool, steps: int) -> bool:
+        """False if those `steps` were `spoiled`, or one would have raised an error. The env is then as at `begin`."""
+        return True
+
+
+def stepper_for(previous: Stepper, *, static: bool) -> Stepper:
+    """For the next steps: a `static` one if that can be had, and the `previous` if it will do."""
+    if isinstance(found := static_stepper(previous.env, previous) if static else None, Stepper):
+        return found
+    stepper = Stepper(previous.env, previous.latest, previous.on_allocation) if previous.is_static else previous
+    stepper.reason = found
+    return stepper
+
+
+def seen_in(step: Step) -> Nested:
+    frames = {name: {field: getattr(frame, field) for field in _SEEN} for name, frame in step.frames.items()}
+    return {"frames": frames, "state": step.state}
+
+
+def outcome_of(step: Step, cut: Tensor, numbers: Tensors) -> Nested:
+    """`cut` says where it was cut short. `numbers` are of its info, each ``[env]`` or ``[env, agent]``."""
+    frames = {
+        name: {"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated, "terms": dict(f.reward_terms)}
+        for name, f in step.frames.items()
+    }
+    return {"frames": frames, "done": step.done, "cut": cut, "numbers": numbers, "final": seen_in(step.final or step)}
+
+
+def as_step(seen: Nested, outcome: Nested = None) -> Step:
+    """The inverse of `seen_in` and `outcome_of`. Without an `outcome`, None stands for the rewards and endings."""
+    frames = {}
+    for name, fields in seen["frames"].items():
+        rest: Mapping[str, Any] = outcome["frames"][name] if outcome else {"terms": {}}
+        earned: dict[str, Any] = {field: rest.get(field) for field in ("reward", "terminated", "truncated")}
+        frames[name] = Frame(**fields, **earned, reward_terms=rest["terms"])
+    final = as_step(outcome["final"]) if outcome else None
+    return Step(frames, outcome and outcome["done"], state=seen["state"], final=final)
+
+
+def numbers_in(env: Env, step: Step, index: Tensor) -> Tensors:
+    """``success`` and ``info/<key>``, on the CPU, for the envs `index` whose episodes have ended."""
+    numbers = {f"info/{key}": rows for key, rows in episode_info(env, step, index).items()}
+    return ({"success": step.info["success"][index].cpu()} if "success" in step.info else {}) | numbers
+
+
+def require_finite_obs(step: Step) -> None:
+    for name, frame in step.frames.items():
+        require_finite(frame.obs, f"group {name!r}: obs")

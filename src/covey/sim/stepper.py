@@ -1,0 +1,163 @@
+"""A compiled step for a program that is replayed: one launch, on fixed tensors, with no flag read back."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.compiler import recording
+from covey.compiler.executable import Call
+from covey.core import nested
+from covey.core.actions import ActionRules
+from covey.core.infos import numbers_among
+from covey.core.nested import Nested
+from covey.core.step import Frame, Step
+from covey.core.stepping import Stepper, outcome_of, seen_in
+from covey.sim.chain import Chain, with_limits
+from covey.sim.engine import Engine
+from covey.sim.kernels import episode
+from covey.sim.rewards import Terms
+from covey.sim.segment import Segment
+from covey.sim.stages import Stage, Values
+from covey.sim.world import World
+
+
+class ChainStepper(Stepper):
+    """The kernels of a `Chain`, with one before the step that checks its input, and one after that cuts episodes short.
+
+    Whatever the public step would refuse, or give that is not finite, only raises the engine's flag.
+    """
+
+    is_static = True
+
+    def __init__(
+        self, previous: Stepper, chain: Chain, engine: Engine, rules: Mapping[str, ActionRules], actions: Nested
+    ) -> None:
+        """`actions` are checked ones, as an example. It raises `Fallback`."""
+        super().__init__(previous.env, previous.latest, previous.on_allocation)
+        self.chain, self._engine, self._rules = chain, engine, rules
+        step, restart = chain.step.bind(), chain.restart.bind(some_envs=True)
+        stepped, seen = chain.step.new_results(step), chain.restart.new_results(restart)
+        chain.write_twice(step, restart)
+        self.actions.assign(actions)
+        self._given, now = self.actions.value, self._frames(seen)
+        limits = {name: (with_limits(self._given[name], frame), frame.obs, frame.alive) for name, frame in now.items()}
+        gate, screened = self._bound("checking actions", self._screen, limits)
+        _point(step, chain.step, screened["actions"])
+
+        self._weights = {
+            name: {k: weight for k, (weight, _) in terms.items()} for name, (_, terms) in stepped["rewards"].items()
+        }
+        given = {key: stepped[key] for key in ("obs", "done", "alive", "terminated", "truncated")}
+        given["rewards"] = {
+            name: (total, {k: x for k, (_, x) in terms.items()}) for name, (total, terms) in stepped["rewards"].items()
+        }
+        ending, ended = self._bound("ending", self._end, given | {"cut": self.cut, "took_part": screened["took_part"]})
+        restart.header.where = ended["done"].data_ptr()
+        for call, following in ((gate, step), (step, ending), (ending, restart)):
+            call.lead(following, row_by_row=True)
+        self._call = gate
+
+        for name, frame in now.items():
+            frame.reward, frame.reward_terms = ended["rewards"][name]
+            frame.terminated, frame.truncated = stepped["terminated"][name], ended["truncated"][name]
+        final = Step(self._frames(stepped), ended["done"], state=stepped.get("state"))
+        self.latest = self._fixed = Step(now, ended["done"], state=seen.get("state"), final=final, first=ended["done"])
+        sizes = [frame.alive.shape[1] for frame in now.values()]
+        info = numbers_among(
+            {k: v for k, v in stepped.get("info", {}).items() if k != "success"}, engine.num_envs, (*sizes, sum(sizes))
+        )
+        success = stepped.get("success", stepped.get("info", {}).get("success"))
+        numbers = ({} if success is None else {"success": success}) | {f"info/{key}": x for key, x in info.items()}
+        self.now.value, self.outcome.value = seen_in(self._fixed), outcome_of(self._fixed, ended["cut"], numbers)
+        results = nested.tensors([stepped, seen, screened, ended])
+        self._written = [engine.buffer, *(each for each in results if isinstance(each, Tensor))]
+        self._restored = [engine.buffer, *nested.tensors(self.now.value)]
+        self._start = [*map(torch.empty_like, self._restored)]
+
+    def step(self) -> None:
+        if self.actions.value is not self._given:
+            nested.assign(self._given, self.actions.value)
+        recording.launch(self._call, {}, self._written)
+
+    def begin(self) -> None:
+        env: Any = self.env
+        if (last := env._current("step")) is not self._fixed:
+            nested.assign(self.now.value, seen_in(last))
+        env._last = self._fixed
+        nested.assign(self._start, self._restored)
+
+    def status(self) -> Nested:
+        seen = [
+            part.sum()
+            for frame in self._fixed.values()
+            for part in nested.tensors(frame.obs)
+            if part.is_floating_point()
+        ]
+        return self._engine.flags, self._engine.fields["mass"].amin(0), seen
+
+    def accepts(self, status: Any, spoiled: bool, steps: int) -> bool:
+        (flags, lightest, seen), engine = status, self._engine
+        env: Any = self.env
+        engine.flags.zero_()
+        if spoiled or flags[episode.FAULT] or flags[episode.UNSOUND] or not np.isfinite(seen).all():
+            nested.assign(self._restored, self._start)
+            return False
+        if env._stability is not None:
+            env._stability.check(lightest)
+        env._compilation.steps += steps
+        env._stepped_at = engine._inspected = engine.buffer._version  # Only a recording has written to it since.
+        return True
+
+    def _bound(self, name: str, function: Callable[[Engine, Any], Values], given: Nested) -> tuple[Call, Values]:
+        """A call of `function` as a kernel, on those tensors, and its results."""
+
+        def run(world: World, values: Nested) -> Values:
+            return function(world._engine, values)
+
+        segment = Segment([Stage(name, run, ("given",))], self._engine, {"given": given}, ())
+        _point(call := segment.bind(), segment, given)
+        return call, segment.new_results(call)
+
+    def _screen(self, engine: Engine, given: Mapping[str, Any]) -> Values:
+        for _, obs, _ in given.values():
+            _require_finite(engine, obs)
+        actions = {name: rules.screened(engine.finds, *given[name][0]) for name, rules in self._rules.items()}
+        return {"actions": actions, "took_part": {name: alive.clone() for name, (*_, alive) in given.items()}}
+
+    def _end(self, engine: Engine, given: Mapping[str, Any]) -> Values:
+        cut = given["cut"] & ~given["done"]
+        ended: Values = {"cut": cut, "done": given["done"] | cut, "rewards": {}, "truncated": {}}
+        for name, (total, terms) in given["rewards"].items():
+            weighted = Terms({key: (weight, terms[key]) for key, weight in self._weights[name].items()}, total.shape)
+            rewards = nested.apply(functools.partial(_kept, given["took_part"][name]), (total, dict(weighted)))
+            truncated = given["truncated"][name] | (cut[:, None] & given["alive"][name] & ~given["terminated"][name])
+            _require_finite(engine, rewards[0])
+            _require_finite(engine, nested.apply(functools.partial(_kept, truncated), given["obs"][name]))
+            ended["rewards"][name], ended["truncated"][name] = rewards, truncated
+        return ended
+
+    def _frames(self, values: Values) -> dict[str, Frame]:
+        masks, at, alive = values.get("masks"), values.get("positions"), values["alive"]
+        frames = {g: Frame.start(values["obs"][g], masks and masks[g], alive[g], alive[g]) for g in self._rules}
+        for name, frame in frames.items():
+            frame.position = at and at[name]
+        return frames
+
+
+def _point(call: Call, segment: Segment, inputs: Nested) -> None:
+    for at, tensor in zip(segment.inputs, nested.tensors(inputs), strict=True):
+        call.slots[at] = tensor.data_ptr()
+
+
+def _kept(where: Tensor, value: Tensor) -> Tensor:
+    return nested.select(where, value, torch.zeros_like(value))
+
+
+def _require_finite(engine: Engine, value: Nested) -> None:
+    for part in nested.tensors(value):
+        if part.is_floating_point():
+            engine.finds((0 * part).isnan())

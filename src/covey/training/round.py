@@ -1,0 +1,62 @@
+"""One round of training, for every algorithm and device: play, store, learn.
+
+It is a static program. Its tensors are allocated once, and Python decides nothing from their values, but for two reads:
+one after playing, and one after learning. So `Compilation` can record each section, and replay it.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from covey.algos.compilation import Compilation
+from covey.algos.learner import Learner, Source
+from covey.core import nested
+from covey.core.moments import Moments
+from covey.training.collector import Collector
+
+
+@dataclass
+class Round:
+    compilation: Compilation
+    collector: Collector
+    learners: Sequence[Learner]
+    moments: Sequence[Moments]
+    """All the running moments that training moves."""
+
+    def play(self, steps: int, *, first: bool) -> None:
+        """Each step: act, step the envs, and write to the rollout. Then read the faults and the finished episodes."""
+        self.collector.collect(steps, self.moments if first else ())
+
+    def learn(
+        self, seeded: Callable[[str], contextlib.AbstractContextManager[None]], *, report: bool
+    ) -> dict[str, float]:
+        """With `report`, it gives the update's figures. `seeded` lends torch's global generator to a part, by name."""
+        algorithm, storage = self.compilation.algorithm, self.collector.storage
+        with seeded("rollout"):
+            self.collector.close()  # Moments take it in. Connectors review its rewards, or a replay buffer keeps it.
+        sources, outcomes = [storage.sources(learner.nets) for learner in self.learners], []
+        drawn = (generator := self.learners[0].nets.generator).get_state()
+        try:
+            for i, learner in enumerate(self.learners):
+                with seeded(f"learner {i}"):
+                    outcomes.append(learner.update(algorithm, sources[i], report=report))  # Draw, prepare, descend.
+        except Exception:
+            if not self.compilation.flags.item():  # Otherwise Python has met the leavings of a kernel that failed.
+                raise
+        variances = [each.variance.sum().float().to(self.compilation.flags.device) for each in self.moments]
+        flags, variances, outcomes = nested.read([self.compilation.flags, variances, outcomes])
+        if not all(map(math.isfinite, variances)):
+            raise FloatingPointError("a variance has overflowed. Check the env for huge observations and rewards")
+        if flags[0]:
+            generator.set_state(drawn)
+            self.compilation.explain(functools.partial(self._rehearse, sources))
+        figures = (each.figures(algorithm, outcome) for each, outcome in zip(self.learners, outcomes, strict=True))
+        return {name: value for each in figures for name, value in each.items()}
+
+    def _rehearse(self, sources: Sequence[Sequence[Source]]) -> None:
+        """In Python, and with no step, to raise the error that a kernel has only flagged."""
+        self.collector.close()
+        for learner, own in zip(self.learners, sources, strict=True):
+            learner.rehearse(self.compilation.algorithm, own)

@@ -49,6 +49,12 @@ def _seeded():
 
 
 @pytest.fixture
+def graphs(monkeypatch):
+    """The learner's parts are recorded and replayed as on a GPU, with no kernels."""
+    monkeypatch.setattr("covey.algos.compilation.has_kernels", lambda device: False)
+
+
+@pytest.fixture
 def threads():
     """Sets torch's thread count for one test."""
     yield torch.set_num_threads

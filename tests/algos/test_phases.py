@@ -117,7 +117,8 @@ def test_td3_learns_an_action_for_each_observation_with_half_as_many_actor_steps
     def env():
         return Bandit(gym.Box(2, 6, (1,)), pay=lambda obs, action: 1 - (action[0] - 3 - 2 * obs[0]) ** 2)
 
-    policy = covey.train(env, TD3, steps=2200, num_envs=10, algo_args=TD3_SETTINGS, out=tmp_path, verbose=False)
+    settings = TD3_SETTINGS | {"normalize_obs": False}
+    policy = covey.train(env, TD3, steps=2200, num_envs=10, algo_args=settings, out=tmp_path, verbose=False)
     obs = torch.tensor([0.1, 0.5, 0.9])[:, None, None]
     assert policy.act(obs).flatten().tolist() == pytest.approx([3.2, 4, 4.8], abs=0.15)
     assert policy.inspect(obs).value.flatten().tolist() == pytest.approx([1] * 3, abs=0.1)

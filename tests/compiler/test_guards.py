@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 import random
+import re
 import types
 import typing
 
@@ -63,7 +64,9 @@ def run(case, compiled, rows=(40, 40, 40), agents=3):
         results.append(call())
         compilation.check(call)
     after = nets.state_dict(), nets.generator.get_state(), torch.get_rng_state(), np.random.rand(), random.random()
-    return (results, after), next((line for line in said if line.startswith("Not compiled")), None)
+    retraced = "it was traced anew" if compilation.uncompiled.retraces or compilation.uncaptured.retraces else None
+    assert not compiled or any([said, compilation.kernels["loss"], compilation.graphs["loss"], retraced])
+    return (results, after), next((line for line in said if line.startswith("Not c")), retraced)
 
 
 def refusal(case, **keywords):
@@ -235,7 +238,16 @@ CHANGING = {
 
 @cases(CHANGING)
 def test_a_trace_is_dropped_when_what_it_read_changes(case):
-    assert "which has changed" in refusal(case)
+    assert refusal(case) == "it was traced anew"
+
+
+@cases(CHANGING)
+def test_so_is_a_graph(case, graphs):
+    refusal(case, rows=(40,) * 5)
+
+
+def test_a_part_whose_state_keeps_changing_runs_in_python():
+    assert refusal(closure, rows=(40,) * 12) == "Not compiled: loss, because it reads a cell, which keeps changing"
 
 
 def test_a_hook_on_all_modules_is_noticed():
@@ -489,6 +501,11 @@ def test_other_code_runs_eagerly_and_tracing_leaves_no_mark(case):
     assert refusal(case) is not None
 
 
+@cases(IMPURE)
+def test_it_is_captured_only_if_its_replay_does_the_same(case, graphs):
+    refusal(case, rows=(40,) * 4)
+
+
 def test_a_print_appears_once_for_each_call(capsys):
     run(of(lambda x: (print("called"), x)[1]), True)
     assert capsys.readouterr().out == "called\n" * 3
@@ -552,9 +569,7 @@ class Annealed(covey.MAPPO):
 def train(out, algo, **keywords):
     options = {"hidden": (8,), "rollout_steps": 4, "epochs": 1}
     covey.train("navigation", algo, algo_args=options, steps=128, num_envs=8, out=out, verbose=False, **keywords)
-    return {
-        name: each for name, each in Run(out).read_checkpoint().items() if "eager" not in name and name != "seconds"
-    }
+    return {k: each for k, each in Run(out).read_checkpoint().items() if not re.search("eager|retraces|seconds", k)}
 
 
 @pytest.mark.slow
@@ -566,8 +581,7 @@ def test_a_run_with_attention_is_compiled_whole(tmp_path):
 def test_a_run_whose_loss_changes_midway_equals_the_eager_one(tmp_path, monkeypatch):
     monkeypatch.setattr("covey.api.choices._STEPS_WORTH_COMPILING", 0)
     assert_alike(*(train(tmp_path / str(how), Annealed, compile=how) for how in ("auto", False)))
-    with pytest.raises(ValueError, match="cannot be compiled, because it reads a list, which has changed"):
-        train(tmp_path / "strict", Annealed, compile=True)
+    assert_alike(*(train(tmp_path / f"strict {how}", Annealed, compile=how) for how in (True, False)))
 
 
 def assert_alike(found, expected):

@@ -197,7 +197,9 @@ def test_an_object_that_its_class_cannot_remake_is_asked_for_itself(tmp_path):
     with pytest.raises(ValueError, match="could not be saved"):
         covey.load(tmp_path, code={"Shift": Shift, "Tiny": encoder})
     loaded = covey.load(tmp_path, code={"Shift": shift, "Tiny": encoder})
-    assert torch.equal(*(each.log_prob([[[1.0]]], [[0]], allow_unmasked=True) for each in (loaded, policy)))
+    torch.testing.assert_close(*(mapping_of(each).weights() for each in (loaded, policy)), atol=0, rtol=0)
+    found = (each.log_prob([[[1.0]]], [[0]], allow_unmasked=True) for each in (loaded, policy))
+    torch.testing.assert_close(*found, atol=0, rtol=2e-7)  # A product's last bit depends on where its weights lie.
 
 
 def test_an_approach_is_rewarded_within_a_life_and_only_for_learning(spy):

@@ -12,7 +12,14 @@ import torch
 import covey
 
 SOURCE = Path(covey.__file__).parent
-OF_OBJECTS = {"_version", "_cdata", "_backward_hooks", "_schema"}  # of tensors, storages and operators
+OF_OBJECTS = {
+    "_version",
+    "_cdata",
+    "_backward_hooks",
+    "_schema",
+    "_op",
+    "_is_all_true",
+}  # of tensors, storages and operators
 CHECKS = {}
 
 
@@ -52,11 +59,36 @@ def _foreach_lerp_():
 
 
 @check
+def _foreach_copy_():
+    torch._foreach_copy_(targets := [torch.zeros(2), torch.tensor(False)], [torch.ones(2), torch.tensor(True)])
+    assert all(each.all() for each in targets)
+
+
+@check
+def _op():
+    assert torch.ops.aten.add.out._op(torch.ones(1), 2, out=(total := torch.zeros(1))) == total == 3
+
+
+@check
+def _is_all_true():
+    assert [bool(torch.tensor([True, each])._is_all_true()) for each in (True, False)] == [True, False]
+
+
+@check
 def _fused_adam_():
     weight, gradient, mean, square = torch.tensor([[1.0], [4.0], [0.0], [0.0]])
     options = {"eps": 0.0, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
     torch._fused_adam_(
-        [weight], [gradient], [mean], [square], [], [torch.tensor(1.0)], lr=0.1, beta1=0.5, beta2=0.75, **options
+        [weight],
+        [gradient],
+        [mean],
+        [square],
+        [],
+        [torch.tensor(1.0)],
+        lr=torch.tensor(0.1),
+        beta1=0.5,
+        beta2=0.75,
+        **options,
     )
     assert [weight.item(), mean.item(), square.item()] == pytest.approx([0.9, 2, 4])
 

@@ -25,6 +25,7 @@ from covey.cli.main import main
 from covey.compiler import native
 from covey.core import nested, spaces
 from covey.core.step import heads_of
+from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
 from covey.nn.target import Target
 from covey.training.run import Run
@@ -54,13 +55,18 @@ def compared_with_eager():
         ]
         return [leaf for leaf in nested.tensors(shown) if isinstance(leaf, torch.Tensor)]
 
-    def call(self, label, function, batch):
+    def call(self, label, function, batch, *owners, **keywords):
+        if is_tracing() or not self.enabled:
+            return real(self, label, function, batch, *owners, **keywords)
         generator = self._networks[0].generator
         before = generator.get_state()
-        found = real(self, label, function, batch)
+        found = real(self, label, function, batch, *owners, **keywords)
+        if label not in self.kernels:
+            return found
         after = generator.get_state()
         generator.set_state(before)
-        expected = function(batch.map(torch.clone))
+        with mock.patch.object(self, "enabled", False):
+            expected = function(batch.map(torch.clone))
         assert torch.equal(generator.get_state(), after)
         for ours, theirs in zip(tensors(found), tensors(expected), strict=True):
             scale = theirs.float().nan_to_num(0, 0, 0).abs().max().item()
@@ -68,17 +74,21 @@ def compared_with_eager():
             torch.testing.assert_close(
                 ours, theirs.detach(), rtol=1e-4, atol=4e-6 + 1e-4 * scale * ours.is_floating_point()
             )
-        labels.add(label.partition("/")[2])
+        labels.add(label.rpartition("/")[2])
         return found
 
-    with mock.patch.object(Compilation, "call", call):
+    with (
+        mock.patch.object(Compilation, "call", call),
+        mock.patch.object(Compilation, "_may_capture", return_value=False),
+    ):
         yield labels
 
 
 def assert_compiles_like_eager(env, algo, algo_args, **keywords):
     with compared_with_eager() as labels:
         covey.train(env, algo, steps=90, num_envs=5, algo_args=algo_args, compile=True, verbose=False, **keywords)
-    assert {"explore", "loss"} <= labels or {"explore", "actor_0" if algo == "happo" else "actor", "critic"} <= labels
+    assert {"act", "settle"} <= labels
+    assert "loss" in labels or {"actor_0" if algo == "happo" else "actor", "critic"} <= labels
 
 
 @pytest.mark.slow_after(1)
@@ -151,7 +161,7 @@ def test_ten_million_compiled_draws_give_no_illegal_action(algo):
     options = {"hidden": (4,), "normalize_obs": False} | ({"final_epsilon": 0.5} if algo == "dqn" else {})
     with mock.patch.dict(SMALL, clear=True):
         *_, trainer = trained(Masked(group), algo, 100, 5, small(algo) | options, compile=True)
-    ((explore, *_),) = trainer.compilation.variants["agents/explore"]
+    explore = trainer.collector._explore["agents"]
     size, heads, chosen = 500_000, heads_of(group), torch.zeros(3)
     for scale in (0, 1, 1e4, 1e30, torch.nan) * 2:  # Each row draws two choices.
         mask, alive = random_mask(group, (size, 1)), torch.ones(size, 1, dtype=torch.bool)
@@ -160,7 +170,7 @@ def test_ten_million_compiled_draws_give_no_illegal_action(algo):
         for head, legal, value in zip(heads, heads.masks(mask), action, strict=True):
             assert head.legal(legal, action).gather(-1, value[..., None]).all()
         chosen += action[0].flatten().bincount(minlength=3)
-    assert len(trainer.compilation.variants["agents/explore"]) == 1
+    assert len(trainer.compilation.kernels["agents/explore"]) == 1
     assert chosen.min() > size
 
 
@@ -183,8 +193,8 @@ def test_a_target_network_follows_alike():
     targets = [Target(network, 0.1) for _ in range(2)]
     start = network.weight.detach().clone()
     network.weight.data += 1
-    for target, compiled in zip(targets, (False, True), strict=True):
-        target.follow(2, compiled=compiled)
+    for target, flags in zip(targets, (None, torch.zeros(1, dtype=torch.int32)), strict=True):
+        target.follow(2, flags)
         torch.testing.assert_close(target.network.weight, start + 0.19)
 
 
@@ -242,7 +252,7 @@ def test_a_run_that_has_fallen_back_resumes_bit_for_bit(stop, tmp_path, monkeypa
 
     def train(out, until):
         def callback(row, _):
-            WEIGHT["now"] = float(row["steps"] >= 120)
+            WEIGHT["now"] = row["steps"] / 300
             return row["steps"] >= until
 
         covey.train("navigation", Annealed(**ROLLOUTS), steps=300, num_envs=5, out=tmp_path / out, callbacks=[callback])

@@ -53,8 +53,10 @@ def under_torchrun(folder):
     rank = dist.get_rank()
     with process_group.working_in(process_group.ProcessGroup(rank, 2)) as pair:
         for compiled in (False, True):  # Clipped before averaging, the two entries would be alike.
-            optimizer = Optimizer([torch.nn.Parameter(torch.zeros(2))], 1, compiled=compiled)
-            assert optimizer.step(torch.tensor([[6.0, 0], [0, 8]])[rank], 0.1) == 5
+            flags = torch.zeros(1, dtype=torch.int32) if compiled else None
+            optimizer = Optimizer([torch.nn.Parameter(torch.zeros(2))], 1, flags=flags)
+            optimizer.step(torch.tensor([[6.0, 0], [0, 8]])[rank], torch.zeros(()))
+            assert optimizer.latest[0] == 5
             assert optimizer.mean.tolist() == pytest.approx([0.06, 0.08])
         samples, pooled = 1000 + torch.randn(30, 3, generator=torch.Generator()), moments.Moments((3,))
         for parts in (samples[:10].split([3, 7]), samples[10:].split([20, 0])):

@@ -191,6 +191,8 @@ class Recorder:
             filling = [self._constant(result), self._constant(result.clone())]
             self.entries.append(Operator(torch.ops.aten.copy_.default, filling, {}, [], fills=True))
             return result
+        if torch.Tag.inplace_view in tags and not self._view(arguments[0]).block.made:
+            raise Untraceable("it changes the shape of an input or a weight")
         if operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view":
             return operator(*arguments, **keywords)
         if torch.Tag.nondeterministic_seeded in tags:

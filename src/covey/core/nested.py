@@ -43,7 +43,8 @@ def read(value: Nested) -> Nested:
     leaves, structure = optree.tree_flatten(value)
     if not leaves:
         return value
-    data = torch.cat([leaf.reshape(-1).view(torch.uint8) for leaf in leaves]).numpy(force=True)
+    flat = (leaf.contiguous().as_strided((leaf.numel(),), (1,)) for leaf in leaves)  # One entry may have any stride.
+    data = torch.cat([each.view(torch.uint8) for each in flat]).numpy(force=True)
     arrays, start = [], 0
     for leaf in leaves:
         kind = np.dtype(str(leaf.dtype).removeprefix("torch."))

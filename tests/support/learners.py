@@ -5,10 +5,10 @@ from unittest import mock
 import gymnasium
 import numpy as np
 import pettingzoo
+import torch
 from gymnasium import spaces as gym
 
 import covey
-from covey.core import nested
 from covey.training.trainer import Trainer
 
 SMALL = {
@@ -40,7 +40,7 @@ def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):
 def updated(learner, algorithm, batches):
     """The figures of an update on those batches."""
     outcome = learner.update(algorithm, [lambda batch=batch: batch for batch in batches], report=True)
-    return learner.figures(algorithm, nested.read(outcome))
+    return learner.figures(algorithm, iter(torch.cat(outcome).tolist()))
 
 
 def replayed(trainer, learner=0):

@@ -124,9 +124,10 @@ def test_its_replay_buffers_give_the_transitions_that_they_held(name, copied):
                 if facts[now][1] and facts[now][2]:
                     parts = obs[now], action[now], facts[now][0], obs[after], facts[after][1]
                     held.add(tuple(torch.cat([part.flatten().float() for part in parts]).tolist()))
-        start = storage.replay.draw(5000, torch.Generator())
-        own, (now, after) = storage.replay.columns[i], (storage.replay.facts(start.later(k)) for k in (0, 1))
-        index, later = (storage.replay.index(start.later(k)) for k in (0, 1))
+        start = storage.replay.draw(storage.replay.noise(5000, torch.Generator()))
+        places = [storage.replay.later(start, k) for k in (0, 1)]
+        own, (now, after) = storage.replay.columns[i], map(storage.replay.facts, places)
+        index, later = (each.index for each in places)
         parts = (
             storage.replay.read(index, i, "input").obs,
             storage.replay.read(index, i, "action")[0],

@@ -16,7 +16,7 @@ from covey.algos import settings
 from covey.algos.base import Algorithm, Networks
 from covey.compiler import jit, recording
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard
+from covey.compiler.guards import Guard, unwatched
 from covey.compiler.methods import as_number
 from covey.compiler.reads import Reads
 from covey.core.nested import Tensors
@@ -122,9 +122,10 @@ class Compilation:
                 return result
             if recorder is not None:
                 recorder.reads.append(kernel.reads)
-            result = kernel.run(batch, inputs)
+            with unwatched(), torch._C.DisableTorchFunction():  # A recording need only see its operators.
+                result = kernel.run(batch, inputs)
             return result
-        if not self._may_capture(label, optional):
+        if (self.native and not rows) or not self._may_capture(label, optional):  # A CPU records it within a section.
             return function(batch)
         for graph in self.graphs[label] if rows or recorder is None else ():
             if jit.alike(graph.function, function) and (given := graph.inputs(batch)) is not None:

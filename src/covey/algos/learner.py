@@ -49,6 +49,7 @@ class Learner:
         self._optimizers: dict[str, Optimizer] = {}
         self._unchecked: set[str] = set()  # the phases that have not run yet in this process
         self._steps = 0  # minibatches so far
+        self._shown: list[str] = []  # the names of the latest update's means
         self._seed = process_group.current().lead(nets.generator.initial_seed)
         self._common, self._aside = (torch.Generator(nets.generator.device) for _ in range(2))
         self._values = functools.partial(self._call, "values")
@@ -67,8 +68,8 @@ class Learner:
         if idle := [name for name, p in nets.named_parameters() if p.requires_grad and p.numel() and p not in taken]:
             warnings.warn(f"no phase of {self._label} trains nets.{idle[0]}", stacklevel=1)
 
-    def update(self, algorithm: Algorithm, sources: Sequence[Source], *, report: bool) -> dict[str, Any]:
-        """Learn from each batch. It reads nothing back: `figures` takes what it returns, once that has been read."""
+    def update(self, algorithm: Algorithm, sources: Sequence[Source], *, report: bool) -> list[Tensor]:
+        """Learn from each batch. It reads nothing back, but returns vectors whose numbers are for `figures`."""
         means: Tensors = {}
         for i, source in enumerate(sources):
             phases = self._phases(algorithm)
@@ -86,17 +87,17 @@ class Learner:
             steps, found = self._compilation.run(f"{self._prefix}/update", learn, self._owners) if in_order else learn()
             self._steps, means = self._steps + steps, means | found
         self._shown = list(means)
-        return {"means": list(means.values()), "latest": [each.latest for each in self._optimizers.values()]}
+        return [*(each.latest for each in self._optimizers.values()), *(mean[None] for mean in means.values())]
 
-    def figures(self, algorithm: Algorithm, outcome: dict[str, Any]) -> dict[str, float]:
+    def figures(self, algorithm: Algorithm, numbers: Iterator[float]) -> dict[str, float]:
         """Of the last steps, as ``<policy>/<name>``, if a report was asked for. It refuses a gradient with NaN."""
-        for norm, loss in outcome["latest"]:
+        for _, norm, loss in zip(self._optimizers, numbers, numbers, strict=False):
             if not math.isfinite(norm):
                 raise FloatingPointError(
                     f"the loss ({loss:g}) has no finite gradient. Check the env for NaN or huge observations and "
                     "rewards, or lower lr"
                 )
-        figures, means = {}, dict(zip(self._shown, map(float, outcome["means"]), strict=True))
+        figures, means = {}, dict(zip(self._shown, numbers, strict=False))
         for policy in self.nets.names if means else ():
             figures |= {f"{policy}/lr": algorithm.lr} | {k: v for k, v in means.items() if k.startswith(f"{policy}/")}
         return figures

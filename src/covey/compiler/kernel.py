@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covey.compiler import codegen, native, recording
 from covey.compiler.executable import INDEX, Executable, slot
-from covey.compiler.graph import Untraceable
+from covey.compiler.graph import SUMS_OVER_ROWS, Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Rehearsal, Tracer
@@ -42,7 +42,8 @@ class Kernel:
             elif not is_plain(leaf):
                 raise Untraceable(f"it returns a {type(leaf).__name__}")
 
-        self._executable = executable = Executable(graph, native.for_learning())
+        halved = tracer.example_rows <= native.TILE // 2 and not any(node.op in SUMS_OVER_ROWS for node in graph.nodes)
+        self._executable = executable = Executable(graph, native.for_learning(native.TILE >> halved))
         self.source, stages = executable.source, executable.schedule.stages
         self.multiply_adds = sum(codegen.multiply_adds(node) for stage in stages for node in stage.per_tile)
         """In matrix products, for each row."""

@@ -158,7 +158,9 @@ template <int N> struct Lanes {
         return log(sum) + (((sum > 0.f) & (sum < INFINITE)) ? (x - (sum - 1.f)) / sum : F(0.f));
     }
     INLINE F tanh(F x) {
-        F e = expm1(minimum(2.f * abs(x), F(20.f)));
+        F twice = 2.f * abs(x), y = twice > 20.f ? F(20.f) : twice;  // It is expm1 of that, with no special case.
+        F shifted = y * 1.44269504f + 12582912.f, whole = shifted - 12582912.f, power = power_of_2(same_bits<B>(shifted) & 31);
+        F e = power * series((y - whole * LN2_HIGH) - whole * LN2_LOW) + (power - 1.f);
         return copysign(e / (e + 2.f), x);
     }
     INLINE F sigmoid(F x) { return 1.f / (1.f + exp(-x)); }

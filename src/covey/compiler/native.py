@@ -24,6 +24,8 @@ LOADING = threading.RLock()
 """Held for whatever may start Warp, or compile or load a module: two threads must not do that at once."""
 
 _FLAGS = "-march=native -mprefer-vector-width=512 -fno-unroll-loops"
+TILE = 32
+"""Rows that a learner's kernel takes together."""
 _DIGEST_BYTES = 32
 _HEADERS = ("lanes.h", "runtime.h", "products.h")
 
@@ -52,9 +54,9 @@ def vector_lanes() -> int:
     return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
 
 
-def for_learning() -> Target:
-    """Matrix products need a tile of two vectors or more."""
-    return Target(vector_lanes(), 32, fused=True)
+def for_learning(tile: int = TILE) -> Target:
+    """Matrix products are quickest with a tile of two vectors or more."""
+    return Target(vector_lanes(), tile, fused=True)
 
 
 def for_simulating() -> Target:

@@ -281,8 +281,11 @@ class _Methods(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if recorder._busy:
             return func(*args, **kwargs)
-        with recorder.paused():
+        try:
             name = checked_name(func, args, kwargs)
+        except Untraceable as error:
+            recorder.failure = error
+            raise
         if name == "_is_all_true":  # A check, whose failure raises the flag.
             recorder.flags.masked_fill_(~args[0].all(), 1)
             return True

@@ -45,6 +45,8 @@ class Tracer:
         self.script, self.memory = Script(rows), Memory(self.graph)
         self.inputs: list[int] = []
         """The buffer of each, in the order in which they were asked for."""
+        self.example_rows = 0
+        """The most that any of their examples has."""
         self.draws: list[Draw] = []
         self.failure: Untraceable | None = None
         """Kept, in case the function catches it."""
@@ -58,6 +60,7 @@ class Tracer:
                 raise Untraceable("it reads a column that has no rows")
             self._bind(stand_in := self._stand_in(example), self.graph.input(example))
             self.inputs.append(len(self.graph.buffers) - 1)
+            self.example_rows = max(self.example_rows, len(example))
             if writable:
                 self._made.add(storage_of(stand_in))
         return stand_in

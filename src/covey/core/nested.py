@@ -1,5 +1,6 @@
 """Nested values: a tensor, or dicts and tuples of them. `None` stands for a part that is absent."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -38,18 +39,22 @@ def assign(targets: Nested, sources: Nested) -> None:
         torch._foreach_copy_(leaves, tensors(sources))
 
 
+def pack(value: Nested) -> tuple[Tensor, Nested]:
+    """The bytes of its tensors as one, and for `unpack`, a numpy type in place of each."""
+    flat = (leaf.contiguous().as_strided((leaf.numel(),), (1,)) for leaf in tensors(value))  # One entry has any stride.
+    kinds = apply(lambda leaf: np.dtype((str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape))), value)
+    return torch.cat([each.view(torch.uint8) for each in flat]), kinds
+
+
+def unpack(data: Tensor, kinds: Nested) -> Nested:
+    """With numpy arrays in place of the tensors. It waits for their device just once."""
+    leaves, structure = optree.tree_flatten(kinds)
+    buffer, starts = data.numpy(force=True).copy(), itertools.accumulate((kind.itemsize for kind in leaves), initial=0)
+    return structure.unflatten(np.ndarray((), kind, buffer, start) for kind, start in zip(leaves, starts, strict=False))
+
+
 def read(value: Nested) -> Nested:
-    """With numpy arrays in place of its tensors. It waits for their device just once."""
-    leaves, structure = optree.tree_flatten(value)
-    if not leaves:
-        return value
-    flat = (leaf.contiguous().as_strided((leaf.numel(),), (1,)) for leaf in leaves)  # One entry may have any stride.
-    data = torch.cat([each.view(torch.uint8) for each in flat]).numpy(force=True)
-    arrays, start = [], 0
-    for leaf in leaves:
-        kind = np.dtype(str(leaf.dtype).removeprefix("torch."))
-        arrays.append(data[start : (start := start + leaf.nbytes)].view(kind).reshape(leaf.shape))
-    return structure.unflatten(arrays)
+    return unpack(*pack(value))
 
 
 def size_in_bytes(value: Nested) -> int:

@@ -14,6 +14,7 @@ from covey.core.heads import Heads
 from covey.core.nested import Nested, Path
 from covey.core.raw import RawForm
 from covey.core.spaces import Space
+from covey.core.tracing import finds, is_tracing
 
 
 @dataclass(frozen=True)
@@ -143,10 +144,11 @@ class Step(Mapping[str, Frame]):
 def require_finite(value: Nested, name: str, where: Tensor | None = None) -> None:
     """`where` is ``[env, agent]``; by default everywhere."""
     for part in nested.tensors(value):
-        if part.is_floating_point() and not math.isfinite(part.sum()):
-            bad = (~part.isfinite()).nonzero()
-            if len(bad := bad if where is None else bad[where[bad[:, 0], bad[:, 1]]]):
-                raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {bad[0].tolist()}")
+        if part.is_floating_point() and (is_tracing() or not math.isfinite(part.sum())):
+            bad = (0 * part).isnan()
+            if finds(bad := bad if where is None else nested.select(where, bad, torch.zeros_like(bad))):
+                at = bad.nonzero()[0].tolist()
+                raise ValueError(f"{name} must be finite, not NaN or infinity, but is not at {at}")
 
 
 def moved(step: Step, device: torch.device, *, detached: bool = False) -> Step:

@@ -1,5 +1,6 @@
 """An env's step for a program that is replayed: it reads and writes tensors that stay where they are."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Step, require_finite
 
 _SEEN = ("obs", "mask", "alive", "acting", "position")
+_seen = operator.attrgetter(*_SEEN)
 
 
 class Buffers:
@@ -34,7 +36,7 @@ class Buffers:
 
 
 class Stepper:
-    """For any env, through its public step. It raises an error at once, so Python has to run between the steps."""
+    """For any env, through its public step, which raises its errors at once. `require_finite_step` is left to do."""
 
     is_static = False
     reason: str | None = None
@@ -49,23 +51,27 @@ class Stepper:
         """By group; what the agents see; and the rest of the latest step, with what they saw before any restart."""
         self.numbers: list[tuple[int, Tensors]] = []
         """For each step at which episodes ended by themselves: how many, and the numbers in their info."""
-        require_finite_obs(latest)
+        self._form: Any = None
+        self._targets, self._uncut = list[Tensor](), torch.zeros_like(self.cut)
+        _require_finite_obs(latest)
 
-    def step(self) -> None:
-        step = self.env.step(nested.apply(torch.clone, self.actions.value))  # An env may keep what it is given.
-        cut = self.cut & ~step.done
+    def step(self, *, cutting: bool) -> None:
+        """Unless it is `cutting`, `cut` is all false."""
+        step, cut = self.env.step(self.actions.value), self._uncut
         if step.final is not None and len(index := step.done.nonzero()[:, 0]):
             self.numbers.append((len(index), numbers_in(self.env, step, index)))
-        if cut.any():
+        if cutting and (cut := self.cut & ~step.done).any():
             step = cut_short(self.env, step, cut)
-        for name, frame in step.frames.items():
-            require_finite(frame.reward, f"group {name!r}: reward")
-        for name, last in step.final.items() if step.final else ():
-            require_finite(last.obs, f"group {name!r}: the last obs of a truncated life", step[name].truncated)
-        require_finite_obs(step)
-        self.latest = step
-        self.now.assign(seen_in(step))
-        self.outcome.assign(outcome_of(step, cut, {}))
+        self.latest, leaves = step, _leaves_of(step, cut)
+        if (form := (len(leaves), [[*frame.reward_terms] for frame in step.frames.values()])) == self._form:
+            torch._foreach_copy_(self._targets, leaves)
+        else:
+            self.now.assign(seen_in(step))
+            self.outcome.assign(outcome_of(step, cut, {}))
+            self._form, self._targets = (
+                form,
+                _leaves_of(as_step(self.now.value, self.outcome.value), self.outcome.value["cut"]),
+            )
 
     def begin(self) -> None:
         """Some steps are about to be taken."""
@@ -89,7 +95,7 @@ def stepper_for(previous: Stepper, *, static: bool) -> Stepper:
 
 
 def seen_in(step: Step) -> Nested:
-    frames = {name: {field: getattr(frame, field) for field in _SEEN} for name, frame in step.frames.items()}
+    frames = {name: dict(zip(_SEEN, _seen(frame), strict=True)) for name, frame in step.frames.items()}
     return {"frames": frames, "state": step.state}
 
 
@@ -119,6 +125,26 @@ def numbers_in(env: Env, step: Step, index: Tensor) -> Tensors:
     return ({"success": step.info["success"][index].cpu()} if "success" in step.info else {}) | numbers
 
 
-def require_finite_obs(step: Step) -> None:
+def require_finite_step(step: Step) -> None:
+    """Of what is learned from."""
+    for name, frame in step.frames.items():
+        require_finite(frame.reward, f"group {name!r}: reward")
+    for name, last in (step.final or step).frames.items():
+        require_finite(last.obs, f"group {name!r}: the last obs of a truncated life", step[name].truncated)
+    _require_finite_obs(step)
+
+
+def _require_finite_obs(step: Step) -> None:
     for name, frame in step.frames.items():
         require_finite(frame.obs, f"group {name!r}: obs")
+
+
+def _leaves_of(step: Step, cut: Tensor) -> list[Tensor]:
+    """Those of `seen_in` and `outcome_of`, in an order that is quicker to find."""
+    final = step.final or step
+    parts: list[Nested] = [step.done, cut, step.state, final.state]
+    for frame in step.frames.values():
+        parts += frame.reward, frame.terminated, frame.truncated, *frame.reward_terms.values()
+    for frame in (*step.frames.values(), *final.frames.values()):
+        parts += _seen(frame)
+    return [leaf for part in parts if part is not None for leaf in nested.tensors(part)]

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.compiler.native import TILE
 from covey.core import nested
 from covey.core.nested import Nested
 from covey.data import returns
+
+_FEWEST_TILES = 4  # in a minibatch, for its size to be rounded to whole ones
 
 
 class Batch:
@@ -58,6 +61,8 @@ class Batch:
     """The other policies and the opponents, at the same moments."""
     time: int
     """The rows are this many steps in a row, time first, of each of several sequences."""
+    bootstraps: int
+    """In a rollout: at least as many as its rows that are `bootstrapped`."""
     evaluate: "Callable[[Callable[[Batch], Tensor], Batch], Tensor]"
     """In a rollout: what calls a network on rows for `with_advantages`, compiled if the run is."""
 
@@ -111,7 +116,11 @@ class Batch:
         rows = (times[..., None] * envs + torch.arange(envs, device=device)).flatten(1)  # [time, sequence]
         order = _permutation(rows.shape[1], generator, device)
         count = min(max(1, round(rows.numel() / (size or rows.numel()))), len(order))
-        for chosen in rows.index_select(1, order).tensor_split(count, 1):
+        # A kernel takes as long for a tile of rows as for a part of one.
+        unit = TILE if length == 1 and len(order) >= _FEWEST_TILES * TILE * count else 1
+        units, shuffled = -(-len(order) // unit), rows.index_select(1, order)
+        for k in range(count):
+            chosen = shuffled[:, k * units // count * unit : (k + 1) * units // count * unit]
             yield Selection(flat, chosen.flatten(), steps * envs)
 
     def with_advantages(self, value: Callable[["Batch"], Tensor], gamma: float, gae_lambda: float) -> "Batch":
@@ -120,8 +129,14 @@ class Batch:
         `value` gives ``[row, agent]`` for a batch of rows. Turns whose outcome is not in yet are no longer `valid`.
         """
         evaluate: Callable[..., Tensor] = getattr(self, "evaluate", operator.call)
-        values, next_values = (evaluate(value, x.map(_join_time)).view_as(self.reward) for x in (self, self.next))
-        end_value = next_values.masked_fill(self.terminated, 0.0)  # A life that was cut short goes on in principle.
+        values = evaluate(value, self.map(_join_time)).view_as(self.reward)
+        order = bootstrapped(self.truncated).flatten().cumsum(0)
+        wanted = torch.arange(1, 1 + getattr(self, "bootstraps", len(order)), device=order.device)
+        rows = torch.searchsorted(order, wanted).clamp_max(len(order) - 1)
+        next_values = evaluate(value, Selection(self.next.map(_join_time), rows, len(order)))
+        end_value = (
+            next_values.index_select(0, (order - 1).clamp_min(0)).view_as(values).masked_fill(self.terminated, 0)
+        )
         advantage, valid = returns.advantages(
             value=values,
             reward=self.reward,
@@ -166,6 +181,12 @@ class _Extended(Batch):
     def __init__(self, base: Batch, columns: dict[str, Any]) -> None:
         super().__init__(functools.partial(getattr, base), **columns)
         self._base, self._added = base, columns
+
+
+def bootstrapped(truncated: Tensor) -> Tensor:
+    """``[time, env]``: where a value of `next` is needed. A life that was cut short goes on in principle."""
+    cut = truncated[:-1].any(-1)
+    return torch.cat([cut, cut.new_ones(1, cut.shape[1])])
 
 
 def selection_of(batch: Batch) -> tuple[Tensor | int, int, int]:

@@ -25,16 +25,15 @@ REWARD, ALIVE, ACTED, AGE = range(4)
 
 
 class Places(NamedTuple):
-    """Rows of the buffer. All three broadcast to ``[..., 1]``, or in a turn-based game to ``[..., agent]``."""
+    """Rows of the buffer. All broadcast to ``[..., 1]``, or in a turn-based game to ``[..., agent]``."""
 
     env: Tensor
     turn: Tensor
     """Counted from the start of the run."""
-    written: Tensor
-    """How many turns that env has had."""
-
-    def later(self, turns: Tensor | int) -> "Places":
-        return self._replace(turn=self.turn + turns)
+    ahead: Tensor
+    """How many turns have been written, from this one on."""
+    index: Tensor
+    """In the rings. A row that is not written yet reads as the newest one."""
 
 
 class Facts(NamedTuple):
@@ -110,24 +109,27 @@ class Replay:
         self._write(found["final_index"], final.parts, final.state, found["final_facts"])
         nested.assign(self._cursors, found["cursors"])
 
-    def draw(self, count: int, generator: torch.Generator, room: int = 1) -> Places:
-        """`count` rows, uniformly among those that have `room` more after them, where there are any."""
-        env = torch.randint(self._envs, (count,), generator=generator, device=self.device)
-        written = self._cursors["count"].index_select(0, env)
+    def noise(self, count: int, generator: torch.Generator) -> Tensor:
+        """For `draw`."""
+        return torch.rand(count, 1 + self._cursors["count"].shape[1], generator=generator, device=self.device)
+
+    def draw(self, noise: Tensor, room: int = 1) -> Places:
+        """A row for each of the `noise`, uniformly among those that have `room` more after them, if there are any."""
+        env = (noise[:, 0] * self._envs).long()
+        written = self._cursors["count"][env]
         oldest = (written - (self._rows - self._history)).clamp_min(0)
-        share = torch.rand(written.shape, generator=generator, device=self.device)
-        return Places(env[:, None], oldest + (share * (written - room - oldest).clamp_min(0)).long(), written)
+        turn = oldest + (noise[:, 1:] * (written - room - oldest).clamp_min(0)).long()
+        return self._at(env[:, None], turn, written - turn)
+
+    def later(self, at: Places, turns: Tensor | int) -> Places:
+        return self._at(at.env, at.turn + turns, at.ahead - turns)
 
     def stored_facts(self, at: Places) -> Tensor:
         """``[..., agent, fact]``, for `facts_of`."""
-        return _read(self._rings["facts"], self.index(at))
+        return _read(self._rings["facts"], at.index)
 
     def facts(self, at: Places) -> Facts:
-        return facts_of(self.stored_facts(at), at.written - at.turn)
-
-    def index(self, at: Places) -> Tensor:
-        """For `read`. A row that is not written yet reads as the newest one."""
-        return at.turn.minimum(at.written - 1).clamp_min(0) % self._rows * self._envs + at.env
+        return facts_of(self.stored_facts(at), at.ahead)
 
     def read(self, index: Tensor, policy: int, name: str) -> Nested:
         """``[..., agent, ...]``: what was kept under `name` for that policy."""
@@ -186,6 +188,9 @@ class Replay:
         final_facts = torch.stack([nothing, step.truncated.float(), nothing, age.float()], -1)
         return found | {"final_index": self._place(count, env, closing), "final_facts": final_facts, "cursors": cursors}
 
+    def _at(self, env: Tensor, turn: Tensor, ahead: Tensor) -> Places:
+        return Places(env, turn, ahead, (turn + (ahead - 1).clamp_max(0)).clamp_min(0) % self._rows * self._envs + env)
+
     def _place(self, turn: Tensor, env: Tensor, where: Tensor) -> Tensor:
         """The row of that turn, or else the spare one."""
         return (turn % self._rows).where(where, self._rows) * self._envs + env
@@ -208,7 +213,7 @@ class Replay:
 
 
 def facts_of(stored: Tensor, ahead: Tensor) -> Facts:
-    """`ahead` is how many turns have been written, from each row on."""
+    """`ahead` is as in `Places`."""
     reward, alive, acted, age = (stored * (ahead > 0)[..., None]).unbind(-1)
     return Facts(reward, alive > 0, acted > 0, (acted > 0) & (ahead > 1), age)
 

@@ -186,7 +186,8 @@ class BatchGraph:
 
 def _kind(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return _Kind(leaf.dtype, leaf.device, leaf.shape[1:])
+        with torch._C.DisableTorchFunction():  # A recording would look into each of these.
+            return _Kind(leaf.dtype, leaf.device, leaf.shape[1:])
     return Batch if isinstance(leaf, Batch) else leaf
 
 

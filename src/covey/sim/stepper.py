@@ -78,7 +78,7 @@ class ChainStepper(Stepper):
         self._restored = [engine.buffer, *nested.tensors(self.now.value)]
         self._start = [*map(torch.empty_like, self._restored)]
 
-    def step(self) -> None:
+    def step(self, *, cutting: bool) -> None:
         if self.actions.value is not self._given:
             nested.assign(self._given, self.actions.value)
         recording.launch(self._call, {}, self._written)

@@ -16,7 +16,7 @@ from covey.core.env import Env, locate, steps_per_round
 from covey.core.moments import Moments
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, heads_of
-from covey.core.stepping import Buffers, Stepper, as_step, stepper_for
+from covey.core.stepping import Buffers, Stepper, as_step, require_finite_step, stepper_for
 from covey.data.batch import Batch
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
@@ -85,7 +85,7 @@ class Collector:
             self._stepper = stepper = self._starting_at(stepper.latest)
             read = self._play(steps, gradually=bool(moments))
         self.recent.add(*read["episodes"], stepper.numbers)
-        self._stagger.review(read["lasted"])
+        self._stagger.review(read["stagger"])
         self._steps, self._status, self._is_taken_in = steps, read["storage"], bool(moments)
 
     @torch.no_grad()
@@ -127,9 +127,9 @@ class Collector:
             self._totals.assign(episodes.starting_totals(self._stepper.latest))
         self._compilation.forget()
 
-    def _play(self, steps: int, *, gradually: bool) -> dict[str, Any]:
+    def _play(self, steps: int, *, gradually: bool) -> Any:
+        """It gives the `_summary`, as arrays."""
         stepper, done, at_random = self._stepper, 0, min(self.storage.random_steps, steps)
-        self._rollout.cursor.zero_()
         if reason := self._why_python() or stepper.reason:
             self._compilation.rule_out("step", reason)
         while done < steps:
@@ -142,13 +142,11 @@ class Collector:
             if gradually:
                 self._take_in(done, done + 1)
             done += times
-        summary = self._compilation.run("summary", functools.partial(self._summary, steps))
-        read: dict[str, Any] = nested.read(summary | {"env": stepper.status(), "flags": self._compilation.flags})
-        return read
+        return nested.unpack(*self._compilation.run("summary", functools.partial(self._summary, steps)))
 
     def _step(self, explores: bool) -> None:
         self._compilation.run("acting", functools.partial(self._act, explores), self._owners)
-        self._stepper.step()
+        self._stepper.step(cutting=True)
         self._compilation.run("storing", self._store, self._owners)
 
     def _step_in_python(self, explores: bool, place: int) -> None:
@@ -157,7 +155,7 @@ class Collector:
         self._check_turns(self._stepper.latest, place)
         act() if self._why_python() else compilation.run("acting", act, self._owners)
         compilation.check(act)
-        self._stepper.step()
+        self._stepper.step(cutting=self._stagger.is_pending)
         for runner in self.substitutes.runners:
             runner.follow(runner.share_of(self._stepper.latest[runner.group.name]), None)
         self.substitutes.restart(self._stepper.latest.done, self._generator)
@@ -181,7 +179,8 @@ class Collector:
         if len(totals := episodes.with_room(self._totals.value, step)) > len(self._totals.value):
             self._totals.assign(totals)
         given = self._carried().replace(outcome=outcome)
-        found = self._compilation.call("settle", self._settle, given, self._owners, optional=True)
+        settle = functools.partial(self._settle, not self._stepper.is_static)
+        found = self._compilation.call("settle", settle, given, self._owners, optional=True)
         self._rollout.write("after", found["after"])
         nested.assign([self._memories.value, self._totals.value, self._stagger.tensors], found["carried"])
         self._rollout.cursor += 1
@@ -229,10 +228,12 @@ class Collector:
             "cut": stagger.due(given.stagger, given.totals["length"] + given.totals["playing"]),
         }
 
-    def _settle(self, given: Batch) -> dict[str, Any]:
-        """What is to be kept of a step's outcome, and what is carried on to the next."""
+    def _settle(self, checks: bool, given: Batch) -> dict[str, Any]:
+        """What is to be kept of a step's outcome, and what is carried on. It `checks` what the stepper does not."""
         outcome, runners = given.outcome, self._runners(given)
         step, final = as_step(given.now, outcome), as_step(nested.apply(_finite, outcome["final"]))
+        if checks:
+            require_finite_step(step)
         frames = [runner.share_of(step.frames[runner.group.name]) for runner in runners]
         for runner, frame in zip(runners, frames, strict=True):
             runner.earn(frame)
@@ -260,10 +261,16 @@ class Collector:
         }
         return {"policies": policies, "state": next(iter(batches.values())).state}
 
-    def _summary(self, steps: int) -> dict[str, Any]:
+    def _summary(self, steps: int) -> tuple[Tensor, Nested]:
         after = self._rollout.read("after", slice(steps))
-        latest = self.recent.latest(after["episodes"], after["ended"])
-        return {"episodes": latest, "lasted": self._stagger.tensors["lasted"], "storage": self.storage.status(steps)}
+        found = {"episodes": self.recent.latest(after["episodes"], after["ended"]), "stagger": self._stagger.tensors}
+        found |= {
+            "storage": self.storage.status(steps),
+            "env": self._stepper.status(),
+            "flags": self._compilation.flags,
+        }
+        self._rollout.cursor.zero_()
+        return nested.pack(found)
 
     def _take_in(self, start: int, stop: int) -> None:
         for key, samples, where in self._rollout.read("before", slice(start, stop))["samples"]:

@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from covey.algos.compilation import Compilation
 from covey.algos.learner import Learner, Source
-from covey.core import nested
 from covey.core.moments import Moments
 from covey.training.collector import Collector
 
@@ -33,7 +34,7 @@ class Round:
         self, seeded: Callable[[str], contextlib.AbstractContextManager[None]], *, report: bool
     ) -> dict[str, float]:
         """With `report`, it gives the update's figures. `seeded` lends torch's global generator to a part, by name."""
-        algorithm, storage = self.compilation.algorithm, self.collector.storage
+        algorithm, flags, storage = self.compilation.algorithm, self.compilation.flags, self.collector.storage
         with seeded("rollout"):
             self.collector.close()  # Moments take it in. Connectors review its rewards, or a replay buffer keeps it.
         sources, outcomes = [storage.sources(learner.nets) for learner in self.learners], []
@@ -41,19 +42,18 @@ class Round:
         try:
             for i, learner in enumerate(self.learners):
                 with seeded(f"learner {i}"):
-                    outcomes.append(learner.update(algorithm, sources[i], report=report))  # Draw, prepare, descend.
+                    outcomes += learner.update(algorithm, sources[i], report=report)  # Draw, prepare, descend.
         except Exception:
-            if not self.compilation.flags.item():  # Otherwise Python has met the leavings of a kernel that failed.
+            if not flags.item():  # Otherwise Python has met the leavings of a kernel that failed.
                 raise
-        variances = [each.variance.sum().float().to(self.compilation.flags.device) for each in self.moments]
-        flags, variances, outcomes = nested.read([self.compilation.flags, variances, outcomes])
-        if not all(map(math.isfinite, variances)):
-            raise FloatingPointError("a variance has overflowed. Check the env for huge observations and rewards")
-        if flags[0]:
+        variances = [each.variance.sum().float().to(flags.device)[None] for each in self.moments]
+        numbers = iter(torch.cat([flags, *variances, *outcomes]).tolist())
+        if next(numbers):
             generator.set_state(drawn)
             self.compilation.explain(functools.partial(self._rehearse, sources))
-        figures = (each.figures(algorithm, outcome) for each, outcome in zip(self.learners, outcomes, strict=True))
-        return {name: value for each in figures for name, value in each.items()}
+        if not all(math.isfinite(next(numbers)) for _ in variances):
+            raise FloatingPointError("a variance has overflowed. Check the env for huge observations and rewards")
+        return {name: value for each in self.learners for name, value in each.figures(algorithm, numbers).items()}
 
     def _rehearse(self, sources: Sequence[Sequence[Source]]) -> None:
         """In Python, and with no step, to raise the error that a kernel has only flagged."""

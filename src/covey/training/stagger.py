@@ -1,5 +1,7 @@
 """Keeping envs from ending their episodes all at once, which would make a staircase of every learning curve."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,11 +26,14 @@ class Stagger:
             "cut_at": torch.zeros(env.num_envs, device=env.device),  # a first time limit, or 0
             "lasted": torch.zeros(env.num_envs, device=env.device),  # a first episode that ended in this rollout, or 0
         }
+        self.is_pending = True
+        """False only if no episode is to be cut."""
         self._spread(np.arange(env.num_envs * can_cut_short(env)), self._limit or 0)
 
-    def review(self, lasted: np.ndarray) -> None:
-        """After a rollout, given that one of the `tensors`."""
-        if lasted.any():
+    def review(self, read: Mapping[str, np.ndarray]) -> None:
+        """After a rollout, given the `tensors`."""
+        self.is_pending = bool(read["cut_at"].any())
+        if (lasted := read["lasted"]).any():
             self.tensors["lasted"].zero_()
             lengths, counts = np.unique(lasted[lasted > 0], return_counts=True)
             for period in lengths[(counts > max(_CROWD * len(lasted), 1)) & (lengths != self._limit)]:
@@ -44,7 +49,7 @@ class Stagger:
     def _spread(self, envs: np.ndarray, period: int) -> None:
         """Over that many steps, if it is longer than a rollout."""
         if (cohorts := min(len(envs), -(-period // self._spacing))) > 1:
-            cut_at = self.tensors["cut_at"]
+            cut_at, self.is_pending = self.tensors["cut_at"], True
             cut_at[envs.tolist()] = cut_at.new_tensor(np.arange(len(envs)) % cohorts * period // cohorts)
 
 

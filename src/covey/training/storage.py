@@ -20,7 +20,7 @@ from covey.core.experience import Experience
 from covey.core.nested import Nested, Tensors
 from covey.core.resources import require_memory
 from covey.data import returns
-from covey.data.batch import Batch, joined
+from covey.data.batch import Batch, bootstrapped, joined
 from covey.data.replay import Facts, Places, Replay, Row, facts_of
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
@@ -75,23 +75,29 @@ class RolloutStorage:
             for each in example.values()
         )
         alive = next(iter(example.values())).alive
+        self._envs = len(alive)
         require_memory(horizon * per_step, f"{horizon} steps of {len(alive):,} envs", alive.device)
 
     def note_turns(self, step: int) -> None:
         pass
 
     def status(self, steps: int) -> Nested:
-        policies = self._rollout.read("before", slice(steps))["policies"]
-        return {name: policies[name]["acting"].any() for name in self._observer.learning}
+        before, after = (self._rollout.read(part, slice(steps)) for part in ("before", "after"))
+        truncated = joined([after["earned"][name]["truncated"] for name in self._observer.learning])
+        return {name: before["policies"][name]["acting"].any() for name in self._observer.learning}, bootstrapped(
+            truncated
+        ).sum()
 
     def close(self, steps: int, status: Any) -> None:
-        self._steps, self._acted = steps, status
+        self._steps, (self._acted, bootstraps) = steps, status
+        # The bounds are far apart, since an update is recorded for each that occurs.
+        self._bootstraps = self._envs * min(steps, 2 * 4 ** math.ceil(math.log(max(bootstraps / self._envs / 2, 1), 4)))
         if any(self._observer.pipelines[name].reviews for name in self._observer.learning):
             self._compilation.run("reviewing", functools.partial(self._review, steps), [self._observer.pipelines])
 
     def sources(self, nets: Networks) -> list[Source]:
         (acted,) = process_group.current().any(any(self._acted[name] for name in nets.names))
-        return [functools.partial(self._batch, self._steps, nets)] * acted
+        return [functools.partial(self._batch, self._steps, self._bootstraps, nets)] * acted
 
     def state(self) -> Tensors:
         return {}
@@ -115,8 +121,8 @@ class RolloutStorage:
         column = columns[name] if name in columns else getattr(Batch(), name)
         return column if self._compilation.own_code else nested.apply(_copied, column)
 
-    def _batch(self, steps: int, nets: Networks) -> Batch:
-        return self._observer.view(self.batches(steps), nets.names)
+    def _batch(self, steps: int, bootstraps: int, nets: Networks) -> Batch:
+        return self._observer.view(self.batches(steps), nets.names).replace(bootstraps=bootstraps)
 
     def _review(self, steps: int) -> None:
         earned = self._rollout.read("after", slice(steps))["earned"]
@@ -208,20 +214,19 @@ class ReplayStorage:
 
     def transitions(self, nets: Networks, count: int) -> Batch:
         """``[count, agent]``: turns, each with the rewards of up to `n_step` and what followed those."""
-        start = self.replay.draw(count // self._turns, nets.generator, room=self._turns)
-        if in_sequence := self._turns > 1:
-            turn = _window(start, self._turns).turn.flatten(0, 1)
-            start = Places(start.env.repeat(self._turns, 1), turn, start.written.repeat(self._turns, 1))
-        turns = torch.arange(self._span + 1, device=self.replay.device)[:, None]
-        window = Places(*(x[:, None] for x in start)).later(turns)  # [row, turn, ...]
-        stored = self._reviewed(nets, window, 1, one_life=True)
-        given = Batch(stored=stored, ahead=window.written - window.turn)
-        sums = functools.partial(self._returns, self.replay.by_turn, nets)
-        outcome, following, length = self._compilation.call(
-            f"{'+'.join(nets.names)}/returns", sums, given, optional=True
+        call, label = self._compilation.call, "+".join(nets.names)
+        noise = self.replay.noise(count // self._turns, nets.generator)
+        given = Batch(noise=noise, step=0)
+        if self._turns > 1:  # The turns of a sequence have the same noise.
+            step = torch.arange(self._turns, device=noise.device)[:, None].expand(-1, len(noise))
+            given = Batch(noise=noise.repeat(self._turns, 1), step=step.reshape(-1, 1))
+        by_turn = self.replay.by_turn
+        start, window = call("places", functools.partial(self._places, by_turn), given, optional=True)
+        given = Batch(stored=self._reviewed(nets, window, 1), start=start)
+        outcome, following, end = call(
+            f"{label}/returns", functools.partial(self._returns, by_turn, nets), given, optional=True
         )
-        later = self._seen(nets, start.later(1 if in_sequence else length), following)  # That is then a sequence too.
-        batches = self._seen(nets, start, outcome)
+        batches, later = self._seen(nets, start, outcome), self._seen(nets, end, following)
         for name, batch in batches.items():
             batch.next, batch.time, later[name].time = later[name], self._turns, self._turns
         return self._observer.view(batches, nets.names)
@@ -231,8 +236,9 @@ class ReplayStorage:
 
         The row after a life's last turn has its last observation, and is `alive` only if the life was truncated.
         """
-        window = _window(self.replay.draw(count, nets.generator, room=self._span - 1), self._span)
-        facts = facts_of(self._reviewed(nets, window, 0, one_life=False), window.written - window.turn)
+        start = self.replay.draw(self.replay.noise(count, nets.generator), room=self._span - 1)
+        window = self.replay.later(start, torch.arange(self._span, device=self.replay.device)[:, None, None])
+        facts = facts_of(self._reviewed(nets, window, 0), window.ahead)
         columns = {"alive": facts.alive, "acting": facts.acted, "valid": facts.taken, "reward": facts.reward}
         return self._observer.view(self._seen(nets, window, columns), nets.names)
 
@@ -258,9 +264,16 @@ class ReplayStorage:
         ]
         return Row(parts, part["state"], joined([own["acting"] for own in part["policies"].values()]))
 
-    def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Tensors, Tensors, Tensor]:
-        """From the facts of some turns in a row: the columns of the first, those of the last, and how far that is."""
-        facts = Facts(*(x.transpose(0, 1) for x in facts_of(rows.stored, rows.ahead)))  # [turn, row, agent]
+    def _places(self, by_turn: bool, rows: Batch) -> tuple[Places, Places]:
+        """Where each transition starts; and ``[row, turn, ...]``, all the turns that it may span."""
+        start = self.replay.later(self.replay.draw(rows.noise, room=self._turns), rows.step)
+        turns = torch.arange(self._span + 1, device=self.replay.device)[:, None]
+        return start, self.replay.later(Places(*(x[:, None] for x in start)), turns)
+
+    def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Tensors, Tensors, Places]:
+        """From the facts of those turns: the columns of the first, those of the last, and where that is."""
+        ahead = rows.start.ahead[:, None] - torch.arange(self._span + 1, device=self.replay.device)[:, None]
+        facts = Facts(*(x.transpose(0, 1) for x in facts_of(rows.stored, ahead)))  # [turn, row, agent]
         goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
         if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
             mates = self._teammates(nets)
@@ -282,7 +295,8 @@ class ReplayStorage:
             alive = next_alive[turn].where(length == turn, alive)
         acted, first = facts.acted[0], [{"first": facts.age[k] == 0} if self._turns > 1 else {} for k in (0, 1)]
         outcome = {"alive": acted, "acting": acted, "valid": facts.taken[0], "reward": total, "discount": discount}
-        return outcome | first[0], {"alive": alive, "acting": alive} | first[1], length
+        end = self.replay.later(rows.start, 1 if self._turns > 1 else length)  # What follows a sequence is one too.
+        return outcome | first[0], {"alive": alive, "acting": alive} | first[1], end
 
     def _teammates(self, nets: Networks) -> Tensor:
         """``[agent, agent]``, over all policies: 1 where both are this learner's, and on one side."""
@@ -291,15 +305,15 @@ class ReplayStorage:
         teams = torch.cat([rows.get(n, nets.teams.new_zeros(self._observer.agents[n], sides)) for n in self._names])
         return teams @ teams.T
 
-    def _reviewed(self, nets: Networks, window: Places, time: int, *, one_life: bool) -> Tensor:
+    def _reviewed(self, nets: Networks, window: Places, time: int) -> Tensor:
         """Its stored facts, with the learner's own rewards as its connectors make them. `time` is the axis of turns."""
         stored = self.replay.stored_facts(window)
         for name in nets.names:
             if self._observer.pipelines[name].reviews:
                 at, own = Places(*(x.transpose(0, time) for x in window)), self.replay.columns[self._names.index(name)]
-                facts = facts_of(by_time := stored.transpose(0, time), at.written - at.turn)
+                facts = facts_of(by_time := stored.transpose(0, time), at.ahead)
                 acting = facts.taken[..., own]
-                if one_life:  # A side also earns the rewards of an agent that joins it later.
+                if isinstance(self._algorithm, OffPolicy):  # One life. A side also earns what a later joiner does.
                     lasting = facts.taken.any(-1, keepdim=True) if self._algorithm.joint else acting
                     acting = acting & ((~lasting).cumsum(0) == 0)
                 ended, seen = acting & ~torch.cat([acting[1:], acting[-1:]]), self._seen(nets, at, {})[name]
@@ -308,9 +322,8 @@ class ReplayStorage:
 
     def _seen(self, nets: Networks, at: Places, facts: Tensors) -> dict[str, Batch]:
         """Each policy's part of those rows, and of `facts`. In a turn-based game, the others' are other moments."""
-        index = self.replay.index(at)
         return {
-            name: Batch(_Replayed(self.replay, i, self._observer.pipelines[name], at, index, facts), links=None)
+            name: Batch(_Replayed(self.replay, i, self._observer.pipelines[name], at, facts), links=None)
             for i, name in enumerate(self._names)
             if name in nets.names or not self.replay.by_turn
         }
@@ -324,7 +337,6 @@ class _Replayed:
     policy: int
     pipeline: Pipeline
     at: Places
-    index: Tensor
     facts: Tensors
     """Over the agents of all policies."""
     connected: tuple[Any, Any] | None = None
@@ -336,12 +348,12 @@ class _Replayed:
             self.connected = self.connected or self._connect()
             return self.connected[name == "extras"]
         if name in ("mask", "action", "memory", "position"):
-            return self.replay.read(self.index, self.policy, name)
-        return self.replay.read_state(self.index) if name == "state" else getattr(Batch(), name)
+            return self.replay.read(self.at.index, self.policy, name)
+        return self.replay.read_state(self.at.index) if name == "state" else getattr(Batch(), name)
 
     def _connect(self) -> tuple[Any, Any]:
         """The `obs` and `extras`. Connectors take one leading axis before the agents'."""
-        replay, index, own = self.replay, self.index, self.replay.columns[self.policy]
+        replay, index, own = self.replay, self.at.index, self.replay.columns[self.policy]
 
         def stored(index: Tensor) -> Any:
             return replay.read(index.flatten(0, -2), self.policy, "input")
@@ -353,15 +365,10 @@ class _Replayed:
         turns = [(stored(index), torch.ones(shape, dtype=torch.bool, device=replay.device))]
         age = replay.facts(self.at).age[..., own].reshape(shape) if self.pipeline.history else index
         for back in range(1, self.pipeline.history + 1):
-            turns.insert(0, (stored(replay.index(self.at.later(-back))), age >= back))
+            turns.insert(0, (stored(replay.later(self.at, -back).index), age >= back))
         with torch.no_grad():
             connected: tuple[Any, Any] = self.pipeline.replay(turns)
         return connected if index.ndim == 2 else nested.apply(lambda x: x.unflatten(0, index.shape[:-1]), connected)
-
-
-def _window(start: Places, turns: int) -> Places:
-    """``[turn, row, ...]``"""
-    return start.later(torch.arange(turns, device=start.env.device)[:, None, None])
 
 
 def _copied(leaf: Any) -> Any:

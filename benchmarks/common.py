@@ -13,6 +13,10 @@ import covey
 SEEDS = (0, 1, 2)
 NAVIGATION = "navigation", {"shared_rew": False}, lambda r: r.success_rate >= 0.9 and r.return_mean >= 0.95
 """A task for a `Race`."""
+JAXMARL = {"hidden": (64, 64), "activation": "tanh", "rollout_steps": 128, "epochs": 4, "minibatch_size": 512}
+JAXMARL |= {"gamma": 0.99, "gae_lambda": 0.95, "value_coef": 0.5, "entropy_coef": 0.01, "lr": 2.5e-4, "clip": 0.2}
+JAXMARL |= {"max_grad_norm": 0.5, "normalize_obs": False}
+"""The settings of JaxMARL's IPPO on MPE, which has 16 envs."""
 
 
 def timed_training(*arguments, **keywords):

@@ -119,7 +119,8 @@ def arithmetic(name):
         calls.append((kernel.multiply_adds, kernel.multiply_adds * rows / (time.perf_counter() - start)))
         return result
 
-    with mock.patch.object(Kernel, "__call__", timed):
+    unrecorded = mock.patch("covey.algos.compilation.Compilation._may_capture", return_value=False)
+    with unrecorded, mock.patch.object(Kernel, "__call__", timed):
         train(name, "today", seed=0, share=0.2)
     update, _ = max(calls)
     peak = 12e7 * native.vector_lanes() / statistics.median(times)

@@ -1,39 +1,106 @@
-"""covey and VMAS on one NVIDIA GPU: python benchmarks/gpu.py
+"""Training on one NVIDIA GPU, in at most 8 minutes: python benchmarks/gpu.py
 
-Env-steps per second as in `peers.py`, waiting for the GPU after each step. Then `covey train navigation`, as it
-stands and with a batch that suits a GPU, scored over 1,000 episodes.
+`start` times the first step of `navigation` with an empty kernel cache, beside commit 99dd35f's. `sizes` and `families`
+give env-steps a second as `covey bench --train` does, so without tracing and capturing. `learning` times whole calls.
+`vmas`, which runs only if it is named, compares the public step with VMAS's, waiting for the GPU after each step.
+
+With `--small`, all but `vmas` run at tiny sizes on the CPU, and have no targets. That keeps this script working.
 """
 
 import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import vmas
-from common import Table, describe_machine, finish, timed_training
-from peers import vmas_seconds_per_step
+from common import JAXMARL, Table, describe_machine, finish, timed_training
+from release import elsewhere
 
 import covey
-from covey.api import timing
+from covey.api import profiling, timing
 
-SECONDS = 0.3
+SMALL = "--small" in sys.argv
+DEVICE, SECONDS = ("cpu", 0.01) if SMALL else ("cuda", 1.5)
+BEFORE = "99dd35f"
+# Envs, steps in a rollout, and the env-steps a second that a minimal PPO of plain torch made in a graph, on an H100.
+SIZES = [(4, 8, 0)] if SMALL else [(16, 128, 0.16e6), (4096, 32, 6.3e6), (16384, 32, 8.1e6)]
+FAMILIES = ["mappo"] if SMALL else ["mappo", "happo", "qmix", "masac", "matd3", "dreamer"]
 
-if __name__ == "__main__":
-    describe_machine("vmas")
-    print(torch.cuda.get_device_name())
+
+def first_step(device):
+    began = time.perf_counter()
+    env = covey.make("navigation", 250, device=device)
+    env.reset()
+    env.step(env.sample_actions()).done.cpu()
+    return time.perf_counter() - began
+
+
+def start():
+    """Both compile side by side, which takes a core each."""
+
+    def cold(side):
+        with tempfile.TemporaryDirectory() as cache:
+            return elsewhere(first_step, DEVICE, side=side, WARP_CACHE_PATH=cache)
+
+    with ThreadPoolExecutor() as pool:
+        now, before = [first_step(DEVICE)] * 2 if SMALL else pool.map(cold, ("today", BEFORE))
+    table = Table("seconds to the first step", f"at {BEFORE}", "share")
+    table.row(f"{now:.1f}", f"{before:.1f}", f"{now / before:.2f}", ok=SMALL or now <= 0.4 * before)
+
+
+def rate(env, algo, device, **keywords):
+    found = profiling.profile_training(env, algo, SECONDS, device=device, **keywords)
+    for line in found.fallbacks:
+        print(f"{env}, {algo}, {device}: {line}")
+    return found.steps / sum(found.seconds.values()), found.counts
+
+
+def sizes():
+    table = Table("envs x steps", "env-steps/s", "target", "reads", "launches")
+    for envs, steps, target in SIZES:
+        settings = JAXMARL | {"rollout_steps": steps, "minibatch_size": envs * steps // 4}
+        task = {"num_envs": envs, "env_args": {"max_steps": 25}, "connectors": []}
+        found, counts = rate("simple_spread", "ppo", DEVICE, algo_args=settings, **task)
+        cells = f"{found / 1e6:.3f}M", f"{target / 1e6:.2f}M", counts.reads, f"{counts.launches:,}"
+        table.row(f"{envs:,} x {steps}", *cells, ok=found >= target)
+
+
+def families():
+    table = Table("navigation's preset", "env-steps/s", "on one core", "ratio")
+    torch.set_num_threads(1)
+    for algo in FAMILIES:
+        (ours, _), (theirs, _) = (rate("navigation", algo, device) for device in (DEVICE, "cpu"))
+        table.row(algo, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}x", ok=SMALL or ours > theirs)
+
+
+def learning():
+    table = Table("envs", "steps", "seconds", "success")
+    runs = [(250, 300_000, {}), (8000, 8_000_000, {"minibatch_size": 16_000})]
+    for envs, steps, settings in [(4, 100, {})] if SMALL else runs:
+        policy, seconds = timed_training("navigation", steps=steps, num_envs=envs, algo_args=settings, device=DEVICE)
+        success = covey.evaluate(policy, episodes=4 if SMALL else 1000, seed=1000).success_rate
+        table.row(f"{envs:,}", f"{steps:,}", seconds, f"{success:.1%}", ok=SMALL or success >= 0.9)
+
+
+def vmas():
+    from peers import vmas_seconds_per_step
+    from vmas import make_env
+
     table = Table("scenario", "envs", "covey", "VMAS", "ratio")
     for name in ("navigation", "balance", "simple_spread"):
         for size in (1024, 16384, 262144):
-            ours, theirs = covey.make(name, size, device="cuda"), vmas.make_env(name, size, device="cuda", seed=0)
+            ours, theirs = covey.make(name, size, device=DEVICE), make_env(name, size, device=DEVICE, seed=0)
             timing.stagger(ours)
-            turns = [(timing.seconds_per_step(ours, SECONDS), vmas_seconds_per_step(theirs, SECONDS)) for _ in range(3)]
+            turns = [(timing.seconds_per_step(ours, 0.3), vmas_seconds_per_step(theirs, 0.3)) for _ in range(3)]
             fast, slow = (size / statistics.median(times) for times in zip(*turns, strict=True))
             table.row(name, f"{size:,}", f"{fast / 1e6:,.1f}M", f"{slow / 1e6:,.2f}M", f"{fast / slow:.0f}x")
 
-    table = Table("envs", "steps", "seconds", "success")
-    covey.train("navigation", steps=1000, device="cuda", verbose=False)
-    for num_envs, steps, settings in ((250, 300_000, {}), (8000, 8_000_000, {"minibatch_size": 16_000})):
-        policy, seconds = timed_training(
-            "navigation", steps=steps, num_envs=num_envs, algo_args=settings, device="cuda"
-        )
-        success = covey.evaluate(policy, episodes=1000, seed=1000).success_rate
-        table.row(f"{num_envs:,}", f"{steps:,}", seconds, f"{success:.1%}", ok=success >= 0.9)
+
+if __name__ == "__main__":
+    describe_machine()
+    print("On the CPU, to try the script" if SMALL else torch.cuda.get_device_name())
+    parts = {part.__name__: part for part in (start, sizes, families, learning, vmas)}
+    for part in [word for word in sys.argv[1:] if word != "--small"] or list(parts)[:-1]:
+        parts[part]()
     finish()

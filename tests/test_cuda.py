@@ -19,6 +19,9 @@ from tests.support.envs import Counter, Gift, Recall
 from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained
 from tests.support.runs import assert_same_run
 from tests.support.stepping import assert_steps_alike, twins
+from tests.training.test_round import CASES as CASES_OF_ROUNDS
+from tests.training.test_round import FAULTS, contents, counts_of
+from tests.training.test_round import train as train_rounds
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -185,6 +188,28 @@ def test_with_deterministic_kernels_a_resumed_run_is_the_whole_one(algo, tmp_pat
     train("parts", callbacks=[lambda row, _: row["steps"] > 120])
     train("parts")
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize("case", CASES_OF_ROUNDS)
+def test_a_round_is_captured_whole_and_reads_twice(case):
+    env, algo, keywords = CASES_OF_ROUNDS[case]
+    keywords = keywords | {"env_args": keywords["env_args"] | {"device": "cuda"}}
+    assert train_rounds("kernels", env, algo, **keywords).compilation.uncaptured.reasons == {}
+    assert [each.reads for each in counts_of("kernels", env, algo, **keywords)] == [2, 2, 2]
+
+
+def test_a_captured_run_is_like_one_in_python(tmp_path):
+    for how in ("eager", "kernels"):
+        options = {"max_steps": 7, "device": "cuda"}
+        train_rounds(how, "navigation", "mappo", env_args=options, out=tmp_path / how, deterministic_kernels=True)
+    torch.testing.assert_close(contents(tmp_path / "kernels"), contents(tmp_path / "eager"), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("fault", ["obs", "reward", "state"])
+def test_a_fault_in_a_graph_raises_its_error(fault):
+    make, _, message = FAULTS[fault]
+    with pytest.raises(ValueError, match=message.partition(r" at \[")[0].removeprefix("env 2: ")):
+        train_rounds("kernels", make(), "ppo", env_args={"max_steps": 1000, "device": "cuda"})
 
 
 def test_navigation_is_learned():

@@ -16,10 +16,10 @@ def watched(env, steps, **keywords):
     """For each gradient step: its phase, its batch, its terms, and each agent's log ratio."""
     real, seen = Learner._differentiate, []
 
-    def differentiate(learner, stage, batch):
+    def differentiate(learner, descent, batch):
         now = [actor(part).log_prob(part.action) for actor, part in zip(learner.nets.actors, batch.parts, strict=True)]
-        result = real(learner, stage, batch)
-        seen.append((stage.name, batch, result[2], (torch.cat(now, -1) - batch.log_prob).detach()))
+        result = real(learner, descent, batch)
+        seen.append((descent.name, batch, result[2], (torch.cat(now, -1) - batch.log_prob).detach()))
         return result
 
     settings = {"rollout_steps": 4, "epochs": 2, "minibatch_size": 20, "lr": 0.02, "clip": 0.1}

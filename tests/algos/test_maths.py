@@ -3,6 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import covey
 from covey.algos.optimizer import Optimizer
@@ -40,6 +42,34 @@ def test_rewards_add_up_between_an_agents_own_turns():
 
 def test_a_turn_whose_outcome_is_not_in_yet_is_left_out():
     assert advantages([1, 4, 9], [1, 5, 5], [1, 1, 0], [0] * 3, [0] * 3, 99, False) == ([2, 0, 0], [True, False, False])
+
+
+def step_by_step(value, reward, acting, ended, end_value, last_value, last_acting, gamma=0.5, trace=0.5):
+    """From the last step back, with the lambda return of the agent's next turn and the rewards until then."""
+    advantage, valid, ahead, earned, known = [], [], last_value, 0.0, last_acting
+    for t in reversed(range(len(value))):
+        if ended[t]:
+            ahead, earned, known = end_value[t], 0.0, True
+        earned += reward[t]
+        valid.insert(0, acting[t] and known)
+        advantage.insert(0, earned + gamma * ahead - value[t] if valid[0] else 0.0)
+        if acting[t]:
+            ahead, earned, known = value[t] + trace * advantage[0], 0.0, True
+    return advantage, valid
+
+
+NUMBER = st.integers(-9, 9)
+
+
+@given(
+    st.lists(st.tuples(NUMBER, NUMBER, st.booleans(), st.booleans(), NUMBER), min_size=1, max_size=40),
+    NUMBER,
+    st.booleans(),
+)
+def test_the_scan_equals_a_loop_over_any_turns_and_lives(steps, last_value, last_acting):
+    columns = *zip(*steps, strict=True), last_value, last_acting
+    (found, valid), (expected, known) = advantages(*columns), step_by_step(*columns)
+    assert (found, valid) == (pytest.approx(expected, abs=1e-4), known)
 
 
 def test_the_policy_loss_is_clipped_only_where_the_change_pays():

@@ -127,7 +127,7 @@ def test_its_replay_buffers_give_the_transitions_that_they_held(name, copied):
         start = storage.replay.draw(storage.replay.noise(5000, torch.Generator()))
         places = [storage.replay.later(start, k) for k in (0, 1)]
         own, (now, after) = storage.replay.columns[i], map(storage.replay.facts, places)
-        index, later = (each.index for each in places)
+        index, later = (each.row for each in places)
         parts = (
             storage.replay.read(index, i, "input").obs,
             storage.replay.read(index, i, "action")[0],

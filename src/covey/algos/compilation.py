@@ -16,7 +16,7 @@ from covey.algos import settings
 from covey.algos.base import Algorithm, Networks
 from covey.compiler import jit, recording
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard, unwatched
+from covey.compiler.guards import Guard, Unwatched, unwatched
 from covey.compiler.methods import as_number
 from covey.compiler.reads import Reads
 from covey.core.nested import Tensors
@@ -45,7 +45,7 @@ def has_kernels(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-class Compilation:
+class Compilation(Unwatched):
     def __init__(
         self,
         algorithm: Algorithm,
@@ -75,7 +75,9 @@ class Compilation:
         self._capturing = True
         # A number that changes as the run goes is traced as a tensor, which is read anew at each call.
         self._changing = [*settings.values_after(algorithm, 0, 1), "progress"]
-        numbers = torch.zeros(len(self._changing), dtype=torch.float64, device=device if enabled else _CPU)
+        numbers = torch.zeros(
+            len(self._changing), dtype=torch.float64, device=device if device.type == "cuda" else _CPU
+        )
         self._numbers = [*map(as_number, numbers.unbind())]
         self.advance(0, 1)
 
@@ -304,7 +306,9 @@ class Compilation:
 def _are_fresh(fallbacks: jit.Fallbacks, label: str, traces: Sequence[Any]) -> bool:
     """It raises `Untraceable` if they are stale once too often."""
     for each in traces:
-        if change := each.reads.change():
+        with unwatched():
+            change = each.reads.change()
+        if change:
             fallbacks.note_change(label, change)
             return False
     return True

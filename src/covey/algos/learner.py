@@ -25,7 +25,7 @@ Source: TypeAlias = Callable[[], Batch]
 """Makes a batch to learn from. It changes no Python state, so that it can be recorded with the steps that follow."""
 
 
-class _Stage(NamedTuple):
+class _Descent(NamedTuple):
     """A `Phase`, as far as it decides what is run."""
 
     name: str
@@ -75,12 +75,12 @@ class Learner:
             phases = self._phases(algorithm)
             for name, phase in phases.items():
                 self._optimizers[name].lr.fill_(algorithm.lr if phase.lr is None else phase.lr)
-            stages = tuple(_Stage(name, phase.period, phase.prepare, phase.loss) for name, phase in phases.items())
-            offset = self._steps % math.lcm(*(stage.period for stage in stages))
+            descents = tuple(_Descent(name, phase.period, phase.prepare, phase.loss) for name, phase in phases.items())
+            offset = self._steps % math.lcm(*(descent.period for descent in descents))
             diagnose = report and i == len(sources) - 1
             if diagnose:  # What is logged must not change what is learned.
                 self._aside.manual_seed(self._seed ^ self._steps)
-            learn = functools.partial(self._learn, report, diagnose, offset, source, stages, algorithm)
+            learn = functools.partial(self._learn, report, diagnose, offset, source, descents, algorithm)
             if process_group.current().size > 1:
                 self._compilation.rule_out(f"{self._prefix}/update", "the workers average their gradients within it")
             in_order = list(phases) == list(self._optimizers)  # Other orders may be too many to record.
@@ -97,18 +97,18 @@ class Learner:
                     f"the loss ({loss:g}) has no finite gradient. Check the env for NaN or huge observations and "
                     "rewards, or lower lr"
                 )
-        figures, means = {}, dict(zip(self._shown, numbers, strict=False))
+        figures, means = dict[str, float](), dict(zip(self._shown, numbers, strict=False))
         for policy in self.nets.names if means else ():
             figures |= {f"{policy}/lr": algorithm.lr} | {k: v for k, v in means.items() if k.startswith(f"{policy}/")}
         return figures
 
     def rehearse(self, algorithm: Algorithm, sources: Sequence[Source]) -> None:
         """Work out the gradients as `update` does, but take no step. It is for the errors that this raises."""
-        stages = [_Stage(name, 1, phase.prepare, phase.loss) for name, phase in self._phases(algorithm).items()]
+        descents = [_Descent(name, 1, phase.prepare, phase.loss) for name, phase in self._phases(algorithm).items()]
         for source in sources:
-            for turn, minibatch in self._schedule(algorithm, stages, self._prepared(algorithm, source())):
-                for stage in turn:
-                    *_, minibatch = self._differentiate(stage, minibatch)
+            for turn, minibatch in self._schedule(algorithm, descents, self._prepared(algorithm, source())):
+                for descent in turn:
+                    *_, minibatch = self._differentiate(descent, minibatch)
                 self._diagnostics(algorithm, minibatch)
 
     def adopt_weights(self) -> None:
@@ -128,24 +128,30 @@ class Learner:
             optimizer.load_state_dict(nested.under(f"phases/{name}", saved))
 
     def _learn(
-        self, report: bool, diagnose: bool, offset: int, source: Source, stages: Sequence[_Stage], algorithm: Algorithm
+        self,
+        report: bool,
+        diagnose: bool,
+        offset: int,
+        source: Source,
+        descents: Sequence[_Descent],
+        algorithm: Algorithm,
     ) -> tuple[int, Tensors]:
         """From one batch, `offset` minibatches into the periods. It gives how many it had, and the means to report."""
         latest, stepped, steps = dict[str, tuple[Tensor, Batch]](), set[str](), 0
-        schedule = self._schedule(algorithm, stages, self._prepared(algorithm, source()))
+        schedule = self._schedule(algorithm, descents, self._prepared(algorithm, source()))
         for steps, ((turn, minibatch), is_last) in enumerate(_marking_last(schedule), 1):
-            due = [stage for stage in turn if (offset + steps) % stage.period == 0]
-            for stage in due:
-                differentiate = functools.partial(self._differentiate, stage)
-                gradient, loss, terms, idle, minibatch = self._call(stage.name, differentiate, minibatch)
-                if stage.name in self._unchecked:
-                    self._warn_of(stage.name, idle)
+            due = [descent for descent in turn if (offset + steps) % descent.period == 0]
+            for descent in due:
+                differentiate = functools.partial(self._differentiate, descent)
+                gradient, loss, terms, idle, minibatch = self._call(descent.name, differentiate, minibatch)
+                if descent.name in self._unchecked:
+                    self._warn_of(descent.name, idle)
                 if report:
-                    final = diagnose and is_last and stage is due[-1]
+                    final = diagnose and is_last and descent is due[-1]
                     shown = (self._diagnostics(algorithm, minibatch) if final else {}) | terms
                     latest |= {key: (term, minibatch) for key, term in shown.items()}
-                self._optimizers[stage.name].step(gradient, loss)
-                stepped.add(stage.name)
+                self._optimizers[descent.name].step(gradient, loss)
+                stepped.add(descent.name)
         for target in self._targets:
             target.follow(steps, self._flags)
         if not latest:
@@ -153,10 +159,10 @@ class Learner:
         return steps, self._means(next(each for name, each in self._optimizers.items() if name in stepped), latest)
 
     def _schedule(
-        self, algorithm: Algorithm, stages: Sequence[_Stage], batch: Batch
-    ) -> Iterator[tuple[Sequence[_Stage], Batch]]:
+        self, algorithm: Algorithm, descents: Sequence[_Descent], batch: Batch
+    ) -> Iterator[tuple[Sequence[_Descent], Batch]]:
         """Each minibatch, with the phases that learn from it."""
-        for turn in [[stage] for stage in stages] if algorithm.sequential else [stages]:
+        for turn in [[descent] for descent in descents] if algorithm.sequential else [descents]:
             for minibatch in algorithm.minibatches(self.nets, batch):
                 yield turn, minibatch
 
@@ -190,9 +196,9 @@ class Learner:
             raise ValueError(f"{self._label}.prepare must return a batch, such as batch.replace(...)")
         return (prepared,)
 
-    def _differentiate(self, stage: _Stage, batch: Batch) -> tuple[Tensor, Tensor, Terms, list[str], Batch]:
+    def _differentiate(self, descent: _Descent, batch: Batch) -> tuple[Tensor, Tensor, Terms, list[str], Batch]:
         """The gradient, the loss, its terms, which of those have no gradient, and the batch for the later phases."""
-        phase, _, prepare, loss = stage
+        phase, _, prepare, loss = descent
         if prepare is not None:
             with torch.no_grad():
                 batch = prepare(self.nets, batch)

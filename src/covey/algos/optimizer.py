@@ -88,7 +88,8 @@ class Optimizer(nn.Module):
         sound = norm < math.inf
         if self._max_grad_norm is not None:
             gradient = gradient * (self._max_grad_norm / norm).clamp_max(1)
-        tensors = [self._flat], [gradient.where(sound, 0.0)], [self.mean], [self.square], [], [self.steps.add_(1)]
+        gradient, steps = gradient.where(sound, 0.0), self.steps.add_(1)
+        tensors: tuple[list[Tensor], ...] = [self._flat], [gradient], [self.mean], [self.square], [], [steps]
         options: dict[str, Any] = {"eps": _EPSILON, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
         # torch.optim's wrappers take three times as long as this.
         torch._fused_adam_(*tensors, lr=self.lr * sound, beta1=_BETAS[0], beta2=_BETAS[1], **options)

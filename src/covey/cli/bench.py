@@ -2,10 +2,12 @@
 
 import argparse
 import collections
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from covey.api import envs, timing
+from covey.api import envs, profiling, timing
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.cli import common
 from covey.core import options
@@ -16,11 +18,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", help=common.ENV_HELP)
     common.add_env_flags(parser)
     parser.add_argument("--seconds", metavar="SECONDS", default=2.0, help="how long to measure for; default 2")
+    parser.add_argument("--train", action="store_true", help="time a round of training, in place of the env's step")
+    parser.add_argument("--algo", metavar="NAME", help="with --train: the algorithm; by default the preset's")
+    common.add_pairs(parser, "--algo-args", "with --train: its options, such as epochs=4")
 
 
 def run(arguments: argparse.Namespace) -> None:
     seconds = options.read("seconds", arguments.seconds, float, above=0)
     env_args = common.key_values(arguments.env_args)
+    if arguments.train:
+        _time_training(arguments, seconds, env_args)
+        return
+    if arguments.algo or arguments.algo_args:
+        raise ValueError("--algo and --algo-args need --train")
     with envs.opened(
         arguments.env,
         env_args,
@@ -46,4 +56,24 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [(phase, f"{1e6 * share * per_step:,.0f}", f"{share:.0%}") for phase, share in shares.items()]
     common.print_table(
         ["phase", "us per step", "share"], [*rows, ("total", f"{1e6 * per_step:,.0f}", "")], numbers=True
+    )
+
+
+def _time_training(arguments: argparse.Namespace, seconds: float, env_args: Mapping[str, Any]) -> None:
+    given = {"env_args": env_args, "algo_args": common.key_values(arguments.algo_args)}
+    given |= {"num_envs": arguments.num_envs, "device": arguments.device}
+    found = profiling.profile_training(arguments.env, arguments.algo, seconds, **given)
+    total, counts = sum(found.seconds.values()), found.counts
+    print(
+        f"{arguments.env}: {found.steps / total:,.0f} env-steps/s in training "
+        f"({found.steps:,} in a round, on {arguments.device or 'cpu'}, {torch.get_num_threads()} threads)"
+    )
+    print(
+        f"A round makes {counts.reads:,} reads and {counts.launches:,} launches, {counts.replayed:,} of them replayed."
+    )
+    for line in found.fallbacks:
+        print(line)
+    rows = [(name, f"{1e3 * spent:,.2f}", f"{spent / total:.0%}") for name, spent in found.seconds.items()]
+    common.print_table(
+        ["section", "ms per round", "share"], [*rows, ("total", f"{1e3 * total:,.2f}", "")], numbers=True
     )

@@ -28,7 +28,7 @@ COMMANDS = {
     "export": "write a run's policy as an ONNX file, for a robot",
     "list": "show the built-in scenarios and algorithms, or the options of one",
     "check": "play whole episodes of an env or scenario, and name what is wrong with it",
-    "bench": "time an env's step, and show where the time goes",
+    "bench": "time a step or a round of training, and show where it goes",
 }
 _INTERRUPTED = 130
 

@@ -30,6 +30,10 @@ _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if nam
 _FIELD = type(collections.namedtuple("Tuple", "field").field)  # type: ignore[attr-defined]
 
 
+class Unwatched:
+    """The compiler's own bookkeeping, which a function may reach, but which has no bearing on what it does."""
+
+
 class Guard:
     def __init__(
         self,
@@ -178,7 +182,7 @@ class Guard:
 
     def _visit(self, thing: Any, name: str) -> None:
         known = id(thing) in self._objects or id(thing) in self.reads.containers or id(thing) in self.reads.others
-        if known or is_plain(thing):
+        if known or is_plain(thing) or isinstance(thing, Unwatched):
             return
         parts: Sequence[Any] = ()
         if isinstance(thing, Tensor):

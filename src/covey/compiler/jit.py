@@ -13,7 +13,7 @@ from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_plain, same
 from covey.compiler.recording import Recorder
-from covey.compiler.replaying import Replay
+from covey.compiler.replaying import LaunchList
 
 _MOST_RETRACES = 3  # in quick succession
 _STEPS_TO_REPAY = 1000  # A trace that lasts this long has saved more time than it took.
@@ -46,7 +46,7 @@ class Fallbacks:
 
 
 class Captured(NamedTuple):
-    replay: Replay
+    replay: LaunchList
     result: Any
     """Each replay writes to its tensors."""
 
@@ -64,6 +64,7 @@ def capture(
     latter, from the same state.
     """
     recorder = Recorder(flags)
+    failure: Untraceable | None = None
     try:
         with as_untraceable("recording"):
             with context():
@@ -71,15 +72,13 @@ def capture(
             recorder.undo()
             if odd := [each for each in optree.tree_leaves(result) if not (isinstance(each, Tensor) or is_plain(each))]:
                 raise Untraceable(f"it returns a {type(odd[0]).__name__}")
-            replay = Replay(recorder)
+            replay = LaunchList(recorder)
             if flags.is_cuda:
                 replay.capture(recorder.undo)
             replay()
             found = _effects(recorder, result)
     except Untraceable as error:
         failure, result = error, None
-    else:
-        failure = None
     finally:
         recorder.undo()
     expected = plain()

@@ -21,7 +21,7 @@ from covey.core import tracing
 
 Launch: TypeAlias = Call | Callable[[], object]
 
-_UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {"zeros", "ones", "full", "arange", "linspace", "eye", "scalar_tensor"}
 _FILLED |= {form.format(name) for name in ("zeros", "ones", "full") for form in ("{}_like", "new_{}")}
 _BY_ROWS = ("index_copy_", "index_add_", "index_fill_")  # Of a replay buffer, only the rows that they write are kept.
@@ -45,7 +45,7 @@ class Block:
     """The place of the last entry that uses it."""
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     block: Block
     dtype: torch.dtype
     offset: int
@@ -54,12 +54,12 @@ class View(NamedTuple):
 
 
 class Operator(NamedTuple):
-    """A call of one of torch's, with a `View` for each tensor."""
+    """A call of one of torch's, with a `Strided` for each tensor."""
 
     function: Any
     arguments: list[Any]
     keywords: dict[str, Any]
-    results: list[View | None]
+    results: list[Strided | None]
     """Those that it makes."""
     fills: bool = False
     """It is needed only if its result does not stay `constant`."""
@@ -67,7 +67,7 @@ class Operator(NamedTuple):
 
 class Native(NamedTuple):
     launch: Launch
-    places: dict[int, View]
+    places: dict[int, Strided]
     """For a `Call`: the slots that are still to get their addresses."""
 
 
@@ -99,7 +99,7 @@ class Recorder:
         self.failure: Untraceable | None = None
         self.blocks: list[Block] = []
         self._by_storage: dict[int, Block] = {}
-        self._noted: set[View] = set()
+        self._noted: set[Strided] = set()
         self._busy = False
 
     def run(self, function: Callable[[], Any], guard: Guard) -> Any:
@@ -146,13 +146,18 @@ class Recorder:
             self.entries.append(Native(launch, {at: self._view(tensor) for at, tensor in places.items()}))
             places = {}
 
+    def note_scratch(self, tensors: Iterable[Tensor]) -> None:
+        """What is written to those is no effect of the function."""
+        for tensor in tensors:
+            self._view(tensor).block.made = True
+
     def note_draw(self, generator: torch.Generator | None) -> None:
         device = self.flags.device
         default = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         if (generator := generator or default) not in self.generators:
             self.generators[generator] = generator.get_state()
 
-    def _view(self, tensor: Tensor, *, made: bool = False) -> View:
+    def _view(self, tensor: Tensor, *, made: bool = False) -> Strided:
         storage = tensor.untyped_storage()
         if (block := self._by_storage.get(id(storage))) is None or block.alive() is not storage:
             block = Block(weakref.ref(storage), storage.nbytes(), None if made else storage, made)
@@ -161,7 +166,7 @@ class Recorder:
         if tensor.device != self.flags.device and (tensor.ndim or not block.constant):
             raise Untraceable(f"it uses a tensor on {tensor.device}")
         block.last = len(self.entries)
-        return View(block, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        return Strided(block, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     def _viewed(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -177,7 +182,7 @@ class Recorder:
             written = Written(tensor := tensor.detach(), None if rows is None else rows.clone(), tensor)
             self.written.append(written._replace(before=written.now()))
 
-    def _constant(self, tensor: Tensor) -> View:
+    def _constant(self, tensor: Tensor) -> Strided:
         storage = tensor.untyped_storage()
         self._by_storage[id(storage)] = block = Block(weakref.ref(storage), storage.nbytes(), storage, True, True)
         self.blocks.append(block)
@@ -185,7 +190,7 @@ class Recorder:
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         name, schema, tags = operator.overloadpacket.__name__, operator._schema, operator.tags
-        _require_static(operator, name, arguments)
+        require_static(operator, name, arguments)
         if name == "lift_fresh":  # As from torch.tensor. Only a copy of it is ours to keep.
             result = arguments[0].clone()
             filling = [self._constant(result), self._constant(result.clone())]
@@ -205,7 +210,7 @@ class Recorder:
                     for tensor in _tensors(given.get(each.name)):
                         self._note_write(tensor, rows)
         result = operator(*arguments, **keywords)
-        if name in _UNFILLED:
+        if name in UNFILLED:
             self._view(result, made=True)
         elif name in _FILLED and not schema.is_mutable:
             filling = [self._constant(result), self._constant(result.clone())]
@@ -243,7 +248,8 @@ def _tensors(argument: Any) -> list[Tensor]:
     return [each for each in leaves_of(argument) if isinstance(each, Tensor)]
 
 
-def _require_static(operator: Any, name: str, arguments: Sequence[Any]) -> None:
+def require_static(operator: Any, name: str, arguments: Sequence[Any]) -> None:
+    """It raises `Untraceable` for an operator whose result Python would have to wait for."""
     if operator.namespace != "aten":
         raise Untraceable(f"it calls {operator}, which is not one of torch's own operators")
     if torch.Tag.data_dependent_output in operator.tags or name == "is_nonzero":

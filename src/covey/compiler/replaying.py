@@ -16,18 +16,18 @@ from covey.compiler import recording, updates
 from covey.compiler.executable import Call, Threaded
 from covey.compiler.graph import Untraceable
 from covey.compiler.reads import Reads
-from covey.compiler.recording import Block, Launch, Native, Operator, Recorder, View
+from covey.compiler.recording import Block, Launch, Native, Operator, Recorder, Strided
 
 _LONGEST_CHAIN = 256  # Each native call in it may take a frame of the stack.
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")  # A tensor that is given as `out` has settled these.
 
 
-class Replay(Threaded):
+class LaunchList(Threaded):
     def __init__(self, recorder: Recorder) -> None:
         """What the recorded function made, and is still alive, stays where it is. All else shares memory."""
         self._flags, self.reads, self._kept = recorder.flags, Reads(recorder.reads), recorder.kept
         self._written, self._generators = [each.tensor for each in recorder.written], list(recorder.generators)
-        self._tensors: dict[View, Tensor] = {}
+        self._tensors: dict[Strided, Tensor] = {}
         self._free: dict[int, list[torch.UntypedStorage]] = collections.defaultdict(list)  # by size
         self.launches: list[Launch] = []
         ending: dict[int, list[Block]] = collections.defaultdict(list)  # the temporaries, by their last use
@@ -120,11 +120,11 @@ class Replay(Threaded):
         return functools.partial(to.copy_, source)
 
     def _placed(self, argument: Any) -> Any:
-        if isinstance(argument, View):
+        if isinstance(argument, Strided):
             return self._tensor(argument)
         return [*map(self._placed, argument)] if isinstance(argument, list) else argument
 
-    def _tensor(self, view: View) -> Tensor:
+    def _tensor(self, view: Strided) -> Tensor:
         if view not in self._tensors:
             if (block := view.block).storage is None:
                 free = self._free[size := 1 << (block.size - 1).bit_length() if block.size < 2**16 else block.size]

@@ -119,6 +119,11 @@ def as_step(seen: Nested, outcome: Nested = None) -> Step:
     return Step(frames, outcome and outcome["done"], state=seen["state"], final=final)
 
 
+def mean_numbers(outcome: Nested) -> Tensors:
+    """Those of its info, each ``[env]``."""
+    return {key: value.float().reshape(len(value), -1).mean(1) for key, value in outcome["numbers"].items()}
+
+
 def numbers_in(env: Env, step: Step, index: Tensor) -> Tensors:
     """``success`` and ``info/<key>``, on the CPU, for the envs `index` whose episodes have ended."""
     numbers = {f"info/{key}": rows for key, rows in episode_info(env, step, index).items()}

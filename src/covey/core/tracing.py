@@ -16,7 +16,7 @@ def is_tracing() -> bool:
 
 def finds(faults: Tensor) -> bool:
     """Whether any is true, so that the caller raises an error. Compiled code raises a flag instead."""
-    return not is_exporting() and not (~faults)._is_all_true()  # type: ignore[attr-defined]
+    return not is_exporting() and not (~faults)._is_all_true()
 
 
 @contextlib.contextmanager

@@ -32,8 +32,8 @@ class Places(NamedTuple):
     """Counted from the start of the run."""
     ahead: Tensor
     """How many turns have been written, from this one on."""
-    index: Tensor
-    """In the rings. A row that is not written yet reads as the newest one."""
+    row: Tensor
+    """In the rings. A turn that is not written yet reads as the newest one."""
 
 
 class Facts(NamedTuple):
@@ -126,7 +126,7 @@ class Replay:
 
     def stored_facts(self, at: Places) -> Tensor:
         """``[..., agent, fact]``, for `facts_of`."""
-        return _read(self._rings["facts"], at.index)
+        return _read(self._rings["facts"], at.row)
 
     def facts(self, at: Places) -> Facts:
         return facts_of(self.stored_facts(at), at.ahead)
@@ -166,6 +166,7 @@ class Replay:
         """Where a step's rows go, what they hold, and the cursors afterwards."""
         acting, count, age, env, done = step.acting, step.count, step.age, step.env, step.done[:, None]
         facts = torch.stack([step.reward, acting.float(), acting.float(), age.float()], -1)
+        found: dict[str, Any]
         if by_turn:
             found = {"credited": self._place(count - 1, env, ~acting & (age > 0)), "facts": facts}
             found["index"], count = self._place(count, env, acting), count + acting
@@ -173,13 +174,11 @@ class Replay:
             left = step.left & ~acting
             kept = torch.cat([facts[..., :ALIVE], step.spare["facts"][..., ALIVE:]], -1)
             found = {"index": count % self._rows * self._envs + env, "facts": nested.select(left, kept, facts)}
-            found["parts"], count = (
-                [
-                    nested.apply(functools.partial(nested.select, left[:, columns]), last, part)
-                    for last, part, columns in zip(step.spare["parts"], step.kept, self.columns, strict=True)
-                ],
-                count + 1,
-            )
+            found["parts"] = [
+                nested.apply(functools.partial(nested.select, left[:, columns]), last, part)
+                for last, part, columns in zip(step.spare["parts"], step.kept, self.columns, strict=True)
+            ]
+            count = count + 1
         age, ended, nothing = age + acting, step.terminated | step.truncated | done, torch.zeros_like(step.reward)
         closing = ended & (age > 0) if by_turn else done
         if by_turn:  # It has no next turn whose value could be asked.

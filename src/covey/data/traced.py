@@ -165,6 +165,7 @@ class BatchGraph:
 
     def plain(self, batch: Batch) -> Any:
         """The form that it runs."""
+        batch = Batch(functools.partial(getattr, batch))  # A `Selection` would not tell which columns are added.
         self.returned = self.function(batch)
         return _opened(batch, self.returned, strict=False)
 
@@ -179,6 +180,9 @@ class BatchGraph:
         return [tensor for tensor, _ in found] if fits else None
 
     def run(self, batch: Batch, inputs: list[Tensor]) -> Any:
+        if (recorder := recording.current()) is not None:
+            with recorder.paused():
+                recorder.note_scratch(self._inputs)
         nested.assign(self._inputs, inputs)
         self._captured.replay()
         return _closed(batch, nested.apply(lambda x: x.clone() if isinstance(x, Tensor) else x, self._captured.result))

@@ -86,6 +86,8 @@ class ChainStepper(Stepper):
     def begin(self) -> None:
         env: Any = self.env
         if (last := env._current("step")) is not self._fixed:
+            for tensor in nested.tensors(self.outcome.value):  # No action has led here.
+                tensor.zero_()
             nested.assign(self.now.value, seen_in(last))
         env._last = self._fixed
         nested.assign(self._start, self._restored)

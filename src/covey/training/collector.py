@@ -16,7 +16,7 @@ from covey.core.env import Env, locate, steps_per_round
 from covey.core.moments import Moments
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, heads_of
-from covey.core.stepping import Buffers, Stepper, as_step, require_finite_step, stepper_for
+from covey.core.stepping import Buffers, Stepper, as_step, mean_numbers, require_finite_step, stepper_for
 from covey.data.batch import Batch
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
@@ -84,7 +84,7 @@ class Collector:
             self._compilation.flags.zero_()
             self._stepper = stepper = self._starting_at(stepper.latest)
             read = self._play(steps, gradually=bool(moments))
-        self.recent.add(*read["episodes"], stepper.numbers)
+        self.recent.add(read["episodes"], stepper.numbers)
         self._stagger.review(read["stagger"])
         self._steps, self._status, self._is_taken_in = steps, read["storage"], bool(moments)
 
@@ -243,8 +243,7 @@ class Collector:
         earned = [{"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated} for f in frames]
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
         totals, so_far = episodes.tally(given.totals, step)
-        numbers = {key: x.float().reshape(len(x), -1).mean(1) for key, x in outcome["numbers"].items()}
-        after |= {"done": step.done, "ended": step.done & ~outcome["cut"], "episodes": so_far | numbers}
+        after |= {"done": step.done, "ended": step.done & ~outcome["cut"], "episodes": so_far | mean_numbers(outcome)}
         staggered = stagger.after(given.stagger, so_far["length"], step.done, outcome["cut"])
         return {"after": after, "carried": [[runner.memory for runner in runners], totals, staggered]}
 

@@ -95,8 +95,9 @@ class RecentEpisodes:
         index = torch.searchsorted(order, wanted)
         return order[-1], {key: total.flatten(0, 1).index_select(0, index) for key, total in totals.items()}
 
-    def add(self, count: np.ndarray, totals: Totals, numbers: Sequence[tuple[int, Tensors]]) -> None:
+    def add(self, latest: tuple[np.ndarray, Totals], numbers: Sequence[tuple[int, Tensors]]) -> None:
         """`numbers` are further columns for the same episodes, as a `Stepper` has them."""
+        count, totals = latest
         if count:
             parts = [{"length": np.zeros(n)} | nested.apply(Tensor.numpy, columns) for n, columns in numbers]
             kept, self.count = min(int(count), self._kept), self.count + int(count)

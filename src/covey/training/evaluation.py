@@ -18,7 +18,7 @@ from covey.policy.mapping import PolicyMapping, pools_sets
 from covey.policy.specs import RANDOM
 from covey.training.contests import learning_sides
 from covey.training.episodes import join, learning_agents, means
-from covey.training.playing import Variety, play_episodes
+from covey.training.playing import Variety, play_episodes, replay_episodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,16 +79,23 @@ def score(
     chance = any(choice == RANDOM for replaced in rounds for choice in replaced.values())
     variety = Variety() if contested and deterministic and not chance else None
     for turn, replaced in enumerate(rounds[:episodes]):
-        fork = _with_opponents(policy, replaced, seed, masked=masked, opponents_draw=opponents_draw)
+        forked = functools.partial(
+            _with_opponents, policy, replaced, seed, masked=masked, opponents_draw=opponents_draw
+        )
+        fork, wanted = forked(), len(range(turn, episodes, len(rounds)))
         counted = learning_agents(fork)
         for name, i in replaced:  # The opponent may be this very policy.
             counted.setdefault(name, torch.ones(policy.config.groups[name].size))[i] = 0
         if not (played_by_it := [name for name in fork.players if name not in counted or counted[name].any()]):
             raise ValueError("policies must leave the policy at least one agent to play")
+        played = None
+        if masked and variety is None:
+            played = replay_episodes(env, forked(), wanted, seed, counted, deterministic=deterministic)
         with contextlib.nullcontext() if masked else passing_illegal(env):
             act = functools.partial(fork, deterministic=deterministic, allow_unmasked=not masked)
-            figures, count = play(env, act, len(range(turn, episodes, len(rounds))), seed, counted, variety)
-        everything, illegal = join(everything, figures), illegal + count
+            played = played or play_episodes(env, act, wanted, seed, counted, variety=variety)
+        figures = played.figures(played.totals)
+        everything, illegal = join(everything, figures), illegal + played.illegal_actions
         own |= {name: join(own.get(name, {}), figures) for name in played_by_it}
     if variety is not None:
         variety.warn()
@@ -134,15 +141,10 @@ def require_fit(policy: PolicyMapping, env: Env) -> None:
 
 
 def play(
-    env: Env,
-    act: Callable[[Step], Mapping[str, Nested]],
-    episodes: int,
-    seed: int,
-    counted: Tensors | None = None,
-    variety: Variety | None = None,
+    env: Env, act: Callable[[Step], Mapping[str, Nested]], episodes: int, seed: int, counted: Tensors | None = None
 ) -> tuple[Tensors, int]:
     """The figures of each episode, and the number of illegal actions."""
-    played = play_episodes(env, act, episodes, seed, counted, variety=variety)
+    played = play_episodes(env, act, episodes, seed, counted)
     return played.figures(played.totals), played.illegal_actions
 
 

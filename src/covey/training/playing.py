@@ -3,21 +3,31 @@
 import functools
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from covey.algos.compilation import Compilation
 from covey.core import nested
 from covey.core.env import Env
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, require_finite
-from covey.core.stepping import numbers_in
+from covey.core.stepping import Buffers, Stepper, mean_numbers, numbers_in, stepper_for
+from covey.data.rollout import Rollout
+from covey.policy.mapping import PolicyMapping
+from covey.policy.module import PolicyModule
+from covey.policy.runner import locate_for
 from covey.training.episodes import Totals, figures_of, stacked, starting_totals, tally, with_room
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
 _MOST_REPEATS = 10  # of the average game, before a warning
+_STEPS_PER_READ = 32
+
+_Ending: TypeAlias = tuple[np.ndarray, Totals] | None
+"""The envs whose episodes ended at a step, if any did, and their totals."""
 
 
 class Played(NamedTuple):
@@ -76,32 +86,104 @@ def play_episodes(
     variety: Variety | None = None,
 ) -> Played:
     """Each env plays a fixed share of the episodes: taking the first to finish would favour short ones."""
-    owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
-    illegal_before = env.illegal_actions
-    step = env.reset(seed=seed)
-    running, totals, places = starting_totals(step), list[Totals](), list[np.ndarray]()
-    if variety is not None:
-        variety.begin(step)
-    waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
-    while (owed > 0).any():
-        if (waited := waited + 1) > patience:
-            raise ValueError(f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps")
-        for name, frame in step.items():
-            if any(part.is_floating_point() and part.isnan().any() for part in nested.tensors(frame.obs)):
-                raise ValueError(f"group {name!r}: obs must be finite, but has NaN")
-        step = env.step(act(step))
-        for name, frame in step.items():
-            require_finite(frame.reward.detach(), f"group {name!r}: reward")
+
+    def endings(owed: np.ndarray) -> Iterator[_Ending]:
+        running = starting_totals(step := env.reset(seed=seed))
         if variety is not None:
-            variety.add(step, owed > 0)
-        running, so_far = tally(with_room(running, step), step)
-        if len(index := step.done.nonzero()[:, 0]):
+            variety.begin(step)
+        while True:
+            for name, frame in step.items():
+                if any(part.is_floating_point() and part.isnan().any() for part in nested.tensors(frame.obs)):
+                    raise ValueError(f"group {name!r}: obs must be finite, but has NaN")
+            step = env.step(act(step))
+            for name, frame in step.items():
+                require_finite(frame.reward.detach(), f"group {name!r}: reward")
+            if variety is not None:
+                variety.add(step, owed > 0)
+            running, so_far = tally(with_room(running, step), step)
+            if not len(index := step.done.nonzero()[:, 0]):
+                yield None
+                continue
             done, finished = nested.read((index, {key: total[index] for key, total in so_far.items()}))
-            finished |= nested.apply(Tensor.numpy, numbers_in(env, step, index))
+            yield done, finished | nested.apply(Tensor.numpy, numbers_in(env, step, index))
+
+    played = _gathered(env, endings, episodes, counted)
+    assert played is not None
+    return played
+
+
+@torch.no_grad()
+def replay_episodes(
+    env: Env, policy: PolicyMapping, episodes: int, seed: int, counted: Tensors, *, deterministic: bool
+) -> Played | None:
+    """The same, where graphs pay: one step is captured, and several are taken for each read.
+
+    It gives None if that cannot be done, or if a check has failed. Then `play_episodes` raises the error.
+    """
+
+    def step() -> None:
+        for runner, memory in zip(runners, memories.value, strict=True):
+            runner.memory = dict(memory)
+        actions = policy(stepper.latest, deterministic=deterministic)
+        memories.assign([runner.memory for runner in runners])
+        stepper.actions.assign(
+            {g: policy.runners[g][0].rules.canonical(actions[g], first[g].alive.shape) for g in first}
+        )
+        stepper.step(cutting=False)
+        totals, so_far = tally(running.value, stepper.latest)
+        running.assign(totals)
+        rollout.write("totals", (stepper.latest.done, so_far | mean_numbers(stepper.outcome.value)))
+        rollout.cursor += 1
+
+    def endings(_: np.ndarray) -> Iterator[_Ending]:
+        while True:
+            stepper.begin()
+            rollout.cursor.zero_()
+            compilation.run("evaluating", step, [policy.all_modules], times=_STEPS_PER_READ)
+            (done, totals), status, flags = nested.read(
+                [rollout.read("totals", slice(None)), stepper.status(), compilation.flags]
+            )
+            if not stepper.accepts(status, bool(flags[0]), _STEPS_PER_READ):
+                return
+            for t, index in enumerate(map(np.flatnonzero, done)):
+                yield (index, {key: total[t, index] for key, total in totals.items()}) if len(index) else None
+
+    runners = policy.all_runners
+    compilation = Compilation(policy.config.algo, [], enabled=True, device=env.device)
+    if (
+        compilation.native
+        or policy.device != env.device
+        or not all(isinstance(r.player, PolicyModule) for r in runners)
+    ):
+        return None
+    locate_for(runners, first := env.reset(seed=seed))
+    if not (stepper := stepper_for(Stepper(env, first, compilation.forget), static=True)).is_static:
+        return None
+    memories = Buffers(compilation.forget, [r.blank(r.share(first[r.group.name].alive).shape) for r in runners])
+    running = Buffers(compilation.forget, with_room(starting_totals(first), stepper.latest))
+    rollout = Rollout(_STEPS_PER_READ, env.device, compilation.forget)
+    return _gathered(env, endings, episodes, counted)
+
+
+def _gathered(
+    env: Env, endings: Callable[[np.ndarray], Iterator[_Ending]], episodes: int, counted: Tensors | None
+) -> Played | None:
+    """`endings` has an item for each step, given the episodes that each env owes. If they run out, this is None."""
+    owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
+    illegal_before, totals, places = env.illegal_actions, list[Totals](), list[np.ndarray]()
+    waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
+    for ending in endings(owed):
+        waited += 1
+        if ending is not None:
+            done, finished = ending
             wanted = owed[done] > 0
             waited *= not wanted.any()
             totals.append({key: rows[wanted] for key, rows in finished.items()})
             places.append((done - owed[done] * env.num_envs)[wanted])
             owed[done] -= 1
-    figures = functools.partial(figures_of, groups=env.groups, counted=counted)
-    return Played(totals, np.concatenate(places), figures, env.illegal_actions - illegal_before)
+        if not (owed > 0).any():
+            figures = functools.partial(figures_of, groups=env.groups, counted=counted)
+            return Played(totals, np.concatenate(places), figures, env.illegal_actions - illegal_before)
+        if waited >= patience:
+            raise ValueError(f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps")
+    return None

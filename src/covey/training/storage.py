@@ -39,8 +39,10 @@ class Storage(Protocol):
     """
 
     columns: Sequence[str]
-    random_steps: int
-    """How many more steps of the envs are to have random actions."""
+
+    @property
+    def random_steps(self) -> int:
+        """How many more steps of the envs are to have random actions."""
 
     def note_turns(self, step: int) -> None:
         """At that step of the rollout, a learning agent is about to wait."""
@@ -348,12 +350,12 @@ class _Replayed:
             self.connected = self.connected or self._connect()
             return self.connected[name == "extras"]
         if name in ("mask", "action", "memory", "position"):
-            return self.replay.read(self.at.index, self.policy, name)
-        return self.replay.read_state(self.at.index) if name == "state" else getattr(Batch(), name)
+            return self.replay.read(self.at.row, self.policy, name)
+        return self.replay.read_state(self.at.row) if name == "state" else getattr(Batch(), name)
 
     def _connect(self) -> tuple[Any, Any]:
         """The `obs` and `extras`. Connectors take one leading axis before the agents'."""
-        replay, index, own = self.replay, self.at.index, self.replay.columns[self.policy]
+        replay, index, own = self.replay, self.at.row, self.replay.columns[self.policy]
 
         def stored(index: Tensor) -> Any:
             return replay.read(index.flatten(0, -2), self.policy, "input")
@@ -365,7 +367,7 @@ class _Replayed:
         turns = [(stored(index), torch.ones(shape, dtype=torch.bool, device=replay.device))]
         age = replay.facts(self.at).age[..., own].reshape(shape) if self.pipeline.history else index
         for back in range(1, self.pipeline.history + 1):
-            turns.insert(0, (stored(replay.later(self.at, -back).index), age >= back))
+            turns.insert(0, (stored(replay.later(self.at, -back).row), age >= back))
         with torch.no_grad():
             connected: tuple[Any, Any] = self.pipeline.replay(turns)
         return connected if index.ndim == 2 else nested.apply(lambda x: x.unflatten(0, index.shape[:-1]), connected)

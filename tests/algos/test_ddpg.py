@@ -47,7 +47,7 @@ def test_the_target_and_both_losses_are_the_papers(name, critics, noise):
     action = (action + (noise * torch.randn(action.shape, generator=generator)).clamp(-0.5, 0.5)).clamp(-1, 1)
     after = torch.cat([batch.next.obs, action], -1)
     next_q = torch.stack([layers(nets.target_critic.network, k, after)[..., 0] for k in range(critics)])
-    torch.testing.assert_close(batch.target, batch.reward + 0.98 * next_q.amin(0))
+    torch.testing.assert_close(batch.target[batch.valid], (batch.reward + 0.98 * next_q.amin(0))[batch.valid])
 
     terms, columns = algorithm.critic_loss(nets, batch)
     taken = torch.cat([batch.obs, batch.action[0] / 2], -1)

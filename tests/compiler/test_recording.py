@@ -14,7 +14,7 @@ from covey.compiler import jit
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.recording import Recorder
-from covey.compiler.replaying import LaunchList
+from covey.compiler.replaying import LaunchList, _copies_by_kind
 from covey.core.tracing import finds
 
 # Each takes two matrices that may be temporaries or views, the state, and a generator.
@@ -79,7 +79,7 @@ def test_temporaries_share_memory():
 @pytest.mark.parametrize(
     ("rest", "reason"),
     [
-        (lambda x: x.sum().item(), "takes a number"),
+        (lambda x: bool(x.any()), "takes a number"),
         (lambda x: x.tolist(), "with tolist"),
         (lambda x: x[x > 0], "shape depends on values"),
         (lambda x: x.unique(), "shape depends on values"),
@@ -94,6 +94,13 @@ def test_what_cannot_be_replayed_is_named_and_takes_effect_once(rest, reason):
     assert isinstance(failure, Untraceable)
     assert reason in str(failure)
     assert x.tolist() == [1, 1, 1]
+
+
+def test_copies_are_grouped_for_a_gpu_by_their_kind():
+    sources = [torch.rand(2, 3), torch.rand(4) > 0.5, torch.rand(3, 2).T, torch.rand(5), torch.arange(2)]
+    targets = [torch.zeros(each.shape, dtype=each.dtype) for each in sources]
+    assert len([launch() for launch in _copies_by_kind(targets, sources)]) == 4
+    torch.testing.assert_close(targets, sources, atol=0, rtol=0)
 
 
 def test_a_check_raises_the_flag_in_the_replay_in_which_it_fails():

@@ -146,7 +146,7 @@ def test_a_step_that_keeps_waiting_for_a_core_runs_alone_for_a_while(threads, mo
     threads(2)
     monkeypatch.setattr("covey.compiler.cores.alone_until", 0)
     monkeypatch.setattr("covey.compiler.executable.time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(call._executable, "function", run)
+    monkeypatch.setattr(call.program, "function", run)
     for _ in range(7):
         call.run()
     assert used == [2, 2, 2, 2, 1, 1, 2]

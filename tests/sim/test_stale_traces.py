@@ -196,7 +196,7 @@ def test_only_the_hook_whose_state_keeps_changing_turns_eager(name):
 
 
 def test_changes_that_are_far_apart_never_make_a_hook_eager(monkeypatch):
-    monkeypatch.setattr("covey.sim.pipeline._STEPS_TO_REPAY", 2)
+    monkeypatch.setattr("covey.compiler.jit._STEPS_TO_REPAY", 2)
     assert assert_like_eager(*CHANGING["an attribute"], when=range(0, STEPS, 2)) == set()
 
 

@@ -25,7 +25,6 @@ from covey.cli.main import main
 from covey.compiler import native
 from covey.core import nested, spaces
 from covey.core.step import heads_of
-from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
 from covey.nn.target import Target
 from covey.training.run import Run
@@ -56,11 +55,12 @@ def compared_with_eager():
         return [leaf for leaf in nested.tensors(shown) if isinstance(leaf, torch.Tensor)]
 
     def call(self, label, function, batch, *owners, **keywords):
-        if is_tracing() or not self.enabled:
+        if not self.enabled:
             return real(self, label, function, batch, *owners, **keywords)
         generator = self._networks[0].generator
         before = generator.get_state()
-        found = real(self, label, function, batch, *owners, **keywords)
+        with mock.patch.object(Compilation, "call", real if label == "act" else call):  # Its trace has explore's call.
+            found = real(self, label, function, batch, *owners, **keywords)
         if label not in self.kernels:
             return found
         after = generator.get_state()

@@ -42,7 +42,7 @@ def small(algo):
 def learner(how):
     """It yields `compile`. With "graphs", the learner is recorded as on a GPU; with "unlinked", nothing is."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch("covey.api.choices._STEPS_WORTH_COMPILING", -1e9))
+        stack.enter_context(mock.patch("covey.api.choices.Choices.compiles", return_value=how != "eager"))
         if how == "graphs":
             stack.enter_context(mock.patch("covey.algos.compilation.has_kernels", return_value=False))
         if how == "unlinked":
@@ -235,7 +235,7 @@ class Weighted(covey.PPO):
     ("weight", "said"),
     [
         (lambda steps: float(steps > 150), None),
-        (lambda steps: steps / 300, "Not captured: agents/loss, because it reads a dict, which keeps changing"),
+        (lambda steps: steps / 300, "it reads a dict, which keeps changing"),
     ],
 )
 def test_a_loss_whose_state_changes_is_captured_anew_or_runs_in_python(weight, said, tmp_path, capsys):
@@ -246,8 +246,9 @@ def test_a_loss_whose_state_changes_is_captured_anew_or_runs_in_python(weight, s
         compilation = train(how, "navigation", Weighted, 12, SMOOTH, **keywords).compilation
     assert_same(tmp_path / "eager", tmp_path / "graphs")
     assert rows(tmp_path / "graphs")[-1]["agents/small_values"] > 0
-    shown = " ".join(capsys.readouterr().out.split())
-    assert said in shown if said else "Not captured" not in shown and compilation.graphs["agents/update"]
+    assert compilation.uncaptured.reasons.get("agents/loss") == said
+    assert bool(compilation.graphs["agents/update"]) == (said is None)
+    assert " ".join(capsys.readouterr().out.split()).count("Not captured") == (said is not None)
 
 
 @pytest.mark.slow

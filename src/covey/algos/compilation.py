@@ -129,7 +129,7 @@ class Compilation(Unwatched):
             return result
         if (self.native and not rows) or not self._may_capture(label, optional):  # A CPU records it within a section.
             return function(batch)
-        for graph in self.graphs[label] if rows or recorder is None else ():
+        for graph in self.graphs[label] if recorder is None or not optional else ():  # Each use costs copies.
             if jit.alike(graph.function, function) and (given := graph.inputs(batch)) is not None:
                 result = graph.run(batch, given)
                 return result
@@ -191,10 +191,10 @@ class Compilation(Unwatched):
         function()
         raise RuntimeError("a check failed in compiled code, but not in eager torch. Pass compile=False")
 
-    def state(self) -> dict[str, Tensors]:
-        """What is not a kernel stays so on resuming, since those round differently."""
+    def state(self, steps: int) -> dict[str, Tensors]:
+        """After that many steps of the envs. What is not a kernel stays so on resuming, as those round differently."""
         known = jit.Fallbacks()
-        known.steps, known.retraces = self.uncompiled.steps, dict(self.uncompiled.retraces)
+        known.steps, known.retraces = steps, dict(self.uncompiled.retraces)
         eager = set(self.uncompiled.reasons)
         for label, kernels in self.kernels.items():
             try:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import optree
+import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
@@ -132,6 +133,7 @@ def _agree(found: Sequence[Any], expected: Sequence[Any], before: Sequence[Tenso
         if a.is_cpu or not a.is_floating_point():
             return bool(((a == b) | (a != a) & (b != b)).all())
         change = b - before[place] if place < len(before) else b
-        return bool((a - b).nan_to_num(0).norm() <= _TOLERANCE * change.nan_to_num(0).norm())
+        near = (a - b).nan_to_num(0).norm() <= _TOLERANCE * change.nan_to_num(0).norm()
+        return bool(near) and torch.equal(a.isnan(), b.isnan())
 
     return len(found) == len(expected) and all(map(close, range(len(found)), found, expected))

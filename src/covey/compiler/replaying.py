@@ -100,8 +100,8 @@ class LaunchList(Threaded):
         keywords = {key: self._placed(each) for key, each in entry.keywords.items()}
         if name in ("clone", "_to_copy", "copy_"):
             return [self._copy(*[*results, *arguments][:2])]
-        if name == "_foreach_copy_" and self._flags.is_cpu:
-            return [*map(self._copy, *arguments[:2])]
+        if name == "_foreach_copy_":
+            return [*map(self._copy, *arguments[:2])] if self._flags.is_cpu else _copies_by_kind(*arguments[:2])
         if name in ("index_select", "index_copy_") and arguments[1] == 0 and arguments[2].ndim == 1:
             to, source = (results[0], arguments[0]) if results else (arguments[0], arguments[3])
             if _are_plain(to, source) and _are_plain(index := arguments[2]) and index.dtype == torch.int64:
@@ -146,6 +146,14 @@ def _linked(launches: Sequence[Launch]) -> tuple[list[Call], list[Callable[[], o
             heads.append(head := run[start])
             steps.append(functools.partial(head.program.function, head.address))
     return heads, steps
+
+
+def _copies_by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Launch]:
+    """A GPU copies many tensors in one launch, but only if all have one dtype, and lie as their sources do."""
+    kinds = collections.defaultdict(list)
+    for to, source in zip(targets, sources, strict=True):
+        kinds[to.dtype, source.dtype, to.stride() == source.stride()].append((to, source))
+    return [functools.partial(torch._foreach_copy_, *zip(*pairs, strict=True)) for pairs in kinds.values()]
 
 
 def _are_plain(*tensors: Tensor) -> bool:

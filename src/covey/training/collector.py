@@ -29,7 +29,7 @@ from covey.training import episodes, stagger
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 from covey.training.substitutes import Substitutes
 
-_SECTIONS = ("step", "acting", "storing", "summary", "moments", "reviewing", "replay")
+_SECTIONS = ("step", "acting", "act", "storing", "settle", "summary", "moments", "reviewing", "replay")
 
 
 class Collector:
@@ -85,7 +85,9 @@ class Collector:
             self._stepper = stepper = self._starting_at(stepper.latest)
             read = self._play(steps, gradually=bool(moments))
         self.recent.add(read["episodes"], stepper.numbers)
-        self._stagger.review(read["stagger"])
+        if self._stagger.is_active and not self._stagger.review(read["stagger"]) and not self._compilation.native:
+            stepper.cut.zero_()
+            self._forget()
         self._steps, self._status, self._is_taken_in = steps, read["storage"], bool(moments)
 
     @torch.no_grad()
@@ -155,7 +157,7 @@ class Collector:
         self._check_turns(self._stepper.latest, place)
         act() if self._why_python() else compilation.run("acting", act, self._owners)
         compilation.check(act)
-        self._stepper.step(cutting=self._stagger.is_pending)
+        self._stepper.step(cutting=self._stagger.is_active)
         for runner in self.substitutes.runners:
             runner.follow(runner.share_of(self._stepper.latest[runner.group.name]), None)
         self.substitutes.restart(self._stepper.latest.done, self._generator)
@@ -172,7 +174,8 @@ class Collector:
         self._rollout.write("before", found["before"])
         self._memories.assign(found["memories"])
         stepper.actions.assign(found["actions"])
-        stepper.cut.copy_(found["cut"])
+        if "cut" in found:
+            stepper.cut.copy_(found["cut"])
 
     def _store(self) -> None:
         step = as_step(self._stepper.now.value, outcome := self._stepper.outcome.value)
@@ -182,12 +185,13 @@ class Collector:
         settle = functools.partial(self._settle, not self._stepper.is_static)
         found = self._compilation.call("settle", settle, given, self._owners, optional=True)
         self._rollout.write("after", found["after"])
-        nested.assign([self._memories.value, self._totals.value, self._stagger.tensors], found["carried"])
+        nested.assign([self._memories.value, self._totals.value, given.stagger], found["carried"])
         self._rollout.cursor += 1
 
     def _carried(self) -> Batch:
-        carried = {"memories": self._memories.value, "totals": self._totals.value, "stagger": self._stagger.tensors}
-        return Batch(now=self._stepper.now.value, **carried)
+        carried = {"memories": self._memories.value, "totals": self._totals.value}
+        staggers = self._stagger.is_active or self._compilation.native  # It costs a kernel less than a new trace would.
+        return Batch(now=self._stepper.now.value, stagger=self._stagger.tensors if staggers else {}, **carried)
 
     def _decide(self, explores: bool, given: Batch, step: Step | None = None) -> dict[str, Any]:
         """The actions, with what is to be kept of this moment. Those who need Python get the real `step`."""
@@ -221,11 +225,11 @@ class Collector:
             own = [runner for runner in runners if runner.group.name == name]
             actions[name] = own[0].rules.canonical(gather(own, [replies[r] for r in own]), frame.alive.shape)
         self._moments.update((id(moments), moments) for moments, _, _ in samples)
-        return {
+        length = given.stagger and given.totals["length"] + given.totals["playing"]
+        return ({"cut": stagger.due(given.stagger, length)} if given.stagger else {}) | {
             "before": self._kept(batches, added) | {"samples": [(id(moments), *rest) for moments, *rest in samples]},
             "memories": [runner.memory for runner in runners],
             "actions": actions,
-            "cut": stagger.due(given.stagger, given.totals["length"] + given.totals["playing"]),
         }
 
     def _settle(self, checks: bool, given: Batch) -> dict[str, Any]:
@@ -244,7 +248,7 @@ class Collector:
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
         totals, so_far = episodes.tally(given.totals, step)
         after |= {"done": step.done, "ended": step.done & ~outcome["cut"], "episodes": so_far | mean_numbers(outcome)}
-        staggered = stagger.after(given.stagger, so_far["length"], step.done, outcome["cut"])
+        staggered = given.stagger and stagger.after(given.stagger, so_far["length"], step.done, outcome["cut"])
         return {"after": after, "carried": [[runner.memory for runner in runners], totals, staggered]}
 
     def _runners(self, given: Batch) -> list[PolicyRunner]:

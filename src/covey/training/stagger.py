@@ -26,18 +26,19 @@ class Stagger:
             "cut_at": torch.zeros(env.num_envs, device=env.device),  # a first time limit, or 0
             "lasted": torch.zeros(env.num_envs, device=env.device),  # a first episode that ended in this rollout, or 0
         }
-        self.is_pending = True
-        """False only if no episode is to be cut."""
+        self.is_active = True
+        """False only if no episode will be cut from now on."""
         self._spread(np.arange(env.num_envs * can_cut_short(env)), self._limit or 0)
 
-    def review(self, read: Mapping[str, np.ndarray]) -> None:
-        """After a rollout, given the `tensors`."""
-        self.is_pending = bool(read["cut_at"].any())
+    def review(self, read: Mapping[str, np.ndarray]) -> bool:
+        """After a rollout, given the `tensors`. It says whether it `is_active`."""
+        self.is_active = bool(read["cut_at"].any() or read["first"].any())
         if (lasted := read["lasted"]).any():
             self.tensors["lasted"].zero_()
             lengths, counts = np.unique(lasted[lasted > 0], return_counts=True)
             for period in lengths[(counts > max(_CROWD * len(lasted), 1)) & (lengths != self._limit)]:
                 self._spread(np.flatnonzero(lasted == period), int(period))
+        return self.is_active
 
     def state(self) -> Tensors:
         return {name: self.tensors[name] for name in ("first", "cut_at")}
@@ -49,7 +50,7 @@ class Stagger:
     def _spread(self, envs: np.ndarray, period: int) -> None:
         """Over that many steps, if it is longer than a rollout."""
         if (cohorts := min(len(envs), -(-period // self._spacing))) > 1:
-            cut_at, self.is_pending = self.tensors["cut_at"], True
+            cut_at, self.is_active = self.tensors["cut_at"], True
             cut_at[envs.tolist()] = cut_at.new_tensor(np.arange(len(envs)) % cohorts * period // cohorts)
 
 

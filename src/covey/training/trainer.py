@@ -137,7 +137,9 @@ class Trainer:
     def state(self) -> Tensors:
         """The rest, which is this worker's own. The replay buffer is not copied."""
         counters = torch.tensor([self.steps, self.collector.recent.count, self._env.illegal_actions])
-        own = {"counters": counters, "generator": self._generator.get_state()} | self.compilation.state()
+        own = {"counters": counters, "generator": self._generator.get_state()} | self.compilation.state(
+            self.steps // self.config.num_envs
+        )
         own |= {} if self.curriculum is None else {"curriculum": self.curriculum.state()}
         return nested.flatten(self.collector.state() | own)
 

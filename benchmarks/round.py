@@ -19,6 +19,7 @@ import covey
 import covey.api.choices
 
 SIDES = ("today", "99dd35f")
+TURNS = 2
 SPREAD = {"num_envs": 16, "connectors": [], "env_args": {"continuous_actions": False, "max_steps": 25}}
 # The env, the algorithm, the steps, further keywords, and the least ratio.
 TARGETS = {
@@ -57,7 +58,7 @@ def second_call(name):
 def compare(tasks):
     table = Table("run", "env-steps/s", f"at {SIDES[1]}", "ratio", "target")
     for name, (_, _, steps, _, least) in tasks.items():
-        turns = [[elsewhere(second_call, name, side=side, threads=1) for side in SIDES] for _ in range(2)]
+        turns = [[elsewhere(second_call, name, side=side, threads=1) for side in SIDES] for _ in range(TURNS)]
         now, before = (steps / min(seconds) for seconds in zip(*turns, strict=True))
         table.row(name, f"{now:,.0f}", f"{before:,.0f}", f"{now / before:.2f}x", least, ok=now >= least * before)
 

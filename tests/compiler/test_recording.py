@@ -24,6 +24,7 @@ STEPS = [
     lambda a, b, *_: torch.cat([a, b])[2:6],
     lambda a, b, *_: torch.zeros(4, 4).add_(a).masked_fill_(b > 0, 0.5),
     lambda a, b, *_: torch.tensor([1.0, 2, 3, 4]).sub_(a[0]) * b.sin(),
+    lambda a, b, *_: torch.linspace(a.min(), b.max(), 4) + torch.full_like(a, 2),
     lambda a, b, *_: a.index_select(0, b.argmax(1)),
     lambda a, b, *_: a.sort(0).values + b.double().mean().float(),
     lambda a, b, state, _: state["ring"].index_copy_(0, state["cursor"].add_(3).remainder_(9), a)[:4] * 0.5,
@@ -145,7 +146,7 @@ def recorded_on_a_gpu(function):
 
 
 def test_a_cuda_graph_is_tried_first_and_captured_from_the_same_state():
-    choices = [(9, 0, 0), (8, 0, 1), (0, 1, 2)]
+    choices = [(10, 0, 0), (9, 0, 1), (0, 1, 2)]
     (ours, state, _), (theirs, expected, _) = program(choices), program(choices)
     with imitated_cuda(), mock.patch("covey.compiler.replaying._are_plain", return_value=False):
         launches, recorder, result = recorded_on_a_gpu(ours)
@@ -157,7 +158,7 @@ def test_a_cuda_graph_is_tried_first_and_captured_from_the_same_state():
 
 
 def test_an_operator_that_waits_for_the_gpu_is_found_before_any_capture():
-    function, state, _ = program([(8, 0, 0)])
+    function, state, _ = program([(9, 0, 0)])
     before = state["total"].clone()
     launches, recorder, _ = recorded_on_a_gpu(function)
     launches._steps.append(mock.Mock(side_effect=RuntimeError("called a synchronizing CUDA operation")))

@@ -269,6 +269,64 @@ def test_so_is_a_hook(keeps_changing):
     assert bool(trainer.compilation.graphs["step"]) is not keeps_changing
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("how", ["graphs", "kernels"])
+def test_the_update_follows_a_rollout_that_is_allocated_anew(how):
+    """A term appears in mid-run, and so needs a column."""
+    terms = {"wage": 1.0}
+
+    class Earned(covey.PPO):
+        def diagnostics(self, nets, batch):
+            return {"reward": batch.reward}
+
+    def callback(row, _):
+        seen.append(row["agents/reward"])
+        terms.update({"bonus": 100.0} if row["steps"] == 120 else {})
+
+    task, seen = scenario(robots(2), reward=lambda w: {k: x * torch.ones(w.num_envs) for k, x in terms.items()}), []
+    assert train(how, task, Earned, 8, callbacks=[callback]).compilation.graphs["agents/update"]
+    assert seen == pytest.approx([1] * 4 + [101] * 4)
+
+
+@pytest.mark.parametrize("how", ["eager", "graphs"])
+def test_explore_and_connectors_may_keep_what_they_are_shown(how):
+    kept = []
+
+    class Hoarding(covey.PPO):
+        def explore(self, nets, actor, batch):
+            kept.extend((each, each.clone()) for each in (batch.obs, batch.mask, batch.memory))
+            return super().explore(nets, actor, batch)
+
+    class Watching(covey.Connector):
+        def to_policy(self, flow):
+            kept.extend((each, each.clone()) for each in (flow.obs, flow.mask, flow.acting))
+
+    train(how, "navigation", Hoarding, 3, BUSY, {"memory": "gru"}, connectors=[Watching()])
+    assert len(kept) > 3 * 3 * 15
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+def test_prepare_may_bootstrap_any_rows():
+    class Optimist(covey.A2C):
+        def prepare(self, nets, batch):
+            every = batch.replace(truncated=batch.acting).with_advantages(lambda rows: rows.obs[..., 0], 0.5, 0.9)
+            errors.append(every.advantage - (batch.reward + 0.5 * batch.next.obs[..., 0] - batch.obs[..., 0]))
+            return super().prepare(nets, batch)
+
+    errors = []
+    train("eager", "navigation", Optimist, 2, SMOOTH | {"max_steps": 500})
+    assert torch.stack(errors).abs().max() < 1e-6
+
+
+def test_minibatches_of_many_sizes_are_no_obstacle():
+    class Uneven(covey.PPO):
+        def minibatches(self, nets, batch):
+            for size in (30, 15, 10, 7):
+                yield from batch.minibatches(size, nets.generator)
+
+    assert train("graphs", "navigation", Uneven, 4, SMOOTH).compilation.uncaptured.reasons == {}
+
+
 def test_a_prepare_with_side_effects_runs_between_the_graphs_and_may_keep_its_batches(capsys):
     kept = []
 

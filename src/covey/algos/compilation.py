@@ -133,10 +133,7 @@ class Compilation(Unwatched):
             if jit.alike(graph.function, function) and (given := graph.inputs(batch)) is not None:
                 result = graph.run(batch, given)
                 return result
-        if recorder is not None or not self._has_met(label, None):
-            return function(batch)
-        if len(self.graphs[label]) == _MOST_VARIANTS:
-            self._stay_eager(label, "its batches keep changing their form", optional)
+        if recorder is not None or not self._has_met(label, None) or len(self.graphs[label]) == _MOST_VARIANTS:
             return function(batch)
         graph = BatchGraph(function)
         forms = functools.partial(graph.recorded, batch), functools.partial(graph.plain, batch)

@@ -19,6 +19,7 @@ from covey.compiler.replaying import LaunchList
 _MOST_RETRACES = 3  # in quick succession
 _STEPS_TO_REPAY = 1000  # A trace that lasts this long has saved more time than it took.
 _TOLERANCE = 0.02  # of the length of a change. A GPU adds in any order.
+_SLACK = 1e-3  # for a figure that is logged, such as a loss, which may be close to 0
 
 
 class Fallbacks:
@@ -133,7 +134,7 @@ def _agree(found: Sequence[Any], expected: Sequence[Any], before: Sequence[Tenso
         if a.is_cpu or not a.is_floating_point():
             return bool(((a == b) | (a != a) & (b != b)).all())
         change = b - before[place] if place < len(before) else b
-        near = (a - b).nan_to_num(0).norm() <= _TOLERANCE * change.nan_to_num(0).norm()
+        near = (a - b).nan_to_num(0).norm() <= _TOLERANCE * change.nan_to_num(0).norm() + _SLACK * (b.numel() <= 2)
         return bool(near) and torch.equal(a.isnan(), b.isnan())
 
     return len(found) == len(expected) and all(map(close, range(len(found)), found, expected))

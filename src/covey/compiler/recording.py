@@ -22,7 +22,7 @@ from covey.core import tracing
 Launch: TypeAlias = Call | Callable[[], object]
 
 UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_FILLED = {"zeros", "ones", "full", "arange", "linspace", "eye", "scalar_tensor"}
+_FILLED = {"zeros", "ones", "full", "arange", "eye", "scalar_tensor"}
 _FILLED |= {form.format(name) for name in ("zeros", "ones", "full") for form in ("{}_like", "new_{}")}
 _BY_ROWS = ("index_copy_", "index_add_", "index_fill_")  # Of a replay buffer, only the rows that they write are kept.
 _CURRENT = contextvars.ContextVar["Recorder | None"]("recorder", default=None)

@@ -17,6 +17,7 @@ from covey.core.moments import Moments
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, heads_of
 from covey.core.stepping import Buffers, Stepper, as_step, mean_numbers, require_finite_step, stepper_for
+from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
@@ -29,7 +30,7 @@ from covey.training import episodes, stagger
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 from covey.training.substitutes import Substitutes
 
-_SECTIONS = ("step", "acting", "act", "storing", "settle", "summary", "moments", "reviewing", "replay")
+_OF_A_STEP = ("step", "acting", "act", "storing", "settle", "summary")  # the parts that use a stepper's tensors
 
 
 class Collector:
@@ -49,8 +50,8 @@ class Collector:
         turns = settings.rollout_turns(algorithm, mapping.config.num_envs)
         self.horizon = turns * group.lead(lambda: steps_per_round(env))
         """How many steps of the envs make a round."""
-        self._forget = forget = functools.partial(compilation.forget, *_SECTIONS)
-        self._rollout, self._replays = Rollout(self.horizon, env.device, forget), algorithm.replays
+        self._forget = forget = functools.partial(compilation.forget, *_OF_A_STEP)
+        self._rollout, self._replays = Rollout(self.horizon, env.device, compilation.forget), algorithm.replays
         common = compilation, self._observer, self._rollout, self._observer.observe(first, mapping.all_runners)[0]
         self.storage: Storage
         if isinstance(algorithm, Replaying):
@@ -195,7 +196,7 @@ class Collector:
 
     def _decide(self, explores: bool, given: Batch, step: Step | None = None) -> dict[str, Any]:
         """The actions, with what is to be kept of this moment. Those who need Python get the real `step`."""
-        step, runners, samples = step or as_step(given.now), self._runners(given), Samples()
+        step, runners, samples = step or as_step(self._lent(given.now)), self._runners(given), Samples()
         batches, views = self._observer.observe(step, runners, samples)
         replies, added = dict[PolicyRunner, Nested](), dict[str, dict[str, Any]]()
         for name, module in self._mapping.learning.items():
@@ -234,7 +235,7 @@ class Collector:
 
     def _settle(self, checks: bool, given: Batch) -> dict[str, Any]:
         """What is to be kept of a step's outcome, and what is carried on. It `checks` what the stepper does not."""
-        outcome, runners = given.outcome, self._runners(given)
+        outcome, runners = self._lent(given.outcome), self._runners(given)
         step, final = as_step(given.now, outcome), as_step(nested.apply(_finite, outcome["final"]))
         if checks:
             require_finite_step(step)
@@ -254,8 +255,12 @@ class Collector:
     def _runners(self, given: Batch) -> list[PolicyRunner]:
         runners = [runner.copy() for runner in self._mapping.all_runners]
         for runner, memory in zip(runners, given.memories, strict=True):
-            runner.memory = dict(memory)
+            runner.memory = dict(self._lent(memory))
         return runners
+
+    def _lent(self, value: Nested) -> Nested:
+        """A copy, if the user's code might keep it past this step."""
+        return nested.apply(torch.clone, value) if self._compilation.own_code and not is_tracing() else value
 
     def _kept(self, batches: Mapping[str, Batch], added: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
         policies = {

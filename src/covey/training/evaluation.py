@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from covey.algos import compilation
 from covey.core import nested, options
 from covey.core.env import Env, passing_illegal, steps_per_round
 from covey.core.nested import Nested, Tensors
@@ -89,7 +90,7 @@ def score(
         if not (played_by_it := [name for name in fork.players if name not in counted or counted[name].any()]):
             raise ValueError("policies must leave the policy at least one agent to play")
         played = None
-        if masked and variety is None:
+        if masked and variety is None and not compilation.has_kernels(env.device):  # A CPU would gain too little.
             played = replay_episodes(env, forked(), wanted, seed, counted, deterministic=deterministic)
         with contextlib.nullcontext() if masked else passing_illegal(env):
             act = functools.partial(fork, deterministic=deterministic, allow_unmasked=not masked)

@@ -116,7 +116,7 @@ def play_episodes(
 def replay_episodes(
     env: Env, policy: PolicyMapping, episodes: int, seed: int, counted: Tensors, *, deterministic: bool
 ) -> Played | None:
-    """The same, where graphs pay: one step is captured, and several are taken for each read.
+    """The same, as a graph: one step is captured, and several are taken for each read.
 
     It gives None if that cannot be done, or if a check has failed. Then `play_episodes` raises the error.
     """
@@ -150,11 +150,7 @@ def replay_episodes(
 
     runners = policy.all_runners
     compilation = Compilation(policy.config.algo, [], enabled=True, device=env.device)
-    if (
-        compilation.native
-        or policy.device != env.device
-        or not all(isinstance(r.player, PolicyModule) for r in runners)
-    ):
+    if policy.device != env.device or not all(isinstance(r.player, PolicyModule) for r in runners):
         return None
     locate_for(runners, first := env.reset(seed=seed))
     if not (stepper := stepper_for(Stepper(env, first, compilation.forget), static=True)).is_static:

@@ -92,8 +92,9 @@ class RolloutStorage:
 
     def close(self, steps: int, status: Any) -> None:
         self._steps, (self._acted, bootstraps) = steps, status
-        # The bounds are far apart, since an update is recorded for each that occurs.
-        self._bootstraps = self._envs * min(steps, 2 * 4 ** math.ceil(math.log(max(bootstraps / self._envs / 2, 1), 4)))
+        # The bounds are far apart, since an update is recorded for each. The user's code may truncate other rows.
+        bound = 2 * 4 ** math.ceil(math.log(max(bootstraps / self._envs / 2, 1), 4))
+        self._bootstraps = self._envs * (steps if self._compilation.own_code else min(steps, bound))
         if any(self._observer.pipelines[name].reviews for name in self._observer.learning):
             self._compilation.run("reviewing", functools.partial(self._review, steps), [self._observer.pipelines])
 

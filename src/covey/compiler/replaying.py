@@ -153,7 +153,8 @@ def _copies_by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> lis
     kinds = collections.defaultdict(list)
     for to, source in zip(targets, sources, strict=True):
         kinds[to.dtype, source.dtype, to.stride() == source.stride()].append((to, source))
-    return [functools.partial(torch._foreach_copy_, *zip(*pairs, strict=True)) for pairs in kinds.values()]
+    copy: Callable[..., Any] = torch._foreach_copy_
+    return [functools.partial(copy, *zip(*pairs, strict=True)) for pairs in kinds.values()]
 
 
 def _are_plain(*tensors: Tensor) -> bool:

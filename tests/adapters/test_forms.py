@@ -226,6 +226,7 @@ def test_a_policy_learns_from_a_sequence():
         def step(self, action):
             return self.obs, float(action == (2 in self.obs)), True, False, {}
 
-    keywords = {"env_args": {"max_items": 4}, "algo_args": {"rollout_steps": 8}, "verbose": False}
+    # At the default lr, one run in ten ends in a dip, once nearly every advantage is 0.
+    keywords = {"env_args": {"max_items": 4}, "algo_args": {"rollout_steps": 8, "lr": 1e-3}, "verbose": False}
     policy = covey.train(Search, steps=3000, **keywords)
     assert [policy.act_single(obs) for obs in ((), (0, 1), (2,), (1, 0, 0, 2))] == [0, 0, 1, 1]

@@ -43,7 +43,7 @@ class Flow:
     """If a connector `uses_previous`: the agent's last action as `spaces.features`; zeros at its first turn."""
     prev_reward: Tensor | None = None
     """Likewise: all that it has earned since."""
-    _samples: Samples | None = field(default=None, repr=False)
+    _samples: Samples | None = field(default=None, init=False, repr=False)
 
 
 def take_in(flow: Flow, moments: Moments, samples: Tensor, where: Tensor) -> None:
@@ -53,7 +53,9 @@ def take_in(flow: Flow, moments: Moments, samples: Tensor, where: Tensor) -> Non
 
 def flow_of(obs: Nested, mask: Nested, acting: Tensor, samples: Samples | None) -> Flow:
     """It is one of training if there is a list of `samples`."""
-    return Flow(obs=obs, mask=mask, acting=acting, training=samples is not None, _samples=samples)
+    flow = Flow(obs=obs, mask=mask, acting=acting, training=samples is not None)
+    flow._samples = samples
+    return flow
 
 
 class Connector(nn.Module):

@@ -61,8 +61,6 @@ class Batch:
     """The other policies and the opponents, at the same moments."""
     time: int
     """The rows are this many steps in a row, time first, of each of several sequences."""
-    bootstraps: int
-    """In a rollout: at least as many as its rows that are `bootstrapped`."""
     evaluate: "Callable[[Callable[[Batch], Tensor], Batch], Tensor]"
     """In a rollout: what calls a network on rows for `with_advantages`, compiled if the run is."""
 
@@ -131,7 +129,8 @@ class Batch:
         evaluate: Callable[..., Tensor] = getattr(self, "evaluate", operator.call)
         values = evaluate(value, self.map(_join_time)).view_as(self.reward)
         order = bootstrapped(self.truncated).flatten().cumsum(0)
-        wanted = torch.arange(1, 1 + getattr(self, "bootstraps", len(order)), device=order.device)
+        most = getattr(self, "bootstraps", len(order))  # The storage may know that fewer rows are bootstrapped.
+        wanted = torch.arange(1, 1 + most, device=order.device)
         rows = torch.searchsorted(order, wanted).clamp_max(len(order) - 1)
         next_values = evaluate(value, Selection(self.next.map(_join_time), rows, len(order)))
         end_value = (

@@ -36,7 +36,7 @@ from covey.sim.scenario import Scenario
 from covey.sim.segment import Fallback
 from covey.sim.sensors import Sensor
 from covey.sim.stability import StabilityWatch, choose_substeps
-from covey.sim.stages import Stages, Values
+from covey.sim.stages import Stages, Values, frames_in
 from covey.sim.stepper import ChainStepper
 from covey.sim.world import World
 
@@ -364,12 +364,8 @@ class SimEnv(Env, Copyable):
         return step
 
     def _seen(self, values: Values) -> Step:
-        obs, masks, alive = values["obs"], values.get("masks"), values["alive"]
-        frames = {name: Frame.start(obs[name], masks and masks[name], alive[name], alive[name]) for name in self.groups}
-        for name, position in values.get("positions", {}).items():
-            frames[name].position = position
         done = torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)
-        return self._handed_out(Step(frames, done, state=values.get("state")))
+        return self._handed_out(Step(frames_in(values, self.groups), done, state=values.get("state")))
 
     def _handed_out(self, step: Step) -> Step:
         return step if self._home is self.device else moved(step, self.device)

@@ -1,13 +1,14 @@
 """What a step, a restart and a look at the world consist of. Every back end runs these same stages."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from covey.core.nested import Nested
+from covey.core.step import Frame
 from covey.sim.actuators import Actuators
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
@@ -34,6 +35,15 @@ def run_eagerly(stages: Sequence[Stage], world: World, values: Values) -> Values
         if given := run(world, *map(values.__getitem__, needs)):
             values |= given
     return values
+
+
+def frames_in(values: Values, groups: Iterable[str]) -> dict[str, Frame]:
+    """What those groups see, with no reward or ending."""
+    obs, masks, alive = values["obs"], values.get("masks"), values["alive"]
+    frames = {name: Frame.start(obs[name], masks and masks[name], alive[name], alive[name]) for name in groups}
+    for name, position in values.get("positions", {}).items():
+        frames[name].position = position
+    return frames
 
 
 class Stages:

@@ -14,14 +14,14 @@ from covey.core import nested
 from covey.core.actions import ActionRules
 from covey.core.infos import numbers_among
 from covey.core.nested import Nested
-from covey.core.step import Frame, Step
+from covey.core.step import Step
 from covey.core.stepping import Stepper, outcome_of, seen_in
 from covey.sim.chain import Chain, with_limits
 from covey.sim.engine import Engine
 from covey.sim.kernels import episode
 from covey.sim.rewards import Terms
 from covey.sim.segment import Segment
-from covey.sim.stages import Stage, Values
+from covey.sim.stages import Stage, Values, frames_in
 from covey.sim.world import World
 
 
@@ -43,7 +43,7 @@ class ChainStepper(Stepper):
         stepped, seen = chain.step.new_results(step), chain.restart.new_results(restart)
         chain.write_twice(step, restart)
         self.actions.assign(actions)
-        self._given, now = self.actions.value, self._frames(seen)
+        self._given, now = self.actions.value, frames_in(seen, rules)
         limits = {name: (with_limits(self._given[name], frame), frame.obs, frame.alive) for name, frame in now.items()}
         gate, screened = self._bound("checking actions", self._screen, limits)
         _point(step, chain.step, screened["actions"])
@@ -64,7 +64,7 @@ class ChainStepper(Stepper):
         for name, frame in now.items():
             frame.reward, frame.reward_terms = ended["rewards"][name]
             frame.terminated, frame.truncated = stepped["terminated"][name], ended["truncated"][name]
-        final = Step(self._frames(stepped), ended["done"], state=stepped.get("state"))
+        final = Step(frames_in(stepped, rules), ended["done"], state=stepped.get("state"))
         self.latest = self._fixed = Step(now, ended["done"], state=seen.get("state"), final=final, first=ended["done"])
         sizes = [frame.alive.shape[1] for frame in now.values()]
         info = numbers_among(
@@ -141,13 +141,6 @@ class ChainStepper(Stepper):
             _require_finite(engine, nested.apply(functools.partial(_kept, truncated), given["obs"][name]))
             ended["rewards"][name], ended["truncated"][name] = rewards, truncated
         return ended
-
-    def _frames(self, values: Values) -> dict[str, Frame]:
-        masks, at, alive = values.get("masks"), values.get("positions"), values["alive"]
-        frames = {g: Frame.start(values["obs"][g], masks and masks[g], alive[g], alive[g]) for g in self._rules}
-        for name, frame in frames.items():
-            frame.position = at and at[name]
-        return frames
 
 
 def _point(call: Call, segment: Segment, inputs: Nested) -> None:

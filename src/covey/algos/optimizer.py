@@ -85,10 +85,8 @@ class Optimizer(nn.Module):
     def _eager_adam(self, gradient: Tensor, loss: Tensor) -> None:
         found = torch.stack([torch.linalg.vector_norm(gradient), loss.to(gradient.dtype)])
         norm = self.latest.copy_(found.where(self.latest[0] < math.inf, self.latest))[0]
-        sound = norm < math.inf
-        if self._max_grad_norm is not None:
-            gradient = gradient * (self._max_grad_norm / norm).clamp_max(1)
-        gradient, steps = gradient.where(sound, 0.0), self.steps.add_(1)
+        scale = ((self._max_grad_norm or math.inf) / norm).clamp_max(1)  # 0 or NaN, if the norm is not finite
+        gradient, sound, steps = (gradient * scale).nan_to_num_(0), norm < math.inf, self.steps.add_(1)
         tensors: tuple[list[Tensor], ...] = [self._flat], [gradient], [self.mean], [self.square], [], [steps]
         options: dict[str, Any] = {"eps": _EPSILON, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
         # torch.optim's wrappers take three times as long as this.

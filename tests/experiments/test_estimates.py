@@ -1,4 +1,4 @@
-"""The figures of rliable are from its release 1.2.0, with 50,000 and 5,000 resamples."""
+"""The figures of rliable are from its release 1.2.0."""
 
 import numpy as np
 import pytest
@@ -10,31 +10,62 @@ from covey.experiments.estimates import interquartile_mean, probability_of_impro
 
 OURS = np.array([[0.2, 3.1, 9.0], [0.9, 2.2, 7.5], [0.4, 4.0, 8.1], [0.7, 2.9, 9.9], [0.1, 3.3, 6.0], [1.4, 2.0, 8.8]])
 THEIRS = np.array([[0.4, 2.0, 7.0], [0.3, 2.5, 9.0], [0.8, 1.1, 5.2], [0.0, 3.0, 6.6], [0.5, 2.4, 8.0]])
-RLIABLE_IQM, RLIABLE_IMPROVEMENT = (3.33, 2.92, 3.82), (0.6944444444444445, 0.5, 0.8667)
+SCORES = {
+    "normal": stats.norm(),
+    "exponential": stats.expon(),
+    "lognormal": stats.lognorm(1),
+    "uniform": stats.uniform(),
+    "near a ceiling": stats.beta(8, 1),
+}
 SAMPLES = st.lists(st.integers(-5, 5).map(float), min_size=1, max_size=9).map(np.array)
 
 
-def test_the_interquartile_mean_and_its_interval_are_rliables():
-    assert interquartile_mean([*OURS.T]) == pytest.approx(RLIABLE_IQM, abs=0.02)
-    assert interquartile_mean([*OURS.T]).value == pytest.approx(RLIABLE_IQM[0], abs=1e-9)
+def test_the_values_are_rliables():
+    assert interquartile_mean([*OURS.T]).value == pytest.approx(3.33, abs=1e-9)
+    assert probability_of_improvement([*OURS.T], [*THEIRS.T]).value == pytest.approx(0.6944444444444445, abs=1e-9)
 
 
-def test_the_probability_of_improvement_and_its_interval_are_rliables():
-    found = probability_of_improvement([*OURS.T], [*THEIRS.T])
-    assert found == pytest.approx(RLIABLE_IMPROVEMENT, abs=0.012)
-    assert found.value == pytest.approx(RLIABLE_IMPROVEMENT[0], abs=1e-9)
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+@pytest.mark.parametrize("offsets", [(0,), (0, 0, 0), (0, 1, 2)], ids=["one task", "like tasks", "unlike tasks"])
+@pytest.mark.parametrize("kind", SCORES)
+def test_the_interval_of_the_interquartile_mean_covers_the_truth(kind, offsets, seeds):
+    scores, generator = SCORES[kind], np.random.default_rng(0)
+    quantiles = scores.ppf((np.arange(10_000) + 0.5) / 10_000)
+    truth = stats.trim_mean(np.concatenate([quantiles + each * scores.std() for each in offsets]), 0.25)
+    sample = [scores.rvs((seeds, 10_000), generator) + each * scores.std() for each in offsets]  # 10,000 studies
+    _, low, high = map(np.array, interquartile_mean(sample))
+    assert 0.94 <= np.mean((low <= truth) & (truth <= high)) <= (0.985 if len(offsets) == 1 else 0.998)
 
 
-def test_the_interval_is_scipys_stratified_one_and_not_a_pooled_one():
-    def interval(*tasks):
-        def iqm(*drawn, axis):
-            return stats.trim_mean(np.concatenate(drawn, axis), 0.25, axis)
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+@pytest.mark.parametrize(("tasks", "spread"), [(1, 1), (1, 4), (3, 1)])
+def test_the_interval_of_the_probability_of_improvement_covers_the_truth(tasks, spread, seeds):
+    """It depends on ranks alone, so this holds for any scores that a rising function makes normal."""
+    generator = np.random.default_rng(0)
+    for truth in (0.5, 0.75, 0.95):
+        ours = generator.normal(stats.norm.ppf(truth) * np.hypot(1, spread), spread, (10_000, tasks, seeds))
+        theirs = generator.normal(size=ours.shape)
+        wins = (ours[..., None] > theirs[..., None, :]).sum((1, 2, 3))
+        _, studies, counts = np.unique(wins, return_index=True, return_counts=True)  # One stands for all with its wins.
+        found = map(probability_of_improvement, ours[studies], theirs[studies])
+        assert np.average([low <= truth <= high for _, low, high in found], weights=counts) >= 0.945
 
-        return stats.bootstrap(tasks, iqm, method="percentile", random_state=0).confidence_interval
 
-    tasks = OURS[:, 0], OURS[:4, 1], OURS[:5, 2]
-    assert interquartile_mean(tasks)[1:] == pytest.approx(interval(*tasks), abs=0.03)
-    assert interquartile_mean(tasks)[1:] != pytest.approx(interval(np.concatenate(tasks)), abs=0.5)
+def test_three_wins_of_three_are_no_certainty_but_ten_of_ten_are_evidence():
+    for seeds in (3, 10):
+        wilson = stats.binomtest(seeds, seeds).proportion_ci(1 - 0.05 * seeds / (seeds + 1), "wilson")
+        found = probability_of_improvement([np.arange(seeds) + 100], [np.arange(seeds)])
+        assert found == pytest.approx((1, *wilson))
+        assert (found.low > 0.5) == (seeds == 10)
+
+
+def test_three_seeds_have_students_interval_and_one_has_none():
+    scores = np.array([0.7, 0.9, 1.0])
+    student = stats.ttest_1samp(scores, 0).confidence_interval(1 - 0.05 * 2 / 3)
+    assert interquartile_mean([scores])[1:] == pytest.approx(student)
+    assert interquartile_mean([scores], "success_rate")[1:] == pytest.approx((student.low, 1))
+    assert interquartile_mean([scores[:1]]) == (0.7, 0.7, 0.7)
+    assert interquartile_mean([np.ones(5), np.ones(2)]) == (1, 1, 1)
 
 
 def test_outliers_do_not_move_the_interquartile_mean_and_each_point_of_a_curve_has_its_own():

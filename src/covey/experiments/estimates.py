@@ -1,5 +1,6 @@
 """The statistics of Agarwal et al. (2021), "Deep reinforcement learning at the edge of the statistical precipice".
 
+The intervals are not their bootstrap's, which with three seeds is their range, and misses one time in four.
 A sample is a list with an array ``[run, ...]`` for each task. Tasks may have different numbers of runs.
 """
 
@@ -7,39 +8,62 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import trim_mean
+from scipy import special
 
-_RESAMPLES = 10_000
-_PERCENTILES = (2.5, 97.5)
+_SHARES = ("success_rate", "eval/success_rate")  # metrics from 0 to 1
 
 
 class Estimate(NamedTuple):
-    """With its 95% percentile bootstrap interval. Each is a number, or an array like one run's score."""
+    """With its 95% interval. Each is a number, or an array like one run's score."""
 
     value: Any
     low: Any
     high: Any
 
 
-def interquartile_mean(sample: Sequence[np.ndarray], resamples: int = _RESAMPLES) -> Estimate:
-    """The mean of the middle half of all the scores. The bootstrap is stratified: it resamples each task's runs."""
-    generator = np.random.default_rng(0)
-    ordered = [np.sort(scores) if scores.ndim == 1 else scores for scores in sample]  # Their order must not matter.
-    drawn = [scores[generator.integers(len(scores), size=(resamples, len(scores)))] for scores in ordered]
-    return _estimate(trim_mean(np.concatenate(sample), 0.25), trim_mean(np.concatenate(drawn, 1), 0.25, axis=1))
+def interquartile_mean(sample: Sequence[np.ndarray], metric: str = "") -> Estimate:
+    """The mean of the middle half of all the scores. If a task has one run, `low` and `high` are the value itself.
+
+    The interval spans two t intervals: the trimmed mean's (Tukey and McLaughlin 1963), and the plain mean's, since
+    the first does not see the one seed in five that failed. It stays within what the `metric` can be.
+    """
+    pooled = np.sort(np.concatenate(sample), 0).astype(float)
+    middle = pooled[len(pooled) // 4 : len(pooled) - len(pooled) // 4]
+    low = high = value = middle.mean(0)
+    if min(map(len, sample)) > 1:
+        trimmed = _margin([np.clip(scores, middle[0], middle[-1]) for scores in sample]) / len(middle)
+        mean, plain = pooled.mean(0), _margin(sample) / len(pooled)
+        low, high = np.minimum(value - trimmed, mean - plain), np.maximum(value + trimmed, mean + plain)
+    if metric in _SHARES:
+        low, high = np.maximum(low, 0), np.minimum(high, 1)
+    return Estimate(value.tolist(), low.tolist(), high.tolist())
 
 
 def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Estimate:
-    """That a run of ours scores higher than one of theirs, on a task drawn at random. A tie counts as a half."""
-    generator = np.random.default_rng(0)
-    values, drawn = [], []
-    for x, y in zip(ours, theirs, strict=True):
-        wins = (np.sign(np.sort(x)[:, None] - np.sort(y)) + 1) / 2  # [our run, their run]
-        shares = [generator.multinomial(n, np.full(n, 1 / n), _RESAMPLES) / n for n in wins.shape]  # [resample, run]
-        values.append(wins.mean())
-        drawn.append(((shares[0] @ wins) * shares[1]).sum(1))
-    return _estimate(np.mean(values), np.mean(drawn, 0))
+    """That a run of ours scores higher than one of theirs, on a task drawn at random. A tie counts as a half.
+
+    Whatever the scores' distributions, it varies no more than the share of wins in as many duels as the side with
+    fewer runs has (Birnbaum and Klose 1957). The interval spans Wilson's and Jeffreys's for that share.
+    """
+    tasks = list(zip(ours, theirs, strict=True))
+    value = np.mean([((np.sign(x[:, None] - y) + 1) / 2).mean() for x, y in tasks])
+    duels = len(tasks) ** 2 / sum(1 / min(len(x), len(y)) for x, y in tasks)
+    wins, losses, tails = value * duels, (1 - value) * duels, np.array([_tail(duels + 1), 1 - _tail(duels + 1)])
+    z = special.ndtri(tails)
+    wilson = (wins + z**2 / 2 + z * np.sqrt(wins * losses / duels + z**2 / 4)) / (duels + z**2)
+    ends = np.clip([value, *wilson, *special.betaincinv(wins + 0.5, losses + 0.5, tails)], 0, 1)
+    return Estimate(float(value), float(ends.min()), float(ends.max()))
 
 
-def _estimate(value: Any, drawn: np.ndarray) -> Estimate:
-    return Estimate(*(np.asarray(each).tolist() for each in (value, *np.percentile(drawn, _PERCENTILES, axis=0))))
+def _margin(sample: Sequence[np.ndarray]) -> np.ndarray:
+    """Half the width of Welch's t interval for the sum of all the scores."""
+    variances = np.array([len(scores) * np.sort(scores, 0).var(0, float, ddof=1) for scores in sample])  # [task, ...]
+    total, runs = variances.sum(0), sum(map(len, sample))
+    shares = np.divide(variances, total, out=np.ones_like(variances), where=total > 0)
+    freedom = 1 / sum(share**2 / (len(scores) - 1) for share, scores in zip(shares, sample, strict=True))
+    return np.asarray(special.stdtrit(freedom, 1 - _tail(runs)) * np.sqrt(total))
+
+
+def _tail(count: float) -> float:
+    """On each side. At 2.5%, the intervals would miss 8% of the time with two or three skewed or bounded scores."""
+    return 0.025 * (count - 1) / count

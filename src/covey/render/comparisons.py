@@ -44,6 +44,10 @@ def curves(panels: Panels, y_label: str, form: str) -> bytes:
                 style = styles[each.name]
                 axes.plot(each.x, each.y, **style, marker="o" if each.x[0] == each.x[-1] else "")
                 axes.fill_between(each.x, each.low, each.high, color=style["color"], alpha=0.15, linewidth=0)
+            lowest, highest = min(min(each.y) for each in series), max(max(each.y) for each in series)
+            if room := (highest - lowest) / 2:  # The bands of two or three seeds would flatten the lines.
+                bottom, top = axes.get_ylim()
+                axes.set_ylim(max(bottom, lowest - room), min(top, highest + room))
             axes.set(xlabel="env steps", ylabel=_short(y_label))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return file.getvalue()

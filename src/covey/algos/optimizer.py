@@ -30,15 +30,16 @@ class Optimizer(nn.Module):
         max_grad_norm: float | None,
         *,
         shared: bool = False,
+        local: bool = False,
         flags: Tensor | None = None,
     ) -> None:
         """If some are `shared` with an earlier optimizer, they stay where they are, and are copied for each step.
 
-        With the `flags` of a CPU's kernels, its step is native code too.
+        If they are `local`, each worker has its own. With the `flags` of a CPU's kernels, its step is native code too.
         """
         super().__init__()
         self._trained = list(parameters)
-        self._max_grad_norm, self._shared = max_grad_norm, shared
+        self._max_grad_norm, self._shared, self._local = max_grad_norm, shared, local
         self._flat = nn.utils.parameters_to_vector(self._trained).detach()
         if not shared:
             nn.utils.vector_to_parameters(self._flat, self._trained)
@@ -69,7 +70,7 @@ class Optimizer(nn.Module):
 
     def step(self, gradient: Tensor, loss: Tensor) -> None:
         """Descend the `gradient`, averaged over the workers, at the rate in `lr`."""
-        gradient = process_group.current().average(gradient)
+        gradient = gradient if self._local else process_group.current().average(gradient)
         if self._shared:
             self._flat.copy_(nn.utils.parameters_to_vector(self._trained).detach())
         if self._call is None:

@@ -8,7 +8,7 @@ from covey.connectors.base import Connector, Flow, image_layout, map_leaves, tak
 from covey.core import options, sets, spaces
 from covey.core.experience import Experience
 from covey.core.moments import Moments
-from covey.core.scans import discounted_sums
+from covey.core.scans import running_sums
 from covey.core.spaces import Space
 
 
@@ -62,8 +62,8 @@ class NormalizeRewards(Connector):
         self.moments = Moments()
 
     def to_learner(self, batch: Experience) -> None:
-        goes_on = self._gamma * ~batch.ended.roll(1, 0)
-        self.moments.update(discounted_sums(batch.reward.flip(0), goes_on.flip(0)).flip(0), batch.acting | batch.ended)
+        sums = running_sums(batch.reward[0], batch.reward[1:], self._gamma * ~batch.ended[:-1])
+        self.moments.update(sums, batch.acting | batch.ended)
         batch.reward = (batch.reward / self.moments.std).clamp(-self._clip, self._clip)
 
     def undo_value(self, value: Tensor) -> Tensor:

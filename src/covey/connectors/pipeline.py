@@ -31,6 +31,7 @@ class Pipeline(nn.Module):
         self.pieces = nn.ModuleList(connectors)
         self._connectors = list(connectors)
         self._declared: list[Space] = []
+        given = observation_space
         for connector in connectors:
             observation_space = _declared(connector, connector.observation_space(observation_space, action_space))
             action_space = _declared(connector, connector.action_space(action_space))
@@ -45,6 +46,8 @@ class Pipeline(nn.Module):
         self._replayed = range(max((i + 1 for i, span in enumerate(spans) if span is None), default=0), len(spans))
         self.replays = bool(self._replayed)
         """Whether `replay` has anything to do."""
+        self.replayed_space = [given, *self._declared][self._replayed.start]
+        """Of the obs in a `ReplayInput`."""
         self.history = sum(spans[i] or 0 for i in self._replayed)
         """How many earlier turns `replay` needs."""
         self.reviews = any(type(connector).to_learner is not Connector.to_learner for connector in connectors)

@@ -109,6 +109,18 @@ class Replay:
         self._write(found["final_index"], final.parts, final.state, found["final_facts"])
         nested.assign(self._cursors, found["cursors"])
 
+    def rewarded_turn(self, acting: Tensor) -> Tensor:
+        """``[env, 1 or agent]``: the turn that gets the reward of a step that is about to be added, or -1."""
+        count, age, _ = self._cursors.values()
+        return count.where(acting, (count - 1).where(age > 0, -1)) if self.by_turn else count
+
+    def add_rewards(self, turn: Tensor, reward: Tensor) -> None:
+        """To earlier turns, if they are still there. Both are ``[env, agent]``."""
+        kept = (turn >= 0) & (self._cursors["count"] - turn <= self._rows)
+        self._facts.index_add_(
+            0, self._places_of(REWARD, self._place(turn, self._env, kept)), (reward * kept).flatten()
+        )
+
     def noise(self, count: int, generator: torch.Generator) -> Tensor:
         """For `draw`."""
         return torch.rand(count, 1 + self._cursors["count"].shape[1], generator=generator, device=self.device)

@@ -27,6 +27,7 @@ from covey.policy.module import PolicyModule
 from covey.policy.observer import side_by_side
 from covey.policy.runner import PolicyRunner, View, gather, locate_for, someone_waits, turns_error
 from covey.training import episodes, stagger
+from covey.training.posthumous import PosthumousCredit
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 from covey.training.substitutes import Substitutes
 
@@ -48,11 +49,18 @@ class Collector:
         self._generator, self._owners = critics.networks[0].generator, [mapping.all_modules, self._observer]
         algorithm, group = critics.algorithm, process_group.current()
         turns = settings.rollout_turns(algorithm, mapping.config.num_envs)
-        self.horizon = turns * group.lead(lambda: steps_per_round(env))
+        self.horizon = turns * (per_turn := group.lead(lambda: steps_per_round(env)))
         """How many steps of the envs make a round."""
         self._forget = forget = functools.partial(compilation.forget, *_OF_A_STEP)
         self._rollout, self._replays = Rollout(self.horizon, env.device, compilation.forget), algorithm.replays
-        common = compilation, self._observer, self._rollout, self._observer.observe(first, mapping.all_runners)[0]
+        observer, rollout, example = (
+            self._observer,
+            self._rollout,
+            self._observer.observe(first, mapping.all_runners)[0],
+        )
+        self._posthumous = PosthumousCredit(compilation, observer, critics.networks, rollout, example, per_turn)
+        self._has_team = sum(each.size for each in env.groups.values()) > 1  # A lone agent's death ends its episode.
+        common = compilation, observer, rollout, example, self._posthumous
         self.storage: Storage
         if isinstance(algorithm, Replaying):
             self.storage = ReplayStorage(*common, allows_turns=not any(map(is_central, mapping.learning.values())))
@@ -89,6 +97,7 @@ class Collector:
         if self._stagger.is_active and not self._stagger.review(read["stagger"]) and not self._compilation.native:
             stepper.cut.zero_()
             self._forget()
+        self._posthumous.review(read["posthumous"])
         self._steps, self._status, self._is_taken_in = steps, read["storage"], bool(moments)
 
     @torch.no_grad()
@@ -101,6 +110,7 @@ class Collector:
     def state(self) -> dict[str, Nested]:
         """With it, the run continues bit for bit, if the env can take snapshots."""
         state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.figures}
+        state["posthumous"] = self._posthumous.state()
         if self._env.has_snapshots:
             state |= {"env": self._env.snapshot(), "episodes": self._totals.value, "stagger": self._stagger.state()}
             state["memory"] = [*self._memories.value, *(runner.memory for runner in self.substitutes.runners)]
@@ -114,6 +124,7 @@ class Collector:
             return {key: value.to(self._env.device, copy=True) for key, value in nested.under(name, saved).items()}
 
         self.storage.restore(nested.under("replay", saved), same_episodes=self._env.has_snapshots)
+        self._posthumous.restore(nested.under("posthumous", saved), same_episodes=self._env.has_snapshots)
         self.recent.figures = {
             name: rows.to(torch.float64, copy=True) for name, rows in nested.under("recent", saved).items()
         }
@@ -249,6 +260,9 @@ class Collector:
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
         totals, so_far = episodes.tally(given.totals, step)
         after |= {"done": step.done, "ended": step.done & ~outcome["cut"], "episodes": so_far | mean_numbers(outcome)}
+        if self._has_team:
+            cut_short = functools.reduce(torch.bitwise_or, (frame.truncated.any(1) for frame in step.frames.values()))
+            after["timed_out"] = step.done & cut_short
         staggered = given.stagger and stagger.after(given.stagger, so_far["length"], step.done, outcome["cut"])
         return {"after": after, "carried": [[runner.memory for runner in runners], totals, staggered]}
 
@@ -274,6 +288,7 @@ class Collector:
         found = {"episodes": self.recent.latest(after["episodes"], after["ended"]), "stagger": self._stagger.tensors}
         found |= {
             "storage": self.storage.status(steps),
+            "posthumous": self._posthumous.status(steps) if self._has_team else None,
             "env": self._stepper.status(),
             "flags": self._compilation.flags,
         }

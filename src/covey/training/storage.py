@@ -26,6 +26,7 @@ from covey.data.rollout import Rollout
 from covey.parallel import process_group
 from covey.policy.observer import Observer
 from covey.policy.runner import turns_error
+from covey.training.posthumous import PosthumousCredit
 
 _BYTES_AT_ONCE = 2**22  # Small minibatches are read from the replay buffer many at a time, up to this.
 _MOST_AT_ONCE = 16  # A target is then at most this many gradient steps stale.
@@ -35,7 +36,7 @@ class Storage(Protocol):
     """It reads a `Rollout` with two parts, each with the "state", and the `columns` of the "policies" by name.
 
     Those "before" a step also have the action. The part "after" has what was seen before any env restarted; and
-    under "earned", each policy's reward, terminated and truncated; and "done".
+    under "earned", each policy's reward, terminated and truncated; and "done" and "timed_out".
     """
 
     columns: Sequence[str]
@@ -68,9 +69,15 @@ class RolloutStorage:
     random_steps = 0
 
     def __init__(
-        self, compilation: Compilation, observer: Observer, rollout: Rollout, example: Mapping[str, Batch], horizon: int
+        self,
+        compilation: Compilation,
+        observer: Observer,
+        rollout: Rollout,
+        example: Mapping[str, Batch],
+        posthumous: PosthumousCredit,
+        horizon: int,
     ) -> None:
-        self._compilation, self._observer, self._rollout = compilation, observer, rollout
+        self._compilation, self._observer, self._rollout, self._posthumous = compilation, observer, rollout, posthumous
         per_step = sum(
             6 * nested.size_in_bytes((each.obs, each.mask, each.memory, each.extras, each.state))
             + 12 * each.alive.numel() * _widest_layer(compilation.algorithm)
@@ -97,6 +104,8 @@ class RolloutStorage:
         self._bootstraps = self._envs * (steps if self._compilation.own_code else min(steps, bound))
         if any(self._observer.pipelines[name].reviews for name in self._observer.learning):
             self._compilation.run("reviewing", functools.partial(self._review, steps), [self._observer.pipelines])
+        if self._posthumous.tracks:
+            self._compilation.run("crediting", functools.partial(self._posthumous.credit, steps))
 
     def sources(self, nets: Networks) -> list[Source]:
         (acted,) = process_group.current().any(any(self._acted[name] for name in nets.names))
@@ -144,6 +153,7 @@ class ReplayStorage:
         observer: Observer,
         rollout: Rollout,
         example: Mapping[str, Batch],
+        posthumous: PosthumousCredit,
         *,
         allows_turns: bool,
     ) -> None:
@@ -173,6 +183,8 @@ class ReplayStorage:
         size, per_step = algorithm.minibatch_size, 4 * (self.replay.bytes_per_step + self._activation_bytes)
         require_memory(size * per_step, f"minibatch_size={size:,}", self.replay.device)
         self._envs, self._first_wait = len(row.acting), -1
+        self._posthumous = posthumous
+        self._last_turns = torch.full_like(row.acting, -1, dtype=torch.int64)  # before each agent's latest death
         self._steps = 0.0  # env steps so far
         self._owed = 0.0  # gradient steps
         self._due = 0  # gradient steps for each learner, in this round
@@ -193,6 +205,8 @@ class ReplayStorage:
         return None
 
     def close(self, steps: int, status: Any) -> None:
+        if self._posthumous.tracks:
+            self._compilation.run("crediting", functools.partial(self._credit, steps))
         start, self._first_wait = self._first_wait, -1
         if start >= 0:
             self._add(0, start)
@@ -246,18 +260,35 @@ class ReplayStorage:
         return self._observer.view(self._seen(nets, window, columns), nets.names)
 
     def state(self) -> Tensors:
-        return self.replay.state() | {"clock": torch.tensor([self._steps, self._owed], dtype=torch.float64)}
+        clock = torch.tensor([self._steps, self._owed], dtype=torch.float64)
+        return (
+            self.replay.state()
+            | {"clock": clock}
+            | ({"last_turns": self._last_turns} if self._posthumous.tracks else {})
+        )
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         self._steps, self._owed = saved["clock"].tolist()
+        self._last_turns.copy_(saved.get("last_turns", self._last_turns))
         self.replay.restore(saved, same_episodes=same_episodes)
+
+    def _credit(self, steps: int) -> None:
+        self.replay.add_rewards(self._last_turns, self._with_opponents(self._posthumous.credit(steps)))
+
+    def _with_opponents(self, column: Tensor) -> Tensor:
+        """``[env, agent]``, with zeros after the learning agents."""
+        return torch.nn.functional.pad(column, (0, self._last_turns.shape[1] - column.shape[1]))
 
     def _add(self, start: int, stop: int) -> None:
         call = functools.partial(self._compilation.call, "replay rows", optional=True)
         for step in range(start, stop):
             before, after = (self._rollout.read(part, step) for part in ("before", "after"))
-            outcome = nested.apply(lambda *each: joined([*each]), *after["earned"].values()) | {"done": after["done"]}
-            self.replay.add(self._row(before), self._row(after), outcome, call)
+            row, earned = self._row(before), (after["earned"][name] for name in self._names)
+            if self._posthumous.tracks:
+                died = self._with_opponents(self._posthumous.deaths(step))
+                self._last_turns.copy_(self.replay.rewarded_turn(row.acting).where(died, self._last_turns))
+            outcome = nested.apply(lambda *each: joined([*each]), *earned) | {"done": after["done"]}
+            self.replay.add(row, self._row(after), outcome, call)
 
     def _row(self, part: Nested) -> Row:
         parts = [

@@ -1,6 +1,6 @@
 """A chain of connectors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -26,14 +26,22 @@ class ReplayInput(NamedTuple):
 class Pipeline(nn.Module):
     """Connectors in a row. Their memories travel as one dict, with names ``<position>/<name>``."""
 
-    def __init__(self, connectors: Sequence[Connector], observation_space: Space, action_space: Space) -> None:
+    def __init__(
+        self,
+        connectors: Sequence[Connector],
+        observation_space: Space,
+        action_space: Space,
+        mark: Callable[[Space, Space], Space] = lambda made, _: made,
+    ) -> None:
+        """`mark` gets each observation space that a connector declares, and the one that it was given."""
         super().__init__()
         self.pieces = nn.ModuleList(connectors)
         self._connectors = list(connectors)
         self._declared: list[Space] = []
         given = observation_space
         for connector in connectors:
-            observation_space = _declared(connector, connector.observation_space(observation_space, action_space))
+            made = _declared(connector, connector.observation_space(observation_space, action_space))
+            observation_space = mark(made, observation_space)
             action_space = _declared(connector, connector.action_space(action_space))
             self._declared.append(observation_space)
         self.observation_space, self.action_space = observation_space, action_space

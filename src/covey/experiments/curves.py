@@ -18,7 +18,7 @@ from covey.training.metrics import settled
 
 SHIPPED = Path(__file__).with_name("reference")
 
-_POINTS, _RESAMPLES = 40, 2000
+_POINTS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Curve(options.Checked):
 def curve_of(condition: Condition, metric: str) -> Curve | None:
     if (sampled := _sampled(condition, metric)) is None:
         return None
-    iqm, low, high = ([float(f"{x:.4g}") for x in each] for each in interquartile_mean([sampled[1]], _RESAMPLES))
+    iqm, low, high = ([float(f"{x:.4g}") for x in each] for each in interquartile_mean([sampled[1]], metric))
     config, steps = condition.config, sampled[0].tolist()
     names = {"env": config.env, "env_args": dict(config.env_args), "method": condition.method, "metric": metric}
     return Curve(**names, seeds=len(condition.runs), steps=steps, iqm=iqm, low=low, high=high)  # type: ignore[arg-type]

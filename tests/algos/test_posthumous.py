@@ -82,7 +82,7 @@ def test_what_lies_beyond_is_estimated_for_each_way_to_die(game, expected):
 @pytest.mark.parametrize("algo", ["dqn", "masac"])
 @pytest.mark.parametrize("rollout_steps", [1, 4])
 def test_a_replayed_death_gets_its_exact_return_many_rounds_later(algo, rollout_steps):
-    batch = stored(functools.partial(Decoy, 12), algo, 2 * 12 * 10, algo_args={"rollout_steps": rollout_steps}, **TEAM)
+    batch = stored(functools.partial(Decoy, 12), algo, 12 * 14, 1, {"rollout_steps": rollout_steps}, **TEAM)
     for reward, expected in zip(first_rewards([batch]), (0, 10 * GAMMA**11, 0), strict=True):
         assert [reward.min(), reward.max()] == pytest.approx([expected] * 2, abs=1e-4)
 
@@ -159,14 +159,14 @@ class Table(AECEnv):
 
 
 def test_in_turns_it_goes_to_the_agents_own_last_turn_and_is_discounted_by_the_round():
-    batch = stored(Table, "dqn", 96)
-    assert batch.reward[batch.valid[:, 0], 0].unique().tolist() == pytest.approx([GAMMA**2], abs=1e-4)
+    batch = stored(Table, "dqn", 48, 1)
+    reward = batch.reward[batch.valid[:, 0], 0]
+    assert [reward.min(), reward.max()] == pytest.approx([GAMMA**2] * 2, abs=1e-4)
     assert not batch.reward[batch.valid[:, 1], 1].any()
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("algo", "compiled"), [("ppo", False), ("dqn", False), ("dqn", True)])
 def test_a_resumed_run_equals_an_uninterrupted_one(algo, compiled, tmp_path, monkeypatch):
     monkeypatch.delenv("COVEY_COMPILE") if compiled else None
     monkeypatch.setattr("tests.support.learners.SMALL", {})

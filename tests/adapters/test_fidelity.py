@@ -126,6 +126,13 @@ def test_rewards_that_disagree_with_last_are_named():
     assert "do not add up to what its last() gives" in problem
 
 
+def test_such_rewards_stop_a_run_until_it_is_told_which_count():
+    with pytest.raises(ValueError, match="turn_rewards='last'"):
+        covey.train(NeverCleared, steps=50, num_envs=1, verbose=False)
+    for way, earned in (("last", 3), ("rewards", 5)):  # The second pays the stale 1 again at turns 3 and 5.
+        assert covey.evaluate("random", NeverCleared, episodes=2, env_args={"turn_rewards": way}).return_mean == earned
+
+
 def with_config(read, default):
     return lambda config=default: Plain(pay=read(config))
 
@@ -202,7 +209,7 @@ def test_a_finished_env_need_have_no_state(gone):
     covey.train(Brief, "mappo", steps=20, num_envs=2, verbose=False)
 
 
-def test_copies_with_other_action_spaces_get_a_warning():
+def test_copies_with_other_action_spaces_are_refused():
     sizes = iter(range(2, 9))
-    with pytest.warns(UserWarning, match="different action spaces"):
+    with pytest.raises(ValueError, match="different action spaces"):
         covey.make(lambda: Plain(action_space=gym.Discrete(next(sizes))), 2)

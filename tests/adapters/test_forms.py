@@ -37,8 +37,8 @@ def test_one_env_with_a_reward_for_each_agent_is_a_team(attributes):
     assert (frame.reward.tolist(), frame.terminated.all()) == ([[1, 3]] * 2, True)
 
 
-def test_one_with_a_single_reward_stays_a_single_agent():
-    assert covey.make(Pair(pay=1.0, n_agents=2)).groups["agents"].size == 1
+def test_one_with_a_single_reward_and_no_count_of_agents_stays_a_single_agent():
+    assert covey.make(Pair(pay=1.0)).groups["agents"].size == 1
 
 
 @pytest.mark.parametrize("pay", [1.0, [1.0, 1.0]])
@@ -68,7 +68,7 @@ def test_a_team_may_have_unlike_members_that_end_apart():
             return self.obs, self.pay, [True, self.t == 3], {}
 
     result = covey.evaluate("random", Uneven, episodes=2)
-    assert ([group.return_mean for group in result.groups.values()], result.length_mean) == ([1, 9], 3)
+    assert ([group.return_mean for group in result.groups.values()], result.length_mean) == ([3, 9], 3)
 
 
 @pytest.mark.slow_after(1)
@@ -96,7 +96,7 @@ def test_a_stable_baselines_vec_env_gives_the_same_steps(wrap):
 @pytest.mark.parametrize("subprocesses", [False, pytest.param(True, marks=pytest.mark.posix)])
 def test_a_vec_envs_mask_method_holds_and_a_lost_last_mask_is_told(subprocesses):
     more = {"vec_env_cls": vec_env.SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if subprocesses else {}
-    env = vec_env.VecNormalize(make_vec_env(ByMethod, 2, **more), norm_reward=False)
+    env = vec_env.VecMonitor(make_vec_env(ByMethod, 2, **more))
     with pytest.warns(UserWarning, match="restarts an env before its last action_masks"):
         policy = covey.train(env, steps=2000, algo_args={"rollout_steps": 50}, verbose=False)
     with warnings.catch_warnings(action="ignore"):
@@ -111,7 +111,7 @@ def test_a_vec_envs_mask_method_holds_and_a_lost_last_mask_is_told(subprocesses)
     [
         *((wrappers.DictInfoToList, mode) for mode in AutoresetMode),
         *((wrappers.RecordEpisodeStatistics, mode) for mode in AutoresetMode),
-        (wrappers.NormalizeObservation, AutoresetMode.NEXT_STEP),
+        (lambda env: wrappers.TransformObservation(env, abs), AutoresetMode.NEXT_STEP),
         (wrappers.FlattenObservation, AutoresetMode.NEXT_STEP),
     ],
 )

@@ -1,4 +1,4 @@
-"""A mask is read wherever it lies, or else a warning says what to type."""
+"""A mask is read wherever it lies, or else a refusal says what to type."""
 
 import re
 import warnings
@@ -92,13 +92,13 @@ NESTED = gym.Dict(inner=gym.Dict(x=gym.Discrete(2), action_mask=gym.MultiBinary(
         {"observation_space": NESTED, "obs": {"inner": {"x": 0, "action_mask": np.int8(LEGAL)}}},
     ],
 )
-def test_an_unread_mask_gets_a_warning_whose_advice_works(attributes):
+def test_an_unread_mask_is_refused_with_advice_that_works(attributes):
     def make():
         return gymnasium.Wrapper(Plain(**attributes))
 
-    with pytest.warns(UserWarning, match="looks like an action mask") as told:
+    with pytest.raises(ValueError, match="looks like an action mask") as told:
         covey.make(make, 2)
-    (advice,) = re.findall(r"option (mask=.*); if", "".join(str(each.message) for each in told))
+    (advice,) = re.findall(r"option (mask=.*); if", str(told.value))
     assert masks_of(make, **eval(f"dict({advice})")) == [LEGAL]
     with warnings.catch_warnings(action="error"):
         covey.make(make, mask=False)
@@ -119,14 +119,15 @@ def shop():
         (lambda: Plain(action_mask=lambda state: LEGAL), {}),
     ],
 )
-def test_the_warning_comes_from_every_form_of_env(make, options):
-    with pytest.warns(UserWarning, match=r"looks like an action mask.*mask="):
-        covey.make(source := make(), **options).close()
+def test_the_refusal_comes_from_every_form_of_env(make, options):
+    source = make()
+    with pytest.raises(ValueError, match=r"looks like an action mask.*mask="):
+        covey.make(source, **options)
     getattr(source, "close", dict)()
 
 
 def test_a_wrapper_that_flattens_the_mask_away_is_named():
-    with pytest.warns(UserWarning, match="InObs has obs.action_mask, but a wrapper hides it"):
+    with pytest.raises(ValueError, match="InObs has obs.action_mask, but a wrapper hides it"):
         covey.make(gymnasium.wrappers.FlattenObservation(InObs()))
 
 
@@ -140,7 +141,7 @@ def test_a_wrapper_that_flattens_the_mask_away_is_named():
         {"action_space": gym.Box(-1, 1, (3,)), "mask": np.ones(3)},
     ],
 )
-def test_what_is_no_mask_gets_no_warning(attributes):
+def test_what_is_no_mask_is_let_through(attributes):
     with warnings.catch_warnings(action="error"):
         covey.make(Plain(**attributes))
 

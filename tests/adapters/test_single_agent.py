@@ -188,6 +188,8 @@ def broken(**changes):
     """A Counter whose steps have some values replaced."""
 
     class Broken(Silent):
+        legal = None
+
         def step(self, action):
             return tuple(
                 (

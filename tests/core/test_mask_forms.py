@@ -42,10 +42,11 @@ def test_a_grid_of_choices_takes_nested_flat_and_stacked_masks():
     assert read(gym.MultiDiscrete(np.full((2, 2), 4)), stacked) == np.eye(4).tolist()
 
 
-def test_bits_with_no_two_are_never_read_in_silence():
+def test_bits_with_no_two_are_refused():
     bits = gym.MultiBinary(2)
-    with pytest.warns(UserWarning, match="leaves no bit free"):
-        assert read(bits, np.int8([0, 1])) == [[[1, 0], [0, 1]]]
+    assert read(bits, np.int8([0, 1])) == [[[1, 0], [0, 1]]]
+    with pytest.raises(ValueError, match=r"never leaves a bit free.*2 \* mask"):
+        covey.train(lambda: Strict(bits, mask=np.int8([0, 1])), steps=64, num_envs=4, verbose=False)
     for mask in (np.array([False, True]), np.float32([0, 1]), [0, 1]):
         with pytest.raises(ValueError, match=r"ambiguous.*2 \* mask"):
             read(bits, mask)
@@ -78,5 +79,5 @@ def test_a_connector_may_take_it_from_the_observation():
         return gymnasium.wrappers.TransformObservation(Strict(gym.MultiBinary(3), seen), change, space)
 
     seen = []
-    covey.train(env, steps=32, num_envs=4, connectors=[MaskFromObs("legal")], verbose=False)
+    covey.train(env, steps=32, num_envs=4, env_args={"mask": False}, connectors=[MaskFromObs("legal")], verbose=False)
     assert {tuple(action) for action in seen} == {(0, 1, 0), (0, 1, 1)}

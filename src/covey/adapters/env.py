@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.adapters.games import MAPPINGS, SOLO, EnvWarning
+from covey.adapters.games import MAPPINGS, SOLO
 from covey.adapters.infos import numbers_in
 from covey.adapters.rack import Rack, Recipe, Sheet
 from covey.adapters.workers import RemoteRack
@@ -22,6 +22,10 @@ from covey.core.step import Frame, Step, heads_of
 
 _SEED_STRIDE = 1_000_003  # Env 0 gets the seed itself, and nearby seeds share no env's.
 _SUCCESS_KEYS = ("is_success", "success")
+
+
+class UnfitEnvError(ValueError):
+    """Results on this env would be wrong. `covey.check` counts it as a problem."""
 
 
 class AdaptedEnv(Env):
@@ -38,11 +42,18 @@ class AdaptedEnv(Env):
         timeout: float = 300.0,
         auto_reset: bool = True,
         illegal: Literal["raise", "pass"] = "raise",
+        checked: bool = True,
     ) -> None:
+        """Unless it is `checked`, an objection to the envs is only a warning: a saved run has already played them."""
         self._rack: Rack | RemoteRack | None = (
             RemoteRack(recipe, num_envs, processes, timeout) if processes else Rack(recipe, num_envs)
         )
         description = self._rack.describe()
+        for objection in dict.fromkeys(description.objections):
+            if checked:
+                self._rack.close()
+                raise UnfitEnvError(objection)
+            warnings.warn(f"this run goes on as it began, but a new one would be refused: {objection}", stacklevel=1)
         super().__init__(
             description.groups,
             num_envs=num_envs,
@@ -62,8 +73,6 @@ class AdaptedEnv(Env):
         self._ids = {id_ for group in self.groups.values() for id_ in group.ids} - {SOLO}  # that may key an info
         for path in dict.fromkeys(path for group in self.groups.values() for path in group.raw.dropped):
             warnings.warn(f"{label('obs', path)} is text, so it is left out of the observation", stacklevel=1)
-        for notice in dict.fromkeys(description.notices):
-            warnings.warn(notice, EnvWarning, stacklevel=1)
         self._reseed(seed)
 
     def close(self) -> None:

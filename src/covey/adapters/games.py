@@ -2,24 +2,20 @@
 
 import inspect
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Final
+from typing import Any, Final, Literal
 
+from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import kind_of
 from covey.adapters.infos import preserved
 
 SOLO = "agent"
 MAPPINGS: Final = (dict, Mapping)
 """For `isinstance` once per agent and step: it knows a dict several times sooner than it knows a Mapping."""
-_INNER = ("aec_env", "parallel_env", "par_env", "gym_env", "_env")  # where wrappers keep what they wrap, if not in env
-
-
-class EnvWarning(UserWarning):
-    """Something about an env that may make results wrong. `covey.check` counts it as a problem."""
+_INNER = ("aec_env", "parallel_env", "par_env", "gym_env", "venv", "_env")  # what a wrapper wraps, if not its env
 
 
 @dataclass(slots=True)
@@ -76,54 +72,53 @@ class SoloGame(Game):
 
 
 class TeamGame(Game):
-    """One Gymnasium or old `gym` env whose spaces, observations, actions and rewards have an entry for each agent.
+    """One Gymnasium or old `gym` env whose spaces, observations and actions have an entry for each agent.
 
-    The agents are numbered from 0.
+    A single reward is the team's: every agent earns it, also one that has left.
     """
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env, dict(enumerate(zip(env.observation_space, env.action_space, strict=True))))
-        self.has_team_rewards = False
+    def __init__(self, env: Any, entries: Entries) -> None:
+        super().__init__(env, entries.agents)
+        self.entries = entries
+        self.rewards_each = False
         """Whether a step has given a reward for each agent."""
         self._actions: dict[Hashable, Any] = {}  # The env wants one from an agent that has left, too.
 
     def reset(self, seed: int | None) -> Moment:
-        obs, info = _reset(self.env, seed, self.env.observation_space)
-        self._actions = {}
-        return Moment(self._each(obs, "observation"), self._infos(info), list(self.agents))
+        return self.started(*_reset(self.env, seed, self.env.observation_space))
 
     def step(self, actions: Mapping[Hashable, Any]) -> Moment:
         self._actions |= actions
-        joined = [self._actions[agent] for agent in self.agents]
-        given = joined if isinstance(self.env.action_space, list) else tuple(joined)
-        obs, rewards, ends, cuts, info = _five(self.env.step(given), self.env)
-        self.has_team_rewards = self.by_agent(rewards) is not None
+        return self.stepped(actions, *_five(self.env.step(self.entries.join(self._actions)), self.env))
+
+    def started(self, obs: Any, info: Any) -> Moment:
+        """From what the env's `reset` gives."""
+        return Moment(self._observations(obs), self._infos(info), list(self.agents))
+
+    def stepped(self, acted: Collection[Hashable], obs: Any, rewards: Any, ends: Any, cuts: Any, info: Any) -> Moment:
+        """From what its `step` gives."""
+        self.rewards_each = self.entries.by_agent(rewards) is not None
         if cuts is None and isinstance(info, MAPPINGS) and info.get("TimeLimit.truncated"):
             ends, cuts = False, True
         terminated, truncated = (_raised(self._shared(flags)) for flags in (ends, cuts))
-        acting = [agent for agent in actions if agent not in terminated and agent not in truncated]
-        obs, infos = self._each(obs, "observation"), self._infos(info)
-        rewards = {agent: reward for agent, reward in self._shared(rewards).items() if agent in actions}
-        return Moment(obs, infos, acting, rewards, terminated, truncated, done=not acting)
-
-    def by_agent(self, values: Any) -> dict[Hashable, Any] | None:
-        """None unless it has an entry for each agent."""
-        listed = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
-        return dict(enumerate(values)) if listed and len(values) == len(self.agents) else None
+        acting = [agent for agent in acted if agent not in terminated and agent not in truncated]
+        obs, infos = self._observations(obs), self._infos(info)
+        return Moment(obs, infos, acting, self._shared(rewards), terminated, truncated, done=not acting)
 
     def _shared(self, value: Any) -> dict[Hashable, Any]:
-        return self.by_agent(value) or dict.fromkeys(self.agents, value)
+        return self.entries.by_agent(value) or dict.fromkeys(self.agents, value)
 
-    def _each(self, values: Any, what: str) -> dict[Hashable, Any]:
-        if (each := self.by_agent(values)) is None:
-            raise ValueError(f"{type(self.env).__name__} must give an {what} for each of its {len(self.agents)} agents")
+    def _observations(self, obs: Any) -> dict[Hashable, Any]:
+        if (each := self.entries.by_agent(obs)) is None:
+            name = type(self.env).__name__
+            raise ValueError(f"{name} must give an observation for each of its {len(self.agents)} agents")
         return each
 
     def _infos(self, info: Any) -> dict[Hashable, Any]:
         """An agent's has its share of each entry. The env's own is kept whole, beside them."""
         if not isinstance(info, MAPPINGS):
-            return self.by_agent(info) or {}
-        split = {key: each for key, value in info.items() if (each := self.by_agent(value))}
+            return self.entries.by_agent(info) or {}
+        split = {key: each for key, value in info.items() if (each := self.entries.by_agent(value))}
         return {SOLO: info} | {agent: {key: each[agent] for key, each in split.items()} for agent in self.agents}
 
 
@@ -168,6 +163,9 @@ class TurnGame(Game):
     It pays through `rewards`; or if those have always been 0, through the sums that ``last()`` gives.
     """
 
+    counts: Literal["rewards", "last"] | None = None
+    """Which of those to go by, if the user has said. Otherwise they must agree."""
+
     def __init__(self, env: Any) -> None:
         ids = env.possible_agents
         super().__init__(env, {i: (_space_for(env, "observation", i), _space_for(env, "action", i)) for i in ids})
@@ -185,14 +183,17 @@ class TurnGame(Game):
         env.step(actions[agent])
         rewards, gains = preserved(dict(env.rewards)), {i: x - before.get(i, 0) for i, x in self._sums().items()}
         self._uses_rewards = self._uses_rewards or any(map(bool, rewards.values()))
-        moment = self._settle(rewards if self._uses_rewards else rewards | gains)
+        by_rewards = self._uses_rewards and self.counts != "last"
+        moment = self._settle(rewards if by_rewards else dict.fromkeys(rewards, 0.0) | gains)
         self._paid, self._summed = self._paid + sum(moment.rewards.values()), self._summed + sum(gains.values())
-        if moment.done and self._summed and not math.isclose(self._paid, self._summed, rel_tol=1e-3, abs_tol=1e-3):
-            warnings.warn(
-                f"the rewards of {type(layers(env)[-1]).__name__} do not add up to what its last() gives. covey counts "
-                "env.rewards after each step, so clear them and call _accumulate_rewards in every step",
-                EnvWarning,
-                stacklevel=1,
+        agree = (
+            not moment.done or not self._summed or math.isclose(self._paid, self._summed, rel_tol=1e-3, abs_tol=1e-3)
+        )
+        if not agree and self.counts is None:
+            raise ValueError(
+                f"the rewards of {type(layers(env)[-1]).__name__} do not add up to what its last() gives. Clear them "
+                "and call _accumulate_rewards in every step; or say which count, with the env's option "
+                "turn_rewards='last' or turn_rewards='rewards'"
             )
         return moment
 
@@ -233,19 +234,15 @@ def as_game(env: Any) -> Game:
     # A single-agent env may well have an attribute called `agents`.
     declares_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "get_agent_ids"))
     if all(isinstance(getattr(env, name, None), list | tuple) for name in ("observation_space", "action_space")):
-        return TeamGame(env)
+        if (entries := Entries.of(env.observation_space, env.action_space)) is None:
+            raise ValueError(f"{type(env).__name__} must have as many observation spaces as action spaces")
+        return TeamGame(env, entries)
     if declares_agents or "MultiAgentEnv" in kind_of(env) or hasattr(env, "_agent_ids"):
         return SimultaneousGame(env)
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
             raise ValueError(f"{type(env).__name__} has no {name}")
     return SoloGame(env)
-
-
-def may_hold_team(game: Game) -> bool:
-    """Only its rewards can tell whether it does."""
-    own: tuple[Any, ...] = game.agents[SOLO] if isinstance(game, SoloGame) else ()
-    return bool(own) and all("Tuple" in kind_of(space) for space in own) and len(own[0]) == len(own[1])
 
 
 def layers(env: Any) -> list[Any]:

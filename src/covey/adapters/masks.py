@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, TurnGame
+from covey.adapters.games import MAPPINGS, SOLO, Moment, TurnGame
 from covey.adapters.sources import GameList, Getter, Source, arguments_needed, owner_of
 from covey.core.heads import Heads
 from covey.core.nested import Path, label
@@ -70,6 +70,8 @@ def in_env(source: Source, key: str | Callable[[Any], Any], *, explicit: bool) -
     Unless the user was `explicit`, a method's parameter must be named for that: Taxi's takes a state.
     """
     get = source.getter(key)
+    if get and (entries := source.entries):
+        return partial(_from_env, lambda env: entries.by_agent(masks := get(env)) or masks)
     if not isinstance(source, GameList) or SOLO in source.agents:
         return get and partial(_from_env, get)
     game, owners = source.games[0], [] if callable(key) else [owner_of(each.env, key) for each in source.games]
@@ -77,8 +79,6 @@ def in_env(source: Source, key: str | Callable[[Any], Any], *, explicit: bool) -
         needed = [] if owners[0] is None else arguments_needed(getattr(owners[0], str(key)))
         takes_agent = len(needed) == 1 and (explicit or _AGENT_PARAMETER.search(needed[0]))
         return partial(_by_asking, [getattr(owner, str(key)) for owner in owners]) if takes_agent else None
-    if isinstance(game, TeamGame):
-        return partial(_from_env, lambda env: game.by_agent(masks := get(env)) or masks)
     if owners and hasattr(owners[0], "agent_selection") and not isinstance(game, TurnGame):
         return partial(_in_turn, get, owners)
     return partial(_from_env, get)

@@ -3,16 +3,18 @@
 import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from covey.adapters.foreign_spaces import convert
-from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, may_hold_team
+from covey.adapters import precision, running_statistics
+from covey.adapters.entries import Entries
+from covey.adapters.foreign_spaces import convert, kind_of
+from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, TurnGame
 from covey.adapters.infos import preserved
 from covey.adapters.masks import MaskOptions
-from covey.adapters.sources import GameList, Source
+from covey.adapters.sources import GameList, Source, owner_of
 from covey.adapters.teams import Arrays, Team, sort_agents
 from covey.core import spaces
 from covey.core.actions import ActionRules
@@ -30,6 +32,11 @@ class Recipe:
     groups: Mapping[str, Sequence[Hashable]] | None
     max_steps: int | None
     max_items: Any = None
+    turn_rewards: Literal["rewards", "last"] | None = None
+    has_float64: bool = True
+    """Whether the device does."""
+    saved: Mapping[str, Group] | None = None
+    """The groups of a run that is to play these envs. They are read as that run read them."""
 
 
 class Description(NamedTuple):
@@ -39,7 +46,8 @@ class Description(NamedTuple):
     steps_per_round: int
     step_limit: int | None
     restarts_singly: bool
-    notices: list[str]
+    objections: list[str]
+    """Why results on these envs would be wrong, with what to do about it."""
 
 
 class Sheet(NamedTuple):
@@ -55,12 +63,16 @@ class Rack:
     def __init__(self, recipe: Recipe, size: int, offset: int = 0) -> None:
         self._max_steps = recipe.max_steps
         self._source = source = _as_teams(recipe.source(range(offset, offset + size)), recipe)
+        for game in source.games if isinstance(source, GameList) else ():
+            if isinstance(game, TurnGame):
+                game.counts = recipe.turn_rewards
         self._ends_if_stuck = recipe.mask.if_empty == "end"
         # Masks can be found only in an env that has been reset.
         first = dict(source.reset(dict.fromkeys(range(size), 0)))[0]
         self._steps_per_round = source.steps_per_round(first)
+        wide = precision.Widening(recipe.saved or {}, recipe.has_float64)
         self._teams = {
-            name: Team(name, ids, source, first, recipe.mask, recipe.max_items, offset)
+            name: Team(name, ids, source, first, recipe.mask, recipe.max_items, wide, offset)
             for name, ids in sort_agents(source.agents, recipe.groups).items()
         }
         if recipe.mask.where not in (True, False) and not any(team.mask_source for team in self._teams.values()):
@@ -73,6 +85,7 @@ class Rack:
         self._infos: list[Any] = [{}] * size
 
     def describe(self) -> Description:
+        objections = [self._source.find(running_statistics.objection), _unlike_copies(self._source)]
         return Description(
             groups={name: team.group for name, team in self._teams.items()},
             mask_sources={name: team.mask_source for name, team in self._teams.items() if team.mask_source},
@@ -80,7 +93,7 @@ class Rack:
             steps_per_round=self._steps_per_round,
             step_limit=min(filter(None, (self._max_steps, self._source.time_limit())), default=None),
             restarts_singly=self._source.restarts_singly,
-            notices=[*filter(None, (*(team.notice for team in self._teams.values()), _unlike_copies(self._source)))],
+            objections=[*filter(None, (*objections, *(team.objection for team in self._teams.values())))],
         )
 
     def reset(self, seeds: Mapping[int, int | None]) -> Sheet:
@@ -139,17 +152,33 @@ class Rack:
 
 
 def _as_teams(source: Source, recipe: Recipe) -> Source:
-    """An env with Tuple spaces holds a team if it gives a reward for each entry. It takes one legal step to tell."""
-    if not isinstance(source, GameList) or not may_hold_team(source.games[0]):
+    """A Gymnasium env with an entry for each agent holds a team if `groups`, its `n_agents` or its rewards say so."""
+    if source.agents.keys() != {SOLO} or (entries := Entries.of(*source.agents[SOLO])) is None:
         return source
-    trial = TeamGame(source.games[0].env)
+    if isinstance(recipe.groups, Mapping):
+        is_team = [*recipe.groups.values()] not in ([[SOLO]], [(SOLO,)])
+    elif recipe.saved is not None:
+        is_team = [group.ids for group in recipe.saved.values()] != [(SOLO,)]
+    else:
+        is_team = 1 < len(entries.agents) == source.find(_agent_count) or _rewards_each(source, entries, recipe)
+    return source.as_teams(entries) if is_team else source
+
+
+def _agent_count(env: Any) -> int | None:
+    counts = (getattr(owner_of(env, name), name, None) for name in ("n_agents", "num_agents"))
+    return next((int(count) for count in counts if isinstance(count, int | np.integer)), None)
+
+
+def _rewards_each(source: Source, entries: Entries, recipe: Recipe) -> bool:
+    """Whether an env with Tuple spaces gives a reward for each entry. It takes one legal step to tell."""
+    if not isinstance(source, GameList) or not all("Tuple" in kind_of(space) for space in source.agents[SOLO]):
+        return False
+    trial = TeamGame(source.games[0].env, entries)
     with contextlib.suppress(ValueError):  # If the fault is the env's, it will come up again.
         rack = Rack(replace(recipe, source=lambda _: GameList([trial]), groups=None), 1)
         groups, sheet = rack.describe().groups, rack.reset({0: 0})
         rack.step({name: _any_legal(group, sheet.frames[name]) for name, group in groups.items()})
-    return (
-        GameList([TeamGame(game.env) for game in source.games], source.borrowed) if trial.has_team_rewards else source
-    )
+    return trial.rewards_each
 
 
 def _any_legal(group: Group, arrays: Arrays) -> list[np.ndarray]:
@@ -168,5 +197,8 @@ def _unlike_copies(source: Source) -> str | None:
     first = actions(source.agents)
     for game in source.games[1:] if isinstance(source, GameList) else ():
         if (own := actions(game.agents)) != first:
-            return f"this env's copies have different action spaces, {first} and {own}. The first is used for all"
+            return (
+                f"this env's copies have different action spaces, {first} and {own}. Give them all the widest, and "
+                "mask the actions that one lacks"
+            )
     return None

@@ -100,7 +100,7 @@ class Playback(Env):
         heads, alive = heads_of(group), plain("alive", torch.ones(batch, device=self.device)).bool()
         obs = spaces.conform(group.observation_space, given["obs"], seen, self.device, f"{name}: obs")
         fields = {
-            "obs": nested.apply(lambda x: (x.float() if x.is_floating_point() else x)[: batch[0]], obs),
+            "obs": nested.apply(lambda x: x[: batch[0]], spaces.rounded(group.observation_space, obs)),
             "action": heads.join(heads.read(given["action"], batch, self.device, f"{name}: action")),
             "mask": heads.conform_mask(given.get("mask"), batch, self.device, f"{name}: mask"),
             "alive": alive,

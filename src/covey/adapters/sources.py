@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import gymnasium
 
-from covey.adapters.games import Game, Moment, layers, time_limit
+from covey.adapters.entries import Entries
+from covey.adapters.games import Game, Moment, TeamGame, layers, time_limit
 
 T = TypeVar("T")
 Getter = Callable[[int], Any]
@@ -18,6 +19,8 @@ class Source(ABC):
     size: int
     agents: Mapping[Hashable, tuple[Any, Any]]
     state_space: Any = None
+    entries: Entries | None = None
+    """For a team within a Gymnasium env."""
     restarts_singly = True
     """Whether some envs can restart on request, while the others go on."""
 
@@ -38,8 +41,16 @@ class Source(ABC):
         """What `read` makes of one of its envs, which has been reset."""
 
     @abstractmethod
+    def as_teams(self, entries: Entries) -> "Source":
+        """The same envs, with an agent for each of the `entries` in place of the one."""
+
+    @abstractmethod
     def time_limit(self) -> int | None:
         """The first env's own, in steps, if it is known."""
+
+    def find(self, read: Callable[[Any], T | None]) -> T | None:
+        """As `of_single`; but a vector env, with its own wrappers, is read first."""
+        return self.of_single(read)
 
     def steps_per_round(self, first: Moment) -> int:
         """How many steps give every agent a turn. `first` is what the first env's reset has just returned."""
@@ -54,6 +65,7 @@ class GameList(Source):
         """The first `borrowed` games are the user's to close."""
         self.games, self.borrowed = games, borrowed
         self.size, self.agents = len(games), games[0].agents
+        self.entries = games[0].entries if isinstance(games[0], TeamGame) else None
         space = getattr(games[0].env, "state_space", None)
         if isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1:  # A picture would be drawn each step.
             self.state_space = space
@@ -76,6 +88,9 @@ class GameList(Source):
 
     def of_single(self, read: Callable[[Any], T]) -> T:
         return read(self.games[0].env)
+
+    def as_teams(self, entries: Entries) -> Source:
+        return GameList([TeamGame(game.env, entries) for game in self.games], self.borrowed)
 
     def time_limit(self) -> int | None:
         return time_limit(self.games[0].env)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces as gym
 
-from covey.adapters import masks, observations, unread_masks
+from covey.adapters import masks, observations, precision, unread_masks
 from covey.adapters.foreign_spaces import convert
 from covey.adapters.games import Moment
 from covey.adapters.masks import MaskOptions
@@ -96,6 +96,7 @@ class Team:
         first: Moment,
         mask: MaskOptions,
         max_items: Any,
+        widening: precision.Widening,
         offset: int,
     ) -> None:
         self._columns = list(enumerate(ids))
@@ -106,14 +107,14 @@ class Team:
         present = [agent for agent in ids if first.obs.get(agent) is not None]
         example = first.obs[present[0]] if present else None
         observation_space, raw = observations.read_space(source.agents[ids[0]][0], example, mask, max_items)
+        observation_space, raw = widening.apply(name, source.agents[ids[0]][0], observation_space, raw, example)
         action_space = convert(source.agents[ids[0]][1], "the action space")
         examples = (place.read(0, first, agent) for place in self._places for agent in ids if agent in first.acting)
         parents = masks.infer_parents(action_space, next(examples, None)) if mask.parents is None else mask.parents
         self.group = Group(name, len(ids), observation_space, action_space, parents=parents, ids=tuple(ids), raw=raw)
         self._heads = heads_of(self.group)
         agent = next((agent for agent in ids if agent in first.acting), (present or ids)[0])
-        self.notice = unread_masks.notice(source, first, agent, self._heads) if self._may_appear else None
-        """A warning for the user, if there is any."""
+        self.objection = unread_masks.objection(source, first, agent, self._heads) if self._may_appear else None
         self._plain = not isinstance(observation_space, gym.Dict | gym.Tuple) and raw == RawForm(inverted=raw.inverted)
         self._action_leaves = [leaf for _, leaf in spaces.leaves(action_space)]
         self._nested_actions = isinstance(action_space, gym.Dict | gym.Tuple)

@@ -20,8 +20,8 @@ _COMMAND = re.compile(r"_*(set|reset|update|apply|enable|disable|toggle|clear|us
 _INVERTED = re.compile(r"illegal|invalid|forbidden|unavail|disallowed|infeasible|impossible", re.IGNORECASE)
 
 
-def notice(source: Source, first: Moment, agent: Hashable, heads: Heads) -> str | None:
-    """A warning about the first such thing, with what to type. `first` is what the first env's reset has returned."""
+def objection(source: Source, first: Moment, agent: Hashable, heads: Heads) -> str | None:
+    """To the first such thing, with what to type. `first` is what the first env's reset has returned."""
     if not any(head.n for head in heads):
         return None
     for place, values in (("obs", first.obs.get(agent)), ("info", first.infos.get(agent))):
@@ -36,15 +36,16 @@ def _in_env(source: Source, first: Moment, agent: Hashable, heads: Heads, env: A
         space = getattr(layer, "observation_space", None)
         if layer is not env and masks.USUAL_KEY in masks.keys_of(_of_agent(space, agent)):
             return (
-                f"{type(layer).__name__} has obs.{masks.USUAL_KEY}, but a wrapper hides it, so illegal actions can be "
-                "chosen. Remove that wrapper, since covey flattens observations itself; or pass mask=function"
+                f"{type(layer).__name__} has obs.{masks.USUAL_KEY}, but a wrapper hides it, so illegal actions could "
+                "be chosen. Remove that wrapper, since covey flattens observations itself; or give the env's option "
+                "mask=function, or to do without, mask=False"
             )
         for name in (name for name in dir(layer) if _LIKELY.search(name) and not _COMMAND.match(name)):
             value = None
             with contextlib.suppress(Exception):  # Only its name says that it is a mask.
                 value = getattr(layer, name)
                 if callable(value) and arguments_needed(value) and _SURE.search(name) and len(source.agents) == 1:
-                    return _warning(f"env.{name}", f"mask=lambda env: env.unwrapped.{name}(...)")
+                    return _unread(f"env.{name}", f"mask=lambda env: env.unwrapped.{name}(...)")
                 if (place := masks.in_env(source, name, explicit=True)) is not None:
                     value = place(0, first, agent)
             if _fits(value, heads) or _lists_choices(value, heads):
@@ -81,12 +82,12 @@ def _lists_choices(value: Any, heads: Heads) -> bool:
 def _advice(place: str, heads: Heads, value: Any) -> str:
     if place.startswith("env.") and not _fits(value, heads):
         size, name = next(iter(heads)).n, place.removeprefix("env.")
-        return _warning(place, f"mask=lambda env: [a in env.unwrapped.{name}() for a in range({size})]")
-    return _warning(place, f"mask={place!r}" + ", invert_mask=True" * bool(_INVERTED.search(place)))
+        return _unread(place, f"mask=lambda env: [a in env.unwrapped.{name}() for a in range({size})]")
+    return _unread(place, f"mask={place!r}" + ", invert_mask=True" * bool(_INVERTED.search(place)))
 
 
-def _warning(place: str, option: str) -> str:
+def _unread(place: str, option: str) -> str:
     return (
-        f"{place} looks like an action mask, but is not read, so illegal actions can be chosen. "
-        f"To use it, give the env's option {option}; if it is none, mask=False"
+        f"{place} looks like an action mask, but is not read, so illegal actions could be chosen. "
+        f"To use it, give the env's option {option}; if it is none, or a connector reads it, mask=False"
     )

@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import kind_of
-from covey.adapters.games import SOLO, Moment, as_game, solo_moment, time_limit
+from covey.adapters.games import SOLO, Moment, TeamGame, as_game, solo_moment, time_limit
 from covey.adapters.infos import preserved
 from covey.adapters.sources import GameList, Getter, Source, offers
 
@@ -49,6 +50,7 @@ class Vector(Source):
             isinstance(env, AsyncVectorEnv) and env.shared_memory
         )
         self._filler = next(iter(iterate(env.action_space, create_empty_array(env.single_action_space, 1))))
+        self._team: TeamGame | None = None
         self._begun: dict[int, Moment] = {}  # by the env itself, and not yet handed on
         self._cut: set[int] = set()  # those of them that were truncated
         self._called: dict[str, Sequence[Any]] = {}  # since the last reset or step
@@ -65,24 +67,32 @@ class Vector(Source):
             raise ValueError(f"{self._env} cannot restart some of its envs: build it with AutoresetMode.DISABLED")
         self._begun, self._called = {}, {}
         rows = list(iterate(self._env.observation_space, obs))
-        return ((i, _start(rows[i], _info_of(infos, i))) for i in seeds)
+        return ((i, self._start(rows[i], _info_of(infos, i))) for i in seeds)
 
     def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, Moment]]:
         if None in actions:
             raise ValueError("a vector env steps all of its envs together, so it needs auto_reset=True")
         space = self._env.single_action_space
-        chosen = [each[SOLO] if each else self._filler for each in actions]
+        chosen = [self._joined(each) if each else self._filler for each in actions]
         empty: Any = create_empty_array(space, self.size)
         obs, rewards, terminated, truncated, infos = self._env.step(concatenate(space, chosen, empty))
         self._called, self._cut = {}, set(np.flatnonzero(np.greater(truncated, terminated)).tolist())
         for i, row in enumerate(iterate(self._env.observation_space, obs)):
             info = _info_of(infos, i)
             if (terminated[i] or truncated[i]) and self.mode is AutoresetMode.SAME_STEP:
-                self._begun[i] = _start(row, info)
+                self._begun[i] = self._start(row, info)
                 row, info = info.pop("final_obs"), info.pop("final_info", {})
             elif (terminated[i] or truncated[i]) and not self.restarts_singly:
                 self._begun[i] = Moment({}, {}, ())
-            yield i, solo_moment(row, rewards[i], terminated[i], truncated[i], info)
+            outcome = row, rewards[i], terminated[i], truncated[i], info
+            yield i, solo_moment(*outcome) if self._team is None else self._team.stepped(self.agents, *outcome)
+
+    def as_teams(self, entries: Entries) -> Source:
+        self._team, self.entries, self.agents = TeamGame(self._env, entries), entries, entries.agents
+        return self
+
+    def find(self, read: Callable[[Any], T | None]) -> T | None:
+        return read(self._env) or self.of_single(read)
 
     def getter(self, name: str | Callable[[Any], Any]) -> Getter | None:
         if callable(name):
@@ -114,6 +124,13 @@ class Vector(Source):
 
     def close(self) -> None:
         """It is the user's to close."""
+
+    def _joined(self, actions: Mapping[Hashable, Any]) -> Any:
+        return actions[SOLO] if self.entries is None else self.entries.join(actions)
+
+    def _start(self, obs: Any, info: Any) -> Moment:
+        obs = preserved(obs)
+        return Moment({SOLO: obs}, {SOLO: info}, (SOLO,)) if self._team is None else self._team.started(obs, info)
 
     def _has(self, name: str) -> bool:
         if isinstance(self._env, FromStableBaselines) and not self._env.envs:
@@ -171,10 +188,6 @@ class FromStableBaselines(VectorEnv[Any, Any, Any]):
 
     def __repr__(self) -> str:
         return type(self._env).__name__
-
-
-def _start(obs: Any, info: Any) -> Moment:
-    return Moment({SOLO: preserved(obs)}, {SOLO: info}, (SOLO,))
 
 
 def _info_of(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]], index: int) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import sysconfig
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from covey.adapters.env import AdaptedEnv
-from covey.adapters.games import EnvWarning
+from covey.adapters.env import AdaptedEnv, UnfitEnvError
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import envs
 from covey.core import nested, options, spaces
@@ -43,8 +41,7 @@ def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, 
     episodes, seed = options.read("episodes", episodes, int, least=1), options.read_seed(seed)
     problems: dict[str, str] = {}  # the first instance of each kind
     with contextlib.ExitStack() as stack:
-        caught, batch = stack.enter_context(warnings.catch_warnings(record=True)), None
-        warnings.simplefilter("always", EnvWarning)
+        batch = None
         try:
             opened = envs.opened(
                 env, env_args, num_envs=None, usual_num_envs=(_ENVS, _ENVS), seed=seed, device=None, eager=True
@@ -52,6 +49,8 @@ def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, 
             batch = stack.enter_context(opened)
             for kind, text in _problems(batch, episodes, seed):
                 problems.setdefault(kind, text)
+        except UnfitEnvError as error:
+            problems["unfit"] = str(error)
         except Exception as error:
             raised_at, place = traceback.extract_tb(error.__traceback__)[-1].filename, _place_of(error)
             is_refusal = isinstance(error, ValueError) and raised_at.startswith(_LIBRARIES[0])
@@ -59,11 +58,6 @@ def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, 
                 raise
             named = str(error) if is_refusal else f"{type(error).__name__}: {error}"
             problems["error"] = named if place is None else f"{named}, in {place}"
-    for warning in caught:
-        if warning.category is EnvWarning:
-            problems[str(warning.message)] = str(warning.message)
-        else:
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return list(problems.values())
 
 

@@ -20,6 +20,7 @@ from covey.core.env import Env, prefer_eager, set_camera
 from covey.core.extras import needing
 from covey.core.nested import Path
 from covey.core.resources import find_device
+from covey.core.step import Group
 from covey.core.torch_mode import standard_mode
 from covey.policy.config import RunConfig
 from covey.render.camera import Camera
@@ -29,7 +30,8 @@ from covey.sim.env import SimEnv
 
 _SIM_KEYWORDS = ("max_steps", "continuous_actions")
 _COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal", "differentiable")
-_PLACEMENT_KEYWORDS = ("processes", "timeout")  # They do not change what the env is.
+_SAVED = "_saved"  # the keyword by which `opened` hands `make` a `_Reading`
+_PLACEMENT_KEYWORDS = ("processes", "timeout", _SAVED)  # They do not change what the env is.
 _MOST_ADAPTED_ENVS = 100_000
 _VMAS_CLASS = "Scenario"  # what VMAS looks for in a file
 
@@ -39,6 +41,18 @@ class Origin(NamedTuple):
 
     source: Any
     keywords: dict[str, Any]
+
+
+class _Reading(NamedTuple):
+    """How a saved run read another library's env."""
+
+    groups: Mapping[str, Group] | None = None
+    checked: bool = True
+    """False for one from before format 3, which may have begun on an env that is refused now."""
+
+    @classmethod
+    def of(cls, run: RunConfig) -> "_Reading":
+        return cls(run.groups, all(spec.since_format_3 for spec in run.policies.values() if spec.learns))
 
 
 def origin_of(env: Any) -> Origin | None:
@@ -81,7 +95,7 @@ def make(
         compile: For a scenario: whether to compile its step, as it first runs. ``"auto"`` leaves eager what
             cannot be compiled. With True, that is an error. See docs/compiling.md.
         **env_args: The env's own options. Another library's env also takes `groups`, `mask`, `invert_mask`,
-            `mask_parents`, `empty_mask`, `max_items`, `processes`, `timeout` and `env_kwargs`: see
+            `mask_parents`, `empty_mask`, `max_items`, `turn_rewards`, `processes`, `timeout` and `env_kwargs`: see
             docs/your-own-env.md. A VMAS scenario takes `groups` and `multidiscrete_actions`: see docs/from-vmas.md.
     """
     source = resolve(env)
@@ -123,11 +137,13 @@ def opened(
     seed: int,
     device: str | torch.device | None,
     eager: bool = False,
+    saved: RunConfig | None = None,
 ) -> Iterator[Env]:
     """An auto-resetting env to train or evaluate on: `env` if it is one already, or else made and closed.
 
     `usual_num_envs` is for a scenario, covey's or VMAS's, and for another library's env. If it is made here and
-    `eager`, it is compiled only if `env_args` ask for that.
+    `eager`, it is compiled only if `env_args` ask for that. Another library's env is read as it was by
+    the `saved` run that is to play it.
     """
     if not isinstance(env_args, Mapping | None):
         raise ValueError(f"env_args must be a dict, got {env_args!r}")
@@ -146,6 +162,8 @@ def opened(
     source = resolve(env)
     if num_envs is None and not _has_own_size(source) and (not looks_like_env(source) or copies.can_duplicate(source)):
         num_envs = usual_num_envs[0 if _is_batched(source) else 1]
+    if saved is not None and not _is_batched(source):
+        env_args = {**(env_args or {}), _SAVED: _Reading.of(saved)}
     with make(env, num_envs, seed=seed, device=device or "cpu", **(env_args or {})) as made:
         if eager:
             prefer_eager(made)
@@ -314,6 +332,8 @@ def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -
     max_steps = options.read("max_steps", given.pop("max_steps", None), int | None, least=1)
     processes = options.read("processes", given.pop("processes", 0), int, least=0, most=1024)
     timeout = options.read("timeout", given.pop("timeout", 300), float, above=0)
+    turn_rewards = options.read("turn_rewards", given.pop("turn_rewards", None), Literal["rewards", "last"] | None)
+    saved: _Reading = given.pop(_SAVED, _Reading())
     given |= options.read("env_kwargs", given.pop("env_kwargs", {}), dict[str, Any])
     if not looks_like_env(source) and (callable(source) or isinstance(source, str)):
         if max_steps and makers.takes(source, "max_steps"):
@@ -339,5 +359,14 @@ def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -
         raise ValueError(
             f"expected a scenario's name, a Scenario, an env, or a function that makes one; got {source!r}"
         )
-    recipe = Recipe(source=build, mask=mask, groups=groups, max_steps=max_steps, max_items=max_items)
-    return AdaptedEnv(recipe, num_envs=num_envs, processes=processes, timeout=timeout, **batch)
+    recipe = Recipe(
+        source=build,
+        mask=mask,
+        groups=groups,
+        max_steps=max_steps,
+        max_items=max_items,
+        turn_rewards=turn_rewards or (None if saved.checked else "rewards"),
+        saved=saved.groups,
+        has_float64=batch["device"].type != "mps",
+    )
+    return AdaptedEnv(recipe, num_envs=num_envs, processes=processes, timeout=timeout, checked=saved.checked, **batch)

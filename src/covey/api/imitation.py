@@ -15,11 +15,11 @@ from covey.api.choices import Choices, find_algorithm
 from covey.api.progress import PlainConsole
 from covey.core import options
 from covey.core.env import Env, facts_for_export
+from covey.core.sides import read_sides
 from covey.core.torch_mode import standard_mode
 from covey.policy.assignment import plan_policies
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy
-from covey.policy.sides import choose_sides
 from covey.training.loop import fit
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
@@ -91,7 +91,7 @@ def imitate(
             policies=specs,
             plan=choices.plan,
             facts=facts_for_export(batch),
-            sides=choose_sides(batch.sides or [], batch.groups, specs),
+            sides=read_sides(batch.sides or [], batch.groups),
         )
         source: Env = batch
         if recorded:

@@ -1,7 +1,7 @@
 """An action space as a flat list of heads: the one place that knows how masks mirror actions."""
 
 import math
-import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +18,7 @@ from covey.core.tracing import is_tracing
 
 _BITS = "0 (forced off), 1 (forced on) and 2 (free)"
 _PAIRS = "[may be 0, may be 1]"
+_MOST_FORCED_MASKS = 50  # If none of the first so many leaves a bit free, they are not in Gymnasium's form.
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Heads:
             for depth in range(len(self._heads[i].path) + 1) if self._heads[i].n else ():
                 self._below.setdefault(self._heads[i].path[:depth], []).append(i)
         self._in_gymnasium_form: set[int] = set()  # the MultiBinary heads whose masks are known to be
+        self._forced_masks: Counter[int] = Counter()  # for each of the others, how many it has had
 
     def __iter__(self) -> Iterator[Head]:
         return iter(self._heads)
@@ -246,8 +248,11 @@ class Heads:
                 advice = f"If 1 means that a bit may be set, give 2 * mask, or a pair for each bit: {_PAIRS}"
                 if kind != "int8":
                     raise ValueError(f"{name} is ambiguous: Gymnasium's mask is int8, with {_BITS}. {advice}")
-                warnings.warn(f"{name} leaves no bit free: as in Gymnasium, it holds {_BITS}. {advice}", stacklevel=1)
-            self._in_gymnasium_form.add(head)
+                self._forced_masks[head] += math.prod(mask.shape) // math.prod(self._heads[head].shape)
+                if self._forced_masks[head] > _MOST_FORCED_MASKS:
+                    raise ValueError(f"{name} never leaves a bit free: as in Gymnasium, it holds {_BITS}. {advice}")
+            else:
+                self._in_gymnasium_form.add(head)
         stack: Any = torch.stack if isinstance(mask, Tensor) else np.stack
         return stack([mask != 1, mask != 0], -1)
 

@@ -1,15 +1,21 @@
 """Which parts of an observation are images, or stacks of them, and which of their axes are the sides."""
 
+import copy
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
-from covey.core.spaces import Leaf
+from covey.core import spaces
+from covey.core.nested import label
+from covey.core.spaces import Leaf, Space
+
+ImageAxes: TypeAlias = Literal["channels_last", "channels_first", "flat"]
 
 _SMALLEST_SIDE = 5  # pixels
+_ROWS = "_covey_rows"  # the attribute in which a leaf keeps its `Layout.rows`, or None
 
 
 class Layout(NamedTuple):
@@ -42,14 +48,70 @@ class Layout(NamedTuple):
 
 
 def layout_of(leaf: Leaf, *, stacks: bool = True) -> Layout | None:
-    """An image has three axes, of which two neighbours are at least 5 long. A stack has more, before or after those."""
-    if not isinstance(leaf, Box | MultiBinary) or len(leaf.shape) < 3 or (len(leaf.shape) > 3 and not stacks):
+    """As it was marked by `with_layouts`; or else by the rule of runs before format 3."""
+    if not _has_planes(leaf) or (len(leaf.shape or ()) > 3 and not stacks):
         return None
-    if (rows := _rows(*leaf.shape[-3:])) is not None:
-        return Layout(leaf.shape, len(leaf.shape) - 3 + rows)
-    return Layout(leaf.shape, 0) if _rows(*leaf.shape[:3]) == 0 else None
+    rows = vars(leaf)[_ROWS] if _ROWS in vars(leaf) else _guess_rows(leaf.shape or (), squarest=False)
+    return None if rows is None else Layout(leaf.shape or (), rows)
 
 
-def _rows(first: int, middle: int, last: int) -> int | None:
+def with_layouts(space: Space, made_from: Space | None = None, *, axes: ImageAxes | None) -> Space:
+    """`space`, in which each part with three axes or more is marked with how to read them.
+
+    A part keeps the sides of an image that a connector has `made_from`, however many channels it has gained.
+    """
+    sources = (
+        [layout for _, leaf in spaces.leaves(made_from) if (layout := layout_of(leaf))] if made_from is not None else []
+    )
+
+    def marked(leaf: Leaf) -> Leaf:
+        if not _has_planes(leaf) or _ROWS in vars(leaf):
+            return leaf
+        shape, leaf = leaf.shape or (), copy.copy(leaf)
+        kept = (
+            each.rows
+            for each in sources
+            if len(each.shape) == len(shape) and Layout(shape, each.rows).sides == each.sides
+        )
+        given = {"channels_last": len(shape) - 3, "channels_first": len(shape) - 2, "flat": None}
+        vars(leaf)[_ROWS] = next(kept, given[axes] if axes else _guess_rows(shape, squarest=True))
+        return leaf
+
+    return spaces.rebuild(space, [marked(leaf) for _, leaf in spaces.leaves(space)])
+
+
+def readings(space: Space, *, stacks: bool = True) -> list[str]:
+    """In words, how each part with three axes or more is read."""
+    found = []
+    for path, leaf in spaces.leaves(space):
+        if _has_planes(leaf):
+            how = "flat, with no CNN"
+            if layout := layout_of(leaf, stacks=stacks):
+                order = "channels_first" if layout.channel_axis == -3 else "channels_last"
+                how = f"{layout.sides[0]} rows x {layout.sides[1]} columns, {layout.channels} channels ({order})"
+            found.append(f"{label('obs', path)} {list(leaf.shape or ())} is read as {how}")
+    return found
+
+
+def _has_planes(leaf: Leaf) -> bool:
+    return isinstance(leaf, Box | MultiBinary) and len(leaf.shape) >= 3
+
+
+def _guess_rows(shape: tuple[int, ...], *, squarest: bool) -> int | None:
+    """An image has three axes, of which two neighbours are at least 5 long. A stack has more, before or after those."""
+    if (rows := _rows(*shape[-3:], squarest=squarest)) is not None:
+        return len(shape) - 3 + rows
+    return 0 if _rows(*shape[:3], squarest=squarest) == 0 else None
+
+
+def _rows(*axes: int, squarest: bool) -> int | None:
+    """The channels are the odd axis out, or else the shorter end.
+
+    With `squarest`, a board with more planes than rows, such as 5 x 9 x 26, is known by its sides being more alike.
+    """
+    first, middle, last = axes
     channels_last = first == middle or (middle != last and last <= first)
+    could_be_a_side = first >= _SMALLEST_SIDE or (first == 4 and middle <= 2 * first)
+    if squarest and could_be_a_side and max(first / middle, middle / first) < max(last / middle, middle / last):
+        channels_last = True
     return int(not channels_last) if min(middle, first if channels_last else last) >= _SMALLEST_SIDE else None

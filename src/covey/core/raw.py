@@ -1,7 +1,7 @@
 """How another library's observation differs from covey's: it may hold the mask, text, and parts of varying length."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from covey.core.nested import Path
@@ -23,9 +23,11 @@ class RawForm:
     """The env's masks are true where an action is illegal."""
     paddings: tuple[Padding, ...] = ()
     """Within the observation proper."""
+    origins: tuple[list[float] | None, ...] = field(default=(), compare=False)
+    """For each leaf that is far from zero, a value near it. A new policy takes them over, so they are not saved."""
 
     def to_json(self) -> dict[str, Any]:
-        data = {name: value for name, value in vars(self).items() if name != "paddings"}
+        data = {name: value for name, value in vars(self).items() if name not in ("paddings", "origins")}
         return data | ({"paddings": [each.to_json() for each in self.paddings]} if self.paddings else {})
 
     @classmethod

@@ -173,6 +173,27 @@ def with_wide_choices(space: Space) -> Space:
     return rebuild(space, [widened(leaf) for _, leaf in leaves(space)])
 
 
+def with_narrow_floats(space: Space) -> Space:
+    """`space`, in which every float64 Box is float32."""
+
+    def narrowed(leaf: Leaf) -> Space:
+        if not isinstance(leaf, Box) or leaf.dtype != np.float64:
+            return leaf
+        with np.errstate(over="ignore"):
+            return Box(leaf.low.astype(np.float32), leaf.high.astype(np.float32), leaf.shape)
+
+    return rebuild(space, [narrowed(leaf) for _, leaf in leaves(space)])
+
+
+def rounded(space: Space, obs: Nested) -> Nested:
+    """`obs`, with its floats as float32; but as float64 where `space` is."""
+
+    def cast(leaf: Leaf, part: Tensor) -> Tensor:
+        return part.double() if leaf.dtype == np.float64 else part.float() if part.is_floating_point() else part
+
+    return map_parts(space, obs, "obs", cast)
+
+
 def example(space: Space, count: int) -> Nested:
     """``[count, ...]`` values that are valid indices, in the dtypes that a policy would see."""
 

@@ -124,7 +124,7 @@ class Image(nn.Module):
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]  # channels, kernel, stride
         # The strides fit only some sizes, and would skip the last rows and columns of any other. So those are padded.
         reach, pitch = (36, 8) if large else (5, 2)
-        rows, columns = (0 if legacy else (reach - side) % pitch for side in sides)
+        rows, columns = (0 if legacy else max(reach - side, (reach - side) % pitch) for side in sides)
         self._padding, sides = (0, columns, 0, rows), [sides[0] + rows, sides[1] + columns]
         self.layers = nn.Sequential()
         for outputs, kernel, stride in plan:

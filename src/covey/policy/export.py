@@ -42,11 +42,10 @@ class Graph(nn.Module):
         self._runner = PolicyRunner(group, None, module, _CPU)
         self._whole_team = module.task.team_encoder is not None
         batch = (2, module.task.agents) if self._whole_team else (2,)
-        parts = spaces.split(group.observation_space, spaces.example(group.observation_space, 1), "obs")
+        example = spaces.rounded(group.observation_space, spaces.example(group.observation_space, 1))
+        parts = spaces.split(group.observation_space, example, "obs")
         self.inputs: Tensors = {
-            _name("obs", path): (part.float() if part.is_floating_point() else part)
-            .expand(*batch, *part.shape[1:])
-            .clone()
+            _name("obs", path): part.expand(*batch, *part.shape[1:]).clone()
             for (path, _), part in zip(spaces.leaves(group.observation_space), parts, strict=True)
         }
         """An example of each."""

@@ -145,7 +145,7 @@ class PolicyMapping:
         if mask is None and group.name in self.config.masked and self.config.use_masks and not unmasked:
             raise ValueError(f"{name} was trained with action masks: pass mask=, or allow_unmasked=True")
         obs = spaces.conform(space, obs, batch, self.device, f"{name}: obs")
-        obs = nested.apply(lambda part: part.float() if part.is_floating_point() else part, obs)
+        obs = spaces.rounded(space, obs)
         require_finite(obs, f"{name}: obs")
         spaces.require_choices_within(group.observation_space, obs, f"{name}: obs")
         everyone = torch.ones(batch, dtype=torch.bool, device=self.device)

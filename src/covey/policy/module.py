@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.connectors import NormalizeObs
+from covey.connectors import Connector, NormalizeObs
 from covey.connectors.base import ignore_stacks
 from covey.connectors.pipeline import Pipeline
 from covey.connectors.shaping import SHAPING
-from covey.core import nested, options, sets, spaces
+from covey.core import images, nested, options, sets, spaces
 from covey.core.actions import ActionRules
 from covey.core.heads import Heads
 from covey.core.nested import Nested, Tensors
@@ -22,6 +22,7 @@ from covey.nn.actors import Actor
 from covey.nn.encoders import Encoder
 from covey.nn.task import MakeModule, Task
 from covey.nn.team_encoder import TeamEncoder
+from covey.policy.centering import Centering
 from covey.policy.fitting import ActionFit
 from covey.policy.specs import PolicySpec
 
@@ -39,7 +40,8 @@ class PolicyModule(nn.Module):
             connectors.append(NormalizeObs())
         for connector in () if spec.raw_stacks else connectors:
             ignore_stacks(connector)
-        self.pipeline = pipeline = Pipeline(connectors, group.observation_space, group.action_space)
+        self.centering = Centering(group.observation_space, spec.origins)
+        self.pipeline = pipeline = _pipeline(connectors, self.centering.space, group.action_space, spec)
         own = list(sets.paths(group.observation_space))
         self.pools = bool(own) and own == list(sets.paths(pipeline.observation_space)) and not pipeline.initial
         """Its sets reach the network as sets, so they may be of any size."""
@@ -88,6 +90,14 @@ class PolicyModule(nn.Module):
             what = self.teamwork if key == "team_encoder" else f"a {key}"
             raise PairingError(f"{type(self.spec.algorithm).__name__} has no network that could take {what}")
 
+    def readings(self) -> list[str]:
+        """For the user: what covey has decided about its observations."""
+        found = self.centering.readings()
+        if "encoder" not in self.spec.encoders and "team_encoder" not in self.spec.encoders:
+            axes = images.readings(self.pipeline.observation_space, stacks=not self.spec.legacy)
+            found += [f"Image: {each}. The setting image_axes changes that" for each in axes]
+        return found
+
     def values_of(self, action: Nested, acting: Tensor) -> tuple[list[Tensor], Tensor | float]:
         """From an env's action, one value for each of the actor's heads; and the log of that map's Jacobian."""
         action, log_jacobian = self.pipeline.undo_action(action)
@@ -106,6 +116,18 @@ class PolicyModule(nn.Module):
         self._unused.discard(key)
         encoder: nn.Module = self.spec.encoders[key].encoder(space)
         return encoder
+
+
+def _pipeline(connectors: list[Connector], space: spaces.Space, actions: spaces.Space, spec: PolicySpec) -> Pipeline:
+    """Its images keep their axes from one connector to the next."""
+    axes = options.values(spec.algorithm).get("image_axes")
+    if not (spec.since_format_3 or axes):
+        return Pipeline(connectors, space, actions)
+    mark = functools.partial(images.with_layouts, axes=axes)
+    pipeline = Pipeline(connectors, mark(space), actions, mark)
+    if axes and not images.readings(pipeline.observation_space):
+        raise PairingError(f"image_axes needs an observation with three axes or more, got {pipeline.observation_space}")
+    return pipeline
 
 
 def takes_links(network: nn.Module) -> bool:

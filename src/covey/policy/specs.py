@@ -174,6 +174,10 @@ class PolicySpec:
     """Its weights began in a run of format 1. It keeps that format's `Scale`, and its networks for images."""
     raw_stacks: bool = False
     """Its connectors treat a stack of images as an image, and so leave bytes as they are."""
+    since_format_3: bool = False
+    """Its weights began in a run of format 3 or later. Otherwise it reads an image's axes by the earlier rule."""
+    origins: Sequence[Sequence[float] | None] = ()
+    """For each leaf of the observation, what is subtracted from its entries before they are rounded to float32."""
 
     @property
     def learns(self) -> bool:
@@ -201,6 +205,8 @@ class PolicySpec:
             "frozen": self.frozen,
             "legacy": self.legacy,
             "raw_stacks": self.raw_stacks,
+            "since_format_3": self.since_format_3,
+            "origins": self.origins,
         }
 
     @classmethod
@@ -215,6 +221,8 @@ class PolicySpec:
             frozen=data["frozen"],
             legacy=options.read("legacy", data.get("legacy", False), bool),
             raw_stacks=options.read("raw_stacks", data.get("raw_stacks", False), bool),
+            since_format_3=options.read("since_format_3", data.get("since_format_3", False), bool),
+            origins=[each and list(each) for each in data.get("origins", ())],
         )
 
 

@@ -28,7 +28,8 @@ class Centering(nn.Module):
                 shift = np.array(origin, np.float64 if leaf.dtype.kind == "f" else np.int64).reshape(leaf.shape)
                 self.register_buffer(f"origin_{i}", torch.from_numpy(shift))
                 with np.errstate(over="ignore"):
-                    leaf = Box(*(np.asarray(end - shift.astype(float), np.float32) for end in (leaf.low, leaf.high)))
+                    low, high = (np.asarray(end - shift.astype(float), np.float32) for end in (leaf.low, leaf.high))
+                leaf = Box(low, high, leaf.shape)
             parts.append(leaf)
         self.space = spaces.with_narrow_floats(spaces.rebuild(space, parts))
         self._is_idle = self.space == space and not any(origins)

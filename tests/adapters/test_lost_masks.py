@@ -127,7 +127,7 @@ def test_the_refusal_comes_from_every_form_of_env(make, options):
 
 
 def test_a_wrapper_that_flattens_the_mask_away_is_named():
-    with pytest.raises(ValueError, match="InObs has obs.action_mask, but a wrapper hides it"):
+    with pytest.raises(ValueError, match=r"InObs has obs\.action_mask, but a wrapper hides it"):
         covey.make(gymnasium.wrappers.FlattenObservation(InObs()))
 
 

@@ -31,12 +31,12 @@ class Widening(NamedTuple):
         values: list[Any] = [None] * len(leaves)
         with contextlib.suppress(ValueError, TypeError):  # The fault is named when the observation is read.
             values = values if example is None else spaces.split(space, raw.strip(example), "obs")
-        before = dict(spaces.leaves(self.saved[name].observation_space)) if name in self.saved else None
+        before = dict(spaces.leaves(self.saved[name].observation_space)) if name in self.saved else {}
         parts, origins = list[Space](), list[Any]()
         for (path, leaf), value in zip(leaves, values, strict=True):
             box = _at(declared, path) if isinstance(leaf, gym.Box) and len(leaf.shape) < 3 else None
             origins.append(None if box is None else _origin(box, value))
-            was = before and before.get(path)
+            was = before.get(path)
             is_wide = origins[-1] is not None if was is None else was.dtype == np.float64
             if is_wide and self.has_float64 and box is not None and box.dtype == np.float64:
                 parts.append(gym.Box(box.low, box.high, box.shape, np.float64))
@@ -59,7 +59,7 @@ def _declared(space: Any, raw: RawForm) -> Any:
 def _at(declared: Any, path: Path) -> Any:
     """None within a set, whose items are float32."""
     for key in path:
-        declared = declared[key] if isinstance(declared, Mapping | list | tuple) else None
+        declared = None if declared is None or hasattr(declared, "shape") else declared[key]
     return declared
 
 

@@ -21,7 +21,6 @@ from covey.training.run import Run, find_runs
 Place = str | os.PathLike[str]
 
 _ALWAYS_SAVED = ("return_mean", "success_rate")  # in curves.json
-_ENOUGH_SEEDS = 3
 
 
 class Report:
@@ -44,7 +43,7 @@ class Report:
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
         """For each method on each task: the settings that name it, then `seeds`, `iqm`, `low` and `high`."""
-        estimates = [interquartile_mean([each.scores(self._metric)]) for each in self._conditions]
+        estimates = [interquartile_mean([each.scores(self._metric)], self._metric) for each in self._conditions]
         return [
             each.values | {"seeds": len(each.runs), "iqm": iqm, "low": low, "high": high}
             for each, (iqm, low, high) in zip(self._conditions, estimates, strict=True)
@@ -168,8 +167,8 @@ def _remarks(conditions: Sequence[Condition]) -> Iterator[str]:
             f"{each.method} on {each.task} has {len(each.runs)}" for each in conditions if len(each.runs) < max(counts)
         ]
         yield f"Some have fewer than {max(counts)} seeds: {'; '.join(fewer)}"
-    if min(counts) < _ENOUGH_SEEDS:
-        yield f"With fewer than {_ENOUGH_SEEDS} seeds, an interval says little of how much runs vary"
+    if min(counts) == 1:
+        yield "One seed says nothing of how much runs vary, so it has no interval"
 
 
 def _several(places: Any) -> list[Any]:

@@ -94,7 +94,8 @@ def _by_task(conditions: Sequence[Condition], metric: str) -> Table:
         largest = max(np.abs(each.scores(metric)).max() for each in rivals)
         decimals = max(0, 3 - math.floor(math.log10(largest)) - (largest <= 1)) if largest else 0
         for each in rivals:
-            cells[each.task, each.method] = _shown(interquartile_mean([each.scores(metric)]), decimals, len(each.runs))
+            estimate = interquartile_mean([each.scores(metric)], metric)
+            cells[each.task, each.method] = _shown(estimate, decimals, len(each.runs))
     tasks, methods = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     counts = sorted({len(each.runs) for each in conditions})
     seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else f"{counts[0]} seed{'s' * (counts[0] > 1)}"

@@ -45,7 +45,7 @@ def test_a_run_prints_its_length_and_shaping_and_points_to_the_best(capsys):
         (False, "gnn"),
     ]
     none = config_of("give_way", preset="none")
-    assert (none.algo, none.env_args["max_steps"], connectors_of(none)) == (covey.PPO(), 100, [])
+    assert (none.algo, none.env_args["max_steps"], connectors_of(none)) == (covey.PPO(), 400, [])
     assert config_of("gym:CartPole-v1", preset="none").algo == covey.PPO() != config_of("gym:CartPole-v1").algo
     assert config_of("simple", preset="best").algo == config_of("simple").algo
 

@@ -194,4 +194,4 @@ def test_eval_prints_the_line_that_supplies_the_users_code(covey):
     error = covey("eval run", code=2)
     assert "--env gym:gymnasium:CartPole-v1 --code Identity=torch.nn.modules.linear:Identity" in error
     shown = json.loads(covey(error.rpartition(": covey ")[2] + " --json"))
-    assert shown["return_mean"] == evaluate(policy, "gym:CartPole-v1", seed=1).return_mean
+    assert shown["return_mean"] == evaluate(policy, "gym:CartPole-v1").return_mean

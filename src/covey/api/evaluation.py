@@ -1,19 +1,23 @@
 """`evaluate`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from covey.api import envs, opponents, players
-from covey.core import options
+from covey.core import options, seeds
 from covey.core.env import Env
 from covey.core.torch_mode import standard_mode
 from covey.policy.facade import Policy, mapping_of
+from covey.policy.specs import RANDOM
 from covey.training import evaluation
+from covey.training.contests import is_contest
 from covey.training.evaluation import Result
 
 USUAL_NUM_ENVS = (1024, 25)  # for a scenario, and for another library's env
+_PATIENCE = 1000  # steps, in an env with no time limit
 
 
 @standard_mode()
@@ -22,10 +26,10 @@ def evaluate(
     env: Any = None,
     *,
     episodes: int = 200,
-    seed: int = 1,
+    seed: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     num_envs: int | None = None,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     policies: Mapping[str, Any] | None = None,
     opponent: Any = None,
     use_masks: bool | None = None,
@@ -37,12 +41,13 @@ def evaluate(
         policy: A `Policy`; the folder of a run; ``"random"``; the scenario's ``"heuristic"``; or a function from
             a `Step` to actions.
         env: Anything that `covey.make` takes, or an env that it made. By default, the env that the policy was
-            trained on, with the same options. A run from disk that used your own env needs it again.
+            trained on. A run from disk that used your own env needs it again.
         episodes: How many.
-        seed: Decides the episodes, and any random actions.
-        env_args: Keywords for `covey.make`.
+        seed: Decides the episodes, and any random actions. By default, one whose episodes the run has not seen.
+        env_args: Keywords for `covey.make`. On the env that it was trained on, a policy keeps the rest of its run's.
         num_envs: How many envs share the episodes.
-        deterministic: Whether a `Policy` takes its likeliest actions, or draws them.
+        deterministic: Whether a `Policy` takes its greedy actions, or samples them. By default, it acts in the way that
+            earns more on other episodes, which the result gives; and opponents sample, as they do in training.
         policies: Opponents for some groups or agents, as in `covey.train`. They do not count in the return.
         opponent: One that plays everyone else, while the policy takes each side in turn: a `Policy`, a run's folder,
             ``"random"``, the scenario's ``"heuristic"``, or a function from a `Frame` to actions.
@@ -50,16 +55,18 @@ def evaluate(
         device: Where to simulate; by default the policy's own.
     """
     episodes = options.read("episodes", episodes, int, least=1)
-    seed = options.read_seed(seed)
-    deterministic = options.read("deterministic", deterministic, bool)
+    deterministic = options.read("deterministic", deterministic, bool | None)
     use_masks = options.read("use_masks", use_masks, bool | None)
     policy, env, env_args = players.resolve(policy, env, env_args)
+    seed = usual_seed(policy) if seed is None else options.read_seed(seed)
     if not isinstance(policy, Policy) and (policies or opponent is not None or use_masks is not None):
         raise ValueError("only a policy that covey trained can take opponents or use_masks")
     if device is None and isinstance(policy, Policy) and not isinstance(env, Env):
         device = policy.device
-    usual = usual_num_envs(episodes)
-    with envs.opened(env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device) as batch:
+    usual, saved = usual_num_envs(episodes), players.config_of(policy)
+    with envs.opened(
+        env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device, saved=saved
+    ) as batch:
         if isinstance(policy, Policy):
             choices = {
                 "deterministic": deterministic,
@@ -70,6 +77,28 @@ def evaluate(
             return evaluation.score(mapping_of(policy), batch, episodes, seed, **choices)
         act = players.actor(policy, batch, seed)
         return evaluation.summarize(batch, *evaluation.play(batch, act, episodes, seed))
+
+
+def trials(
+    policy: Policy, env: Any, env_args: Mapping[str, Any] | None, episodes: int, opponent: Any = None
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Its returns with greedy and with sampled actions, as `evaluate` tries them for that many `episodes`.
+
+    With no `opponent`, a policy that plays against itself faces a random one.
+    """
+    mapping, seed = mapping_of(policy), usual_seed(policy)
+    where: dict[str, Any] = {"seed": seed, "device": None if isinstance(env, Env) else policy.device}
+    where |= {"num_envs": None, "usual_num_envs": usual_num_envs(episodes // 2), "eager": not mapping.config.compiled}
+    with standard_mode(), envs.opened(env, env_args, saved=mapping.config, **where) as batch:
+        opponent = RANDOM if opponent is None and is_contest(mapping, batch) else opponent
+        play = functools.partial(
+            evaluation.trial, mapping, batch, episodes, seed, opponent=opponent, patience=_PATIENCE
+        )
+        return play(deterministic=True), play(deterministic=False)
+
+
+def usual_seed(policy: Any) -> int:
+    return seeds.unseen(mapping_of(policy).config.seed if isinstance(policy, Policy) else 0)
 
 
 def usual_num_envs(episodes: int) -> tuple[int, int]:

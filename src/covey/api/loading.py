@@ -1,5 +1,6 @@
 """`load`."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from covey.algos import Algorithm
+from covey.api.trained_on import BACKGROUNDS, BOUND, Background
 from covey.core import options
 from covey.core.resources import checking_tensors, find_device
 from covey.core.torch_mode import standard_mode
@@ -45,4 +47,6 @@ def load(
     with checking_tensors():
         mapping = PolicyMapping(config, find_device(device))
     mapping.load_weights(*best_weights(checkpoint, best=options.read("best", best, bool)))
-    return Policy(mapping)
+    policy, bound = Policy(mapping), json.loads(folder.provenance().get(BOUND, "{}"))
+    BACKGROUNDS[policy] = Background(folder.started_in().resolve(), bound)
+    return policy

@@ -2,24 +2,20 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, TypeGuard
 
-from covey.adapters.games import looks_like_env
-from covey.api import envs
+from covey.api import trained_on
 from covey.api.loading import load
-from covey.core import references
 from covey.core.env import Env, heuristic_of, passing_illegal
 from covey.core.step import Step
+from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import HEURISTIC, RANDOM
 from covey.training import evaluation
 
 Act: TypeAlias = Callable[[Step], Any]
 AnyPolicy: TypeAlias = Policy | Act | Literal["random", "heuristic"] | str | os.PathLike[str]
-
-_TRAINED_ON = weakref.WeakKeyDictionary[Policy, envs.Origin]()
 
 
 def is_run(choice: Any) -> TypeGuard[str | os.PathLike[str]]:
@@ -29,7 +25,7 @@ def is_run(choice: Any) -> TypeGuard[str | os.PathLike[str]]:
 def resolve(
     policy: AnyPolicy, env: Any, env_args: Mapping[str, Any] | None
 ) -> tuple[Any, Any, Mapping[str, Any] | None]:
-    """The three again: a run is loaded, and a missing env is the one that the policy was trained on."""
+    """The three again: a run is loaded, and what is missing of the env is as the policy was trained."""
     if is_run(policy):
         policy = load(policy)
     if policy not in (RANDOM, HEURISTIC) and not callable(policy):
@@ -37,44 +33,26 @@ def resolve(
             f"policy must be a Policy, a run's folder, 'random', 'heuristic' or a function, got {policy!r}"
         )
     if env is not None:
-        return policy, env, _as_trained(policy, env, env_args) if isinstance(policy, Policy) else env_args
+        return policy, env, trained_on.arguments(policy, env, env_args, keep_fields=True)
     if not isinstance(policy, Policy):
         raise ValueError("only a policy that covey trained can do without env")
-    env = mapping_of(policy).config.env
-    if not envs.is_safe_name(env):
-        if policy not in _TRAINED_ON:
-            raise ValueError(f"this policy was trained on your own code, so give it again: env={env!r}")
-        env, unsaved = _TRAINED_ON[policy]
-        env_args = {**unsaved, **(env_args or {})}
-    return policy, env, saved_arguments(policy, env, env_args)
+    env = trained_on.source_of(policy)
+    return policy, env, trained_on.arguments(policy, env, env_args)
 
 
 def remembering_env(policy: Policy, env: Any, env_args: Mapping[str, Any] | None) -> Policy:
     """`policy`, which in this process needs no `env` again: unless that is an object, of which there is only one."""
-    source, keywords = envs.origin_of(env) or (env, env_args or {})
-    if not isinstance(source, Env) and not looks_like_env(source):
-        unsaved = {key: value for key, value in keywords.items() if not references.is_data(references.to_data(value))}
-        _TRAINED_ON[policy] = envs.Origin(source, unsaved)
+    trained_on.remember(policy, env, env_args)
     return policy
 
 
-def _as_trained(policy: Policy, env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """`env_args`, with what the user did not choose for training: discrete actions, and a preset's episode length."""
-    config = mapping_of(policy).config
-    if config.env_args.get("continuous_actions") is False:
-        env_args = envs.preferring_choices(env, env_args)
-    length = config.plan.get("preset", {}).get("max_steps")
-    if length and not isinstance(env, Env) and isinstance(env_args, Mapping | None) and envs.name_of(env) == config.env:
-        return {**(env_args or {}), "max_steps": length} if (env_args or {}).get("max_steps") is None else env_args
-    return env_args
-
-
 def saved_arguments(policy: Policy, env: Any, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """As `envs.arguments_again`. Only the caller may ask for processes: covey never saves that."""
-    arguments = envs.arguments_again(env, mapping_of(policy).config, given)
-    if "processes" in arguments.keys() - (given or {}).keys() and not envs.is_simulated(env):
-        raise ValueError("this run's config.json is damaged: processes cannot be among its env_args")
-    return arguments
+    """The keywords that its run's env had, if `env` is that env; then those `given`."""
+    return dict(trained_on.arguments(policy, env, given) or {})
+
+
+def config_of(policy: Any) -> RunConfig | None:
+    return mapping_of(policy).config if isinstance(policy, Policy) else None
 
 
 def actor(policy: Any, env: Env, seed: int, *, deterministic: bool = True) -> Act:

@@ -2,30 +2,41 @@
 
 import contextlib
 import functools
+import json
 import sys
 from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
 
 from covey.adapters import makers
-from covey.api import code, envs
-from covey.core import digests, files, references
+from covey.api import code, envs, tasks, trained_on
+from covey.core import digests, files, options, references
 from covey.core.env import Env, step_limit
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
-from covey.sim import World
+from covey.sim import Scenario, World
 from covey.sim.shapes import Map
+
+VERSION = "the scenario's version"
 
 
 def provenance(
     config: RunConfig, env: Any, batch: Env, eval_env: Any, arena: Env | None, opponent: Any, curriculum: Any
 ) -> dict[str, str]:
     """Digests, by what to call each if it changes. `batch` and `arena` were made from `env` and `eval_env`."""
+    made_from, keywords = envs.origin_of(batch) or (env, {})
+    live = {**options.values(scenario := getattr(batch, "scenario", None)), **keywords}.values()
     sources = [("the env", _source(env, batch)), ("eval_opponent", None if isinstance(opponent, Policy) else opponent)]
+    sources += [("the env's options", tuple(filter(callable, live)))]
     sources += [("curriculum", curriculum)] * (curriculum is not None)
     for name, spec in config.policies.items():
         sources += [(f"policy {name!r}", each.source) for each in spec.components() if each.code]
-    found = {"eval_env": ""}
+    task, bound = tasks.description(config, env, batch), references.to_data(trained_on.bound_keywords(made_from))
+    found = {"eval_env": "", tasks.TASK: json.dumps(task), trained_on.BOUND: json.dumps(bound)}
+    for name, option in task["options"].items():
+        found |= {f"the file in {name}": digest for digest in [" ".join(tasks.files_in(option))] if digest}
+    if isinstance(scenario, Scenario) and "version" not in options.fields(scenario):
+        found[VERSION] = str(scenario.version)
     if eval_env is not None and arena is not None:
         sources.append(("eval_env", source := _source(eval_env, arena)))
         settings = sorted(map(repr, envs.arguments_of(arena).items()))

@@ -11,20 +11,25 @@ import numpy as np
 
 from covey.adapters import makers
 from covey.api import envs, opponents, players
+from covey.api.evaluation import trials
 from covey.core import options
 from covey.core.env import Env
 from covey.core.picture import View
-from covey.policy.facade import Policy, mapping_of
+from covey.policy.facade import Policy
 from covey.render import files
 from covey.render.camera import Camera, Shot
+from covey.training.evaluation import prefers_greedy
 
 _USUAL_STEPS, _USUAL_TRAIL, _USUAL_FPS = 200, 20, 30.0
 _SPEED_UP, _FASTEST_FPS = 2, 50.0
+_EPISODES = 40  # It chooses how to act as an evaluation of so many would.
 
 
 @dataclass(frozen=True)
 class Recording:
     path: Path
+    deterministic: bool | None
+    """As in `Result`."""
 
     def _repr_html_(self) -> str:
         data, suffix = base64.b64encode(self.path.read_bytes()).decode(), self.path.suffix.lower()[1:]
@@ -42,7 +47,7 @@ def record(
     num_envs: int | None = None,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     fps: float | None = None,
     size: int = 512,
     view: tuple[float, float] | View | None = None,
@@ -61,7 +66,7 @@ def record(
         num_envs: How many envs to show, in a grid; by default 1.
         seed: Decides the episodes, and any random actions.
         env_args: Keywords for `covey.make`.
-        deterministic: Whether a `Policy` takes its likeliest actions, or draws them.
+        deterministic: As in `covey.evaluate`.
         fps: Steps per second of video; by default a scenario plays at twice its real speed.
         size: As in `Env.render`.
         view: As in `Env.render`.
@@ -74,24 +79,35 @@ def record(
     still = path.suffix.lower() in files.STILL
     steps = options.read("steps", (0 if still else _USUAL_STEPS) if steps is None else steps, int, least=0)
     fps = options.read("fps", fps, float | None, above=0, most=1000)
-    seed, deterministic = options.read_seed(seed), options.read("deterministic", deterministic, bool)
+    seed, deterministic = options.read_seed(seed), options.read("deterministic", deterministic, bool | None)
     policy, env, env_args = players.resolve(policy, env, env_args)
     if (opponent := opponents.loaded(opponent)) is None and side is not None:
         raise ValueError("side needs an opponent")
-    eager = not (isinstance(policy, Policy) and mapping_of(policy).config.compiled)  # Or else its kernels are cached.
+    saved = players.config_of(policy)
+    eager = not (saved and saved.compiled)  # Or else its kernels are cached.
+    greedy = deterministic is not False
+    if deterministic is None and isinstance(policy, Policy) and steps:
+        greedy = prefers_greedy(*trials(policy, env, env_args, _EPISODES, opponent))
     with envs.opened(
-        env, drawable(env, env_args), num_envs=num_envs, usual_num_envs=(1, 1), seed=seed, device=None, eager=eager
+        env,
+        drawable(env, env_args),
+        num_envs=num_envs,
+        usual_num_envs=(1, 1),
+        seed=seed,
+        device=None,
+        eager=eager,
+        saved=saved,
     ) as batch:
         shot = options.build(Shot, {"size": size, "view": view, "follow": follow, "trail": usual_trail(batch, trail)})
         shown = range(1 if num_envs is None else batch.num_envs)
-        act = players.actor(policy, batch, seed, deterministic=deterministic)
+        act = players.actor(policy, batch, seed, deterministic=greedy)
         if opponent is not None:
             ours = opponents.own_side(policy, batch, side)
-            act = opponents.facing(act, ours, opponent, batch, seed, deterministic=deterministic)
+            act = opponents.facing(act, ours, opponent, batch, seed, deterministic=bool(deterministic))
         usual_fps = min(_SPEED_UP / batch.dt, _FASTEST_FPS) if batch.dt else _USUAL_FPS
         with players.admitting(policy, batch):
             files.write(path, _images(batch, act, seed, steps, shown, shot, still), fps or usual_fps)
-    return Recording(path.absolute())
+    return Recording(path.absolute(), greedy if isinstance(policy, Policy) else None)
 
 
 def drawable(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -9,15 +9,15 @@ import math
 from covey.api.evaluation import evaluate
 from covey.cli import common, runs
 from covey.core.options import printable
-from covey.training.evaluation import Result
+from covey.training.evaluation import Result, way_of
 from covey.training.run import Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the folder that covey train wrote")
     parser.add_argument("--episodes", metavar="N", default=200, help="default 200")
-    parser.add_argument("--seed", metavar="SEED", default=1, help="default 1")
-    parser.add_argument("--deterministic", metavar="BOOL", nargs="?", const=True, default=True, help="default true")
+    parser.add_argument("--seed", metavar="SEED", help="by default, one whose episodes the run has not seen")
+    runs.add_deterministic(parser)
     common.add_env_flags(parser)
     runs.add_run_flags(parser)
     parser.add_argument("--opponent", metavar="RUN", help=f"{common.OPPONENT_HELP}, to play from each side in turn")
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(data, allow_nan=False))
     else:
         print(printable(f"{folder.path} has trained for {trained:,} of its {planned:,} steps"))
-        common.print_results({"policy": result})
+        common.print_results({f"policy, {way_of(result.deterministic)}": result})
 
 
 def _score(arguments: argparse.Namespace) -> Result:

@@ -22,7 +22,14 @@ def run(arguments: argparse.Namespace) -> None:
     policy, source, env_args = runs.open_subject("play", arguments)
     opponent = runs.open_opponent(arguments.opponent, arguments)
     with envs.opened(
-        source, drawable(source, env_args), num_envs=1, usual_num_envs=(1, 1), seed=seed, device=None, eager=True
+        source,
+        drawable(source, env_args),
+        num_envs=1,
+        usual_num_envs=(1, 1),
+        seed=seed,
+        device=None,
+        eager=True,
+        saved=players.config_of(policy),
     ) as env:
         others = playing.standing_by(env) if policy is None else players.actor(policy, env, seed)
         agents = [(name, i) for name, group in env.groups.items() for i in range(group.size)]

@@ -5,13 +5,14 @@ import argparse
 from covey.api.recording import record
 from covey.cli import runs
 from covey.policy.specs import RANDOM
+from covey.training.evaluation import way_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", required=True, help="ends in .mp4, .gif or .png")
     parser.add_argument("--steps", metavar="N", help="default 200; or 0 for a PNG, which shows the last")
     parser.add_argument("--num-envs", metavar="N", help="show this many, in a grid")
-    parser.add_argument("--deterministic", metavar="BOOL", nargs="?", const=True, default=True, help="default true")
+    runs.add_deterministic(parser)
     runs.add_subject(parser)
 
 
@@ -19,5 +20,5 @@ def run(arguments: argparse.Namespace) -> None:
     policy, env, env_args = runs.open_subject("render", arguments, "--out", arguments.out)
     given = {name: getattr(arguments, name) for name in ("out", "steps", "num_envs", "seed", "deterministic", "fps")}
     given |= {"opponent": runs.open_opponent(arguments.opponent, arguments), "side": arguments.side}
-    record(policy or RANDOM, env, env_args=env_args, **given, **runs.shot_of(arguments))
-    print(f"Wrote {arguments.out}")
+    way = record(policy or RANDOM, env, env_args=env_args, **given, **runs.shot_of(arguments)).deterministic
+    print(f"Wrote {arguments.out}" + f", with {way_of(way)} actions" * (way is not None))

@@ -22,6 +22,11 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_policy_flags(parser)
 
 
+def add_deterministic(parser: argparse.ArgumentParser) -> None:
+    meaning = "true for greedy actions, false for sampled ones; by default, the better on other episodes"
+    parser.add_argument("--deterministic", metavar="BOOL", nargs="?", const=True, help=meaning)
+
+
 def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     common.add_code(parser, "algorithm, connectors, encoders and scripted opponents")
     parser.add_argument("--last", action="store_true", help="take the last weights, even if earlier ones did better")

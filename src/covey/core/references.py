@@ -50,6 +50,11 @@ def to_data(value: Any) -> Any:
     return {_NOT_DATA: named(value).__name__ if " at 0x" in text or callable(value) else text}
 
 
+def description(saved: Any) -> Any:
+    """What `to_data` wrote in place of a value that is not plain data. Of a path, that is its text."""
+    return saved.get(_NOT_DATA) if isinstance(saved, dict) else None
+
+
 def is_data(saved: Any) -> bool:
     """Whether what `to_data` wrote is the value itself."""
     if isinstance(saved, dict):

@@ -5,13 +5,53 @@ import random
 import threading
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 
 GLOBAL_GENERATORS = threading.RLock()
 """Held by whoever has borrowed the global generators, which all threads share."""
+
+Purpose: TypeAlias = Literal[
+    "validation",  # the evaluations during training
+    "report",
+    "tuning",  # the scores of a search's trials
+    "summary",  # at the end of `covey train`
+    "choosing",  # between greedy and sampled actions; derived from the seed of the score
+    "rating",  # a league's matches
+    "resuming",  # new episodes for a run whose env could not be saved
+    "search",  # the choice of a trial's settings
+    "probing",  # for whether the env is a contest
+]
+
+# Env i of a batch gets the seed plus i strides, so two batches share no seed if theirs differ modulo the stride. Each
+# purpose has its own band of those remainders, which also parts the consecutive seeds of a vector env.
+_STRIDE = 1_000_003
+_BAND = _STRIDE // 16
+_BANDS = {"choosing": 1, "validation": 2, "report": 4, "tuning": 6, "summary": 8}  # Each leaves the next to choose in.
+_BANDS |= {"rating": 10, "resuming": 11, "search": 12, "probing": 13}
+_INDICES = 15_629  # a prime, so that round numbers of steps differ; a quarter of a band
+_UNSEEN, _MARGIN = 14 * _BAND + _BAND // 2, 2048
+
+
+def of_env(seed: int, index: int) -> int:
+    """For that env in a batch of another library's. Env 0 gets the seed itself, and nearby seeds share no env's."""
+    return (seed + index * _STRIDE) % (2**31 if seed < 2**31 else 2**32)
+
+
+def derived(seed: int, purpose: Purpose, index: int = 0) -> int:
+    """A seed whose envs get none that they get from `seed`, or for another purpose. It is below 2**20.
+
+    `index` tells apart the seeds of a purpose that needs several.
+    """
+    return (seed % 2**32 + _BANDS[purpose] * _BAND + index % _INDICES) % _STRIDE
+
+
+def unseen(run_seed: int = 0) -> int:
+    """For an evaluation that is given no seed. It is one number for all runs, but for the few that come near it."""
+    near = (_UNSEEN - run_seed % 2**32 + _MARGIN) % _STRIDE % _BAND < 2 * _MARGIN
+    return _UNSEEN + 2 * _MARGIN * near
 
 
 def generator(seed: int, purpose: str, device: torch.device) -> torch.Generator:

@@ -32,7 +32,7 @@ def _listed(names: Sequence[str]) -> str:
 def _edited(runs: Sequence[Trained]) -> list[str]:
     """The user's code and maps that were not the same for all."""
     saved = [each.provenance for each in runs]
-    names = dict.fromkeys(name for each in saved for name in each)
+    names = dict.fromkeys(name for each in saved for name in each if name[0] != "|")
     return [name.partition("|")[0] for name in names if len({each[name] for each in saved if name in each}) > 1]
 
 

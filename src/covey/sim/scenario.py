@@ -24,6 +24,8 @@ class Scenario:
 
     max_steps: ClassVar[int] = 100
     """Episodes are truncated after this many steps, unless `covey.make` is told otherwise."""
+    version: ClassVar[int] = 1
+    """It is raised when a built-in scenario changes so that scores cannot be compared with earlier ones."""
 
     def build(self, world: Blueprint) -> None:
         """Declare the teams, the constants, and what episodes remember."""

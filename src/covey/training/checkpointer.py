@@ -30,7 +30,10 @@ class Checkpointer:
         provenance: Mapping[str, str],
         checkpoint_seconds: float,
     ) -> None:
-        """`provenance` has digests by name, which are saved. What follows a ``|`` in a name is not shown."""
+        """`provenance` has digests by name, which are saved. What follows a ``|`` in a name is not shown.
+
+        An entry with nothing to show is not compared on resuming.
+        """
         self._trainer, self._evaluator, self._run, self._interval = trainer, evaluator, run, checkpoint_seconds
         self._group, self._provenance = trainer.group, provenance
         self._saves = self._group.lead(lambda: run is not None)
@@ -119,7 +122,9 @@ class Checkpointer:
                 names = [name for name in streams if name.startswith(own) or not name.startswith("workers/")]
                 shares.append({name.removeprefix(own): streams[name] for name in names})
             now = self._provenance
-            return sorted(name.partition("|")[0] for name in now if before.get(name, now[name]) != now[name])
+            return sorted(
+                name.partition("|")[0] for name in now if name[0] != "|" and before.get(name, now[name]) != now[name]
+            )
 
         with contextlib.ExitStack() as stack:
             changed = self._group.lead(open_checkpoint)

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from covey.algos import compilation
-from covey.core import nested, options
+from covey.core import nested, options, seeds
 from covey.core.env import Env, passing_illegal, steps_per_round
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
@@ -19,7 +20,9 @@ from covey.policy.mapping import PolicyMapping, pools_sets
 from covey.policy.specs import RANDOM
 from covey.training.contests import learning_sides
 from covey.training.episodes import join, learning_agents, means
-from covey.training.playing import Variety, play_episodes, replay_episodes
+from covey.training.playing import EndlessError, Variety, play_episodes, replay_episodes
+
+_FEW_EPISODES = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,8 @@ class Result:
     """Each episode's, in the order in which they ended."""
     info: Mapping[str, float] = field(default_factory=dict)
     """The mean of each number that the env's info has at an episode's last step."""
+    deterministic: bool | None = None
+    """True if the policy took its greedy actions, and False if it sampled them. None if it was no `Policy`."""
 
 
 def score(
@@ -62,15 +67,24 @@ def score(
     episodes: int,
     seed: int,
     *,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     policies: Mapping[str, Any] | None = None,
     opponent: Any = None,
     use_masks: bool | None = None,
     opponents_draw: bool = False,
+    patience: int | None = None,
+    notes_repeats: bool = True,
 ) -> Result:
     """See `covey.evaluate`. The policy itself is left as it was. Opponents that draw are never `deterministic`."""
     require_fit(policy, env)
     require_sound(policy)
+    if deterministic is None:
+        setting = {"policies": policies, "opponent": opponent, "use_masks": use_masks}
+        greedy, sampled = (trial(policy, env, episodes, seed, deterministic=way, **setting) for way in (True, False))
+        # Against itself, a policy draws level either way, but greedy players of a board game repeat one game.
+        mirrored = opponent is None and not policies and steps_per_round(env) > 1
+        deterministic = prefers_greedy(greedy, sampled) and not (mirrored and mean_of(greedy) == mean_of(sampled))
+        opponents_draw = True
     masked = policy.config.use_masks if use_masks is None else use_masks
     if opponent is not None and policies:
         raise ValueError("opponent cannot be given beside policies")
@@ -78,7 +92,7 @@ def score(
     everything, own, illegal = dict[str, torch.Tensor](), dict[str, Tensors](), 0
     contested = opponent is not None or policies or steps_per_round(env) > 1
     chance = any(choice == RANDOM for replaced in rounds for choice in replaced.values())
-    variety = Variety() if contested and deterministic and not chance else None
+    variety = Variety() if notes_repeats and contested and deterministic and not chance else None
     for turn, replaced in enumerate(rounds[:episodes]):
         forked = functools.partial(
             _with_opponents, policy, replaced, seed, masked=masked, opponents_draw=opponents_draw
@@ -94,7 +108,7 @@ def score(
             played = replay_episodes(env, forked(), wanted, seed, counted, deterministic=deterministic)
         with contextlib.nullcontext() if masked else passing_illegal(env):
             act = functools.partial(fork, deterministic=deterministic, allow_unmasked=not masked)
-            played = played or play_episodes(env, act, wanted, seed, counted, variety=variety)
+            played = played or play_episodes(env, act, wanted, seed, counted, variety=variety, patience=patience)
         figures = played.figures(played.totals)
         everything, illegal = join(everything, figures), illegal + played.illegal_actions
         own |= {name: join(own.get(name, {}), figures) for name in played_by_it}
@@ -104,7 +118,35 @@ def score(
         everything |= {
             key: rows for key, rows in figures.items() if key.startswith((f"{name}/return", f"{name}/reward/"))
         }
-    return summarize(env, everything, illegal)
+    return summarize(env, everything, illegal, deterministic)
+
+
+def trial(
+    policy: PolicyMapping, env: Env, episodes: int, seed: int, *, deterministic: bool, **setting: Any
+) -> tuple[float, ...]:
+    """The returns by which to choose how to act for the `score` with these arguments. Empty if one never ends.
+
+    They are of other episodes than that score's, and of half as many. Opponents draw, whichever way is tried.
+    """
+    count, seed = max(-(-episodes // 2), min(episodes, _FEW_EPISODES)), seeds.derived(seed, "choosing")
+    how = {"deterministic": deterministic, "opponents_draw": True, "notes_repeats": False}
+    try:
+        return score(policy, env, count, seed, **how, **setting).returns  # type: ignore[arg-type]
+    except EndlessError:
+        return ()
+
+
+def prefers_greedy(greedy: Sequence[float], sampled: Sequence[float]) -> bool:
+    """From the returns of a `trial` of each."""
+    return mean_of(greedy) >= mean_of(sampled)
+
+
+def way_of(deterministic: bool | None) -> str:
+    return "greedy" if deterministic else "sampled"
+
+
+def mean_of(returns: Sequence[float]) -> float:
+    return statistics.fmean(returns) if returns else -math.inf
 
 
 def _facing(policy: PolicyMapping, env: Env, opponent: Any) -> list[dict[tuple[str, int], Any]]:
@@ -149,7 +191,7 @@ def play(
     return played.figures(played.totals), played.illegal_actions
 
 
-def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:
+def summarize(env: Env, figures: Tensors, illegal_actions: int, deterministic: bool | None = None) -> Result:
     mean = means(figures)
     for key in figures:
         if not key.startswith("info/") and not math.isfinite(mean[key]):
@@ -175,4 +217,5 @@ def summarize(env: Env, figures: Tensors, illegal_actions: int) -> Result:
         },
         returns=tuple(figures["return"].tolist()),
         info={key.removeprefix("info/"): value for key, value in mean.items() if key.startswith("info/")},
+        deterministic=deterministic,
     )

@@ -56,6 +56,7 @@ class Evaluator:
             "length_mean": result.length_mean,
             "success_rate": result.success_rate,
             "illegal_actions": result.illegal_actions,
+            "deterministic": int(bool(result.deterministic)),
             **{f"info/{name}": value for name, value in result.info.items()},
         }
         return {f"eval/{name}": value for name, value in figures.items() if value is not None}
@@ -69,17 +70,21 @@ class Evaluator:
             load_module(mapping.all_modules, latest)
 
     def state(self) -> Tensors:
-        facts = {"best_return": torch.tensor(self._best_return, dtype=torch.float64)}
+        facts = {"best_return": torch.tensor(self._best_return, dtype=torch.float64), "either": torch.tensor(True)}
         facts |= {"contest": torch.tensor(True)} if self._contest else {}
         return nested.flatten({**self._best, **facts, "league": self._league and self._league.state()})
 
     def restore(self, saved: Mapping[str, Tensor]) -> bool:
-        """Whether the saved score is by the same measure. The first release scored a contest by its mean return."""
+        """Whether the saved score is by the same measure.
+
+        The first release scored a contest by its mean return. Those before `either` way of acting was tried also
+        played other episodes.
+        """
         self._best = {name: nested.under(name, saved) for name in ("best", "best_training")}
         self._best_return = saved["best_return"].item()
         if self._league is not None:
             self._league.restore(nested.under("league", saved))
-        return ("contest" in saved) == self._contest
+        return "either" in saved and ("contest" in saved) == self._contest
 
     def _score(self, mapping: PolicyMapping) -> Result:
         return process_group.current().lead(lambda: self._evaluate(mapping))

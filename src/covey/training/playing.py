@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covey.algos.compilation import Compilation
 from covey.core import nested
-from covey.core.env import Env
+from covey.core.env import Env, step_limit
 from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, require_finite
 from covey.core.stepping import Buffers, Stepper, mean_numbers, numbers_in, stepper_for
@@ -28,6 +28,10 @@ _STEPS_PER_READ = 32
 
 _Ending: TypeAlias = tuple[np.ndarray, Totals] | None
 """The envs whose episodes ended at a step, if any did, and their totals."""
+
+
+class EndlessError(ValueError):
+    """An episode has not ended."""
 
 
 class Played(NamedTuple):
@@ -84,8 +88,12 @@ def play_episodes(
     counted: Tensors | None = None,
     *,
     variety: Variety | None = None,
+    patience: int | None = None,
 ) -> Played:
-    """Each env plays a fixed share of the episodes: taking the first to finish would favour short ones."""
+    """Each env plays a fixed share of the episodes: taking the first to finish would favour short ones.
+
+    In an env with no time limit, `patience` is how many steps to wait for an episode to end.
+    """
 
     def endings(owed: np.ndarray) -> Iterator[_Ending]:
         running = starting_totals(step := env.reset(seed=seed))
@@ -107,7 +115,7 @@ def play_episodes(
             done, finished = nested.read((index, {key: total[index] for key, total in so_far.items()}))
             yield done, finished | nested.apply(Tensor.numpy, numbers_in(env, step, index))
 
-    played = _gathered(env, endings, episodes, counted)
+    played = _gathered(env, endings, episodes, counted, patience)
     assert played is not None
     return played
 
@@ -162,12 +170,17 @@ def replay_episodes(
 
 
 def _gathered(
-    env: Env, endings: Callable[[np.ndarray], Iterator[_Ending]], episodes: int, counted: Tensors | None
+    env: Env,
+    endings: Callable[[np.ndarray], Iterator[_Ending]],
+    episodes: int,
+    counted: Tensors | None,
+    patience: int | None = None,
 ) -> Played | None:
     """`endings` has an item for each step, given the episodes that each env owes. If they run out, this is None."""
     owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
     illegal_before, totals, places = env.illegal_actions, list[Totals](), list[np.ndarray]()
-    waited, patience = 0, max(_MOST_STEPS, getattr(env, "max_steps", 0))
+    waited, limit = 0, step_limit(env) or 0
+    patience = max(_MOST_STEPS, limit) if limit else patience or _MOST_STEPS
     for ending in endings(owed):
         waited += 1
         if ending is not None:
@@ -181,5 +194,7 @@ def _gathered(
             figures = functools.partial(figures_of, groups=env.groups, counted=counted)
             return Played(totals, np.concatenate(places), figures, env.illegal_actions - illegal_before)
         if waited >= patience:
-            raise ValueError(f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps")
+            raise EndlessError(
+                f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps"
+            )
     return None

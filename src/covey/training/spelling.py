@@ -32,6 +32,23 @@ def from_here(saved: str, base: Path) -> str:
     return f"{there}{colon}{name}" if os.path.isfile(there) else saved  # noqa: PTH113 (never raises)
 
 
+def file_named(value: Any, base: Path = Path()) -> Path | None:
+    """The file or folder that an option names, if it was typed in the folder `base`. A plain word names none."""
+    if not isinstance(value, str) or not re.search(r"\w\.\w+$|[/\\]", value):
+        return None
+    return Path(there) if os.path.exists(there := _real(value, base)) else None  # noqa: PTH110 (never raises)
+
+
+def with_files_from_here(saved: Any, base: Path) -> Any:
+    """An option that was typed in the folder `base`, spelled so that its files are found from the current folder."""
+    if isinstance(saved, dict):
+        return {key: with_files_from_here(each, base) for key, each in saved.items()}
+    if isinstance(saved, list):
+        return [with_files_from_here(each, base) for each in saved]
+    there = file_named(saved, base)
+    return saved if there in (None, file_named(saved)) else str(there)
+
+
 def module_name(reference: str) -> str:
     """Without its folders or packages."""
     return re.split(r"[./\\]", reference.rpartition(":")[0].removesuffix(".py"))[-1]

@@ -7,5 +7,6 @@ __all__ = ["PRESETS", "Preset", "PresetName", "Settings", "preset_for"]
 
 
 def preset_for(env_name: str, name: PresetName = "default") -> Preset:
-    preset = PRESETS.get(env_name) if name != "none" else None
-    return Preset() if preset is None else (name == "best" and preset.best) or preset
+    """The length of an episode is the task's, so it is the same for each `name`."""
+    preset = PRESETS.get(env_name, Preset())
+    return Preset(max_steps=preset.max_steps) if name == "none" else (name == "best" and preset.best) or preset

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces as gym
 
 import covey
+from covey.algos.sizes import Sizes
 from covey.training.trainer import Trainer
 
 SMALL = {
@@ -28,9 +29,17 @@ SMALL_DREAMS = {
 }
 
 
+def unlearning():
+    """While it lasts, a run may end within its warm-up."""
+    return mock.patch.object(Sizes, "_fit_warm_up")
+
+
 def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):
-    """The policy, the networks of its first learner, and the trainer."""
-    with mock.patch.object(Trainer, "advance", autospec=True, side_effect=Trainer.advance) as advance:
+    """The policy, the networks of its first learner, and the trainer. The run may only fill a replay buffer."""
+    with (
+        mock.patch.object(Trainer, "advance", autospec=True, side_effect=Trainer.advance) as advance,
+        unlearning(),
+    ):
         settings = (SMALL_DREAMS if getattr(algo, "name", algo) == "dreamer" else SMALL) | (algo_args or {})
         policy = covey.train(env, algo, steps=steps, num_envs=num_envs, algo_args=settings, verbose=False, **keywords)
     trainer = advance.call_args.args[0]

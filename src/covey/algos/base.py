@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from covey.core.options import Checked, Scheduled, option
+from covey.core.options import Checked, Scheduled, fields, option
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, StochasticActor
 from covey.nn.communication import CommunicationKind
@@ -165,10 +165,6 @@ class Algorithm(Checked):
         """For `Policy.inspect`: the `value` ``[row, agent]`` in units of return, if it has a critic."""
         return {}
 
-    def idle_options(self) -> dict[str, str]:
-        """The options that have no effect as things are, and what each would need."""
-        return {}
-
 
 def _named_after(kind: type[Algorithm]) -> str:
     """The name of the class from which `kind` has its `name`."""
@@ -176,6 +172,8 @@ def _named_after(kind: type[Algorithm]) -> str:
 
 
 def keywords_of(algorithm: Algorithm) -> frozenset[str]:
-    """The options that were named when it was made."""
+    """The options that were named when it was made. If all were, as `replace` does, those that differ from defaults."""
     keywords: frozenset[str] = vars(algorithm)["_keywords"]
-    return keywords
+    if keywords < (known := fields(algorithm)).keys():
+        return keywords
+    return frozenset(name for name, field in known.items() if getattr(algorithm, name) != field.default)

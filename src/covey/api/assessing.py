@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,19 +27,6 @@ def evaluates(plan: Mapping[str, Any]) -> bool:
     return any(plan.get(key) is not None for key in ("eval_every", "target_return", "self_play"))
 
 
-def sides_for_self_play(env: Env) -> list[list[str]]:
-    """As the env declares; or else each group, or each agent of a lone group."""
-    if env.sides is not None:
-        return [list(side) for side in env.sides]
-    (group, *others), is_scenario = env.groups.values(), env.has_snapshots
-    if is_scenario and not others and group.size > 2:  # Such as navigation's team.
-        return [[group.name]]
-    sides = [[name] for name in (env.groups if others else group.names)]
-    if is_scenario:
-        warnings.warn(f"this scenario declares no sides, so self_play takes sides={sides}", stacklevel=1)
-    return sides
-
-
 def evaluator_for(
     stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, opponent: Any
 ) -> tuple[Evaluator | None, Env | None]:
@@ -61,7 +47,7 @@ def evaluator_for(
             f"sides={[list(side) for side in config.sides or ()]}. {problem}"
         )
     arena = _arena(stack, batch, trainer, env, seed) if trainer.group.leads else None
-    contest = trainer.group.lead(lambda: opponent is None and arena is not None and _is_contest(mapping, arena))
+    contest = trainer.group.lead(lambda: opponent is None and arena is not None and contests.is_contest(mapping, arena))
 
     def evaluate(mapping: PolicyMapping) -> evaluation.Result:
         assert arena is not None
@@ -111,16 +97,3 @@ def _arena(stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, 
     )
     evaluation.require_fit(trainer.mapping, arena)
     return arena
-
-
-def _is_contest(mapping: PolicyMapping, arena: Env) -> bool:
-    if contests.is_contest(mapping, arena):
-        return True
-    guessed = contests.declared_sides(mapping.config, arena) is None and len(mapping.config.sides or ()) > 1
-    if guessed and len(contests.learning_sides(mapping, arena)) > 1:
-        warnings.warn(
-            "nothing says whether this env's groups are rivals, so the best weights are those with the highest mean "
-            "return over all of them. Pass sides to confirm that they are one, or to score each against an opponent",
-            stacklevel=1,
-        )
-    return False

@@ -1,8 +1,6 @@
 """Filling in what a call of `train` leaves out: from the run that it resumes, or else from the preset."""
 
-import inspect
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +9,18 @@ import torch
 from covey.adapters.env import AdaptedEnv
 from covey.algos import ALGORITHMS, ALIASES, Algorithm, settings
 from covey.algos.base import keywords_of
+from covey.algos.idle import OVERRULED, idle_options
+from covey.algos.off_policy import OffPolicy
 from covey.algos.policy_gradient import PPO
+from covey.algos.sizes import Sizes
 from covey.api import code, envs
 from covey.api.presets import PRESETS, PresetName, Settings, other_envs, preset_for
 from covey.api.presets.preset import FOR_EVERY_ALGORITHM
 from covey.api.progress import format_value
 from covey.core import options, references
 from covey.core.env import Env
+from covey.core.options import PairingError
+from covey.nn.task import Task
 from covey.policy.assignment import origin_of
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
@@ -45,10 +48,9 @@ def find_algorithm(algo: Any) -> Algorithm | type[Algorithm] | None:
         )
     for base in kind.__mro__:
         if lost := _fields_without_dataclass(base):
-            warnings.warn(
-                f"{base.__name__} sets {lost[0]}, but that is no option of it without "
-                "@dataclass(frozen=True, kw_only=True) above the class",
-                stacklevel=1,
+            raise ValueError(
+                f"{base.__name__} sets {lost[0]}, but that has no effect without "
+                "@dataclass(frozen=True, kw_only=True) above the class"
             )
     return found  # type: ignore[no-any-return]
 
@@ -71,6 +73,8 @@ class Choices:
         self._preset = preset = preset_for(env_name, name)
         self._env_name, self._run, self._source = env_name, run, None if run else _config_of(init_from)
         self._shapes = False
+        self._given: set[str] = set()  # the algorithm's options that the user set
+        self._room: dict[str, tuple[int, str]] = {}  # as `Sizes.changes`
         self._configured = algo if isinstance(algo, Algorithm) else None
         if algo is None and run is not None:
             if (own := run.algo_spec.own) is not None and own.code != "?":
@@ -120,16 +124,47 @@ class Choices:
         known, saved = options.fields(self.kind), dict[str, Any]()
         if self._run is not None and self._run.algo_spec.name == self.kind.name:
             saved = {k: v for k, v in self._run.algo_spec.settings.items() if k in known and references.is_data(v)}
+        stock = options.fields(ALGORITHMS.get(self.kind.name, OffPolicy if self.kind.replays else Algorithm))
+        self._given = {name for name, field in known.items() if field is not stock.get(name)}  # by a subclass
         if (configured := self._configured) is None:
+            self._given |= set(overrides or ())
             usual = saved or self._tuned_settings(env_args)
             if self._run is None and usual.keys() - {*FOR_EVERY_ALGORITHM, *(overrides or {})}:
                 self._record["tuned"] = True
             return options.build(self.kind, {**usual, **(overrides or {})})
         if overrides:
             raise ValueError(f"algo_args go with an algorithm's name: put them in {self.kind.__name__}(...)")
+        self._given |= keywords_of(configured)
         left_out = {k for k in saved.keys() - keywords_of(configured) if getattr(configured, k) == known[k].default}
         changed = {k: saved[k] for k in left_out if saved[k] != references.to_data(known[k].default)}
         return replace(configured, **changed) if changed else configured
+
+    def with_room(
+        self, algorithm: Algorithm, steps: int, num_envs: int, steps_per_turn: int, workers: int
+    ) -> Algorithm:
+        """With its default sizes changed as far as the given ones need. A saved run keeps its own."""
+        if self._run is not None:
+            saved = self._run.algo_spec.settings.get("rollout_steps")
+            return replace(algorithm, rollout_steps=saved) if saved and not algorithm.rollout_steps else algorithm
+        self._room = Sizes(algorithm, self._given, steps, num_envs, steps_per_turn, workers).fit()
+        values: dict[str, Any] = {name: value for name, (value, _) in self._room.items()}
+        return replace(algorithm, **values) if values else algorithm
+
+    def require_effect(self, config: RunConfig, tasks: Sequence[Task], rollout_size: int) -> None:
+        """Refuse an option that was given for a new run, but would do nothing. `rollout_size` is in env steps."""
+        algorithm, known = config.algo, options.fields(config.algo)
+        one_step = isinstance(algorithm, PPO) and algorithm.epochs == 1 and not algorithm.sequential
+        one_step = one_step and round(rollout_size / vars(algorithm)["minibatch_size"]) <= 1
+        idle = idle_options(algorithm, tasks, one_step=one_step)
+        if self._source is not None:
+            theirs = self._source.algo_spec.settings
+            learned = {"initial_std": True, "temperature": getattr(algorithm, "learn_temperature", False)}
+            for name in (name for name in learned if learned[name] and name in known and name in theirs):
+                if getattr(algorithm, name) != theirs[name]:
+                    idle.setdefault(name, "with init_from, whose weights have what it has become in that run")
+        for name, why in idle.items() if self._run is None else ():
+            if name in self._given and (name in OVERRULED or getattr(algorithm, name) != known[name].default):
+                raise PairingError(f"{name} has no effect {why}. Change that, or leave {name} out")
 
     def _tuned_settings(self, env_args: Settings) -> dict[str, Any]:
         """Weights that are started from keep their networks, even if the preset has others by now."""
@@ -166,7 +201,7 @@ class Choices:
 
     def notes(self) -> list[str]:
         """What a user should know of the preset, beside the settings."""
-        found = []
+        found = [f"{name} is {value:,}, to suit {wanted}" for name, (value, wanted) in self._room.items()]
         if "max_steps" in self._record:
             own = BUILT_IN[self._env_name].max_steps
             found.append(f"Episodes: {self._record['max_steps']} steps, from its preset; the scenario's own have {own}")
@@ -218,5 +253,4 @@ def _built_like(spec: PolicySpec, saved: PolicySpec) -> PolicySpec:
 def _fields_without_dataclass(kind: type) -> list[str]:
     if not issubclass(kind, Algorithm) or "__dataclass_fields__" in vars(kind):
         return []
-    annotated = [name for name, hint in inspect.get_annotations(kind).items() if "ClassVar" not in str(hint)]
-    return [name for name in vars(kind) if name in annotated or name in options.fields(kind)]
+    return [name for name in vars(kind) if name in options.fields(kind)]

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -58,7 +57,7 @@ def for_training(policies: Any, env: Env, resumed: RunConfig | None, out: Any) -
         elif name and Run(name).begun and (out is None or Run(name).path.resolve() != Run(out).path.resolve()):
             advice = f"To play against the run in that folder, write {'./' + name!r}"
         if advice:
-            warnings.warn(f"a new policy called {name!r} will be trained. {advice}", stacklevel=1)
+            raise ValueError(f"{name!r} would be the name of a new policy to train. {advice}. Otherwise rename it")
     return {**policies, **all_loaded(paths)}, has_heuristic
 
 

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from covey.connectors.shaping import SHAPING
 from covey.core import options
+from covey.training.contests import declared_sides
 from covey.training.metrics import Row
 from covey.training.run import Run
 from covey.training.trainer import Trainer
@@ -42,7 +43,7 @@ class ProgressDisplay:
         self._config = config = trainer.config
         self._masks = {name: mask_sources.get(name, "the env") for name in config.masked}
         self._masks |= dict.fromkeys(trainer.masked_by_connectors, "a connector")
-        self._evaluated = ""
+        self._evaluated, self._knows_sides = "", declared_sides(config, trainer.env) is not None
         self._places, self._run = places, run
         self._source, self._notes = source, notes
         self._console = PlainConsole()
@@ -86,7 +87,7 @@ class ProgressDisplay:
             say(f"Reward shaping: {', '.join(shaping)}. Every return shown is the env's own", style="dim")
         for note in self._notes:
             say(note, style="dim", soft_wrap=True)
-        if config.sides is not None and (len(config.sides) > 1 or len(config.groups) > 1):
+        if self._knows_sides and config.sides and (len(config.sides) > 1 or len(config.groups) > 1):
             say(f"Sides: {' | '.join(', '.join(side) for side in config.sides)}", style="dim", soft_wrap=True)
         if "curriculum" in config.plan:
             say("Curriculum: it sets the training envs' options. Evaluations keep those of env_args", style="dim")

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import socket
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,23 +15,34 @@ from covey.adapters import makers
 from covey.adapters.env import AdaptedEnv, keep_unmasked
 from covey.algos import Algorithm
 from covey.api import envs, opponents, players
-from covey.api.assessing import evaluates, evaluator_for, sides_for_self_play
+from covey.api.assessing import evaluates, evaluator_for
 from covey.api.choices import Choices, find_algorithm
 from covey.api.presets import PresetName
 from covey.api.progress import ProgressDisplay
 from covey.api.provenance import provenance
 from covey.api.recording import record
+from covey.api.siding import shown_sides
 from covey.api.tracking import WandbReporter
 from covey.core import nested, options, references, seeds
-from covey.core.env import Env, facts_for_export, mask_sources, passing_illegal, prefer_eager, set_offset
+from covey.core.env import (
+    Env,
+    facts_for_export,
+    mask_sources,
+    passing_illegal,
+    prefer_eager,
+    set_offset,
+    steps_per_round,
+)
 from covey.core.nested import Tensors
+from covey.core.options import PairingError
+from covey.core.sides import read_sides
 from covey.core.torch_mode import standard_mode
 from covey.parallel import cluster, launch
 from covey.policy.assignment import plan_policies
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
-from covey.policy.sides import check_communication, choose_sides
+from covey.policy.sides import check_communication
 from covey.training.curriculum import Curriculum, Stages
 from covey.training.evaluator import best_weights
 from covey.training.loop import Callback, Reporter, fit
@@ -40,7 +50,7 @@ from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
 
-_EVAL_EPISODES, _POOL_SHARE = 100, 0.5
+_EVAL_EPISODES, _POOL_SHARE, _CHECKPOINT_SECONDS = 100, 0.5, 5.0
 _FILMED_STEPS, _FILMED_PIXELS = 100, 320
 
 
@@ -80,12 +90,12 @@ def train(
     wandb: str | None = None,
     compile: bool | Literal["auto"] = "auto",
     deterministic_kernels: bool = False,
-    checkpoint_seconds: float = 5.0,
+    checkpoint_seconds: float = _CHECKPOINT_SECONDS,
     verbose: bool = True,
 ) -> Policy:
     """Train a policy for `env`. What is left out comes from the run that is resumed, or else the preset or defaults.
 
-    Ctrl-C saves the run, then raises KeyboardInterrupt.
+    A setting that is given takes effect, or raises a ValueError. Ctrl-C saves the run, then raises KeyboardInterrupt.
 
     Args:
         env: Anything that `covey.make` takes, or an env that it made.
@@ -109,8 +119,8 @@ def train(
         team_encoder: In place of `encoder`, one that reads a whole team at once: from `obs` and `alive`, which
             lead with ``[batch, agent]``, to ``[batch, agent, feature]``.
         critic_encoder: Like `team_encoder`, but for the critic or the mixer alone.
-        sides: Lists of the groups, or agents, that are together; by default, as the env declares. A mixer joins the
-            agents of one side, and a central critic of actions reads those of its side.
+        sides: Lists of the groups, or agents, that are together; by default, as the env declares or its rewards
+            show. A mixer joins the agents of one side, and a central critic of actions reads those of its side.
         self_play: With ``"pool"``, some games are against earlier snapshots of the policy, mostly those that still
             beat it. Each evaluation adds a snapshot and rates it, and the best weights are the highest rated.
         pool_share: The share of games that are against snapshots.
@@ -161,8 +171,6 @@ def train(
     pool_share = options.read("pool_share", pool_share, float, least=0, most=1)
     if self_play := options.read("self_play", self_play, Literal["pool"] | None):
         plan |= {"self_play": self_play, "pool_share": pool_share}
-    elif pool_share != _POOL_SHARE:
-        warnings.warn("pool_share has no effect without self_play='pool'", stacklevel=3)
     if (keep_snapshots := options.read("keep_snapshots", keep_snapshots, bool)) and not (out and evaluates(plan)):
         raise ValueError("keep_snapshots needs out, and one of eval_every, target_return and self_play")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
@@ -193,36 +201,39 @@ def train(
         arguments, steps = envs.arguments_of(batch), steps or choices.steps
         choices.meet(batch, self_play=bool(self_play), recast=bool(policies or sides or curriculum))
         algorithm = choices.algorithm(arguments, algo_args)
-        _warn_of_the_futile(algorithm, steps, plan)
+        num_envs, steps_per_turn = batch.num_envs * group.size, group.lead(lambda: steps_per_round(batch))
+        algorithm = choices.with_room(algorithm, steps, num_envs, steps_per_turn, group.size)
         encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
         policies, has_heuristic = opponents.for_training(policies, batch, resumed, out)
         specs = plan_policies(
             batch.groups, algorithm, policies, choices.connectors(connectors), encoders, has_heuristic=has_heuristic
         )
-        if self_play and sides is None and resumed is None:
-            sides = sides_for_self_play(batch)
-        if resumed.plan.get("own_sides") if resumed else sides is not None:
-            plan["own_sides"] = True
-        if resumed is not None and sides is None:
-            together = resumed.sides
-        else:
-            together = choose_sides(batch.sides if sides is None else sides, batch.groups, specs)
         if resumed is not None and resumed.sides is None and isinstance(batch, AdaptedEnv):
             keep_unmasked(batch, but=resumed.masked)
-        compiled = choices.compiles(compile, algorithm, steps, batch.num_envs * group.size, batch.device)
+        compiled = choices.compiles(compile, algorithm, steps, num_envs, batch.device)
         if not compiled and batch is not env:
             prefer_eager(batch)
         stages = curriculum and stack.enter_context(contextlib.closing(Curriculum(curriculum, batch, seed)))
         if stages:
             stages.advance(0.0, {"steps": 0, "seconds": 0.0, "episodes": 0})
         set_offset(batch, group.rank * batch.num_envs)
+        if resumed is None and sides is None and batch.sides is None:
+            uses = {"self_play": bool(self_play), "keeps_best": evaluates(plan) and eval_opponent is None}
+            is_stock = envs.is_safe_name(name) and not isinstance(batch, AdaptedEnv)
+            sides = group.lead(lambda: shown_sides(batch, specs, seed, is_stock=is_stock, **uses))
+        if resumed.plan.get("own_sides") if resumed else sides is not None:
+            plan["own_sides"] = True
+        if sides is None and resumed is not None:
+            together = resumed.sides
+        else:
+            together = read_sides(batch.sides or [] if sides is None else sides, batch.groups)
         first = batch.reset(seed=seed)
         config = RunConfig(
             env=name,
             env_args=arguments if resumed is None else envs.without_newer_options(batch, arguments, resumed.env_args),
             steps=steps,
             seed=seed,
-            num_envs=batch.num_envs * group.size,
+            num_envs=num_envs,
             workers=group.size,
             groups=batch.groups,
             masked=tuple(name for name, frame in first.items() if frame.mask is not None),
@@ -237,6 +248,10 @@ def train(
         group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
         check_communication(config)
         trainer = Trainer(batch, first, config, must_compile=compile is True, curriculum=stages)
+        if resumed is None:
+            tasks = [task for nets in trainer.critics.networks for task in nets.tasks]
+            choices.require_effect(config, tasks, trainer.collector.horizon * num_envs)
+            _require_effect(trainer, pool_share, out is None and checkpoint_seconds != _CHECKPOINT_SECONDS)
         if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
         trainer.agree()
@@ -269,16 +284,18 @@ def train(
     return players.remembering_env(trainer.policy, env, env_args)
 
 
-def _warn_of_the_futile(algorithm: Algorithm, steps: int, plan: Mapping[str, Any]) -> None:
-    known = options.fields(algorithm)
-    unused = algorithm.idle_options() | ({} if algorithm.communication else {"message_units": "communication"})
-    idle = {name: need for name, need in unused.items() if getattr(algorithm, name) != known[name].default}
-    if plan["eval_episodes"] != _EVAL_EPISODES and not evaluates(plan):
-        idle["eval_episodes"] = "eval_every or target_return"
-    for name, need in idle.items():
-        warnings.warn(f"{name} has no effect without {need}", stacklevel=4)
-    if steps <= (warmup := getattr(algorithm, "warmup_steps", 0)):
-        warnings.warn(f"nothing will be learned: steps={steps:,} is within warmup_steps={warmup:,}", stacklevel=4)
+def _require_effect(trainer: Trainer, pool_share: float, saves_nothing: bool) -> None:
+    """Refuse a keyword that would do nothing. `saves_nothing` is true for `checkpoint_seconds` without `out`."""
+    config, plan = trainer.config, trainer.config.plan
+    needs = {
+        ("pool_share", "self_play='pool'"): pool_share != _POOL_SHARE and "self_play" not in plan,
+        ("eval_episodes", "eval_every"): plan["eval_episodes"] != _EVAL_EPISODES and not evaluates(plan),
+        ("checkpoint_seconds", "out"): saves_nothing,
+        ("use_masks", "action masks"): not (config.use_masks or config.masked or trainer.masked_by_connectors),
+    }
+    for (name, need), is_idle in needs.items():
+        if is_idle:
+            raise PairingError(f"{name} has no effect without {need}. Change that, or leave {name} out")
 
 
 def _on_cluster(request: dict[str, Any]) -> Policy:

@@ -1,15 +1,11 @@
 """Which policies learn together."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from covey.algos import Algorithm
 from covey.core.options import PairingError
-from covey.core.sides import Sides, read_sides, side_of
-from covey.core.step import Group
+from covey.core.sides import side_of
 from covey.policy.config import RunConfig
-from covey.policy.specs import PolicySpec
 
 
 class LearnerPlan(NamedTuple):
@@ -25,22 +21,6 @@ def uses_sides(algorithm: Algorithm) -> bool:
     return algorithm.joint or (algorithm.replays and algorithm.centralized)
 
 
-def choose_sides(given: Any, groups: Mapping[str, Group], policies: Mapping[str, PolicySpec]) -> Sides:
-    """Those `given`. If that is None, single agents are all on one side, and larger groups are each their own."""
-    if given is not None:
-        return read_sides(given, groups)
-    learning = [spec for spec in policies.values() if spec.learns]
-    together = [set(groups)] if all(group.size == 1 for group in groups.values()) else []
-    sides = read_sides([sorted(side) for side in _merged(together + [set(spec.columns) for spec in learning])], groups)
-    if uses_sides(learning[0].algorithm) and len({group for spec in learning for group in spec.columns}) > 1:
-        warnings.warn(
-            f"nothing says which groups are together, so {type(learning[0].algorithm).__name__} takes "
-            f"sides={[list(side) for side in sides]}. Pass sides to confirm that, or to change it",
-            stacklevel=1,
-        )
-    return sides
-
-
 def check_communication(config: RunConfig) -> None:
     """Messages pass between the agents of one policy, which had better be teammates."""
     for name, spec in config.policies.items():
@@ -51,12 +31,6 @@ def check_communication(config: RunConfig) -> None:
                     f"with communication, the policy {name!r} would pass messages between sides. "
                     "Give each side a policy of its own, with policies="
                 )
-    if config.algo.communication and all(sum(map(len, s.columns.values())) == 1 for s in config.policies.values()):
-        warnings.warn(
-            "communication has no effect: messages pass between the agents of one policy, and each has only one. "
-            "If their spaces are alike, put them in one group",
-            stacklevel=1,
-        )
 
 
 def plan_learners(config: RunConfig, *, joint: bool) -> list[LearnerPlan]:

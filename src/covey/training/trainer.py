@@ -48,7 +48,7 @@ class Trainer:
         with checking_tensors():
             self.mapping = mapping = PolicyMapping(config, env.device)
         self.policy = Policy(mapping)
-        self._env, self.curriculum = env, curriculum
+        self.env, self.curriculum = env, curriculum
         self._generator = seeds.generator(config.seed, self._own("learning"), env.device)
         playing = mapping.fork(config.seed)  # The policy's own memories stay the user's.
         observer = playing.observer(env.state_space)
@@ -109,7 +109,7 @@ class Trainer:
         self.compilation.advance(self.steps, config.steps, config.num_envs)
         with pooling(self._moments, self.group):
             turns = min(self.collector.horizon, -((self.steps - config.steps) // config.num_envs))
-            self.can_save = not self._env.has_snapshots
+            self.can_save = not self.env.has_snapshots
             self.round.play(turns, first=not self.steps)
             self.can_save = False
             self.steps += turns * config.num_envs
@@ -136,7 +136,7 @@ class Trainer:
 
     def state(self) -> Tensors:
         """The rest, which is this worker's own. The replay buffer is not copied."""
-        counters = torch.tensor([self.steps, self.collector.recent.count, self._env.illegal_actions])
+        counters = torch.tensor([self.steps, self.collector.recent.count, self.env.illegal_actions])
         own = {"counters": counters, "generator": self._generator.get_state()} | self.compilation.state(
             self.steps // self.config.num_envs
         )
@@ -155,7 +155,7 @@ class Trainer:
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         self._load_weights(saved)
-        self.steps, self.collector.recent.count, self._env.illegal_actions = saved["counters"].tolist()
+        self.steps, self.collector.recent.count, self.env.illegal_actions = saved["counters"].tolist()
         self.compilation.restore(nested.under("eager", saved), nested.under("retraces", saved))
         if self.curriculum is not None:
             self.curriculum.restore(saved["curriculum"])

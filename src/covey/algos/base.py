@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from covey.core.images import ImageAxes
 from covey.core.options import Checked, Scheduled, fields, option
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, StochasticActor
@@ -102,6 +103,7 @@ class Algorithm(Checked):
     """Whether it learns a model of the env, and so needs few steps and much time for each."""
 
     normalize_obs: bool = option(True, "scale observations by their running mean and deviation")
+    image_axes: ImageAxes | None = option(None, "channels_last, channels_first, or flat for no CNN; None by the shape")
     lr: Scheduled = option(3e-3, "Adam's learning rate, or a schedule for it", above=0)
     gamma: float = option(0.99, "the discount factor, for each of an agent's turns", least=0, most=1)
     rollout_steps: int | None = option(None, "turns per agent between updates; None for 16, or 2,048 in all", least=1)

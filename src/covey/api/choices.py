@@ -247,7 +247,8 @@ def _config_of(init_from: Any) -> RunConfig | None:
 
 
 def _built_like(spec: PolicySpec, saved: PolicySpec) -> PolicySpec:
-    return replace(spec, legacy=saved.legacy, raw_stacks=saved.raw_stacks)
+    kept = ("legacy", "raw_stacks", "since_format_3", "origins")
+    return replace(spec, **{name: getattr(saved, name) for name in kept})
 
 
 def _fields_without_dataclass(kind: type) -> list[str]:

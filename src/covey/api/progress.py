@@ -43,6 +43,7 @@ class ProgressDisplay:
         self._config = config = trainer.config
         self._masks = {name: mask_sources.get(name, "the env") for name in config.masked}
         self._masks |= dict.fromkeys(trainer.masked_by_connectors, "a connector")
+        self._readings = dict.fromkeys(each for own in trainer.mapping.learning.values() for each in own.readings())
         self._evaluated, self._knows_sides = "", declared_sides(config, trainer.env) is not None
         self._places, self._run = places, run
         self._source, self._notes = source, notes
@@ -93,6 +94,8 @@ class ProgressDisplay:
             say("Curriculum: it sets the training envs' options. Evaluations keep those of env_args", style="dim")
         masks = ", ".join(f"{name} from {source}" for name, source in self._masks.items()) or "none"
         say(f"Action masks: {masks}{'' if config.use_masks else ' (hidden from the policy)'}", style="dim")
+        for reading in self._readings:
+            say(reading, style="dim", soft_wrap=True)
         if config.workers > 1:
             each = ", ".join(f"{rank} on {place}" for rank, place in enumerate(self._places))
             say(f"Workers, with {config.num_envs // config.workers:,} envs each: {each}", style="dim")

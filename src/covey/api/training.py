@@ -192,7 +192,7 @@ def train(
         usual = -(-choices.num_envs[0] // group.size), -(-choices.num_envs[1] // group.size)
         own_envs = _share(num_envs, group.size)
         batch = stack.enter_context(
-            envs.opened(env, env_args, num_envs=own_envs, usual_num_envs=usual, seed=seed, device=device)
+            envs.opened(env, env_args, num_envs=own_envs, usual_num_envs=usual, seed=seed, device=device, saved=resumed)
         )
         if not use_masks:
             stack.enter_context(passing_illegal(batch))

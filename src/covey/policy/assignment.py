@@ -7,6 +7,7 @@ from typing import Any
 from covey.algos import Algorithm
 from covey.core import files, nested, options, sets, spaces
 from covey.core.step import Group
+from covey.policy.centering import origins_for
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import find_agent
@@ -72,7 +73,8 @@ def plan_policies(
             )
             if algo.communication and "team_encoder" in spec.encoders:
                 raise ValueError("communication is a team_encoder of covey's, so give only one of the two")
-            specs[name] = replace(spec, raw_stacks=_only_cnns_read_stacks(spec))
+            origins = origins_for(spec, groups[first])
+            specs[name] = replace(spec, raw_stacks=_only_cnns_read_stacks(spec), since_format_3=True, origins=origins)
         elif isinstance(player, str):
             specs[name] = PolicySpec(columns=columns, heuristic=player == HEURISTIC)
         else:
@@ -138,6 +140,9 @@ def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: b
             replace(g, observation_space=sets.resized(g.observation_space, lambda _: 1)) for g in (trained, given)
         )
     trained, given = (replace(g, action_space=spaces.with_wide_choices(g.action_space)) for g in (trained, given))
+    trained, given = (
+        replace(g, observation_space=spaces.with_narrow_floats(g.observation_space)) for g in (trained, given)
+    )
     if trained.raw.inverted != given.raw.inverted:
         raise ValueError(f"{problem}: only one has invert_mask=True")
     for kind in ("observation_space", "action_space", "parents"):

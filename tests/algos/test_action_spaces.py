@@ -12,6 +12,7 @@ import covey
 from covey.algos import ALGORITHMS
 from covey.connectors import Previous, RescaleActions
 from covey.core import nested, spaces
+from tests.support.learners import unlearning
 from tests.support.tasks import Strict, awkward_spaces
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")
@@ -38,7 +39,8 @@ def trained(space, algo, seen=None, reward=None, steps=48, **keywords):
         options |= {"warmup_steps": steps // 2, "minibatch_size": 8, "updates_per_step": 0.25, "buffer_size": 400}
     options |= {"sequence_length": 2, "imagined_steps": 2} if kind.models else {"hidden": (8,)}
     env = lambda: Strict(space, seen, reward)  # noqa: E731
-    return covey.train(env, algo, steps=steps, num_envs=4, algo_args=options, verbose=False, **keywords)
+    with unlearning():
+        return covey.train(env, algo, steps=steps, num_envs=4, algo_args=options, verbose=False, **keywords)
 
 
 def assert_ready_for_the_env(policy, space):

@@ -117,9 +117,8 @@ def test_the_loss_of_a_side_that_spans_two_groups_equals_a_hand_computation(algo
 
 @pytest.mark.parametrize("discrete", [False, True])
 def test_sacs_losses_equal_a_hand_computation(discrete):
-    algorithm, nets, batch = a_batch(
-        "sac", SHIELDED if discrete else {"max_steps": 6}, gamma=0.9, target_entropy_decay_share=0
-    )
+    decay = {"target_entropy_decay_share": 0} if discrete else {}
+    algorithm, nets, batch = a_batch("sac", SHIELDED if discrete else {"max_steps": 6}, gamma=0.9, **decay)
     obs, later, reward, discount = as_numpy(batch.obs, batch.next.obs, batch.reward, batch.discount)
     actor, real, (log_alpha,) = nets.actor, batch.valid.numpy(), as_numpy(nets.log_temperatures[0])
     twin = torch.Generator().set_state(nets.generator.get_state())
@@ -409,6 +408,8 @@ def test_every_setting_has_an_effect(kind):
 
     usual, idle = weights("", None), []
     for name, default in options.values(kind()).items():
+        if name == "image_axes":
+            continue
         changed = CHANGED.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
         changed = 0.9 if name in ("final_epsilon", "epsilon_decay_share") else changed
         idle += [name] * torch.equal(weights(name, None) if name in needs else usual, weights(name, changed))

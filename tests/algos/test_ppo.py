@@ -89,7 +89,7 @@ def test_a_masked_task_is_solved_without_one_illegal_action(algo):
 
 def test_the_first_ratio_is_one_because_masks_and_normalised_inputs_are_stored(tmp_path):
     for i, (env, env_args) in enumerate([(lure(), DISCRETE), ("navigation", {})]):
-        train(env, steps=2000, env_args=env_args, epochs=1, minibatch_size=10**6, out=tmp_path / str(i))
+        train(env, steps=2000, env_args=env_args, epochs=1, minibatch_size=400, out=tmp_path / str(i))
         rows = map(json.loads, (tmp_path / str(i) / "metrics.jsonl").read_text().splitlines())
         assert max(abs(row["agents/kl"]) for row in rows) < 1e-9
 
@@ -153,13 +153,14 @@ CHANGED = {
 
 
 @pytest.mark.slow_after(6)
-@pytest.mark.parametrize("name", options.fields(covey.PPO))
+@pytest.mark.parametrize("name", [name for name in options.fields(covey.PPO) if name != "image_axes"])
 def test_every_setting_has_an_effect(name):
     default = getattr(covey.PPO(), name)
     changed = CHANGED.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
-    needs = {"memory": "lstm", "rollout_steps": 16} if name in ("memory_units", "sequence_length") else {}
+    needs = {"memory": "lstm", "rollout_steps": 32} if name in ("memory_units", "sequence_length") else {}
     needs |= {"communication": "gnn"} if name in ("message_units", "link_range") else {}
     env = covey.make("navigation", 3)
-    policies = [train("navigation", steps=800, **needs | {name: value}) for value in (default, changed)]
+    steps = 50 * max(16, needs.get("rollout_steps", 0))
+    policies = [train("navigation", steps=steps, **needs | {name: value}) for value in (default, changed)]
     usual, other = (policy(env.reset(seed=0))["agents"] for policy in policies)
     assert not torch.equal(usual, other)

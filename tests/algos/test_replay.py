@@ -177,8 +177,3 @@ def test_another_runs_weights_reach_the_target_but_its_temperature_does_not_repl
     _, nets, _ = trained(Counter, "sac", 10, 10, {"temperature": 3, "learn_temperature": False}, init_from=tmp_path)
     torch.testing.assert_close(nets.target_critic.network.state_dict(), critic.state_dict())
     assert nets.log_temperatures.exp().item() == pytest.approx(3)
-
-
-def test_a_run_that_ends_within_its_warm_up_says_so():
-    with pytest.warns(UserWarning, match="nothing will be learned"):
-        covey.train(Counter, "dqn", steps=100, verbose=False)

@@ -77,7 +77,7 @@ def test_a_name_takes_the_preset_and_settings_of_your_own_are_taken_as_they_are(
         ({"num_envs": 0}, "num_envs must be at least 1"),
         ({"algo_args": {"gama": 0.9}}, "Did you mean 'gamma'"),
         ({"algo_args": {"gamma": 1.5}}, "gamma must be at most 1"),
-        ({"algo_args": {"rollout_steps": 10**9}}, "GiB of memory"),
+        ({"algo_args": {"rollout_steps": 10**9}, "steps": 10**12}, "GiB of memory"),
         ({"algo_args": {"hidden": (10**6, 10**6)}}, "GiB of memory"),
         ({"algo": covey.PPO(), "algo_args": {"lr": 1}}, r"put them in PPO\(...\)"),
         ({"env_args": {"seed": 1}}, "an option of its own"),

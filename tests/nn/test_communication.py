@@ -166,5 +166,5 @@ def test_what_cannot_communicate_is_told_why():
     stale, _ = env.reset(), env.reset()
     with pytest.raises(ValueError, match="latest Step"):
         talker("gnn")(stale)
-    with pytest.warns(UserWarning, match="each has only one"):
+    with pytest.raises(ValueError, match="each policy has only one"):
         talker("gnn", "simple_speaker_listener")

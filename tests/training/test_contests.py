@@ -107,7 +107,7 @@ def test_a_heuristic_or_a_runs_path_is_an_opponent_and_a_likely_slip_is_named(tm
         (Nim, "player_0", "heuristic", "scenario"),
     ]
     for env, agent, name, advice in slips:
-        with pytest.warns(UserWarning, match=f"a new policy called '{name}' will be trained.*{advice}"):
+        with pytest.raises(ValueError, match=f"'{name}' would be the name of a new policy.*{advice}"):
             covey.train(env, steps=10, policies={agent: name}, **QUICK)
     with pytest.raises(ValueError, match="there is no folder 'runs/gen2'"):
         covey.train(Tug, steps=10, policies={"red": "runs/gen2"}, **QUICK)

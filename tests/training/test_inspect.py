@@ -18,7 +18,7 @@ from covey.nn.q_values import QValues
 from covey.policy.facade import mapping_of
 from covey.training import evaluation
 from tests.support.envs import Bandit, Counter, InObs
-from tests.support.learners import SMALL, SMALL_DREAMS
+from tests.support.learners import SMALL, SMALL_DREAMS, unlearning
 from tests.support.tasks import any_space, group_with, random_mask, robots
 from tests.support.worlds import scenario
 
@@ -28,9 +28,10 @@ OBS = np.float32([0.5])
 def train(env, name, steps=200, algo_args=None, **keywords):
     kind = ALGORITHMS[name]
     small = SMALL_DREAMS if kind.models else SMALL if kind.replays else {"rollout_steps": 4, "hidden": (16, 16)}
-    return covey.train(
-        env, name, steps=steps, num_envs=10, algo_args=small | (algo_args or {}), verbose=False, **keywords
-    )
+    with unlearning():
+        return covey.train(
+            env, name, steps=steps, num_envs=10, algo_args=small | (algo_args or {}), verbose=False, **keywords
+        )
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

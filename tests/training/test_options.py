@@ -134,16 +134,3 @@ def test_evaluation_can_have_an_env_and_an_opponent_of_its_own():
         score(Gift, eval_opponent=lambda frame, n=n: torch.full_like(frame.acting, n, dtype=torch.long)) for n in (0, 1)
     )
     assert generous["eval/return_mean"] > stingy["eval/return_mean"]
-
-
-@pytest.mark.parametrize(
-    ("keywords", "message"),
-    [
-        ({"algo": covey.PPO(memory_units=8)}, "memory_units has no effect without memory"),
-        ({"algo": covey.DQN(temperature=2, warmup_steps=0)}, "without exploration='soft'"),
-        ({"eval_episodes": 5}, "without eval_every"),
-    ],
-)
-def test_an_option_that_can_have_no_effect_is_pointed_out(keywords, message):
-    with pytest.warns(UserWarning, match=message):
-        covey.train(Counter, steps=2, num_envs=2, verbose=False, **keywords)

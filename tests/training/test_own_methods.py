@@ -173,11 +173,11 @@ def test_an_option_that_is_not_data_is_asked_for_as_an_object_and_a_new_option_s
     assert rows(tmp_path)[-1]["steps"] == 40
 
 
-def test_a_subclass_that_forgot_to_be_a_dataclass_is_pointed_out():
+def test_a_subclass_that_forgot_to_be_a_dataclass_is_refused():
     class Forgetful(covey.PPO):
         lr: float = 1e-4
 
-    with pytest.warns(UserWarning, match="Forgetful sets lr, but that is no option"):
+    with pytest.raises(ValueError, match="Forgetful sets lr, but that has no effect without @dataclass"):
         covey.train(Counter, Forgetful(), steps=10, **QUICK)
 
 

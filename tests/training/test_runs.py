@@ -63,7 +63,7 @@ def test_a_run_is_json_safetensors_and_tensorboard_events(run):
 def test_a_loaded_policy_acts_like_the_trained_one_and_without_out_nothing_is_written(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     obs = torch.randn(5, 4, 18)
-    assert torch.equal(covey.load(run).act(obs), train(None).act(obs))
+    assert torch.equal(covey.load(run).act(obs), train(None, checkpoint_seconds=5).act(obs))
     assert list(tmp_path.iterdir()) == [run]
     assert covey.evaluate(run, episodes=2).length_mean == 13
 

@@ -10,7 +10,6 @@ from gymnasium.spaces import Box, Discrete
 
 import covey
 from covey.cli.main import main
-from tests.support.envs import Market
 from tests.support.learners import SMALL
 from tests.support.worlds import scenario
 
@@ -69,12 +68,95 @@ def test_a_mixer_joins_the_policies_of_one_group():
     assert torch.equal(value[:, 0], value[:, 1])
 
 
-@pytest.mark.parametrize("algo", ["vdn", "qmix", "masac"])
-@pytest.mark.parametrize(("env", "expected"), [(Favours, [["crane", "truck"]]), (Market, [["buyer"], ["seller"]])])
-def test_where_nothing_says_single_agents_are_one_side_and_larger_groups_their_own(algo, env, expected, tmp_path):
-    with pytest.warns(UserWarning, match="Pass sides"):
-        train(env, algo, 200, out=tmp_path)
-    assert sides_of(tmp_path) == expected
+def paid(rule, **sizes):
+    """Groups of those sizes, for one step. `rule` gives the rewards from a random number for each, ``[env, agent]``."""
+
+    def build(world):
+        for name, size in sizes.items():
+            world.add_agents(name, size, covey.Disc(), collide=False)
+
+    def reward(world):
+        rewards = rule(torch.cat([world[name].angle for name in sizes], 1))
+        return dict(zip(sizes, rewards.split([*sizes.values()], 1), strict=True))
+
+    def reset(world):
+        for name, size in sizes.items():
+            world[name].angle = world.uniform(size)
+
+    def observe(world):
+        return {name: world[name].pos for name in sizes}
+
+    return scenario(build, reset=reset, observe=observe, reward=reward, terminated=lambda w: w.steps >= 1)
+
+
+def signed(*signs):
+    return lambda luck: luck[:, :1] * torch.tensor(signs)
+
+
+def own(luck):
+    return luck
+
+
+def dilemma(luck):
+    return luck.flip(1) - 0.3 * luck
+
+
+def nothing(luck):
+    return 0 * luck - 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "sizes", "expected"),
+    [
+        (signed(1, -1), {"a": 1, "b": 1}, [["a"], ["b"]]),
+        (signed(1, 1, 1), {"a": 2, "b": 1}, [["a", "b"]]),
+        (signed(1, -2, 1), {"a": 1, "b": 1, "c": 1}, [["a", "c"], ["b"]]),
+        (signed(1, -1), {"a": 2}, [["a_0"], ["a_1"]]),
+        (signed(1, -1, 1, -1), {"a": 4}, [["a_0", "a_2"], ["a_1", "a_3"]]),
+        (lambda luck: luck - luck.mean(1, keepdim=True), {"a": 3}, [["a_0"], ["a_1"], ["a_2"]]),
+        (own, {"a": 3}, [["a"]]),
+        (nothing, {"a": 2}, [["a"]]),
+        (own, {"a": 1, "b": 1}, None),
+        (nothing, {"a": 1, "b": 1}, None),
+        (dilemma, {"a": 2}, None),
+        # The first two may well be a team.
+        (lambda luck: torch.cat([luck[:, :2], -luck[:, :2].sum(1, keepdim=True)], 1), {"a": 1, "b": 1, "c": 1}, None),
+    ],
+)
+def test_undeclared_sides_are_those_that_the_rewards_show_or_must_be_given(rule, sizes, expected, tmp_path):
+    if expected is None:
+        with pytest.raises(ValueError, match=r"vdn needs to know.*Pass sides: sides=\[\['a'"):
+            train(paid(rule, **sizes), "vdn", 120)
+    else:
+        train(paid(rule, **sizes), "vdn", 120, out=tmp_path)
+        assert sides_of(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"algo": "qmix"}, {"algo": "happo"}, {"algo": "masac"}, {"algo": "matd3"}, {"eval_every": 10}]
+)
+def test_whatever_uses_sides_refuses_to_guess_them_unless_the_run_has_its_own(keywords, tmp_path):
+    keywords = {"num_envs": 10, "verbose": False, "out": tmp_path} | keywords
+    with pytest.raises(ValueError, match=r"sides=\[\['crane', 'truck'\]\] \(--sides crane,truck\) if they cooperate"):
+        covey.train(Favours, steps=20, **keywords)
+    covey.train(Favours, steps=20, sides=[["crane", "truck"]], **keywords)
+    covey.train(Favours, steps=30, **keywords)
+    assert sides_of(tmp_path) == [["crane", "truck"]]
+
+
+def test_self_play_finds_the_teams_in_one_group_and_refuses_a_team(tmp_path):
+    keywords = {"steps": 10, "num_envs": 10, "self_play": "pool", "eval_episodes": 2, "verbose": False}
+    covey.train(paid(signed(1, -1, -1, 1), a=4), out=tmp_path, **keywords)
+    assert sides_of(tmp_path) == [["a_0", "a_3"], ["a_1", "a_2"]]
+    for env in (paid(signed(1, 1), a=2), paid(signed(1, 1), a=1, b=1), paid(own, a=2, b=2)):
+        with pytest.raises(ValueError, match="Pass sides"):
+            covey.train(env, **keywords)
+
+
+def test_looking_at_the_rewards_leaves_training_as_it_was():
+    env, obs = paid(signed(1, -1), a=1, b=1), torch.rand(5, 1, 2)
+    found, told = (train(env, "vdn", 200, sides=sides) for sides in (None, [["a"], ["b"]]))
+    assert torch.equal(found.inspect(obs, group="a").q, told.inspect(obs, group="a").q)
 
 
 @pytest.mark.filterwarnings("error")

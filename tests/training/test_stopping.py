@@ -71,7 +71,7 @@ def test_it_saves_when_the_signal_has_ended_an_envs_own_processes(tmp_path):
     with contextlib.suppress(OSError, EOFError):
         env.close(terminate=True)
     assert Run(tmp_path).saved_steps() == 16
-    covey.train("gym:CartPole-v1", steps=8, init_from=tmp_path, **SMALL)
+    covey.train("gym:CartPole-v1", steps=8, init_from=tmp_path, **SMALL | {"checkpoint_seconds": 5})
     assert rows(tmp_path)[-1]["steps"] == 16
 
 

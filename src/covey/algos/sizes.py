@@ -17,6 +17,7 @@ from covey.core import options
 from covey.core.options import PairingError
 
 _TOLERANCE = 1.25  # The factor by which a minibatch may be rounded, to divide a rollout or to hold whole sequences.
+_TRIAL_STEPS = 16  # of each env. A shorter run only tries a program out, and may end within its first rollout.
 _DECAYS = ("epsilon_decay_share", "target_entropy_decay_share")
 
 
@@ -36,7 +37,8 @@ class Sizes:
 
     def fit(self) -> dict[str, tuple[int, str]]:
         """Works out the `changes`."""
-        self._require_within_run("rollout_steps", self.steps_per_turn * self.num_envs)
+        if self._whole_steps >= _TRIAL_STEPS * self.num_envs:
+            self._require_within_run("rollout_steps", self.steps_per_turn * self.num_envs)
         if isinstance(self.algorithm, PG):
             if self.algorithm.memory:
                 self._fit_rollout_to_sequences()

@@ -15,7 +15,7 @@ Agent: TypeAlias = tuple[str, int]
 Side: TypeAlias = list[Agent]
 
 _MOST_ENVS, _MOST_STEPS = 64, 5000  # of the batch
-_EPISODES, _ENV_STEPS = 100, 2000  # Either is enough.
+_EPISODES, _ENV_STEPS = 500, 2000  # Either is enough.
 _OPPOSED, _AT_ODDS = -0.95, -0.3  # correlations
 _FEWEST_ROWS = 4  # for a correlation
 _DEVIATIONS = 4  # A correlation counts only this many standard errors from 0.

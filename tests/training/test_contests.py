@@ -11,6 +11,7 @@ from PIL import Image
 import covey
 from covey.api import playing
 from covey.cli.main import main
+from covey.core import seeds
 from covey.policy.facade import mapping_of
 from covey.render.window import Keys
 from covey.scenarios import BUILT_IN
@@ -42,7 +43,8 @@ def fixed(red, blue, **keywords):
 
 
 def test_a_groups_score_is_the_policys_own_when_it_plays_that_group():
-    result = covey.evaluate(fixed(0.9, 0.2), Tug, opponent="heuristic", episodes=10)  # That pushes with 0.5.
+    # The heuristic pushes with 0.5.
+    result = covey.evaluate(fixed(0.9, 0.2), Tug, opponent="heuristic", episodes=10, deterministic=True)
     assert [each.return_mean for each in result.groups.values()] == pytest.approx([0.4, -0.3])
     assert (result.return_mean, result.groups["red"].return_std) == pytest.approx((0.05, 0), abs=1e-6)
 
@@ -56,18 +58,17 @@ def test_an_opponent_takes_whole_declared_sides():
         seen.append(name)
         return env.sample_actions()[name]
 
-    covey.evaluate(policy, env, opponent=opponent, episodes=6)
+    covey.evaluate(policy, env, opponent=opponent, episodes=6, deterministic=True)
     assert seen == ["agents"] * 3 + ["leader", "adversaries"] * 3
 
 
 def test_in_a_declared_contest_the_best_weights_do_best_against_a_fixed_opponent(tmp_path):
     keywords = {"env_args": {"max_steps": 25}, "eval_episodes": 40, "num_envs": 20, "verbose": False}
     policy = covey.train("simple_tag", steps=4000, eval_every=2000, out=tmp_path, **keywords)
-    expected = covey.evaluate(policy, opponent="random", episodes=40, seed=2**31).return_mean
+    seed = seeds.derived(0, "validation")
+    expected = covey.evaluate(policy, opponent="random", episodes=40, seed=seed).return_mean
     assert (
-        rows(tmp_path)[-1]["eval/best_return"]
-        == expected
-        != covey.evaluate(policy, episodes=40, seed=2**31).return_mean
+        rows(tmp_path)[-1]["eval/best_return"] == expected != covey.evaluate(policy, episodes=40, seed=seed).return_mean
     )
 
 
@@ -116,9 +117,9 @@ def test_a_heuristic_or_a_runs_path_is_an_opponent_and_a_likely_slip_is_named(tm
 def test_repeated_games_come_with_a_warning():
     a, b = (covey.train(Nim, steps=10, seed=seed, **QUICK) for seed in (0, 1))
     repeating = [
-        lambda: covey.evaluate(a, Nim, opponent=b, episodes=40),
-        lambda: covey.evaluate(a, Nim, policies={"player_1": takes_one}, episodes=40),
-        lambda: covey.evaluate(a, Nim, episodes=40),
+        lambda: covey.evaluate(a, Nim, opponent=b, episodes=40, deterministic=True),
+        lambda: covey.evaluate(a, Nim, policies={"player_1": takes_one}, episodes=40, deterministic=True),
+        lambda: covey.evaluate(a, Nim, episodes=40, deterministic=True),
         lambda: covey.tournament({"a": a, "b": b}, Nim, games=40, deterministic=True),
     ]
     for call in repeating:
@@ -126,6 +127,8 @@ def test_repeated_games_come_with_a_warning():
             call()
     with warnings.catch_warnings(action="error"):
         covey.evaluate(a, Nim, opponent=b, episodes=40, deterministic=False)
+        covey.evaluate(a, Nim, opponent=b, episodes=40)
+        covey.evaluate(a, Nim, episodes=40)
         covey.evaluate(fixed(0, 0), Tug, opponent="heuristic", episodes=40)
         covey.train(Nim, steps=10, eval_every=10, eval_opponent=b, eval_episodes=40, **QUICK)
 

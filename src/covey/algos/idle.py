@@ -63,7 +63,8 @@ def _rules(algo: Algorithm, tasks: Sequence[Task], one_step: bool) -> Iterator[t
         yield no_choice, f"{_CHOICE}. For continuous ones, use target_entropy", *shares
     if isinstance(algo, DDPG):
         yield not algo.target_noise, "without a target_noise above 0", "target_noise_clip"
-        yield no_box, _BOX, "exploration_noise", "target_noise_clip", *["target_noise"] * bool(algo.target_noise)
+        yield no_box, _BOX, "exploration_noise", "target_noise_clip"
+        yield no_box and algo.target_noise, _BOX, "target_noise"
         yield no_choice, _CHOICE, "gumbel_temperature"
     if isinstance(algo, Dreamer) and tasks:
         yield not any(any(task.masked) for task in tasks), "in an env without action masks", "imagine_masks"

@@ -39,7 +39,7 @@ def evaluator_for(
         return None, None
     if env is batch:
         raise ValueError("eval_env must not be the env that is being trained on")
-    seed, sides = config.seed ^ 2**31, contests.learning_sides(mapping, batch)
+    seed, sides = seeds.derived(config.seed, "validation"), contests.learning_sides(mapping, batch)
     if config.plan.get("self_play") and not 1 < len(config.sides or ()) == len(sides):
         problem = "Pass sides, as lists of groups or agents" if len(config.sides or ()) < 2 else "On one, none learns"
         raise PairingError(
@@ -52,10 +52,7 @@ def evaluator_for(
     def evaluate(mapping: PolicyMapping) -> evaluation.Result:
         assert arena is not None
         with seeds.Aside(seed, "evaluation").in_use():
-            against = RANDOM if contest else opponent
-            return evaluation.score(
-                mapping, arena, episodes, seed, opponent=against, opponents_draw=opponent is not None
-            )
+            return evaluation.score(mapping, arena, episodes, seed, opponent=RANDOM if contest else opponent)
 
     league = None
     if config.plan.get("self_play"):
@@ -73,7 +70,7 @@ def evaluator_for(
             g.name: g.size for g in batch.groups.values()
         }:
             raise ValueError("with self_play, eval_env must have groups of the same sizes as the env")
-        league = League(match, seed)
+        league = League(match, config.seed)
         trainer.collector.substitutes = Pool(mapping, league, sides, config.plan["pool_share"], batch.num_envs)
     every = every or max(1, config.steps // _USUAL_EVALUATIONS)
     return Evaluator(evaluate, every, target, league, contest=contest), arena

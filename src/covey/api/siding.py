@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from covey.core import seeds
 from covey.core.env import Env, steps_per_round
 from covey.core.options import PairingError
 from covey.core.sides import Sides, read_sides
@@ -28,7 +29,7 @@ def shown_sides(
     refuses_turns = is_team_algorithm and algorithm.replays and steps_per_round(env) > 1  # whatever the sides are
     if is_stock or len(seats) < 2 or not matters or refuses_turns:
         return None
-    rewards = Rewards.of(env, lambda _: env.sample_actions(), seed)
+    rewards = Rewards.of(env, lambda _: env.sample_actions(), seeds.derived(seed, "probing", 2**12))
     # A group is a team unless its own agents are at odds. In self-play, a lone group must have rivals in it.
     split = [rewards.are_at_odds(_singly(group)) or (self_play and len(groups) == 1) for group in groups]
     parts = [rewards.joined(_singly(group)) if apart else [group] for group, apart in zip(groups, split, strict=True)]

@@ -15,7 +15,7 @@ from covey.api.recording import record
 from covey.api.training import train
 from covey.cli import common, training_flags
 from covey.cli.main import Parser
-from covey.core import options
+from covey.core import options, seeds
 from covey.core.env import Env
 from covey.experiments import config
 from covey.parallel import launch
@@ -67,6 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
                 Path(out).parent.rmdir()
     if not leads:
         return
+    seed = seeds.derived(seed, "summary")
     _, _, used = players.resolve(policy, name, env_args)
     with envs.opened(
         name,
@@ -76,12 +77,11 @@ def run(arguments: argparse.Namespace) -> None:
         seed=seed,
         device=policy.device,
         eager=not mapping_of(policy).config.compiled,
+        saved=mapping_of(policy).config,
     ) as env:
-        common.print_results(
-            _scores(mapping_of(policy), env, episodes or (500 if env.has_snapshots else 100), seed ^ 1)
-        )
+        common.print_results(_scores(mapping_of(policy), env, episodes or (500 if env.has_snapshots else 100), seed))
     if video:
-        record(policy, name, out=video, env_args=env_args, seed=seed ^ 1)
+        record(policy, name, out=video, env_args=env_args, seed=seed)
         print(f"Wrote {arguments.video}")
     own_code = [] if envs.is_safe_name(name) else ["--env", name]
     own_code += [
@@ -102,9 +102,11 @@ def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _scores(policy: PolicyMapping, env: Env, episodes: int, seed: int) -> dict[str, evaluation.Result]:
     if is_contest(policy, env):
-        return {"trained, against random": evaluation.score(policy, env, episodes, seed, opponent=RANDOM)}
+        result = evaluation.score(policy, env, episodes, seed, opponent=RANDOM)
+        return {f"trained, against random, {evaluation.way_of(result.deterministic)}": result}
     chance = evaluation.play(env, lambda _: env.sample_actions(), episodes, seed, learning_agents(policy))
-    return {"trained": evaluation.score(policy, env, episodes, seed), "random": evaluation.summarize(env, *chance)}
+    result = evaluation.score(policy, env, episodes, seed)
+    return {f"trained, {evaluation.way_of(result.deterministic)}": result, "random": evaluation.summarize(env, *chance)}
 
 
 def _new_folder(env: str) -> Path:

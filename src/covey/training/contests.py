@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from covey.core import seeds
 from covey.core.env import Env
 from covey.core.sides import Sides, side_of
 from covey.core.step import Group
@@ -43,8 +44,9 @@ def is_contest(policy: PolicyMapping, env: Env) -> bool:
     players = [player for group in policy.players.values() for player in group]
     if len(players) < 2 or not all(player in policy.learning.values() for player in players):
         return False
-    player = policy.fork(0)
-    rewards = Rewards.of(env, lambda step: player(step, deterministic=False, allow_unmasked=True), 0)
+    seed = seeds.derived(policy.config.seed, "probing")
+    player = policy.fork(seed)
+    rewards = Rewards.of(env, lambda step: player(step, deterministic=False, allow_unmasked=True), seed)
     if 0 < len(rewards.returns) == rewards.successes:
         return False
     return rewards.are_constant_sum or rewards.are_opposed(rival_sides(env.groups, None))

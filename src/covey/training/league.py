@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import nested
+from covey.core import nested, seeds
 from covey.core.nested import Tensors
 from covey.parallel import process_group
 from covey.policy.mapping import PolicyMapping
@@ -41,7 +41,8 @@ class League:
         self._threat = np.append(self._threat, 0.5)
 
         def play() -> list[Tally]:
-            return [self._match(mapping, self.snapshots.get(rival), self._seed ^ (new << 8)) for rival in rivals]
+            seed = seeds.derived(self._seed, "rating", new << 8)  # A match varies its lowest bits.
+            return [self._match(mapping, self.snapshots.get(rival), seed) for rival in rivals]
 
         for rival, tally in zip(rivals, process_group.current().lead(play), strict=True):
             self._wins[new, rival], self._wins[rival, new] = tally.wins, tally.losses

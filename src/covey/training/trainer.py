@@ -159,7 +159,7 @@ class Trainer:
         self.compilation.restore(nested.under("eager", saved), nested.under("retraces", saved))
         if self.curriculum is not None:
             self.curriculum.restore(saved["curriculum"])
-        self.collector.restore(saved, self.config.seed ^ self.steps if self.steps else None)
+        self.collector.restore(saved, seeds.derived(self.config.seed, "resuming", self.steps) if self.steps else None)
         if saved["generator"].shape == self._generator.get_state().shape:
             self._generator.set_state(saved["generator"].clone())
         else:  # It was saved on another kind of device.

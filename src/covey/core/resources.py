@@ -1,7 +1,8 @@
-"""What this machine has: devices and memory."""
+"""What this machine has: devices, cores and memory."""
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,21 @@ def find_device(name: str | torch.device) -> torch.device:
         found = torch.cuda.device_count()
         raise ValueError(f"device {name!r} is not available: torch finds {found} CUDA devices. Use 'cpu'")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def cores() -> int:
+    """How many this process can keep busy, which under a scheduler or in a container are fewer than the machine's."""
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    return max(1, int(min(allowed, cgroups.cpu_quota())))
+
+
+@functools.cache
+def fit_threads() -> None:
+    """Torch starts a thread for each of the machine's cores, and under a quota they would wait for each other."""
+    is_chosen = os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
+    if not is_chosen and torch.get_num_threads() > (quota := cgroups.cpu_quota()):
+        torch.set_num_threads(max(1, int(quota)))
 
 
 def require_memory(size: int, what: str, device: torch.device = _CPU) -> None:

@@ -17,7 +17,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from covey.core.resources import require_memory
+from covey.core.resources import fit_threads, require_memory
 from covey.parallel import children
 from covey.parallel.process_group import PATIENCE, LostWorkerError, parcel, portable
 
@@ -30,6 +30,7 @@ def helpers(workers: int, backend: str, job: Callable[[], object]) -> Iterator[N
     """While it lasts, this process is rank 0 of a process group whose other ranks do `job`."""
     require_memory(workers * _BYTES_PER_WORKER, f"workers={workers:,}")
     order = parcel(job)
+    fit_threads()
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.enter_context(_on_loopback())

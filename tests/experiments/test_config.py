@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import covey
 from covey.connectors import FrameStack
 from covey.core import options, yaml_files
+from covey.sim import maps
 from covey.training.run import Run
 
 TEXT = """\
@@ -67,7 +68,8 @@ def test_flags_override_the_file_entry_by_entry(covey_line):
         ("env: simple\nalgo_args: {lr: 1}\nalgo_args.lr: 2", "algo_args.lr is given twice"),
         ("env: simple\nalgo_args:\n\tlr: 1", "line 3"),
         ("env: simple\nalgo_args: lr=1", "algo_args must be a dict"),
-        ("env: simple\nout: 007", "out must be text, got 7. Put it in quotes"),
+        ("env: simple\nout: {a: 7}", "out must be text, got {'a': 7}. Put it in quotes"),
+        ("env: simple\nalgo_args: &own {hidden: *own}", "an alias is inside its own anchor"),
         ("env: simple\nsteps: 1,5", "steps must be a whole number"),
         ("env: simple\nconnectors: [Flaten]", "Did you mean 'Flatten'"),
         ("env: simple\nconnectors: [{FrameStack: {size: 2}}]", "cannot make the connector FrameStack"),
@@ -98,6 +100,31 @@ def test_a_file_names_code_and_connectors_and_quotes_keep_text_as_it_is(tmp_path
     assert isinstance(config["connectors"][1], FrameStack)
     assert (config["preset"], config["out"], config["env"]) == ("none", "2026-01-02", "gym:Taxi-v4")
     assert [options.guess(value) for value in config["env_args"].values()] == ["300k", 300_000, False]
+
+
+@pytest.mark.parametrize("step", ["[{}]", "{{<<: [{}]}}"])
+@pytest.mark.parametrize("read", [covey.read_config, lambda path: maps.read(path, None, None, None)])
+def test_a_file_is_refused_if_its_aliases_make_it_too_large(tmp_path, read, step):
+    lines = [f"a{i + 1}: &a{i + 1} {step.format(', '.join([f'*a{i}'] * 10))}" for i in range(12)]
+    for text in ("\n".join(["a0: &a0 {x: 1}", *lines]), f"a: &a {'x' * 30_000}\nb: [{'*a, ' * 9}]", "- 1\n" * 70_000):
+        (path := tmp_path / "large.yaml").write_text(text)
+        with pytest.raises(ValueError, match="more than 250,000 bytes"):
+            read(path)
+
+
+def test_aliases_and_merges_within_the_limit_are_read(tmp_path):
+    (path := tmp_path / "run.yaml").write_text("a: &a {x: 1, y: 2}\nb: {<<: [*a, {x: 5, z: !!str 3}], y: 4}\nc: *a")
+    assert options.guess(yaml_files.read(path)) == {
+        "a": {"x": 1, "y": 2},
+        "b": {"x": 1, "y": 4, "z": "3"},
+        "c": {"x": 1, "y": 2},
+    }
+
+
+def test_a_grid_is_refused_by_its_size_before_it_is_listed(tmp_path):
+    for grid, size in [({"seed": range(10**12)}, 10**12), ({"seed": range(1001), "steps": range(1, 101)}, 100_100)]:
+        with pytest.raises(ValueError, match=f"{size:,} cells, and the limit is 100,000"):
+            covey.sweep({"env": "simple", "grid": grid}, out=tmp_path)
 
 
 WORDS = st.text(st.characters(codec="utf-8", exclude_categories=["C", "Zl", "Zp"]), max_size=6)

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import sys
+import typing
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -14,7 +16,7 @@ from covey.adapters.foreign_spaces import kind_of
 from covey.adapters.games import as_game
 from covey.adapters.sources import GameList, Source
 from covey.adapters.vectors import is_vector
-from covey.core import options
+from covey.core import hints, options, references
 from covey.core.extras import needing
 from covey.parallel import process_group
 
@@ -33,13 +35,13 @@ class EnvConfig(dict[str, Any]):
 
 def by_name(name: str, arguments: Mapping[str, Any]) -> Maker:
     library, _, env_id = name.partition(":")
-    make = (_gymnasium if library == "gym" else _pettingzoo)(env_id, arguments)
+    make = (_gymnasium if library == "gym" else _pettingzoo)(env_id, _built(name, arguments))
     return lambda _: make()
 
 
 def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Maker:
     """A class or function that takes keywords, or all of them as one config dict."""
-    signature = inspect.signature(factory)
+    signature, arguments = inspect.signature(factory), _built(factory, arguments)
     named = {key: p for key, p in signature.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     first = next(iter(named.values()), None)
     lone = first is not None and len(named) == 1 and first.default is first.empty and "dict" in str(first).lower()
@@ -51,6 +53,45 @@ def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Mak
         return functools.partial(_configured, functools.partial(factory, **own), first.default, config, place)
     _check_arguments(factory, arguments, getattr(factory, "__name__", "the env"))
     return lambda _: factory(**arguments)
+
+
+def hints_of(source: Any) -> hints.Hints | None:
+    """For the options of any env, a scenario too. None if it cannot be found, which making it will explain."""
+    try:
+        if isinstance(source, str):
+            library, _, env_id = source.partition(":")
+            spec = _spec(env_id) if library == "gym" else _pettingzoo_spec(env_id)[1]
+            entry = spec.entry_point
+            entry = gymnasium.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+            found = _hints_of(entry)
+            if library != "gym":  # Its functions pass their keywords on, to the class that their module calls raw_env.
+                module = sys.modules.get(str(spec.entry_point).partition(":")[0])
+                found = _hints_of(getattr(module, "raw_env", entry)) | found
+            found = {name: hints.Default(value) for name, value in spec.kwargs.items()} | found
+        else:
+            found = _hints_of(source)
+    except (ValueError, ImportError, AttributeError, gymnasium.error.Error):
+        return None
+    return found | {"env_kwargs": found}
+
+
+def _hints_of(source: Any) -> hints.Hints:
+    if hasattr(source, "make_world") and not options.fields(source):  # VMAS passes the options to that.
+        return hints.of(source.make_world)
+    if options.fields(source) or not callable(source):
+        return hints.of(references.named(source)) if options.fields(source) else {}
+    found = hints.of(source)
+    for name, parameter in list(inspect.signature(source).parameters.items())[:1]:
+        kind = next(iter(typing.get_args(found.get(name))), found.get(name))
+        if name in _CONFIG_NAMES and typing.is_typeddict(kind):
+            return typing.get_type_hints(kind) | found
+        if name in _CONFIG_NAMES and type(parameter.default) is dict:
+            return {key: hints.Default(value) for key, value in parameter.default.items()} | found
+    return found
+
+
+def _built(source: Any, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    return hints.built(arguments, hints_of(source) or {}) if arguments else arguments
 
 
 def _configured(
@@ -139,7 +180,7 @@ def _gymnasium(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
     return make
 
 
-def _pettingzoo(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+def _pettingzoo_spec(env_id: str) -> tuple[str, Any]:
     with needing("pettingzoo", f"pettingzoo:{env_id}"):
         import pettingzoo
     known = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
@@ -147,6 +188,12 @@ def _pettingzoo(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
     kind = next((kind for kind, registry in known.items() if env_id in registry), None)
     if kind is None:
         raise options.unknown("PettingZoo env", env_id, known["parallel"] | known["aec"])
+    return kind, known[kind][env_id]
+
+
+def _pettingzoo(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+    kind, spec = _pettingzoo_spec(env_id)
+    env_id = spec.id
 
     def make() -> Any:
         import pettingzoo.env_registry.exceptions

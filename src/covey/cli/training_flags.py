@@ -78,6 +78,7 @@ def keywords(arguments: argparse.Namespace, more: Sequence[str]) -> dict[str, An
     """Those of the config file, with the flags that were given. `more` are flags that have a keyword's name."""
     flagged = [f"{name}={value}" for name in SETTINGS if (value := getattr(arguments, name)) is not None]
     given = {name: value for name in (*_BASICS, *more) if (value := getattr(arguments, name)) is not None}
+    given |= {name: None for name in ("ray", "wandb") if str(given.get(name, "")).lower() == "none"}
     tables = {
         "env_args": common.key_values(arguments.env_args),
         "algo_args": common.key_values(flagged + arguments.algo_args, "--algo-args"),

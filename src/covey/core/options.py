@@ -4,23 +4,31 @@ import ast
 import contextlib
 import dataclasses
 import difflib
+import enum
 import functools
 import inspect
 import itertools
 import math
 import numbers
 import re
+import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any, Literal, TypeAlias, TypeVar
+
+from covey.core import written
+from covey.core.written import Typed as Typed
+from covey.core.written import Written
 
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_NOTHING = ("none", "null", "~")
 _POINT = re.compile(r"[(\[]([^()\[\],:]+),([^()\[\],:]+)[)\]]|([^\s()\[\],:]+):\s*([^\s()\[\],:]+)")
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 
@@ -54,22 +62,24 @@ else:
     Scheduled = float | Schedule
 
 
-class Typed(str):
-    """Text from the command line, which may stand for a value of any type."""
-
-
 def guess(value: Any) -> Any:
-    """For an option whose type is unknown: what `Typed` text looks like. Anything else passes unchanged."""
-    if not isinstance(value, Typed):
-        return value
-    word = value.strip().lower()
-    if word in ("true", "false", "none"):
-        return {"true": True, "false": False, "none": None}[word]
+    """For an option whose type is unknown: what `Written` text looks like. Anything else passes unchanged."""
+    if not isinstance(value, Written) or not isinstance(value.meaning, str):
+        return written.meant(value)
+    if (word := value.text.strip().lower()) == "none":
+        return None
     with contextlib.suppress(ValueError):
-        return read("", value, float if "." in word and not word.endswith(("k", "m", "b")) else int | float)
-    with contextlib.suppress(ValueError, SyntaxError):
-        return ast.literal_eval(value)
-    return str(value)
+        return read("", word, float if "." in word and not word.endswith(("k", "m", "b")) else int | float)
+    return value.text if (found := literal(value.text)) is None else found
+
+
+def literal(text: str) -> Any:
+    """The truth, number, list or the like that `text` spells out in full, or None."""
+    if (word := text.strip().lower()) in ("true", "false"):
+        return word == "true"
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return ast.literal_eval(text)
+    return None
 
 
 class UnknownNameError(KeyError, ValueError):
@@ -111,7 +121,7 @@ def read(
     try:
         result = _convert(value, hint)
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{name} must be {_describe(hint)}, got {value!r}") from None
+        raise ValueError(f"{name} must be {_describe(hint)}, got {written.meant(value)!r}") from None
     scheduled = isinstance(result, Schedule)
     for number in dict(result).values() if scheduled else result if isinstance(result, tuple) else (result,):
         if number is None:
@@ -165,7 +175,7 @@ def build(cls: type[T], given: Mapping[str, Any]) -> T:
 
 
 def _read_all(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    known, hints = fields(cls), _hints(cls)
+    known, hints = fields(cls), hints_of(cls)
     for name in given:
         if name not in known:
             raise unknown(f"{cls.__name__} option", name, known)
@@ -176,51 +186,91 @@ def _read_all(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @functools.cache
-def _hints(cls: type) -> dict[str, Any]:
+def hints_of(cls: type) -> Mapping[str, Any]:
+    """The type of each option of a dataclass."""
+    return {
+        name: evaluated(annotation, {**vars(base), **getattr(sys.modules.get(base.__module__), "__dict__", {})})
+        for base in reversed(cls.__mro__)
+        for name, annotation in inspect.get_annotations(base).items()
+        if name in fields(cls)
+    }
+
+
+def evaluated(annotation: Any, names: dict[str, Any]) -> Any:
+    """It is `Any` if it names something local, or imported only for type checkers."""
+    holder = types.SimpleNamespace(__annotations__={"": annotation})
     try:
-        return typing.get_type_hints(cls)
-    except NameError:  # An annotation names something local or imported only for type checkers.
-        plain = {kind.__name__: kind for kind in _EXPECTED}
-        written = {k: v for base in reversed(cls.__mro__) for k, v in inspect.get_annotations(base).items()}
-        return {name: plain.get(hint, hint) for name, hint in written.items()}
+        return typing.get_type_hints(holder, names, {**vars(typing), **names})[""]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
 
 
 def _convert(value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    text = value.text if isinstance(value, Written) else value
+    if isinstance(hint, typing.NewType):
+        return _convert(value, hint.__supertype__)
     if origin in (typing.Union, types.UnionType):
         return _convert_union(value, arguments)
     if origin is Literal:
-        return arguments[arguments.index(value)]
+        return _choose(value, [(each, each) for each in arguments])
     if hint is Schedule:
-        return _convert_schedule(value)
-    if origin is dict:
-        return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in dict(guess(value)).items()}
-    if origin in (tuple, list) and arguments:
-        if isinstance(value, str):
-            value = value.strip("()[] ").replace(",", " ").split()
-        items = list(value)
-        repeated = origin is list or arguments[-1] is ...
+        return _convert_schedule(text)
+    if (origin is dict and arguments) or (origin is Mapping and arguments and written.is_in(value)):
+        pairs = dict(guess(value) if isinstance(value, Written) else value).items()
+        return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in pairs}
+    if (origin in (tuple, list) and arguments) or (origin is Sequence and arguments and written.is_in(value)):
+        items, repeated = _items(text), origin is not tuple or arguments[-1] is ...
         hints = [arguments[0]] * len(items) if repeated else arguments
-        return origin(_convert(item, each) for item, each in zip(items, hints, strict=True))
+        return (tuple if origin is tuple else list)(_convert(*pair) for pair in zip(items, hints, strict=True))
     if hint in (bool, int, float) and getattr(value, "ndim", None) == 0:
-        value = value.item()
+        value = text = value.item()
     if hint is bool:
-        if str(value).strip().lower() not in _BOOLEANS:
+        if str(text).strip().lower() not in _BOOLEANS:
             raise ValueError
-        return _BOOLEANS[str(value).strip().lower()]
+        return _BOOLEANS[str(text).strip().lower()]
     if hint in (int, float):
         return _convert_number(value, hint)
-    if hint is str and not isinstance(value, str):
+    if hint is str and not isinstance(text, str):
         raise TypeError
-    return str(value) if hint is str else guess(value)
+    if isinstance(text, str) and isinstance(hint, type) and not isinstance(text, enum.Enum):
+        if issubclass(hint, str | PurePath) and not issubclass(hint, enum.Enum):
+            return hint(str(text))
+        if issubclass(hint, enum.Enum):
+            return _choose(value, [*hint.__members__.items(), *((each.value, each) for each in hint)])
+    return guess(value)
+
+
+def _items(value: Any) -> list[Any]:
+    """Text may be as in Python, or as 64,64."""
+    if not isinstance(value, str):
+        return list(value)
+    if re.search(r"""['"]|.[(\[]""", value.strip()) and isinstance(found := literal(value), list | tuple):
+        return list(found)
+    return [Typed(each) for each in value.strip("()[] ").replace(",", " ").split()]
+
+
+def _choose(value: Any, choices: Sequence[tuple[Any, Any]]) -> Any:
+    """Of ``(how it may be given, the choice)``."""
+    for given in (value.text, guess(value)) if isinstance(value, Written) else (value,):
+        for form, choice in choices:
+            if form == given:
+                return choice
+    raise ValueError
 
 
 def _convert_union(value: Any, choices: tuple[Any, ...]) -> Any:
-    is_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
-    if is_none and types.NoneType in choices:
+    """The value's own type goes first, so in ``str | int``, 3 is a number and 3m is text."""
+    is_none = value is None or (isinstance(value, str) and value.strip().lower() in _NOTHING)
+    words = [word for choice in choices if typing.get_origin(choice) is Literal for word in typing.get_args(choice)]
+    if is_none and types.NoneType in choices and value not in words and not (type(value) is str and str in choices):
         return None
+    own = type(value)
+    if isinstance(value, Written):
+        own = type(value.meaning if isinstance(value, int | float) else literal(value.text))
+    first = (own, *(int, float) * (own in (int, float)))
     others = [choice for choice in choices if choice is not types.NoneType]
-    for choice in sorted(others, key=lambda choice: choice is not type(value)):  # Its own type goes first.
+    for choice in sorted(others, key=lambda choice: (choice is not own, choice not in first)):
         try:
             return _convert(value, choice)
         except (TypeError, ValueError):
@@ -240,6 +290,8 @@ def _convert_schedule(value: Any) -> Schedule:
 
 
 def _convert_number(value: Any, kind: type[int] | type[float]) -> float:
+    if isinstance(value, Written) and kind is int and _NUMBER.fullmatch(value.text.lower()):
+        value = value.text
     if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip().lower())):
         value = Decimal(match[1]) * _SUFFIXES[match[2]]  # Decimal keeps 1.1k and 19-digit seeds exact.
     if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
@@ -257,8 +309,10 @@ def _describe(hint: Any) -> str:
         return "a schedule [(steps, value), ...] whose steps rise"
     if origin is Literal:
         return " or ".join(map(repr, arguments))
-    if origin in (tuple, list) and arguments:
-        count = "a list of" if origin is list or arguments[-1] is ... else len(arguments)
+    if isinstance(hint, enum.EnumType):
+        return " or ".join(hint.__members__)
+    if origin in (tuple, list, Sequence) and arguments:
+        count = "a list of" if origin is not tuple or arguments[-1] is ... else len(arguments)
         return f"{count} values, each {_describe(arguments[0])}"
     if origin is dict:
         return "a dict" if arguments[0] is str else f"a dict whose keys are {_describe(arguments[0])}"

@@ -1,17 +1,21 @@
 """Config files: the keywords of `covey.train`, in YAML. A study also has a ``grid``, and a search a ``space``."""
 
+import contextlib
 import inspect
+import math
 import os
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from covey.adapters import makers
 from covey.algos import ALGORITHMS
-from covey.api import code
+from covey.api import code, envs
+from covey.api.choices import find_algorithm
 from covey.api.training import train
 from covey.connectors import STOCK
-from covey.core import options, yaml_files
-from covey.core.options import Typed
+from covey.core import hints, options, references, written, yaml_files
 from covey.policy.specs import ENCODERS
 
 Config: TypeAlias = dict[str, Any]
@@ -19,6 +23,8 @@ Config: TypeAlias = dict[str, Any]
 KEYWORDS = tuple(inspect.signature(train).parameters)
 TABLES = ("env_args", "algo_args", "policies")
 """The keywords that are dicts. One entry of theirs may be named as ``algo_args.lr``."""
+MOST_CELLS = 100_000
+"""Of a grid."""
 _SECTIONS = ("grid", "space")
 _TEXT = ("env", "algo", "preset", "out", "init_from", "eval_env", "eval_opponent", "device", "ray", "wandb")
 
@@ -62,9 +68,41 @@ def require_one_run(config: Mapping[str, Any], but: str = "") -> None:
             raise ValueError(f"a config with a {section} is for covey {command}")
 
 
-def with_code(config: Mapping[str, Any]) -> Config:
-    """`config`, with objects in place of the names that `train` does not look up by itself."""
+def hints_of(config: Mapping[str, Any], table: str) -> hints.Hints | None:
+    """For its `env_args` or its `algo_args`. None if it does not name their owner, or that cannot be found yet."""
+    owner = "env" if table == "env_args" else "algo"
+    with contextlib.suppress(ValueError):
+        if owner in config.get("grid", ()) or owner in config.get("space", ()):
+            return None
+        if owner == "env":
+            return None if config.get("env") is None else makers.hints_of(envs.resolve(config["env"]))
+        if config.get("algo") is not None:
+            return hints.of(references.named(find_algorithm(config["algo"])))
+        every = [hints.of(kind) for kind in ALGORITHMS.values()]  # The preset will choose one.
+        names = dict.fromkeys(name for own in every for name in own)
+        return {name: typing.Union[tuple(own[name] for own in every if name in own)] for name in names}  # noqa: UP007
+    return None
+
+
+def hint_of(config: Mapping[str, Any], key: str) -> Any:
+    """For a key of a grid, such as ``steps`` or ``env_args.map``."""
+    table, _, name = key.partition(".")
+    known = hints.of(train) if not name else hints_of(config, table) if table != "policies" else None
+    return (known or {}).get(name or key, Any)
+
+
+def settled(config: Mapping[str, Any]) -> Config:
+    """`config`, with what was written for its env and its algorithm read by the types of their options."""
     result = dict(config)
+    for table in ("env_args", "algo_args"):
+        if written.is_in(result.get(table)) and (known := hints_of(config, table)) is not None:
+            result[table] = hints.settled(result[table], known)
+    return result
+
+
+def with_code(config: Mapping[str, Any]) -> Config:
+    """`config`, `settled`, and with objects in place of the names that `train` does not look up by itself."""
+    result = settled(config)
     for key in result.keys() & {"curriculum", "callbacks", *ENCODERS}:
         result[key] = _each(result[key], lambda name: code.load_reference(name) if isinstance(name, str) else name)
     for key in result.keys() & {"policies", "eval_opponent"}:
@@ -85,11 +123,22 @@ def _checked(data: Mapping[Any, Any]) -> Config:
     for section in data.keys() & _SECTIONS:
         if not isinstance(data[section], Mapping):
             raise ValueError(f"{section} must be a dict, such as {{algo_args.lr: [1e-3, 3e-3]}}; got {data[section]!r}")
-        config[section] = {
-            key: [_value(key, each) for each in values] if isinstance(values, list | tuple | range) else values
-            for key, values in flattened(data[section]).items()
-        }
+        axes = flattened(data[section])
+        lists = {key: values for key, values in axes.items() if isinstance(values, list | tuple | range)}
+        _require_few(section, {key: len(values[: 10**18]) for key, values in lists.items()})
+        config[section] = axes | {key: [_value(key, each) for each in values] for key, values in lists.items()}
     return config
+
+
+def _require_few(section: str, sizes: Mapping[str, int]) -> None:
+    if section == "grid" and (cells := math.prod(sizes.values())) > MOST_CELLS:
+        raise ValueError(
+            f"the grid has {cells:,} cells, and the limit is {MOST_CELLS:,}. "
+            "Split it into several studies, or search those settings with covey tune"
+        )
+    for key, size in sizes.items():
+        if size > MOST_CELLS:
+            raise ValueError(f"in the {section}, {key} has {size:,} values, and the limit is {MOST_CELLS:,}")
 
 
 def flattened(data: Mapping[Any, Any]) -> Config:
@@ -102,7 +151,7 @@ def flattened(data: Mapping[Any, Any]) -> Config:
             if name in flat:
                 raise ValueError(f"{name} is given twice")
             flat[name] = each
-    return {key: value for key, value in flat.items() if not (key in TABLES and value is None)}
+    return {key: value for key, value in flat.items() if not (key in TABLES and written.meant(value) is None)}
 
 
 def _key(given: Any) -> str:
@@ -123,17 +172,23 @@ def _value(key: str, value: Any) -> Any:
             raise ValueError(f"{key} must be a dict, with a space after each colon; got {value!r}")
         return overridden({key: {}}, {name: _value(name, each) for name, each in flattened({key: value}).items()})[key]
     if key in _TEXT or key.startswith("policies."):
+        if isinstance(value, written.Written):
+            if key == "preset" and value.meaning is not None:
+                return value.text.lower()
+            return None if options.guess(value) is None else value.text
         if isinstance(value, int | float | list | dict):
             advice = "A list of values belongs in a grid" if isinstance(value, list) else "Put it in quotes"
-            raise ValueError(f"{key} must be text, got {value!r}. {advice}")
-        if key == "preset" and isinstance(value, Typed):
-            return value.lower()
-        return value if not isinstance(value, Typed) else None if value.lower() == "none" else str(value)
-    if key == "callbacks" and isinstance(value, str):
-        return [value]
+            raise ValueError(f"{key} must be text, got {written.meant(value)!r}. {advice}")
+        return value
+    if key == "callbacks" and isinstance(value, str) and options.guess(value) is not None:
+        return [str(value)]
+    if key == "sides" and written.is_in(value) and isinstance(value, list):
+        return options.read(key, value, list[list[str]])
+    if key == "connectors" and isinstance(value, list | dict):
+        return value
     if key == "algo_args.hidden" and type(value) is int:
         return [value]
-    return value if "." in key else options.guess(value)  # An env or an algorithm knows the types of its own options.
+    return value if "." in key else options.guess(value)  # An env, an algorithm or a connector knows its own types.
 
 
 def _each(value: Any, change: Any) -> Any:
@@ -143,7 +198,7 @@ def _each(value: Any, change: Any) -> Any:
 
 
 def _connectors(listed: Any) -> Any:
-    return [_connector(each) for each in listed] if isinstance(listed, list | tuple) else listed
+    return [_connector(each) for each in listed] if isinstance(listed, list | tuple) else options.guess(listed)
 
 
 def _connector(entry: Any) -> Any:
@@ -156,9 +211,10 @@ def _connector(entry: Any) -> Any:
     if name not in STOCK and not code.is_reference(name):
         raise options.unknown("connector", name, STOCK)
     make = STOCK.get(name) or code.load_reference(name)
-    keywords = {key: options.guess(each) for key, each in given.items()} if isinstance(given, Mapping) else {}
-    arguments = [] if given is None or isinstance(given, Mapping) else [options.guess(given)]
+    known, is_lone = hints.of(make), not isinstance(given, Mapping) and written.meant(given) is not None
+    given = {next(iter(known), name): given} if is_lone else given if isinstance(given, Mapping) else {}
+    keywords = hints.built(hints.settled(given, known), known)
     try:
-        return make(*arguments, **keywords)
+        return make(*keywords.values()) if is_lone else make(**keywords)
     except TypeError as error:
         raise ValueError(f"cannot make the connector {name}: {error}") from None

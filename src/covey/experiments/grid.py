@@ -1,5 +1,7 @@
 """From a study to its cells: one run for each combination of the grid's values."""
 
+import collections
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -15,8 +17,8 @@ from covey.api.choices import find_algorithm
 from covey.api.presets import PresetName, preset_for
 from covey.connectors import Connector
 from covey.connectors.base import arguments_of
-from covey.core import options, references
-from covey.experiments.config import Config, overridden
+from covey.core import hints, options, references, written
+from covey.experiments.config import Config, hint_of, overridden
 
 _FIRST, _LAST = ("env", "algo"), ("seed",)
 _LONGEST_NAME = 100  # characters
@@ -40,19 +42,19 @@ def cells_of(study: Config) -> list[Cell]:
             raise ValueError(f"{key} cannot be in a grid")
         if not isinstance(values, list) or not values:
             raise ValueError(f"in a grid, {key} must be a list of values in brackets, such as [1, 2]; got {values!r}")
-        labels = [json.dumps(label_of(value), sort_keys=True) for value in values]
-        if twice := [label for label in labels if labels.count(label) > 1]:
-            raise ValueError(f"in the grid, {key} has two values called {twice[0]}")
     base = {key: value for key, value in study.items() if key not in ("grid", "out", "verbose")}
     if "env" not in base and "env" not in grid:
         raise ValueError("a study needs env, either in its grid or beside it")
     axes = [key for key in _FIRST if key in grid] + sorted(grid.keys() - {*_FIRST, *_LAST})
     axes += [key for key in _LAST if key in grid]
-    cells = []
-    for number, chosen in enumerate(itertools.product(*(grid[key] for key in axes))):
-        values = {key: label_of(value) for key, value in zip(axes, chosen, strict=True)}
-        keywords = overridden(base, dict(zip(axes, chosen, strict=True)))
-        cells.append(Cell(_folder_name(values), values, keywords, number))
+    owners = [key for key in _FIRST if key in grid]
+    cells: list[Cell] = []
+    for named in itertools.product(*_labelled(base, {key: grid[key] for key in owners})):
+        own = overridden(base, {key: value for key, value, _ in named})
+        for rest in itertools.product(*_labelled(own, {key: grid[key] for key in axes[len(owners) :]})):
+            values = {key: label for key, _, label in (*named, *rest)}
+            keywords = overridden(own, {key: value for key, value, _ in rest})
+            cells.append(Cell(_folder_name(values), values, keywords, len(cells)))
     return cells
 
 
@@ -85,6 +87,17 @@ def algorithm_of(keywords: Config) -> type[Algorithm]:
     return found if isinstance(found, type) else type(found)
 
 
+def labels_of(keywords: Config, key: str, values: Sequence[Any]) -> list[Any]:
+    """For the values that `key` may have beside those `keywords`. One that its option reads as text stays text."""
+    hint, labels = hint_of(keywords, key) if "." in key and written.is_in(values) else Any, []
+    for value in values:
+        with contextlib.suppress(ValueError):  # Its run will say what is wrong.
+            if '"' in json.dumps(label_of(read := hints.settle(key, value, hint))):
+                value = read
+        labels.append(label_of(value))
+    return labels
+
+
 def label_of(value: Any) -> Any:
     """`value` as JSON. An object is named by its class, and the options in which it differs from the defaults."""
     value = options.guess(value)
@@ -106,6 +119,18 @@ def label_of(value: Any) -> Any:
 
 def text_of(label: Any) -> str:
     return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+
+
+def _labelled(keywords: Config, grid: Mapping[str, list[Any]]) -> list[list[tuple[str, Any, Any]]]:
+    """For each axis, ``(key, value, label)`` for each of its values."""
+    axes = []
+    for key, values in grid.items():
+        labels = labels_of(keywords, key, values)
+        [(label, count)] = collections.Counter(json.dumps(each, sort_keys=True) for each in labels).most_common(1)
+        if count > 1:
+            raise ValueError(f"in the grid, {key} has two values called {label}")
+        axes.append([(key, value, label) for value, label in zip(values, labels, strict=True)])
+    return axes
 
 
 def _options_of(keywords: Config) -> dict[str, tuple[str, list[str] | None]]:

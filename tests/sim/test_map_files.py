@@ -1,5 +1,6 @@
 """Reading maps. Each file here shows the same floor, or has a fault that the message must name."""
 
+import functools
 import math
 
 import numpy as np
@@ -74,6 +75,31 @@ def test_a_ros_map_is_read_as_ros_reads_it(ros, file):
     assert blocked(ros(**file)) == blocked(str(ros(**file))) == (FLOOR.tolist(), True)
 
 
+@pytest.mark.parametrize(
+    ("changes", "occupied", "free"),
+    [
+        ({"0.196": "0"}, 254, 255),
+        ({"0.196": "0.2"}, 203, 204),  # exactly at the threshold
+        ({"0.196": "0.9"}, 25, 26),  # Free goes before occupied.
+        ({"0.65": "65"}, 205, 206),
+        ({"0.196": "0.196\nmode: Trinary\nmodel: tb3\norigin_z: 0\nimages: !mine [1]"}, 205, 206),
+        ({"0.196": "0.196\nmodel: tb3\nfree_thresh: 0.9"}, 205, 206),
+        ({"0.196": "0.196\nmode: SCALE"}, 204, 205),  # Its occupancy is rounded to 0%.
+        ({"negate: 0": "negate: 2"}, 50, 49),
+        ({"negate: 0": "negate: on"}, 50, 49),
+        ({"negate: 0": "negate: n"}, 205, 206),
+        ({"negate: 0": "negate: 1\nmode: raw", "0.196": "0", ".pgm": ".png"}, (1, 1, 1, 255), (0, 0, 0, 0)),
+        ({"0.196": "3\nmode: raw"}, 101, 100),
+        ({".pgm": ".png"}, (255, 255, 255, 254), (255, 255, 255, 255)),
+        ({".pgm": ".png"}, (255, 150, 255), (255, 255, 0)),  # by their luma
+    ],
+)
+def test_the_shades_on_either_side_of_free_are_those_of_nav2s_map_server(ros, changes, occupied, free):
+    text = functools.reduce(lambda text, change: text.replace(*change), changes.items(), YAML)
+    shades = np.uint8([free, occupied])[FLOOR.astype(int)]
+    assert blocked(ros(text, shades, text.split()[1])) == (FLOOR.tolist(), True)
+
+
 def test_an_origin_may_turn_it_and_keywords_replace_what_the_file_says(ros):
     assert blocked(ros(YAML.replace("-2.0, 0.0", "-2.0, 0.7")), turn=0.7) == (FLOOR.tolist(), True)
     other = ros(YAML.replace("0.5", "3").replace("1.0", "7"))
@@ -110,10 +136,9 @@ def test_an_array(array):
         (YAML.replace("0.5", "-0.5"), "resolution must be above 0"),
         (YAML.replace("[1.0, -2.0, 0.0]", "[1.0]"), "origin must be"),
         (YAML.replace("[1.0,", "[500000,"), "float32"),
-        (YAML.replace("negate: 0", "negate: 2"), "negate must be"),
+        (YAML.replace("negate: 0", "negate: maybe"), "negate must be"),
+        (YAML + "mode: binary", "mode must be"),
         (YAML.replace("free_thresh", "free_tresh"), "free_tresh.*free_thresh"),
-        (YAML.replace("0.196", "19.6"), "free_thresh must be at most 1"),
-        (YAML.replace("0.196", "0.9"), "is above its occupied_thresh"),
         (YAML.replace("0.196", "0"), "every cell is blocked"),
         (YAML.replace("]", ""), "line 3"),
         ("", "must have lines such as"),

@@ -11,7 +11,6 @@ import torch
 from PIL import Image, ImageOps
 
 from covey.core import options, yaml_files
-from covey.core.options import option
 from covey.sim.shapes import FloorPlan, Map
 
 MOST_CELLS = 4096 * 4096
@@ -25,15 +24,26 @@ Origin = tuple[float, float] | tuple[float, float, float]
 
 @dataclass(frozen=True, kw_only=True)
 class _RosMap(options.Checked):
-    """The keys of the YAML file."""
+    """The keys of the YAML file. Like nav2's map_server, it does not check the thresholds."""
 
     image: str
     resolution: float
     origin: Origin
-    negate: bool | Literal[0, 1] = False
-    occupied_thresh: float = option(0.65, "", least=0, most=1)
-    free_thresh: float = option(0.196, "", least=0, most=1)
+    negate: int | bool | Literal["y", "Y", "n", "N"] = False
+    occupied_thresh: float = 0.65
+    free_thresh: float = 0.196
     mode: Literal["trinary", "scale", "raw"] = "trinary"
+
+    def free(self, grey: np.ndarray, opaque: Any) -> np.ndarray:
+        """Where map_server gives an occupancy of 0, for shades from 0 to 255. It works in float32."""
+        if self.mode == "raw":  # A shade is a percentage, or unknown. ROS leaves it to the reader which are free.
+            return np.asarray(grey <= np.clip(round(100 * self.free_thresh, 6), 0, 100))
+        shade, low, high = grey.astype(np.float32) / 255, np.float32(self.free_thresh), np.float32(self.occupied_thresh)
+        occupancy = 1 - shade if self.negate in (0, "n", "N") else shade
+        free = occupancy <= low
+        if self.mode == "scale" and low < high:
+            free |= (occupancy - low) / (high - low) * 100 < 0.5
+        return np.asarray(free & opaque)
 
 
 def read(source: Any, cell: Any, origin: Any, enclosed: Any) -> Map:
@@ -118,20 +128,21 @@ def _from_picture(image: Image.Image, room: int) -> np.ndarray:
 
 
 def _from_ros(path: Path, room: int) -> tuple[np.ndarray, dict[str, Any]]:
-    keys = yaml_files.read(path)
+    keys = yaml_files.read(path, lenient=True)
     if not isinstance(keys, dict):
         raise ValueError("it must have lines such as 'image: office.pgm', 'resolution: 0.05' and 'origin: [0, 0, 0]'")
-    known = options.fields(_RosMap)  # Other tools add keys of their own, but one that is nearly ours is misspelt.
-    ros = options.build(
-        _RosMap, {k: v for k, v in keys.items() if difflib.get_close_matches(str(k).lower(), known, 1, 0.8)}
-    )
-    if ros.free_thresh > ros.occupied_thresh:
-        raise ValueError(f"its free_thresh, {ros.free_thresh}, is above its occupied_thresh, {ros.occupied_thresh}")
+    known = options.fields(_RosMap)
+    others = [str(key) for key in keys if key not in known]  # Other tools add their own.
+    for name in sorted(known.keys() - {*keys, "mode"}):
+        if misspelt := [key for key in others if difflib.get_close_matches(key.lower(), [name], 1, 0.8)]:
+            raise ValueError(f"it has {misspelt[0]}, but no {name}")
+    given = {key: keys[key] for key in known if key in keys}
+    ros = options.build(_RosMap, given | {"mode": str(given.get("mode", "trinary")).lower()})
     with Image.open(path.parent / ros.image) as image:
         brightness, opacity = _shades(image, room)
-    occupancy = 2.55 * brightness if ros.mode == "raw" else brightness if ros.negate else 1 - brightness
+        grey = np.asarray(image.convert("RGBA").convert("L")) if image.mode[0] != "I" else (255 * brightness).round()
     cell = options.read("resolution", ros.resolution, float, above=0)
-    return (occupancy >= ros.free_thresh) | (opacity < 1), {"cell": cell, "origin": ros.origin, "enclosed": True}
+    return ~ros.free(grey, opacity == 1), {"cell": cell, "origin": ros.origin, "enclosed": True}
 
 
 def _from_moving_ai(path: Path, room: int) -> np.ndarray:

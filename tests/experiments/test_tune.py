@@ -1,9 +1,14 @@
+import errno
+import os
+import re
 import sys
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import covey
 from covey.algos import ALGORITHMS
@@ -53,6 +58,46 @@ def test_a_search_can_minimize_go_on_past_a_bad_trial_and_limit_its_seconds(tmp_
         covey.tune(Peak, out=tmp_path / "quick", trials=2, seconds=1e-6, **QUICK)
     with pytest.raises(ValueError, match="no trial finished within seconds"):  # A single update takes time too.
         covey.tune(Peak, out=tmp_path / "single", trials=1, seconds=1e-6, **QUICK | {"steps": 4})
+
+
+@given(st.floats(-1e6, 1e6), st.floats(1e-6, 1e3), st.floats(0, 1))
+def test_a_rounded_value_stays_in_its_range_and_near_where_it_was(low, width, share):
+    value = search.Interval(low, low + width).rounded(drawn := low + share * width)
+    assert low <= value <= low + width
+    assert abs(value - drawn) <= 0.051 * width
+
+
+@pytest.mark.slow
+def test_a_search_loses_only_the_trial_that_a_full_disk_or_a_kill_cut_short(tmp_path, monkeypatch, capsys):
+    def tried(out, trials):
+        covey.tune(Peak, out=out, trials=trials, space={"env_args.x": {"low": 2.999, "high": 2.9999}}, **QUICK)
+        return [float(each) for each in re.findall(r"x=([\d.]+)", capsys.readouterr().out)]
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(os, "symlink")
+    whole, first = tried("whole", 4), tried("runs/cut", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(OSError, match="No space"):
+            tried("runs/cut", 3)
+    with Path("runs/cut/optuna.log").open("a") as file:  # What a kill left of an older search.
+        file.write('{"op_code":4,"wor')
+    Path("runs/cut/optuna.log.lock").touch()
+    assert first + tried("runs/cut", 4) == whole
+    assert len(set(whole)) == 3
+    assert all(2.999 <= each <= 2.9999 for each in whole)
+
+
+def test_a_search_that_drew_whole_numbers_goes_on_with_them(tmp_path, monkeypatch, capsys):
+    keywords = QUICK | {"out": tmp_path, "space": {"env_args.x": {"low": 0, "high": 9}}}
+    with monkeypatch.context() as patch:
+        patch.setattr(search, "_kind", lambda _: None)
+        covey.tune(Peak, trials=2, **keywords)
+    covey.tune(Peak, trials=3, **keywords)
+    assert re.search(r"trial 2 \(env_args.x=\d\)", capsys.readouterr().out)
 
 
 def test_the_command_writes_a_config_that_trains_and_keeps_what_was_given(covey_line):

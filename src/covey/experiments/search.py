@@ -1,26 +1,41 @@
 """Where `tune` looks: the usual range of each algorithm's settings, or the ranges that a config's ``space`` gives."""
 
 import json
-from collections.abc import Mapping
+import math
+import typing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from covey.algos import Algorithm
-from covey.core import options
-from covey.experiments.grid import label_of
+from covey.core import hints, options
+from covey.experiments.config import Config, hint_of
+from covey.experiments.grid import labels_of
 
 
 @dataclass(frozen=True)
 class Interval(options.Checked):
     low: int | float
     high: int | float
+    """If both ends are of type int, so is each value."""
     log: bool = False
-    """If both ends are whole numbers, so is each value."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.low >= self.high or (self.log and self.low <= 0):
             raise ValueError(f"low must be below high, and with log, above 0; got {self.low} and {self.high}")
+
+    def of_type(self, kind: type) -> "Interval":
+        if kind is int and math.ceil(self.low) >= math.floor(self.high):
+            raise ValueError(f"it takes whole numbers, and {self.low} to {self.high} holds fewer than two")
+        low, high = (math.ceil(self.low), math.floor(self.high)) if kind is int else (float(self.low), float(self.high))
+        return Interval(low, high, self.log)
+
+    def rounded(self, value: float) -> float:
+        """To three digits, or to more where fewer than ten such values are in the interval."""
+        size = max(abs(self.low), abs(self.high)) / (self.high - self.low)
+        digits = max(3, 2 + math.ceil(math.log10(size)))
+        return min(max(float(f"{value:.{digits}g}"), self.low), self.high)
 
 
 Space = dict[str, Interval | list[Any]]
@@ -65,7 +80,8 @@ def usual_space(kind: type[Algorithm], fixed: Mapping[str, Any], *, has_box: boo
     return {f"algo_args.{name}": each for name, each in ranges.items() if name in known and name not in idle}
 
 
-def read_space(given: Mapping[str, Any]) -> Space:
+def read_space(given: Mapping[str, Any], base: Config) -> Space:
+    """An interval gets the type of its option."""
     space: Space = {}
     for key, each in given.items():
         if key in ("env", "out", "seed", "verbose"):
@@ -74,20 +90,37 @@ def read_space(given: Mapping[str, Any]) -> Space:
             raise ValueError(f"in a space, {key} must be a list of values, or {{low: 1, high: 9}}; got {each!r}")
         try:
             space[key] = each if isinstance(each, list) else options.build(Interval, each)
+            if isinstance(found := space[key], Interval) and (kind := _kind(hint_of(base, key))):
+                space[key] = found.of_type(kind)
         except ValueError as error:
             raise ValueError(f"in the space, {key}: {error}") from None
     return space
 
 
-def suggest(trial: Any, space: Space) -> dict[str, Any]:
+def as_drawn(space: Space, trials: Sequence[Any]) -> Space:
+    """Optuna refuses to go from whole numbers to others, and an older search took the type from an interval's ends."""
+    drawn = {key: type(value) for trial in trials for key, value in trial.params.items()}
+    kept = {key: each.of_type(drawn[key]) for key, each in space.items() if key in drawn and isinstance(each, Interval)}
+    return space | kept
+
+
+def suggest(trial: Any, space: Space, base: Config) -> dict[str, Any]:
     """What Optuna's `trial` chooses. A choice is stored as its name, since Optuna keeps only scalars."""
     chosen = {}
     for key, each in space.items():
         if isinstance(each, list):
-            named = {json.dumps(label_of(value)): value for value in each}
+            named = dict(zip(map(json.dumps, labels_of(base, key, each)), each, strict=True))
             chosen[key] = named[trial.suggest_categorical(key, list(named))]
         elif isinstance(each.low, int) and isinstance(each.high, int):
             chosen[key] = trial.suggest_int(key, each.low, each.high, log=each.log)
         else:
-            chosen[key] = float(f"{trial.suggest_float(key, each.low, each.high, log=each.log):.3g}")
+            chosen[key] = each.rounded(trial.suggest_float(key, each.low, each.high, log=each.log))
     return chosen
+
+
+def _kind(hint: Any) -> type | None:
+    """int or float, if an option with that hint takes only the one."""
+    if isinstance(hint, hints.Default):
+        return float if isinstance(hint.value, float) else None
+    kinds = [kind for kind in (int, float) if kind is hint or kind in typing.get_args(hint)]
+    return kinds[0] if len(kinds) == 1 else None

@@ -1,11 +1,12 @@
 """`tune`."""
 
+import contextlib
 import functools
 import math
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from covey.core.extras import needing
 from covey.core.step import heads_of
 from covey.experiments import config, scores, search
 from covey.experiments.config import Config
-from covey.experiments.grid import Cell, algorithm_of, label_of, misfits
+from covey.experiments.grid import Cell, algorithm_of, label_of, labels_of, misfits
 from covey.policy.config import differences
 from covey.policy.facade import Policy, mapping_of
 from covey.render import comparisons
@@ -61,10 +62,11 @@ def tune(
     """
     with needing("optuna", "tuning"):
         import optuna
-        from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+        from covey.experiments.journal import Journal
     base = config.load({"env": env, "algo": algo, **keywords, "space": space or {}})
     config.require_one_run(base, but="space")
-    trials, folder = options.read("trials", trials, int, least=1), Run(out).path
+    trials, folder = options.read("trials", trials, int, least=1), Run(out).path.absolute()
     minimize, seconds = (
         options.read("minimize", minimize, bool),
         options.read("seconds", seconds, float | None, above=0),
@@ -74,15 +76,13 @@ def tune(
     if folder.is_file() or Run(out).begun:
         raise ValueError(f"{folder} is a file or a run, but a search needs a folder of its own")
     sign = -1 if minimize else 1  # Optuna always looks for the highest.
-    ranges = _space(given := base.pop("space"), base)
-    console, trial_of = PlainConsole(), _Trials(base, ranges, options.read("metric", metric, str), sign, seconds)
+    given, metric, console = base.pop("space"), options.read("metric", metric, str), PlainConsole()
+    ranges = _space(given, base)
     console.quiet = not options.read("verbose", verbose, bool)
     folder.mkdir(parents=True, exist_ok=True)
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
+    with _quiet(optuna), files.locked(folder / ".lock", f"another process is searching in {folder}"):
         study = optuna.create_study(
-            storage=JournalStorage(JournalFileBackend(str(folder / "optuna.log"))),
+            storage=optuna.storages.JournalStorage(journal := Journal(folder / "optuna.log")),
             study_name="covey",
             direction="maximize",
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED),
@@ -92,26 +92,37 @@ def tune(
         if _ended(study) and (changed := differences(study.user_attrs["asked"], asked)):
             raise ValueError(f"{folder} holds a different search: {'; '.join(changed[:3])}. Choose another folder")
         study.set_user_attr("asked", asked)
+        trial_of = _Trials(base, search.as_drawn(ranges, study.trials), metric, sign, seconds)
         while len(ended := _ended(study)) < trials:
             seed = (options.read_seed(base.get("seed", 0)) + len(study.trials)) % 2**32
             study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
             line = trial_of.play(study, untuned=not ended)
+            journal.save()
             console.print(f"[{len(ended) + 1}/{trials}] {line}", soft_wrap=True)
-    finally:
-        optuna.logging.set_verbosity(verbosity)
     done = {number: each for number, each in enumerate(_ended(study)) if each.state.name == "COMPLETE"}
     if not done:
         late = f" within seconds={seconds:g}: allow more, or give fewer steps" if seconds else ": every one failed"
         raise ValueError(f"no trial finished{late}")
     front = _front(done)
     points = {number: (each.user_attrs["seconds"], sign * each.value) for number, each in done.items()}
-    (folder / "trials.png").write_bytes(comparisons.trade_off(points, front, metric))
+    with files.replacing(folder / "trials.png") as partial:
+        partial.write_bytes(comparisons.trade_off(points, front, metric))
     console.print("The best scores for their seconds:")
     for number in front:
         console.print(f"  trial {number}: {metric} {points[number][1]:.4g} in {points[number][0]:.1f} s")
         _write(folder / f"trial-{number}.yaml", trial_of.settings(done[number]))
     _write(folder / "best.yaml", best := trial_of.settings(done[front[-1]]))
     return config.with_code(best)
+
+
+@contextlib.contextmanager
+def _quiet(optuna: Any) -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 class _Trials:
@@ -124,8 +135,9 @@ class _Trials:
         from optuna.trial import TrialState
 
         trial = study.ask()
-        chosen = {} if untuned else search.suggest(trial, self._space)
-        shown = " ".join(f"{k.removeprefix('algo_args.')}={format_value(label_of(v))}" for k, v in chosen.items())
+        chosen = {} if untuned else search.suggest(trial, self._space, self._base)
+        labels = {key.removeprefix("algo_args."): labels_of(self._base, key, [each]) for key, each in chosen.items()}
+        shown = " ".join(f"{key}={format_value(label)}" for key, (label,) in labels.items())
         name = f"trial {len(_ended(study))} ({shown or 'untuned'})"
         try:
             score, seconds, share = self._train(trial, config.with_code(config.overridden(self._base, chosen)))
@@ -144,8 +156,9 @@ class _Trials:
     def settings(self, trial: Any) -> Config:
         from optuna.trial import FixedTrial
 
-        chosen = search.suggest(FixedTrial(trial.params), self._space) if trial.params else {}
-        return {key: value for key, value in config.overridden(self._base, chosen).items() if value is not None}
+        chosen = search.suggest(FixedTrial(trial.params), self._space, self._base) if trial.params else {}
+        settings = config.settled(config.overridden(self._base, chosen))
+        return {key: value for key, value in settings.items() if value is not None}
 
     def _train(self, trial: Any, keywords: Config) -> tuple[float | None, float, float]:
         """The score, unless it was pruned; the seconds; and the share of its steps that it took."""
@@ -195,11 +208,11 @@ def _space(given: Mapping[str, Any], base: Config) -> search.Space:
     if not isinstance(base["algo"], str | type | None) and not given:
         raise ValueError("give algo as a name or a class, with any fixed settings in algo_args")
     if given:
-        space = search.read_space(given)
+        space = search.read_space(given, base)
         first = {key: each[0] if isinstance(each, list) else each.low for key, each in space.items()}
         misfits([Cell("", {}, config.overridden(base, first))])
         return space
-    kind = algorithm_of(base)
+    kind, base = algorithm_of(base), config.settled(base)
     arguments = base.get("env_args") if kind.continuous else envs.preferring_choices(base["env"], base.get("env_args"))
     with envs.opened(base["env"], arguments, num_envs=None, usual_num_envs=(1, 1), seed=0, device=None) as env:
         has_box = any(head.box is not None for group in env.groups.values() for head in heads_of(group))
@@ -207,7 +220,7 @@ def _space(given: Mapping[str, Any], base: Config) -> search.Space:
 
 
 def _ended(study: Any) -> list[Any]:
-    """A trial that a kill cut short stays "running", and is not counted."""
+    """An older search may have saved one that a kill cut short."""
     return [each for each in study.get_trials(deepcopy=False) if each.state.is_finished()]
 
 

@@ -20,6 +20,7 @@ from common import SEEDS, Table, describe_machine, finish, timed_training
 
 import covey
 from covey.api.presets import PRESETS
+from covey.core import seeds
 from covey.experiments import curves, gathering, scores
 from covey.scenarios import BUILT_IN
 from covey.training.run import find_runs
@@ -83,7 +84,7 @@ def baseline(player, runs):
     returns = []
     for run in runs:
         env = covey.make(run.config.env, scores.EPISODES, **run.config.env_args)
-        result = covey.evaluate(player, env, episodes=scores.EPISODES, seed=run.config.seed ^ scores.FOR_REPORTS)
+        result = covey.evaluate(player, env, episodes=scores.EPISODES, seed=seeds.derived(run.config.seed, "report"))
         for side in env.sides if run.scores.contest else [env.groups]:
             sizes = [env.groups[group].size for group in side]
             returns.append(statistics.fmean([result.groups[group].return_mean for group in side], sizes))

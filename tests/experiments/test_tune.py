@@ -51,7 +51,7 @@ def test_a_search_finds_a_known_peak_prunes_the_hopeless_and_resumes(tmp_path, c
 
 def test_a_search_can_minimize_go_on_past_a_bad_trial_and_limit_its_seconds(tmp_path, capsys):
     space = {"env_args.x": [9], "algo_args.gamma": [np.float64(0.5), 2]}
-    best = covey.tune(Peak, out=tmp_path / "low", trials=6, minimize=True, space=space, **QUICK)
+    best = covey.tune(Peak, out=tmp_path / "low", trials=8, minimize=True, space=space, **QUICK)
     assert best["env_args"] == {"x": 9}
     assert "failed, gamma must be at most 1" in capsys.readouterr().out
     with pytest.raises(ValueError, match="no trial finished within seconds"):

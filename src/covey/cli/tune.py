@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from covey.cli import common, training_flags
+from covey.cli import common, runs, training_flags
 from covey.cli.main import Parser
 from covey.core.options import printable
 from covey.experiments import config
@@ -21,6 +21,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("--metric", metavar="NAME", default="return_mean", help="such as success_rate or info/makespan")
     parser.add_argument("--minimize", action="store_true", help="look for its lowest value")
     parser.add_argument("--seconds", metavar="SECONDS", help="prune any trial that trains for longer")
+    runs.add_deterministic(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,6 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     config.require_one_run(keywords, but="space")
     if arguments.out is None:
         raise ValueError("tuning needs --out, a folder for the search")
-    tune(**keywords | {key: getattr(arguments, key) for key in ("trials", "metric", "minimize", "seconds")})
+    tune(
+        **keywords
+        | {key: getattr(arguments, key) for key in ("trials", "metric", "minimize", "seconds", "deterministic")}
+    )
     line = common.command_line("covey", "train", "--config", Path(arguments.out, "best.yaml"))
     print(printable(f"Train with the best: {line}"))

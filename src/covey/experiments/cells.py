@@ -112,7 +112,9 @@ def _train(cell: Cell, run: Run) -> Outcome:
     if record.digest != digest:  # If it had ended, `train` refuses other settings, and warns of other code.
         policy = train(**keywords, out=run.path, verbose=False)
         if record.steps != (steps := run.saved_steps()):
-            found = scores.score(policy, keywords["env"], keywords.get("env_args"), scores.EPISODES, scores.FOR_REPORTS)
+            (found,) = scores.score(
+                policy, keywords["env"], keywords.get("env_args"), scores.EPISODES, "report", [True]
+            )
             replace(record, steps=steps, planned=run.config().steps, digest=digest, scores=found).write(run)
             return Outcome("done", scores=found)
     return Outcome("done before", scores=record.scores)

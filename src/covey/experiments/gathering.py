@@ -97,7 +97,7 @@ def _trained(run: Run, episodes: int, code: Mapping[str, Any]) -> Trained:
     if steps < config.steps and record.steps is None and not _met_target(run, config):
         raise ValueError(f"it has trained for only {steps:,} of its {config.steps:,} steps")
     if (found := record.scores) is None or len(found.returns) != episodes:
-        found = scores.score(*reopened(run, config, code), None, episodes, scores.FOR_REPORTS)
+        (found,) = scores.score(*reopened(run, config, code), None, episodes, "report", [True])
     grid = {key: value for key, value in record.grid.items() if key != "seed"}
     return Trained(
         run=run,

@@ -1,7 +1,7 @@
 """Scoring a trained policy on episodes that neither trained it nor chose its weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,6 @@ from covey.training import evaluation
 from covey.training.contests import is_contest
 
 EPISODES = 200
-# Each is combined with the run's seed by xor. Training uses 0, and the evaluations that choose its best weights 2**31.
-FOR_REPORTS, FOR_TUNING = 2**30, 2**29
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,21 +25,47 @@ class Scores:
     """Each episode's."""
     contest: bool
     """Whether the policy had played against itself, and so was scored against a random opponent."""
+    deterministic: bool = True
+    """Whether its actions were greedy, or sampled."""
+    trial_return: float | None = None
+    """The mean return of that way on other episodes, by which to choose between the two. None if it was not tried."""
 
 
 @standard_mode()
-def score(policy: Policy, env: Any, env_args: Mapping[str, Any] | None, episodes: int, purpose: int) -> Scores:
-    """On the env that it was trained on, which `env` names again if it is the user's own."""
-    mapping = mapping_of(policy)
-    seed, env = mapping.config.seed ^ purpose, mapping.config.env if env is None else env
-    where = {"seed": seed, "device": policy.device, "eager": not mapping.config.compiled}
+def score(
+    policy: Policy,
+    env: Any,
+    env_args: Mapping[str, Any] | None,
+    episodes: int,
+    purpose: seeds.Purpose,
+    ways: Sequence[bool | None] = (True, False),
+) -> list[Scores]:
+    """On the env that it was trained on, which `env` names again if it is the user's own.
+
+    Each of the `ways` is a value of ``deterministic``. Of several, one whose episodes never end is left out.
+    """
+    mapping, found = mapping_of(policy), []
+    seed, env = seeds.derived(mapping.config.seed, purpose), mapping.config.env if env is None else env
+    where = {"seed": seed, "device": policy.device, "eager": not mapping.config.compiled, "saved": mapping.config}
     arguments = players.saved_arguments(policy, env, {k: v for k, v in (env_args or {}).items() if v is not None})
     with (
         seeds.Aside(seed, "evaluation").in_use(),
         envs.opened(env, arguments, num_envs=None, usual_num_envs=usual_num_envs(episodes), **where) as batch,  # type: ignore[arg-type]
     ):
         contest = is_contest(mapping, batch)
-        result = evaluation.score(mapping, batch, episodes, seed, opponent=RANDOM if contest else None)
+        game, opponent = (mapping, batch, episodes, seed), RANDOM if contest else None
+        tried = {way: evaluation.trial(*game, deterministic=bool(way), opponent=opponent) for way in ways if ways[1:]}
+        for way in [way for way in tried if tried[way]] or ways:
+            result = evaluation.score(*game, deterministic=way, opponent=opponent, opponents_draw=True)
+            trial_return = evaluation.mean_of(tried[way]) if tried.get(way) else None
+            facts = {"contest": contest, "deterministic": bool(result.deterministic)}
+            found.append(
+                Scores(figures=_figures(result), returns=[*result.returns], trial_return=trial_return, **facts)
+            )
+    return found
+
+
+def _figures(result: evaluation.Result) -> dict[str, float]:
     figures = {
         name: getattr(result, name) for name in ("return_mean", "success_rate", "length_mean", "illegal_actions")
     }
@@ -49,5 +73,4 @@ def score(policy: Policy, env: Any, env_args: Mapping[str, Any] | None, episodes
         figures[f"{name}/return"] = group.return_mean
         figures |= {f"{name}/reward/{term}": value for term, value in group.reward_terms.items()}
     figures |= {f"info/{name}": value for name, value in result.info.items()}
-    known = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
-    return Scores(figures=known, returns=list(result.returns), contest=contest)
+    return {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}

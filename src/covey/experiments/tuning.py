@@ -13,7 +13,7 @@ from typing import Any
 from covey.api import envs
 from covey.api.progress import PlainConsole, format_value
 from covey.api.training import train
-from covey.core import files, options, references, yaml_files
+from covey.core import files, options, references, seeds, yaml_files
 from covey.core.env import Env
 from covey.core.extras import needing
 from covey.core.step import heads_of
@@ -23,6 +23,7 @@ from covey.experiments.grid import Cell, algorithm_of, label_of, labels_of, misf
 from covey.policy.config import differences
 from covey.policy.facade import Policy, mapping_of
 from covey.render import comparisons
+from covey.training.evaluation import way_of
 from covey.training.run import Run
 
 _LOOKS = (0.2, 0.4, 0.6, 0.8)  # shares of a trial, after which it is scored and may be pruned
@@ -40,6 +41,7 @@ def tune(
     metric: str = "return_mean",
     minimize: bool = False,
     seconds: float | None = None,
+    deterministic: bool | None = None,
     verbose: bool = True,
     **keywords: Any,
 ) -> dict[str, Any]:
@@ -57,6 +59,8 @@ def tune(
         metric: The figure of an evaluation to raise, as in `covey.report`.
         minimize: Lower it instead.
         seconds: Prune any trial that trains for longer.
+        deterministic: Whether trials are scored with greedy actions, or sampled ones. By default, as in
+            `covey.evaluate`, each in the way that suits it.
         verbose: Show each trial, and the best.
         **keywords: For `covey.train`, in every trial.
     """
@@ -76,8 +80,9 @@ def tune(
     if folder.is_file() or Run(out).begun:
         raise ValueError(f"{folder} is a file or a run, but a search needs a folder of its own")
     sign = -1 if minimize else 1  # Optuna always looks for the highest.
-    given, metric, console = base.pop("space"), options.read("metric", metric, str), PlainConsole()
-    ranges = _space(given, base)
+    ranges = _space(given := base.pop("space"), base)
+    deterministic = options.read("deterministic", deterministic, bool | None)
+    metric, console = options.read("metric", metric, str), PlainConsole()
     console.quiet = not options.read("verbose", verbose, bool)
     folder.mkdir(parents=True, exist_ok=True)
     with _quiet(optuna), files.locked(folder / ".lock", f"another process is searching in {folder}"):
@@ -89,12 +94,15 @@ def tune(
             load_if_exists=True,
         )
         asked = label_of(base | {"space": given, "metric": metric, "minimize": minimize, "seconds": seconds})
-        if _ended(study) and (changed := differences(study.user_attrs["asked"], asked)):
+        if _ended(study) and deterministic is None:  # It goes on as it began. An older search was greedy.
+            deterministic = study.user_attrs["asked"].get("deterministic", True)
+        asked["deterministic"] = deterministic
+        if _ended(study) and (changed := differences({"deterministic": True} | study.user_attrs["asked"], asked)):
             raise ValueError(f"{folder} holds a different search: {'; '.join(changed[:3])}. Choose another folder")
         study.set_user_attr("asked", asked)
-        trial_of = _Trials(base, search.as_drawn(ranges, study.trials), metric, sign, seconds)
+        trial_of = _Trials(base, search.as_drawn(ranges, study.trials), metric, sign, seconds, deterministic)
         while len(ended := _ended(study)) < trials:
-            seed = (options.read_seed(base.get("seed", 0)) + len(study.trials)) % 2**32
+            seed = seeds.derived(options.read_seed(base.get("seed", 0)), "search", len(study.trials))
             study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
             line = trial_of.play(study, untuned=not ended)
             journal.save()
@@ -126,8 +134,16 @@ def _quiet(optuna: Any) -> Iterator[None]:
 
 
 class _Trials:
-    def __init__(self, base: Config, space: search.Space, metric: str, sign: int, seconds: float | None) -> None:
-        self._sign = sign
+    def __init__(
+        self,
+        base: Config,
+        space: search.Space,
+        metric: str,
+        sign: int,
+        seconds: float | None,
+        deterministic: bool | None,
+    ) -> None:
+        self._sign, self.deterministic = sign, deterministic
         self._base, self._space, self._metric, self._most_seconds = base, space, metric, seconds or math.inf
 
     def play(self, study: Any, *, untuned: bool) -> str:
@@ -151,7 +167,7 @@ class _Trials:
             study.tell(trial, state=TrialState.PRUNED)
             return f"{name}: pruned at {share:.0%}, after {seconds:.1f} s"
         study.tell(trial, self._sign * score)
-        return f"{name}: {self._metric} {score:.4g} in {seconds:.1f} s"
+        return f"{name}: {self._metric} {score:.4g} in {seconds:.1f} s, {way_of(trial.user_attrs['deterministic'])}"
 
     def settings(self, trial: Any) -> Config:
         from optuna.trial import FixedTrial
@@ -163,7 +179,7 @@ class _Trials:
     def _train(self, trial: Any, keywords: Config) -> tuple[float | None, float, float]:
         """The score, unless it was pruned; the seconds; and the share of its steps that it took."""
         clock, looks, share, pruned = _Clock(), 0, 0.0, False
-        figure = functools.partial(self._figure, keywords)
+        figure = functools.partial(self._figure, trial, keywords)
 
         def watch(row: dict[str, Any], policy: Policy) -> bool:
             nonlocal looks, share, pruned
@@ -179,11 +195,13 @@ class _Trials:
         policy = train(**keywords | watched)
         return None if pruned else figure(policy, scores.EPISODES), clock.seconds, share
 
-    def _figure(self, keywords: Config, policy: Policy, episodes: int) -> float:
-        figures = scores.score(policy, keywords["env"], keywords.get("env_args"), episodes, scores.FOR_TUNING).figures
-        if self._metric not in figures:
-            raise options.unknown("metric", self._metric, figures)
-        return figures[self._metric]
+    def _figure(self, trial: Any, keywords: Config, policy: Policy, episodes: int) -> float:
+        env, env_args = keywords["env"], keywords.get("env_args")
+        (found,) = scores.score(policy, env, env_args, episodes, "tuning", [self.deterministic])
+        if self._metric not in found.figures:
+            raise options.unknown("metric", self._metric, found.figures)
+        trial.set_user_attr("deterministic", found.deterministic)
+        return found.figures[self._metric]
 
 
 class _Clock:

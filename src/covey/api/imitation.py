@@ -1,25 +1,31 @@
 """`imitate`."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from covey.adapters.recordings import Playback
+from covey.adapters import recordings
+from covey.adapters.playback import Playback
 from covey.algos import Algorithm
 from covey.algos.cloning import Cloning
 from covey.api import envs, players
 from covey.api.choices import Choices, find_algorithm
 from covey.api.progress import PlainConsole
 from covey.core import options
-from covey.core.env import Env, facts_for_export
+from covey.core.env import facts_for_export, step_limit
 from covey.core.sides import read_sides
+from covey.core.step import Group
 from covey.core.torch_mode import standard_mode
 from covey.policy.assignment import plan_policies
 from covey.policy.config import RunConfig
-from covey.policy.facade import Policy
+from covey.policy.facade import Policy, mapping_of
+from covey.policy.mapping import PolicyMapping
+from covey.policy.specs import RANDOM, PolicySpec
 from covey.training.loop import fit
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
@@ -27,6 +33,7 @@ from covey.training.substitutes import Expert
 from covey.training.trainer import Trainer
 
 _NUM_ENVS = (100, 25)  # for a scenario, and for another library's env
+_STEPS, _PASSES = 100_000, 4  # by default; the latter over a recording
 
 
 @standard_mode(gradients=True)
@@ -35,7 +42,7 @@ def imitate(
     expert: players.AnyPolicy | Sequence[Mapping[str, Any]],
     algo: str | Algorithm | type[Algorithm] | None = None,
     *,
-    steps: int = 100_000,
+    steps: int | None = None,
     seed: int = 0,
     num_envs: int | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -49,17 +56,20 @@ def imitate(
 ) -> Policy:
     """A policy that does as `expert` does, by behaviour cloning. `covey.train` takes it as `init_from`.
 
-    It has the networks that `covey.train` would build from the same arguments, which mean the same here.
+    It has the networks that `covey.train` would build from the same arguments, which mean the same here. If the
+    expert is a `Policy`, its agents share weights as they did there, and its opponents stay as they were.
 
     Args:
         expert: The scenario's ``"heuristic"``; a `Policy` or a run's folder; a function from a `Step` to actions; or
             recorded episodes. Those are a list of dicts, each with ``obs`` and ``action`` that lead with
             ``[time, agent]``, and perhaps a `Frame`'s ``mask``, ``alive``, ``acting``, ``reward`` and ``position``.
             With several groups, an episode has such a dict for each.
-        steps: How many of the expert's to learn from. Recorded episodes are played as often as that takes.
+        steps: How many of the expert's to learn from. By default 100,000, or four times as many as were recorded
+            if that is more. They are spread evenly over a recording.
         out: A new folder, in which to save the policy for `covey.load`.
     """
-    name, steps, seed = envs.name_of(env), options.read("steps", steps, int, least=1), options.read_seed(seed)
+    name, seed = envs.name_of(env), options.read_seed(seed)
+    steps = options.read("steps", steps, int | None, least=1)
     verbose, choices = options.read("verbose", verbose, bool), Choices(find_algorithm(algo), name, None)
     if choices.kind.models:
         raise ValueError(f"{choices.kind.name} acts through a model of the env, which cannot be cloned from actions")
@@ -70,22 +80,32 @@ def imitate(
         expert, env, env_args = players.resolve(expert, env, env_args)  # type: ignore[arg-type]
     env_args = choices.env_args(env, env_args)
     with StopRequests() as stop, contextlib.ExitStack() as stack:
-        batch = stack.enter_context(
-            envs.opened(
-                env, env_args, num_envs=num_envs, usual_num_envs=_NUM_ENVS, seed=seed, device=device, eager=True
-            )
-        )
+        teacher = mapping_of(expert) if isinstance(expert, Policy) else None
+        how: dict[str, Any] = {"seed": seed, "device": device, "eager": True, "saved": teacher and teacher.config}
+        opening = functools.partial(envs.opened, env, env_args, num_envs=num_envs, **how)
+        batch = stack.enter_context(opening(usual_num_envs=_NUM_ENVS))
+        width, whole_episodes = batch.num_envs, max((steps or _STEPS) // (step_limit(batch) or 1), 1)
+        if not recorded and whole_episodes < width:  # With so many envs, the expert would never get to the end of one.
+            batch = stack.enter_context(opening(usual_num_envs=(whole_episodes, whole_episodes)))
         first, arguments = batch.reset(seed=seed), envs.arguments_of(batch)
         choices.meet(batch)
         algorithm = choices.algorithm(arguments, algo_args)
         encoders = {"encoder": encoder, "team_encoder": team_encoder}
-        specs = plan_policies(batch.groups, algorithm, None, choices.connectors(connectors), encoders)
+        names, opponents = _cast(teacher, batch.groups) if teacher else (None, {})
+        specs = plan_policies(batch.groups, algorithm, names, choices.connectors(connectors), encoders)
+        specs = {key: spec for key, spec in specs.items() if spec.learns} | opponents
+        locates = algorithm.link_range is not None
+        if recorded:
+            recording = recordings.read(batch, [expert] if isinstance(expert, Mapping) else expert)  # type: ignore[arg-type]
+            if locates and any(rows["position"] is None for rows in recording.rows.values()):
+                raise ValueError("with a link_range, the recorded episodes need each agent's position")
+            steps = steps or max(_STEPS, _PASSES * len(recording.is_last))
         config = RunConfig(
             env=name,
             env_args=arguments,
-            steps=steps,
+            steps=steps or _STEPS,
             seed=seed,
-            num_envs=batch.num_envs,
+            num_envs=width,
             groups=batch.groups,
             masked=tuple(group for group, frame in first.items() if frame.mask is not None),
             policies=specs,
@@ -93,22 +113,41 @@ def imitate(
             facts=facts_for_export(batch),
             sides=read_sides(batch.sides or [], batch.groups),
         )
-        source: Env = batch
-        if recorded:
-            episodes: Any = [expert] if isinstance(expert, Mapping) else expert
-            source = playback = Playback(batch, episodes, batch.num_envs, seed)
-            first, act = playback.reset(), lambda _: playback.actions()
-            if algorithm.link_range is not None and any(frame.position is None for frame in first.values()):
-                raise ValueError("with a link_range, the recorded episodes need each agent's position")
-        else:
+        clone = PolicyMapping(config, batch.device)
+        if not recorded:
             act = players.actor(expert, batch, seed)
-        trainer = Trainer(source, first, config, instead=Cloning())
-        trainer.collector.substitutes = Expert(act)
+            if teacher:  # Its opponents draw their actions, as in training.
+                act = teacher.fork(seed, masked=teacher.config.use_masks, opponents_draw=True)
+            locates |= any(spec.algo and spec.algorithm.link_range is not None for spec in opponents.values())
+            recording = recordings.record(batch, first, act, config.steps, positions=locates)
+        playback = Playback(batch, recording, width, seed, shuffled=not any(m.blank for m in clone.learning.values()))
+        unscripted = {
+            key: replace(spec, script=None, heuristic=False) for key, spec in specs.items()
+        }  # They need the env.
+        trainer = Trainer(playback, playback.reset(), replace(config, policies=unscripted), instead=Cloning())
+        trainer.collector.substitutes = Expert(playback.actions)
         fit(trainer, None, None, reporters=(), callbacks=(), checkpoint_seconds=0, provenance={}, stop=stop)
     if verbose:
         losses = ", ".join(f"{key} {value:.3g}" for key, value in trainer.metrics().items() if key.endswith("_loss"))
         PlainConsole().print(f"Cloned {trainer.steps:,} steps on {name}, for {config.algo_spec.label}: {losses}")
-    trainer.mapping.load_weights(trainer.mapping.weights(), {})  # It has no critics.
+    clone.load_weights(trainer.mapping.weights(), {})  # It has no critics.
     if run is not None:
-        run.write_policy(trainer.mapping, trainer.steps)
-    return players.remembering_env(trainer.policy, env, env_args)
+        run.write_policy(clone, trainer.steps)
+    return players.remembering_env(Policy(clone), env, env_args)
+
+
+def _cast(expert: PolicyMapping, groups: Mapping[str, Group]) -> tuple[dict[str, str], dict[str, PolicySpec]]:
+    """Each agent's policy for `plan_policies`, with "random" in the place of an opponent; and the real opponents."""
+    names, opponents = {}, {}
+    for name, spec in expert.config.policies.items():
+        columns = {}
+        for group in filter(groups.__contains__, spec.columns):
+            size, trained = groups[group].size, expert.config.groups[group].size
+            if size != trained and len(spec.columns[group]) != trained:
+                raise ValueError(f"several policies share the {trained} agents of {group!r}, but this env has {size}")
+            columns[group] = spec.columns[group] if size == trained else tuple(range(size))
+            names |= {groups[group].names[column]: name if spec.learns else RANDOM for column in columns[group]}
+        if columns and not spec.learns:
+            weights = dict(expert.modules[name].state_dict()) if spec.algo else None
+            opponents[name] = replace(spec, columns=columns, weights=weights)
+    return names, opponents

@@ -39,20 +39,14 @@ class Substitutes:
 
 
 class Expert(Substitutes):
-    def __init__(self, act: Callable[[Step], Mapping[str, Nested]]) -> None:
-        self._act = act
-        self._latest: tuple[Step, Mapping[str, Nested]] | None = None
+    def __init__(self, actions: Callable[[], Mapping[str, Nested]]) -> None:
+        """`actions` gives every group's for the latest step."""
+        self._actions = actions
 
     def choose(
         self, step: Step, runner: PolicyRunner, view: View, values: list[Tensor], generator: torch.Generator
     ) -> tuple[list[Tensor], None]:
-        if self._latest is None or self._latest[0] is not step:
-            actions = self._act(step)
-            actions = dict.fromkeys(step, actions) if len(step) == 1 and not isinstance(actions, Mapping) else actions
-            if not isinstance(actions, Mapping) or not actions.keys() >= step.keys():
-                raise ValueError(f"the expert must give a dict of actions with the keys {list(step)}")
-            self._latest = step, actions
-        action = runner.rules.read(self._latest[1][runner.group.name], step[runner.group.name].acting)
+        action = runner.rules.read(self._actions()[runner.group.name], step[runner.group.name].acting)
         chosen, _ = runner.module.values_of(runner.share(runner.rules.heads.join(action)), view.flow.acting)
         acting = view.flow.acting  # An agent that waits keeps its own choice, which is sure to be possible.
         return [nested.select(acting, new.to(old.dtype), old) for new, old in zip(chosen, values, strict=True)], None

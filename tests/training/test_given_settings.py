@@ -5,9 +5,11 @@ import json
 from unittest import mock
 
 import pytest
+import torch
 
 import covey
 from covey.algos.learner import Learner
+from covey.core import nested
 from covey.core.options import PairingError
 from tests.support.envs import Counter
 
@@ -85,6 +87,28 @@ def test_a_setting_that_cannot_take_effect_is_refused_with_what_to_type(env, alg
 def test_a_keyword_that_needs_another_is_refused(keywords):
     with pytest.raises(PairingError, match=f"{next(iter(keywords))} has no effect without"):
         covey.train(CHOICE, steps=2, num_envs=2, verbose=False, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("name", "idle", "setup", "cure"),
+    [
+        ("discovery", {"n_lidar_rays_agents": 5}, {}, {"use_agent_lidar": True}),
+        ("navigation", {"n_lidar_rays": 5}, {"neighbors": 2}, {"neighbors": 0}),
+        ("navigation", {"lidar_range": 2}, {"collisions": False}, {"neighbors": 2}),
+        ("sampling", {"lidar_range": 2}, {"collisions": False}, {"collisions": True}),
+    ],
+)
+def test_a_scenarios_option_is_refused_just_where_it_changes_nothing(name, idle, setup, cure):
+    def changes(base):
+        first, second = (
+            nested.flatten(covey.make(name, 4, **base | each).reset()["agents"].obs) for each in ({}, idle)
+        )
+        return not all(map(torch.equal, first.values(), second.values()))
+
+    assert (changes(setup), changes(setup | cure)) == (False, True)
+    with pytest.raises(PairingError, match=f"{next(iter(idle))} has no effect without .*{next(iter(cure))}"):
+        covey.train(name, env_args=setup | idle, steps=2, num_envs=2, verbose=False)
+    covey.train(name, env_args=setup | idle | cure, steps=2, num_envs=2, verbose=False)
 
 
 def test_weights_that_are_started_from_bring_their_own_deviation():

@@ -17,6 +17,7 @@ from covey.algos import Algorithm
 from covey.api import envs, opponents, players
 from covey.api.assessing import evaluates, evaluator_for
 from covey.api.choices import Choices, find_algorithm
+from covey.api.idle_options import require_effective_options
 from covey.api.presets import PresetName
 from covey.api.progress import ProgressDisplay
 from covey.api.provenance import provenance
@@ -194,6 +195,8 @@ def train(
         batch = stack.enter_context(
             envs.opened(env, env_args, num_envs=own_envs, usual_num_envs=usual, seed=seed, device=device, saved=resumed)
         )
+        if resumed is None and curriculum is None:  # A curriculum may set what an option needs.
+            require_effective_options(name, batch)
         if not use_masks:
             stack.enter_context(passing_illegal(batch))
         if options.read("deterministic_kernels", deterministic_kernels, bool):

@@ -130,6 +130,16 @@ def test_a_presets_settings_and_an_option_that_a_subclass_reads_are_not_idle():
     covey.train(Counter, Wide(memory_units=8), **quick)
 
 
+def test_a_subclass_gives_the_defaults_that_it_changes_and_no_others():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Long(covey.PPO):
+        name = "long"
+        memory: str = "gru"
+        sequence_length: int = 300
+
+    assert first_minibatch(Long, {}, 2400, 8, compile=False) == (300, 300)
+
+
 @pytest.mark.parametrize(
     "keywords",
     [

@@ -29,6 +29,7 @@ from covey.scenarios import BUILT_IN
 from covey.training.run import Run
 
 _NAMES = ALGORITHMS | ALIASES
+_STOCK = (*ALGORITHMS.values(), OffPolicy, Algorithm)
 _CHOICES = f"{', '.join(_NAMES)}; or your own, as my/file.py:Name"
 _STEPS_WORTH_COMPILING = 2000  # gradient steps
 _NETWORK_SETTINGS = ("hidden", "activation", "normalize_obs", "share_weights", "communication", "message_units")
@@ -124,8 +125,8 @@ class Choices:
         known, saved = options.fields(self.kind), dict[str, Any]()
         if self._run is not None and self._run.algo_spec.name == self.kind.name:
             saved = {k: v for k, v in self._run.algo_spec.settings.items() if k in known and references.is_data(v)}
-        stock = options.fields(ALGORITHMS.get(self.kind.name, OffPolicy if self.kind.replays else Algorithm))
-        self._given = {name for name, field in known.items() if field is not stock.get(name)}  # by a subclass
+        stock = options.fields(next(base for base in self.kind.__mro__ if base in _STOCK))
+        self._given = {name for name, field in stock.items() if field.default != known[name].default}  # by a subclass
         if (configured := self._configured) is None:
             self._given |= set(overrides or ())
             usual = saved or self._tuned_settings(env_args)

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from covey.adapters import makers
 from covey.api import envs
 from covey.api.progress import PlainConsole
-from covey.core import options
+from covey.core import options, resources
 from covey.core.env import Env
 from covey.experiments import config
 from covey.experiments.cells import Outcome, note_failure, run_cell
@@ -76,7 +75,7 @@ def sweep(
     wanted = [cell for cell in cells if cell.name not in refused]
     cpus = max((options.read("workers", cell.keywords.get("workers") or 1, int) for cell in wanted), default=1)
     gpus = cpus * any(str(cell.keywords.get("device")).startswith("cuda") for cell in wanted)
-    jobs = max(1, min(jobs or _cores() // cpus, len(wanted)))
+    jobs = max(1, min(jobs or resources.cores() // cpus, len(wanted)))
     with _Display(len(cells), options.read("verbose", verbose, bool)) as display:
         where = f"on the Ray cluster at {ray}" if ray else f"{jobs} at a time"
         display.say(f"Sweeping {len(cells)} of {len(every)} runs, {where}, into {folder.path}")
@@ -121,12 +120,6 @@ def _share(shard: Any) -> slice:
     if not found or not int(found[1]) <= int(found[2]) > 0:
         raise ValueError(f"shard must be I/N, with I from 0 to N-1 or from 1 to N; got {shard!r}")
     return slice(int(found[1]) % int(found[2]), None, int(found[2]))
-
-
-def _cores() -> int:
-    """Those that this process may use, which under a scheduler are fewer than the machine's."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
 class _Display(Progress):

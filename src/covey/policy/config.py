@@ -131,7 +131,7 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
             for key in old | new
             for found in differences(old.get(key), new.get(key), f"{path}.{key}" if path else key)
         ]
-    return [] if json.dumps(old) == json.dumps(new) else [f"{path} is {old!r} there but {new!r} here"]
+    return [] if old == new or json.dumps(old) == json.dumps(new) else [f"{path} is {old!r} there but {new!r} here"]
 
 
 def _require_seated(groups: Mapping[str, Group], policies: Mapping[str, PolicySpec]) -> None:

@@ -3,14 +3,20 @@
 import argparse
 import collections
 import contextlib
+import contextvars
 import dataclasses
+import enum
 import functools
+import itertools
 import math
 import operator
+import os
 import random
 import re
+import threading
 import types
 import typing
+import weakref
 
 import gymnasium
 import numpy as np
@@ -200,6 +206,43 @@ def decorated(algorithm, nets):
     return lambda x: x * read(), lambda: setattr(holder, "beta", holder.beta + 1)
 
 
+def cached(decorate, *, filled):
+    def case(algorithm, nets):
+        settings = decorate(lambda: types.SimpleNamespace(beta=0.5))
+        if filled:
+            settings()
+        return lambda x: x * settings().beta, lambda: setattr(settings(), "beta", settings().beta + 1)
+
+    return case
+
+
+def cleared(decorate):
+    def case(algorithm, nets):
+        beta = decorate(lambda: 0.5 + len(clearings))
+        clearings = []
+        return lambda x: x * beta(), lambda: (clearings.append(1), beta.cache_clear(), beta())
+
+    return case
+
+
+def member(kind, read):
+    def case(algorithm, nets):
+        table = {"beta": 0.5}
+        holder = kind(table)
+        return lambda x: x * read(holder), lambda: table.update(beta=table["beta"] + 1)
+
+    return case
+
+
+def with_class(**members):
+    return type("Holder", (), members)()
+
+
+def new_class(algorithm, nets):
+    holder = with_class(beta=0.5)
+    return lambda x: x * holder.beta, lambda: setattr(holder, "__class__", type(with_class(beta=holder.beta + 1)))
+
+
 def late(change):
     return lambda algorithm, nets: (lambda x: x * 0.5, lambda: change(nets))
 
@@ -229,6 +272,20 @@ CHANGING = {
     "subclassed layer": subclassed_layer,
     "whole dataclass": whole_dataclass,
     "decorated": decorated,
+    "cache": cached(functools.cache, filled=True),
+    "empty cache": cached(functools.cache, filled=False),
+    "cache with a limit": cached(functools.lru_cache(2), filled=True),
+    "cleared cache": cleared(functools.cache),
+    "cleared cache with a limit": cleared(functools.lru_cache(2)),
+    "chain map": member(collections.ChainMap, lambda holder: holder["beta"]),
+    "enum": member(lambda table: enum.Enum("Mode", {"ON": table}).ON, lambda holder: holder.value["beta"]),
+    "metaclass": member(lambda t: type("Meta", (type,), {"table": t})("C", (), {}), lambda c: c.table["beta"]),
+    "default of an alias": member(lambda t: with_class(__call__=lambda _, t=t: t["beta"]), lambda holder: holder()),
+    "partial method": member(
+        lambda t: with_class(get=functools.partialmethod(lambda _, t: t["beta"], t)), lambda holder: holder.get()
+    ),
+    "subclass of int": attribute(lambda *_: with_beta(type("Level", (int,), {})())),
+    "new class": new_class,
     "late forward hook": late(lambda nets: nets.layer.register_forward_hook(lambda _, __, y: 2 * y)),
     "late gradient hook": late(lambda nets: nets.layer.weight.register_hook(lambda gradient: 2 * gradient)),
     "late freezing": late(lambda nets: nets.layer.bias.requires_grad_(False)),
@@ -244,6 +301,98 @@ def test_a_trace_is_dropped_when_what_it_read_changes(case):
 @cases(CHANGING)
 def test_so_is_a_graph(case, graphs):
     refusal(case, rows=(40,) * 5)
+
+
+def in_environment(algorithm, nets):
+    os.environ["BETA"] = "1"
+    return lambda x: x * float(os.environ["BETA"]), lambda: os.environ.update(BETA="2")
+
+
+def in_context(algorithm, nets):
+    beta = contextvars.ContextVar("beta", default=0.5)
+    return lambda x: x * beta.get(), lambda: beta.set(2.0)
+
+
+def in_thread(algorithm, nets):
+    local = with_beta(threading.local())
+    return lambda x: x * local.beta, lambda: setattr(local, "beta", 2.0)
+
+
+def in_weak_dict(algorithm, nets):
+    table = weakref.WeakKeyDictionary({nets: 0.5})
+    return lambda x: x * table[nets], lambda: table.update({nets: 2.0})
+
+
+def counter(make):
+    def case(algorithm, nets):
+        source = make()
+        return lambda x: x * sum(itertools.islice(source, 1))
+
+    return case
+
+
+HIDDEN = {
+    "environment": in_environment,
+    "context": in_context,
+    "weak dict": in_weak_dict,
+    "thread": in_thread,
+    "slots": attribute(lambda *_: with_beta(type("Slotted", (), {"__slots__": ("beta",)})())),
+    "list with slots": attribute(lambda *_: with_beta(type("Slotted", (list,), {"__slots__": ("beta",)})())),
+    "bytes": item(lambda: type("Bytes", (bytearray,), {})(1), 0),
+    "record": item(lambda: np.zeros(1, [("beta", "f4")])[0], "beta"),
+    "generator": counter(lambda: (k for k in range(9))),
+    "iterator": counter(lambda: type("Count", (itertools.count,), {})()),
+}
+
+
+@cases(HIDDEN)
+def test_state_that_cannot_be_watched_is_read_in_python(case, monkeypatch):
+    monkeypatch.setenv("BETA", "0")
+    assert "whose state cannot be watched" in refusal(case)
+
+
+def test_a_cache_keeps_what_eager_code_would_have_put_there():
+    def growing(algorithm, nets):
+        calls = functools.cache(lambda: [])
+        return lambda x: (calls().append(1), x * len(calls()))[1]
+
+    def by_tensor(algorithm, nets):
+        doubled = functools.cache(lambda x: 2 * x)
+        return lambda x: doubled(x)
+
+    assert "side effect on a list" in refusal(growing)
+    assert "adds to a function's cache" in refusal(by_tensor)
+
+
+def in_stages(p):
+    stage = (p > 0.25) + (p > 0.5)
+    first = second = 1 + p * 0
+    second *= 0.5
+    return 0.1**stage * first + second + ~(p > 0.5) + round(4 * p) // 2 % 2 + math.floor(p * 3) + float_sum(p)
+
+
+def float_sum(p):
+    return sum([p, p**2, 2**p, abs(-p)]) + np.cos(p) * isinstance(p, float)
+
+
+COEFFICIENTS = {
+    "arithmetic": in_stages,
+    "branches": lambda p: min(2 * p, 1) * (max(p, 0.3) if p < 0.7 else -1.0) + (p or 5.0),
+    "a type that changes": lambda p: 0.5 * 2 ** (1 - round(4 * p)),
+}
+
+
+@pytest.mark.parametrize("coefficient", COEFFICIENTS.values(), ids=list(COEFFICIENTS))
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_progress_is_a_python_number_and_the_loss_stays_compiled(coefficient, as_graph, request):
+    if as_graph:
+        request.getfixturevalue("graphs")
+    assert refusal(lambda algorithm, nets: lambda x: x * coefficient(nets.progress), rows=(40,) * 12) is None
+
+
+def test_progress_raises_pythons_error_when_python_would():
+    with pytest.raises(ZeroDivisionError):
+        run(lambda algorithm, nets: lambda x: x * (1 / (nets.progress - 0.5)), True, rows=(40,) * 4)
 
 
 def test_a_part_whose_state_keeps_changing_runs_in_python():
@@ -465,7 +614,6 @@ IMPURE = {
     "hook on a weight": lambda _, nets: lambda x: (nets.layer.bias.register_hook(lambda g: 2 * g), x)[1],
     "gradient": reads_gradient,
     "branch": of(lambda x: x if x.mean() > 0 else -x),
-    "branch on progress": lambda algorithm, nets: lambda x: x if nets.progress < 0.5 else -x,
     "function of progress": lambda algorithm, nets: lambda x: x * math.exp(nets.progress),
     "hasattr": lambda algorithm, nets: (lambda x: x * (1 + hasattr(nets, "beta")), lambda: with_beta(nets)),
     "item": of(lambda x: x / x.std().item()),
@@ -492,13 +640,51 @@ IMPURE = {
     "shuffled rows": of(lambda x: x * x[torch.randperm(len(x))]),
     "pairs of rows": of(lambda x: x[:, 0] @ x[:, 1].T),
     "unknown operator": of(lambda x: x.sort(-1).values + x.lgamma()),
+    "type of progress": lambda algorithm, nets: lambda x: x * (type(nets.progress) is float),
+    "identity of a comparison": lambda algorithm, nets: lambda x: x * ((nets.progress < 0.5) is True),
+    "progress in a list": lambda algorithm, nets: lambda x: x * torch.tensor([nets.progress]),
+    "progress as a key": lambda algorithm, nets: lambda x: x * {False: 1.0, True: 2.0}[nets.progress > 0.5],
+    "sparse": lambda *_: lambda x, links=torch.eye(3).to_sparse(): x + links.t().to_dense().sum(),  # noqa: B008
+    "axis of a scalar": of(lambda x: x * torch.ones(()).cumsum(0)),
+    "fixed rows": of(lambda x: x.view(40, -1)),
+}
+REASONS = {
+    "changes an input or a weight in place": ["counter buffer", "reshaped buffer", "batch norm"],
+    "assigns to calls": ["counter"],
+    "side effect on a list": ["list of calls"],
+    "takes the numbers out of a tensor": ["modes", "gradient", "item", "numpy", "numbers in backward"],
+    "adds a hook": ["hook on a weight"],
+    "branches on a tensor's value": ["branch"],
+    "changes during the run as a Python value": ["function of progress", "progress in a list", "progress as a key"],
+    "may look at the type of progress": ["type of progress", "identity of a comparison"],
+    "uses hasattr": ["hasattr"],
+    "has a try statement": ["swallowed error"],
+    "shape depends on values": ["mask"],
+    "whose state cannot be watched": ["np.random", "numpy generator", "random"],
+    "from a space or an env": ["space"],
+    "for one row after another": ["one draw", "transposed noise"],
+    "does not do the same for every batch": ["new generator"],
+    "generator's manual_seed": ["seeding"],
+    "operator bernoulli": ["bernoulli", "dropout"],
+    "operator multinomial": ["sampled choice"],
+    "operator _nested_tensor": ["nested transformer"],
+    "operator div": ["spectral norm"],
+    "operator randperm": ["shuffled rows"],
+    "operator lgamma": ["unknown operator"],
+    "reshapes the axis of rows": ["transformer with dropout"],
+    "picks or reorders rows": ["rolled rows"],
+    "each row with every other": ["pairs of rows"],
+    "a sparse or nested tensor": ["sparse"],
+    "an axis of a tensor that has none": ["axis of a scalar"],
+    "on stand-ins for its inputs, it fails with RuntimeError: shape": ["fixed rows"],
 }
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@cases(IMPURE)
-def test_other_code_runs_eagerly_and_tracing_leaves_no_mark(case):
-    assert refusal(case) is not None
+@pytest.mark.parametrize("name", IMPURE)
+def test_other_code_runs_eagerly_and_tracing_leaves_no_mark(name):
+    (reason,) = (reason for reason, names in REASONS.items() if name in names)
+    assert reason in refusal(IMPURE[name])
 
 
 @cases(IMPURE)
@@ -518,12 +704,15 @@ BY_ROWS = {
     "rounding": of(lambda x: x * (len(x) // 64)),
     "choice of tensor": of(lambda x: [x * 0.5, x * 2.0][len(x) > 256]),
     "first rows": of(lambda x: x[:200] * 0.5),
+    "squeezing": of(lambda x: x.squeeze().sum(1)),
+    "progress by rows": lambda algorithm, nets: lambda x: x * (nets.progress * len(x)),
 }
 
 
 @cases(BY_ROWS)
 def test_code_may_depend_on_the_number_of_rows(case):
-    assert refusal(case, rows=(100, 300, 1)) is not None
+    reason = "picks or reorders rows" if case is BY_ROWS["first rows"] else "depends on the number of rows"
+    assert reason in refusal(case, rows=(100, 300, 1))
 
 
 PRIMES = {

@@ -251,6 +251,18 @@ def test_a_gradient_equals_autograds(name):
     )
 
 
+def test_a_power_is_the_nearest_float_and_so_exact_where_it_can_be():
+    special = torch.tensor([0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, -2.5, 1e-40, 1e30, -1e30, math.inf, -math.inf, math.nan])
+    whole = torch.arange(-12.0, 17)
+    pairs = torch.cartesian_prod(*[torch.cat([special, whole, 10 * torch.rand(40)])] * 2)
+    powers = lambda x, y: [x**y, 10.0**y, x**5, x**-3, x**1.5]  # noqa: E731
+    found, expected = compiled(powers, *pairs.T)(*pairs.T), [each.float() for each in powers(*pairs.T.double())]
+    torch.testing.assert_close(found, expected, atol=1.5e-45, rtol=1.2e-7, equal_nan=True)
+    exact = (pairs[:, 0].double() ** pairs[:, 1].double()) == expected[0]
+    assert found[0][exact].equal(expected[0][exact])
+    assert found[1][: len(special) + 23][-11:].tolist() == [10**k for k in range(11)]
+
+
 def test_these_tests_use_every_operator_in_the_table(monkeypatch):
     used, table = set(), dict(operators.OPERATORS)
     for name, entry in table.items():

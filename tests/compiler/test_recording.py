@@ -65,6 +65,14 @@ def test_any_program_replays_as_it_runs(choices):
     assert torch.equal(our_generator.get_state(), their_generator.get_state())
 
 
+def test_a_loss_that_torch_reduces_in_its_output_is_replayed():
+    odds = torch.full((5, 5), 0.5)
+    graph, _ = captured(lambda: torch.nn.functional.binary_cross_entropy(odds, torch.ones(5, 5)))
+    odds.fill_(0.25)
+    graph.replay()
+    torch.testing.assert_close(graph.result, torch.tensor(4.0).log())
+
+
 def test_temporaries_share_memory():
     def function():
         value = start
@@ -83,6 +91,7 @@ def test_temporaries_share_memory():
         (lambda x: bool(x.any()), "takes a number"),
         (lambda x: x.tolist(), "with tolist"),
         (lambda x: x[x > 0], "shape depends on values"),
+        (lambda x: x.to_sparse(), "sparse"),
         (lambda x: x.unique(), "shape depends on values"),
         (lambda x: x.to("meta") + 1, "a tensor on meta"),
         (lambda x: x.unsqueeze_(0).squeeze_(0), "changes the shape"),

@@ -60,20 +60,25 @@ def test_too_few_substeps_explode_with_a_warning_whose_number_does():
         crowd(1e-9)
 
 
-def test_a_mass_that_is_lowered_later_gets_one_warning():
-    env = crowd(1.0)
+def test_a_mass_that_is_lowered_later_gets_one_warning_if_substeps_were_set():
+    env = crowd(1.0, substeps=1)
     env.step(env.sample_actions())
     env.world["agents"].mass[3] *= 0.3
     with pytest.warns(UserWarning, match=r"substeps=3\)") as told:
         [env.step(env.sample_actions()) for _ in range(3)]
     assert len(told) == 1
 
+
+def test_and_otherwise_is_refused_with_the_number_to_set():
     def lighten(world):
         world["agents"].mass = 0.15
 
     env = sandbox(lambda world: world.add_agents("agents", 2, covey.Disc()), reset=lighten)
-    with pytest.warns(UserWarning, match=r"substeps=4\)"):
-        env.step(env.sample_actions())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"world.configure\(substeps=4\)"):
+            env.step(env.sample_actions())
+    env.world["agents"].mass = 0.8
+    env.step(env.sample_actions())
 
 
 def test_a_lock_on_a_small_body_gets_the_substeps_that_it_needs():

@@ -1,5 +1,9 @@
 """Whatever a hook reads or does, a compiled env behaves as an eager one."""
 
+import collections
+import contextvars
+import functools
+import os
 import random
 from dataclasses import asdict, dataclass
 from types import SimpleNamespace
@@ -9,9 +13,10 @@ import pytest
 import torch
 
 import covey
+from covey.core.env import compiled_parts
 from covey.dynamics import VelocityController
 from covey.scenarios import navigation
-from tests.support.stepping import eager_stages, envs_that_differ, with_state
+from tests.support.stepping import envs_that_differ, with_state
 
 SCALE = 1.0
 STEPS = 12
@@ -157,6 +162,25 @@ UNTRACEABLE = {
     "lists an index": lambda self, w: x_of(w)[:, [self.weights[0].long()]],
     "has a gradient": lambda self, w: x_of(w) * torch.ones(2, requires_grad=True),
 }
+REASONS = {
+    "assigns to calls": ["counts its calls"],
+    "side effect on 'size'": ["counts in an attribute that bodies have too", "counts on its class"],
+    "side effect on a list": ["counts in a list"],
+    "changes an input or a weight in place": ["counts in a tensor"],
+    "picks or reorders rows": ["branches on a value"],
+    "combines all rows": ["takes a number out"],
+    "counts the envs, or combines": ["mixes the envs", "divides by their number", "numbers them"],
+    "depends on the number of rows": ["branches on their number"],
+    "draws from torch's generator": ["draws from torch"],
+    "operator randint": ["draws whole numbers from torch"],
+    "whose state cannot be watched": ["draws from numpy", "draws from Python"],
+    "has a try statement": ["catches an error"],
+    "overlaps its source": ["writes over its own source"],
+    "has a class pattern": ["has a class pattern"],
+    "takes a number out of one": ["lists a tensor"],
+    "takes the numbers out of a tensor": ["lists a tensor by keyword", "lists an index"],
+    "has a gradient": ["has a gradient"],
+}
 
 
 @pytest.fixture(autouse=True)
@@ -164,51 +188,57 @@ def _as_for_a_user(monkeypatch):
     monkeypatch.delenv("COVEY_COMPILE")
 
 
-def assert_like_eager(hook, function, change=None, when=range(STEPS)):
-    """Returns the stages that are eager in the end."""
+def assert_like_eager(hook, function, change=None, when=range(STEPS), envs=7):
+    """Returns the stages that are eager in the end, and why."""
     records = []
     for mode in (False, "auto"):
         for seed in (torch.manual_seed, np.random.seed, random.seed):
             seed(0)
         set_global(None, 1.0)
-        env = covey.make(type("Case", (Base,), {hook: function, "size": 0}), 7, compile=mode)
+        env = covey.make(type("Case", (Base,), {hook: function, "size": 0}), envs, compile=mode)
         records.append([with_state(env, env.reset())])
         for turn in range(STEPS):
             if change and turn in when:
                 change(env, turn + 2.0)
             records[-1].append(with_state(env, env.step(env.sample_actions())))
             if turn == 1:  # From now on, episodes end at different steps.
-                env.reset(where=torch.arange(7) < 3)
+                env.reset(where=torch.arange(envs) < 3)
     for ours, theirs in zip(*records, strict=True):
         assert envs_that_differ(ours, theirs, 1e-5)[1] == []
-    return eager_stages(env)
+    return {name: reason for name, reason in compiled_parts(env).items() if reason}
+
+
+def assert_falls_back(eager, hook, reason):
+    assert list(eager) == [hook]
+    assert reason in eager[hook]
 
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", CHANGING)
 def test_a_hook_is_traced_anew_once_what_it_reads_has_changed(name):
-    assert assert_like_eager(*CHANGING[name], when=(3, 7)) == set()
+    assert assert_like_eager(*CHANGING[name], when=(3, 7)) == {}
 
 
 @pytest.mark.parametrize("name", ["an attribute", "an attribute, in reset", "a list"])
 def test_only_the_hook_whose_state_keeps_changing_turns_eager(name):
-    assert assert_like_eager(*CHANGING[name]) == {CHANGING[name][0]}
+    assert_falls_back(assert_like_eager(*CHANGING[name]), CHANGING[name][0], "which keeps changing")
 
 
 def test_changes_that_are_far_apart_never_make_a_hook_eager(monkeypatch):
     monkeypatch.setattr("covey.compiler.jit._STEPS_TO_REPAY", 2)
-    assert assert_like_eager(*CHANGING["an attribute"], when=range(0, STEPS, 2)) == set()
+    assert assert_like_eager(*CHANGING["an attribute"], when=range(0, STEPS, 2)) == {}
 
 
 @pytest.mark.parametrize("change", [lambda env, turn: env.scenario.weights.fill_(turn), move_by_hand])
 def test_a_tensor_or_a_world_that_is_edited_needs_no_new_trace(change):
-    assert assert_like_eager(*CHANGING["another tensor"][:2], change) == set()
+    assert assert_like_eager(*CHANGING["another tensor"][:2], change) == {}
 
 
 @pytest.mark.slow_after(5)
 @pytest.mark.parametrize("name", UNTRACEABLE)
 def test_only_the_hook_that_cannot_be_traced_is_eager(name):
-    assert assert_like_eager("reward", UNTRACEABLE[name]) == {"reward"}
+    (reason,) = (reason for reason, names in REASONS.items() if name in names)
+    assert_falls_back(assert_like_eager("reward", UNTRACEABLE[name]), "reward", reason)
 
 
 @pytest.mark.slow_after(2)
@@ -221,18 +251,88 @@ def test_any_hook_that_counts_its_calls_is_called_as_often_as_in_eager(hook):
             world["agents"].angle = self.calls
         return {"info": {"calls": flags}, "state": flags[:, None].float()}.get(hook, flags)
 
-    assert assert_like_eager(hook, function) == {hook} | ({"reset"} if hook == "state" else set())
+    also = {"reset": "it is compiled only together with the hooks that observe"} if hook == "state" else {}
+    assert assert_like_eager(hook, function) == {hook: "function assigns to calls"} | also
 
 
 def test_success_is_not_held_to_account_in_steps_in_which_it_is_not_asked():
-    assert assert_like_eager("success", lambda self, w: 9 // (w.steps - 1) > 0) == {"success"}
+    eager = assert_like_eager("success", lambda self, w: 9 // (w.steps - 1) > 0)
+    assert_falls_back(eager, "success", "could raise an error in a step in which no episode ends")
 
 
 def test_a_view_of_the_world_that_the_scenario_keeps_is_read_as_it_is_by_then():
     def keep_a_view(env, turn):
         env.scenario.weights = env.world["agents"].pos[0, 0]
 
-    assert assert_like_eager("reward", lambda self, w: x_of(w) * self.weights, keep_a_view, when=[2]) == {"reward"}
+    eager = assert_like_eager("reward", lambda self, w: x_of(w) * self.weights, keep_a_view, when=[2])
+    assert_falls_back(eager, "reward", "reads the world by another way")
+
+
+def behind_a_cache():
+    settings = functools.cache(lambda: SimpleNamespace(gain=1.0))
+    return lambda: settings().gain, lambda gain: setattr(settings(), "gain", gain)
+
+
+def in_a_deque():
+    gains = collections.deque([1.0], 2)
+    return lambda: gains[-1], gains.append
+
+
+def in_a_context():
+    gain = contextvars.ContextVar("gain", default=1.0)
+    return lambda: gain.get(), gain.set
+
+
+def in_the_environment():
+    return lambda: float(os.getenv("GAIN")), lambda gain: os.environ.update(GAIN=str(gain))
+
+
+@pytest.mark.parametrize("mode", [False, "auto"])
+@pytest.mark.parametrize("state", [behind_a_cache, in_a_deque, in_a_context, in_the_environment])
+def test_the_next_episode_starts_from_the_state_as_it_is_then(state, mode, monkeypatch):
+    """Although eager episodes are prepared ahead."""
+    monkeypatch.setenv("GAIN", "1")
+    read, write = state()
+
+    def reset(self, world):
+        world["agents"].angle = read()
+
+    env = covey.make(type("Case", (Base,), {"reset": reset}), 2, max_steps=2, compile=mode)
+    env.reset()
+    env.step(still := torch.zeros(2, 2, 2))
+    env.reset(where=torch.tensor([True, False]))
+    for gain in (2.0, 3.0, 4.0):
+        write(gain)
+        restarted = env.step(still).done
+        assert env.world["agents"].angle[restarted].tolist() == [[gain, gain]]
+
+
+def through_reshape(self, world):
+    flat = world["agents"].pos[:, 0].reshape(-1)  # A view with one env, and otherwise a copy.
+    flat += 1
+
+
+def crossing(self, world):
+    arms = torch.cat([world["agents"].pos, x_of(world)[..., None] + 1], -1)
+    return torch.cross(arms, arms.flip(1))[..., 2]
+
+
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("hook", "function", "envs"),
+    [
+        ("reward", crossing, 3),
+        ("after_step", through_reshape, 1),
+        ("reward", lambda self, w: w["agents"].pos.squeeze().softmax(1)[..., 0].reshape(-1, 2), 1),
+    ],
+)
+def test_an_operator_that_means_something_else_for_that_many_envs_is_eager(hook, function, envs):
+    assert_falls_back(assert_like_eager(hook, function, envs=envs), hook, "depends on the number of rows")
+
+
+def test_a_copy_that_one_env_does_not_need_is_no_reason():
+    assert assert_like_eager("reward", lambda self, w: w["agents"].pos.contiguous()[..., 0], envs=1) == {}
 
 
 def test_an_own_model_that_borrows_a_built_in_command_is_watched():
@@ -247,7 +347,7 @@ def test_an_own_model_that_borrows_a_built_in_command_is_watched():
         self.model = Borrower()
         world.add_agents("agents", 2, covey.Disc(0.1), dynamics=self.model)
 
-    assert assert_like_eager("build", build, lambda env, turn: setattr(env.scenario.model, "gain", turn), [4]) == set()
+    assert assert_like_eager("build", build, lambda env, turn: setattr(env.scenario.model, "gain", turn), [4]) == {}
 
 
 def test_a_mask_of_numbers_is_still_checked_at_every_step():
@@ -262,7 +362,7 @@ def test_a_mask_of_numbers_is_still_checked_at_every_step():
 
 
 def test_a_number_that_happens_to_be_the_traces_number_of_rows_stays_a_number():
-    assert assert_like_eager("reward", lambda self, w: 211 * x_of(w)) == set()
+    assert assert_like_eager("reward", lambda self, w: 211 * x_of(w)) == {}
 
 
 def test_a_built_in_scenarios_constants_are_watched_too(monkeypatch):

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from covey.algos import settings
 from covey.algos.base import Algorithm, Networks
-from covey.compiler import jit, recording
+from covey.compiler import jit, recording, updates
+from covey.compiler.failures import own_work
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard, Unwatched, unwatched
-from covey.compiler.methods import as_number
+from covey.compiler.guards import Guard, unwatched
+from covey.compiler.numbers import Numbers
+from covey.compiler.purity import Unwatched
 from covey.compiler.reads import Reads
 from covey.core.nested import Tensors
 from covey.core.tracing import is_tracing
@@ -29,6 +31,7 @@ T = TypeVar("T")
 _MOST_VARIANTS = 4  # of a function of a batch. One that is new for each batch would be traced for ever.
 _MOST_SECTIONS = 16  # with one label
 _CPU = torch.device("cpu")
+_UPDATE = "the update of the weights"
 
 
 class _Section(NamedTuple):
@@ -73,12 +76,9 @@ class Compilation(Unwatched):
         self.graphs: dict[str, list[Any]] = collections.defaultdict(list)
         self._met: dict[str, collections.deque[Any]] = collections.defaultdict(lambda: collections.deque(maxlen=32))
         self._capturing = True
-        # A number that changes as the run goes is traced as a tensor, which is read anew at each call.
+        updates.why_unbuilt.cache_clear()  # Each run tries once.
         self._changing = [*settings.values_after(algorithm, 0, 1), "progress"]
-        numbers = torch.zeros(
-            len(self._changing), dtype=torch.float64, device=device if device.type == "cuda" else _CPU
-        )
-        self._numbers = [*map(as_number, numbers.unbind())]
+        self._numbers = Numbers(device)
         self.advance(0, 1)
 
     def advance(self, steps: int, total: int, num_envs: int = 1) -> None:
@@ -87,8 +87,9 @@ class Compilation(Unwatched):
         vars(self.algorithm).update(now)
         for nets in self._networks:
             vars(nets)["progress"] = steps / total
-        for name, number in zip(self._changing, self._numbers, strict=True):
-            number.fill_(steps / total if name == "progress" else now[name])
+        if not self._numbers.update(now | {"progress": steps / total}):
+            self.kernels.clear()
+            self.forget()
         self.uncompiled.steps = self.uncaptured.steps = steps // num_envs
 
     def call(
@@ -117,10 +118,7 @@ class Compilation(Unwatched):
                 if recorder is not None:
                     raise _UnreadyError from error
                 result = function(batch)  # If the fault is the function's own, it is raised here.
-                self.kernels.pop(label, None)
-                self.uncompiled.give_up(label, str(error), optional=optional)
-                if not optional:
-                    self.say(f"Not compiled: {label}, because {error}")
+                self._stay_uncompiled(label, str(error), optional)
                 return result
             if recorder is not None:
                 recorder.reads.append(kernel.reads)
@@ -233,7 +231,15 @@ class Compilation(Unwatched):
             kernel = BatchKernel(function, batch, self._guard([function, *owners]), sizes)
         kernel.kernel.load(self.flags, functools.partial(self.say, f"Compiling {label}, for the cache"))
         self.kernels[label].append(kernel)
+        if _UPDATE not in self.uncompiled.reasons and (reason := updates.why_unbuilt()):
+            self._stay_uncompiled(_UPDATE, reason, False)
         return self._kernel(label, function, batch, owners)
+
+    def _stay_uncompiled(self, label: str, reason: str, optional: bool) -> None:
+        self.kernels.pop(label, None)
+        self.uncompiled.give_up(label, reason, optional=optional)
+        if not optional:
+            self.say(f"Not compiled: {label}, because {reason}")
 
     def _may_capture(self, label: str, optional: bool) -> bool:
         """It drops the graphs that are stale. A part that runs in Python stops the recording that it is in."""
@@ -285,18 +291,18 @@ class Compilation(Unwatched):
     def _tracing(self) -> Iterator[None]:
         if recording.current() is not None:
             raise _UnreadyError
-        with self._as_numbers(), jit.as_untraceable("tracing"):
+        with self._as_numbers(), own_work():
             yield
 
     @contextlib.contextmanager
     def _as_numbers(self) -> Iterator[None]:
-        """The numbers that change are tensors meanwhile."""
-        *options, progress = zip(self._changing, self._numbers, strict=True)
-        swaps = [(vars(self.algorithm), *each) for each in options]
+        """The numbers that change have stand-ins meanwhile."""
+        *options, progress = self._changing
+        swaps = [(vars(self.algorithm), name) for name in options] + [(vars(each), progress) for each in self._networks]
         with contextlib.ExitStack() as undo:
-            for attributes, name, tensor in swaps + [(vars(nets), *progress) for nets in self._networks]:
+            for attributes, name in swaps:
                 undo.callback(attributes.update, {name: attributes[name]})
-                attributes[name] = tensor
+                attributes[name] = self._numbers.stand_in(name, attributes[name])
             yield
 
 

@@ -127,6 +127,9 @@ class Call(Threaded):
         following.header.run = native.address_of(following.program.function)
         self._following, self.header.next = following, following.address
 
+    def build(self) -> None:
+        """Once it leads all that it will, and before it first runs. It raises `BuildError`."""
+
     def chain(self) -> Iterator["Call"]:
         """This call, and those that it leads."""
         call: Call | None = self

@@ -97,7 +97,9 @@ class Value:
         return Value(self.node, index, self.row + index.ndim - self.index.ndim if after and self.row else self.row)
 
     def short_axis(self, axis: int) -> int:
-        if (axis := axis % max(self.index.ndim, 1)) == self.row:
+        if not self.shape:
+            raise Untraceable("it works along an axis of a tensor that has none")
+        if (axis := axis % self.index.ndim) == self.row:
             raise Untraceable("it picks or reorders rows")
         return axis
 

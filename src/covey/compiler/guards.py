@@ -4,34 +4,35 @@ A tensor's numbers need no guard, since a kernel reads them where they lie. Code
 compared later, such as a clock or numpy's generator, is not compiled at all.
 """
 
+import builtins
 import collections
 import contextlib
 import cProfile
 import dataclasses
+import enum
 import functools
 import gc
+import inspect
 import sys
 import types
+import weakref
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from covey.compiler import purity
+from covey.compiler.failures import own_work
 from covey.compiler.graph import Untraceable
-from covey.compiler.purity import is_plain, is_pure, is_users
-from covey.compiler.reads import Array, Reads, contents_of, placement
+from covey.compiler.purity import Unwatched, is_plain, is_pure, is_users
+from covey.compiler.reads import Array, Cache, Reads, cell_contents, contents_of, holds, placement
 
 _TABLES = ("hooks", "modules", "parameters", "buffers")  # how the names of an nn.Module's own tables end
 _RELOADED = ("__code__", "__defaults__", "__kwdefaults__")  # what reloading a module may set on its functions
 _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
 _FIELD = type(collections.namedtuple("Tuple", "field").field)  # type: ignore[attr-defined]
-
-
-class Unwatched:
-    """The compiler's own bookkeeping, which a function may reach, but which has no bearing on what it does."""
 
 
 class Guard:
@@ -47,7 +48,7 @@ class Guard:
     ) -> None:
         """`roots` are the objects through which the function reaches the user's state, as are those it is `through`.
 
-        Some attributes of the roots are `live`: the function is traced with tensors in their place, so they may change.
+        Some attributes of the roots are `live`: the function is traced with a `Number` for each, so they may change.
         Unless they are `suspect`, they are watched only if the function turns out to run the user's code.
         `names` are the attributes by which covey finds that code. It may assign to those that are `assignable`, which
         some object of covey's turns into operators.
@@ -62,14 +63,18 @@ class Guard:
         self._inner_names: set[str] = set()  # that the libraries' methods mention, when called on what is watched
         self._codes: set[tuple[types.CodeType, int]] = set()  # with their globals, since equal source is equal code
         self._objects: dict[int, Any] = {}  # whose attributes of those names are watched
+        self._caches: list[Cache] = []
+        self._cached_codes: set[types.CodeType | None] = set()
+        self._has_run = False
         self._reads_fields = False  # of a dataclass, without naming them
-        self._failure: Untraceable | None = None
+        self._failure: Exception | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Note what each of the user's functions can read, just before it first runs. Its side effects are undone."""
         if self._suspect:
-            self._visit_roots()
+            with own_work():
+                self._visit_roots()
         self._importing = self._outermost = None
         before, collecting = sys.getprofile(), gc.isenabled()
         gc.disable()  # Finalisers would run other people's code at random moments.
@@ -82,10 +87,12 @@ class Guard:
                 before.enable()
             if collecting:
                 gc.enable()
-            self.reads.seal()
-            if changed := self.change():
-                self._failure = self._failure or Untraceable(f"it has a side effect on {changed}")
-                self.reads.undo()
+            with own_work():
+                self._note_fills()
+                self.reads.seal()
+                if changed := self.change():
+                    self._failure = self._failure or Untraceable(f"it has a side effect on {changed}")
+                    self.reads.undo()
         if self._failure is not None:
             raise self._failure
 
@@ -101,19 +108,22 @@ class Guard:
         """What is no longer as it was, if anything."""
         return self.reads.change()
 
-    def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         try:
             if self._importing is not None:  # A library may import another when it is first used.
                 self._importing = None if event == "return" and frame is self._importing else self._importing
             elif event == "call":
                 self._on_call(frame, frame.f_code)
             elif event == "c_call" and self._outermost is not None:
-                purity.check_native_call(function)
-            elif event == "return" and frame is self._outermost:
-                self._outermost = None
-        except Untraceable as error:
+                purity.check_native_call(argument)
+            elif event == "return":
+                if frame.f_code in self._cached_codes:  # What it returns is state from now on.
+                    self._visit(argument, frame.f_code.co_name)
+                self._outermost = None if frame is self._outermost else self._outermost
+        except Exception as error:
             self._failure = error
-            raise
+            with own_work():
+                raise
 
     def _on_call(self, frame: types.FrameType, code: types.CodeType) -> None:
         is_new = (code, id(frame.f_globals)) not in self._codes
@@ -137,6 +147,21 @@ class Guard:
                 self._inner_names.update(*(each.co_names for each in purity.nested_codes(code)))
                 self._watch_objects()
 
+    def _note_fills(self) -> None:
+        """The first run may add to a cache. If a later one does too, eager code would not get what it got."""
+        for cache in self._caches:
+            if not holds(*self.reads.containers[id(cache.function)]):
+                with contextlib.suppress(Untraceable):  # It is kept as the failure.
+                    self._watch_cache(cache)
+                if self._has_run:
+                    self._failure = self._failure or Untraceable("it adds to a function's cache each time it is traced")
+        self._has_run = True
+
+    def _watch_cache(self, cache: Cache) -> None:
+        self.reads.containers[id(cache.function)] = cache, [*cache]
+        for result in cache.results():
+            self._visit(result, f"a cached {type(result).__name__}")
+
     def _visit_roots(self) -> None:
         while self._unvisited:
             self._visit(self._unvisited.pop(), "")
@@ -145,9 +170,13 @@ class Guard:
         names, global_names = purity.names_read_by(code, namespace, self._assignable)
         self._codes.update((each, id(namespace)) for each in purity.nested_codes(code))
         self._names |= {*names, code.co_name}  # Torch or Python may have called it by that name, as `forward` is.
+        if (live := names.intersection(self._live)) and (telling := self._names & purity.TELLING):
+            raise Untraceable(f"it uses {min(telling)!r}, and so may look at the type of {min(live)}")
         self._watch_objects()
         for name in global_names:
             self._watch(namespace, namespace, name)
+            if name not in namespace and not callable(vars(builtins).get(name, abs)):
+                self._watch(builtins, vars(builtins), name)
         if set(code.co_freevars) - {"__class__"}:  # A frame does not tell which function it is of.
             for function in gc.get_referrers(code):
                 self._visit(function if isinstance(function, types.FunctionType) else None, code.co_name)
@@ -169,7 +198,11 @@ class Guard:
         if isinstance(thing, types.ModuleType):  # Some have attributes that appear only when they are asked for.
             names = {name for name in names.intersection(dir(thing)) if _has_attribute(thing, name)}
         elif any(is_pure(kind) and kind.__module__ != "builtins" for kind in type(thing).__mro__):
-            names |= self._inner_names
+            names |= namespace.keys() if any(map(purity.is_helper, type(thing).__mro__)) else self._inner_names
+        if isinstance(thing, type):  # Python calls these by another name than their code has.
+            names |= {name for name, member in namespace.items() if name.startswith("__") and _is_alias(name, member)}
+        if isinstance(thing, enum.Enum):
+            names.add("_value_")
         if isinstance(thing, nn.Module):
             names |= {"training", *(name for name in namespace if name.startswith("_") and name.endswith(_TABLES))}
         if self._reads_fields and dataclasses.is_dataclass(thing) and not is_pure(thing):
@@ -182,10 +215,21 @@ class Guard:
 
     def _visit(self, thing: Any, name: str) -> None:
         known = id(thing) in self._objects or id(thing) in self.reads.containers or id(thing) in self.reads.others
-        if known or is_plain(thing) or isinstance(thing, Unwatched):
+        if type(thing) in weakref.ProxyTypes:
+            self._refuse(thing, name)
+        if known or isinstance(thing, Unwatched) or (is_plain(thing) and is_pure(type(thing))):
             return
         parts: Sequence[Any] = ()
-        if isinstance(thing, Tensor):
+        if any(vars(kind).get("__slots__") for kind in _own_classes(thing)):
+            self._refuse(thing, name)
+        elif is_plain(thing):  # A member of an enum, or a number of the user's class, may have attributes.
+            pass
+        elif purity.is_cached(thing):
+            self._caches.append(cache := Cache(thing))
+            self._cached_codes.add(getattr(inspect.unwrap(thing), "__code__", None))
+            self._watch_cache(cache)
+            parts = [thing.__wrapped__]
+        elif isinstance(thing, Tensor):
             self.reads.others[id(thing)] = thing, placement, placement(thing)
         elif isinstance(thing, np.ndarray) and thing.dtype != object:
             self.reads.containers[id(thing)] = Array(thing), [*Array(thing)]
@@ -194,8 +238,8 @@ class Guard:
         elif isinstance(thing, tuple | frozenset):
             parts = list(thing)
         elif isinstance(thing, types.CellType):
-            self.reads.others[id(thing)] = thing, _cell_contents, _cell_contents(thing)
-            parts = [_cell_contents(thing)]
+            self.reads.others[id(thing)] = thing, cell_contents, cell_contents(thing)
+            parts = [cell_contents(thing)]
         elif isinstance(thing, functools.partial):
             parts = [thing.func, thing.args, thing.keywords]
         elif isinstance(thing, types.MethodType | staticmethod | classmethod):
@@ -218,9 +262,11 @@ class Guard:
         if pure and not function and (isinstance(thing, types.ModuleType | type) or not hasattr(thing, "__dict__")):
             return
         transparent = is_users(thing.__code__) if function else all(map(purity.is_transparent, _own_classes(thing)))
-        if isinstance(thing, torch.jit.ScriptModule) or (not pure and not (transparent and hasattr(thing, "__dict__"))):
-            self._failure = Untraceable(f"it uses {name or type(thing).__name__}, whose state cannot be watched")
-            raise self._failure
+        transparent = (
+            transparent and hasattr(thing, "__dict__") and not any(map(purity.hides_state, type(thing).__mro__))
+        )
+        if isinstance(thing, torch.jit.ScriptModule) or not (pure or transparent):
+            self._refuse(thing, name)
         self._visit_attributes(thing)
         if function and not pure:
             self.reads.attributes |= {(id(thing), slot): (thing, slot, getattr(thing, slot)) for slot in _RELOADED}
@@ -234,6 +280,13 @@ class Guard:
             self._watch_attributes(thing)
         for kind in filter(purity.is_transparent, _own_classes(thing)):
             self._visit(kind, kind.__name__)
+        if _own_classes(kind := type(thing)) and purity.is_transparent(kind):
+            self.reads.attributes[id(thing), "__class__"] = thing, "__class__", thing.__class__
+            self._visit(kind, kind.__name__)  # Of a class, this is its metaclass.
+
+    def _refuse(self, thing: Any, name: str) -> NoReturn:
+        self._failure = Untraceable(f"it uses {name or type(thing).__name__}, whose state cannot be watched")
+        raise self._failure
 
 
 @contextlib.contextmanager
@@ -251,11 +304,8 @@ def _own_classes(thing: Any) -> list[type]:
     return [kind for kind in (thing if isinstance(thing, type) else type(thing)).__mro__ if not is_pure(kind)]
 
 
-def _cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def _is_alias(name: str, member: Any) -> bool:
+    return inspect.isfunction(member) and member.__code__.co_name != name and is_users(member.__code__)
 
 
 def _has_attribute(module: types.ModuleType, name: str) -> bool:

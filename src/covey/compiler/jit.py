@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import optree
 import torch
 from torch import Tensor
 
+from covey.compiler.failures import as_untraceable, own_work
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_plain, same
@@ -68,7 +69,7 @@ def capture(
     recorder = Recorder(flags)
     failure: Untraceable | None = None
     try:
-        with as_untraceable("recording"):
+        with own_work():
             with context():
                 result = recorder.run(recorded, guard)
             recorder.undo()
@@ -77,7 +78,8 @@ def capture(
             replay = LaunchList(recorder)
             if flags.is_cuda:
                 replay.capture(recorder.undo)
-            replay()
+            with as_untraceable() if flags[0] else contextlib.nullcontext():  # A kernel that fails leaves nonsense.
+                replay()
             found = _effects(recorder, result)
     except Untraceable as error:
         failure, result = error, None
@@ -87,17 +89,6 @@ def capture(
     if failure is None and not _agree(found, _effects(recorder, expected), [each.before for each in recorder.written]):
         failure = Untraceable("its first replay differed from running it")
     return failure or Captured(replay, result), expected
-
-
-@contextlib.contextmanager
-def as_untraceable(doing: str) -> Iterator[None]:
-    """If the fault is the function's own, it comes again in eager torch."""
-    try:
-        yield
-    except Untraceable:
-        raise
-    except Exception as error:
-        raise Untraceable(f"{doing} it raised {type(error).__name__}: {error}") from error
 
 
 def alike(a: Any, b: Any) -> bool:

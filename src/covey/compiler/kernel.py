@@ -89,7 +89,7 @@ def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: 
 
     A tensor that it reads from elsewhere is read anew at each call. With a `guard`, the rest of what the user's code
     reads is noted there. `sizes` are those of its short axes, as far as they are known, so that none is taken for rows.
-    It raises `Untraceable`, or whatever the function does.
+    It raises `Untraceable`.
     """
     kernels, failures = list[Kernel](), list[Untraceable]()
     # Two traces must agree, which shows that nothing depends on the number of rows. More are for coincidences.

@@ -163,6 +163,22 @@ template <int N> struct Lanes {
         F e = power * series((y - whole * LN2_HIGH) - whole * LN2_LOW) + (power - 1.f);
         return copysign(e / (e + 2.f), x);
     }
+    // It is 2^(y log2 |x|), by the series above but in doubles. So a result that a float can hold is exact.
+    OUTLINE F pow(F x, F y) {
+        F size = abs(x);
+        I bits = same_bits<I>(convert<D>(size)) - 0x3fe6a09e667f3bcdLL;
+        D m = same_bits<D>((bits & 0xfffffffffffffLL) + 0x3fe6a09e667f3bcdLL), s = (m - 1.) / (m + 1.), sum = D(0.);
+        UNROLL for (int k = 17; k > 0; k -= 2) sum = sum * (s * s) + 1. / k;
+        D octaves = convert<D>(convert<B>(bits >> 52)) + s * sum * 2.8853900817779268;
+        octaves = where(flag(size > 0.f) & flag(size < INFINITE), octaves, convert<D>(log(size)));
+        D t = minimum(maximum(octaves * convert<D>(y), D(-200.)), D(200.)), whole = roundeven(t), power = D(1.);
+        UNROLL for (int k = 12; k > 0; k--) power = 1. + power * (t - whole) * (0.69314718055994531 / k);
+        I n = convert<I>(convert<B>(where(eq(t, t), whole, D(0.))));
+        F result = where(flag(y == 0.f) | flag(x == 1.f), F(1.f), convert<F>(power * same_bits<D>((n + 1023) << 52)));
+        result = where(flag(x == -1.f) & flag(y == y), F(1.f), result);
+        B broken = ne(y, trunc(y)), odd = ~broken & ne(y * 0.5f, trunc(y * 0.5f));
+        return where(broken & flag(x < 0.f) & flag(size < INFINITE), F(NOT_A_NUMBER), where(odd, copysign(result, x), result));
+    }
     INLINE F sigmoid(F x) { return 1.f / (1.f + exp(-x)); }
     // Its Taylor series near 0, and beyond that formula 7.1.26 of Abramowitz and Stegun.
     INLINE F erf(F x) {

@@ -3,12 +3,14 @@
 Every view keeps the rows apart, so two tensors share an element just where their first rows share an address.
 """
 
+import collections
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from covey.compiler.graph import Graph, Node, Value, strided
+from covey.compiler.graph import Graph, Node, Untraceable, Value, strided
 
 _NODE = 2**32  # An element is known by its node's number times this, plus its index.
 _ALL = slice(None)
@@ -19,6 +21,7 @@ class Memory:
         self._graph = graph
         self._views: dict[tuple[int, Any], Value] = {}  # as each was made
         self._written: dict[int, np.ndarray] = {}  # by storage: the element last written to each address, or -1
+        self._writes = collections.Counter[int]()  # likewise
         self._nodes: list[Node] = []
         self._numbers: dict[Node, int] = {}
         self._pieced: dict[Node, np.ndarray] = {}  # the elements that each was put together from
@@ -47,7 +50,12 @@ class Memory:
         """The reverse of `read`."""
         if (storage := storage_of(tensor)) not in self._written:
             self._written[storage] = np.full(tensor.untyped_storage().nbytes() // tensor.itemsize, -1)
+        self._writes[storage] += 1
         self._written[storage][self._addresses(tensor).ravel()[part]] = self._elements(value).ravel()
+
+    def writes_to(self, tensor: Tensor) -> int:
+        """Through any view of it, so far."""
+        return self._writes[storage_of(tensor)]
 
     def overlap(self, target: Tensor, source: Tensor) -> bool:
         """Whether they share elements that lie at different places in each."""
@@ -90,7 +98,13 @@ class Memory:
         return value
 
 
+def require_dense(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Untraceable("it uses a sparse or nested tensor")
+
+
 def storage_of(tensor: Tensor) -> int:
+    require_dense(tensor)
     storage: int = tensor.untyped_storage()._cdata
     return storage
 

@@ -1,6 +1,6 @@
-"""What a traced or recorded function may ask of torch, above its operators: no number out, and any in as a tensor."""
+"""What a traced or recorded function may ask of torch, above its operators: it may take no number out of a tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,27 +33,6 @@ def checked_name(function: Any, arguments: Sequence[Any], keywords: dict[str, An
     if name == "register_hook" and arguments[0].is_leaf:
         raise Untraceable("it adds a hook to a weight or an input")
     return name
-
-
-def as_number(tensor: Tensor) -> Tensor:
-    """Mark a float64 that stands for a Python number. Like that, it makes no other tensor a float64."""
-    vars(tensor)["is_number"] = True
-    return tensor
-
-
-def is_number(thing: Any) -> bool:
-    return isinstance(thing, Tensor) and "is_number" in vars(thing)
-
-
-def call_with_numbers(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
-    others = [each.dtype for each in tensors if not is_number(each)]
-    if others and torch.float64 not in others:
-        arguments = [each.float() if is_number(each) else each for each in arguments]
-        keywords = {name: each.float() if is_number(each) else each for name, each in keywords.items()}
-    result = function(*arguments, **keywords)
-    stands_for_one = tensors and not others and isinstance(result, Tensor) and result.dtype == torch.float64
-    return as_number(result) if stands_for_one and not result.ndim else result
 
 
 def _lists_tensors(argument: Any) -> bool:

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -18,6 +18,7 @@ import torch
 import warp as wp
 from warp._src import build, context
 
+from covey.compiler.graph import Untraceable
 from covey.core import files
 
 LOADING = threading.RLock()
@@ -28,6 +29,10 @@ TILE = 32
 """Rows that a learner's kernel takes together."""
 _DIGEST_BYTES = 32
 _HEADERS = ("lanes.h", "runtime.h", "products.h")
+
+
+class BuildError(Untraceable):
+    """This platform's compiler or linker has refused a kernel."""
 
 
 class Target(NamedTuple):
@@ -69,14 +74,25 @@ def load(
 ) -> Callable[[int], None]:
     """The function ``extern "C" void name(void*)`` of `source`, which may use the headers.
 
-    `announce` is called first, if it is not in the cache.
+    `announce` is called first, if it is not in the cache. It raises `BuildError`.
     """
     with LOADING:
         start_warp()
         llvm = cast(Any, context.runtime).llvm
         if (key := (source, target or for_learning())) not in _LOADED:
             _LOADED[key] = _link(llvm, *key, announce)
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(llvm.wp_lookup(_LOADED[key], name.encode()))
+        if not (address := llvm.wp_lookup(_LOADED[key], name.encode())):  # Only now are its symbols resolved.
+            raise BuildError("its kernel could not be linked")
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """For a call of Warp's compiler, which raises plain exceptions."""
+    try:
+        yield
+    except Exception as error:
+        raise BuildError(f"its kernel could not be built ({error})") from error
 
 
 def cache_folder() -> Path:
@@ -118,14 +134,15 @@ def address_of(function: Any) -> int:
 def _link(llvm: Any, source: str, target: Target, announce: Callable[[], None] | None) -> bytes:
     flags = _FLAGS + {16: "", 8: " -target-feature -avx512f"}.get(vector_lanes(), "")
     text = f"{target.preamble()}\n{source}"
-    machine = llvm.wp_llvm_version(), llvm.wp_get_host_cpu_name(), sorted(llvm.wp_get_host_cpu_features().split(b","))
+    cpu = llvm.wp_get_host_cpu_name(), sorted(llvm.wp_get_host_cpu_features().split(b","))
+    machine = llvm.wp_llvm_version(), llvm.wp_get_cpu_target_triple(), cpu
     key = hashlib.sha256(repr((text, flags, target.fused, machine)).encode()).hexdigest()[:32]
     if (code := _read(path := cache_folder() / f"{key}.o")) is None:
         if announce is not None:
             announce()
         code = _compile(text, flags, target.fused, path)
     if llvm.wp_load_obj_from_bytes(code, len(code), module := f"covey_{key}".encode(), wp.config.legacy_cpu_linker):
-        raise RuntimeError(f"Warp could not load the kernel {path}")
+        raise BuildError(f"its kernel could not be loaded ({path})")
     return module
 
 
@@ -139,7 +156,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _compile(text: str, flags: str, fused: bool, path: Path) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
+    with building(), tempfile.TemporaryDirectory() as folder:
         source, built = Path(folder, "kernel.cpp"), Path(folder, "kernel.o")
         source.write_text(text)
         build.build_cpu(str(built), str(source), extra_flags=flags, fuse_fp=fused)

@@ -5,6 +5,8 @@ import collections
 import dis
 import enum
 import functools
+import inspect
+import itertools
 import sys
 import sysconfig
 import types
@@ -25,9 +27,10 @@ ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "item", "apply_", "
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype, np.ufunc, enum.Enum)
 _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size, torch.Generator, torch.memory_format)
+_VISIBLE = (type, types.ModuleType, types.FunctionType, BaseException)
 _PURE_OBJECTS = {"covey", "torch", "gymnasium"}
 _PURE_CODE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing", "dataclasses", "abc"}
-_PURE_CODE |= {"optree", "collections", "numpy", *_PURE_OBJECTS}
+_PURE_CODE |= {"optree", "collections", "enum", "numpy", *_PURE_OBJECTS}
 _IMPURE_MODULES = (
     "numpy.random",
     "torch.serialization",
@@ -44,12 +47,21 @@ _LIBRARIES = tuple(
     f"{Path(str(package.__file__)).parent}" for package in (sys.modules["covey"], torch, np, gymnasium, optree)
 )
 _SCENARIOS = Path(_LIBRARIES[0], "scenarios")  # These are watched like the user's own.
+TELLING = {"type", "is"}
+"""By these names, code could tell a stand-in from the number that it is for. The second is for ``is True``."""
+_CACHED = type(functools.cache(abs))
 _HEAP_TYPE = 1 << 9  # The flag of a class that is made as the program runs.
+
+
+class Unwatched:
+    """The compiler's own bookkeeping, which a function may reach, but which has no bearing on what it does."""
+
+    __slots__ = ()
 
 
 def is_plain(thing: Any) -> bool:
     """Whether it is a number, a name or the like, which cannot change."""
-    return isinstance(thing, _PLAIN + _PLAIN_IN_TORCH)
+    return issubclass(type(thing), _PLAIN + _PLAIN_IN_TORCH) and type(thing) is not np.void  # That may be a view.
 
 
 def same(a: Any, b: Any) -> bool:
@@ -72,7 +84,13 @@ def is_pure(thing: Any) -> bool:
             return thing.__name__ not in _IMPURE_BUILTINS and not getattr(thing, "__flags__", 0) & _HEAP_TYPE
     else:
         module, packages = type(thing).__module__, _PURE_OBJECTS
+    module = str(module)  # Cython's metaclass has a descriptor there.
     return module.partition(".")[0] in packages and not module.startswith(_IMPURE_MODULES)
+
+
+def is_cached(thing: Any) -> bool:
+    """Whether it is behind `functools.cache` or `lru_cache`, and is no library's function."""
+    return type(thing) is _CACHED and not (inspect.isfunction(inner := inspect.unwrap(thing)) and is_pure(inner))
 
 
 def is_transparent(kind: type) -> bool:
@@ -83,6 +101,16 @@ def is_transparent(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     native = not kind.__flags__ & _HEAP_TYPE or file.endswith((".so", ".pyd"))
     return not standard and not native and not vars(kind).get("__slots__") and _is_users_file(file)
+
+
+def hides_state(kind: type) -> bool:
+    """Whether it is a library's class whose objects keep something outside their attributes, as an iterator does."""
+    return kind is not object and kind.__module__ in ("builtins", "itertools") and not issubclass(kind, _VISIBLE)
+
+
+def is_helper(kind: type) -> bool:
+    """Whether it is a class of Python's or numpy's that only passes on what it holds, as a `ChainMap` does."""
+    return kind.__module__ in ("functools", "collections", "numpy")
 
 
 def is_users(code: types.CodeType) -> bool:
@@ -120,6 +148,8 @@ def names_read_by(
         raise Untraceable(f"{code.co_name} has a class pattern")
     if opcodes["PUSH_EXC_INFO"] > opcodes["WITH_EXCEPT_START"]:  # Whether an operator raises may depend on values.
         raise Untraceable(f"{code.co_name} has a try statement")
+    for constant, test in itertools.pairwise(instructions):
+        names |= {"is"} if test.opname == "IS_OP" and type(constant.argval) is bool else set()
     global_names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
     for name in sorted((names & _IMPURE_NAMES) | (global_names & _IMPURE_BUILTINS - namespace.keys())):
         raise Untraceable(f"{code.co_name} uses {name}")

@@ -1,12 +1,14 @@
 """Python state as some code read it, to compare with later."""
 
+import gc
 import operator
+import types
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.compiler.purity import same
 
@@ -61,11 +63,11 @@ class Reads:
         if not all(map(operator.call, self._still_lacks, self._lacked)):
             return repr(min(name for _, namespace, names in self.absent.values() for name in names & namespace.keys()))
         if not all(map(operator.is_, map(getattr, self._things, self._parts), self._contents)):
-            return "a function"
+            return "a function or an object's class"
         for filled in filter(None, self._empty):
             return f"a {type(filled).__name__}"
         for container, contents in self._filled:
-            if not _holds(container, contents):
+            if not holds(container, contents):
                 return f"a {type(container).__name__}"
         for thing, read, value in self.others.values():
             if (now := read(thing)) is not value and not (now == value if read is placement else same(now, value)):
@@ -92,29 +94,58 @@ class Array:
     """A numpy array, as a container of its bytes and their layout."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array = array
+        self.array = np.asarray(array)
 
     def __iter__(self) -> Iterator[Any]:
         yield from (self.array.tobytes(), self.array.shape, self.array.dtype)
+
+
+class Cache:
+    """That of a function behind `functools.cache` or `lru_cache`, as a container of its entries.
+
+    Such a function shows them only to the garbage collector: after its class come, if it has a limit, a key, a result
+    and a class for each entry; and then its table.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self._table = [x for x in gc.get_referents(function) if type(x) is dict and x is not vars(function)][-1]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self._table, *self._table, *self._table.values()])
+
+    def results(self) -> list[Any]:
+        if self.function.cache_info().maxsize is None:
+            return [*self._table.values()]
+        return gc.get_referents(self.function)[2 : 3 * len(self._table) : 3]
 
 
 def contents_of(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
 def placement(tensor: Tensor) -> tuple[Any, ...]:
     with torch._C.DisableTorchFunction():  # The tracer would take this for the function's own doing.
+        if tensor.layout != torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
+            return (tensor.requires_grad,)  # No trace can read it.
         hooks = tuple(tensor._backward_hooks or ())
         return tensor.requires_grad, tensor.data_ptr(), tensor.shape, tensor.stride(), hooks
 
 
-def _holds(container: Any, contents: list[Any]) -> bool:
+def holds(container: Any, contents: list[Any]) -> bool:
     now = contents_of(container)
     return len(now) == len(contents) and (all(map(operator.is_, now, contents)) or all(map(same, now, contents)))
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
-    if _holds(container, contents):
+    if holds(container, contents):
         return
     if isinstance(container, Array):
         container.array[...] = np.frombuffer(contents[0], container.array.dtype).reshape(container.array.shape)

@@ -13,9 +13,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.compiler.executable import Call
+from covey.compiler.failures import Witness, as_untraceable
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard, unwatched
-from covey.compiler.methods import READS_A_NUMBER, call_with_numbers, checked_name
+from covey.compiler.memory import require_dense
+from covey.compiler.methods import READS_A_NUMBER, checked_name
+from covey.compiler.numbers import call_with_numbers
 from covey.compiler.reads import Reads
 from covey.core import tracing
 
@@ -85,7 +88,7 @@ class Written(NamedTuple):
         self.tensor.copy_(self.before) if self.rows is None else self.tensor.index_copy_(0, self.rows, self.before)
 
 
-class Recorder:
+class Recorder(Witness):
     def __init__(self, flags: Tensor) -> None:
         """`flags` are as for `Program.call`, on the device of all that is recorded."""
         self.flags, self.entries = flags, list[Operator | Native]()
@@ -96,24 +99,21 @@ class Recorder:
         """The Python state on which the entries depend."""
         self.kept: list[object] = []
         """What owns the memory that its native launches use."""
-        self.failure: Untraceable | None = None
         self.blocks: list[Block] = []
         self._by_storage: dict[int, Block] = {}
         self._noted: set[Strided] = set()
         self._busy = False
 
     def run(self, function: Callable[[], Any], guard: Guard) -> Any:
-        """It raises `Untraceable`, or whatever the function does. Either way, call `undo`."""
+        """It may raise `Untraceable`. Either way, call `undo`."""
         token = _CURRENT.set(self)
         try:
             # A GPU's backward pass would otherwise run in a thread that the guard does not watch.
-            with torch.autograd.set_multithreading_enabled(False), guard.watching(), tracing.underway():  # noqa: SIM117
-                with _Methods(self), _Operators(self):
+            with self.running(), torch.autograd.set_multithreading_enabled(False), guard.watching():  # noqa: SIM117
+                with tracing.underway(), _Methods(self), _Operators(self):
                     result = function()
         finally:
             _CURRENT.reset(token)
-        if self.failure is not None:  # The function has caught it.
-            raise self.failure
         self.reads.append(guard.reads)
         return result
 
@@ -124,9 +124,6 @@ class Recorder:
         try:
             with unwatched():
                 yield
-        except Untraceable as error:
-            self.failure = error
-            raise
         finally:
             self._busy = before
             _CURRENT.reset(token)
@@ -140,11 +137,12 @@ class Recorder:
 
     def add(self, launches: Iterable[Launch], places: Mapping[int, Tensor], written: Iterable[Tensor]) -> None:
         """Native code that is about to run. `places` are for the first, and it changes no more than the `written`."""
-        for tensor in written:
-            self._note_write(tensor)
-        for launch in launches:
-            self.entries.append(Native(launch, {at: self._view(tensor) for at, tensor in places.items()}))
-            places = {}
+        with self.working():
+            for tensor in written:
+                self._note_write(tensor)
+            for launch in launches:
+                self.entries.append(Native(launch, {at: self._view(tensor) for at, tensor in places.items()}))
+                places = {}
 
     def note_scratch(self, tensors: Iterable[Tensor]) -> None:
         """What is written to those is no effect of the function."""
@@ -158,6 +156,7 @@ class Recorder:
             self.generators[generator] = generator.get_state()
 
     def _view(self, tensor: Tensor, *, made: bool = False) -> Strided:
+        require_dense(tensor)
         storage = tensor.untyped_storage()
         if (block := self._by_storage.get(id(storage))) is None or block.alive() is not storage:
             block = Block(weakref.ref(storage), storage.nbytes(), None if made else storage, made)
@@ -180,9 +179,11 @@ class Recorder:
         if not block.made and view not in self._noted:
             self._noted.update([view] if rows is None else [])
             written = Written(tensor := tensor.detach(), None if rows is None else rows.clone(), tensor)
-            self.written.append(written._replace(before=written.now()))
+            with as_untraceable():  # The rows may not exist.
+                self.written.append(written._replace(before=written.now()))
 
     def _constant(self, tensor: Tensor) -> Strided:
+        require_dense(tensor)
         storage = tensor.untyped_storage()
         self._by_storage[id(storage)] = block = Block(weakref.ref(storage), storage.nbytes(), storage, True, True)
         self.blocks.append(block)
@@ -199,7 +200,8 @@ class Recorder:
         if torch.Tag.inplace_view in tags and not self._view(arguments[0]).block.made:
             raise Untraceable("it changes the shape of an input or a weight")
         if operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view":
-            return operator(*arguments, **keywords)
+            with as_untraceable():
+                return operator(*arguments, **keywords)
         if torch.Tag.nondeterministic_seeded in tags:
             self.note_draw(keywords.get("generator"))
         if schema.is_mutable or "batch_norm" in name:  # That changes its running statistics, and does not say so.
@@ -209,7 +211,8 @@ class Recorder:
                 if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_"):
                     for tensor in _tensors(given.get(each.name)):
                         self._note_write(tensor, rows)
-        result = operator(*arguments, **keywords)
+        with as_untraceable():
+            result = operator(*arguments, **keywords)
         if name in UNFILLED:
             self._view(result, made=True)
         elif name in _FILLED and not schema.is_mutable:
@@ -275,7 +278,7 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._recorder._busy:
             return func(*args, **kwargs or {})
-        with self._recorder.paused():
+        with self._recorder.paused(), self._recorder.working():
             return self._recorder._record(func, args, kwargs or {})
 
 
@@ -287,12 +290,9 @@ class _Methods(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if recorder._busy:
             return func(*args, **kwargs)
-        try:
+        with recorder.paused(), recorder.working():
             name = checked_name(func, args, kwargs)
-        except Untraceable as error:
-            recorder.failure = error
-            raise
         if name == "_is_all_true":  # A check, whose failure raises the flag.
             recorder.flags.masked_fill_(~args[0].all(), 1)
             return True
-        return call_with_numbers(func, args, kwargs)
+        return call_with_numbers(func, args, kwargs, recorder.paused)

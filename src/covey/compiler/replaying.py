@@ -74,8 +74,11 @@ class LaunchList(Threaded):
             with warnings.catch_warnings(action="ignore"):  # Later releases of torch do it unasked, and say so.
                 for generator in self._generators:
                     graph.register_generator_state(generator)
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self._start()
+            try:
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    self._start()
+            except RuntimeError as error:
+                raise Untraceable(f"CUDA refused to capture it ({error})") from None
         self._steps = [graph.replay]
 
     def make_room(self, threads: int) -> None:
@@ -159,7 +162,8 @@ def _copies_by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> lis
 
 def _are_plain(*tensors: Tensor) -> bool:
     """Whether they can be moved as bytes."""
-    return all(x.is_cpu and x.is_contiguous() and x.dtype == tensors[0].dtype and x.ndim * x.numel() for x in tensors)
+    plain = all(x.is_cpu and x.is_contiguous() and x.dtype == tensors[0].dtype and x.ndim * x.numel() for x in tensors)
+    return plain and not updates.why_unbuilt()
 
 
 @functools.cache
@@ -171,7 +175,8 @@ def _writer(function: Any) -> tuple[Any, list[str], list[str]]:
         inputs = [(each.name, str(each.type)) for each in arguments if not each.is_out]
         outs = [each for each in arguments if each.is_out]
         fits = inputs in (own, [each for each in own if each[0] not in _OPTIONS])
-        if fits and outs and all(str(each.type) == "Tensor" for each in outs):
+        resizes = "reduction" in dict(own)  # A loss first writes all its terms to `out`.
+        if fits and outs and not resizes and all(str(each.type) == "Tensor" for each in outs):
             return writer, [name for name, _ in inputs], [each.name for each in outs]
     return function, [], []
 

@@ -65,6 +65,12 @@ def _multi_head_attention(original: Callable[..., Any], *given: Any, **options: 
     return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias).transpose(0, 1).contiguous(), shown
 
 
+def _contiguous(original: Callable[..., Tensor], tensor: Tensor, *given: Any, **options: Any) -> Tensor:
+    """Always a new object. Whether it is `tensor` itself would depend on the number of rows."""
+    result = original(tensor, *given, **options)
+    return tensor[...] if result is tensor else result
+
+
 def _additive(mask: Tensor) -> Tensor:
     return torch.where(mask, -math.inf, 0.0) if mask.dtype == torch.bool else mask
 
@@ -73,6 +79,7 @@ _LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "
 REWRITES: dict[Any, Callable[..., Any]] = {
     **{getattr(functional, name): _mean_loss for name in _LOSSES},
     **dict.fromkeys((torch.var, torch.std, Tensor.var, Tensor.std), _spread),
+    Tensor.contiguous: _contiguous,
     functional.one_hot: _one_hot,
     functional.multi_head_attention_forward: _multi_head_attention,
 }

@@ -1,14 +1,18 @@
 """The calls that a function makes to torch, to compare between numbers of rows.
 
 A trace is made with about a hundred rows, and cannot show that code such as ``if len(x) > 256`` would go another way.
+Nor that torch would: with one row, ``squeeze`` drops their axis, and ``reshape`` may give a view in place of a copy.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
+from covey.compiler.memory import require_dense
+from covey.compiler.numbers import is_number
 from covey.compiler.purity import is_plain, same
 
 
@@ -18,7 +22,7 @@ class Script:
         self.guard: Guard | None = None
         """It knows the tensors that come from outside."""
         self._words: list[Any] = []
-        self._tensors: dict[int, tuple[str, Tensor]] = {}  # The tensor is kept, so that its id is not used again.
+        self._tensors: dict[int, tuple[str, int, Tensor]] = {}  # It is kept, so that its id is not used again.
 
     def note(self, thing: Any) -> None:
         """A call's name and arguments, or a result. It raises `Untraceable` at the first that is not as expected."""
@@ -29,6 +33,8 @@ class Script:
                 self.note(part)
         elif isinstance(thing, Tensor):
             self._write(self._name_of(thing))
+        elif is_number(thing):
+            self._write(f"the number at {id(thing)}")
         elif is_plain(thing):
             self._write(thing)
 
@@ -36,15 +42,21 @@ class Script:
         """Tensors are known by the order in which they were made."""
         for part in result if isinstance(result, list | tuple) else [result]:
             if isinstance(part, Tensor):
+                require_dense(part)
                 self._name_of(part)
+                self.note([part.ndim, *part.shape])
 
-    def end(self) -> None:
+    def end(self, inputs: Sequence[Tensor]) -> None:
+        self.note(inputs)
         self._write("the end")
         self._tensors.clear()
 
     def _name_of(self, tensor: Tensor) -> str:
+        """With the number of writes to its memory since it was first met."""
+        version = 0 if tensor.is_inference() else tensor._version
         name = f"at {id(tensor)}" if self.guard and self.guard.watches(tensor) else f"tensor {len(self._tensors)}"
-        return self._tensors.setdefault(id(tensor), (name, tensor))[0]
+        name, first, _ = self._tensors.setdefault(id(tensor), (name, version, tensor))
+        return f"{name}, after {version - first} writes"
 
     def _write(self, word: Any) -> None:
         if self._expected is not None:

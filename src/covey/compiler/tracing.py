@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from covey.compiler.failures import Witness, as_untraceable
 from covey.compiler.graph import NARROW, Graph, Untraceable, Value
 from covey.compiler.guards import Guard, unwatched
 from covey.compiler.memory import Memory, storage_of
-from covey.compiler.methods import READS_A_NUMBER, call_with_numbers, checked_name
+from covey.compiler.methods import READS_A_NUMBER, checked_name
+from covey.compiler.numbers import call_with_numbers
 from covey.compiler.operators import OPERATORS, Call
 from covey.compiler.rewrites import REWRITES
 from covey.compiler.script import Script
@@ -36,7 +39,7 @@ class Draw(NamedTuple):
     generator: torch.Generator | None
 
 
-class Tracer:
+class Tracer(Witness):
     """The traced function asks this for its inputs."""
 
     def __init__(self, rows: int, guard: Guard | None = None, device: torch.device | None = None) -> None:
@@ -48,14 +51,13 @@ class Tracer:
         self.example_rows = 0
         """The most that any of their examples has."""
         self.draws: list[Draw] = []
-        self.failure: Untraceable | None = None
-        """Kept, in case the function catches it."""
         self._made: set[int] = set()  # the storages that the function may change
+        self._stand_ins: list[Tensor] = []
         self._mode, self._busy = _Operators(self), False
 
     def input(self, example: Tensor, *, writable: bool = False) -> Tensor:
         """A stand-in for a tensor ``[row, ...]`` that each call will be given."""
-        with self.paused():
+        with self.paused(), self.working():
             if not example.ndim or not len(example):
                 raise Untraceable("it reads a column that has no rows")
             self._bind(stand_in := self._stand_in(example), self.graph.input(example))
@@ -82,6 +84,7 @@ class Tracer:
 
     def run(self, function: Callable[["Tracer"], Any]) -> Any:
         with (
+            self.running(),
             sdpa_kernel(SDPBackend.MATH),  # Attention is then made of products and a softmax.
             self.watching(self._guard) if self._guard else contextlib.nullcontext(),
             tracing.underway(),
@@ -89,21 +92,20 @@ class Tracer:
             self._mode,
         ):
             result = function(self)
-        if self.failure is not None:
-            raise self.failure
         self.script.note([leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, Tensor)])
-        self.script.end()
+        self.script.end(self._stand_ins)
         return result
 
     def _stand_in(self, example: Tensor) -> Tensor:
-        self.script.note(
-            stand_in := example.detach()[torch.arange(self.rows, device=example.device) % len(example)].contiguous()
-        )
+        stand_in = example.detach()[torch.arange(self.rows, device=example.device) % len(example)].contiguous()
+        self.script.note(stand_in)
+        self._stand_ins.append(stand_in)
         return stand_in
 
     def require(self, flags: Tensor) -> None:
         """If any is false, the kernel gives no result, and eager code raises its own error."""
-        self.graph.flag(self.graph.map("bit_not", torch.bool, self.value_of(flags)), 0)
+        with self.working():
+            self.graph.flag(self.graph.map("bit_not", torch.bool, self.value_of(flags)), 0)
 
     def value_of(self, tensor: Tensor) -> Value:
         if tensor not in self.memory:
@@ -139,10 +141,14 @@ class Tracer:
         if name in ("index", "index_put"):
             values[1] = [part for pair in zip(arguments[1], values[1], strict=True) for part in self._as_places(*pair)]
         before = [torch.empty_like(arguments[0]) if reshapes else arguments[0], *arguments[1:]] if arguments else []
-        result = operator(*arguments, **keywords)
+        with as_untraceable():
+            result = operator(*arguments, **keywords)
+        call = Call(self.graph, self.rows, before, result)
         try:
-            found = OPERATORS[name](Call(self.graph, self.rows, before, result), *values, **options)
+            found = OPERATORS[name](call, *values, **options)
         except TypeError:
+            if _takes(OPERATORS[name], call, *values, **options):
+                raise
             raise Untraceable(f"it uses {operator} in a way that the compiler does not know") from None
         is_view = reshapes or name == "_unsafe_view" or (not in_place and any(r.alias_info for r in schema.returns))
         for tensor, value in [(result, found)] if isinstance(result, Tensor) else zip(result, found, strict=True):
@@ -184,7 +190,7 @@ class Tracer:
         self._mode.decomposing.append(operator)
         self._busy = False
         try:
-            with self._mode:
+            with as_untraceable(), self._mode:
                 result = operator.decompose(*arguments, **keywords)  # Those that autograd would have decomposed.
                 if result is NotImplemented and operator in decomposition_table:
                     result = decomposition_table[operator](*arguments, **keywords)
@@ -235,7 +241,16 @@ class Rehearsal(Tracer):
         pass
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        return operator(*arguments, **keywords)
+        with as_untraceable():
+            return operator(*arguments, **keywords)
+
+
+def _takes(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 class _Operators(TorchDispatchMode):
@@ -251,12 +266,8 @@ class _Operators(TorchDispatchMode):
         tracer = self._tracer
         if tracer._busy:
             return func(*args, **kwargs or {})
-        try:
-            with tracer.paused():
-                return tracer._record(func, args, kwargs or {})
-        except Untraceable as error:
-            tracer.failure = error
-            raise
+        with tracer.paused(), tracer.working():
+            return tracer._record(func, args, kwargs or {})
 
 
 class _Methods(TorchFunctionMode):
@@ -267,22 +278,17 @@ class _Methods(TorchFunctionMode):
         tracer, kwargs = self._tracer, kwargs or {}
         if tracer._busy:
             return func(*args, **kwargs)
-        try:
-            with tracer.paused():
-                name = checked_name(func, args, kwargs)
-                if name == getattr(func, "__name__", "") or name in (
-                    "T",
-                    "mT",
-                    "data",
-                ):  # The rest only ask about a tensor.
-                    tracer.script.note([name, args, kwargs])
-                if name == "_is_all_true":  # So torch.distributions checks its arguments.
-                    tracer.require(args[0])
-                    return True
-        except Untraceable as error:
-            tracer.failure = error
-            raise
-        result = call_with_numbers(functools.partial(REWRITES[func], func) if func in REWRITES else func, args, kwargs)
-        with tracer.paused():
+        with tracer.paused(), tracer.working():
+            name = checked_name(func, args, kwargs)
+            if name in (getattr(func, "__name__", ""), "T", "mT", "data"):  # The rest only ask about a tensor.
+                tracer.script.note([name, args, kwargs])
+            if name == "cross" and len(args) < 3 and kwargs.get("dim") is None:  # It takes the first axis of 3.
+                tracer.script.note([n == 3 for n in [*args, *kwargs.values()][0].shape])
+            if name == "_is_all_true":  # So torch.distributions checks its arguments.
+                tracer.require(args[0])
+                return True
+        function = functools.partial(REWRITES[func], func) if func in REWRITES else func
+        result = call_with_numbers(function, args, kwargs, tracer.paused)
+        with tracer.paused(), tracer.working():
             tracer.script.name(result)
         return result

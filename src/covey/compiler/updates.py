@@ -14,7 +14,18 @@ _SOURCE = Path(__file__).with_suffix(".h").read_text()
 
 
 def can_update(tensors: Sequence[Tensor]) -> bool:
-    return all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in tensors)
+    plain = all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in tensors)
+    return plain and not why_unbuilt()
+
+
+@functools.cache
+def why_unbuilt() -> str | None:
+    """None if the kernels can be had. Otherwise torch's operators do their work."""
+    try:
+        native.load(_SOURCE, "adam")
+    except native.BuildError as error:
+        return str(error)
+    return None
 
 
 def call_of(name: str, tensors: Sequence[Tensor | None], rows: int, flags: Tensor) -> Call:

@@ -112,7 +112,7 @@ class BatchKernel:
     """For a function of rows, on a CPU."""
 
     def __init__(self, function: Callable[[Batch], Any], example: Batch, guard: Guard, sizes: Collection[int]) -> None:
-        """It raises `Untraceable`, or whatever the function does. `guard` and `sizes` are as for `trace`."""
+        """It raises `Untraceable`. `guard` and `sizes` are as for `trace`."""
         self.function, self._guard, self.reads, self._reader = function, guard, guard.reads, _Reader()
         self.kernel = trace(functools.partial(self._traced, example), guard, sizes)
         self._rehearsed: set[int] = set()

@@ -33,7 +33,7 @@ class Chain:
         actions: Mapping[str, Nested],
         last: Step,
     ) -> None:
-        """`actions` are checked ones, for the step after the `last`. It raises `Fallback`."""
+        """`actions` are checked ones, for the step after the `last`. It raises `Fallback` or `BuildError`."""
 
         def screen(world: World, given: Mapping[str, Any]) -> Values:
             return {"actions": {name: rules[name].screened(world._engine.finds, *given[name]) for name in rules}}
@@ -45,6 +45,7 @@ class Chain:
         self._calls = gate.bind(REFUSED), step.bind(STEP_FAILED), restart.bind(RESTART_FAILED, some_envs=True)
         self._calls[0].lead(self._calls[1])
         self._calls[1].lead(self._calls[2], row_by_row=True)
+        self._calls[0].build()
         self.launch = self._calls[0].run
 
         self.screened = gate.new_results(self._calls[0])

@@ -46,6 +46,9 @@ class DifferentiableEngine(Engine):
     def write(self, views: dict[str, Tensor], name: str, value: Tensor) -> None:
         views[name] = self.unshared(value)
 
+    def writes(self) -> list[Any]:
+        return [self.placements, *((id(x), x._version) for views in self.views.values() for x in views.values())]
+
     def remodel(self) -> None:
         super().remodel()
         self._bridge.model = self.model

@@ -37,10 +37,14 @@ class Engine:
     inspections_by_torch = 0
     """How many are left. Torch is slower at it than the kernel, which need not be built for a few."""
 
+    placements = 0
+    """How often a hook has had a kernel move bodies, which torch does not see."""
+
     def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
         start_on(device)
         self._attach(plan, Storage(plan, num_envs, device), Model(plan, device))
         self.buffer = self.storage.buffer
+        self._versioned = [self.buffer, *(self.fields[f"memory/{name}"] for name in plan.memory)]
         self._addresses = range(self.buffer.data_ptr(), self.buffer.data_ptr() + self.buffer.nbytes)
         self.flags = torch.zeros(episode.FLAGS, dtype=torch.int32, device=device)
         self._flags: Any = self.flags.numpy().data if device.type == "cpu" else self.flags  # It is quicker to read.
@@ -113,6 +117,19 @@ class Engine:
 
     def holds(self, value: Tensor) -> bool:
         return value.data_ptr() in self._addresses
+
+    def writes(self) -> list[Any]:
+        """For each part of the state, a mark that changes whenever it is written to."""
+        return [self.placements, *[part._version for part in self._versioned]]
+
+    def copy_of_fields(self) -> dict[str, Tensor]:
+        self.flush()
+        return {name: field.clone() for name, field in self.fields.items()}
+
+    def changed_since(self, copy: dict[str, Tensor]) -> str | None:
+        """A field that differs from that `copy_of_fields`. Unlike `writes`, this also shows one through numpy."""
+        now = self.copy_of_fields()
+        return next((name for name, x in now.items() if not x.allclose(copy[name], 0, 0, equal_nan=True)), None)
 
     def count(self, team: str) -> int:
         return self.plan.team(team).count

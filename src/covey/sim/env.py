@@ -33,7 +33,6 @@ from covey.sim.rehearsal import Findings, rehearse
 from covey.sim.reset_pool import ResetPool, merged
 from covey.sim.rewards import Terms
 from covey.sim.scenario import Scenario
-from covey.sim.segment import Fallback
 from covey.sim.sensors import Sensor
 from covey.sim.stability import StabilityWatch, choose_substeps
 from covey.sim.stages import Stages, Values, frames_in
@@ -44,6 +43,7 @@ _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch 
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
 _STEPS_PER_WEIGHING = 256
 _RARE_INSPECTIONS = 100  # A compiled env needs one only after a seed, a snapshot or an edit.
+_REPLAYING = "the step of a round"
 _NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_portraitist")
 """The attributes that hold kernels or addresses, which a copy makes anew."""
 
@@ -84,6 +84,7 @@ class SimEnv(Env, Copyable):
         self._stages = Stages(self._plan, self._hooks, self._actuators)
         self._compilation = Compilation(compile, self._plan, differentiable=self.differentiable)
         self._live = LiveOptions(scenario, self._home)
+        self._unfinished = False  # An error has cut a step or a reset short.
         groups, state_space, _ = self._rehearse(seed, num_envs)
         self.sides = None if self._plan.sides is None else read_sides(self._plan.sides, groups)
         super().__init__(
@@ -107,6 +108,7 @@ class SimEnv(Env, Copyable):
         vars(self).update(attributes)
         self._start_engine()
         self._load(fields)
+        self._unfinished = attributes["_unfinished"]
 
     def _start_engine(self) -> None:
         self.world = self._new_world(self.num_envs, self._seed)
@@ -213,10 +215,15 @@ class SimEnv(Env, Copyable):
             return f"the env's {next(iter(reasons), 'step is not one call')}"
         if isinstance(previous, ChainStepper) and previous.chain is kernels:
             return previous
-        return ChainStepper(previous, kernels, self._engine, self._rules, self._example_actions(last))
+        if _REPLAYING not in self._compilation.reasons:
+            with self._compilation.linking(_REPLAYING):
+                return ChainStepper(previous, kernels, self._engine, self._rules, self._example_actions(last))
+        return f"{_REPLAYING} is not compiled, because {self._compilation.reasons[_REPLAYING]}"
 
     def _ready(self, last: Step, *, weigh: bool) -> chain.Chain | None:
         """For a step after the `last`. It gives the step's kernels, if they are one call."""
+        if self._unfinished:
+            raise ValueError("an error left the envs in mid-step, so call env.reset() or env.restore(snapshot) first")
         self._keep_up()
         if weigh or self._engine.buffer._version != self._stepped_at:  # The user has written to the world.
             self._check_masses()
@@ -273,6 +280,7 @@ class SimEnv(Env, Copyable):
         if (values := kernels.run(actions, last)) is None or (fault := engine.take_fault()) == chain.REFUSED:
             return None
         if fault:
+            self._unfinished = True
             failed = self._stepping if fault == chain.STEP_FAILED else self._restarting
             failed.explain(failed.stages, kernels.screened)
         step, some_done = self._stepped(values, last)
@@ -295,7 +303,9 @@ class SimEnv(Env, Copyable):
         engine.take_events()  # An error may have cut the last step short.
         self.world._draws = 0
         given = {"actions": actions} if self.auto_reset else {"actions": actions, "finished": last.done.to(self._home)}
+        self._unfinished = True
         step, some_done = self._stepped(self._stepping.run(dict(given)), last)
+        self._unfinished = False
         engine.renew()
         return self._handed_out(step), some_done
 
@@ -306,11 +316,9 @@ class SimEnv(Env, Copyable):
             return None
         if not (restart := self._restarting.whole({})) or not chain.Chain.fits(step, restart):
             return None
-        try:
+        with self._compilation.linking("checking actions"):
             return chain.Chain(step, restart, self._engine, self._rules, given["actions"], last)
-        except Fallback as fallback:
-            self._compilation.reasons[fallback.stage] = fallback.reason  # The step itself is compiled all the same.
-            return None
+        return None
 
     def _stepped(self, values: Values, last: Step) -> tuple[Step, bool]:
         """From what the stages of a step gave. It also says whether any env is done."""
@@ -340,11 +348,17 @@ class SimEnv(Env, Copyable):
         return Step(frames, values["done"], state=values.get("state"), info=info), bool(some_done)
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
+        if self._hooks.fault:
+            raise ValueError(self._hooks.fault)
         if asked:
             self._keep_up()
+            self._stepped_at = -1  # The hook may set masses.
         self.world._draws, where = 0, where.to(self._home)
         self._engine.begin()
-        return self._seen(self._restarting.run_where(where) or self._pool.deliver(where, afresh=asked))
+        others_unfinished, self._unfinished = self._unfinished and not where.all(), True
+        values = self._restarting.run_where(where) or self._pool.deliver(where, afresh=asked)
+        self._unfinished = others_unfinished
+        return self._seen(values)
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         if new.shape != old.shape or new.dtype != old.dtype:
@@ -383,7 +397,7 @@ class SimEnv(Env, Copyable):
         for name, field in self._engine.fields.items():
             field.copy_(state[name])
         self._engine.reload()
-        self.world._draws = 0
+        self.world._draws, self._unfinished = 0, False
         changed = (self._engine.fields["constants"] != self._engine.storage.declared).any(0).view(-1, len(CONSTANTS))
         owners = self._plan.owners
         self._plan.varied.update((owners[body].name, CONSTANTS[k]) for body, k in changed.nonzero().tolist())

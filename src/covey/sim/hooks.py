@@ -10,13 +10,14 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.compiler.methods import is_number
+from covey.compiler.numbers import is_number
 from covey.core import nested, spaces
 from covey.core.nested import Nested
 from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
 from covey.core.tracing import is_tracing
 from covey.sim.bodies import describe
+from covey.sim.live_options import as_float
 from covey.sim.rewards import Reward, total_of
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
@@ -45,6 +46,8 @@ class Hooks:
         self._sizes: dict[str, int] = {}
         self._shapes: dict[str, Nested] = {}
         self._groups: dict[str, Group] = {}
+        self.fault: str | None = None
+        """A write by a hook that may only read, which the rehearsal has seen."""
 
     def meet(
         self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object], aside: Aside
@@ -74,7 +77,25 @@ class Hooks:
         return hook in self._defined
 
     def call(self, hook: str, world: World) -> Any:
-        return self._run(hook, getattr(self.scenario, hook), world) if hook in self._defined else None
+        if hook not in self._defined:
+            return None
+        function, engine = getattr(self.scenario, hook), world._engine
+        if hook in _WRITERS:
+            return self._run(hook, function, world)
+        marks = engine.writes()
+        before = engine.copy_of_fields() if engine.rehearsing and not is_tracing() else None
+        result = self._run(hook, function, world)
+        field = None if before is None else engine.changed_since(before)
+        if field or marks != engine.writes():
+            part = f"'s {field}" if field else ""
+            fault = (
+                f"{self._owner}.{hook} changes the world{part}: do that in before_step or after_step. "
+                "The world's tensors are live views, so clone() one before you change it in place"
+            )
+            if before is None:
+                raise ValueError(fault)
+            self.fault = self.fault or fault
+        return result
 
     def with_actions(self, hook: str, world: World, actions: Mapping[str, Nested]) -> Any:
         """A lone group's actions are given bare."""
@@ -193,8 +214,10 @@ class Hooks:
 
     def _term(self, name: str, value: Any, world: World, shape: tuple[int, int]) -> tuple[float, Tensor]:
         weight = 1.0
-        if type(value) is tuple and len(value) == 2 and (isinstance(value[0], _NUMBER) or is_number(value[0])):
-            weight, value = (1.0, value[0] * value[1].float()) if is_number(value[0]) else (float(value[0]), value[1])
+        if type(value) is tuple and len(value) == 2 and isinstance(value[0], _NUMBER):
+            weight, value = as_float(value[0]), value[1]
+            if is_number(weight):
+                weight, value = 1.0, weight * value.float()
         fits = isinstance(value, Tensor) and value.shape in (shape, shape[:1], (shape[0], 1))
         if not fits or value.device != world.device:
             raise ValueError(

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from covey.core import nested
 from covey.sim import dynamics
 from covey.sim.env import SimEnv
 
@@ -44,13 +42,8 @@ def is_over_everywhere(env: SimEnv) -> bool:
 
 def side_effects(env: SimEnv) -> Iterator[tuple[str, str]]:
     """Run the hooks that may only read the world. For each that changes it: its name, and a field that it changed."""
-    fields = env._engine.fields
     for hook in _READERS:
-        before = nested.apply(torch.clone, fields)
+        before = env._engine.copy_of_fields()
         env._hooks.call(hook, env.world)
-        if changed := [key for key, field in fields.items() if not _same(field, before[key])]:
-            yield hook, changed[0]
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return bool(((a == b) | ((a != a) & (b != b))).all())
+        if changed := env._engine.changed_since(before):
+            yield hook, changed

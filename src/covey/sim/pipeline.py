@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.compiler.jit import Fallbacks
+from covey.compiler.native import BuildError
 from covey.core import options
 from covey.sim.engine import Engine
 from covey.sim.kernels.grid import CROWD
@@ -52,6 +53,16 @@ class Compilation(Fallbacks):
     def why_eager(self, stage: str) -> str | None:
         return self.reasons.get(stage) if self.enabled else self._reason
 
+    @contextlib.contextmanager
+    def linking(self, label: str) -> Iterator[None]:
+        """For the kernels that go around a compiled step. Without them, that is compiled all the same."""
+        try:
+            yield
+        except Fallback as fallback:
+            self.reasons[label] = fallback.reason
+        except BuildError as error:
+            self.give_up(label, str(error))
+
     def _refuse(self, reason: str) -> None:
         self.give_up("this env", reason)
         self.decline(reason)
@@ -75,9 +86,10 @@ class Pipeline:
         while start < len(self.stages):
             if (segment := self._segment(start, values)) is None:
                 run_eagerly(self.stages[start : start + 1], self._world, values)
-            else:
-                values |= self._checked(segment, values)
-            start += 1 if segment is None else len(segment.stages)
+                start += 1
+            elif (results := self._checked(segment, values)) is not None:
+                values |= results
+                start += len(segment.stages)
         return values
 
     def run_where(self, where: Tensor) -> Values | None:
@@ -100,10 +112,21 @@ class Pipeline:
         run_eagerly(stages, World(copy), dict(values))
         raise RuntimeError("a check failed in the compiled step, but not in eager torch. Pass compile=False")
 
-    def _checked(self, segment: Segment, values: Values, where: Tensor | None = None) -> Values:
-        if (results := segment.run(values, where)) is None:
+    def _checked(self, segment: Segment, values: Values, where: Tensor | None = None) -> Values | None:
+        """None if it has turned out to have no kernel."""
+        try:
+            results = segment.run(values, where)
+        except BuildError as error:
+            self._give_up(segment.stages, error)
+            self.segments = {start: each for start, each in self.segments.items() if each is not segment}
+            return None
+        if results is None:
             self.explain(segment.stages, values)
         return results
+
+    def _give_up(self, stages: Sequence[Stage], error: BuildError) -> None:
+        for stage in stages:
+            self._compilation.give_up(stage.name, str(error))
 
     def _segment(self, start: int, values: Values, *, whole: bool = False) -> Segment | None:
         compilation = self._compilation
@@ -122,12 +145,14 @@ class Pipeline:
                 self.segments[start] = self._trace(stages, values)
             except Fallback as fallback:
                 compilation.give_up(fallback.stage, fallback.reason)
+            except BuildError as error:
+                self._give_up(stages, error)
         segment = self.segments[start]
         return None if whole and len(segment.stages) < len(self.stages) else segment
 
     def _trace(self, stages: Sequence[Stage], values: Values) -> Segment:
         if self._live:
-            with contextlib.suppress(Fallback), self._live.as_tensors():  # A hook may need floats, as to branch on.
+            with contextlib.suppress(Fallback), self._live.as_numbers():  # A hook may need floats, as for math.exp.
                 return Segment(stages, self._world._engine, values, self._owners, self._live.release)
         return Segment(stages, self._world._engine, values, self._owners)
 

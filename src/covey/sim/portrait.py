@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covey.compiler.native import BuildError
 from covey.core.colors import PALETTE, rgb
 from covey.core.picture import Canvas, Figure, Picture
 from covey.sim import dynamics
@@ -36,7 +37,7 @@ class Portraitist:
         self._world = World(Engine(live.plan, 1, torch.device("cpu")))
         self._scanner: Segment | None = None
         if compiled and any(_lidars(team) for team in live.plan.teams.values()):
-            with contextlib.suppress(Fallback):
+            with contextlib.suppress(Fallback, BuildError):
                 self._scanner = Segment([Stage("lidar", _scan)], self._world._engine, {}, ())
 
     @torch.no_grad()

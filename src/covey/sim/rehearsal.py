@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.tracing import Tracer
 from covey.core import nested, spaces
@@ -63,7 +64,7 @@ def rehearse(
 
     if dry:
         tracer = Tracer(TRIAL_ROWS[0], Guard((), through=owners, suspect=False, assignable=ASSIGNABLE), engine.device)
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Untraceable):
             # The stand-in outlives the guard, which would take Warp's finalisers for the user's code.
             kept = tracer.run(lambda _: (play(stand_in := World(_Dry(engine, tracer)), tracer.paused), stand_in))
             found: Findings = kept[0]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from covey.compiler import native
 from covey.compiler.executable import MOST_NODES, Call, Executable, slot
+from covey.compiler.failures import own_work
 from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_pure
@@ -50,9 +51,9 @@ class Segment:
         owners: Sequence[Any],
         release: Callable[[Reads], None] = lambda _: None,
     ) -> None:
-        """`values` are like those that each call will get. `owners` have the user's code. It raises `Fallback`.
+        """`values` are like those that each call will get. `owners` have the user's code.
 
-        What `release` takes out of a stage's reads may change without making it stale.
+        What `release` takes out of a stage's reads may change freely. It raises `Fallback` or `BuildError`.
         """
         self.stages, self._engine, self._owners = stages, engine, owners
         given = {need: values[need] for stage in stages for need in stage.needs if need in values}
@@ -63,10 +64,9 @@ class Segment:
                 for guard in self._guards:
                     release(guard.reads)
                 break
-            except Exception as error:  # If the fault is the scenario's own, it comes again in eager torch.
-                reason = str(error) if isinstance(error, Untraceable) else f"tracing it raised {error!r}"
+            except Untraceable as error:
                 if rows == TRIAL_ROWS[-1] or any(guard.failed for guard in self._guards):
-                    raise Fallback(self._current.name, reason) from error
+                    raise Fallback(self._current.name, str(error)) from error
         self.reads = Reads(guard.reads for guard in self._guards)
         self.executable.load()
         self._calls: dict[bool, Call] = {}
@@ -89,9 +89,13 @@ class Segment:
         return call
 
     def run(self, values: Values, where: Tensor | None = None) -> Values | None:
-        """What the stages give, which is valid only `where` they ran; or None, if a check has failed."""
+        """What the stages give, which is valid only `where` they ran; or None, if a check has failed.
+
+        The first run may raise `BuildError`, with nothing changed.
+        """
         if (some_envs := where is not None) not in self._calls:
-            self._calls[some_envs] = self.bind(some_envs=some_envs)
+            (call := self.bind(some_envs=some_envs)).build()
+            self._calls[some_envs] = call
         call = self._calls[some_envs]
         inputs = [leaf.contiguous() for leaf in nested.tensors({need: values[need] for need in self._needs})]
         for at, tensor in zip(self.inputs, inputs, strict=True):
@@ -111,6 +115,7 @@ class Segment:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
+    @own_work()
     def _compile(self, rows: int, given: Values) -> None:
         engine, count = self._engine, len(nested.tensors(given))
         self._guards = [_guard_for(stage, self._owners) for stage in self.stages]
@@ -135,7 +140,7 @@ class Segment:
             self._current, nodes, names = stage, len(tracer.graph.nodes), len(values)
             with tracer.watching(guard):
                 run_eagerly([stage], world, values)
-            with tracer.paused():
+            with tracer.paused(), tracer.working():
                 _require_suitable(
                     tracer, added := tracer.graph.nodes[nodes:], nested.tensors([*values.values()][names:])
                 )

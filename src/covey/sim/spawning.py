@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.compiler.methods import is_number
+from covey.compiler.numbers import is_number, of_numbers
 from covey.core import nested, options
 from covey.core.tracing import is_tracing
 from covey.sim.engine import Engine
@@ -32,16 +32,15 @@ def scatter(
         within = engine.prepared(_extent, within)
     x, y = (_area if _is_constant(within) else _area.__wrapped__)(within)
     width, height = x[1] - x[0], y[1] - y[0]
-    if _holds(engine, (width < 0) | (height < 0)):
+    if width < 0 or height < 0:
         raise ValueError(f"within must give the low end of each axis first, got {within}")
-    if not is_number(gap) or engine.finds(~(gap >= 0)):
-        gap = options.read("gap", gap, float, least=0)
+    gap = _read_gap(gap)
     launch, count, everyone, obstacles = engine.prepared(_prepare, teams, avoid, where is None)
     if where is not None and (getattr(where, "dtype", None) != torch.bool or where.shape != (engine.num_envs, count)):
         raise ValueError(f"where must be a bool tensor [env, body] = [{engine.num_envs}, {count}]")
     if engine.rehearsing and is_tracing() and not _is_roomy(engine, teams, obstacles, width * height, gap):
         raise Untraceable("only a launch can tell whether the bodies fit")
-    if not _holds(engine, _are_too_many(count, width, height, gap)):
+    if not _are_too_many(count, width, height, gap):
         launch(x[0], y[0], width, height, gap, stream, everyone if where is None else where.contiguous())
         engine.placed(teams, where)
         if not engine.take_fault():
@@ -66,9 +65,9 @@ def _area(within: Any) -> tuple[Interval, Interval]:
     return area if isinstance(checked[0], tuple) else (area, area)
 
 
-def _holds(engine: Engine, fault: Any) -> bool:
-    """`fault` is a tensor if it depends on a live option."""
-    return fault if type(fault) is bool else engine.finds(fault)
+@of_numbers
+def _read_gap(gap: Any) -> Any:
+    return options.read("gap", gap, float, least=0)
 
 
 def _extent(engine: Engine, team: str) -> tuple[Interval, ...]:

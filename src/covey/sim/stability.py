@@ -28,7 +28,10 @@ def choose_substeps(plan: Plan) -> None:
 
 
 class StabilityWatch:
-    """Warns whenever the masses call for more substeps than the world has, and than it has asked for before."""
+    """For masses that call for more substeps than the world has.
+
+    If covey chose that number, they are refused. If the scenario did, it is warned whenever the need has grown.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._asked = plan, 0
@@ -38,9 +41,16 @@ class StabilityWatch:
         """kg, ``[body]``: the least mass that each has in any env."""
         if not (lightest < self._lightest).any() or not (lightest > 0).all():  # The engine refuses the latter.
             return
-        self._lightest = np.minimum(lightest, self._lightest)
         (phase, cause), substeps = _phase(self._plan, lightest), self._plan.settings.substeps
-        if phase > _STABLE * substeps and (enough := math.ceil(phase / _CHOSEN)) > self._asked:
+        unstable, enough = phase > _STABLE * substeps, math.ceil(phase / _CHOSEN)
+        if unstable and not self._plan.substeps_given:
+            raise ValueError(
+                f"substeps={substeps} was chosen for the masses that build declared. With the lighter ones that are "
+                f"set now, {cause} would gain energy and may explode. Call world.configure(substeps={enough}) in "
+                "build, or declare the least mass there"
+            )
+        self._lightest = lightest
+        if unstable and enough > self._asked:
             self._asked = enough
             warnings.warn(
                 f"with substeps={substeps}, {cause} will gain energy and may explode. "

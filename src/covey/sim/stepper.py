@@ -36,7 +36,7 @@ class ChainStepper(Stepper):
     def __init__(
         self, previous: Stepper, chain: Chain, engine: Engine, rules: Mapping[str, ActionRules], actions: Nested
     ) -> None:
-        """`actions` are checked ones, as an example. It raises `Fallback`."""
+        """`actions` are checked ones, as an example. It raises `Fallback` or `BuildError`."""
         super().__init__(previous.env, previous.latest, previous.on_allocation)
         self.chain, self._engine, self._rules = chain, engine, rules
         step, restart = chain.step.bind(), chain.restart.bind(some_envs=True)
@@ -59,6 +59,7 @@ class ChainStepper(Stepper):
         restart.header.where = ended["done"].data_ptr()
         for call, following in ((gate, step), (step, ending), (ending, restart)):
             call.lead(following, row_by_row=True)
+        gate.build()
         self._call = gate
 
         for name, frame in now.items():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Destination, Untraceable, Value
+from covey.compiler.numbers import is_number
 from covey.compiler.purity import is_plain
 from covey.compiler.tracing import Rehearsal, Tracer
 from covey.sim.engine import INSPECTED, Engine
@@ -33,7 +34,7 @@ class TracedEngine(Engine):
             self._inspect(episode.UNSOUND)
         if isinstance(self._tracer, Rehearsal):
             return
-        with self._tracer.paused():
+        with self._tracer.paused(), self._tracer.working():
             graph, memory = self._tracer.graph, self._tracer.memory
             for place in range(episode.FLAGS):
                 if (flag := memory.read(self.flags, slice(place, place + 1))).node.varying:
@@ -53,6 +54,10 @@ class TracedEngine(Engine):
     def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
         require_narrow(math.prod(shape))
         return lambda: torch.zeros((self.num_envs, *shape), dtype=dtype, device=self.device)
+
+    def writes(self) -> list[Any]:
+        with self._tracer.paused():
+            return [self.placements, *map(self._tracer.memory.writes_to, self.fields.values())]
 
     def vary(self, team: str, constant: str) -> None:
         if (team, constant) not in self.plan.varied:
@@ -79,12 +84,13 @@ class TracedEngine(Engine):
 
     def _note_launch(self, kernel: Any, fixed: Sequence[Any], *varying: Any) -> None:
         arguments = *fixed, *varying
-        with (tracer := self._tracer).paused():
+        with (tracer := self._tracer).paused(), tracer.working():
             tracer.script.note([kernel.key, *(repr(each) if is_plain(each) else each for each in arguments)])
             if isinstance(tracer, Rehearsal):
                 return
             # Floats are data, so that other values find the kernel in the cache. A zero may spare it some code.
             data = [torch.tensor(x, device=self.device) if type(x) is float and x else x for x in varying]
+            data = [x.tensor() if is_number(x) else x for x in data]
             routine, uses = lowering.lower(kernel, self.kernel_state, (*fixed, *data), self.num_envs)
             given = [*map(self._argument, uses)]
             for (tensor, touched, written, _), array in zip(uses, tracer.graph.call(routine, given), strict=True):

@@ -148,6 +148,7 @@ class World:
         This follows every `reset`. Call it yourself after moving joined bodies at another time.
         """
         if self._engine.plan.pins:
+            self._engine.placements += 1
             self._engine.prepared(joints.settler)()
 
     def join(self, *parts: Tensor) -> Tensor:
@@ -198,6 +199,7 @@ class World:
         a body is put on a polygon or map that is in `avoid`, or whose `collide` accepts one of the teams.
         With `where` (bool ``[env, body]``), only those bodies move, and they stay `gap` from the other active ones.
         """
+        self._engine.placements += 1
         spawning.scatter(self._engine, teams, within, gap, as_names(avoid), where, self._stream(stream))
 
     def _stream(self, name: str | None) -> int:

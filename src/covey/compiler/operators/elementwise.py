@@ -122,13 +122,11 @@ def _rsqrt(call: Call, x: Value) -> Value:
 
 @operator("pow")
 def _pow(call: Call, x: Any, exponent: Any) -> Value:
-    if isinstance(exponent, Value) and not isinstance(x, Value) and 0 < x < math.inf and x != 1:
-        return elementwise("exp", call, mul(call, exponent, math.log(x)))
-    if isinstance(exponent, Value) or (exponent % 1 == 0 and abs(exponent) > 8) or not math.isfinite(exponent):
-        raise Untraceable("it raises to the power of a tensor, or of a large whole number")
-    if exponent % 1 and abs(exponent) != 0.5:
-        base = call.where(call.map("eq", x, -math.inf), math.inf, x)
-        return elementwise("exp", call, mul(call, elementwise("log", call, base), exponent))
+    short = (-2, -1, -0.5, 0, 0.5, 1, 2, 3) if call.dtype == torch.float32 else (-0.5, 0.5, *range(-8, 9))
+    if isinstance(exponent, Value) or exponent not in short:  # For those of float32, torch too takes a short cut.
+        if call.dtype != torch.float32:
+            raise Untraceable(f"it takes pow of {call.dtype}")
+        return call.map("pow", x, exponent)
     factors = [call.map("sqrt", x)] if abs(exponent) == 0.5 else [call.value(x)] * int(abs(exponent))
     power = functools.reduce(functools.partial(call.map, "mul"), factors) if factors else full(call, 1)
     return _reciprocal(call, power) if exponent < 0 else power

@@ -19,7 +19,7 @@ _MOST_ASSIGNED = 64  # places in each row
 
 def _one_hot(call: Call, x: Value, dim: int, index: Value) -> Value:
     """``[..., index's dim, x's dim, ...]``"""
-    if any(a != b for axis, (a, b) in enumerate(zip(x.shape, index.shape, strict=True)) if axis != dim):
+    if x.shape[:dim] + x.shape[dim + 1 :] != index.shape[:dim] + index.shape[dim + 1 :] or not index.shape:
         raise Untraceable("it indexes a tensor with one that is smaller along another axis")
     call.require_within(index, x.shape[dim])
     index = index.unsqueeze(index.short_axis(dim) + 1)
@@ -58,6 +58,8 @@ def _places(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype == torch.bool for index in given.values()):
         raise Untraceable("it makes a tensor whose shape depends on values")
+    if not all(x.shape[axis] for axis in given):
+        raise Untraceable("it indexes an empty axis")
     terms = []
     for axis, index in given.items():
         if axis == x.row and index.node.op == "row_number" and x.shape[axis] == 1:
@@ -89,7 +91,7 @@ def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @operator("index_select")
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
-    call.require_within(index, x.shape[dim])
+    call.require_within(index, x.shape[x.short_axis(dim)])
     return _index(call, x, [*[None] * x.short_axis(dim), index if index.shape else index.unsqueeze(0)])
 
 

@@ -29,7 +29,7 @@ def _mean(call: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: A
 
 
 def _averaged(call: Call, x: Value, dim: Any) -> int:
-    return math.prod(call.arguments[0].shape[axis] for axis in _axes(x, dim))
+    return math.prod(call.arguments[0].shape[axis] for axis in _axes(x, dim) if x.shape)
 
 
 @operator("var_mean")

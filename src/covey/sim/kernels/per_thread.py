@@ -12,6 +12,7 @@ from torch import Tensor
 from covey.compiler import native
 from covey.compiler.executable import Call, Executable
 from covey.compiler.graph import Graph
+from covey.sim.kernels import cache
 from covey.sim.kernels.launch import Launch
 from covey.sim.kernels.types import FORWARD_ONLY
 
@@ -28,7 +29,7 @@ class PerThread(Executable):
         self.device = graph.device
 
     def load(self, announce: Callable[[], None] | None = None) -> None:
-        """Warp compiles it at its first launch, together with those that it leads."""
+        """Warp compiles it when a call is built, together with those that it leads."""
 
     def call(self, flags: Tensor, mark: int = 1) -> Call:
         return _Launches(self, flags, mark)
@@ -46,6 +47,11 @@ class _Launches(Call):
 
     def lead(self, following: Call, *, row_by_row: bool = False) -> None:
         self._following, self._waits = following, not row_by_row
+
+    def build(self) -> None:
+        for kernel in map(_kernel_for, self._groups()):
+            with native.LOADING, native.building():
+                cache.load(kernel, str(self.program.device))
 
     def launches(self) -> list[Call | Callable[[], None]]:
         return [_launch_of(calls)[0] for calls in self._groups()]
@@ -70,9 +76,12 @@ def _slots_of(calls: Sequence[Call]) -> bytes:
 
 def _launch_of(calls: Sequence[_Launches]) -> tuple[Launch, Tensor]:
     """With the addresses that it reads, which begin as those that the `calls` have now."""
-    kernel = kernel_of(tuple((call.program.source, len(call.slots)) for call in calls))
     addresses = torch.frombuffer(bytearray(_slots_of(calls)), dtype=torch.int64).to(calls[0].program.device)
-    return Launch(kernel, calls[0].header.rows, addresses.device, addresses), addresses
+    return Launch(_kernel_for(calls), calls[0].header.rows, addresses.device, addresses), addresses
+
+
+def _kernel_for(calls: Sequence[_Launches]) -> Any:
+    return kernel_of(tuple((call.program.source, len(call.slots)) for call in calls))
 
 
 @functools.cache

@@ -5,6 +5,7 @@ worked out, and what depends on the state is written down as C++. Both sides of 
 unless a side is long and no lane takes it. So the physics is written once, and a world gets only the code it needs.
 """
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 import warp as wp
 from torch import Tensor
 
-from covey.compiler.graph import Routine
+from covey.compiler.graph import Routine, Untraceable
 from covey.sim.kernels import forms, types
 from covey.sim.kernels.lowering.arrays import EnvArray, SharedArray, Table
 from covey.sim.kernels.lowering.code import Code, TooLong
@@ -82,10 +83,10 @@ def _lowered(
         Interpreter(code := Code(compact=compact), form).launch(function, arguments)
         return code.routine()
 
-    try:
-        return written(compact=False)
-    except TooLong:
-        return written(compact=True)
+    for compact in (False, True):
+        with contextlib.suppress(TooLong):
+            return written(compact=compact)
+    raise Untraceable("its kernel would be too long")
 
 
 def _constant(value: Any, kind: Any) -> Any:

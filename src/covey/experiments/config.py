@@ -186,7 +186,7 @@ def _value(key: str, value: Any) -> Any:
         return options.read(key, value, list[list[str]])
     if key == "connectors" and isinstance(value, list | dict):
         return value
-    if key == "algo_args.hidden" and type(value) is int:
+    if key == "algo_args.hidden" and type(written.meant(value)) is int:
         return [value]
     return value if "." in key else options.guess(value)  # An env, an algorithm or a connector knows its own types.
 

@@ -81,6 +81,7 @@ def test_a_ros_map_is_read_as_ros_reads_it(ros, file):
         ({"0.196": "0"}, 254, 255),
         ({"0.196": "0.2"}, 203, 204),  # exactly at the threshold
         ({"0.196": "0.9"}, 25, 26),  # Free goes before occupied.
+        ({": ": ":\t", "0.196": "0.196\n---\nnegate: 1"}, 205, 206),
         ({"0.65": "65"}, 205, 206),
         ({"0.196": "0.196\nmode: Trinary\nmodel: tb3\norigin_z: 0\nimages: !mine [1]"}, 205, 206),
         ({"0.196": "0.196\nmodel: tb3\nfree_thresh: 0.9"}, 205, 206),

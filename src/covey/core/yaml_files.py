@@ -23,21 +23,22 @@ _TAG = "tag:yaml.org,2002:"
 def read(path: Path, *, lenient: bool = False) -> Any:
     """By YAML 1.2, where ``3e-4`` is a number. A value without quotes is `Written`.
 
-    If `lenient`, as yaml-cpp is, the first of two equal keys counts, and tags are ignored.
+    If `lenient`, as yaml-cpp is, the first of two equal keys or documents counts, tabs are spaces and tags are ignored.
     """
     with path.open("rb") as file:
         if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
             raise ValueError(_TOO_LARGE)
     yaml = YAML(typ="safe", pure=True)
     try:
-        return None if (root := yaml.compose(data)) is None else _Expansion(yaml, lenient).value(root)
+        root = next(yaml.compose_all(data.replace(b"\t", b" ")), None) if lenient else yaml.compose(data)
+        return None if root is None else _Expansion(yaml, lenient).value(root)
     except MarkedYAMLError as error:
         marks = sorted({mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark})
         where = " to ".join(f"line {line}" for line in marks)
         raise ValueError(f"{where}: {', '.join(filter(None, (error.context, error.problem)))}") from None
     except RecursionError:
         raise ValueError("it is nested too deeply, or an alias is inside its own anchor") from None
-    except YAMLError as error:
+    except (YAMLError, AssertionError) as error:  # The latter is for an unknown version.
         raise ValueError(f"it is not YAML in UTF-8 or UTF-16: {error}") from None
 
 

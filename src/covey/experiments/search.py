@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.algos import Algorithm
+from covey.algos.idle import idle_options
 from covey.core import hints, options
 from covey.experiments.config import Config, hint_of
 from covey.experiments.grid import labels_of
@@ -76,7 +77,7 @@ _FOR_A_BOX = ("initial_std", "exploration_noise")
 def usual_space(kind: type[Algorithm], fixed: Mapping[str, Any], *, has_box: bool) -> Space:
     """Of the settings that it has and that bear on this env, those that the user has not `fixed`."""
     ranges, known = _MODEL_BASED if kind.models else _OFF_POLICY if kind.replays else _ON_POLICY, options.fields(kind)
-    idle = {*fixed, *(() if has_box else _FOR_A_BOX), *(["temperature"] if "exploration" in known else ())}
+    idle = {*fixed, *(() if has_box else _FOR_A_BOX), *idle_options(options.build(kind, fixed))}
     return {f"algo_args.{name}": each for name, each in ranges.items() if name in known and name not in idle}
 
 

@@ -26,6 +26,7 @@ from covey.render import comparisons
 from covey.training.evaluation import way_of
 from covey.training.run import Run
 
+_MOST_REDRAWS = 200  # in one call; a space in which nothing fits then fails, and says why
 _LOOKS = (0.2, 0.4, 0.6, 0.8)  # shares of a trial, after which it is scored and may be pruned
 _EPISODES_PER_LOOK = 50
 _UNPRUNED, _RANDOM_TRIALS = 4, 8  # the first that many
@@ -104,7 +105,8 @@ def tune(
         while len(ended := _ended(study)) < trials:
             seed = seeds.derived(options.read_seed(base.get("seed", 0)), "search", len(study.trials))
             study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-            line = trial_of.play(study, untuned=not ended)
+            if (line := trial_of.play(study, untuned=not ended)) is None:
+                continue
             journal.save()
             console.print(f"[{len(ended) + 1}/{trials}] {line}", soft_wrap=True)
     done = {number: each for number, each in enumerate(_ended(study)) if each.state.name == "COMPLETE"}
@@ -143,11 +145,14 @@ class _Trials:
         seconds: float | None,
         deterministic: bool | None,
     ) -> None:
-        self._sign, self.deterministic = sign, deterministic
+        self._sign, self.deterministic, self._redraws = sign, deterministic, 0
         self._base, self._space, self._metric, self._most_seconds = base, space, metric, seconds or math.inf
 
-    def play(self, study: Any, *, untuned: bool) -> str:
-        """One more trial, and a line that says how it went. Only the untuned one may raise an error."""
+    def play(self, study: Any, *, untuned: bool) -> str | None:
+        """One more trial, and a line that says how it went. Only the untuned one may raise an error.
+
+        Settings that cannot go together, such as a minibatch larger than the rollout, give None and do not count.
+        """
         from optuna.trial import TrialState
 
         trial = study.ask()
@@ -160,6 +165,11 @@ class _Trials:
         except (ValueError, FloatingPointError, MemoryError) as error:
             if untuned and not isinstance(error, FloatingPointError):
                 raise
+            if isinstance(error, options.PairingError) and self._redraws < _MOST_REDRAWS:
+                self._redraws += 1
+                trial.set_user_attr("refused", True)
+                study.tell(trial, state=TrialState.FAIL)
+                return None
             study.tell(trial, state=TrialState.FAIL)
             return f"{name}: failed, {error}"
         trial.set_user_attr("seconds", seconds)
@@ -172,7 +182,8 @@ class _Trials:
     def settings(self, trial: Any) -> Config:
         from optuna.trial import FixedTrial
 
-        chosen = search.suggest(FixedTrial(trial.params), self._space, self._base) if trial.params else {}
+        varied = {key: each for key, each in self._space.items() if key in trial.params}
+        chosen = search.suggest(FixedTrial(trial.params), varied, self._base)
         settings = config.settled(config.overridden(self._base, chosen))
         return {key: value for key, value in settings.items() if value is not None}
 
@@ -239,7 +250,8 @@ def _space(given: Mapping[str, Any], base: Config) -> search.Space:
 
 def _ended(study: Any) -> list[Any]:
     """An older search may have saved one that a kill cut short."""
-    return [each for each in study.get_trials(deepcopy=False) if each.state.is_finished()]
+    trials = study.get_trials(deepcopy=False)
+    return [each for each in trials if each.state.is_finished() and "refused" not in each.user_attrs]
 
 
 def _front(trials: Mapping[int, Any]) -> list[int]:

@@ -5,8 +5,8 @@ from gymnasium import spaces as gym
 from torch import nn
 
 import covey
-from covey.connectors import FrameStack
-from covey.core.images import layout_of
+from covey.connectors import FrameStack, OneHot
+from covey.core.images import layout_of, with_layouts
 from covey.policy.facade import mapping_of
 from tests.support.tasks import Strict
 
@@ -73,3 +73,50 @@ def test_the_cnn_sees_every_pixel(sides):
     image = torch.rand(20, *sides, 2, requires_grad=True)
     module_of(trained(gym.Box(0, 1, (*sides, 2)))).actor.encoder(image[:, None]).sum().backward()
     assert image.grad.abs().sum((0, 3)).min() > 0
+
+
+def first_convolution(policy):
+    return next((each for each in module_of(policy).modules() if isinstance(each, nn.Conv2d)), None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels"),
+    [
+        ((5, 9, 26), 26),  # Overcooked
+        ((9, 5, 26), 26),
+        ((4, 5, 26), None),  # too small for a CNN
+        ((10, 9, 14), 14),  # xiangqi
+        ((8, 8, 111), 111),
+        ((6, 7, 2), 2),
+        ((20, 10, 8), 8),
+        ((17, 19, 19), 17),
+        ((2, 6, 7), 2),
+        ((3, 8, 40), 3),
+        ((4, 16, 128), 4),
+        ((12, 48, 64), 12),
+    ],
+)
+def test_the_channels_of_known_boards_are_found(shape, channels):
+    layout = layout_of(with_layouts(pixels(*shape), axes=None))
+    assert (layout and layout.channels) == channels
+
+
+@pytest.mark.parametrize(("axes", "channels"), [(None, 26), ("channels_first", 5), ("flat", None)])
+def test_the_run_says_how_it_read_an_image_and_a_setting_decides(axes, channels, tmp_path, capsys):
+    env = lambda: Strict(gym.Discrete(2), obs=gym.Box(0, 1, (5, 9, 26)))  # noqa: E731
+    covey.train(env, steps=16, num_envs=2, algo_args={"image_axes": axes}, out=tmp_path)
+    assert (f"{channels} channels" if channels else "no CNN") in capsys.readouterr().out
+    assert getattr(first_convolution(covey.load(tmp_path)), "in_channels", None) == channels
+
+
+def test_an_image_keeps_its_sides_through_connectors():
+    """By their shapes alone, both would then be read with their channels first."""
+    assert first_convolution(trained(pixels(10, 20, 3), connectors=[FrameStack(8)])).in_channels == 24
+    cells = gym.Box(0, 9, (10, 20, 1), np.uint8)
+    assert first_convolution(trained(cells, connectors=[OneHot(depths=[12]), FrameStack(2)])).in_channels == 24
+
+
+def test_the_setting_makes_an_image_of_a_small_board_and_is_refused_without_one():
+    assert first_convolution(trained(pixels(3, 3, 2), algo_args={"image_axes": "channels_last"})).in_channels == 2
+    with pytest.raises(ValueError, match="image_axes needs"):
+        trained(pixels(9, 9), algo_args={"image_axes": "channels_last"})

@@ -120,7 +120,7 @@ class PolicyModule(nn.Module):
 
 def _pipeline(connectors: list[Connector], space: spaces.Space, actions: spaces.Space, spec: PolicySpec) -> Pipeline:
     """Its images keep their axes from one connector to the next."""
-    axes = options.values(spec.algorithm).get("image_axes")
+    axes = spec.algorithm.image_axes
     if not (spec.since_format_3 or axes):
         return Pipeline(connectors, space, actions)
     mark = functools.partial(images.with_layouts, axes=axes)

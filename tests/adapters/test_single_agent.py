@@ -290,15 +290,19 @@ def test_an_envs_own_max_steps_and_other_shadowed_keywords_reach_it():
     assert given == [7, 2]
 
 
-def test_evaluation_refuses_an_env_that_reads_its_masks_the_other_way_or_lost_an_option():
+def test_evaluation_refuses_an_env_that_reads_its_masks_the_other_way_or_lost_an_option(tmp_path):
     policy = covey.train(Inverted, steps=20, env_args={"mask": "blocked", "invert_mask": True}, verbose=False)
     with pytest.raises(ValueError, match="only one has invert_mask"):
-        covey.evaluate(policy, Inverted, env_args={"mask": "blocked"})
+        covey.evaluate(policy, Inverted, env_args={"mask": "blocked", "invert_mask": False})
     lake = covey.train(
-        "gym:FrozenLake-v1", steps=20, env_args={"desc": np.array([["S", "F"], ["F", "G"]])}, verbose=False
+        "gym:FrozenLake-v1",
+        steps=20,
+        env_args={"desc": np.array([["S", "F"], ["F", "G"]])},
+        out=tmp_path,
+        verbose=False,
     )
     with pytest.raises(ValueError, match="desc could not be saved"):
-        covey.evaluate(lake)
+        covey.evaluate(tmp_path)
     with pytest.raises(ValueError, match=r"within Discrete\(4\), got 4"):
         lake.act_single(4)
 

@@ -15,12 +15,11 @@ from covey.adapters.games import MAPPINGS, SOLO
 from covey.adapters.infos import numbers_in
 from covey.adapters.rack import Rack, Recipe, Sheet
 from covey.adapters.workers import RemoteRack
-from covey.core import spaces
+from covey.core import seeds, spaces
 from covey.core.env import Env
 from covey.core.nested import Nested, label
 from covey.core.step import Frame, Step, heads_of
 
-_SEED_STRIDE = 1_000_003  # Env 0 gets the seed itself, and nearby seeds share no env's.
 _SUCCESS_KEYS = ("is_success", "success")
 
 
@@ -124,7 +123,7 @@ class AdaptedEnv(Env):
         return self._restart(torch.zeros(self.num_envs, dtype=torch.bool), asked=True)
 
     def _reseed(self, seed: int) -> None:
-        self._seeds = {i: (seed + (self._offset + i) * _SEED_STRIDE) % 2**32 for i in range(self.num_envs)}
+        self._seeds = {i: seeds.of_env(seed, self._offset + i) for i in range(self.num_envs)}
 
     def _open_rack(self) -> Rack | RemoteRack:
         if self._rack is None:

@@ -15,11 +15,11 @@ from covey.adapters.rack import Recipe
 from covey.adapters.vmas import library as vmas
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
-from covey.core import options, references
+from covey.core import hints, options, references, written
 from covey.core.env import Env, prefer_eager, set_camera
 from covey.core.extras import needing
 from covey.core.nested import Path
-from covey.core.resources import find_device
+from covey.core.resources import find_device, fit_threads
 from covey.core.step import Group
 from covey.core.torch_mode import standard_mode
 from covey.policy.config import RunConfig
@@ -98,9 +98,11 @@ def make(
             `mask_parents`, `empty_mask`, `max_items`, `turn_rewards`, `processes`, `timeout` and `env_kwargs`: see
             docs/your-own-env.md. A VMAS scenario takes `groups` and `multidiscrete_actions`: see docs/from-vmas.md.
     """
+    fit_threads()
     source = resolve(env)
     given = {"max_steps": max_steps, "continuous_actions": continuous_actions}
     keywords = env_args | {name: value for name, value in given.items() if value is not None}
+    keywords = hints.settled(keywords, makers.hints_of(source) or {}) if written.is_in(keywords) else keywords
     if compile != "auto" and _takes_compile(source):
         keywords, compile = keywords | {"compile": compile}, "auto"
     if options.read("compile", compile, bool | Literal["auto"]) is True and not is_scenario(source):
@@ -216,12 +218,13 @@ def keywords_of(env: Any) -> list[str] | None:
 
 def arguments_of(env: Env) -> dict[str, Any]:
     """Every keyword that `make` needs to build `env` again, beside the batch's size, seed and device."""
+    given = origin.keywords if (origin := origin_of(env)) else {}
     if isinstance(env, SimEnv):
         own = options.values(env.scenario) or {k: v for k, v in vars(env.scenario).items() if not k.startswith("_")}
+        own = {name: hints.as_data(value) if isinstance(given.get(name), str) else value for name, value in own.items()}
         keywords = own | {name: getattr(env, name) for name in _SIM_KEYWORDS}
     else:
-        given = origin.keywords if (origin := origin_of(env)) else {}
-        keywords = {name: options.guess(value) for name, value in given.items() if name not in _PLACEMENT_KEYWORDS}
+        keywords = {name: value for name, value in given.items() if name not in _PLACEMENT_KEYWORDS}
     saved: dict[str, Any] = references.to_data(keywords)
     return saved
 
@@ -312,7 +315,7 @@ def _simulate(source: Any, given: dict[str, Any], **batch: Any) -> Env:
 
 
 def _bridge(source: Any, given: dict[str, Any], **batch: Any) -> Env:
-    own = {name: options.guess(value) for name, value in given.items()}
+    own = hints.built(given, makers.hints_of(source) or {})
     keywords = {name: own.pop(name) for name in vmas.KEYWORDS if name in own}
     if isinstance(source, vmas.Made):
         keywords = source.keywords | keywords
@@ -320,7 +323,6 @@ def _bridge(source: Any, given: dict[str, Any], **batch: Any) -> Env:
 
 
 def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -> Env:
-    given = {name: options.guess(value) for name, value in given.items()}
     where = given.pop("mask", True)
     mask = MaskOptions(
         where=where if callable(where) else options.read("mask", where or False, bool | str),

@@ -10,9 +10,11 @@ from gymnasium import spaces as gym
 import covey
 from covey.connectors import FrameStack
 from covey.policy.facade import mapping_of
+from tests.support.foreign import Plain
 
 FAR = {
     "northing": (gym.Box(-np.inf, np.inf, (2,), np.float64), [5.7e6, 0], [0.1, 0]),
+    "undeclared": (gym.Box(-np.inf, np.inf, (2,)), [5.7e6, 0], [0.1, 0]),
     "nanoseconds": (gym.Box(0, 2**62, (2,), np.int64), [1_700_000_000 * 10**9, 0], [1, 0]),
     "in a narrow range": (gym.Box(500, 500.001, (2,), np.float64), [500, 500], [1e-5, 0]),
 }
@@ -25,7 +27,7 @@ class Lane(gymnasium.Env):
 
     def __init__(self, kind="northing"):
         box, *both = FAR[kind]
-        self.line, self.shift = np.array(both, box.dtype)
+        self.line, self.shift = np.array(both, np.result_type(box.dtype, np.int64))
         self.observation_space = gym.Dict(at=box, other=gym.Box(-1, 1, (1,), np.float64))
 
     def show(self, beyond):
@@ -65,10 +67,24 @@ def test_every_way_of_acting_tells_them_apart(kind, keywords, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     for beyond in (0, 1):
         policy.reset()
-        assert policy.act_single(obs := lane.show(beyond)) == beyond
+        obs = lane.show(beyond)
+        assert policy.act_single(obs) == beyond
         inputs = {"obs.at": obs["at"][None], "obs.other": np.zeros((1, 1), np.float32)}
         inputs |= {each.name: np.zeros((1, each.shape[1]), "f") for each in session.get_inputs()[2:]}
         assert session.run(["action"], inputs)[0].item() == beyond
+
+
+def test_float32_values_and_near_ones_are_left_as_they_are():
+    for box, obs in [(gym.Box(0, 1e9, (1,)), np.float32([5e6])), (gym.Box(0, 1e9, (1,), np.float64), np.ones(1))]:
+        group = covey.make(Plain(observation_space=box, obs=obs)).groups["agents"]
+        assert (group.observation_space.dtype, group.raw.origins) == (np.float32, ())
+
+
+def test_the_far_items_of_a_set_are_refused():
+    space = gym.Dict(seen=gym.Sequence(gym.Box(0, 1e7, (1,), np.float64)))
+    covey.make(Plain(observation_space=space, obs={"seen": (np.ones(1),)}))
+    with pytest.raises(ValueError, match="Subtract an origin"):
+        covey.make(Plain(observation_space=space, obs={"seen": (np.full(1, 5.7e6),)}))
 
 
 def test_a_recording_keeps_its_detail():

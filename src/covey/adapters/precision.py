@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces as gym
 
+from covey.adapters.foreign_spaces import kind_of
 from covey.core import spaces
-from covey.core.nested import Path
-from covey.core.raw import RawForm
+from covey.core.nested import Path, label
+from covey.core.raw import TOO_FAR, RawForm
 from covey.core.spaces import Space
 from covey.core.step import Group
 
 _FAR = 2**10  # From here on, float32 is coarser than 1e-4.
+_FAR_UNDECLARED = 2**16  # For wider values than their float32 Box declares; from here on, it is coarser than 0.005.
 _FAR_WHOLE = 2**23  # From twice this on, it skips whole numbers.
 
 
@@ -34,14 +36,20 @@ class Widening(NamedTuple):
         before = dict(spaces.leaves(self.saved[name].observation_space)) if name in self.saved else {}
         parts, origins = list[Space](), list[Any]()
         for (path, leaf), value in zip(leaves, values, strict=True):
-            box = _at(declared, path) if isinstance(leaf, gym.Box) and len(leaf.shape) < 3 else None
-            origins.append(None if box is None else _origin(box, value))
-            was = before.get(path)
-            is_wide = origins[-1] is not None if was is None else was.dtype == np.float64
-            if is_wide and self.has_float64 and box is not None and box.dtype == np.float64:
-                parts.append(gym.Box(box.low, box.high, box.shape, np.float64))
-            else:
-                parts.append(leaf)
+            box, was, origin = _at(declared, path), before.get(path), None
+            if isinstance(leaf, gym.Box) and "Box" in kind_of(box):
+                origin = _origin(box, value)
+                is_wide = origin is not None if was is None else was.dtype == np.float64
+                if is_wide and self.has_float64 and leaf.dtype == np.float32:
+                    leaf = gym.Box(box.low.astype(float), box.high.astype(float), box.shape, np.float64)
+            elif was is None and value is not None and _has_float64(box) and np.any(np.abs(value) >= TOO_FAR):
+                raise ValueError(
+                    f"{label('obs', path)} is far from 0, and the items of a set lose their detail when they are "
+                    "rounded to float32. Subtract an origin from them in the env; or if float32 is fine enough, "
+                    "declare their Box with dtype=np.float32"
+                )
+            parts.append(leaf)
+            origins.append(origin)
         return spaces.rebuild(space, parts), replace(raw, origins=tuple(origins) if any(origins) else ())
 
 
@@ -57,20 +65,33 @@ def _declared(space: Any, raw: RawForm) -> Any:
 
 
 def _at(declared: Any, path: Path) -> Any:
-    """None within a set, whose items are float32."""
+    """Within a set, the space that it was made from."""
     for key in path:
-        declared = None if declared is None or hasattr(declared, "shape") else declared[key]
+        declared = declared[key] if type(declared) in (dict, list, tuple) else declared
     return declared
+
+
+def _has_float64(space: Any) -> bool:
+    inner = [getattr(space, name, None) for name in ("feature_space", "child_space", "node_space", "edge_space")]
+    parts = getattr(space, "spaces", ())
+    inner += parts.values() if isinstance(parts, Mapping) else parts
+    is_wide = "Box" in kind_of(space) and space.dtype == np.float64
+    return is_wide or any(_has_float64(each) for each in inner if each is not None)
 
 
 def _origin(box: Any, value: Any) -> list[float] | None:
     """Flat, with 0 for the entries that are near zero; None if all are."""
-    if (dtype := np.dtype(box.dtype)) != np.float64 and dtype.kind not in "iu":
-        return None
-    near = np.clip(np.zeros(box.shape, dtype), box.low, box.high)
+    near, is_whole = np.clip(np.zeros(box.shape, box.dtype), box.low, box.high), box.dtype.kind != "f"
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        near = near if value is None else np.asarray(value, dtype).reshape(box.shape)
-    size, width = np.abs(near.astype(float)), box.high / 2 - box.low / 2
-    far = size >= _FAR_WHOLE if dtype.kind != "f" else (size >= _FAR) | ((width > 0) & (size / _FAR / 2 > width))
+        if value is not None and (is_whole or box.dtype == np.float64 or np.asarray(value).itemsize == 8):
+            near = np.asarray(value, box.dtype if is_whole else np.float64).reshape(box.shape)
+    size = np.abs(near.astype(float))
+    if is_whole:
+        far = size >= _FAR_WHOLE
+    elif box.dtype == np.float64:
+        half_width = box.high / 2 - box.low / 2
+        far = (size >= _FAR) | ((half_width > 0) & (size / _FAR / 2 > half_width))
+    else:
+        far = (size >= _FAR_UNDECLARED) & (near.dtype == np.float64)
     far &= np.isfinite(size)
     return np.where(far, near, 0).ravel().tolist() if far.any() else None

@@ -7,6 +7,9 @@ from typing import Any
 from covey.core.nested import Path
 from covey.core.padding import Padding, padded
 
+TOO_FAR = 2**22
+"""From here on, float32 is coarser than 0.25. A value that cannot be centred before it is rounded is refused."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RawForm:

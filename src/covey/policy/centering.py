@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from covey.connectors.base import map_leaves
 from covey.core import spaces
 from covey.core.nested import Nested, label
+from covey.core.raw import TOO_FAR
 from covey.core.step import Group
 from covey.policy.specs import PolicySpec
-
-_TOO_FAR = 2**22  # From here on, float32 is coarser than 0.25.
 
 
 class Centering(nn.Module):
@@ -52,10 +51,10 @@ def origins_for(spec: PolicySpec, group: Group) -> Sequence[Sequence[float] | No
     if not (own := [each.name for each in spec.connectors if each.code]):
         return group.raw.origins
     for (path, _), origin in zip(spaces.leaves(group.observation_space), group.raw.origins, strict=False):
-        if origin and (size := max(map(abs, origin))) >= _TOO_FAR:
+        if origin and (size := max(map(abs, origin))) >= TOO_FAR:
             raise ValueError(
                 f"{label('obs', path)} is about {size:g}, so it loses its detail when it is rounded to float32 for "
                 f"{own[0]}. Subtract that in the env, as with gymnasium.wrappers.TransformObservation; or if float32 "
-                "is fine enough, declare its Box with dtype=np.float32"
+                "is fine enough, give float32 values in a float32 Box"
             )
     return ()

@@ -28,6 +28,7 @@ from covey.policy.observer import side_by_side
 from covey.policy.runner import PolicyRunner, View, gather, locate_for, someone_waits, turns_error
 from covey.training import episodes, stagger
 from covey.training.posthumous import PosthumousCredit
+from covey.training.recent import RecentEpisodes
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 from covey.training.substitutes import Substitutes
 
@@ -67,7 +68,7 @@ class Collector:
         else:
             self.storage = RolloutStorage(*common, self.horizon)
         self._check_turns(first, 0)
-        self.recent = episodes.RecentEpisodes(env, group.size, episodes.learning_agents(mapping))
+        self.recent = RecentEpisodes(env, group.size, episodes.learning_agents(mapping))
         self._stagger = stagger.Stagger(env, self.horizon)
         shapes = (runner.share(first[runner.group.name].alive).shape for runner in mapping.all_runners)
         self._memories = Buffers(forget, [*map(PolicyRunner.blank, mapping.all_runners, shapes)])
@@ -93,7 +94,7 @@ class Collector:
             self._compilation.flags.zero_()
             self._stepper = stepper = self._starting_at(stepper.latest)
             read = self._play(steps, gradually=bool(moments))
-        self.recent.add(read["episodes"], stepper.numbers)
+        self.recent.add(read["episodes"], stepper.numbers, read["running"], steps)
         if self._stagger.is_active and not self._stagger.review(read["stagger"]) and not self._compilation.native:
             stepper.cut.zero_()
             self._forget()
@@ -259,6 +260,7 @@ class Collector:
         earned = [{"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated} for f in frames]
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
         totals, so_far = episodes.tally(given.totals, step)
+        so_far |= {"logged_for": stagger.logged_for(given.stagger, so_far["length"])} if given.stagger else {}
         after |= {"done": step.done, "ended": step.done & ~outcome["cut"], "episodes": so_far | mean_numbers(outcome)}
         if self._has_team:
             cut_short = functools.reduce(torch.bitwise_or, (frame.truncated.any(1) for frame in step.frames.values()))
@@ -285,8 +287,10 @@ class Collector:
 
     def _summary(self, steps: int) -> tuple[Tensor, Nested]:
         after = self._rollout.read("after", slice(steps))
-        found = {"episodes": self.recent.latest(after["episodes"], after["ended"]), "stagger": self._stagger.tensors}
-        found |= {
+        found = {
+            "episodes": self.recent.latest(after["episodes"], after["ended"]),
+            "running": self._totals.value,
+            "stagger": self._stagger.tensors,
             "storage": self.storage.status(steps),
             "posthumous": self._posthumous.status(steps) if self._has_team else None,
             "env": self._stepper.status(),

@@ -10,14 +10,9 @@ import torch
 from torch import Tensor
 
 from covey.core import nested
-from covey.core.env import Env
 from covey.core.nested import Tensors
 from covey.core.step import Step
-from covey.parallel.process_group import ProcessGroup
 from covey.policy.mapping import PolicyMapping
-
-_RECENT_EPISODES = 100  # The logged means cover this many episodes, or one per env if that is more.
-
 
 Totals: TypeAlias = dict[str, np.ndarray]
 """By name, ``[episode]`` or ``[episode, agent]``."""
@@ -66,59 +61,10 @@ def figures_of(finished: Sequence[Totals], groups: Iterable[str], counted: Mappi
     return {key: torch.from_numpy(rows.astype(np.float64)) for key, rows in (figures | numbers).items()}
 
 
-class RecentEpisodes:
-    """The figures of one worker's latest episodes. They are worked out in bulk, when they are asked for."""
-
-    def __init__(self, env: Env, workers: int, counted: Mapping[str, Tensor]) -> None:
-        self._env, self._counted = env, counted
-        self._kept = max(-(-_RECENT_EPISODES // workers), env.num_envs)
-        self.count = 0
-        """Of all episodes so far."""
-        self._figures: Tensors = {}
-        self._pending: list[Totals] = []
-
-    @property
-    def figures(self) -> Tensors:
-        if self._pending:
-            later = figures_of(self._pending, self._env.groups, self._counted)
-            self._figures, self._pending = join(self._figures, later, keep=self._kept), []
-        return self._figures
-
-    @figures.setter
-    def figures(self, figures: Tensors) -> None:
-        self._figures, self._pending = figures, []
-
-    def latest(self, totals: Tensors, ended: Tensor) -> tuple[Tensor, Tensors]:
-        """For `add`, of a rollout ``[time, env]``: how many episodes have `ended`, and the last ones' totals."""
-        order = ended.flatten().cumsum(0)
-        wanted = order[-1] + torch.arange(1 - min(self._kept, len(order)), 1, device=order.device)
-        index = torch.searchsorted(order, wanted)
-        return order[-1], {key: total.flatten(0, 1).index_select(0, index) for key, total in totals.items()}
-
-    def add(self, latest: tuple[np.ndarray, Totals], numbers: Sequence[tuple[int, Tensors]]) -> None:
-        """`numbers` are further columns for the same episodes, as a `Stepper` has them."""
-        count, totals = latest
-        if count:
-            parts = [{"length": np.zeros(n)} | nested.apply(Tensor.numpy, columns) for n, columns in numbers]
-            kept, self.count = min(int(count), self._kept), self.count + int(count)
-            self._pending.append({key: rows[-kept:] for key, rows in (stacked(parts, "length") | totals).items()})
-
-    def metrics(self, workers: ProcessGroup) -> dict[str, float | None]:
-        """Over all the workers. The mean return and length are None before the first episode ends."""
-        figures, counts, illegal = zip(
-            *workers.gather((self.figures, self.count, self._env.illegal_actions)), strict=True
-        )
-        found = means(functools.reduce(join, filter(None, figures), dict[str, Tensor]()))
-        headline = {"return_mean": found.pop("return", None), "length_mean": found.pop("length", None)}
-        if "success" in found:
-            headline["success_rate"] = found.pop("success")
-        return {"episodes": sum(counts), "illegal_actions": sum(illegal), **headline, **found}
-
-
-def join(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], keep: int | None = None) -> Tensors:
-    """The figures of both sets of episodes, or of the last `keep`."""
+def join(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor]) -> Tensors:
+    """The figures of both sets of episodes."""
     both = stacked([nested.apply(Tensor.numpy, dict(each)) for each in (earlier, later) if each], "return")
-    return {key: torch.from_numpy(both[key][0 if keep is None else -keep :]) for key in {**later, **earlier}}
+    return {key: torch.from_numpy(both[key]) for key in {**later, **earlier}}
 
 
 def means(figures: Mapping[str, Tensor]) -> dict[str, float]:

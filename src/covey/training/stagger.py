@@ -1,5 +1,6 @@
 """Keeping envs from ending their episodes all at once, which would make a staircase of every learning curve."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -57,6 +58,14 @@ class Stagger:
 def due(stagger: Tensors, length: Tensor) -> Tensor:
     """Bool ``[env]``: where to cut at the step that brings each episode to that `length`."""
     return (stagger["cut_at"] > 0) & (length >= stagger["cut_at"])
+
+
+def logged_for(stagger: Tensors, length: Tensor) -> Tensor:
+    """``[env]``: for how many more steps an episode that ends at that `length` may be logged.
+
+    Once a long one would have been cut in its place, it would tip the means towards short ones.
+    """
+    return (stagger["cut_at"] - length).where(stagger["cut_at"] > 0, math.inf)
 
 
 def after(stagger: Tensors, length: Tensor, done: Tensor, cut: Tensor) -> Tensors:

@@ -1,0 +1,148 @@
+"""The means over recent episodes in a row of metrics, with no bias towards the episodes that end first.
+
+Each env counts alike, however many episodes it has ended. That is unbiased once all have ended one (Glynn and
+Heidelberger 1990). Until then the others stand for the longer episodes, by the estimator of Kaplan and Meier (1958).
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import nested
+from covey.core.env import Env, step_limit
+from covey.core.nested import Tensors
+from covey.parallel.process_group import ProcessGroup
+from covey.training.episodes import Totals, figures_of, join, stacked
+
+_RECENT_EPISODES = 100  # The means cover about this many, and at least one of each env.
+_NEGLIGIBLE = 0.05  # a share of episodes that are longer than any so far
+_MOST_DOUBT = 0.15  # the share of episodes that may yet end early, for the rest to be extrapolated
+_MOST_STRETCH = 10  # the time limit over the longest episode so far, likewise
+
+
+class RecentEpisodes:
+    """The figures of one worker's latest episodes. They are worked out in bulk, when they are asked for."""
+
+    def __init__(self, env: Env, workers: int, counted: Mapping[str, Tensor]) -> None:
+        self._env, self._counted, self._limit = env, counted, step_limit(env)
+        self._kept = -(-_RECENT_EPISODES // (workers * env.num_envs))  # of each env
+        self.count = 0
+        """Of all episodes so far."""
+        self._figures: Tensors = {}
+        self._pending: list[Totals] = []
+        self._running: Totals = {}
+        self._steps = 0  # since the `figures` were last worked out
+
+    @property
+    def figures(self) -> Tensors:
+        """Oldest first, with the "env" of each, and for how many more steps it is "logged_for"."""
+        if self._pending:
+            both = join(self._figures, figures_of(self._pending, self._env.groups, self._counted))
+            env = both["env"].numpy()
+            order = np.argsort(env, kind="stable")
+            later = np.searchsorted(env[order], env[order], "right") - np.arange(len(env))  # itself included
+            kept = torch.from_numpy(np.sort(order[later <= self._kept]))
+            self._figures, self._pending = {key: rows[kept] for key, rows in both.items()}, []
+        if self._figures:
+            self._figures["logged_for"] = self._figures["logged_for"] - self._steps
+        self._steps = 0
+        return self._figures
+
+    @figures.setter
+    def figures(self, figures: Tensors) -> None:
+        rows = torch.arange(len(figures.get("return", ())), dtype=torch.float64)
+        defaults = {"env": rows % self._env.num_envs, "logged_for": rows + math.inf}
+        self._figures, self._pending, self._steps = figures and defaults | figures, [], 0
+
+    def latest(self, totals: Tensors, ended: Tensor) -> tuple[Tensor, Tensors]:
+        """For `add`, of a rollout ``[time, env]``: how many episodes have `ended`, and each env's last ones."""
+        (steps, envs), places, order = ended.shape, ended.flatten().cumsum(0), ended.T.contiguous().cumsum(1)
+        wanted = order[:, -1:] + torch.arange(1 - min(self._kept, steps), 1, device=order.device)
+        index = (torch.searchsorted(order, wanted) * envs + torch.arange(envs, device=order.device)[:, None]).flatten()
+        found = {key: total.flatten(0, 1).index_select(0, index) for key, total in totals.items()}
+        return places[-1], found | {"index": index, "place": places.index_select(0, index) * (wanted > 0).flatten()}
+
+    def add(
+        self, latest: tuple[np.ndarray, Totals], numbers: Sequence[tuple[int, Tensors]], running: Totals, steps: int
+    ) -> None:
+        """After that many `steps`. `numbers` are further columns for all that ended, as a `Stepper` has them.
+
+        `running` has the totals of the episodes under way.
+        """
+        count, totals = latest
+        if count:
+            rows = np.flatnonzero(places := totals.pop("place"))
+            parts = [{"length": np.zeros(n)} | nested.apply(Tensor.numpy, columns) for n, columns in numbers]
+            found = {key: column[places[rows] - 1] for key, column in stacked(parts, "length").items()}
+            found |= {key: column[rows] for key, column in totals.items()}
+            time, found["env"] = np.divmod(found.pop("index"), self._env.num_envs)
+            self._pending.append(found | {"logged_for": found.get("logged_for", math.inf) + time + 1 + self._steps})
+        self.count, self._running, self._steps = self.count + int(count), running, self._steps + steps
+
+    def metrics(self, workers: ProcessGroup) -> dict[str, float | None]:
+        """Over all the workers. The mean return and length are None until they can be estimated."""
+        samples, counts, illegal = zip(
+            *workers.gather((self._sample(), self.count, self._env.illegal_actions)), strict=True
+        )
+        ended, unended = (
+            functools.reduce(join, filter(None, each), dict[str, Tensor]()) for each in zip(*samples, strict=True)
+        )
+        found = estimate(*nested.apply(Tensor.numpy, [ended, unended]), self._limit) if ended else {}
+        headline = {"return_mean": found.pop("return", None), "length_mean": found.pop("length", None)}
+        if "success" in found:
+            headline["success_rate"] = found.pop("success")
+        return {"episodes": sum(counts), "illegal_actions": sum(illegal), **headline, **found}
+
+    def _sample(self) -> tuple[Tensors, Tensors]:
+        """The episodes that have ended, each with its "share" of its env; and the other envs' episodes so far."""
+        figures = self.figures
+        ended = {key: rows[figures["logged_for"] > 0] for key, rows in figures.items() if key != "logged_for"}
+        env = ended.pop("env", torch.zeros(0)).long()
+        counts = torch.bincount(env, minlength=self._env.num_envs).double()
+        rest = {key: rows[counts.numpy() == 0] for key, rows in self._running.items() if key != "playing"}
+        unended = figures_of([rest], self._env.groups, self._counted) if len(rest.get("length", ())) else {}
+        return ended and ended | {"share": 1 / counts[env]}, unended
+
+
+def estimate(ended: Totals, unended: Totals, limit: int | None) -> dict[str, float]:
+    """The mean of each figure, from what `RecentEpisodes._sample` gives; or nothing, if it cannot be told yet."""
+    weight = ended["share"]
+    if unended:
+        ages, (lengths, place) = np.sort(unended["length"]), np.unique(ended["length"], return_inverse=True)
+        endings = np.bincount(place, weight)
+        at_risk = endings[::-1].cumsum()[::-1] + len(ages) - np.searchsorted(ages, lengths)
+        survival = np.cumprod(np.concatenate([[1], 1 - endings / at_risk]))
+        weight = weight * (survival[:-1] / at_risk)[place]
+        if survival[-1] > _NEGLIGIBLE:
+            return {} if limit is None else _extrapolated(ended, weight, unended, limit)
+    known = {key: ~np.isnan(rows) for key, rows in ended.items() if key != "share"}  # The info may lack a number.
+    return {key: _mean(ended[key][where], weight[where]) for key, where in known.items() if where.any()}
+
+
+def _extrapolated(ended: Totals, weight: np.ndarray, unended: Totals, limit: int) -> dict[str, float]:
+    """What the `weight`s lack of 1 belongs to episodes that will be longer than any so far.
+
+    They are taken to end as often as those lately did, and alike. The others reach the time `limit`, earn at the rate
+    of those under way, and fail. Nothing is known of their info, so that is left out.
+    """
+    ages, length, rest = unended["length"], ended["length"], 1 - weight.sum()
+    if limit > _MOST_STRETCH * (longest := ages.max()):
+        return {}
+    old, late = ages > (half := longest / 2), length > half
+    exposure, endings = ended["share"][late] @ (length[late] - half) + (ages[old] - half).sum(), ended["share"] @ late
+    early, doubt = (rest * -math.expm1(-each / exposure * (limit - longest)) for each in (endings, endings + 1))
+    if doubt > _MOST_DOUBT:
+        return {}
+    weight = weight * (1 + late * early / (weight @ late or 1))
+    whole = {key: limit * (rows[old] / ages[old]).mean() for key, rows in unended.items()}
+    keys = (key for key in ended if key != "share" and not key.startswith("info/"))
+    return {key: float(weight @ ended[key] + (rest - early) * whole.get(key, 0)) for key in keys}
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> float:
+    """It is exact if they are all alike."""
+    return float(values[0] + np.average(values - values[0], weights=weights))

@@ -60,8 +60,8 @@ def test_every_row_is_near_the_truth_and_the_first_comes_early(share, within, st
     shown = [row for row in rows if row["return_mean"] is not None]
     assert len(rows) - len(shown) < start / 8
     for row in shown:
-        assert row["success_rate"] == pytest.approx(share, abs=0.06)
-        assert row["return_mean"] == pytest.approx(share - 0.01 * length, abs=0.09)
+        assert row["success_rate"] == pytest.approx(share, abs=0.04 if within < LIMIT else 0.1)
+        assert row["return_mean"] == pytest.approx(share - 0.01 * length, abs=0.05 if within < LIMIT else 0.12)
         assert row["length_mean"] == pytest.approx(length, abs=4)
         assert row.get("info/steps", length) == pytest.approx(length, abs=4)
     assert "info/steps" in rows[-1]

@@ -126,17 +126,23 @@ def estimate(ended: Totals, unended: Totals, limit: int | None) -> dict[str, flo
 def _extrapolated(ended: Totals, weight: np.ndarray, unended: Totals, limit: int) -> dict[str, float]:
     """What the `weight`s lack of 1 belongs to episodes that will be longer than any so far.
 
-    They are taken to end as often as those lately did, and alike. The others reach the time `limit`, earn at the rate
-    of those under way, and fail. Nothing is known of their info, so that is left out.
+    They are taken to end as often as those lately did, if that was steady, and alike. The others reach the time
+    `limit`, earn at the rate of those under way, and fail. Nothing is known of their info, so that is left out.
     """
-    ages, length, rest = unended["length"], ended["length"], 1 - weight.sum()
+    ages, length, share, rest = unended["length"], ended["length"], ended["share"], 1 - weight.sum()
     if limit > _MOST_STRETCH * (longest := ages.max()):
         return {}
-    old, late = ages > (half := longest / 2), length > half
-    exposure, endings = ended["share"][late] @ (length[late] - half) + (ages[old] - half).sum(), ended["share"] @ late
-    early, doubt = (rest * -math.expm1(-each / exposure * (limit - longest)) for each in (endings, endings + 1))
-    if doubt > _MOST_DOUBT:
+
+    def yet_to_end(start: float, stop: float, more: int = 0) -> float:
+        """At the rate between those lengths, with some `more` endings."""
+        steps = share @ (length.clip(start, stop) - start) + (ages.clip(start, stop) - start).sum()
+        endings = share @ ((length > start) & (length <= stop)) + more
+        return float(rest * -math.expm1(-endings / steps * (limit - longest)))
+
+    if yet_to_end(half := longest / 2, longest, more=1) > _MOST_DOUBT:
         return {}
+    old, late = ages > half, length > half
+    early = min(yet_to_end(half, 1.5 * half), yet_to_end(1.5 * half, longest))
     weight = weight * (1 + late * early / (weight @ late or 1))
     whole = {key: limit * (rows[old] / ages[old]).mean() for key, rows in unended.items()}
     keys = (key for key in ended if key != "share" and not key.startswith("info/"))

@@ -14,6 +14,7 @@ from covey.core.resources import require_memory
 M = TypeVar("M", bound=nn.Module)
 Activation: TypeAlias = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+_BIAS = 0.01  # With none, an input of zeros, as a constant observation is once normalised, gives a ReLU no gradient.
 
 
 def make_orthogonal(weight: Tensor, gain: float) -> None:
@@ -34,7 +35,7 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     require_room(inputs, outputs)
     layer = nn.Linear(inputs, outputs)
     make_orthogonal(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
+    nn.init.constant_(layer.bias, _BIAS * gain)
     return layer
 
 

@@ -106,9 +106,6 @@ class DDPG(OffPolicy):
         tables = [None if table is None else table.amin(0) for table in q.by_head(batch.mask)]
         return {"value": q.of(action).amin(0), "q": tables}
 
-    def idle_options(self) -> dict[str, str]:
-        return {} if self.target_noise else {"target_noise_clip": "target_noise"}
-
     def _smoothed(self, nets: Networks, task: Task, policy: ActionDistribution) -> list[Tensor]:
         """A target's action: each choice is drawn, and each Box has clipped noise (Fujimoto et al. 2018, eq. 14)."""
         action = policy.gumbel_softmax(nets.generator, 1.0).mode()

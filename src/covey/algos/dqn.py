@@ -84,16 +84,6 @@ class DQN(OffPolicy):
         values = [(actor(part), part.mask) for actor, part in zip(nets.actors, batch.parts, strict=True)]
         return {"value": self._value_of(nets, batch, joined([q.of(q.best(mask)) for q, mask in values]))}
 
-    def idle_options(self) -> dict[str, str]:
-        idle = {} if self.memory else {"memory_units": "memory"}
-        if self.replayed_turns == 1:
-            idle["sequence_length"] = "memory or td_lambda"
-        else:
-            idle["n_step"] = "memory=None and td_lambda=None"
-        if self.exploration == "epsilon":
-            return idle | {"temperature": "exploration='soft'"}
-        return idle | dict.fromkeys(("final_epsilon", "epsilon_decay_share"), "exploration='epsilon'")
-
     def _return(self, batch: Batch, reward: Tensor, discount: Tensor, next_q: Tensor, valid: Tensor) -> Tensor:
         if self.replayed_turns == 1:
             return reward + discount * next_q

@@ -79,7 +79,7 @@ class PG(Algorithm):
         terms = {"policy_loss": self.policy_loss(log_ratio, self.advantage(nets, batch, log_ratio))}
         if (entropy_coef := self.entropy_coef) is None:  # A Gaussian's entropy has no ceiling, so a bonus inflates it.
             entropy_coef = 0.1 * all(head.box is None for task in nets.tasks for head in task.heads)
-        if isinstance(entropy_coef, Tensor) or entropy_coef > 0:  # A schedule is traced as a tensor.
+        if entropy_coef > 0:
             terms["entropy_loss"] = -entropy_coef * joined([policy.entropy(action) for policy, action in played])
         return terms
 
@@ -88,9 +88,6 @@ class PG(Algorithm):
         log_ratio = joined([policy.log_prob(action) for policy, action in played]) - batch.log_prob
         entropy = joined([policy.entropy(action) for policy, action in played])
         return {"entropy": entropy, "kl": log_ratio.expm1() - log_ratio}
-
-    def idle_options(self) -> dict[str, str]:
-        return {} if self.memory else dict.fromkeys(("memory_units", "sequence_length"), "memory")
 
     def advantage(self, nets: Networks, batch: Batch, log_ratio: Tensor) -> Tensor:
         """``[row, agent]``: what `policy_loss` is given beside that `log_ratio`."""

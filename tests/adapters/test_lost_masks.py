@@ -104,6 +104,11 @@ def test_an_unread_mask_is_refused_with_advice_that_works(attributes):
         covey.make(make, mask=False)
 
 
+def test_a_list_of_legal_actions_in_the_info_is_refused():
+    with pytest.raises(ValueError, match=r"info\.legal_moves.*mask=function.*mask=False"):
+        covey.make(Plain(info={"legal_moves": [1, 2]}))
+
+
 def shop():
     return Plain(valid_action_mask=lambda: LEGAL)
 

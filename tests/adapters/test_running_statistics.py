@@ -45,6 +45,14 @@ def test_a_running_wrapper_is_refused_with_what_to_use_instead(make, message):
     getattr(env, "close", dict)()
 
 
+@pytest.mark.posix
+def test_one_in_a_subprocess_is_refused_too():
+    env = vec_env.SubprocVecEnv([lambda: wrappers.NormalizeObservation(Plain())], start_method="fork")
+    with pytest.raises(ValueError, match="NormalizeObservation scales"):
+        covey.make(env)
+    env.close()
+
+
 def test_one_that_is_frozen_or_off_is_a_fixed_part_of_the_env():
     frozen = wrappers.NormalizeReward(Plain())
     frozen.update_running_mean = False

@@ -43,6 +43,14 @@ class Keyed(Squad):
     joined, listed = staticmethod(lambda rows: {"a_0": rows[0], "a_1": rows[1]}), staticmethod(dict.values)
 
 
+class InParts(Stacked):
+    observation_space = gym.Dict(observation=Stacked.observation_space, action_mask=gym.MultiBinary([2, 3]))
+    action_masks = None
+
+    def joined(self, rows):
+        return {"observation": rows, "action_mask": np.int8(Squad.action_masks(self))}
+
+
 def wrapped_vector(mode):
     return lambda kind: VectorWrapper(SyncVectorEnv([kind] * 2, autoreset_mode=mode))
 
@@ -56,7 +64,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("kind", [Squad, Stacked, Keyed])
+@pytest.mark.parametrize("kind", [Squad, Stacked, Keyed, InParts])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_agent_has_its_own_view_mask_and_action_and_the_teams_reward(form, kind):
     env = covey.make(source := FORMS[form](kind), 2)
@@ -71,6 +79,23 @@ def test_each_agent_has_its_own_view_mask_and_action_and_the_teams_reward(form, 
     assert (result.return_mean, result.length_mean) == (24, 2)
     if form == "async":
         source.close()
+
+
+@pytest.mark.parametrize(
+    ("kind", "info", "expected"),
+    [
+        (Squad, {"action_mask": [0, 0, 1]}, [[0, 0, 1]] * 2),
+        (Keyed, {"a_0": {"action_mask": [0, 0, 1]}, "a_1": {"action_mask": [0, 1, 0]}}, [[0, 0, 1], [0, 1, 0]]),
+    ],
+)
+def test_a_mask_in_the_info_reaches_each_agent(kind, info, expected):
+    class Told(kind):
+        action_masks = None
+
+        def reset(self, **keywords):
+            return super().reset(**keywords)[0], info
+
+    assert covey.make(Told).reset()["agents"].mask[0].tolist() == expected
 
 
 def test_groups_says_which_it_is():

@@ -20,14 +20,23 @@ class Entries:
 
     @classmethod
     def of(cls, observation_space: Any, action_space: Any) -> "Entries | None":
-        """None unless both spaces have the same entries."""
+        """None unless both spaces have the same entries. A Dict of observations may have them in each of its parts."""
         observations, actions = _entries(observation_space, least_axes=2), _entries(action_space, least_axes=1)
+        if actions and observations.keys() != actions.keys() and "Dict" in kind_of(observation_space):
+            parts = {key: _entries(part, least_axes=2) for key, part in observation_space.spaces.items()}
+            if all(part.keys() == actions.keys() for part in parts.values()):
+                observations = {agent: gym.Dict([(key, parts[key][agent]) for key in parts]) for agent in actions}
         return cls(observations, actions, action_space) if actions and observations.keys() == actions.keys() else None
 
     def by_agent(self, values: Any) -> dict[Hashable, Any] | None:
         """None unless it has an entry for each agent, or is the joined masks of a MultiDiscrete."""
         if isinstance(values, Mapping):
-            return dict(values) if values.keys() == self.agents.keys() else None
+            if values.keys() == self.agents.keys():
+                return dict(values)
+            parts = {key: each for key, part in values.items() if (each := self.by_agent(part))}
+            if not parts or len(parts) < len(values):
+                return None
+            return {agent: {key: each[agent] for key, each in parts.items()} for agent in self.agents}
         if not isinstance(values, list | tuple) and getattr(values, "ndim", 0) == 0:
             return None
         if len(values) == len(self.agents):

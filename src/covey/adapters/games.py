@@ -115,11 +115,12 @@ class TeamGame(Game):
         return each
 
     def _infos(self, info: Any) -> dict[Hashable, Any]:
-        """An agent's has its share of each entry. The env's own is kept whole, beside them."""
+        """An agent's is under its id, or else has its share of each entry. The env's own is kept whole, beside them."""
         if not isinstance(info, MAPPINGS):
             return self.entries.by_agent(info) or {}
-        split = {key: each for key, value in info.items() if (each := self.entries.by_agent(value))}
-        return {SOLO: info} | {agent: {key: each[agent] for key, each in split.items()} for agent in self.agents}
+        split = {key: self._shared(value) for key, value in info.items()}
+        shares = {agent: {key: each[agent] for key, each in split.items()} for agent in self.agents}
+        return {SOLO: info} | {k: info[k] if isinstance(info.get(k), MAPPINGS) else own for k, own in shares.items()}
 
 
 class SimultaneousGame(Game):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from covey.adapters.foreign_spaces import kind_of
-from covey.adapters.games import layers
+from covey.adapters.games import layers, looks_like_env
 
 _OBSERVATIONS = (
     "scales observations by running statistics that are not saved with the policy, so evaluation would see other "
@@ -24,5 +24,6 @@ def objection(env: Any) -> str | None:
         observations = "obs_rms" in own and own.get("norm_obs", True)
         rewards = own.keys() & {"return_rms", "ret_rms"} and own.get("norm_reward", True)
         if faults := [_OBSERVATIONS] * bool(observations) + [_REWARDS] * bool(rewards):
-            return f"{type(layer).__name__} {'. It also '.join(faults)}"
+            usual = "NormalizeObservation" if observations else "NormalizeReward"  # Only its attributes are at hand.
+            return f"{type(layer).__name__ if looks_like_env(layer) else usual} {'. It also '.join(faults)}"
     return None

@@ -28,6 +28,8 @@ def objection(source: Source, first: Moment, agent: Hashable, heads: Heads) -> s
         for key, value in _entries(values):
             if _LIKELY.search(key) and (_fits(value, heads) or _SURE.search(key)):
                 return _advice(f"{place}.{key}", heads, value)
+            if _LIKELY.search(key) and place == "info" and _lists_choices(value, heads):
+                return _unread(f"{place}.{key}", "mask=function, which makes a flag for each action from the env")
     return source.of_single(functools.partial(_in_env, source, first, agent, heads))
 
 

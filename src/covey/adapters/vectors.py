@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -92,6 +93,8 @@ class Vector(Source):
         return self
 
     def find(self, read: Callable[[Any], T | None]) -> T | None:
+        if isinstance(self._env, FromStableBaselines) and not self._env.envs:
+            return read(self._env) or read(self._env.glimpse())
         return read(self._env) or self.of_single(read)
 
     def getter(self, name: str | Callable[[Any], Any]) -> Getter | None:
@@ -181,6 +184,11 @@ class FromStableBaselines(VectorEnv[Any, Any, Any]):
     def has(self, name: str) -> bool:
         """In a subprocess, a method cannot be told from an attribute without risk, and SB3's masks are a method."""
         return name != "action_mask" and bool(self._env.has_attr(name))
+
+    def glimpse(self) -> SimpleNamespace:
+        """Of an env in a subprocess, the attributes that say whether it is a team, or keeps running statistics."""
+        names = ("n_agents", "num_agents", "obs_rms", "return_rms", "_update_running_mean")
+        return SimpleNamespace(**{name: self._env.get_attr(name, 0)[0] for name in names if self.has(name)})
 
     def call(self, name: str) -> Any:
         is_method = not self.envs or callable(self._env.get_attr(name, 0)[0])

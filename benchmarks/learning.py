@@ -21,7 +21,7 @@ from common import SEEDS, Table, describe_machine, finish, timed_training
 import covey
 from covey.api.presets import PRESETS
 from covey.core import seeds
-from covey.experiments import curves, gathering, scores
+from covey.experiments import curves, gathering, scores, ways
 from covey.scenarios import BUILT_IN
 from covey.training.run import find_runs
 
@@ -76,7 +76,7 @@ def study(name):
     Table.missed |= bool(covey.sweep(Path(__file__).with_name(f"{name}.yaml"), out=folder).failed)
     report = covey.report(folder, out=folder / "report", videos=0)
     shutil.copy(folder / "report" / "curves.json", curves.SHIPPED / f"{name}.json")
-    return report, gathering.gather(find_runs([folder]), scores.EPISODES, {}, [])
+    return report, ways.chosen(gathering.gather(find_runs([folder]), scores.EPISODES, {}, []), [])
 
 
 def baseline(player, runs):

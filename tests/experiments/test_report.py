@@ -48,7 +48,7 @@ class Page(html.parser.HTMLParser):
 def scored(folder, score, seed=0, env="simple", grid=None, **keywords):
     """A run that a sweep has given that score."""
     covey.train(env, out=folder, seed=seed, **QUICK | keywords)
-    scores = Scores(figures={"return_mean": score}, returns=[score] * 200, contest=False)
+    scores = Scores(figures={"return_mean": score}, returns=[score] * 200, contest=False, trial_return=score)
     run = Run(folder)
     Record(grid=grid or {}, steps=run.saved_steps(), planned=run.config().steps, scores=scores).write(run)
 
@@ -111,7 +111,7 @@ def test_scores_are_from_episodes_that_neither_trained_nor_chose_the_weights(tmp
     with pytest.raises(ValueError, match=r"imported only if you name it: --code Seen="):
         covey.report(tmp_path)
     used, Seen.draws = Seen.draws, set()
-    keywords = {"code": {"Seen": Seen}, "episodes": 25}
+    keywords = {"code": {"Seen": Seen}, "episodes": 25, "deterministic": True}
     for metric in ("return_mean", "eval/return_mean", "info/makespan"):
         (row,) = covey.report(tmp_path, metric=metric, **keywords).rows
         assert row["iqm"] == pytest.approx(np.mean([*Seen.draws]) * (2 if "makespan" in metric else 1))
@@ -132,7 +132,6 @@ def test_scores_are_from_episodes_that_neither_trained_nor_chose_the_weights(tmp
         ({"preset": "none"}, "different presets: a tuned preset for ppo, preset=default; none for ppo, preset=none"),
         ({"algo": covey.PPO()}, "different presets"),
         ({"env_args": {"max_steps": 5, "continuous_actions": False}}, "different kinds of action: continuous for"),
-        ({"env_args": {"max_steps": 6}}, "episodes of unequal length: 5 for"),
         ({"connectors": [covey.connectors.RewardApproach((2, 3))]}, "different reward shaping"),
         ({"eval_every": 20, "eval_episodes": 1}, "their weights chosen differently"),
     ],
@@ -258,6 +257,7 @@ def test_own_code_is_called_by_its_class_and_what_is_missing_is_said(covey_line)
     for folder in ("a", "b"):
         Path(folder).mkdir()
         shutil.copy(Path(__file__).parents[2] / "examples" / "reach.py", folder)
+        Path(folder, "reach.py").write_text(Path(folder, "reach.py").read_text() + f"\nReach.name = {folder!r}\n")
         scored(Path("runs", folder), 1, env=f"{folder}/reach.py:Reach")
     assert "| Reach |" in str(covey.report("runs/a"))
     assert all(f"{folder}/reach.py" in str(covey.report("runs")) for folder in "ab")

@@ -62,7 +62,8 @@ def test_a_sweep_goes_on_past_failures_skips_refusals_and_does_nothing_twice(cov
 
     found = json.loads(covey_line("report runs --json --videos 0"))  # It needs none of the user's code.
     assert found["rows"] == [
-        {"algo_args.share_weights": False, "env_args.pay": pay, "seeds": 1, "iqm": pay, "low": pay, "high": pay}
+        {"algo_args.share_weights": False, "env_args.pay": pay, "deterministic": True, "seeds": 1}
+        | {"iqm": pay, "low": pay, "high": pay}
         for pay in (2, 5)
     ]
     assert sum("is left out: it failed" in note for note in found["notes"]) == 2
@@ -91,10 +92,10 @@ def test_edited_code_and_changed_settings_are_never_passed_off_as_done(tmp_path,
     Path("envs.py").write_text(ENVS.replace("1.0 * self.pay", "3.0 * self.pay"))
     with pytest.warns(UserWarning, match=r"changed since .*seed=0 was saved: the code of Pays.step"):
         covey.sweep(study | {"grid": {"seed": [0, 2]}})
-    assert "pooled, but they differ in the code of Pays.step" in covey.report("runs").notes[0]
+    assert [(row["seeds"], row["iqm"]) for row in covey.report("runs").rows] == [(2, 1), (1, 3)]
     with pytest.warns(UserWarning, match="changed since"):
         covey.sweep(study | {"steps": 40}, shard=(1, 2))
-    assert [(row["steps"], row["iqm"]) for row in covey.report("runs").rows] == [(20, 2), (40, 3)]
+    assert [(row.get("steps", 20), row["iqm"]) for row in covey.report("runs").rows] == [(20, 1), (40, 3), (20, 3)]
 
 
 @pytest.mark.slow

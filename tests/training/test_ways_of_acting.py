@@ -4,10 +4,12 @@ import json
 import statistics
 
 import pytest
+import torch
 
 import covey
 from covey.cli.main import main
 from covey.training import playing
+from tests.support.games import Tug
 from tests.support.runs import rows
 from tests.support.ways import Habit, untrained
 
@@ -69,3 +71,17 @@ def test_eval_every_keeps_the_better_way_and_the_commands_say_so(change, tmp_pat
     export = ["export", run, "--out", tmp_path / "a.onnx"]
     assert ("much worse" in shown(*export, "--env", ENV)) is (change > 0)
     assert change < 0 or f"add --env {ENV}" in shown(*export)
+
+
+def test_a_tournament_of_players_who_share_a_reward_is_refused():
+    class Together(Tug):
+        """Only a full push pays, so random play shows nothing."""
+
+        def reward(self, world):
+            paid = (world["red"].force > 0.999).all(-1).all(-1) * world["red"].pos[:, 0, 0]
+            return {"red": paid, "blue": paid}
+
+    players = {"a": lambda frame: torch.ones_like(frame.obs[..., :2]), "b": "random"}
+    for env, env_args in ((Together, {}), ("navigation", {"n_agents": 2, "shared_rew": True, "max_steps": 5})):
+        with pytest.raises(ValueError, match="share one reward"):
+            covey.tournament(players, env, env_args=env_args, games=100)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
@@ -24,29 +25,38 @@ def provenance(
     config: RunConfig, env: Any, batch: Env, eval_env: Any, arena: Env | None, opponent: Any, curriculum: Any
 ) -> dict[str, str]:
     """Digests, by what to call each if it changes. `batch` and `arena` were made from `env` and `eval_env`."""
-    made_from, keywords = envs.origin_of(batch) or (env, {})
-    live = {**options.values(scenario := getattr(batch, "scenario", None)), **keywords}.values()
-    sources = [("the env", _source(env, batch)), ("eval_opponent", None if isinstance(opponent, Policy) else opponent)]
-    sources += [("the env's options", tuple(filter(callable, live)))]
+    sources = [("eval_opponent", None if isinstance(opponent, Policy) else opponent)]
     sources += [("curriculum", curriculum)] * (curriculum is not None)
     for name, spec in config.policies.items():
         sources += [(f"policy {name!r}", each.source) for each in spec.components() if each.code]
-    task, bound = tasks.description(config, env, batch), references.to_data(trained_on.bound_keywords(made_from))
-    found = {"eval_env": "", tasks.TASK: json.dumps(task), trained_on.BOUND: json.dumps(bound)}
-    for name, option in task["options"].items():
-        found |= {f"the file in {name}": digest for digest in [" ".join(tasks.files_in(option))] if digest}
-    if isinstance(scenario, Scenario) and "version" not in options.fields(scenario):
-        found[VERSION] = str(scenario.version)
+    found = {"eval_env": ""}
     if eval_env is not None and arena is not None:
         sources.append(("eval_env", source := _source(eval_env, arena)))
         settings = sorted(map(repr, envs.arguments_of(arena).items()))
         found["eval_env"] = digests.summary((source, step_limit(arena), *settings))
     if isinstance(opponent, Policy):
         found["eval_opponent"] = files.checksum(mapping_of(opponent).weights())
+    return of_env(config, env, batch) | found | _of_code(sources)
+
+
+def of_env(config: RunConfig, env: Any, batch: Env) -> dict[str, str]:
+    """The part that tells the run's task."""
+    (source, keywords), scenario = envs.origin_of(batch) or (env, {}), getattr(batch, "scenario", None)
+    task, bound = tasks.description(config, env, batch), references.to_data(trained_on.bound_keywords(source))
+    found = {tasks.TASK: json.dumps(task), trained_on.BOUND: json.dumps(bound)}
+    for name, option in task["options"].items():
+        found |= {f"the file in {name}": digest} if (digest := " ".join(tasks.files_in(option))) else {}
+    if isinstance(scenario, Scenario) and "version" not in options.fields(scenario):
+        found[VERSION] = str(scenario.version)
     if isinstance(world := getattr(batch, "world", None), World):
         shapes = {team: world[team].shape for team in world.teams}
         found |= {f"the map {team!r}": repr(shape) for team, shape in shapes.items() if isinstance(shape, Map)}
-    python = "{}.{}".format(*sys.version_info)
+    functions = tuple(filter(callable, {**options.values(scenario), **keywords}.values()))
+    return found | _of_code([("the env", _source(env, batch)), ("the env's options", functions)])
+
+
+def _of_code(sources: Sequence[tuple[str, Any]]) -> dict[str, str]:
+    found, python = {}, "{}.{}".format(*sys.version_info)
     for role, source in sources:
         if isinstance(source, functools.partial):
             found[f"the arguments of {references.named(source).__name__} in {role}"] = digests.summary(source)

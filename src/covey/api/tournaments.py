@@ -11,7 +11,7 @@ import numpy as np
 from covey.api import envs, opponents
 from covey.api.evaluation import usual_num_envs
 from covey.api.players import config_of, resolve
-from covey.core import options
+from covey.core import options, seeds
 from covey.core.env import Env
 from covey.core.sides import read_sides
 from covey.core.torch_mode import standard_mode
@@ -19,8 +19,9 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.module import PolicyModule
 from covey.policy.specs import RANDOM
 from covey.training import contests, evaluation, ratings
-from covey.training.matches import Entrant, Tally, play_match
+from covey.training.matches import Entrant, Lineup, Tally, play_match
 from covey.training.playing import Variety
+from covey.training.rivalry import Rewards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +97,23 @@ def tournament(
             tallies |= {(a, b): tally, (b, a): Tally(*tally[::-1])}
             if variety is not None:
                 variety.warn(f" of {a!r} against {b!r}")
+        if arena.sides is None or all(tally.draws == games for tally in tallies.values()):
+            _require_rivals(arena, places, [opponents.entrant(RANDOM, arena), *entrants.values()], seed)
     return _standings(list(players), tallies, seed)
+
+
+def _require_rivals(env: Env, sides: Sequence[contests.Side], entrants: Sequence[Entrant], seed: int) -> None:
+    """Each entrant plays all the sides, until the rewards of one vary enough to show whether they are shared."""
+    seed = seeds.derived(seed, "probing")
+    for entrant in entrants:
+        rewards = Rewards.of(env, Lineup(env, sides[0], entrant, entrant, seed, deterministic=False), seed)
+        if len(rewards.joined(sides)) == 1:
+            raise ValueError(
+                "a tournament needs rivals, but this env's agents share one reward, so every game is a draw. "
+                "To compare teams, score each with covey.evaluate(player, env), or covey eval RUN"
+            )
+        if any(map(rewards.vary, sides)):
+            return
 
 
 def _sides(env: Env, given: Any, trained: Sequence[Policy]) -> list[contests.Side]:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from covey.api.code import load_reference
-from covey.cli import common
+from covey.cli import common, runs
 from covey.core.options import printable
 from covey.experiments.reporting import report
 
@@ -17,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="for the files; by default DIR/report")
     parser.add_argument("--metric", metavar="NAME", default="return_mean", help="such as success_rate or info/makespan")
     parser.add_argument("--episodes", metavar="N", default=200, help="fresh ones, for each run's score; default 200")
+    runs.add_deterministic(parser)
     parser.add_argument(
         "--reference",
         nargs="+",
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     out = Path(arguments.runs[0], "report") if arguments.out is None else arguments.out
     with common.printing_to_stderr() if arguments.json else contextlib.nullcontext():
         code = {name: load_reference(place) for name, place in common.key_values(arguments.code, "--code").items()}
-        given = {key: getattr(arguments, key) for key in ("metric", "episodes", "reference", "videos")}
+        given = {key: getattr(arguments, key) for key in ("metric", "episodes", "deterministic", "reference", "videos")}
         found = report(arguments.runs, out=out, code=code, **given)
     if arguments.json:
         print(json.dumps({"rows": found.rows, "notes": found.notes}))

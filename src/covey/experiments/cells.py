@@ -38,11 +38,14 @@ class Record:
     given: Sequence[str] = ()
     """The settings that the study gave as the run began, of those that `train` would otherwise take from the run."""
     steps: int | None = None
-    """Where training ended, once it has. The next three are of that checkpoint."""
+    """Where training ended, once it has. The next four are of that checkpoint."""
     planned: int | None = None
     digest: str | None = None
     """Of the keywords, and of the user's code that they name."""
     scores: Scores | None = None
+    """With greedy actions."""
+    sampled: Scores | None = None
+    """An older sweep has none."""
     error: str | None = None
     traceback: str | None = None
 
@@ -53,12 +56,22 @@ class Record:
             return cls()
         try:
             data = json.loads(path.read_bytes())
-            record = cls(**data | {"grid": dict(data["grid"]), "scores": data["scores"] and Scores(**data["scores"])})
+            scored = {key: Scores(**data[key]) if data.get(key) else None for key in ("scores", "sampled")}
+            record = cls(**data | {"grid": dict(data["grid"])} | scored)
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(f"{path} is damaged ({error}). Delete it, and run the sweep again") from None
         if record.steps is not None and record.steps == run.saved_steps() and record.planned == run.config().steps:
             return record
-        return replace(record, steps=None, planned=None, digest=None, scores=None)
+        return replace(record, steps=None, planned=None, digest=None, scores=None, sampled=None)
+
+    @property
+    def ways(self) -> dict[bool, Scores]:
+        """Its scores, by whether they are deterministic."""
+        return {each.deterministic: each for each in (self.scores, self.sampled) if each}
+
+    @property
+    def better(self) -> Scores | None:
+        return max(self.ways.values(), key=lambda each: each.trial_return or 0, default=None)
 
     def write(self, run: Run) -> None:
         run.path.mkdir(parents=True, exist_ok=True)
@@ -112,12 +125,12 @@ def _train(cell: Cell, run: Run) -> Outcome:
     if record.digest != digest:  # If it had ended, `train` refuses other settings, and warns of other code.
         policy = train(**keywords, out=run.path, verbose=False)
         if record.steps != (steps := run.saved_steps()):
-            (found,) = scores.score(
-                policy, keywords["env"], keywords.get("env_args"), scores.EPISODES, "report", [True]
-            )
-            replace(record, steps=steps, planned=run.config().steps, digest=digest, scores=found).write(run)
-            return Outcome("done", scores=found)
-    return Outcome("done before", scores=record.scores)
+            found = scores.score(policy, keywords["env"], keywords.get("env_args"), scores.EPISODES, "report")
+            ways = {each.deterministic: each for each in found}
+            record = replace(record, scores=ways.get(True), sampled=ways.get(False))
+            replace(record, steps=steps, planned=run.config().steps, digest=digest).write(run)
+            return Outcome("done", scores=record.better)
+    return Outcome("done before", scores=record.better)
 
 
 def _digest(keywords: Config) -> str:

@@ -6,7 +6,8 @@ from covey.api.assessing import evaluates
 from covey.connectors.shaping import SHAPING
 from covey.core.step import heads_of
 from covey.experiments.gathering import Trained
-from covey.experiments.grouping import Condition, split
+from covey.experiments.grouping import Condition
+from covey.experiments.tasks import split
 from covey.policy.specs import PolicySpec
 
 
@@ -30,9 +31,9 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _edited(runs: Sequence[Trained]) -> list[str]:
-    """The user's code and maps that were not the same for all."""
+    """The user's code that was not the same for all. That of the env is, since they are on one task."""
     saved = [each.provenance for each in runs]
-    names = dict.fromkeys(name for each in saved for name in each if name[0] != "|")
+    names = dict.fromkeys(name for each in saved for name in each if name[0] != "|" and " in the env" not in name)
     return [name.partition("|")[0] for name in names if len({each[name] for each in saved if name in each}) > 1]
 
 
@@ -70,7 +71,6 @@ _RESPECTS: dict[str, Callable[[Trained], str]] = {
     "unequal steps": lambda trained: f"{trained.config.steps:,}",
     "different presets": _preset,
     "different kinds of action": _actions,
-    "episodes of unequal length": lambda trained: str(trained.config.env_args.get("max_steps", "the env's own")),
     "different reward shaping": _shaping,
     "different curricula": lambda trained: trained.config.plan.get("curriculum", "none"),
     "different opponents": _opponents,

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.api import envs
+from covey.api import envs, players, provenance
 from covey.api.loading import load
-from covey.core import options
+from covey.core import options, seeds
 from covey.experiments import scores
 from covey.experiments.cells import Record
 from covey.experiments.scores import Scores
 from covey.policy.config import RunConfig
-from covey.policy.facade import Policy
+from covey.policy.facade import Policy, mapping_of
+from covey.training.checkpointer import changes
 from covey.training.metrics import Row, read_rows
 from covey.training.run import Run
 
@@ -29,7 +30,10 @@ class Trained:
     """Its place in a sweep, but for the seed."""
     number: int
     """In the order of that sweep."""
+    ways: Mapping[bool, Scores]
+    """Its scores, by whether they are deterministic."""
     scores: Scores
+    """The one of those that counts."""
     provenance: Mapping[str, str]
 
     @functools.cached_property
@@ -45,12 +49,14 @@ class Trained:
         return next((row[metric] for row in reversed(self.rows) if row.get(metric) is not None), None)
 
 
-def gather(runs: Sequence[Run], episodes: int, code: Mapping[str, Any], notes: list[str]) -> list[Trained]:
+def gather(
+    runs: Sequence[Run], episodes: int, code: Mapping[str, Any], notes: list[str], deterministic: bool | None = None
+) -> list[Trained]:
     """`notes` gains a line for each that is left out."""
     found = []
     for run in runs:
         try:
-            found.append(_trained(run, episodes, code))
+            found.append(_trained(run, episodes, code, notes, deterministic))
         except (ValueError, FloatingPointError) as error:
             notes.append(f"{run.path} is left out: {error}")
     if not found:
@@ -87,7 +93,7 @@ def reopened(run: Run, config: RunConfig, code: Mapping[str, Any]) -> tuple[Poli
     return load(run.path, code=given), config.env if own_env is None else code[own_env]
 
 
-def _trained(run: Run, episodes: int, code: Mapping[str, Any]) -> Trained:
+def _trained(run: Run, episodes: int, code: Mapping[str, Any], notes: list[str], deterministic: bool | None) -> Trained:
     record = Record.of(run)
     if record.steps is None and record.error is not None:
         raise ValueError(f"it failed, with {record.error}")
@@ -96,8 +102,13 @@ def _trained(run: Run, episodes: int, code: Mapping[str, Any]) -> Trained:
     config, steps = run.config(), run.saved_steps() or 0
     if steps < config.steps and record.steps is None and not _met_target(run, config):
         raise ValueError(f"it has trained for only {steps:,} of its {config.steps:,} steps")
-    if (found := record.scores) is None or len(found.returns) != episodes:
-        (found,) = scores.score(*reopened(run, config, code), None, episodes, "report", [True])
+    wanted = [True, False] if deterministic is None else [deterministic]
+    ways = {way: each for way, each in record.ways.items() if way in wanted and len(each.returns) == episodes}
+    if not ways:
+        policy, env = reopened(run, config, code)
+        ways = {each.deterministic: each for each in scores.score(policy, env, None, episodes, "report", wanted)}
+        if changed := _changes(run, policy, env):
+            notes.append(f"{run.path} is scored on its env as that is now, but {changed[0]} has changed since")
     grid = {key: value for key, value in record.grid.items() if key != "seed"}
     return Trained(
         run=run,
@@ -105,9 +116,19 @@ def _trained(run: Run, episodes: int, code: Mapping[str, Any]) -> Trained:
         steps=min(steps, config.steps),
         grid=grid,
         number=record.number,
-        scores=found,
+        ways=ways,
+        scores=next(iter(ways.values())),
         provenance=run.provenance(),
     )
+
+
+def _changes(run: Run, policy: Policy, env: Any) -> list[str]:
+    """What is no longer as the run had it, of the env's code, version and files."""
+    config, arguments = mapping_of(policy).config, players.saved_arguments(policy, env, None)
+    where: dict[str, Any] = {"num_envs": None, "usual_num_envs": (1, 1), "device": None, "eager": True}
+    with envs.opened(env, arguments, seed=seeds.derived(config.seed, "report"), saved=config, **where) as batch:
+        now = provenance.of_env(replace(config, env_args=envs.arguments_of(batch)), env, batch)
+    return changes(run.provenance(), now)
 
 
 def _met_target(run: Run, config: RunConfig) -> bool:

@@ -1,25 +1,21 @@
 """Sorting runs into conditions, which are one method on one task, and naming those by what sets them apart."""
 
 import itertools
-import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from covey.core import options, references
+from covey.api.tasks import NOT_THE_TASK
 from covey.experiments.config import TABLES
 from covey.experiments.gathering import Trained
 from covey.experiments.grid import text_of
+from covey.experiments.tasks import split, tasks_of
 from covey.policy.config import RunConfig
 from covey.policy.specs import ENCODERS
-from covey.scenarios import BUILT_IN
 
-T = TypeVar("T")
-
-_NOT_THE_TASK = ("env_args.continuous_actions", "env_args.max_steps")  # An algorithm or a preset may have set them.
 _MOST_TELLING = 3  # settings in a name
 
 
@@ -37,42 +33,51 @@ class Condition:
     def config(self) -> RunConfig:
         return self.runs[0].config
 
+    @property
+    def deterministic(self) -> bool:
+        return self.runs[0].scores.deterministic
+
     def scores(self, metric: str) -> np.ndarray:
         return np.array([each.figure(metric) for each in self.runs], float)
 
 
 def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
-    found = [
-        Condition(sorted(part, key=lambda each: each.config.seed), {k: v for e in part for k, v in e.grid.items()})
-        for alike in split(runs, _identity)
-        for placed in _by_place(alike)
-        for part in _with_distinct_seeds(placed, notes)
-    ]
-    settings = {id(each): _settings(each) for each in found}
+    found, task_of, place = [], {}, {each.run.path: i for i, each in enumerate(runs)}
+    for task in tasks_of(runs, notes):
+        # However the grids spelled the task, all of its conditions spell it alike.
+        spelled = {k: v for each in reversed(task.runs) for k, v in _parts_of(each.grid)[0].items()}
+        for alike in split(task.runs, _identity):
+            for part in (part for placed in _by_place(alike) for part in _with_distinct_seeds(placed, notes)):
+                grid = spelled | {k: v for each in part for k, v in _parts_of(each.grid)[1].items()}
+                values = {key: grid[key] for key in sorted(grid, key=lambda key: (key != "env", key != "algo", key))}
+                found.append(Condition(sorted(part, key=lambda each: each.config.seed), values))
+                task_of[id(found[-1])] = task
+    found.sort(key=lambda each: min(place[trained.run.path] for trained in each.runs))
+    settings = {id(each): _settings(each) | {"env": task_of[id(each)].env} for each in found}
 
     def add_telling(among: Sequence[Condition], keys: Iterable[str], most: int | None = None) -> None:
         telling = [key for key in keys if len(split(among, lambda it: settings[id(it)].get(key))) > 1]  # noqa: B023
         for each in among:
             own = settings[id(each)]
-            named = {*each.values, *(f"{table}.{key}" for table in TABLES for key in each.values.get(table, ()))}
+            named = _named(each.values)
             each.values |= {key: own[key] for key in telling[:most] if key in own and key not in named}
 
     every_key = list(dict.fromkeys(key for each in settings.values() for key in each))
-    of_task = [key for key in every_key if key.startswith("env_args.") and key not in _NOT_THE_TASK]
     for each in found:
         each.values = each.values or {key: settings[id(each)][key] for key in ("env", "algo")}
     add_telling(found, ["env"])
-    for on_env in split(found, lambda it: it.config.env):
-        add_telling(on_env, of_task)
+    for each in found:
+        each.values |= {k: v for k, v in task_of[id(each)].values.items() if k not in _named(each.values)}
+    for on_env in split(found, lambda it: task_of[id(it)].env):
         add_telling(on_env, ["algo"])
-    others = [key for key in every_key if key not in ("env", "algo", "preset", "folder", *of_task)]
+    others = [key for key in every_key if key not in ("env", "algo", "preset", "folder")]
     for keys in (["preset"], others, ["folder"]):
         for alike in split(found, lambda it: it.values):
             add_telling(alike, keys, _MOST_TELLING)
     for each in found:
-        task = {key: value for key, value in each.values.items() if _is_of_task(key, each)}
-        each.task = _name({"env": each.config.env} | task)
-        each.method = _name({key: value for key, value in each.values.items() if key not in task})
+        task = task_of[id(each)]
+        each.task = _name({"env": task.env} | task.values)
+        each.method = _name({k: v for k, v in _parts_of(each.values)[1].items() if k not in task.values})
         each.method = each.method or each.config.algo_spec.label
     _drop_files_from_names(found)
     for twins in split(found, lambda it: (it.task, it.method)):
@@ -90,37 +95,40 @@ def _drop_files_from_names(conditions: Sequence[Condition]) -> None:
             setattr(each, label, short[getattr(each, label)])
 
 
-def split(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
-    """Into lists of those whose `key`, as JSON, is equal. The order is kept."""
-    parts: dict[str, list[T]] = {}
-    for item in items:
-        parts.setdefault(json.dumps(key(item), sort_keys=True), []).append(item)
-    return list(parts.values())
+def _named(values: Mapping[str, Any]) -> set[str]:
+    return {*values, *(f"{table}.{key}" for table in TABLES for key in values.get(table, ()))}
+
+
+def _parts_of(grid: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a place in a grid says of the task, and what it says of the method."""
+    task, method = {}, {}
+    for key, value in grid.items():
+        table, _, name = key.partition(".")
+        if key == "env_args" and isinstance(value, dict):
+            task[key] = {name: each for name, each in value.items() if name not in NOT_THE_TASK}
+            method |= {f"env_args.{name}": each for name, each in value.items() if name in NOT_THE_TASK}
+        else:
+            (task if table in ("env", "env_args") and name not in NOT_THE_TASK else method)[key] = value
+    return task, method
 
 
 def _identity(trained: Trained) -> Any:
+    """Of its method. The kind of action is in its groups."""
     data = trained.config.to_json()
     plan = data["plan"] | {"init_from": data["plan"].get("init_from") is not None}  # Each seed may have its own.
-    lasting = {"plan": plan | {"preset": None}, "env_args": _env_args(trained.config)}
-    return data | {"seed": None, "compiled": None, "facts": None} | lasting
-
-
-def _env_args(config: RunConfig) -> dict[str, Any]:
-    """With the options that a built-in scenario has gained since."""
-    known = options.fields(BUILT_IN.get(config.env))
-    return {name: references.to_data(each.default) for name, each in known.items()} | dict(config.env_args)
+    return data | dict.fromkeys(("seed", "compiled", "facts", "env", "env_args")) | {"plan": plan | {"preset": None}}
 
 
 def _by_place(alike: list[Trained]) -> list[list[Trained]]:
     """A grid may vary what a run does not record, such as its callbacks. Otherwise, seeds may come from anywhere."""
-    places = split([item for each in alike for item in each.grid.items()], lambda item: item)
+    places = split([item for each in alike for item in _parts_of(each.grid)[1].items()], lambda item: item)
     agree = len(places) == len({key for (key, _), *_ in places})
     distinct = len({each.config.seed for each in alike}) == len(alike)
-    return [alike] if agree and distinct else split(alike, lambda each: each.grid)
+    return [alike] if agree and distinct else split(alike, lambda each: _parts_of(each.grid)[1])
 
 
 def _with_distinct_seeds(alike: list[Trained], notes: list[str]) -> list[list[Trained]]:
-    """A copy counts once. Runs with one seed and two results differ in what a run cannot save, such as edited code."""
+    """A copy counts once. Runs with one seed and two results differ in what a run cannot save, such as a callback."""
     kept = []
     for first, *copies in split(alike, lambda it: (it.config.seed, it.scores.returns)):
         kept.append(first)
@@ -137,7 +145,7 @@ def _settings(condition: Condition) -> dict[str, Any]:
     learning = [spec for spec in config.policies.values() if spec.learns]
     found = {"env": config.env, "algo": config.algo_spec.label}
     found |= {"preset": preset["name"] if preset.get("tuned") else "none"} if preset else {}
-    found |= {f"env_args.{key}": value for key, value in _env_args(config).items()}
+    found |= {f"env_args.{key}": value for key, value in config.env_args.items() if key in NOT_THE_TASK}
     found |= {key: getattr(config, key) for key in ("steps", "num_envs", "workers", "use_masks")}
     found |= {f"algo_args.{key}": value for key, value in config.algo_spec.settings.items()}
     found |= {key: value for key, value in config.plan.items() if key != "preset"}
@@ -146,12 +154,6 @@ def _settings(condition: Condition) -> dict[str, Any]:
     lists["policies"] = list(config.policies)
     found |= {key: "+".join(dict.fromkeys(names)) or "none" for key, names in lists.items()}
     return found | {"folder": str(condition.runs[0].run.path)}
-
-
-def _is_of_task(key: str, condition: Condition) -> bool:
-    if key in _NOT_THE_TASK:
-        return key == "env_args.max_steps" and key in condition.runs[0].grid
-    return key.partition(".")[0] in ("env", "env_args")
 
 
 def _name(values: dict[str, Any]) -> str:

@@ -12,8 +12,9 @@ import numpy as np
 from covey.api import players
 from covey.api.recording import record
 from covey.experiments import gathering
-from covey.experiments.grouping import Condition, split
+from covey.experiments.grouping import Condition
 from covey.experiments.tables import one_line
+from covey.experiments.tasks import split
 from covey.policy.specs import RANDOM
 
 _PIXELS, _MOST_STEPS = 256, 300
@@ -50,5 +51,6 @@ def _film(trained: gathering.Trained, code: Mapping[str, Any]) -> bytes:
     steps = min(trained.config.env_args.get("max_steps") or _MOST_STEPS // 3, _MOST_STEPS)
     with tempfile.TemporaryDirectory() as folder:
         shot: dict[str, Any] = {"steps": steps, "size": _PIXELS, "opponent": RANDOM if trained.scores.contest else None}
+        shot["deterministic"] = trained.scores.deterministic
         arguments = players.saved_arguments(policy, env, None)
         return record(policy, env, out=Path(folder, "film.mp4"), env_args=arguments, **shot).path.read_bytes()

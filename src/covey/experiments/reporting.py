@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from covey.core import files, options
-from covey.experiments import curves, fairness, gathering, page, scores, tables
+from covey.experiments import curves, fairness, gathering, page, scores, tables, ways
 from covey.experiments.curves import Curve
 from covey.experiments.estimates import interquartile_mean
-from covey.experiments.grouping import Condition, conditions_of, split
+from covey.experiments.grouping import Condition, conditions_of
 from covey.experiments.tables import one_line
+from covey.experiments.tasks import split
 from covey.render import comparisons
 from covey.render.comparisons import Series
 from covey.training.run import Run, find_runs
@@ -42,10 +43,11 @@ class Report:
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """For each method on each task: the settings that name it, then `seeds`, `iqm`, `low` and `high`."""
+        """For each method on each task: the settings that name it, `deterministic`, `seeds`, `iqm`, `low`, `high`."""
         estimates = [interquartile_mean([each.scores(self._metric)], self._metric) for each in self._conditions]
         return [
-            each.values | {"seeds": len(each.runs), "iqm": iqm, "low": low, "high": high}
+            each.values
+            | {"deterministic": each.deterministic, "seeds": len(each.runs), "iqm": iqm, "low": low, "high": high}
             for each, (iqm, low, high) in zip(self._conditions, estimates, strict=True)
         ]
 
@@ -126,6 +128,7 @@ def report(
     out: Place | None = None,
     metric: str = "return_mean",
     episodes: int = scores.EPISODES,
+    deterministic: bool | None = None,
     reference: Place | Sequence[Place] = (),
     videos: int = 12,
     code: Mapping[str, Any] | None = None,
@@ -137,6 +140,8 @@ def report(
         out: A folder for the page, the tables and the curves. Without it, nothing is written.
         metric: A name from the runs' metrics, such as ``"success_rate"`` or ``"info/makespan"``.
         episodes: For each run's score. A sweep has scored its runs on 200 already.
+        deterministic: Whether to score greedy actions, or sampled ones. By default, each method on each task acts in
+            the way that earns its seeds more on other episodes.
         reference: Curves to draw beside these: covey's ``"presets"`` or ``"algorithms"``, or a report's curves.json.
         videos: The most that the page may show.
         code: Your own scenarios, algorithms and so on, by the name of their class, as in `covey.load`.
@@ -146,8 +151,12 @@ def report(
     if not isinstance(code, Mapping | None):
         raise ValueError(f"code must map names to classes or functions, got {code!r}")
     sets, notes = [curves.read(each) for each in _several(reference)], list[str]()
-    trained = gathering.gather(find_runs(_several(runs)), episodes, code or {}, notes)
-    conditions = conditions_of(gathering.having(metric, trained, notes), notes)
+    deterministic = options.read("deterministic", deterministic, bool | None)
+    trained = ways.chosen(
+        gathering.gather(find_runs(_several(runs)), episodes, code or {}, notes, deterministic), notes
+    )
+    conditions = conditions_of(gathering.having(metric, trained, notes), [])
+    notes += ways.untried(conditions) if deterministic is None else []
     references = [(f"{name}: {each.method}", each) for name, found in sets for each in found if each.metric == metric]
     for rivals in split(conditions, lambda each: each.task) if sets else ():
         if not any(curve.is_for(each) for _, curve in references for each in rivals):

@@ -22,6 +22,7 @@ from covey.experiments.cells import Outcome, note_failure, run_cell
 from covey.experiments.grid import Cell, cells_of, misfits
 from covey.parallel import executors
 from covey.parallel.process_group import parcel
+from covey.training.evaluation import way_of
 from covey.training.run import Run
 
 _SECONDS_PER_LOOK = 1.0
@@ -150,5 +151,6 @@ class _Display(Progress):
         figures = outcome.scores.figures if outcome.scores else {}
         parts = [f"return {figures['return_mean']:.4g}"] if figures else [outcome.reason]
         parts += [f"success {figures['success_rate']:.1%}"] if "success_rate" in figures else []
+        parts += [way_of(outcome.scores.deterministic)] if outcome.scores else []
         bar = self.tasks[0]
         self.say(f"[{bar.completed:.0f}/{bar.total:.0f}] {name}: {outcome.state}, {', '.join(parts)}")

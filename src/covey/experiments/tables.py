@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.core.options import printable
+from covey.experiments import ways
 from covey.experiments.estimates import Estimate, interquartile_mean, probability_of_improvement
 from covey.experiments.grid import text_of
-from covey.experiments.grouping import Condition, split
+from covey.experiments.grouping import Condition
+from covey.experiments.tasks import split
 
 _LATEX = {each: f"\\{each}" for each in "#$%&_{}"} | {each: f"{{{each}}}" for each in "[]*-'`"}
 _LATEX |= {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
@@ -75,7 +77,7 @@ def comma_separated(rows: Sequence[Mapping[str, Any]]) -> str:
         text = one_line(text_of(value))
         return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
-    figures = list(rows[0])[-4:]
+    figures = list(rows[0])[-5:]
     header = [*(key for key in dict.fromkeys(itertools.chain(*rows)) if key not in figures), *figures]
     csv.writer(file := io.StringIO(), lineterminator="\n").writerows(
         [map(cell, header), *([cell(row.get(key, "")) for key in header] for row in rows)]
@@ -100,6 +102,7 @@ def _by_task(conditions: Sequence[Condition], metric: str) -> Table:
     counts = sorted({len(each.runs) for each in conditions})
     seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else f"{counts[0]} seed{'s' * (counts[0] > 1)}"
     title = f"{metric}: the interquartile mean over {seeds}{', with its 95% interval' * (counts[-1] > 1)}"
+    title += f". Scored with {ways.in_words(conditions)}"
     if len(tasks) > len(methods):
         return Table(title, ["task", *methods], [[t, *(cells.get((t, m), "") for m in methods)] for t in tasks])
     return Table(title, ["method", *tasks], [[m, *(cells.get((t, m), "") for t in tasks)] for m in methods])

@@ -19,6 +19,11 @@ from covey.training.trainer import Trainer
 _SAVING_SHARE = 0.05  # Checkpoints that are slow to write come less often, to keep within this share of time.
 
 
+def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Between two provenances. What follows a ``|`` in a name is not shown, and with nothing to show it is skipped."""
+    return sorted(name.partition("|")[0] for name in now if name[0] != "|" and before.get(name, now[name]) != now[name])
+
+
 class Checkpointer:
     """Entering it claims the folder, and resumes from the newest checkpoint there."""
 
@@ -30,10 +35,7 @@ class Checkpointer:
         provenance: Mapping[str, str],
         checkpoint_seconds: float,
     ) -> None:
-        """`provenance` has digests by name, which are saved. What follows a ``|`` in a name is not shown.
-
-        An entry with nothing to show is not compared on resuming.
-        """
+        """`provenance` has digests by name, which are saved."""
         self._trainer, self._evaluator, self._run, self._interval = trainer, evaluator, run, checkpoint_seconds
         self._group, self._provenance = trainer.group, provenance
         self._saves = self._group.lead(lambda: run is not None)
@@ -121,10 +123,7 @@ class Checkpointer:
             for own in (f"workers/{rank}/" for rank in range(self._group.size)):
                 names = [name for name in streams if name.startswith(own) or not name.startswith("workers/")]
                 shares.append({name.removeprefix(own): streams[name] for name in names})
-            now = self._provenance
-            return sorted(
-                name.partition("|")[0] for name in now if name[0] != "|" and before.get(name, now[name]) != now[name]
-            )
+            return changes(before, self._provenance)
 
         with contextlib.ExitStack() as stack:
             changed = self._group.lead(open_checkpoint)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces as gym
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
-from pettingzoo.utils import conversions
+from pettingzoo.utils import BaseWrapper, conversions
 
 import covey
 from tests.support.envs import Counter, InObs, Silent
@@ -43,6 +43,13 @@ def test_each_agent_gets_its_own_mask_under_pettingzoos_conversions(kind):
     assert masks_of(conversions.aec_to_parallel(inner)) == [[False, True], [True, False]]
     assert inner.agent_selection == "p_0"
     assert masks_of(kind)[0] == [False, True]
+
+
+@pytest.mark.parametrize("kind", [OfTheSelected, type("Unmasked", (Turns,), {"use_typemasks": False})])
+def test_looking_for_masks_leaves_a_wrapped_env_to_select_its_own_agents(kind):
+    assert (
+        covey.evaluate("random", lambda: conversions.aec_to_parallel(BaseWrapper(kind())), episodes=2).length_mean == 3
+    )
 
 
 def test_a_mask_is_found_under_a_wrapper_that_keeps_its_env_by_any_name():

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from covey.adapters.games import MAPPINGS, SOLO, Moment, TurnGame
+from covey.adapters.games import MAPPINGS, SOLO, Moment, TurnGame, layers
 from covey.adapters.sources import GameList, Getter, Source, arguments_needed, owner_of
 from covey.core.heads import Heads
 from covey.core.nested import Path, label
@@ -80,7 +80,9 @@ def in_env(source: Source, key: str | Callable[[Any], Any], *, explicit: bool) -
         takes_agent = len(needed) == 1 and (explicit or _AGENT_PARAMETER.search(needed[0]))
         return partial(_by_asking, [getattr(owner, str(key)) for owner in owners]) if takes_agent else None
     if owners and hasattr(owners[0], "agent_selection") and not isinstance(game, TurnGame):
-        return partial(_in_turn, get, owners)
+        # Set on a wrapper that only passes it on, it would hide the env's own from then on.
+        keepers = [[x for x in layers(each) if "agent_selection" in vars(x)] or [each] for each in owners]
+        return partial(_in_turn, get, [found[0] for found in keepers])
     return partial(_from_env, get)
 
 

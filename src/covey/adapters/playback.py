@@ -19,6 +19,11 @@ class Playback(Env):
     step is an episode of its own, and they come in a new random order in each pass.
     """
 
+    _row: Tensor
+    """``[env]``: the step that each is at."""
+    _unplayed: Tensor
+    """The steps that are left of a shuffled pass."""
+
     def __init__(self, like: Env, recording: Recording, num_envs: int, seed: int, *, shuffled: bool) -> None:
         super().__init__(like.groups, num_envs=num_envs, seed=seed, device=like.device)
         self._restarts_singly, self._shuffled = False, shuffled

@@ -96,7 +96,7 @@ def imitate(
         specs = {key: spec for key, spec in specs.items() if spec.learns} | opponents
         locates = algorithm.link_range is not None
         if recorded:
-            recording = recordings.read(batch, [expert] if isinstance(expert, Mapping) else expert)  # type: ignore[arg-type]
+            recording = recordings.read(batch, [expert] if isinstance(expert, Mapping) else expert)
             if locates and any(rows["position"] is None for rows in recording.rows.values()):
                 raise ValueError("with a link_range, the recorded episodes need each agent's position")
             steps = steps or max(_STEPS, _PASSES * len(recording.is_last))
@@ -138,7 +138,7 @@ def imitate(
 
 def _cast(expert: PolicyMapping, groups: Mapping[str, Group]) -> tuple[dict[str, str], dict[str, PolicySpec]]:
     """Each agent's policy for `plan_policies`, with "random" in the place of an opponent; and the real opponents."""
-    names, opponents = {}, {}
+    names, opponents = dict[str, str](), dict[str, PolicySpec]()
     for name, spec in expert.config.policies.items():
         columns = {}
         for group in filter(groups.__contains__, spec.columns):

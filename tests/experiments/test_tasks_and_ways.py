@@ -95,6 +95,21 @@ def test_own_code_and_files_are_known_by_their_content():
     assert [*tasks().values()] == [2, 1, 2, 1]
 
 
+def test_a_file_that_the_code_reads_is_part_of_the_task_and_one_that_it_writes_is_not():
+    class Reads(Habit):
+        def __init__(self):
+            super().__init__(float(Path("pay.txt").read_text()))
+
+        def close(self):
+            with Path("log.txt").open("a") as file:
+                print("closed", file=file)
+
+    for pay in "112":
+        Path("pay.txt").write_text(pay)
+        add(Reads)
+    assert [*tasks().values()] == [2, 1]
+
+
 def test_a_run_that_is_scored_on_edited_code_says_so():
     Path("a.py").write_text(CODE.format(1))
     untrained("a.py:Own", out="run")

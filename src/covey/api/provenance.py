@@ -11,12 +11,11 @@ from gymnasium.envs.registration import load_env_creator
 
 from covey.adapters import makers
 from covey.api import code, envs, tasks, trained_on
-from covey.core import digests, files, options, references
+from covey.core import data_files, digests, files, options, references
 from covey.core.env import Env, step_limit
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
-from covey.sim import Scenario, World
-from covey.sim.shapes import Map
+from covey.sim import Scenario
 
 VERSION = "the scenario's version"
 
@@ -48,11 +47,11 @@ def of_env(config: RunConfig, env: Any, batch: Env) -> dict[str, str]:
         found |= {f"the file in {name}": digest} if (digest := " ".join(tasks.files_in(option))) else {}
     if isinstance(scenario, Scenario) and "version" not in options.fields(scenario):
         found[VERSION] = str(scenario.version)
-    if isinstance(world := getattr(batch, "world", None), World):
-        shapes = {team: world[team].shape for team in world.teams}
-        found |= {f"the map {team!r}": repr(shape) for team, shape in shapes.items() if isinstance(shape, Map)}
+    found |= {f"the map {team!r}": repr(shape) for team, shape in tasks.maps_of(batch).items()}
     functions = tuple(filter(callable, {**options.values(scenario), **keywords}.values()))
-    return found | _of_code([("the env", _source(env, batch)), ("the env's options", functions)])
+    named = data_files.named_in(made_by := _source(env, batch))
+    found |= {f"the file {name!r} in the env": digest for name, digest in named.items()}
+    return found | _of_code([("the env", made_by), ("the env's options", functions)])
 
 
 def _of_code(sources: Sequence[tuple[str, Any]]) -> dict[str, str]:

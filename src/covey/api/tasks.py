@@ -22,10 +22,12 @@ from covey.adapters.games import looks_like_env
 from covey.adapters.vmas import library as vmas
 from covey.api import envs
 from covey.api.trained_on import ADAPTER_DEFAULTS
-from covey.core import digests, options, references
+from covey.core import data_files, digests, options, references
 from covey.core.env import Env, step_limit
 from covey.policy.config import RunConfig
 from covey.scenarios import BUILT_IN
+from covey.sim import World
+from covey.sim.shapes import Map
 from covey.training import spelling
 
 TASK = "|task"
@@ -46,6 +48,8 @@ def description(config: RunConfig, env: Any, batch: Env) -> dict[str, Any]:
         maker, bound, wrappers = _unspelled(envs.resolve(origin.source if (origin := envs.origin_of(env)) else env))
     usual = references.to_data(ADAPTER_DEFAULTS | _defaults(maker))
     chosen = {name: comparable(value) for name, value in (usual | references.to_data(bound) | given).items()}
+    if _name(maker) in BUILT_IN and maps_of(batch):  # They are known by their cells, whatever file those came from.
+        chosen = {name: "a file" if any(files_in(value)) else value for name, value in chosen.items()}
     limits = [step_limit(batch), *(chosen.pop(name, None) for name in ("max_steps", "max_episode_steps"))]
     chosen = {name: value for name, value in chosen.items() if name not in usual or value != _plain(usual[name])}
     chosen = {name: _short(value) for name, value in chosen.items() if name not in NOT_THE_TASK}
@@ -56,16 +60,19 @@ def description(config: RunConfig, env: Any, batch: Env) -> dict[str, Any]:
     }
 
 
+def maps_of(env: Env) -> dict[str, Map]:
+    """By their teams."""
+    shapes = {t: world[t].shape for t in world.teams} if isinstance(world := getattr(env, "world", None), World) else {}
+    return {team: shape for team, shape in shapes.items() if isinstance(shape, Map)}
+
+
 def comparable(saved: Any, folder: Path | None = None) -> Any:
     """An option as `references.to_data` gives it, with a digest of each file that it names.
 
     If it was typed earlier, in a `folder`, the file may have changed since. It is then known by its place.
     """
     if path := spelling.file_named(references.description(saved) or saved, folder or Path()):
-        if folder is None and path.is_file():
-            with contextlib.suppress(OSError), path.open("rb") as file:
-                return {"file": hashlib.file_digest(file, "sha256").hexdigest()[:12]}
-        return str(path)
+        return {"file": digest} if folder is None and (digest := data_files.digest_of(path)) else str(path)
     if references.description(saved) is not None:
         return _plain(saved)
     if isinstance(saved, dict):

@@ -33,6 +33,13 @@ def digests(thing: Any) -> dict[str, str]:
     Installed libraries are left out. Only digests that one version of Python made can be compared.
     """
     found: dict[str, list[str]] = {}
+    for code, parts in own_code(thing):
+        found.setdefault(code.__qualname__.rpartition("<locals>.")[2], []).append(_hash(parts))
+    return {name: _hash(sorted(each)) for name, each in found.items()}
+
+
+def own_code(thing: Any) -> Iterator[tuple[type | FunctionType, list[Any]]]:
+    """Each class and function of the user's that `thing` leads to, with what describes it."""
     pending: list[Any] = []
     seen = set()
     _describe(thing, pending)
@@ -40,8 +47,7 @@ def digests(thing: Any) -> dict[str, str]:
         if id(code := pending.pop()) not in seen:
             seen.add(id(code))
             if parts := list(_class(code, pending) if isinstance(code, type) else _function(code, pending)):
-                found.setdefault(code.__qualname__.rpartition("<locals>.")[2], []).append(_hash(parts))
-    return {name: _hash(sorted(each)) for name, each in found.items()}
+                yield code, parts
 
 
 def summary(thing: Any) -> str:

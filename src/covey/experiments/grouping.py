@@ -46,8 +46,8 @@ def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
     for task in tasks_of(runs, notes):
         # However the grids spelled the task, all of its conditions spell it alike.
         spelled = {k: v for each in reversed(task.runs) for k, v in _parts_of(each.grid)[0].items()}
-        for alike in split(task.runs, _identity):
-            for part in (part for placed in _by_place(alike) for part in _with_distinct_seeds(placed, notes)):
+        for method in split(task.runs, _identity):
+            for part in (part for placed in _by_place(method) for part in _with_distinct_seeds(placed, notes)):
                 grid = spelled | {k: v for each in part for k, v in _parts_of(each.grid)[1].items()}
                 values = {key: grid[key] for key in sorted(grid, key=lambda key: (key != "env", key != "algo", key))}
                 found.append(Condition(sorted(part, key=lambda each: each.config.seed), values))
@@ -101,7 +101,7 @@ def _named(values: Mapping[str, Any]) -> set[str]:
 
 def _parts_of(grid: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What a place in a grid says of the task, and what it says of the method."""
-    task, method = {}, {}
+    task, method = dict[str, Any](), dict[str, Any]()
     for key, value in grid.items():
         table, _, name = key.partition(".")
         if key == "env_args" and isinstance(value, dict):

@@ -51,7 +51,7 @@ def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[Task]:
                 "they were trained with different versions of Python or covey"
             )
     tellers: list[Callable[[Task], dict[str, Any]]] = [_options]
-    tellers += [lambda task, name=name: {name: _FACTS[name](task.runs[0])[1]} for name in _FACTS]  # type: ignore[misc]
+    tellers += [lambda task, name=name: {name: _FACTS[name](task.runs[0])[1]} for name in _FACTS]
     tellers.append(lambda task: {"data": _digest(key(task.runs[0]))})
     for teller in tellers:
         for alike in split(found, lambda task: (task.env, task.values)):
@@ -128,4 +128,5 @@ _FACTS: dict[str, Callable[[Trained], tuple[str, Any]]] = {
     "version": lambda trained: ("", trained.provenance.get(VERSION, "1")),
     "code": _code,
     "map": _maps,
+    "files": lambda trained: ("saved" * (tasks.TASK in trained.provenance), _digest(_saved(trained, "the file '"))),
 }

@@ -10,7 +10,7 @@ from covey.training.evaluation import prefers_greedy, way_of
 
 def chosen(runs: Sequence[Trained], notes: list[str]) -> list[Trained]:
     """Each with the scores of the way that earned more in the trials of its condition. Copies are left out."""
-    found = {}
+    found = dict[int, Trained]()
     for condition in conditions_of(runs, notes):
         trials = [[each.ways[way].trial_return for each in condition.runs if way in each.ways] for way in (True, False)]
         greedy, sampled = (

@@ -15,7 +15,7 @@ env: navigation  # é
 steps: 0.4k
 num-envs: 20
 seed: 3
-use_masks: False
+compile: False
 env_args: {n_agents: 2, shared_rew: no, max_steps: 7}
 algo_args:
   lr: 3e-4
@@ -35,7 +35,7 @@ def test_a_file_means_what_people_intend_however_it_was_saved(data, covey_line):
     Path("run.yaml").write_bytes(data)
     covey_line("train --config run.yaml --episodes 2 --out run")
     config = Run("run").config()
-    assert (config.env, config.steps, config.num_envs, config.seed, config.use_masks) == (
+    assert (config.env, config.steps, config.num_envs, config.seed, config.compiled) == (
         "navigation",
         400,
         20,
@@ -43,6 +43,7 @@ def test_a_file_means_what_people_intend_however_it_was_saved(data, covey_line):
         False,
     )
     assert config.env_args.items() >= {"n_agents": 2, "shared_rew": False, "max_steps": 7}.items()
+    assert covey.read_config("run.yaml")["compile"] is False
     algo = config.algo
     assert (algo.lr, algo.hidden, algo.lr_decay, algo.entropy_coef) == (3e-4, (16,), True, ((0, 0.01), (1000, 0)))
     covey.train(**covey.read_config("run.yaml"), out="run", verbose=False)  # It would refuse any other settings.

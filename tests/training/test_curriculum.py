@@ -1,6 +1,7 @@
 """Changing a scenario's options after its env is made."""
 
 import copy
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -139,7 +140,7 @@ class Spread(covey.Scenario):
         world.add_agents("agents", 2, covey.Disc())
 
     def reset(self, world):
-        world.scatter("agents", within=(0, self.level or 1.0), gap=self.gap)
+        world.scatter("agents", within=(0, math.fabs(self.level or 1.0)), gap=self.gap)
 
     observe = Paid.observe
 
@@ -159,7 +160,16 @@ class Smooth(Spread):
 
 class Asking(Smooth):
     def reward(self, world):
-        return torch.ones(world.num_envs) * (self.level if isinstance(self.level, float) else -1)
+        return torch.ones(world.num_envs) * (self.level if type(self.level) is float else -1)
+
+
+class Staged(Smooth):
+    """It relies on how Python's numbers differ from tensors, and on a branch that always goes one way."""
+
+    def reward(self, world):
+        pay = half = self.level if isinstance(self.level, float) else -1
+        half /= 2
+        return torch.ones(world.num_envs) * max(pay, 0) * ((pay > 0) + (pay > 1) - 1)
 
 
 @pytest.fixture
@@ -174,7 +184,7 @@ def built(monkeypatch):
 
 
 @pytest.mark.slow_after(2)
-@pytest.mark.parametrize(("kind", "retraces"), [(Smooth, False), (Spread, True), (Asking, True)])
+@pytest.mark.parametrize(("kind", "retraces"), [(Smooth, False), (Spread, True), (Asking, True), (Staged, False)])
 def test_a_float_that_keeps_being_set_takes_effect_with_no_new_kernel_and_mostly_no_new_trace(kind, retraces, built):
     env, levels = covey.make(kind, 50), [2.5 + k for k in range(6)]
     for level in levels:

@@ -3,12 +3,11 @@
 import copy
 import math
 from dataclasses import replace
-from typing import Any, TypeVar
-
-from torch import Tensor
+from typing import TypeVar
 
 from covey.algos.base import Algorithm
 from covey.algos.off_policy import Replaying
+from covey.compiler.numbers import of_numbers
 from covey.core import options
 
 A = TypeVar("A", bound=Algorithm)
@@ -42,10 +41,9 @@ def values_after(algorithm: Algorithm, steps: int, total: int) -> dict[str, floa
     return values
 
 
-def falling(first: float, last: float, share: float, progress: Any) -> Any:
-    """A value that moves in a straight line over that `share` of the run. While tracing, `progress` is a tensor."""
-    if isinstance(progress, Tensor):
-        return (first + (last - first) * progress / share).where(progress < share, last)
+@of_numbers  # So that its branch needs no new trace.
+def falling(first: float, last: float, share: float, progress: float) -> float:
+    """A value that moves in a straight line over that `share` of the run."""
     return last if progress >= share else first + (last - first) * progress / share
 
 

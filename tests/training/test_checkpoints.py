@@ -108,6 +108,7 @@ def peak(job):
     job()
     return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1000
 
+covey.algos.sizes.Sizes._fit_warm_up = lambda _: None  # These runs only fill the buffer.
 algo = covey.DQN(buffer_size=1000, warmup_steps=2000, minibatch_size=2, hidden=(2,), normalize_obs=False)
 train = lambda out, steps=1000: covey.train(Wide, algo, steps=steps, num_envs=10, out=out, verbose=False)
 train(sys.argv[1] + "/first", 10)

@@ -109,10 +109,9 @@ def assert_compiles_like_eager(env, algo, algo_args, **keywords):
         ("ppo", "navigation", {"communication": "gnn", "link_range": 0.5}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*sides")
 def test_each_family_acts_and_has_gradients_as_in_eager(algo, env, options):
     limit = {"max_steps": 5} if isinstance(env, str) else {}
-    assert_compiles_like_eager(env, algo, small(algo) | options, env_args=limit)
+    assert_compiles_like_eager(env, algo, small(algo) | options, env_args=limit, sides=[] if env is Market else None)
 
 
 class Masked(covey.Env):

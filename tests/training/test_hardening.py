@@ -139,7 +139,7 @@ for call in (
     lambda: covey.make("simple_spread", 4, n_agents=5000),
     lambda: covey.train("navigation", covey.DQN(buffer_size=5 * 10**6)),
     lambda: covey.train("navigation", covey.PPO(hidden=(8000, 8000))),
-    lambda: covey.train("navigation", covey.PPO(rollout_steps=10**4)),
+    lambda: covey.train("navigation", covey.PPO(rollout_steps=10**4), steps=10**7),
     lambda: covey.train("navigation", covey.DQN(minibatch_size=10**7)),
     lambda: covey.train("navigation", covey.Dreamer(minibatch_size=10**5)),
     lambda: covey.make("navigation", 1, n_agents=1000, world_spawning_x=16, world_spawning_y=16).reset(),

@@ -121,7 +121,7 @@ def endless(**hooks):
 )
 @pytest.mark.parametrize("algo", ["a2c", "dqn"])
 def test_some_episodes_end_in_every_rollout_and_only_whole_ones_count(env, env_args, smooth_from, algo, tmp_path):
-    settings = {"rollout_steps": 5} | ({"warmup_steps": 10**6} if algo == "dqn" else {})
+    settings = {"rollout_steps": 5} | ({"warmup_steps": 16 * 159} if algo == "dqn" else {})
     covey.train(
         env, algo, steps=16 * 160, num_envs=16, env_args=env_args, algo_args=settings, out=tmp_path, verbose=False
     )

@@ -53,7 +53,7 @@ class PosthumousCredit:
             "expected": nothing.clone(),  # The value of the rest, as it has been credited.
             "paid": nothing.new_zeros((), dtype=torch.bool),  # Any agent has ever earned something after its death.
         }
-        self._critics, self._optimizers = nn.ModuleList(), nn.ModuleList()
+        self._critics, self._optimizers = list[PosthumousCritic](), list[Optimizer]()
         self._inputs: list[Tensor] = []  # Each critic's, ``[env, agent, feature]``, after the last rollout.
 
     def status(self, steps: int) -> Tensor:
@@ -74,7 +74,8 @@ class PosthumousCredit:
         if self._teammates is not None:  # A side that has one value has one life, which lasts while any of it does.
             lives = self._joined(after["policies"], "acting") & ~done | self._joined(after["earned"], "truncated")
             died = (died.float() @ self._teammates > 0) & (lives.float() @ self._teammates == 0)
-        return died & (~done | after["timed_out"][..., None])
+        goes_on: Tensor = ~done | after["timed_out"][..., None]
+        return died & goes_on
 
     def credit(self, steps: int) -> Tensor:
         """Add to the rewards of the rollout's deaths. It gives what is owed to earlier ones, ``[env, agent]``."""
@@ -92,7 +93,7 @@ class PosthumousCredit:
         following = value.masked_fill(done & ~after["timed_out"][..., None], 0.0).where(stops, reward.roll(-1, 0))
         later = discounted_sums(following, self._gamma * ~stops)
         returns, was_dead = reward + self._gamma * later, dead[:-1] > 0
-        owed = (self._gamma ** (since[0] + 1) * (returns[0] - carried["expected"])).where(was_dead[0], 0.0)
+        owed: Tensor = (self._gamma ** (since[0] + 1) * (returns[0] - carried["expected"])).where(was_dead[0], 0.0)
         paid = carried["paid"] | (was_dead & (reward != 0)).any()
         nested.assign(carried, {"dead": dead[-1], "since": since[-1], "expected": later[-1], "paid": paid})
 
@@ -107,8 +108,9 @@ class PosthumousCredit:
     def state(self) -> Tensors:
         if not self.tracks:
             return {}
-        modules = {"critics": dict(self._critics.state_dict()), "optimizers": dict(self._optimizers.state_dict())}
-        return nested.flatten({"carried": self._carried, "inputs": self._inputs, **modules})
+        critics, optimizers = ([dict(each.state_dict()) for each in kind] for kind in (self._critics, self._optimizers))
+        parts = {"carried": self._carried, "inputs": self._inputs, "critics": critics, "optimizers": optimizers}
+        return nested.flatten(parts)
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         self.tracks = bool(saved)
@@ -187,7 +189,7 @@ class PosthumousCredit:
 
 def _teammates(networks: Sequence[Networks], names: Sequence[str]) -> Tensor:
     """``[agent, agent]``, over those policies: 1 where both have one learner, and are on one side."""
-    sides = torch.block_diag(*(nets.teams for nets in networks))  # type: ignore[no-untyped-call]
+    sides = torch.block_diag(*(nets.teams for nets in networks))
     sizes = {name: task.agents for nets in networks for name, task in zip(nets.names, nets.tasks, strict=True)}
     rows = dict(zip(sizes, sides.split([*sizes.values()]), strict=True))
     return (teams := torch.cat([rows[name] for name in names])) @ teams.T
@@ -196,4 +198,5 @@ def _teammates(networks: Sequence[Networks], names: Sequence[str]) -> Tensor:
 def _narrowed(features: Tensor) -> Tensor:
     if features.shape[-1] <= _WIDEST:
         return features
-    return nn.functional.adaptive_avg_pool1d(features.flatten(0, -2), _WIDEST).unflatten(0, features.shape[:-1])
+    pooled: Tensor = nn.functional.adaptive_avg_pool1d(features.flatten(0, -2), _WIDEST)
+    return pooled.view(*features.shape[:-1], _WIDEST)

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import nested
 from covey.core.env import Env, step_limit
 from covey.core.nested import Tensors
 from covey.parallel.process_group import ProcessGroup
@@ -76,7 +75,7 @@ class RecentEpisodes:
         count, totals = latest
         if count:
             rows = np.flatnonzero(places := totals.pop("place"))
-            parts = [{"length": np.zeros(n)} | nested.apply(Tensor.numpy, columns) for n, columns in numbers]
+            parts = [{"length": np.zeros(n)} | _arrays(columns) for n, columns in numbers]
             found = {key: column[places[rows] - 1] for key, column in stacked(parts, "length").items()}
             found |= {key: column[rows] for key, column in totals.items()}
             time, found["env"] = np.divmod(found.pop("index"), self._env.num_envs)
@@ -91,7 +90,7 @@ class RecentEpisodes:
         ended, unended = (
             functools.reduce(join, filter(None, each), dict[str, Tensor]()) for each in zip(*samples, strict=True)
         )
-        found = estimate(*nested.apply(Tensor.numpy, [ended, unended]), self._limit) if ended else {}
+        found = estimate(_arrays(ended), _arrays(unended), self._limit) if ended else {}
         headline = {"return_mean": found.pop("return", None), "length_mean": found.pop("length", None)}
         if "success" in found:
             headline["success_rate"] = found.pop("success")
@@ -147,6 +146,10 @@ def _extrapolated(ended: Totals, weight: np.ndarray, unended: Totals, limit: int
     whole = {key: limit * (rows[old] / ages[old]).mean() for key, rows in unended.items()}
     keys = (key for key in ended if key != "share" and not key.startswith("info/"))
     return {key: float(weight @ ended[key] + (rest - early) * whole.get(key, 0)) for key in keys}
+
+
+def _arrays(columns: Tensors) -> Totals:
+    return {key: column.numpy() for key, column in columns.items()}
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> float:

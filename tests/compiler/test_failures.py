@@ -14,6 +14,7 @@ from covey.core.env import compiled_parts
 from covey.sim.kernels.per_thread import PerThread
 from covey.training.run import Run
 from tests.support.stepping import assert_steps_alike, twins
+from tests.support.worlds import scenario
 
 QUICK = {"steps": 96, "num_envs": 8, "algo_args": {"hidden": (8,), "rollout_steps": 4, "epochs": 1}}
 REPLAYS = QUICK | {"algo_args": {"hidden": (8,), "warmup_steps": 16, "minibatch_size": 8}}
@@ -111,3 +112,13 @@ def test_an_exception_in_the_compiler_is_raised(place, work, monkeypatch):
         monkeypatch.setattr(f"covey.{place}", broken)
     with pytest.raises(TypeError, match=r"a slip\nThis is a bug in covey's compiler"):
         work()
+
+
+@pytest.mark.slow
+def test_the_general_form_of_the_physics_compiles_for_a_world_with_no_map(monkeypatch):
+    def build(world):
+        world.add_agents("agents", 3, covey.Disc(0.21))
+
+    monkeypatch.setattr("covey.sim.kernels.lowering.code._MOST_LINES", 0)
+    crowded = scenario(build, reset=lambda world: world.scatter("agents", within=(-0.4, 0.4), gap=0.3))
+    assert_steps_alike(*twins(crowded), 3)

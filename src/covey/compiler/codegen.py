@@ -241,7 +241,8 @@ class _Statement:
     def _start(self, value: Value) -> str:
         """The address of its first element."""
         element = (_VECTOR if value.node.varying else _LANE)[value.dtype]
-        return f"{self._address(value.node)} + {value.index.flat[0]} * sizeof({element})"
+        first = value.index.flat[0] if value.index.size else 0
+        return f"{self._address(value.node)} + {first} * sizeof({element})"
 
     def _floats(self, node: Node) -> str:
         return f"((float*)({self._address(node)}))"

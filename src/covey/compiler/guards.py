@@ -170,8 +170,8 @@ class Guard:
         names, global_names = purity.names_read_by(code, namespace, self._assignable)
         self._codes.update((each, id(namespace)) for each in purity.nested_codes(code))
         self._names |= {*names, code.co_name}  # Torch or Python may have called it by that name, as `forward` is.
-        if (live := names.intersection(self._live)) and (telling := self._names & purity.TELLING):
-            raise Untraceable(f"it uses {min(telling)!r}, and so may look at the type of {min(live)}")
+        if (live := self._names.intersection(self._live)) and (telling := self._names & purity.TELLING):
+            raise Untraceable(f"it uses {min(telling)}, and so may look at the type of {min(live)}")
         self._watch_objects()
         for name in global_names:
             self._watch(namespace, namespace, name)

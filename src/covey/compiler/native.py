@@ -25,6 +25,7 @@ LOADING = threading.RLock()
 """Held for whatever may start Warp, or compile or load a module: two threads must not do that at once."""
 
 _FLAGS = "-march=native -mprefer-vector-width=512 -fno-unroll-loops"
+_QUIET = "-Wfatal-errors -Wno-psabi"  # Vectors are passed only among a kernel's own functions, so their ABI is moot.
 TILE = 32
 """Rows that a learner's kernel takes together."""
 _DIGEST_BYTES = 32
@@ -159,7 +160,7 @@ def _compile(text: str, flags: str, fused: bool, path: Path) -> bytes:
     with building(), tempfile.TemporaryDirectory() as folder:
         source, built = Path(folder, "kernel.cpp"), Path(folder, "kernel.o")
         source.write_text(text)
-        build.build_cpu(str(built), str(source), extra_flags=flags, fuse_fp=fused)
+        build.build_cpu(str(built), str(source), extra_flags=f"{flags} {_QUIET}", fuse_fp=fused)
         code = built.read_bytes()
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -47,8 +47,8 @@ _LIBRARIES = tuple(
     f"{Path(str(package.__file__)).parent}" for package in (sys.modules["covey"], torch, np, gymnasium, optree)
 )
 _SCENARIOS = Path(_LIBRARIES[0], "scenarios")  # These are watched like the user's own.
-TELLING = {"type", "is"}
-"""By these names, code could tell a stand-in from the number that it is for. The second is for ``is True``."""
+TELLING = {"type()", "is True"}
+"""By these, code could tell a stand-in from the number that it is for. They count among the names that it mentions."""
 _CACHED = type(functools.cache(abs))
 _HEAP_TYPE = 1 << 9  # The flag of a class that is made as the program runs.
 
@@ -149,11 +149,11 @@ def names_read_by(
     if opcodes["PUSH_EXC_INFO"] > opcodes["WITH_EXCEPT_START"]:  # Whether an operator raises may depend on values.
         raise Untraceable(f"{code.co_name} has a try statement")
     for constant, test in itertools.pairwise(instructions):
-        names |= {"is"} if test.opname == "IS_OP" and type(constant.argval) is bool else set()
+        names |= {"is True"} if test.opname == "IS_OP" and type(constant.argval) is bool else set()
     global_names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
     for name in sorted((names & _IMPURE_NAMES) | (global_names & _IMPURE_BUILTINS - namespace.keys())):
         raise Untraceable(f"{code.co_name} uses {name}")
-    return names, global_names
+    return names | ({"type()"} if "type" in global_names else set()), global_names
 
 
 def check_native_call(function: Any) -> None:

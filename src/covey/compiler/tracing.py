@@ -245,6 +245,11 @@ class Rehearsal(Tracer):
             return operator(*arguments, **keywords)
 
 
+def _rewritten(tracer: Tracer, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    with tracer.working():
+        return REWRITES[original](as_untraceable()(original), *arguments, **keywords)
+
+
 def _takes(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> bool:
     try:
         inspect.signature(function).bind(*arguments, **keywords)
@@ -283,11 +288,11 @@ class _Methods(TorchFunctionMode):
             if name in (getattr(func, "__name__", ""), "T", "mT", "data"):  # The rest only ask about a tensor.
                 tracer.script.note([name, args, kwargs])
             if name == "cross" and len(args) < 3 and kwargs.get("dim") is None:  # It takes the first axis of 3.
-                tracer.script.note([n == 3 for n in [*args, *kwargs.values()][0].shape])
+                tracer.script.note([n == 3 for n in (args[0] if args else kwargs["input"]).shape])
             if name == "_is_all_true":  # So torch.distributions checks its arguments.
                 tracer.require(args[0])
                 return True
-        function = functools.partial(REWRITES[func], func) if func in REWRITES else func
+        function = functools.partial(_rewritten, tracer, func) if func in REWRITES else func
         result = call_with_numbers(function, args, kwargs, tracer.paused)
         with tracer.paused(), tracer.working():
             tracer.script.name(result)

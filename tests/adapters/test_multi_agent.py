@@ -57,7 +57,7 @@ def test_groups_with_different_spaces_each_learn(algo):
 def test_a_turn_based_agent_learns_from_its_own_rewards_and_not_its_opponents(algo, cost, expected):
     """Giving always helps the other player at once. Whether it helps the giver shows only while it waits."""
     policy = covey.train(Gift, algo, steps=4000, env_args={"cost": cost}, **QUICK)
-    assert covey.evaluate(policy, Gift, episodes=2, env_args={"cost": cost}).return_mean == expected
+    assert covey.evaluate(policy, Gift, episodes=2, env_args={"cost": cost}, deterministic=True).return_mean == expected
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ class Telling(Navigation):
 
 class Chatty(Silent):
     def legal(self):
-        return np.full(4, 2)  # All are, and this is not taken for a mask.
+        return np.full(4, 9)  # All are, and this is not taken for a mask.
 
     def step(self, action):
         *results, info = super().step(action)

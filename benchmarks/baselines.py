@@ -20,7 +20,7 @@ def results(env, algo, episodes=1000, **keywords):
     """On each seed; and the range of their seconds, as text."""
     runs = [timed_training(env, algo, seed=seed, **keywords) for seed in SEEDS]
     seconds = sorted(float(each) for _, each in runs)
-    scored = [covey.evaluate(policy, episodes=episodes, seed=1000) for policy, _ in runs]
+    scored = [covey.evaluate(policy, deterministic=True, episodes=episodes, seed=1000) for policy, _ in runs]
     return scored, f"{seconds[0]:.0f} to {seconds[-1]:.0f}"
 
 
@@ -68,7 +68,7 @@ def foraging():
                 target_return=0.96 / 2,  # A return is per agent.
                 callbacks=[lambda row, _, rows=rows: rows.append(row)],
             )
-            team = 2 * covey.evaluate(policy, env, episodes=1000, seed=1000).return_mean
+            team = 2 * covey.evaluate(policy, env, deterministic=True, episodes=1000, seed=1000).return_mean
             table.row(task, seed, f"{rows[-1]['steps']:,}", seconds, f"{team:.2f}", ok=team >= 0.9)
 
 

@@ -26,7 +26,10 @@ def secret():
     for kind, reach in [(kind, reach) for reach in (1.5, 0.9) for kind in KINDS] + [(None, None)]:
         settings = {"communication": kind, "link_range": reach}
         policies = [timed_training(Secret, steps=30_000, seed=seed, algo_args=settings)[0] for seed in SEEDS]
-        scores = [covey.evaluate(p, Secret, episodes=4000, seed=9 + i).return_mean for i, p in enumerate(policies)]
+        scores = [
+            covey.evaluate(p, Secret, deterministic=True, episodes=4000, seed=9 + i).return_mean
+            for i, p in enumerate(policies)
+        ]
         ok = min(scores) > 0.95 if reach == 1.5 else max(map(abs, scores)) < 0.1
         table.row(kind or "none", reach or "", ", ".join(f"{score:z.2f}" for score in scores), ok=ok)
 

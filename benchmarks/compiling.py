@@ -91,7 +91,10 @@ def eager():
 
 
 def returns(name, side):
-    return [covey.evaluate(train(name, side, seed), name, episodes=1000, seed=1000).return_mean for seed in SEEDS]
+    return [
+        covey.evaluate(train(name, side, seed), name, deterministic=True, episodes=1000, seed=1000).return_mean
+        for seed in SEEDS
+    ]
 
 
 def scores():

@@ -35,7 +35,7 @@ def masks():
                 settings = {"imagine_masks": masked}
                 policy, seconds = timed_training(Bonus, "dreamer", steps=24_000, seed=seed, algo_args=settings, out=out)
                 rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()[-10:]]
-            scores.append(covey.evaluate(policy, Bonus, episodes=200).return_mean)
+            scores.append(covey.evaluate(policy, Bonus, deterministic=True, episodes=200).return_mean)
             for name, rates in errors.items():
                 rates.append(statistics.mean(row[f"agents/{name}"] for row in rows))
         worst = [max(rates) for rates in errors.values()]
@@ -49,7 +49,7 @@ def reach(table, label, env, target, stop_at, **settings):
         plan = {"eval_every": 2500, "eval_episodes": 16, "target_return": stop_at, "algo_args": settings}
         callbacks = [lambda row, _, rows=rows: rows.append(row)]
         policy, seconds = timed_training(env, "dreamer", steps=50_000, seed=seed, callbacks=callbacks, **plan)
-        score = covey.evaluate(policy, env, episodes=100, seed=1000).return_mean
+        score = covey.evaluate(policy, env, deterministic=True, episodes=100, seed=1000).return_mean
         table.row(label, seed, f"{rows[-1]['steps']:,}", seconds, f"{score:.3g}", ok=score >= target)
 
 

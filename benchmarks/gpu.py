@@ -79,7 +79,7 @@ def learning():
     runs = [(250, 300_000, {}), (8000, 8_000_000, {"minibatch_size": 16_000})]
     for envs, steps, settings in [(4, 100, {})] if SMALL else runs:
         policy, seconds = timed_training("navigation", steps=steps, num_envs=envs, algo_args=settings, device=DEVICE)
-        success = covey.evaluate(policy, episodes=4 if SMALL else 1000, seed=1000).success_rate
+        success = covey.evaluate(policy, deterministic=True, episodes=4 if SMALL else 1000, seed=1000).success_rate
         table.row(f"{envs:,}", f"{steps:,}", seconds, f"{success:.1%}", ok=SMALL or success >= 0.9)
 
 

@@ -21,7 +21,7 @@ from common import SEEDS, Table, describe_machine, finish, timed_training
 import covey
 from covey.api.presets import PRESETS
 from covey.core import seeds
-from covey.experiments import curves, gathering, scores, ways
+from covey.experiments import curves, gathering, scores
 from covey.scenarios import BUILT_IN
 from covey.training.run import find_runs
 
@@ -58,7 +58,7 @@ def demo():
     for steps in (PRESETS["navigation"].steps, 10 * PRESETS["navigation"].steps):
         for seed in SEEDS:
             policy, seconds = timed_training("navigation", steps=steps, seed=seed)
-            result = covey.evaluate(policy, episodes=EPISODES, seed=1000)
+            result = covey.evaluate(policy, deterministic=True, episodes=EPISODES, seed=1000)
             success, collisions = result.success_rate, -result.groups["agents"].reward_terms["collision"]
             table.row(
                 f"{steps:,}",
@@ -74,9 +74,9 @@ def study(name):
     """Its report, and its runs."""
     folder = OUT / name
     Table.missed |= bool(covey.sweep(Path(__file__).with_name(f"{name}.yaml"), out=folder).failed)
-    report = covey.report(folder, out=folder / "report", videos=0)
+    report = covey.report(folder, out=folder / "report", videos=0, deterministic=True)
     shutil.copy(folder / "report" / "curves.json", curves.SHIPPED / f"{name}.json")
-    return report, ways.chosen(gathering.gather(find_runs([folder]), scores.EPISODES, {}, []), [])
+    return report, gathering.gather(find_runs([folder]), scores.EPISODES, {}, [], deterministic=True)
 
 
 def baseline(player, runs):

@@ -28,7 +28,7 @@ ONE_CARTPOLE = ("dqn", "CartPole-v1", (64, 64), 32, 1, 0.25)
 
 def reach(table, label, env, algo, steps, good, measure="return_mean", **keywords):
     runs = [timed_training(env, algo, steps=steps, seed=seed, **keywords) for seed in SEEDS]
-    results = [covey.evaluate(policy, env, episodes=200, seed=1000) for policy, _ in runs]
+    results = [covey.evaluate(policy, env, deterministic=True, episodes=200, seed=1000) for policy, _ in runs]
     scores = [getattr(result, measure) for result in results]
     ok = all(map(good, scores)) and not any(result.illegal_actions for result in results)
     table.row(label, algo, f"{steps:,}", runs[-1][1], ", ".join(f"{score:.3g}" for score in scores), ok=ok)

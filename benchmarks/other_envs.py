@@ -24,7 +24,7 @@ def reach(table, label, env, target, episodes=200, **keywords):
     scores, illegal = [], 0
     for seed in SEEDS:
         policy = covey.train(env, seed=seed, verbose=False, **keywords)
-        result = covey.evaluate(policy, env, episodes=episodes, seed=1000)
+        result = covey.evaluate(policy, env, deterministic=True, episodes=episodes, seed=1000)
         scores.append(result.return_mean)
         illegal += result.illegal_actions
     cells = (

@@ -72,7 +72,9 @@ def others():
 
 
 def returns(name):
-    return [covey.evaluate(train(name, seed), episodes=1000, seed=1000).return_mean for seed in SEEDS]
+    return [
+        covey.evaluate(train(name, seed), deterministic=True, episodes=1000, seed=1000).return_mean for seed in SEEDS
+    ]
 
 
 def scores():

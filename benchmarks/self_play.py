@@ -41,7 +41,8 @@ if __name__ == "__main__":
         policy, seconds = timed_training(GAME, self_play="pool", steps=STEPS, seed=seed, callbacks=log)
         torch.manual_seed(seed)
         easy, hard = (
-            covey.evaluate(policy, opponent=each, episodes=1000).return_mean for each in ("random", win_or_block)
+            covey.evaluate(policy, opponent=each, deterministic=True, episodes=1000).return_mean
+            for each in ("random", win_or_block)
         )
         table.row(seed, seconds, f"{rows[-1]['eval/best_rating']:.0f}", f"{easy:+.2f}", f"{hard:+.2f}", ok=hard >= 0.3)
     finish()

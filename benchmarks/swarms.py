@@ -85,7 +85,7 @@ def shield():
         (bare, _), (shielded, legal) = random_play(walls=walled), random_play(walls=walled, shield=True)
         options = DISCRETE | {"walls": walled, "shield": True}
         policies = [timed_training("navigation", seed=seed, env_args=options)[0] for seed in SEEDS]
-        rates = [covey.evaluate(policy, episodes=1000).success_rate for policy in policies]
+        rates = [covey.evaluate(policy, deterministic=True, episodes=1000).success_rate for policy in policies]
         cells = (f"{bare:.3f}", f"{shielded:.4f}", f"{legal:.1%}", ", ".join(f"{rate:.1%}" for rate in rates))
         table.row("yes" if walled else "no", *cells, ok=shielded <= bare / 10 and legal >= 0.7 and min(rates) >= 0.9)
 

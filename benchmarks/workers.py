@@ -40,6 +40,6 @@ if __name__ == "__main__":
     table = Table("workers", "seconds", "success on each seed")
     for workers in (1, 2):
         policies, seconds = zip(*(timed_training("navigation", seed=s, workers=workers) for s in SEEDS), strict=True)
-        rates = [covey.evaluate(policy, episodes=1000).success_rate for policy in policies]
+        rates = [covey.evaluate(policy, deterministic=True, episodes=1000).success_rate for policy in policies]
         table.row(workers, seconds[-1], ", ".join(f"{rate:.1%}" for rate in rates), ok=min(rates) >= 0.9)
     finish()

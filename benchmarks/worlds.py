@@ -129,20 +129,25 @@ def cost():
 
 
 def football(policy, seed):
-    info = covey.evaluate(policy, "football", episodes=1000, seed=1000).info
+    info = covey.evaluate(policy, "football", deterministic=True, episodes=1000, seed=1000).info
     return f"wins {info['scored']:.1%}, loses {info['conceded']:.1%}", info["scored"] > info["conceded"]
 
 
 def road_traffic(policy, seed):
     untrained = covey.train("road_traffic", steps=1, num_envs=1, seed=seed, algo_args={"lr": 1e-12}, verbose=False)
-    start, end = (covey.evaluate(each, "road_traffic", episodes=200, seed=1000).info for each in (untrained, policy))
+    start, end = (
+        covey.evaluate(each, "road_traffic", deterministic=True, episodes=200, seed=1000).info
+        for each in (untrained, policy)
+    )
     before, after = (info["crashes"] / info["distance"] for info in (start, end))
     text = f"{after:.4f} crashes a metre, from {before:.2f}, at {end['speed']:.2f} of 1 m/s"
     return text, after <= before / 10 and end["speed"] >= 0.5
 
 
 def maze(policy, seed):
-    arrived = covey.evaluate(policy, "maze", episodes=1000, seed=1000, env_args={"floor_seed": 1}).info["arrived"]
+    arrived = covey.evaluate(
+        policy, "maze", deterministic=True, episodes=1000, seed=1000, env_args={"floor_seed": 1}
+    ).info["arrived"]
     return f"{arrived:.1%} arrive, on plans that it has not seen", arrived >= 0.8
 
 

@@ -66,5 +66,7 @@ if __name__ == "__main__":
         out=arguments.out,
     )
     for use_masks in (True, False):
-        result = covey.evaluate(policy, make_env, episodes=1, env_args={"size": arguments.size}, use_masks=use_masks)
+        result = covey.evaluate(
+            policy, make_env, deterministic=True, episodes=1, env_args={"size": arguments.size}, use_masks=use_masks
+        )
         print(f"Return {'with' if use_masks else 'without'} masks: {result.return_mean:g}")

@@ -93,6 +93,9 @@ def test_own_code_and_files_are_known_by_their_content():
         Path(name).write_text(pay)
         add(Paid, file=name)
     assert [*tasks().values()] == [2, 1, 2, 1]
+    add("b.py:Own", change=2)
+    assert next(iter(tasks())).startswith("Own, code=")
+    assert [*tasks()][-1] == "Own, change=2"
 
 
 def test_a_file_that_the_code_reads_is_part_of_the_task_and_one_that_it_writes_is_not():

@@ -19,12 +19,9 @@ T = TypeVar("T")
 @dataclass
 class Task:
     runs: list[Trained]
+    env: str
     values: dict[str, Any] = field(default_factory=dict)
     """As many settings as tell it from the other tasks on its env."""
-
-    @property
-    def env(self) -> str:
-        return self.runs[0].config.env
 
 
 def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[Task]:
@@ -43,7 +40,11 @@ def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[Task]:
     parts = split(runs, key)
     for fact in _FACTS.values():
         parts = [part for alike in parts for part in _parted(alike, fact)]
-    found = [Task(part) for part in parts]
+    found, names = [], dict[Any, str]()
+    for part in parts:  # The user's env has one name in all of its tasks, wherever its file lay.
+        env = part[0].config.env
+        is_own = _saved(part[0], "the code of ") and not env.startswith("gym:")
+        found.append(Task(part, names.setdefault((env.rpartition(":")[2], _code(part[0])), env) if is_own else env))
     for task in found:
         if len(kinds := {_code(each) for each in task.runs}) > 1 and any(python for python, _ in kinds):
             notes.append(

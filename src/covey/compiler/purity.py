@@ -27,7 +27,7 @@ ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "item", "apply_", "
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype, np.ufunc, enum.Enum)
 _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size, torch.Generator, torch.memory_format)
-_VISIBLE = (type, types.ModuleType, types.FunctionType, BaseException)
+_VISIBLE = (type, types.ModuleType, types.FunctionType)
 _PURE_OBJECTS = {"covey", "torch", "gymnasium"}
 _PURE_CODE = {"math", "operator", "_operator", "functools", "_functools", "itertools", "typing", "dataclasses", "abc"}
 _PURE_CODE |= {"optree", "collections", "enum", "numpy", *_PURE_OBJECTS}

@@ -33,6 +33,7 @@ class Marker:
         self._places: list[tuple[Any, str]] = []  # a namespace and a name, for each global and attribute of a class
         self._known: set[Any] = set()  # the places, and the code and the classes that have been searched for some
         self._seen: dict[int, Any] = {}
+        self._inert: dict[int, Any] = {}  # classes and functions with no state but what is among the places
 
     def __call__(self) -> tuple[list[Any], object]:
         """Marks that compare equal while nothing changes; and what to keep with them, so that no id is used again."""
@@ -44,7 +45,7 @@ class Marker:
     def _mark(self, value: Any) -> Any:
         if type(value) in _PLAIN:
             return value
-        if id(value) in self._seen or type(value) in weakref.ProxyTypes:
+        if id(value) in self._inert or id(value) in self._seen or type(value) in weakref.ProxyTypes:
             return id(value)
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
@@ -55,14 +56,18 @@ class Marker:
             return [(key, self._mark(item)) for key, item in value.items()]
         if isinstance(value, _SEQUENCES):
             return [*map(self._mark, value)]
-        return id(value), [*map(self._mark, self._parts(value))]
+        if parts := [*map(self._mark, self._parts(value))]:
+            return id(value), parts
+        if isinstance(value, type | types.FunctionType):
+            self._inert[id(value)] = value
+        return id(value)
 
     def _parts(self, value: Any) -> Iterable[Any]:
         kind: type = type(value)
         if kind is types.ModuleType:
             return ()
         if kind is types.FunctionType:
-            return _held_by(value) if self._follow_code(value) else [getattr(value, "__wrapped__", None)]
+            return _held_by(value) if self._follow_code(value) else filter(None, [getattr(value, "__wrapped__", None)])
         if isinstance(value, type):
             self._follow_class(value)
             return ()

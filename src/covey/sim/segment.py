@@ -141,6 +141,9 @@ class Segment:
             with tracer.watching(guard):
                 run_eagerly([stage], world, values)
             with tracer.paused(), tracer.working():
+                tracer.script.note(
+                    [*engine.fields.values()]
+                )  # So that a stray write is laid to the stage that made it.
                 _require_suitable(
                     tracer, added := tracer.graph.nodes[nodes:], nested.tensors([*values.values()][names:])
                 )

@@ -15,13 +15,8 @@ env: navigation  # é
 steps: 0.4k
 num-envs: 20
 seed: 3
-<<<<<<< ours
 compile: False
 env_args: {n_agents: 2, shared_rew: no, max_steps: 7}
-=======
-use_masks: False
-env_args: {n_agents: 2, shared_rew: no, max_steps: 7, continuous_actions: no, shield: yes}
->>>>>>> theirs
 algo_args:
   lr: 3e-4
   hidden: 16

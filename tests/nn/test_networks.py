@@ -11,7 +11,8 @@ from tests.support.envs import Bandit, Gift, Recall
 
 
 def train(env, algo="ppo", steps=6000, encoder=None, connectors=(), callbacks=(), **settings):
-    settings = {"rollout_steps": 14, "lr": 0.01, "hidden": (16,), "memory_units": 16} | settings
+    settings = {"rollout_steps": 14, "lr": 0.01, "hidden": (16,)} | settings
+    settings = ({"memory_units": 16} if settings.get("memory") else {}) | settings
     return covey.train(
         env,
         algo,
@@ -37,8 +38,8 @@ def test_a_memory_task_is_solved_with_memory_and_not_without(algo, memory):
 @pytest.mark.parametrize("env", [Recall, Gift])
 @pytest.mark.parametrize("share", [True, False])
 def test_the_update_replays_memory_exactly_across_restarts_and_turns(env, share):
-    rows = []
-    settings = {"epochs": 1, "minibatch_size": 10**6, "sequence_length": 5, "lr": 0.1, "share_weights": share}
+    rows, rollout = [], 14 * 20 * (2 if env is Gift else 1)  # env steps
+    settings = {"epochs": 1, "minibatch_size": rollout, "sequence_length": 5, "lr": 0.1, "share_weights": share}
     train(env, steps=1500, memory="lstm", callbacks=[lambda row, _: rows.append(row)], **settings)
     assert max(abs(row["agents/kl"]) for row in rows) < 1e-9
     assert np.isfinite([row["agents/entropy"] for row in rows]).all()

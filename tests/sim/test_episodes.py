@@ -148,7 +148,7 @@ def test_an_agent_that_leaves_terminates_once_and_a_late_one_joins():
     def after_step(world):
         world["agents"].active = torch.stack([world.steps < 2, (world.steps >= 1) & (world.steps < 4)], -1)
 
-    env = sandbox(robots(2), reset=after_step, after_step=after_step, reward=lambda w: torch.ones(w.num_envs))
+    env = sandbox(robots(2), reset=after_step, after_step=after_step, reward=lambda w: torch.ones(w.num_envs, 2))
     assert env.observe()["agents"].alive.tolist() == [[True, False]]
     steps = [push(env, (1.0, 0.0)) for _ in range(4)]
     assert [(s.final or s)["agents"].alive[0].tolist() for s in steps] == [[1, 1], [0, 1], [0, 1], [0, 0]]

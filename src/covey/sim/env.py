@@ -31,7 +31,7 @@ from covey.sim.portrait import Portraitist
 from covey.sim.rebuilding import BuildWatch
 from covey.sim.rehearsal import Findings, rehearse
 from covey.sim.reset_pool import ResetPool, merged
-from covey.sim.rewards import Terms
+from covey.sim.rewards import Terms, earned
 from covey.sim.scenario import Scenario
 from covey.sim.sensors import Sensor
 from covey.sim.stability import StabilityWatch, choose_substeps
@@ -324,12 +324,11 @@ class SimEnv(Env, Copyable):
         """From what the stages of a step gave. It also says whether any env is done."""
         some_done, some_absent = self._engine.take_events()
         masks, positions, frames = values.get("masks"), values.get("positions"), {}
-        for name, (reward, weighted) in values["rewards"].items():
+        for name, given in values["rewards"].items():
+            reward, weighted, _ = given
             terms: Mapping[str, Tensor] = Terms(weighted, reward.shape)
             if some_absent:
-                took_part = last[name].alive.to(self._home)
-                reward = reward.where(took_part, 0.0)
-                terms = {term: value.where(took_part, 0.0) for term, value in terms.items()}
+                reward, terms = earned(given, last[name].alive.to(self._home), values["joined"][name])
             frames[name] = Frame(
                 obs=values["obs"][name],
                 mask=masks and masks[name],

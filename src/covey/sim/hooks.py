@@ -18,7 +18,7 @@ from covey.core.step import Group, heads_of
 from covey.core.tracing import is_tracing
 from covey.sim.bodies import describe
 from covey.sim.live_options import as_float
-from covey.sim.rewards import Reward, total_of
+from covey.sim.rewards import Reward, is_shared, total_of
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
 
@@ -165,7 +165,8 @@ class Hooks:
             named = isinstance(value, dict) and len(value) > 0
             given = value if named else {"": value}
             terms = {name: self._term(name, term, world, shape) for name, term in given.items()}
-            result[group] = total_of(terms, shape, world._engine), terms if named else {}
+            shared = all(is_shared(term) for _, term in terms.values())
+            result[group] = total_of(terms, shape, world._engine), terms if named else {}, shared
         return result
 
     def flags(self, hook: str, world: World) -> Tensor | None:

@@ -13,8 +13,8 @@ from covey.sim.kernels.launch import Launch
 
 WeightedTerms: TypeAlias = dict[str, tuple[float, Tensor]]
 """Each tensor is contiguous, float32 or bool, and ``[env, agent]``, ``[env, 1]`` or ``[env]``."""
-Reward: TypeAlias = tuple[Tensor, WeightedTerms]
-"""A group's total, ``[env, agent]``, and the terms that have names."""
+Reward: TypeAlias = tuple[Tensor, WeightedTerms, bool]
+"""A group's total, ``[env, agent]``; the terms that have names; and whether all of it is the team's."""
 
 
 class Terms(Mapping[str, Tensor]):
@@ -37,6 +37,25 @@ class Terms(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+def is_shared(term: Tensor) -> bool:
+    """Whether it is the team's: ``[env]`` or ``[env, 1]``."""
+    return term.shape[1:].numel() == 1
+
+
+def earned(reward: Reward, acted: Tensor, joined: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The total and its terms, if some agents are absent. All are ``[env, agent]``.
+
+    An agent earns its own terms if it `acted` in this step, and the team's if it has `joined` in this episode.
+    """
+    total, terms, all_shared = reward
+    shared = [name for name, (_, term) in terms.items() if is_shared(term)]
+    whole = Terms(terms, (len(total), total.shape[1]))
+    parts = {name: term.where(joined if name in shared else acted, 0.0) for name, term in whole.items()}
+    if all_shared or not shared:
+        return total.where(joined if all_shared else acted, 0.0), parts
+    return total.where(acted, functools.reduce(torch.add, (parts[name] for name in shared))), parts
 
 
 def total_of(terms: WeightedTerms, shape: tuple[int, int], engine: Engine) -> Tensor:

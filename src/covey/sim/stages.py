@@ -119,13 +119,13 @@ class Stages:
     def _end_episodes(self, world: World) -> Values:
         finish, per_env, per_agent = world._engine.prepared(_finisher)
         over, done = self._hooks.flags("terminated", world), per_env()
-        lives = per_agent(), per_agent(), per_agent()
+        lives = per_agent(), per_agent(), per_agent(), per_agent()
         finish(per_env().zero_() if over is None else over, done, *lives)
-        alive, terminated, truncated = (
+        alive, terminated, truncated, joined = (
             {name: each if len(self._columns) == 1 else each[:, columns] for name, columns in self._columns.items()}
             for each in lives
         )
-        return {"done": done, "alive": alive, "terminated": terminated, "truncated": truncated}
+        return {"done": done, "alive": alive, "terminated": terminated, "truncated": truncated, "joined": joined}
 
     def _success(self, world: World, done: Tensor) -> Values:
         success = self._hooks.flags("success", world) if world._engine.some_done() else None

@@ -19,7 +19,7 @@ from covey.core.stepping import Stepper, outcome_of, seen_in
 from covey.sim.chain import Chain, with_limits
 from covey.sim.engine import Engine
 from covey.sim.kernels import episode
-from covey.sim.rewards import Terms
+from covey.sim.rewards import earned
 from covey.sim.segment import Segment
 from covey.sim.stages import Stage, Values, frames_in
 from covey.sim.world import World
@@ -48,14 +48,12 @@ class ChainStepper(Stepper):
         gate, screened = self._bound("checking actions", self._screen, limits)
         _point(step, chain.step, screened["actions"])
 
-        self._weights = {
-            name: {k: weight for k, (weight, _) in terms.items()} for name, (_, terms) in stepped["rewards"].items()
-        }
-        given = {key: stepped[key] for key in ("obs", "done", "alive", "terminated", "truncated")}
+        self._rewards = stepped["rewards"]
+        given = {key: stepped[key] for key in ("obs", "done", "alive", "joined", "terminated", "truncated")}
         given["rewards"] = {
-            name: (total, {k: x for k, (_, x) in terms.items()}) for name, (total, terms) in stepped["rewards"].items()
+            name: (total, {k: x for k, (_, x) in terms.items()}) for name, (total, terms, _) in self._rewards.items()
         }
-        ending, ended = self._bound("ending", self._end, given | {"cut": self.cut, "took_part": screened["took_part"]})
+        ending, ended = self._bound("ending", self._end, given | {"cut": self.cut, "acted": screened["acted"]})
         restart.header.where = ended["done"].data_ptr()
         for call, following in ((gate, step), (step, ending), (ending, restart)):
             call.lead(following, row_by_row=True)
@@ -129,14 +127,15 @@ class ChainStepper(Stepper):
         for _, obs, _ in given.values():
             _require_finite(engine, obs)
         actions = {name: rules.screened(engine.finds, *given[name][0]) for name, rules in self._rules.items()}
-        return {"actions": actions, "took_part": {name: alive.clone() for name, (*_, alive) in given.items()}}
+        return {"actions": actions, "acted": {name: alive.clone() for name, (*_, alive) in given.items()}}
 
     def _end(self, engine: Engine, given: Mapping[str, Any]) -> Values:
         cut = given["cut"] & ~given["done"]
         ended: Values = {"cut": cut, "done": given["done"] | cut, "rewards": {}, "truncated": {}}
         for name, (total, terms) in given["rewards"].items():
-            weighted = Terms({key: (weight, terms[key]) for key, weight in self._weights[name].items()}, total.shape)
-            rewards = nested.apply(functools.partial(_kept, given["took_part"][name]), (total, dict(weighted)))
+            _, weighted, all_shared = self._rewards[name]
+            reward = total, {key: (weight, terms[key]) for key, (weight, _) in weighted.items()}, all_shared
+            rewards = earned(reward, given["acted"][name], given["joined"][name])
             truncated = given["truncated"][name] | (cut[:, None] & given["alive"][name] & ~given["terminated"][name])
             _require_finite(engine, rewards[0])
             _require_finite(engine, nested.apply(functools.partial(_kept, truncated), given["obs"][name]))

@@ -61,7 +61,7 @@ def fields_of(plan: Plan) -> dict[str, Field]:
         "layout": Field((n * bool(plan.maps),), torch.int32),
         "lock_angle": Field((len(plan.pins),), torch.float32),
         **dict.fromkeys(("angle", "spin", "torque", "mass"), Field((n,), torch.float32)),
-        **dict.fromkeys(("active", "alive"), Field((n,), torch.bool)),
+        **dict.fromkeys(("active", "alive", "joined"), Field((n,), torch.bool)),
         **dict.fromkeys(("episode", "env_id", "seed"), Field((), torch.int64)),
         "steps": Field((), torch.int32),
         **{f"memory/{name}": Field(memory.shape, memory.dtype) for name, memory in plan.memory.items()},

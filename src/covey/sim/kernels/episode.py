@@ -83,6 +83,7 @@ def finish(
     alive: wp.array2d[wp.bool],  # [env, agent], counting through all groups
     terminated: wp.array2d[wp.bool],  # [env, agent]
     truncated: wp.array2d[wp.bool],  # [env, agent]
+    joined: wp.array2d[wp.bool],  # [env, agent]: it took part in this step, or an earlier one
 ) -> None:
     """Decide whose life and which episodes end."""
     env = first + wp.tid()
@@ -103,6 +104,9 @@ def finish(
             row(alive, env)[k] = now
             row(terminated, env)[k] = was and (ended or not now)
             row(truncated, env)[k] = was and timeout and now and not ended
+            has_joined = was or row(state.joined, env)[i]
+            row(state.joined, env)[i] = has_joined
+            row(joined, env)[k] = has_joined
             were += int(was)
             are += int(now)
             k += 1

@@ -136,6 +136,7 @@ class State:
     active: wp.array2d[wp.bool]  # [env, body]
     prev_pos: wp.array2d[wp.vec2]  # [env, body] m: as the step began
     alive: wp.array2d[wp.bool]  # [env, body]: active, as the agents were last told
+    joined: wp.array2d[wp.bool]  # [env, body]: an agent that has taken part in this episode
     mass: wp.array2d[float]  # [env, body] kg
     size: wp.array2d[wp.vec2]  # [env, body] m: (radius, -), (length, -) or (length, width)
     gravity: wp.array2d[wp.vec2]  # [env, body] m/s^2

@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import csv
 import html.parser
 import io
@@ -7,6 +8,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import gymnasium
@@ -240,15 +242,17 @@ def test_a_notebook_shows_recordings_and_remembers_a_class_from_a_cell(tmp_path)
         assert (page.tags, base64.b64decode(page.sources[0].partition(",")[2])) == ({tag}, out.read_bytes())
 
 
-def test_a_curve_leaves_out_the_rows_in_which_only_the_shortest_episodes_have_ended(tmp_path):
-    scored(tmp_path, 0)
+@pytest.mark.parametrize("is_old", [True, False])
+def test_an_old_runs_curve_leaves_out_the_rows_in_which_only_the_shortest_episodes_have_ended(is_old, tmp_path):
+    with mock.patch("covey.policy.config.FORMAT", 2) if is_old else contextlib.nullcontext():
+        scored(tmp_path, 0)
     logged = [(10, 1, 1.0), (20, 3, 1.0), (30, 4, 0.25), (40, 9, 0.5)]  # There are 4 envs.
     rows = [{"steps": steps, "episodes": ended, "return_mean": mean, "loss": mean} for steps, ended, mean in logged]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     covey.report(tmp_path, videos=0, out=tmp_path / "report")
     (curve,) = curves.read(tmp_path / "report" / "curves.json")[1]
-    assert (curve.steps[0], curve.iqm[0], max(curve.iqm)) == (30, 0.25, 0.5)
-    for metric, first in (("return_mean", [30, 0.25]), ("loss", [10, 1])):
+    assert (curve.steps[0], curve.iqm[0], max(curve.iqm)) == ((30, 0.25, 0.5) if is_old else (10, 1, 1))
+    for metric, first in (("return_mean", [30, 0.25] if is_old else [10, 1]), ("loss", [10, 1])):
         ((plotted,),) = plotting.experiments([tmp_path], "steps", metric).values()
         assert plotted[0].tolist() == first
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from covey.core import options
-from covey.training.metrics import read_rows, settled
 from covey.training.run import Run, find_runs
 
 
@@ -51,14 +50,13 @@ def _facts(run: Run) -> dict[str, Any]:
 
 
 def _curve(run: Run, x: str, y: str) -> np.ndarray:
-    rows = read_rows(run.path)
+    rows = run.rows()
     known = dict.fromkeys(key for row in rows for key in row)
     for name in (x, y):
         if rows and name not in known:
             raise options.unknown(f"metric of {run.path}:", name, known)
     try:
-        kept = settled(rows, y, run.config().num_envs)
-        points = [(row[x], row[y]) for row in kept if row.get(x) is not None and row.get(y) is not None]
+        points = [(row[x], row[y]) for row in rows if row.get(x) is not None and row.get(y) is not None]
         return np.array([(float(a), float(b)) for a, b in points])  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"the metrics of {run.path} are damaged: {x} and {y} must be numbers") from None

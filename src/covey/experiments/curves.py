@@ -14,7 +14,6 @@ from covey.core import options
 from covey.experiments.estimates import interquartile_mean
 from covey.experiments.grouping import Condition
 from covey.scenarios import BUILT_IN
-from covey.training.metrics import settled
 
 SHIPPED = Path(__file__).with_name("reference")
 
@@ -88,8 +87,9 @@ def for_marl_eval(conditions: Sequence[Condition], metric: str) -> dict[str, Any
 
 def _sampled(condition: Condition, metric: str) -> tuple[np.ndarray, np.ndarray] | None:
     """Steps ``[point]``, evenly over the stretch in which every run logged it, and its values ``[run, point]``."""
-    kept = [settled(each.rows, metric, each.config.num_envs) for each in condition.runs]
-    logs = [[(row["steps"], row[metric]) for row in rows if row.get(metric) is not None] for rows in kept]
+    logs = [
+        [(row["steps"], row[metric]) for row in each.rows if row.get(metric) is not None] for each in condition.runs
+    ]
     if not all(logs):
         return None
     points = [np.array(log, float) for log in logs]

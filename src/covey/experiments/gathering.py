@@ -14,7 +14,7 @@ from covey.experiments.scores import Scores
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.training.checkpointer import changes
-from covey.training.metrics import Row, read_rows
+from covey.training.metrics import Row
 from covey.training.run import Run
 
 
@@ -38,7 +38,7 @@ class Trained:
 
     @functools.cached_property
     def rows(self) -> list[Row]:
-        return read_rows(self.run.path)
+        return self.run.rows()
 
     def figure(self, metric: str) -> float | None:
         """From the fresh episodes; or for a metric that they do not give, such as a loss, the last that was logged."""
@@ -133,5 +133,5 @@ def _changes(run: Run, policy: Policy, env: Any) -> list[str]:
 
 def _met_target(run: Run, config: RunConfig) -> bool:
     target = config.plan.get("target_return")
-    reached = [best for row in read_rows(run.path) if (best := row.get("eval/best_return")) is not None]
+    reached = [best for row in run.rows() if (best := row.get("eval/best_return")) is not None]
     return target is not None and bool(reached) and reached[-1] >= target

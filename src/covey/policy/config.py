@@ -14,7 +14,7 @@ from covey.core.spaces import Space
 from covey.core.step import Group
 from covey.policy.specs import AlgorithmSpec, ComponentSpec, MissingCodeError, PolicySpec
 
-FORMAT = 2
+FORMAT = 3
 """The version of the files in a run directory."""
 
 

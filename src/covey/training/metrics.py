@@ -6,9 +6,8 @@ import json
 import math
 import operator
 import os
-import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -78,13 +77,3 @@ def _rows(path: Path) -> Iterator[tuple[Any, int]]:
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{path} is damaged at line {number}. Mend or delete it to go on") from None
         yield row, len(line)
-
-
-def settled(rows: Sequence[Row], metric: str, num_envs: int) -> Sequence[Row]:
-    """The rows for a curve of `metric`. A mean over episodes starts once as many have ended as there are envs.
-
-    The first episodes to end are the shortest. In a task that ends on success, they are all successes.
-    """
-    if not re.fullmatch(r"return_mean|length_mean|success_rate|info/.*|(?!eval/).*/(return|reward/.*)", metric):
-        return rows
-    return [row for row in rows if (row.get("episodes") or 0) >= num_envs] or rows

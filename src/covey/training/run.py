@@ -15,8 +15,9 @@ from covey.core.tensor_files import Stream
 from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import WrongCodeError
-from covey.training import format1, spelling
+from covey.training import format1, format2, spelling
 from covey.training.metrics import FILE as METRICS
+from covey.training.metrics import Row, read_rows
 
 CELL = "cell.json"
 """What a sweep adds to each of its runs."""
@@ -94,7 +95,12 @@ class Run:
                 config, tensors = self.config(), {name: stream.read() for name, stream in streams.items()}
                 tensors = format1.replay(format1.weights(tensors, config), config)
                 streams = {name: Stream.of(tensor) for name, tensor in tensors.items()}
-            yield streams, json.loads(notes.get("provenance", "{}"))
+            yield format2.checkpoint(streams) if version <= 2 else streams, json.loads(notes.get("provenance", "{}"))
+
+    def rows(self) -> list[Row]:
+        """Its metrics, in today's format."""
+        logged = read_rows(self.path)
+        return format2.rows(logged, self.config().num_envs) if self._config_json()["format"] <= 2 else logged
 
     def provenance(self) -> dict[str, str]:
         """The digests of the user's code that were saved with the newest checkpoint."""

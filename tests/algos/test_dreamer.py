@@ -233,7 +233,7 @@ def test_every_setting_has_an_effect():
     changed |= {"sequence_length": 3, "imagined_starts": 2, "imagined_steps": 2}
     usual, idle = weights(), []
     for name, default in options.values(covey.Dreamer()).items():
-        if name in ("communication", "message_units", "link_range"):  # It refuses to communicate.
+        if name in ("communication", "message_units", "link_range", "image_axes"):  # These are refused here.
             continue
         value = changed.get(name) or (not default if isinstance(default, bool) else type(default)(default / 4))
         idle += [name] * torch.equal(usual, weights(**{name: value}))

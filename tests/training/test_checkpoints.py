@@ -96,7 +96,7 @@ def test_a_resumed_run_holds_no_checkpoint_open_or_mapped(tmp_path):
 @linux
 def test_saving_resuming_and_loading_copy_no_replay_buffer(tmp_path):
     program = """
-import pathlib, re, sys, gymnasium, numpy, psutil, covey
+import pathlib, re, sys, gymnasium, numpy, psutil, covey, covey.algos.sizes
 
 class Wide(gymnasium.Env):
     observation_space, action_space = gymnasium.spaces.Box(0, 1, (25_000,)), gymnasium.spaces.Discrete(2)

@@ -165,6 +165,31 @@ def test_in_turns_it_goes_to_the_agents_own_last_turn_and_is_discounted_by_the_r
     assert not batch.reward[batch.valid[:, 1], 1].any()
 
 
+class Bet(Table):
+    """The first player moves once, and waits for 20 steps. Then it is paid its action."""
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            self.agents.remove(self.agent_selection)
+        else:
+            self.bet, self.t = action if self.t == 0 else self.bet, self.t + 1
+            self.rewards["player_0"] = float(self.bet) * (self.t == 21)
+            self.terminations = dict.fromkeys(self.agents, self.t == 21)
+        self.agent_selection = (self.agents or ["player_0"])[-1]
+
+
+@pytest.mark.slow
+def test_a_turn_whose_outcome_comes_rollouts_later_is_learned_from():
+    batches = rollouts(Bet, 10_000, 4, num_envs=20)[-20:]
+    bets = [(b, b.acting[..., 0]) for b in (b.with_advantages(lambda x: x.alive * 0.0, GAMMA, 1) for b in batches)]
+    assert all(torch.equal(batch.valid[..., 0], acted) for batch, acted in bets)
+    action, worth = (
+        torch.cat(x) for x in zip(*((b.action[0][..., 0][at], b.advantage[..., 0][at]) for b, at in bets), strict=True)
+    )
+    assert worth[action == 0].mean() == pytest.approx(0, abs=0.1)
+    assert GAMMA**10 < worth[action == 1].mean() < 1
+
+
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("algo", "compiled"), [("ppo", False), ("dqn", False), ("dqn", True)])
 def test_a_resumed_run_equals_an_uninterrupted_one(algo, compiled, tmp_path, monkeypatch):
@@ -175,6 +200,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(algo, compiled, tmp_path, mon
         settings = {"rollout_steps": 2, "hidden": (16,)} | ({"warmup_steps": 50} if algo == "dqn" else {"epochs": 1})
         keywords |= {"env_args": {"max_steps": 9}, "out": tmp_path / out, "compile": compiled}
         trainer = trained(RETURNING, algo, 400, algo_args=settings, **keywords)[2]
+        assert bool(trainer.compilation.graphs["crediting"]) == compiled
         return trainer.state() | trainer.weights()
 
     whole = train("whole")

@@ -2,6 +2,8 @@
 
 So every algorithm learns from it, and may treat a death as any other termination. What lies beyond the rollout, or
 beyond a time limit, is estimated by a small critic. That is made only once a dead agent has been paid.
+
+An agent that waits long for its next turn is treated alike at a rollout's end, or its turns would have no outcome.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,31 +42,37 @@ class PosthumousCredit:
     ) -> None:
         self._compilation, self._observer, self._rollout, self._example = compilation, observer, rollout, example
         self._generator, self._replays = networks[0].generator, compilation.algorithm.replays
+        self._steps_per_turn = steps_per_turn
         self._gamma = compilation.algorithm.gamma ** (1 / steps_per_turn)  # for each step of the envs
         self._sizes = {name: observer.agents[name] for name in observer.learning}
         one_life = compilation.algorithm.joint and isinstance(compilation.algorithm, OffPolicy)
         self._teammates = _teammates(networks, observer.learning) if one_life else None
         nothing = joined([example[name].alive for name in observer.learning]).float() * 0  # [env, agent]
         self.tracks = False
-        """Whether an agent has ever died before its episode was over."""
+        """Whether an agent has ever died before its episode was over, or waited long."""
+        self._waits = False
         self._carried = {
             "dead": nothing.clone(),  # How often it has died in this episode.
-            "since": nothing.clone(),  # steps since the latest time
+            "since": nothing.clone(),  # steps since the latest time; or if agents wait long, since its last turn
             "expected": nothing.clone(),  # The value of the rest, as it has been credited.
             "paid": nothing.new_zeros((), dtype=torch.bool),  # Any agent has ever earned something after its death.
         }
         self._critics, self._optimizers = list[PosthumousCritic](), list[Optimizer]()
         self._inputs: list[Tensor] = []  # Each critic's, ``[env, agent, feature]``, after the last rollout.
 
-    def status(self, steps: int) -> Tensor:
+    def status(self, steps: int) -> Nested:
         """To read after a rollout, for `review`."""
-        return self._carried["paid"] if self.tracks else self.deaths(slice(steps)).any()
+        seen, waits = self._rollout.read("after", slice(steps // 2, steps))["policies"], None
+        if not self._replays and steps >= 2 * self._steps_per_turn:  # A replay buffer can wait for the outcome.
+            waits = self._waiting(seen).all(0).any()
+        return self._carried["paid"] if self.tracks else self.deaths(slice(steps)).any(), waits
 
     def review(self, status: Any) -> None:
-        if status and not self._critics:
-            if self.tracks:
-                self._build()
-            self.tracks = True
+        (news, waits), before = status, (self.tracks, self._waits, len(self._critics))
+        if (waits or (news and self.tracks)) and not self._critics:
+            self._build()
+        self.tracks, self._waits = bool(self.tracks or news or waits), bool(self._waits or waits)
+        if before != (self.tracks, self._waits, len(self._critics)):
             self._compilation.forget()
 
     def deaths(self, steps: slice | int) -> Tensor:
@@ -85,7 +93,8 @@ class PosthumousCredit:
         # These have a moment before each step, and one after the last.
         goes_on = torch.cat([torch.ones_like(done[:1]), ~done])
         dead = running_sums(carried["dead"], died.float(), goes_on[:-1]) * goes_on
-        since = running_sums(carried["since"], (~died).float(), ~died)
+        absent = ~(died | self._joined(before["policies"], "acting") if self._waits else died)
+        since = running_sums(carried["since"], absent.float(), absent)
         inputs, value = self._estimate(before, after, since) if self._critics else ([], torch.zeros_like(reward))
 
         # What is earned after each step, and from each step on.
@@ -97,12 +106,19 @@ class PosthumousCredit:
         paid = carried["paid"] | (was_dead & (reward != 0)).any()
         nested.assign(carried, {"dead": dead[-1], "since": since[-1], "expected": later[-1], "paid": paid})
 
+        counted, closed = was_dead, died.clone()
+        if self._waits:
+            counted = counted | self._waiting(before["policies"])
+            closed[-1] |= self._waiting(after["policies"])[-1] & ~done[-1]
         for i, name in enumerate(self._sizes):
-            own, counted, credited = (x.split([*self._sizes.values()], -1)[i] for x in (returns, was_dead, died))
+            own, rows, ends = (x.split([*self._sizes.values()], -1)[i] for x in (returns, counted, closed))
             if inputs:
-                self._fit(i, inputs[i][:-1], own, counted)
+                self._fit(i, inputs[i][:-1], own, rows)
                 self._inputs[i].copy_(inputs[i][-1])
-            (earned := after["earned"][name]["reward"]).copy_(own.where(credited, earned))
+            earned = after["earned"][name]
+            earned["reward"].copy_(own.where(ends, earned["reward"]))
+            if self._waits:
+                earned["terminated"].logical_or_(ends)
         return owed
 
     def state(self) -> Tensors:
@@ -110,10 +126,10 @@ class PosthumousCredit:
             return {}
         critics, optimizers = ([dict(each.state_dict()) for each in kind] for kind in (self._critics, self._optimizers))
         parts = {"carried": self._carried, "inputs": self._inputs, "critics": critics, "optimizers": optimizers}
-        return nested.flatten(parts)
+        return nested.flatten(parts | {"waits": torch.tensor(self._waits)})
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
-        self.tracks = bool(saved)
+        self.tracks, self._waits = bool(saved), bool(saved.get("waits"))
         if nested.under("critics", saved):
             self._build()
         for name, tensor in self.state().items():
@@ -182,6 +198,9 @@ class PosthumousCredit:
     def _seen(self, name: str, columns: Nested) -> Tensor:
         obs = columns["replay_input"].obs if self._replays else columns["obs"]
         return _narrowed(spaces.features(self._space(name), obs))
+
+    def _waiting(self, policies: Nested) -> Tensor:
+        return self._joined(policies, "alive") & ~self._joined(policies, "acting")
 
     def _joined(self, policies: Nested, column: str) -> Tensor:
         return joined([policies[name][column] for name in self._sizes])

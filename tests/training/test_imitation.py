@@ -84,3 +84,14 @@ def test_an_expert_that_breaks_the_rules_is_refused():
         covey.imitate(Nim, lambda step: torch.full_like(step["agents"].obs, 2), steps=500)
     with pytest.raises(ValueError, match="cannot be cloned"):
         covey.imitate(Nim, "random", "dreamer")
+
+
+def test_a_setting_of_the_optimiser_applies_to_the_cloning():
+    def clone(**settings):
+        keywords = {"steps": 400, "num_envs": 4, "algo_args": settings, "verbose": False}
+        return covey.imitate("navigation", "heuristic", **keywords).act(torch.ones(1, 4, 18))
+
+    usual = clone()
+    assert torch.equal(usual, clone(gamma=0.5))
+    for name, value in {"lr": 1e-4, "epochs": 1, "minibatch_size": 16}.items():
+        assert not torch.equal(usual, clone(**{name: value})), name

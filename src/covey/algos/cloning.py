@@ -18,10 +18,11 @@ class Cloning(Algorithm):
     lr_decay: bool = True
     epochs: int = 4
     minibatch_size: int = 256
+    sequence_length: int = 32
 
     def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
         for _ in range(self.epochs):
-            yield from batch.minibatches(self.minibatch_size, nets.generator)
+            yield from batch.minibatches(self.minibatch_size, nets.generator, sequence_length=self.sequence_length)
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         misses = []

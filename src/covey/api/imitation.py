@@ -33,6 +33,7 @@ from covey.training.substitutes import Expert
 from covey.training.trainer import Trainer
 
 _NUM_ENVS = (100, 25)  # for a scenario, and for another library's env
+_OF_CLONING = ("lr", "lr_decay", "max_grad_norm", "rollout_steps", "epochs", "minibatch_size", "sequence_length")
 _STEPS, _PASSES = 100_000, 4  # by default; the latter over a recording
 
 
@@ -121,10 +122,10 @@ def imitate(
             locates |= any(spec.algo and spec.algorithm.link_range is not None for spec in opponents.values())
             recording = recordings.record(batch, first, act, config.steps, positions=locates)
         playback = Playback(batch, recording, width, seed, shuffled=not any(m.blank for m in clone.learning.values()))
-        unscripted = {
-            key: replace(spec, script=None, heuristic=False) for key, spec in specs.items()
-        }  # They need the env.
-        trainer = Trainer(playback, playback.reset(), replace(config, policies=unscripted), instead=Cloning())
+        # Scripts and heuristics need the env.
+        unscripted = {key: replace(spec, script=None, heuristic=False) for key, spec in specs.items()}
+        cloning = Cloning(**{key: getattr(algorithm, key) for key in _OF_CLONING if key in (algo_args or {})})
+        trainer = Trainer(playback, playback.reset(), replace(config, policies=unscripted), instead=cloning)
         trainer.collector.substitutes = Expert(playback.actions)
         fit(trainer, None, None, reporters=(), callbacks=(), checkpoint_seconds=0, provenance={}, stop=stop)
     if verbose:

@@ -87,6 +87,12 @@ def test_a_replayed_death_gets_its_exact_return_many_rounds_later(algo, rollout_
         assert [reward.min(), reward.max()] == pytest.approx([expected] * 2, abs=1e-4)
 
 
+def test_an_agent_that_leaves_by_truncation_is_credited_in_place_of_being_bootstrapped():
+    batch = stored(functools.partial(Decoy, 4, truncates=True), "dqn", 80, 1, **TEAM)
+    assert first_rewards([batch])[SACRIFICE].tolist()[0] == pytest.approx(10 * GAMMA**3)
+    assert not batch.discount[batch.valid & (batch.obs[..., 0] == 1) & (batch.action[0] == SACRIFICE)].any()
+
+
 def test_a_row_that_has_been_overwritten_gets_nothing():
     batch = stored(functools.partial(Decoy, 12), "dqn", 20 * 12, 20, {"buffer_size": 20 * 6}, **TEAM)
     assert batch.valid.any()

@@ -17,8 +17,8 @@ class Decoy(pettingzoo.ParallelEnv):
     possible_agents = ("decoy", "runner")
     metadata = {}  # noqa: RUF012
 
-    def __init__(self, length=3, wage=0.0):
-        self.length, self.wage = length, wage
+    def __init__(self, length=3, wage=0.0, truncates=False):
+        self.length, self.wage, self.truncates = length, wage, truncates
 
     def observation_space(self, agent):
         return gym.Box(0, 1, (2,))
@@ -39,4 +39,5 @@ class Decoy(pettingzoo.ParallelEnv):
         over = {name: (last and not self.wage) or (name == "decoy" and self.choice != STAY) for name in self.agents}
         self.agents = [name for name in over if not (over[name] or last)]
         pay = (1.0, 10.0, 0.0)[self.choice] * (self.wage or last)
-        return obs, dict.fromkeys(self.possible_agents, pay), over, {name: last and not over[name] for name in over}, {}
+        flags = over, {name: last and not over[name] for name in over}
+        return obs, dict.fromkeys(self.possible_agents, pay), *flags[:: -1 if self.truncates and not last else 1], {}

@@ -67,6 +67,22 @@ def test_every_row_is_near_the_truth_and_the_first_comes_early(share, within, st
     assert "info/steps" in rows[-1]
 
 
+class Survival(Lottery):
+    """The early endings are crashes. To reach the limit is a success, which pays 1."""
+
+    def success(self, world):
+        return ~self.terminated(world)
+
+    def reward(self, world):
+        return (world.steps == LIMIT).float()
+
+
+def test_where_the_limit_may_be_the_goal_no_row_takes_the_crashes_for_all():
+    shown = [row for row in logged(Survival, 2 * LIMIT, 2000) if row["return_mean"] is not None]
+    assert len(shown) == 8
+    assert [row[key] for row in shown for key in ("success_rate", "return_mean")] == pytest.approx([0.8] * 16, abs=0.05)
+
+
 class Uneven(gymnasium.Env):
     """It has no known limit. Episodes last 2 steps or 40, as often as not, and pay 1 a step."""
 

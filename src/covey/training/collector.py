@@ -98,7 +98,8 @@ class Collector:
         if self._stagger.is_active and not self._stagger.review(read["stagger"]) and not self._compilation.native:
             stepper.cut.zero_()
             self._forget()
-        self._posthumous.review(read["posthumous"])
+        if self._has_team:
+            self._posthumous.review(read["posthumous"])
         self._steps, self._status, self._is_taken_in = steps, read["storage"], bool(moments)
 
     @torch.no_grad()

@@ -76,11 +76,14 @@ class PosthumousCredit:
             self._compilation.forget()
 
     def deaths(self, steps: slice | int) -> Tensor:
-        """Bool ``[..., env, agent]``: the terminations after which the episode goes on, at least in principle."""
+        """Bool ``[..., env, agent]``: the ends of lives after which the episode goes on, at least in principle."""
         after = self._rollout.read("after", steps)
         died, done = self._joined(after["earned"], "terminated"), after["done"][..., None]
-        if self._teammates is not None:  # A side that has one value has one life, which lasts while any of it does.
-            lives = self._joined(after["policies"], "acting") & ~done | self._joined(after["earned"], "truncated")
+        truncated = self._joined(after["earned"], "truncated")
+        if self._teammates is None:
+            died = died | truncated & ~done
+        else:  # A side that has one value has one life, which lasts while any of it does.
+            lives = self._joined(after["policies"], "acting") & ~done | truncated
             died = (died.float() @ self._teammates > 0) & (lives.float() @ self._teammates == 0)
         goes_on: Tensor = ~done | after["timed_out"][..., None]
         return died & goes_on
@@ -106,19 +109,22 @@ class PosthumousCredit:
         paid = carried["paid"] | (was_dead & (reward != 0)).any()
         nested.assign(carried, {"dead": dead[-1], "since": since[-1], "expected": later[-1], "paid": paid})
 
-        counted, closed = was_dead, died.clone()
+        counted, open_turns = was_dead, torch.zeros_like(died)
         if self._waits:
             counted = counted | self._waiting(before["policies"])
-            closed[-1] |= self._waiting(after["policies"])[-1] & ~done[-1]
+            open_turns[-1] = self._waiting(after["policies"])[-1] & ~done[-1]
+        # Where those that have left are paid, that takes the place of the value of going on after a truncation.
+        columns = returns, counted, died | open_turns, died & paid | open_turns
         for i, name in enumerate(self._sizes):
-            own, rows, ends = (x.split([*self._sizes.values()], -1)[i] for x in (returns, counted, closed))
+            own, rows, credited, ends = (x.split([*self._sizes.values()], -1)[i] for x in columns)
             if inputs:
                 self._fit(i, inputs[i][:-1], own, rows)
                 self._inputs[i].copy_(inputs[i][-1])
             earned = after["earned"][name]
-            earned["reward"].copy_(own.where(ends, earned["reward"]))
-            if self._waits:
+            earned["reward"].copy_(own.where(credited, earned["reward"]))
+            if self._teammates is None:
                 earned["terminated"].logical_or_(ends)
+                earned["truncated"].logical_and_(~ends)
         return owed
 
     def state(self) -> Tensors:

@@ -98,13 +98,12 @@ class RecentEpisodes:
 
     def _sample(self) -> tuple[Tensors, Tensors]:
         """The episodes that have ended, each with its "share" of its env; and the other envs' episodes so far."""
-        figures = self.figures
-        ended = {key: rows[figures["logged_for"] > 0] for key, rows in figures.items() if key != "logged_for"}
-        env = ended.pop("env", torch.zeros(0)).long()
-        counts = torch.bincount(env, minlength=self._env.num_envs).double()
+        ended = dict(self.figures)
+        env, logged = ended.pop("env", torch.zeros(0)).long(), ended.pop("logged_for", torch.zeros(0)) > 0
+        counts = torch.bincount(env[logged], minlength=self._env.num_envs).double()
         rest = {key: rows[counts.numpy() == 0] for key, rows in self._running.items() if key != "playing"}
         unended = figures_of([rest], self._env.groups, self._counted) if len(rest.get("length", ())) else {}
-        return ended and ended | {"share": 1 / counts[env]}, unended
+        return ended and ended | {"share": logged / counts[env].clamp_min(1)}, unended
 
 
 def estimate(ended: Totals, unended: Totals, limit: int | None) -> dict[str, float]:
@@ -114,11 +113,12 @@ def estimate(ended: Totals, unended: Totals, limit: int | None) -> dict[str, flo
         ages, (lengths, place) = np.sort(unended["length"]), np.unique(ended["length"], return_inverse=True)
         endings = np.bincount(place, weight)
         at_risk = endings[::-1].cumsum()[::-1] + len(ages) - np.searchsorted(ages, lengths)
+        at_risk = at_risk.clip(min=1e-9)
         survival = np.cumprod(np.concatenate([[1], 1 - endings / at_risk]))
         weight = weight * (survival[:-1] / at_risk)[place]
         if survival[-1] > _NEGLIGIBLE:
             return {} if limit is None else _extrapolated(ended, weight, unended, limit)
-    known = {key: ~np.isnan(rows) for key, rows in ended.items() if key != "share"}  # The info may lack a number.
+    known = {key: ~np.isnan(rows) & (weight > 0) for key, rows in ended.items() if key != "share"}  # Info may be NaN.
     return {key: _mean(ended[key][where], weight[where]) for key, where in known.items() if where.any()}
 
 
@@ -126,7 +126,8 @@ def _extrapolated(ended: Totals, weight: np.ndarray, unended: Totals, limit: int
     """What the `weight`s lack of 1 belongs to episodes that will be longer than any so far.
 
     They are taken to end as often as those lately did, if that was steady, and alike. The others reach the time
-    `limit`, earn at the rate of those under way, and fail. Nothing is known of their info, so that is left out.
+    `limit`, earn at the rate of those under way, and fail. Nothing is known of their info, so that is left out. If
+    episodes have ended early by failing, then to reach the limit may be the goal, and there is no estimate.
     """
     ages, length, share, rest = unended["length"], ended["length"], ended["share"], 1 - weight.sum()
     if limit > _MOST_STRETCH * (longest := ages.max()):
@@ -144,6 +145,8 @@ def _extrapolated(ended: Totals, weight: np.ndarray, unended: Totals, limit: int
     early = min(yet_to_end(half, 1.5 * half), yet_to_end(1.5 * half, longest))
     weight = weight * (1 + late * early / (weight @ late or 1))
     whole = {key: limit * (rows[old] / ages[old]).mean() for key, rows in unended.items()}
+    if not (ended["success"].all() if "success" in ended else ended["return"].mean() > whole["return"]):
+        return {}
     keys = (key for key in ended if key != "share" and not key.startswith("info/"))
     return {key: float(weight @ ended[key] + (rest - early) * whole.get(key, 0)) for key in keys}
 

@@ -3,6 +3,7 @@
 import itertools
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import gymnasium.spaces as gym
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import covey
 from covey import connectors
+from covey.training.posthumous import PosthumousCredit
 from tests.support.envs import Market, MultiAgentEnv
 from tests.support.learners import TwoStep, replayed, trained
 
@@ -123,7 +125,8 @@ def rows(*columns):
 
 def played(env, algo, n_step, size, **keywords):
     chosen = IDLE | {"n_step": n_step, "buffer_size": size}
-    return trained(env, algo, 40, 1, chosen, env_args={"groups": GROUPS}, **keywords)[2]
+    with mock.patch.object(PosthumousCredit, "review"):  # Each life stands alone here. See test_posthumous.py.
+        return trained(env, algo, 40, 1, chosen, env_args={"groups": GROUPS}, **keywords)[2]
 
 
 lives = {"seed": st.integers(0, 10**6), "n_step": st.integers(1, 4), "size": st.sampled_from([12, 100])}

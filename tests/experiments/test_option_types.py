@@ -133,6 +133,7 @@ def test_text_stays_as_it_was_typed(env):
         (Level, "HARD", Level.HARD),
         (Level, "2", Level.HARD),
         (hints.Default("8m"), "3m", "3m"),
+        (set[str], "[3m]", {"3m"}),
         (hints.Default("7"), "3", "3"),
         (hints.Default("auto"), "3", 3),
         (hints.Default("human"), "none", None),

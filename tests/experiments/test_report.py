@@ -21,6 +21,7 @@ from covey.api import plotting
 from covey.experiments import curves, tables
 from covey.experiments.cells import Record
 from covey.experiments.scores import Scores
+from covey.policy.config import RunConfig
 from covey.scenarios import BUILT_IN
 from covey.training.run import Run
 
@@ -270,3 +271,17 @@ def test_own_code_is_called_by_its_class_and_what_is_missing_is_said(covey_line)
     covey.train("simple", out="plain", **QUICK)
     with pytest.warns(UserWarning, match="no curves.pdf, .* only if a run has eval_every"):
         covey.report("plain", out="page", metric="eval/return_mean", videos=0, episodes=2)
+
+
+def test_a_seed_that_is_added_to_an_older_study_joins_its_method(tmp_path):
+    def as_format_2(config):
+        data = to_json(config) | {"format": 2}
+        for spec in data["policies"].values():
+            del spec["since_format_3"], spec["origins"], spec["algo"]["image_axes"]
+        return data
+
+    to_json = RunConfig.to_json
+    with mock.patch.object(RunConfig, "to_json", as_format_2):
+        scored(tmp_path / "old", 1, seed=0)
+    scored(tmp_path / "new", 2, seed=1)
+    assert [row["seeds"] for row in covey.report(tmp_path, videos=0).rows] == [2]

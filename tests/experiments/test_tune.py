@@ -138,10 +138,20 @@ def test_settings_that_cannot_go_together_cost_no_trial(tmp_path, capsys):
     space = {"algo_args.minibatch_size": [8, 64, 65, 66, 67], "algo_args.rollout_steps": [4]}
     covey.tune(Peak, "ppo", space=space, steps=80, num_envs=2, trials=4, out=tmp_path)
     assert capsys.readouterr().out.count("(minibatch_size=8 rollout_steps=4)") == 3
-    varied = search.usual_space(covey.DQN, {"memory": "gru", "exploration": "soft"}, has_box=False)
+    varied = search.usual_space(covey.DQN, {"algo_args": {"memory": "gru", "exploration": "soft"}}, has_box=False)
     assert varied.keys() & {"algo_args.n_step", "algo_args.temperature"} == {"algo_args.temperature"}
 
 
 def test_without_optuna_it_says_what_to_install(covey_line, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert "tuning needs optuna" in covey_line("tune simple --out search", code=2)
+
+
+def test_a_short_search_draws_only_sizes_that_fit_unless_it_began_with_all():
+    import optuna
+
+    whole, short = (search.usual_space(covey.PPO, base, has_box=True) for base in ({}, {"steps": 64, "num_envs": 2}))
+    assert short["algo_args.rollout_steps"] == [8, 16, 32]
+    assert "algo_args.minibatch_size" not in short
+    search.suggest((study := optuna.create_study()).ask(), whole, {"env": "simple"})
+    assert search.as_drawn(short, study.trials) == whole

@@ -93,7 +93,7 @@ def test_an_extra_term_is_descended_and_logged_in_every_family(name):
 
     env, seen = Bandit(gym.Discrete(2), pay=lambda obs, action: 0.1 * action), []
     keywords = {
-        "steps": 700 if name.endswith("td3") else 400,  # Its actor takes every second step.
+        "steps": 700 if name.endswith(("td3", "dreamer")) else 400,  # Their actors learn more slowly.
         "algo_args": small(name) | {"beta": 100, "normalize_obs": False, "lr": 0.03},
         "callbacks": [lambda row, _: seen.append(row)],
     }

@@ -88,7 +88,7 @@ def test_the_watchdog_frees_a_worker_that_waits_for_a_dead_one_and_nccl_stays_on
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth0")
     monkeypatch.setattr(watchdog, "_NOTICING_SECONDS", 0.1)
     with pytest.raises(ConnectionError, match="worker 1 died"):
-        covey.train("gym:CartPole-v1", steps=80, workers=2, callbacks=[wait_as_nccl_would], **SMALL)
+        covey.train("gym:CartPole-v1", steps=80, workers=2, callbacks=[wait_as_nccl_would], num_envs=2, verbose=False)
     assert seen[0].startswith("lo")
     assert os.environ["NCCL_SOCKET_IFNAME"] == "eth0"
 

@@ -237,12 +237,10 @@ def without_newer_options(env: Env, arguments: Mapping[str, Any], saved: Mapping
 
 
 def arguments_again(env: Any, config: RunConfig, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The keywords that a run's env had, if `env` is that env, wherever its file lies now; then those `given`.
+    """The keywords that `env` had in that run; then those `given`.
 
     One that is not plain data was saved only as a description, so it keeps the value that the code gives it.
     """
-    if name_of(env).rpartition(":")[2] != config.env.rpartition(":")[2]:
-        return dict(given or {})
     lost = [
         name for name, value in config.env_args.items() if not references.is_data(value) and name not in (given or {})
     ]

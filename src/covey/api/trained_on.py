@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
 from covey.adapters import makers
 from covey.adapters.games import looks_like_env
 from covey.adapters.vmas import library as vmas
@@ -51,7 +54,10 @@ def remember(policy: Policy, env: Any, env_args: Mapping[str, Any] | None) -> No
 
 
 def bound_keywords(source: Any) -> dict[str, Any]:
-    return dict(source.keywords) if isinstance(source, functools.partial) else {}
+    if not isinstance(source, functools.partial):
+        return {}
+    names = inspect.signature(source.func).parameters if source.args else ()
+    return dict(zip(names, source.args, strict=False)) | source.keywords
 
 
 def source_of(policy: Policy) -> Any:
@@ -72,12 +78,29 @@ def arguments(policy: Any, env: Any, given: Any, *, keep_fields: bool = False) -
     given = {key: value for key, value in (given or {}).items() if key != "max_steps" or value is not None}
     if isinstance(policy, Policy):
         config = mapping_of(policy).config
-        if envs.name_of(env).rpartition(":")[2] == config.env.rpartition(":")[2]:
+        if _name_one_env(envs.name_of(env), config.env):
             given = _as_trained(policy, env, given, keep_fields)
         if config.env_args.get("continuous_actions") is False:
             given = envs.preferring_choices(env, given)
     length = preset_for(envs.name_of(env)).max_steps
     return {"max_steps": length, **given} if length else given
+
+
+def _name_one_env(*names: str) -> bool:
+    """An id of Gymnasium's stands for its latest version, and for its class where the other name is no id."""
+    specs = [_registered(name) for name in names]
+    if specs[0] and specs[1]:
+        return specs[0].id == specs[1].id
+    if names[0].rpartition(":")[2] == names[1].rpartition(":")[2]:
+        return True
+    entries = (spec.entry_point if spec else name for spec, name in zip(specs, names, strict=True))
+    return len({str(getattr(each, "__name__", each)).rpartition(":")[2] for each in entries}) == 1
+
+
+def _registered(name: str) -> EnvSpec | None:
+    last = name.rpartition(":")[2]
+    found = [spec for id_, spec in gymnasium.registry.items() if last in (id_, id_.removesuffix(f"-v{spec.version}"))]
+    return max(found, key=lambda spec: spec.version or 0) if found and name.startswith("gym:") else None
 
 
 def _as_trained(policy: Policy, env: Any, given: dict[str, Any], keep_fields: bool) -> dict[str, Any]:

@@ -64,6 +64,8 @@ def as_data(value: Any) -> Any:
     """What `options.read` would read as `value`."""
     if isinstance(value, list | tuple):
         return [as_data(each) for each in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(as_data, value), key=str)
     if isinstance(value, dict):
         return {as_data(key): as_data(each) for key, each in value.items()}
     return value.name if isinstance(value, enum.Enum) else str(value) if isinstance(value, PurePath) else value

@@ -219,10 +219,12 @@ def _convert(value: Any, hint: Any) -> Any:
     if (origin is dict and arguments) or (origin is Mapping and arguments and written.is_in(value)):
         pairs = dict(guess(value) if isinstance(value, Written) else value).items()
         return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in pairs}
-    if (origin in (tuple, list) and arguments) or (origin is Sequence and arguments and written.is_in(value)):
+    if (origin in (tuple, list, set, frozenset) and arguments) or (
+        origin is Sequence and arguments and written.is_in(value)
+    ):
         items, repeated = _items(text), origin is not tuple or arguments[-1] is ...
         hints = [arguments[0]] * len(items) if repeated else arguments
-        return (tuple if origin is tuple else list)(_convert(*pair) for pair in zip(items, hints, strict=True))
+        return (list if origin is Sequence else origin)(_convert(*pair) for pair in zip(items, hints, strict=True))
     if hint in (bool, int, float) and getattr(value, "ndim", None) == 0:
         value = text = value.item()
     if hint is bool:

@@ -116,7 +116,14 @@ def _identity(trained: Trained) -> Any:
     """Of its method. The kind of action is in its groups."""
     data = trained.config.to_json()
     plan = data["plan"] | {"init_from": data["plan"].get("init_from") is not None}  # Each seed may have its own.
-    return data | dict.fromkeys(("seed", "compiled", "facts", "env", "env_args")) | {"plan": plan | {"preset": None}}
+    policies = {
+        name: spec
+        | dict.fromkeys(("since_format_3", "origins"))
+        | {"algo": {"image_axes": None, **(spec["algo"] or {})}}
+        for name, spec in data["policies"].items()
+    }
+    unsaid = dict.fromkeys(("format", "seed", "compiled", "facts", "env", "env_args"))
+    return data | unsaid | {"plan": plan | {"preset": None}, "policies": policies}
 
 
 def _by_place(alike: list[Trained]) -> list[list[Trained]]:

@@ -43,14 +43,15 @@ Space = dict[str, Interval | list[Any]]
 """By the keys that a grid would have."""
 
 _SHARED: Space = {"gamma": [0.9, 0.95, 0.98, 0.99, 0.995], "hidden": [[32, 32], [64, 64], [128, 128]]}
+_SIZES = {"rollout_steps": [8, 16, 32, 64, 128], "minibatch_size": [128, 256, 512, 1024, 2048]}
 _ON_POLICY: Space = _SHARED | {
     "lr": Interval(3e-4, 2e-2, log=True),
     "gae_lambda": Interval(0.5, 1.0),
     "entropy_coef": [0, 0.001, 0.003, 0.01, 0.03, 0.1],
     "initial_std": Interval(0.3, 1.5),
-    "rollout_steps": [8, 16, 32, 64, 128],
+    "rollout_steps": _SIZES["rollout_steps"],
     "epochs": Interval(1, 6),
-    "minibatch_size": [128, 256, 512, 1024, 2048],
+    "minibatch_size": _SIZES["minibatch_size"],
     "clip": Interval(0.1, 0.4),
 }
 _OFF_POLICY: Space = _SHARED | {
@@ -74,11 +75,18 @@ _MODEL_BASED: Space = {
 _FOR_A_BOX = ("initial_std", "exploration_noise")
 
 
-def usual_space(kind: type[Algorithm], fixed: Mapping[str, Any], *, has_box: bool) -> Space:
-    """Of the settings that it has and that bear on this env, those that the user has not `fixed`."""
+def usual_space(kind: type[Algorithm], base: Config, *, has_box: bool) -> Space:
+    """Of the settings that it has and that bear on this env and a run so long, those that the user has not fixed."""
+    fixed, steps = base.get("algo_args") or {}, options.read("steps", base.get("steps"), int | None) or math.inf
     ranges, known = _MODEL_BASED if kind.models else _OFF_POLICY if kind.replays else _ON_POLICY, options.fields(kind)
     idle = {*fixed, *(() if has_box else _FOR_A_BOX), *idle_options(options.build(kind, fixed))}
-    return {f"algo_args.{name}": each for name, each in ranges.items() if name in known and name not in idle}
+    if not kind.replays:
+        most = {
+            "rollout_steps": steps / (options.read("num_envs", base.get("num_envs"), int | None) or 1),
+            "minibatch_size": steps / 2,
+        }
+        ranges = ranges | {name: [size for size in _SIZES[name] if size <= most[name]] for name in most}
+    return {f"algo_args.{name}": each for name, each in ranges.items() if each and name in known and name not in idle}
 
 
 def read_space(given: Mapping[str, Any], base: Config) -> Space:
@@ -99,9 +107,15 @@ def read_space(given: Mapping[str, Any], base: Config) -> Space:
 
 
 def as_drawn(space: Space, trials: Sequence[Any]) -> Space:
-    """Optuna refuses to go from whole numbers to others, and an older search took the type from an interval's ends."""
+    """Optuna refuses to go from whole numbers to others, and an older search took the type from an interval's ends.
+
+    It also refuses other choices than before, and an older search drew sizes that outlast the run.
+    """
     drawn = {key: type(value) for trial in trials for key, value in trial.params.items()}
-    kept = {key: each.of_type(drawn[key]) for key, each in space.items() if key in drawn and isinstance(each, Interval)}
+    kept: Space = {k: each.of_type(drawn[k]) for k, each in space.items() if k in drawn and isinstance(each, Interval)}
+    for key, sizes in ((f"algo_args.{name}", sizes) for name, sizes in _SIZES.items()):
+        choices = (getattr(trial.distributions.get(key), "choices", ()) for trial in trials)
+        kept |= {key: sizes} if tuple(map(json.dumps, sizes)) in choices else {}
     return space | kept
 
 

@@ -245,7 +245,7 @@ def _space(given: Mapping[str, Any], base: Config) -> search.Space:
     arguments = base.get("env_args") if kind.continuous else envs.preferring_choices(base["env"], base.get("env_args"))
     with envs.opened(base["env"], arguments, num_envs=None, usual_num_envs=(1, 1), seed=0, device=None) as env:
         has_box = any(head.box is not None for group in env.groups.values() for head in heads_of(group))
-    return search.usual_space(kind, base.get("algo_args") or {}, has_box=has_box)
+    return search.usual_space(kind, base, has_box=has_box)
 
 
 def _ended(study: Any) -> list[Any]:

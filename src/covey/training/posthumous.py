@@ -85,8 +85,8 @@ class PosthumousCredit:
         else:  # A side that has one value has one life, which lasts while any of it does.
             lives = self._joined(after["policies"], "acting") & ~done | truncated
             died = (died.float() @ self._teammates > 0) & (lives.float() @ self._teammates == 0)
-        goes_on: Tensor = ~done | after["timed_out"][..., None]
-        return died & goes_on
+        found: Tensor = died & (~done | after["timed_out"][..., None])
+        return found
 
     def credit(self, steps: int) -> Tensor:
         """Add to the rewards of the rollout's deaths. It gives what is owed to earlier ones, ``[env, agent]``."""

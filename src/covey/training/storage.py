@@ -261,11 +261,7 @@ class ReplayStorage:
 
     def state(self) -> Tensors:
         clock = torch.tensor([self._steps, self._owed], dtype=torch.float64)
-        return (
-            self.replay.state()
-            | {"clock": clock}
-            | ({"last_turns": self._last_turns} if self._posthumous.tracks else {})
-        )
+        return self.replay.state() | {"clock": clock, "last_turns": self._last_turns}
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         self._steps, self._owed = saved["clock"].tolist()

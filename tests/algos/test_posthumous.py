@@ -3,17 +3,15 @@
 import functools
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
-from gymnasium import spaces as gym
 from hypothesis import given
 from hypothesis import strategies as st
-from pettingzoo import AECEnv
 
 import covey
 from covey.core.scans import running_sums
 from tests.support.deaths import FALL, SACRIFICE, STAY, Decoy
+from tests.support.foreign import Turns
 from tests.support.learners import replayed, trained
 from tests.support.tasks import robots
 from tests.support.worlds import scenario
@@ -132,36 +130,18 @@ def test_what_it_earns_in_a_later_life_counts_too():
     assert found == {(0, 1), (1, round(1 + GAMMA**2 + GAMMA**3, 4)), (3, 1), (4, 1)}
 
 
-class Table(AECEnv):
+class Table(Turns):
     """Two take turns. The second's first move knocks the first out, who is paid 1 four moves later."""
-
-    possible_agents = ("player_0", "player_1")
-    metadata = {}  # noqa: RUF012
-
-    def observation_space(self, agent):
-        return gym.Box(0, 9, (1,))
-
-    def action_space(self, agent):
-        return gym.Discrete(2)
-
-    def observe(self, agent):
-        return np.float32([self.t])
-
-    def reset(self, seed=None, options=None):
-        self.t, self.agents, self.agent_selection = 0, list(self.possible_agents), "player_0"
-        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0.0), dict.fromkeys(self.agents, 0.0)
-        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
-        self.infos = {name: {} for name in self.agents}
 
     def step(self, action):
         if self.terminations[self.agent_selection]:
             self.agents.remove(self.agent_selection)
         else:
             self.t += 1
-            self.rewards["player_0"] = float(self.t == 6)
-            self.terminations = {"player_0": self.t >= 2, "player_1": self.t == 6}
-        out = "player_0" in self.agents and self.t >= 2
-        self.agent_selection = "player_0" if out else "player_1"
+            self.rewards["p_0"] = float(self.t == 6)
+            self.terminations = {"p_0": self.t >= 2, "p_1": self.t == 6}
+        out = "p_0" in self.agents and self.t >= 2
+        self.agent_selection = "p_0" if out else "p_1"
 
 
 def test_in_turns_it_goes_to_the_agents_own_last_turn_and_is_discounted_by_the_round():
@@ -179,9 +159,9 @@ class Bet(Table):
             self.agents.remove(self.agent_selection)
         else:
             self.bet, self.t = action if self.t == 0 else self.bet, self.t + 1
-            self.rewards["player_0"] = float(self.bet) * (self.t == 21)
+            self.rewards["p_0"] = float(self.bet) * (self.t == 21)
             self.terminations = dict.fromkeys(self.agents, self.t == 21)
-        self.agent_selection = (self.agents or ["player_0"])[-1]
+        self.agent_selection = (self.agents or ["p_0"])[-1]
 
 
 @pytest.mark.slow

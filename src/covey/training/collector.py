@@ -54,19 +54,16 @@ class Collector:
         """How many steps of the envs make a round."""
         self._forget = forget = functools.partial(compilation.forget, *_OF_A_STEP)
         self._rollout, self._replays = Rollout(self.horizon, env.device, compilation.forget), algorithm.replays
-        observer, rollout, example = (
-            self._observer,
-            self._rollout,
-            self._observer.observe(first, mapping.all_runners)[0],
-        )
-        self._posthumous = PosthumousCredit(compilation, observer, critics.networks, rollout, example, per_turn)
+        common = compilation, self._observer, self._rollout, self._observer.observe(first, mapping.all_runners)[0]
+        self._posthumous = posthumous = PosthumousCredit(*common, critics.networks, per_turn)
         self._has_team = sum(each.size for each in env.groups.values()) > 1  # A lone agent's death ends its episode.
-        common = compilation, observer, rollout, example, self._posthumous
         self.storage: Storage
         if isinstance(algorithm, Replaying):
-            self.storage = ReplayStorage(*common, allows_turns=not any(map(is_central, mapping.learning.values())))
+            self.storage = ReplayStorage(
+                *common, posthumous, allows_turns=not any(map(is_central, mapping.learning.values()))
+            )
         else:
-            self.storage = RolloutStorage(*common, self.horizon)
+            self.storage = RolloutStorage(*common, posthumous, self.horizon)
         self._check_turns(first, 0)
         self.recent = RecentEpisodes(env, group.size, episodes.learning_agents(mapping))
         self._stagger = stagger.Stagger(env, self.horizon)

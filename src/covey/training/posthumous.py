@@ -35,9 +35,9 @@ class PosthumousCredit:
         self,
         compilation: Compilation,
         observer: Observer,
-        networks: Sequence[Networks],
         rollout: Rollout,
         example: Mapping[str, Batch],
+        networks: Sequence[Networks],
         steps_per_turn: int,
     ) -> None:
         self._compilation, self._observer, self._rollout, self._example = compilation, observer, rollout, example

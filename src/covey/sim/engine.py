@@ -76,11 +76,11 @@ class Engine:
     def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
         """A launch of ``kernel(first, state, *fixed, ...)``."""
         form = self.model.physics_form if kernel is physics.simulate else self.model.form
-        return self.bare_launch(in_form(kernel, form), self._state, *fixed)
+        return Launch(in_form(kernel, form), self.num_envs, self.device, self._state, *fixed)
 
     def bare_launch(self, kernel: Any, *fixed: Any) -> Launch:
         """A launch of ``kernel(first, *fixed, ...)``."""
-        return Launch(kernel, self.num_envs, self.device, *fixed)
+        return Launch(in_form(kernel), self.num_envs, self.device, *fixed)
 
     def query(
         self,

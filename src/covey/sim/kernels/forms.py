@@ -4,7 +4,6 @@ On a CPU, code that never runs still slows the rest, and most of the time to com
 """
 
 import functools
-import sys
 from typing import Any
 
 import warp as wp
@@ -34,16 +33,15 @@ def is_map(kind: int) -> bool:
     return form() == EVERYTHING and kind == MAP
 
 
-def in_form(kernel: Any, chosen: int) -> Any:
+def in_form(kernel: Any, chosen: int = EVERYTHING) -> Any:
+    """A copy in a module of its own, since Warp builds all of a module's kernels at the first launch of any."""
     with LOADING:
-        return kernel if chosen == EVERYTHING else _kernels_of(kernel.module, chosen)[kernel.key]
+        return _copy_of(kernel, chosen)
 
 
 @functools.cache
-def _kernels_of(module: Any, chosen: int) -> dict[str, Any]:
-    """They are compiled together, since much of the time goes into Warp's headers."""
-    twin, line = wp.get_module(f"{module.name}_{chosen}"), f"#define COVEY_FORM {chosen}"
+def _copy_of(kernel: Any, chosen: int) -> Any:
+    module, line = wp.get_module(f"{kernel.module.name}.{kernel.key}_{chosen}"), f"#define COVEY_FORM {chosen}"
     preamble = wp.ModuleBuildOptions(extra_cpu_preamble=line, extra_cuda_preamble=line)
-    twin.options.update(module.options, extra_build_options=preamble)
-    kernels = [each for each in vars(sys.modules[module.name]).values() if isinstance(each, wp.Kernel)]
-    return {each.key: wp.kernel(each.func, module=twin) for each in kernels}
+    module.options.update(kernel.module.options, extra_build_options=preamble)
+    return wp.kernel(kernel.func, module=module)

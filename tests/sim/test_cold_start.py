@@ -1,4 +1,4 @@
-"""A compiled env builds none of Warp's modules, and is checked as well as an eager one."""
+"""A compiled env builds none of Warp's kernels that it does not launch, and is checked as well as an eager one."""
 
 import math
 
@@ -9,22 +9,66 @@ import covey
 from covey.core.env import facts_for_export
 from covey.scenarios import BUILT_IN
 from covey.sim.kernels import cache
-from tests.support.stepping import twins
+from tests.support.stepping import eager_stages, twins
 from tests.support.worlds import scenario
 
 
 @pytest.fixture(autouse=True)
-def modules(monkeypatch):
-    """The names of those that are asked for."""
+def _as_for_a_user(monkeypatch):
     monkeypatch.delenv("COVEY_COMPILE")
-    names, real = set(), cache.load
 
-    def load(kernel, device):
-        names.add(kernel.module.name.rpartition(".")[2].partition("_")[0])
-        real(kernel, device)
 
-    monkeypatch.setattr(cache, "load", load)
+def on_each_first_launch(monkeypatch, note):
+    real = cache.load
+    monkeypatch.setattr(cache, "load", lambda kernel, device: (note(kernel), real(kernel, device)))
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    """The names of the files whose kernels are launched."""
+    names = set()
+    on_each_first_launch(monkeypatch, lambda kernel: names.add(kernel.func.__module__.rpartition(".")[2]))
     return names
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The names of those that are built, and of those that are launched."""
+    built, launched = set(), set()
+    on_each_first_launch(monkeypatch, lambda kernel: (built.update(kernel.module.kernels), launched.add(kernel.key)))
+    return built, launched
+
+
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("name", sorted(BUILT_IN, key=lambda name: name not in ("navigation", "simple")))
+def test_no_way_to_step_or_draw_a_scenario_builds_a_kernel_that_it_could_do_without(name, kernels):
+    built, launched = kernels
+    for auto_reset in (True, False):
+        env = covey.make(name, 3, max_steps=2, auto_reset=auto_reset)
+        env.reset()
+        for _ in range(3):
+            env.step(env.sample_actions())
+        env.reset(torch.tensor([True, False, False]))
+        env.step(env.sample_actions())
+    env.render(size=32)
+    assert built == launched
+    assert bool(built) == (name == "sampling")  # Its grid is too wide to compile.
+
+
+@pytest.mark.parametrize("apart", [True, False])
+def test_a_query_outside_the_step_builds_only_its_own_kernel(apart, kernels, monkeypatch):
+    if not apart:  # The control: as Warp would have it.
+        monkeypatch.setattr("covey.sim.engine.in_form", lambda kernel, *_: kernel)
+
+    def draw(world, canvas):
+        canvas.disc(world["agents"].pos, world.nearest("agents", "rock"))
+
+    env = covey.make(scenario(robots, draw=draw), compile=True)
+    env.reset()
+    env.render(size=32)
+    built, launched = kernels
+    assert launched == {"nearest"}
+    assert built - launched == (set() if apart else {"offset", "distance", "progress", "all_within"})
 
 
 @pytest.mark.parametrize(
@@ -54,7 +98,7 @@ def test_nor_does_a_compiled_run_or_its_video(modules, tmp_path):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_dry_rehearsal_finds_what_a_real_one_does(name, modules):
     dry = covey.make(name)
-    assert bool(modules) == (name == "maze")  # Only a launch can tell whether bodies fit on a map.
+    assert not modules
     real = covey.make(name, compile=False)
     assert (dry.groups, dry.state_space, dry._plan.varied) == (real.groups, real.state_space, real._plan.varied)
 
@@ -102,6 +146,12 @@ def test_a_mistake_is_still_found_as_the_env_is_made(hooks, message):
         covey.make(scenario(robots, **hooks))
 
 
+@pytest.mark.slow
+def test_so_is_a_map_that_has_no_room():
+    with pytest.raises(ValueError, match="cannot place 16 bodies"):
+        covey.make("maze", n_agents=8, rooms=1, n_floors=2)
+
+
 def test_an_edit_is_inspected_by_torch_until_edits_are_many(modules, monkeypatch):
     monkeypatch.setattr("covey.sim.env._RARE_INSPECTIONS", 2)
     env = covey.make("navigation", 3)
@@ -111,6 +161,30 @@ def test_an_edit_is_inspected_by_torch_until_edits_are_many(modules, monkeypatch
         with pytest.raises(ValueError, match="env 2: the pos of goals_1 must be finite"):
             env.step(env.sample_actions())
         assert modules == expected
+
+
+@pytest.mark.parametrize("eager", [set(), {"after_step"}])
+def test_a_finished_env_stands_still_whichever_hooks_are_compiled(eager):
+    def build(world):
+        robots(world)
+        world.remember("wide", 2000)  # More than a kernel could take at once.
+
+    def before_step(world):
+        world.memory["wide"][:, 7].add_(1)
+
+    def after_step(world):
+        world["rock"].pos += world["rock"].mass[0].item() if eager else 1.0
+
+    env = covey.make(scenario(build, before_step=before_step, after_step=after_step), 2, max_steps=2, auto_reset=False)
+    env.reset()
+    for _ in range(2):
+        env.step(env.sample_actions())
+    env.reset(torch.tensor([True, False]))
+    before = env.world._engine.copy_of_fields()
+    env.step(env.sample_actions())
+    assert eager_stages(env) == eager
+    assert all(torch.equal(field[1], before[name][1]) for name, field in env.world._engine.fields.items())
+    assert env.world.memory["wide"][:, 7].tolist() == env.world["rock"].pos[:, 0, 0].tolist() == [1, 2]
 
 
 def test_a_compiled_envs_picture_has_the_same_rays():

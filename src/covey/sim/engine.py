@@ -34,6 +34,8 @@ class Engine:
     """Whether tensors must be joined, summed and merged by torch, where autograd or the tracer can see it."""
     rehearsing = False
     """This world only tries the scenario out, so it refuses what might fail later."""
+    surely_fits = False
+    """In a dry rehearsal: whether each scatter so far has so much room that it needs no launch to tell."""
     inspections_by_torch = 0
     """How many are left. Torch is slower at it than the kernel, which need not be built for a few."""
 

@@ -121,9 +121,10 @@ class SimEnv(Env, Copyable):
     def _start_pipelines(self) -> None:
         stages, self._varied = self._stages, len(self._plan.varied)
         vars(self).pop("_pool", None)
+        step = stages.step(holding=not self.auto_reset, eager=self._compilation.reasons)
         self._stepping, self._looking, self._restarting = (
             Pipeline(each, self.world, self._compilation, self._owners(), self._live)
-            for each in (stages.step(holding=not self.auto_reset), stages.look(), stages.restart())
+            for each in (step, stages.look(), stages.restart())
         )
         self._chain: chain.Chain | None = None
 
@@ -167,11 +168,11 @@ class SimEnv(Env, Copyable):
         ]
 
     def _compiled_parts(self) -> dict[str, str | None]:
-        stages = [stage for stage in (*self._stepping.stages, *self._restarting.stages) if stage.traceable]
+        stages = *self._stepping.stages, *self._restarting.stages
         reasons = {stage.name: self._compilation.why_eager(stage.name) for stage in stages}
         if reasons["reset"] is None and any(reasons[stage.name] for stage in self._restarting.stages):
             reasons["reset"] = "it is compiled only together with the hooks that observe"
-        return {name: reason for name, reason in reasons.items() if name != "roll call"}
+        return {name: reason for name, reason in reasons.items() if name not in ("holding", "roll call")}
 
     def _prefer_eager(self) -> None:
         self._compilation.decline("it is not worth the wait here")
@@ -365,7 +366,7 @@ class SimEnv(Env, Copyable):
                 f"{type(self.scenario).__name__} gave {old.dtype} {list(old.shape)} during an episode, "
                 f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
             )
-        if self._compilation.enabled and not self._compilation.reasons and self.auto_reset:  # The chain does the rest.
+        if self._compilation.enabled and not self._compilation.reasons:  # It has no other need of Warp's kernels.
             return nested.select(where, new, old)
         return merged(self._engine, where, new, old)
 

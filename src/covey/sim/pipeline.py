@@ -157,4 +157,4 @@ class Pipeline:
         return Segment(stages, self._world._engine, values, self._owners)
 
     def _may_compile(self, stage: Stage) -> bool:
-        return stage.traceable and stage.name not in self._compilation.reasons
+        return stage.name not in self._compilation.reasons

@@ -1,7 +1,8 @@
 """Trying a scenario's hooks on a few envs: this finds the spaces, and most mistakes, as the env is made.
 
 An env that will be compiled has no use for Warp's kernels, which take far longer to build than its own. So its hooks
-are tried dry: under a tracer, which lets no value be read, with every launch left out.
+are tried dry: under a tracer, which lets no value be read, with every launch left out. If only a launch can tell
+whether a reset's bodies fit, as on a map, the compiled restart is tried too, which the env will need anyway.
 """
 
 import contextlib
@@ -9,16 +10,19 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
+from covey.compiler.native import BuildError
 from covey.compiler.tracing import Tracer
 from covey.core import nested, spaces
 from covey.core.step import Group
 from covey.sim.bodies import ASSIGNABLE
+from covey.sim.engine import Engine
 from covey.sim.hooks import Aside, Hooks
-from covey.sim.segment import TRIAL_ROWS
+from covey.sim.segment import TRIAL_ROWS, Fallback, Segment
 from covey.sim.stages import Stages, run_eagerly
 from covey.sim.traced import TracedEngine
 from covey.sim.world import World
@@ -32,7 +36,7 @@ class Findings(NamedTuple):
 
 
 class _Dry(TracedEngine):
-    rehearsing = True
+    surely_fits = True
 
     def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
         return lambda *_: None
@@ -52,9 +56,12 @@ def rehearse(
 ) -> Findings:
     """`owners` have the user's code. Whatever fails `dry` is tried in `world`, where a mistake raises its own error."""
     engine, scenario = world._engine, hooks.scenario
+    engine.rehearsing = True
+
+    def reset(world: World) -> None:
+        run_eagerly(stages.restart()[:1], world, {})
 
     def play(world: World, aside: Aside = contextlib.nullcontext) -> Findings:
-        run_eagerly(stages.restart()[:1], world, {})
         move = functools.partial(run_eagerly, stages.move(physics=False), world)
         groups = hooks.meet(world, actions, lambda given: move({"actions": given}), aside)
         state, obs = hooks.state(world), hooks.observe(world)
@@ -62,16 +69,25 @@ def rehearse(
             state_space = None if state is None else spaces.space_of(state, 1)
             return Findings(groups, state_space, nested.size_in_bytes((obs, state)) // world.num_envs)
 
+    def play_dry(tracer: Tracer) -> tuple[Findings, bool, Engine]:
+        """The stand-in must outlive the guard, which would take Warp's finalisers for the user's code."""
+        reset(world := World(stand_in := _Dry(engine, tracer)))
+        reset_fits, stand_in.surely_fits = stand_in.surely_fits, True
+        return play(world, tracer.paused), reset_fits, stand_in
+
     if dry:
         tracer = Tracer(TRIAL_ROWS[0], Guard((), through=owners, suspect=False, assignable=ASSIGNABLE), engine.device)
-        with contextlib.suppress(Untraceable):
-            # The stand-in outlives the guard, which would take Warp's finalisers for the user's code.
-            kept = tracer.run(lambda _: (play(stand_in := World(_Dry(engine, tracer)), tracer.paused), stand_in))
-            found: Findings = kept[0]
-            if not tracer.draws:  # Torch's generator must move on as it does for an eager env.
-                return found
+        everywhere = torch.ones(world.num_envs, dtype=torch.bool, device=engine.device)
+        with contextlib.suppress(Untraceable, Fallback, BuildError):
+            found: Findings
+            found, reset_fits, stand_in = tracer.run(play_dry)
+            if stand_in.surely_fits and not tracer.draws:  # Torch's generator must move on as it does for an eager env.
+                engine.remodel()
+                if reset_fits or Segment(stages.restart(), engine, {}, owners).run({}, everywhere):
+                    return found
         engine.remodel()
-    engine.rehearsing, attributes = True, dict(vars(scenario))
+    attributes = dict(vars(scenario))
+    reset(world)
     found = play(world)
     for name, value in vars(scenario).items():
         if isinstance(value, Tensor) and value.shape[:1] == (world.num_envs,) and value is not attributes.get(name):

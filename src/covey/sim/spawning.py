@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.compiler.graph import Untraceable
 from covey.compiler.numbers import is_number, of_numbers
 from covey.core import nested, options
-from covey.core.tracing import is_tracing
 from covey.sim.engine import Engine
 from covey.sim.kernels import draws
 from covey.sim.kernels.launch import struct
@@ -38,10 +36,13 @@ def scatter(
     launch, count, everyone, obstacles = engine.prepared(_prepare, teams, avoid, where is None)
     if where is not None and (getattr(where, "dtype", None) != torch.bool or where.shape != (engine.num_envs, count)):
         raise ValueError(f"where must be a bool tensor [env, body] = [{engine.num_envs}, {count}]")
-    if engine.rehearsing and is_tracing() and not _is_roomy(engine, teams, obstacles, width * height, gap):
-        raise Untraceable("only a launch can tell whether the bodies fit")
+    if engine.surely_fits:
+        engine.surely_fits = _is_roomy(engine, teams, obstacles, width * height, gap)
     if not _are_too_many(count, width, height, gap):
-        launch(x[0], y[0], width, height, gap, stream, everyone if where is None else where.contiguous())
+        # Starting again rescues an unlucky layout. A rehearsal gets few rounds, so that what passes it is all but
+        # sure to succeed in the many rounds of every later episode.
+        rounds = max(1, min(_REHEARSAL_ROUNDS, 2048 // count)) if engine.rehearsing else _ROUNDS
+        launch(float(rounds), x[0], y[0], width, height, gap, stream, everyone if where is None else where.contiguous())
         engine.placed(teams, where)
         if not engine.take_fault():
             return
@@ -98,10 +99,7 @@ def _prepare(
         "obstacles": model.teams(obstacles),
         "polygons": any(isinstance(plan.teams[team].shape, Polygon) for team in teams),
     }
-    # Starting again rescues an unlucky layout. A rehearsal gets few rounds, so that what passes it is all but
-    # sure to succeed in the many rounds of every later episode.
-    rounds = max(1, min(_REHEARSAL_ROUNDS, 2048 // len(order))) if engine.rehearsing else _ROUNDS
-    launch = engine.launch(draws.scatter, struct(draws.Placement, placement), rounds, engine.flags)
+    launch = engine.launch(draws.scatter, struct(draws.Placement, placement), engine.flags)
     return launch, len(order), engine.allocator((0,), torch.bool)(), [*dict.fromkeys([*avoid, *obstacles])]
 
 

@@ -1,14 +1,16 @@
 """What a step, a restart and a look at the world consist of. Every back end runs these same stages."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from covey.compiler.graph import Untraceable
 from covey.core.nested import Nested
 from covey.core.step import Frame
+from covey.core.tracing import is_tracing
 from covey.sim.actuators import Actuators
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
@@ -26,12 +28,11 @@ class Stage(NamedTuple):
     run: Callable[..., Values | None]
     """A function of the world, and of the values that it `needs`."""
     needs: tuple[str, ...] = ()
-    traceable: bool = True
 
 
 def run_eagerly(stages: Sequence[Stage], world: World, values: Values) -> Values:
     """`values` gains what each gives."""
-    for _, run, needs, _ in stages:
+    for _, run, needs in stages:
         if given := run(world, *map(values.__getitem__, needs)):
             values |= given
     return values
@@ -64,12 +65,17 @@ class Stages:
             *self._if_defined(Stage("after_step", lambda world: self._call("after_step", world))),
         ]
 
-    def step(self, *, holding: bool) -> list[Stage]:
-        """If it is `holding`, the envs that have "finished" stay as they are."""
-        hold = Stage("holding", lambda world, done: {"release": world._engine.hold(done)}, ("finished",), False)
-        release = Stage("holding", lambda _, put_back: put_back(), ("release",), False)
+    def step(self, *, holding: bool, eager: Container[str]) -> list[Stage]:
+        """If it is `holding`, the envs that have "finished" stay as they are. `eager` gains each stage that is."""
+
+        def hold(world: World, finished: Tensor) -> Values:
+            if is_tracing() and any(stage.name in eager for stage in move):
+                raise Untraceable("it is compiled only together with all that moves the world")
+            return {"release": world._engine.hold(finished)}
+
+        move, release = self.move(), Stage("holding", lambda _, put_back: put_back(), ("release",))
         return [
-            *([hold, *self.move(), release] if holding else self.move()),
+            *([Stage("holding", hold, ("finished",)), *move, release] if holding else move),
             Stage("reward", lambda world: {"rewards": self._hooks.rewards(world)}),
             Stage("terminated", self._end_episodes),
             *self._observe(),

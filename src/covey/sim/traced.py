@@ -22,7 +22,7 @@ class TracedEngine(Engine):
     keeps_to_torch = True
 
     def __init__(self, live: Engine, tracer: Tracer) -> None:
-        self._tracer = tracer
+        self._tracer, self.rehearsing = tracer, live.rehearsing
         fields = {name: tracer.input(field, writable=True) for name, field in live.fields.items()}
         self._attach(live.plan, live.storage.with_fields(fields), live.model)
         self.flags = self.allocator((episode.FLAGS,), torch.int32)()
@@ -62,6 +62,22 @@ class TracedEngine(Engine):
     def vary(self, team: str, constant: str) -> None:
         if (team, constant) not in self.plan.varied:
             raise Untraceable(f"it began to use the {constant} of {team!r} only after the env was made")
+
+    def hold(self, where: Tensor) -> Callable[[], None]:
+        tracer, graph, memory = self._tracer, self._tracer.graph, self._tracer.memory
+        if isinstance(tracer, Rehearsal):
+            return lambda: None
+        with tracer.paused(), tracer.working():
+            held, before = memory.read(where, slice(1)), [memory.read(x, slice(0, None)) for x in self.fields.values()]
+
+        def release() -> None:
+            with tracer.paused(), tracer.working():
+                for field, old in zip(self.fields.values(), before, strict=True):
+                    if (part := memory.changed(field)) is not None:
+                        kept = graph.map("where", old.dtype, held, old.take(1, part), memory.read(field, part))
+                        memory.write(field, kept, part)
+
+        return release
 
     def finds(self, faults: Tensor) -> bool:
         sound = ~faults

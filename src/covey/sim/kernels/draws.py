@@ -140,8 +140,8 @@ def scatter(
     first: int,
     state: State,
     placement: Placement,
-    rounds: int,
     flags: wp.array[int],
+    rounds: float,  # A float is data to a compiled step, so a rehearsal's has the same code.
     left: float,  # m
     bottom: float,  # m
     width: float,  # m

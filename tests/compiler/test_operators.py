@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from covey.compiler import operators
+from covey.compiler import native, operators
 from covey.compiler.graph import Untraceable
+from covey.compiler.kernel import trace
 from tests.support.compiling import assert_like_eager, compiled, with_gradients
 
 EXTREMES = torch.tensor(
@@ -84,6 +85,25 @@ def test_a_function_is_good_to_a_few_ulps_over_all_floats(name, most):
     size = exact.float().abs()
     ulp = torch.nextafter(size, torch.tensor(math.inf)).double() - size
     assert ((found - exact).abs() / ulp)[finite].max() <= most
+
+
+@pytest.mark.skipif(native.vector_lanes() < 8, reason="this processor may have no fused multiply-add")
+def test_a_matrix_product_has_fused_multiply_adds_but_elementwise_code_rounds_as_torch_does():
+    near_one = 1 + 2**-12  # Its square is 1 + 2^-11 + 2^-24, whose last term a float cannot hold.
+    x, weights = torch.tensor([[1, 0, near_one]] * 3), torch.tensor([[-(1 + 2**-11)], [0], [near_one]])
+    product, by_hand = compiled(lambda x: (x @ weights, x[:, 2] * near_one + weights[0]), x)(x)
+    assert product.flatten().tolist() == [2**-24] * 3
+    assert by_hand.tolist() == [0] * 3
+
+
+def test_a_layer_works_out_only_the_outputs_that_are_used():
+    x, weights = torch.randn(5, 3, 8), torch.randn(8, 20)
+
+    def some(x):
+        return (x @ weights).tanh().sum(1)[:, 11:13]
+
+    assert_like_eager(some, x)
+    assert trace(lambda tracer: some(tracer.input(x))).multiply_adds == 3 * 8 * 2
 
 
 @pytest.mark.parametrize("name", ["sin", "cos"])

@@ -21,6 +21,7 @@ _STORED = _LANE | {
 }
 _COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 _PER_TILE = ", const Tile& tile, char* __restrict scratch, char* __restrict sums"
+_PRODUCT = "products[i2 - n]"
 _LEAST_SHARED_WORK = 40_000  # elements of 32 rows, or about 20 us: below this, waking threads costs more than it saves
 
 
@@ -38,7 +39,7 @@ def source_of(schedule: Schedule) -> str:
             calls.append(f"Rows{number}::run(*call, shared, Tile{{row}}, scratch, nullptr);")
         else:
             sizes = f"shared + {stage.sums}, {stage.sum_bytes}, {stage.scratch_bytes}"
-            worth = f"rows / 32 * {sum(map(_work, stage.per_tile))} > {_LEAST_SHARED_WORK}"
+            worth = f"rows / 32 * {sum(_work(schedule, node) for node in stage.per_tile)} > {_LEAST_SHARED_WORK}"
             calls.append(f"Pass{{call, rows, Rows{number}::run, {sizes}}}.run({worth});")
     if schedule.tile == 1:
         head = f"INLINE void run(const Call* call, Long row) {{ alignas(8) char shared[{schedule.shared_bytes + 1}];"
@@ -49,15 +50,11 @@ def source_of(schedule: Schedule) -> str:
     )
 
 
-def multiply_adds(node: Node) -> int:
-    """For one row, if it is a matrix product."""
-    return node.inputs[0].index.size * node.inputs[1].shape[2] if node.op in ("dense", "outer") else 0
-
-
-def _work(node: Node) -> int:
+def _work(schedule: Schedule, node: Node) -> int:
     if node.op == "call":
         return int(node.data.work)
-    return multiply_adds(node) or 2 * max([node.size * node.varying, *(value.index.size for value in node.inputs)])
+    elements = max([node.size * node.varying, *(value.index.size for value in node.inputs)])
+    return schedule.multiply_adds(node) or 2 * elements
 
 
 def _function(name: str, parameters: str, lanes: int, schedule: Schedule, stage: Stage, nodes: Sequence[Node]) -> str:
@@ -90,8 +87,8 @@ class _Statement:
             "pick": self._pick,
             "assemble": self._assemble,
             "row_sum": self._row_sum,
-            "dense": self._product,
-            "outer": self._product,
+            "dense": self._dense,
+            "outer": self._outer,
             "lookup": self._lookup,
             "scatter_rows": self._lookup,
         }
@@ -147,12 +144,17 @@ class _Statement:
         return _loops(index.shape) + self._store(node, self._offset(np.arange(node.size).reshape(index.shape)), found)
 
     def _map(self, node: Node) -> str:
+        if node in self._schedule.layers:
+            return self._dense(node)
         index = np.arange(node.size).reshape(node.inputs[0].shape)
         return _loops(index.shape) + self._store(node, self._offset(index), self._computed(node, index))
 
     def _assemble(self, node: Node) -> str:
         statements = []
         for places, value in zip(node.data, node.inputs, strict=True):
+            if isinstance(places, Affine) and value.index.ndim == 1 and (width := _run_length(value.index)):
+                value = Value(value.node, value.index.reshape(-1, width))  # A flattened matrix then needs no table.
+                places = Affine(places.offset, (places.strides[0] * width, places.strides[0]))
             offset = _linear(places) if isinstance(places, Affine) else self._offset(np.reshape(places, value.shape))
             statements.append(_loops(value.shape) + self._store(node, offset, self._read(value.node, value.index)))
         return " ".join(statements)
@@ -172,16 +174,27 @@ class _Statement:
         total = f"{self._floats(node)}[{self._offset(np.arange(node.size).reshape(value.shape))}]"
         return f"{_loops(value.shape)}{total} += sum_of_rows({self._read(value.node, value.index)}, tile);"
 
-    def _product(self, node: Node) -> str:
+    def _dense(self, node: Node) -> str:
+        """A layer's product, with the elementwise `node` that follows it, if any. A few outputs are made at a time."""
+        layer, index = self._schedule.layers.get(node) or (node, np.arange(node.size))
+        (x, weights), outputs = layer.inputs, layer.inputs[1].shape[2]
+        index = index.reshape(*x.shape[:2], outputs)
+        sizes = ", ".join(map(str, [x.shape[2], outputs, _strides(x)[2], *_strides(weights)[1:]]))
+        product = f"dense<{sizes}>((float*)products, {self._matrix(x, 2)}, {self._matrix(weights, 1)}, n)"
+        stored = self._store(node, self._offset(index), _PRODUCT if node is layer else self._computed(node, index))
+        block = f"F products[TALLEST]; end += {product}; for (int i2 = n; i2 < end; i2++) {stored}"
+        return f"{_loops(x.shape[:2])}for (int n = 0, end = 0; n < {outputs}; n = end) {{ {block} }}"
+
+    def _outer(self, node: Node) -> str:
         (a, b), batches = node.inputs, len(node.inputs[0].index)
-        strides = [*_strides(a)[1:], *_strides(b)[1:]]
-        parameters = ", ".join(map(str, [*a.shape[1:], b.shape[2], *strides]))
-        first, second = (
-            f"{self._floats(v.node)} + {self._scale(v.node)} * ({_linear(_first_axis(v))})" for v in (a, b)
-        )
-        result = f"{self._floats(node)} + i0 * {self._scale(node) * node.size // batches}"
-        rows = ", tile.count" if node.op == "outer" else ""
-        return f"for (int i0 = 0; i0 < {batches}; i0++) {node.op}<{parameters}>({result}, {first}, {second}{rows});"
+        sizes = ", ".join(map(str, [*a.shape[1:], b.shape[2], *_strides(a)[1:], *_strides(b)[1:]]))
+        sums = f"{self._floats(node)} + i0 * {node.size // batches}"
+        return f"{_loops([batches])}outer<{sizes}>({sums}, {self._matrix(a, 1)}, {self._matrix(b, 1)}, tile.count);"
+
+    def _matrix(self, value: Value, axes: int) -> str:
+        """The address of the part of it that the loops over its first `axes` have reached."""
+        place = _linear(Affine(int(value.index.flat[0]), _strides(value)[:axes]))
+        return f"{self._floats(value.node)} + {self._schedule.tile if value.node.varying else 1} * ({place})"
 
     def _lookup(self, node: Node) -> str:
         given, index = node.inputs
@@ -206,7 +219,7 @@ class _Statement:
 
     def _read(self, node: Node, index: np.ndarray) -> str:
         if node in self._schedule.fused and node.op != "part":
-            return self._computed(node, index)
+            return _PRODUCT if node.op == "dense" else self._computed(node, index)
         kind, offset = _VECTOR[node.dtype], self._offset(index)
         if node.op == "rows":
             return "I(call.rows)"
@@ -250,9 +263,6 @@ class _Statement:
     def _declare(self, text: str) -> str:
         return self._before.setdefault(text, f"v{len(self._before)}")
 
-    def _scale(self, node: Node) -> int:
-        return self._schedule.tile if node.varying else 1
-
 
 def _stored_as(node: Node) -> str:
     """For one that is the same for all rows."""
@@ -263,6 +273,12 @@ def _moved(dtype: torch.dtype, stored: torch.dtype, count: int) -> str:
     """The parameters of read_rows and write_rows, for that many columns."""
     kind, sign = ("unsigned char", -1) if stored == torch.bool else (_STORED[stored], 1)
     return f"{_LANE[dtype]}, {kind}, {sign}, {4 if count >= 4 else 2 if count >= 2 else 1}"
+
+
+def _run_length(index: np.ndarray) -> int:
+    """How far its first stride holds, if that is not to the end, and divides its length."""
+    breaks = np.diff(index, 2).nonzero()[0]
+    return int(breaks[0]) + 2 if len(breaks) and len(index) % (breaks[0] + 2) == 0 else 0
 
 
 def _loops(shape: Sequence[int], first: int = 0) -> str:
@@ -281,7 +297,3 @@ def _strides(value: Value) -> tuple[int, ...]:
     found = affine(value.index)
     assert found is not None
     return found.strides
-
-
-def _first_axis(value: Value) -> Affine:
-    return Affine(int(value.index.flat[0]), _strides(value)[:1])

@@ -8,7 +8,7 @@ import optree
 import torch
 from torch import Tensor
 
-from covey.compiler import codegen, native, recording
+from covey.compiler import native, recording
 from covey.compiler.executable import INDEX, Executable, slot
 from covey.compiler.graph import SUMS_OVER_ROWS, Untraceable
 from covey.compiler.guards import Guard
@@ -45,7 +45,7 @@ class Kernel:
         halved = tracer.example_rows <= native.TILE // 2 and not any(node.op in SUMS_OVER_ROWS for node in graph.nodes)
         self._executable = executable = Executable(graph, native.for_learning(native.TILE >> halved))
         self.source, stages = executable.source, executable.schedule.stages
-        self.multiply_adds = sum(codegen.multiply_adds(node) for stage in stages for node in stage.per_tile)
+        self.multiply_adds = sum(executable.schedule.multiply_adds(node) for stage in stages for node in stage.per_tile)
         """In matrix products, for each row."""
         self._read = [graph.buffers[buffer] for buffer in sorted(executable.schedule.read)]
         self._rows = 0

@@ -66,6 +66,7 @@ template <int N> struct Lanes {
     template <class V> INLINE V mul(V a, V b) { return a * b; }
     template <class V> INLINE V div(V a, V b) { return a / b; }
     template <class V> INLINE V neg(V a) { return -a; }
+    template <class V> INLINE V relu(V a) { return a < 0 ? V(0) : a; }
     template <class V> INLINE B eq(V a, V b) { return flag(a == b); }
     template <class V> INLINE B ne(V a, V b) { return flag(a != b); }
     template <class V> INLINE B lt(V a, V b) { return flag(a < b); }
@@ -157,11 +158,13 @@ template <int N> struct Lanes {
         F sum = 1.f + x;  // The second term makes up for its rounding.
         return log(sum) + (((sum > 0.f) & (sum < INFINITE)) ? (x - (sum - 1.f)) / sum : F(0.f));
     }
+    // It is h / (h + 1), for h = expm1(2 |x|) / 2. The polynomial is a minimax fit, and the sum that rounds holds an exponent.
     INLINE F tanh(F x) {
-        F twice = 2.f * abs(x), y = twice > 20.f ? F(20.f) : twice;  // It is expm1 of that, with no special case.
-        F shifted = y * 1.44269504f + 12582912.f, whole = shifted - 12582912.f, power = power_of_2(same_bits<B>(shifted) & 31);
-        F e = power * series((y - whole * LN2_HIGH) - whole * LN2_LOW) + (power - 1.f);
-        return copysign(e / (e + 2.f), x);
+        F y = abs(x) > 10.f ? F(10.f) : abs(x), shifted = y * 2.88539008f + 12583039.f;
+        F power = same_bits<F>(same_bits<Vector<unsigned, N>>(shifted) << 23), r = y - (shifted - 12583039.f) * 0.346573591f, z = r * r;
+        F rest = (0.99999994f + r * 0.666661739f) + z * ((0.333337605f + r * 0.133864611f) + z * 0.044424057f);
+        F h = power * (r + z * rest) + (power * 0.5f - 0.5f);
+        return copysign(h / (h + 1.f), x);
     }
     // It is 2^(y log2 |x|), by the series above but in doubles. So a result that a float can hold is exact.
     OUTLINE F pow(F x, F y) {

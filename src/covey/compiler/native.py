@@ -44,7 +44,7 @@ class Target(NamedTuple):
     tile: int
     """How many rows go through the graph together."""
     fused: bool
-    """Whether a product and a sum may be rounded once."""
+    """Whether the headers' products and polynomials use fused multiply-adds. A traced `a * b + c` never does."""
 
     def preamble(self) -> str:
         headers = (Path(__file__).with_name(name).read_text() for name in _HEADERS)
@@ -134,10 +134,11 @@ def address_of(function: Any) -> int:
 
 def _link(llvm: Any, source: str, target: Target, announce: Callable[[], None] | None) -> bytes:
     flags = _FLAGS + {16: "", 8: " -target-feature -avx512f"}.get(vector_lanes(), "")
+    flags += " -ffp-contract=on" * target.fused  # Warp's `fuse_fp` only permits it.
     text = f"{target.preamble()}\n{source}"
     cpu = llvm.wp_get_host_cpu_name(), sorted(llvm.wp_get_host_cpu_features().split(b","))
     machine = llvm.wp_llvm_version(), llvm.wp_get_cpu_target_triple(), cpu
-    key = hashlib.sha256(repr((text, flags, target.fused, machine)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((text, flags, machine)).encode()).hexdigest()[:32]
     if (code := _read(path := cache_folder() / f"{key}.o")) is None:
         if announce is not None:
             announce()

@@ -9,7 +9,8 @@ constexpr bool NARROW = false;
 #endif
 constexpr int TALLEST = NARROW ? 16 : LANES == 16 ? 13 : LANES == 8 ? 6 : 8;
 INLINE constexpr int divided_up(int a, int b) { return (a + b - 1) / b; }
-INLINE constexpr int height(int outputs) { return divided_up(outputs, divided_up(outputs, TALLEST)); }  // Blocks are about equal.
+INLINE constexpr int equal_part(int whole, int most) { return divided_up(whole, divided_up(whole, most)); }
+INLINE constexpr int height(int outputs) { return equal_part(outputs, TALLEST); }
 INLINE constexpr int breadth(int height) { return TILE == LANES || (NARROW && height >= 8) ? 1 : 2; }
 
 typedef Vector<float, LANES> Native;
@@ -25,16 +26,13 @@ template <int OUTPUTS, int BREADTH, int K, int X_K, int W_K, int W_N> INLINE voi
     }
 }
 
-// y[m, n] = the sum over k of x[m, k] w[k, n]. The other parameters are strides.
-template <int M, int K, int N, int X_M, int X_K, int W_K, int W_N>
-OUTLINE void dense(float* __restrict y, const float* __restrict x, const float* __restrict w) {
+// The next few of the N outputs of a layer, from the `first` on. It returns how many. The other parameters are strides.
+template <int K, int N, int X_K, int W_K, int W_N>
+OUTLINE int dense(float* __restrict y, const float* __restrict x, const float* __restrict w, int first) {
     constexpr int HEIGHT = height(N), REST = N % HEIGHT;
-    for (int m = 0; m < M; m++) {
-        const float* from = x + m * X_M * TILE;
-        float* to = y + m * N * TILE;
-        for (int n = 0; n < N - REST; n += HEIGHT) dense_block<HEIGHT, breadth(HEIGHT), K, X_K, W_K, W_N>(to + n * TILE, from, w + n * W_N);
-        if constexpr (REST > 0) dense_block<REST, breadth(REST), K, X_K, W_K, W_N>(to + (N - REST) * TILE, from, w + (N - REST) * W_N);
-    }
+    if constexpr (REST > 0)
+        if (first == N - REST) return dense_block<REST, breadth(REST), K, X_K, W_K, W_N>(y, x, w + first * W_N), REST;
+    return dense_block<HEIGHT, breadth(HEIGHT), K, X_K, W_K, W_N>(y, x, w + first * W_N), HEIGHT;
 }
 
 template <int COUNT, int LENGTH, int WIDTH, int T_ENTRY, int T_W> INLINE void lookup(float* y, const float* table, const Long* index) {
@@ -57,34 +55,33 @@ INLINE float sum_of_rows(Lanes<TILE>::F x, const Tile& tile) {
     return x2.x + x2.y;
 }
 
-// Interleaving the two halves log2(LANES) times transposes a square.
+// Within each group of four lanes, where shuffles are cheapest. Doing so twice transposes a square of four.
 template <class, int... I> struct Interleave {
     template <int HALF> INLINE Native of(Native a, Native b) {
-        return __builtin_shufflevector(a, b, (HALF * LANES / 2 + I / 2 + I % 2 * LANES)...);
+        return __builtin_shufflevector(a, b, (I / 4 * 4 + 2 * HALF + I % 4 / 2 + I % 2 * LANES)...);
     }
 };
-INLINE void transpose(Native* square) {
-    typedef __make_integer_seq<Interleave, int, LANES> Zip;
-    UNROLL for (int round = 1; round < LANES; round *= 2) {
-        Native next[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            next[2 * i] = Zip::of<0>(square[i], square[i + LANES / 2]);
-            next[2 * i + 1] = Zip::of<1>(square[i], square[i + LANES / 2]);
+typedef __make_integer_seq<Interleave, int, LANES> Zip;
+
+// From COUNT elements of TILE rows each, to TILE rows of WIDTH floats. The padding repeats an element.
+template <int COUNT, int WIDTH, int STRIDE> INLINE void rows_of_strip(float* to, const float* from) {
+    for (int row = 0; row < TILE; row += 4) {
+        Native square[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            Long offsets[LANES / 4];
+            UNROLL for (int group = 0; group < LANES / 4; group++) offsets[group] = (4 * group + i < COUNT) * (4 * group + i) * STRIDE * TILE;
+            square[i] = joined<float, 4, LANES / 4>(from + row, offsets);
         }
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
+        Native low[] = {Zip::of<0>(square[0], square[2]), Zip::of<0>(square[1], square[3])};
+        Native high[] = {Zip::of<1>(square[0], square[2]), Zip::of<1>(square[1], square[3])};
+        Native rows[] = {Zip::of<0>(low[0], low[1]), Zip::of<1>(low[0], low[1]), Zip::of<0>(high[0], high[1]), Zip::of<1>(high[0], high[1])};
+        UNROLL for (int i = 0; i < 4; i++) store(to + (row + i) * WIDTH, rows[i]);
     }
 }
-
-// From `count` elements of TILE rows each, to TILE rows of `width` floats.
-static __attribute__((noinline)) void rows_of(float* to, int width, const float* from, int count, int stride) {
-    for (int q = 0; q < width; q += LANES)
-        for (int lane = 0; lane < TILE; lane += LANES) {
-            Native square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++)
-                square[i] = load<Native>(from + (q + i < count ? q + i : q) * stride * TILE + lane);
-            transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++) store(to + (lane + i) * width + q, square[i]);
-        }
+template <int COUNT, int WIDTH, int STRIDE> OUTLINE void rows_of(float* __restrict to, const float* __restrict from) {
+    constexpr int WHOLE = COUNT - COUNT % LANES;
+    for (int q = 0; q < WHOLE; q += LANES) rows_of_strip<LANES, WIDTH, STRIDE>(to + q, from + q * STRIDE * TILE);
+    if constexpr (WHOLE < COUNT) rows_of_strip<COUNT - WHOLE, WIDTH, STRIDE>(to + WHOLE, from + WHOLE * STRIDE * TILE);
 }
 
 template <int P, int BREADTH, int WIDTH, int A_P> INLINE void outer_block(float* sums, const float* a, const float* b, int rows) {
@@ -96,21 +93,25 @@ template <int P, int BREADTH, int WIDTH, int A_P> INLINE void outer_block(float*
     UNROLL for (int p = 0; p < P; p++) UNROLL for (int q = 0; q < BREADTH; q++) store(sums + p * WIDTH + q * LANES, block[p][q]);
 }
 
-template <int P, int WIDTH, int A_P> INLINE void outer_strip(float* sums, const float* a, const float* b, int rows) {
-    constexpr int BREADTH = P <= 3 ? 4 : breadth(P), REST = WIDTH / LANES % BREADTH, WHOLE = WIDTH - REST * LANES;
-    for (int q = 0; q < WHOLE; q += BREADTH * LANES) outer_block<P, BREADTH, WIDTH, A_P>(sums + q, a, b + q, rows);
-    if constexpr (REST > 0) outer_block<P, REST, WIDTH, A_P>(sums + WHOLE, a, b + WHOLE, rows);
+// Blocks of sums, about equal in size, that cover P by VECTORS.
+template <int P, int VECTORS, int WIDTH, int A_P> INLINE void outer_blocks(float* sums, const float* a, const float* b, int rows) {
+    constexpr int WIDEST = P <= 3 || (LANES == 16 && !NARROW) ? 4 : breadth(height(P)), BREADTH = equal_part(VECTORS, WIDEST);
+    constexpr int HEIGHT = BREADTH > 2 && P > 3 ? equal_part(P, 24 / BREADTH) : height(P), DOWN = P - P % HEIGHT, ACROSS = VECTORS - VECTORS % BREADTH;
+    for (int q = 0; q < ACROSS * LANES; q += BREADTH * LANES) {
+        for (int p = 0; p < DOWN; p += HEIGHT) outer_block<HEIGHT, BREADTH, WIDTH, A_P>(sums + p * WIDTH + q, a + p * A_P * TILE, b + q, rows);
+        if constexpr (DOWN < P) outer_block<P - DOWN, BREADTH, WIDTH, A_P>(sums + DOWN * WIDTH + q, a + DOWN * A_P * TILE, b + q, rows);
+    }
+    if constexpr (ACROSS < VECTORS) outer_blocks<P, VECTORS - ACROSS, WIDTH, A_P>(sums + ACROSS * LANES, a, b + ACROSS * LANES, rows);
 }
 
 // sums[p, q] += the sum over the rows and m of a[m, p] b[m, q], with q padded to whole vectors.
 template <int M, int P, int Q, int A_M, int A_P, int B_M, int B_Q>
 __attribute__((noinline)) void outer(float* __restrict sums, const float* a, const float* b, int rows) {
-    constexpr int WIDTH = divided_up(Q, LANES) * LANES, HEIGHT = height(P), REST = P % HEIGHT, WHOLE = P - REST;
+    constexpr int WIDTH = divided_up(Q, LANES) * LANES;
     alignas(64) float by_row[TILE * WIDTH];
-    for (int m = 0; m < M; m++, a += A_M * TILE) {
-        rows_of(by_row, WIDTH, b + m * B_M * TILE, Q, B_Q);
-        for (int p = 0; p < WHOLE; p += HEIGHT) outer_strip<HEIGHT, WIDTH, A_P>(sums + p * WIDTH, a + p * A_P * TILE, by_row, rows);
-        if constexpr (REST > 0) outer_strip<REST, WIDTH, A_P>(sums + WHOLE * WIDTH, a + WHOLE * A_P * TILE, by_row, rows);
+    for (int m = 0; m < M; m++) {
+        rows_of<Q, WIDTH, B_Q>(by_row, b + m * B_M * TILE);
+        outer_blocks<P, WIDTH / LANES, WIDTH, A_P>(sums, a + m * A_M * TILE, by_row, rows);
     }
 }
 

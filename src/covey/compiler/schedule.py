@@ -2,10 +2,14 @@
 
 import collections
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
-from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable, element_bytes
+import numpy as np
 
+from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable, Value, element_bytes
+
+_Uses: TypeAlias = dict[Node, list[tuple[Node, Value]]]
 REDUCTIONS = ("sum", "amax", "amin")
 _NEED_MEMORY = ("dense", "outer", "lookup", "scatter_rows", "pick", "call", "output")  # They take inputs by address.
 _RESULTS = ("output", "flag")
@@ -34,13 +38,20 @@ class Schedule:
         nodes = _needed_for(graph.nodes, [node for node in graph.nodes if node.op in _RESULTS and node.size])
         if any(node.op == "row_number" for node in nodes):
             raise Untraceable("it counts the rows")
+        _trim(nodes)
         self.tile = tile
         self.columns = _columns(nodes)
         """Of each input, those that are read."""
         self.read = {node.data[0] for node in nodes if node.op == "tensor"}
         """The buffers of the weights and constants that some output depends on."""
-        self.fused = _fused(nodes)
+        uses = _uses(nodes)
+        self.fused = _fused(uses)
         """Those that are computed within their only user, and never stored."""
+        self.layers: dict[Node, tuple[Node, np.ndarray]] = {}
+        """For an elementwise node into which a product is fused: that, and the element that each of its own goes to."""
+        for node in nodes:
+            if node.op not in _NOT_ELEMENTWISE and node not in self.fused:
+                self._fuse_product(node, uses)
         self.shared: dict[Node, int] = {}
         """Bytes into the space that the threads share, for the nodes that are the same for all rows."""
         self.shared_bytes = 0
@@ -70,6 +81,22 @@ class Schedule:
         inputs = (value.node for value in node.inputs)
         return [stored for each in inputs for stored in (self.stored_inputs(each) if each in self.fused else [each])]
 
+    def multiply_adds(self, node: Node) -> int:
+        """For one row, if it is a matrix product, or has one fused into it."""
+        node = self.layers[node][0] if node in self.layers else node
+        return node.inputs[0].index.size * node.inputs[1].shape[2] if node.op in ("dense", "outer") else 0
+
+    def _fuse_product(self, node: Node, uses: _Uses) -> None:
+        """A bias and an activation are then applied while the product is still in the nearest cache."""
+        inputs = [(value.node, value.index.ravel()) for value in node.inputs]
+        for source, index in inputs:
+            if source.op == "dense" and len(uses[source]) == 1 and source.size == index.size == len(np.unique(index)):
+                self.layers[node] = source, index.argsort()
+                self.fused.add(source)
+                return
+            if source in self.fused and source.op != "part":
+                inputs += [(value.node, value.index.ravel()[index]) for value in source.inputs]
+
     def _share(self, node: Node) -> None:
         if node.op not in _RESULTS:
             self.shared[node] = self.shared_bytes
@@ -93,6 +120,34 @@ class Schedule:
         return -(-node.size * element_bytes(node.dtype) * self.tile // 8) * 8
 
 
+def _trim(nodes: Sequence[Node]) -> None:
+    """Cut each node down to the box of its elements that are used, as only the action is of a critic's input gradient."""
+    uses = _uses(nodes)
+    for node in reversed(nodes):
+        users = list(dict.fromkeys(user for user, _ in uses[node]))
+        read = [value.index.ravel() for user in users for value in user.inputs if value.node is node]
+        if not 0 < sum(map(len, read)) < node.size or any(user.op in _NEED_MEMORY for user in users):
+            continue
+        if node.op == "dense":
+            shape = (*node.inputs[0].shape[:2], node.inputs[1].shape[2])
+        elif node.op in REDUCTIONS:
+            shape = node.inputs[0].shape[: -node.data]
+        elif node.op not in (*_NOT_ELEMENTWISE, "part"):
+            shape = node.inputs[0].shape
+        else:
+            continue
+        box = tuple(slice(each.min(), each.max() + 1) for each in np.unravel_index(np.concatenate(read), shape))
+        boxes = [box[:2], (box[0], slice(None), box[2])] if node.op == "dense" else [box] * len(node.inputs)
+        node.inputs = [replace(value, index=value.index[own]) for value, own in zip(node.inputs, boxes, strict=True)]
+        kept = np.arange(node.size).reshape(shape)[box].ravel()
+        node.size = len(kept)
+        for user in users:
+            user.inputs = [
+                replace(value, index=np.asarray(kept.searchsorted(value.index))) if value.node is node else value
+                for value in user.inputs
+            ]
+
+
 def _columns(nodes: Sequence[Node]) -> dict[Node, range]:
     ends: dict[Node, list[int]] = collections.defaultdict(list)
     for value in (value for node in nodes for value in node.inputs if value.node.op == "input" and value.index.size):
@@ -109,12 +164,16 @@ def _needed_for(nodes: Sequence[Node], ends: Iterable[Node], *, varying: bool = 
     return [node for node in nodes if node in needed]
 
 
-def _fused(nodes: Sequence[Node]) -> set[Node]:
+def _uses(nodes: Sequence[Node]) -> _Uses:
     uses = collections.defaultdict(list)
     for node in nodes:
         for value in node.inputs:
             uses[value.node].append((node, value))
-    fused = {node for node in nodes if node.op == "part"}
+    return uses
+
+
+def _fused(uses: _Uses) -> set[Node]:
+    fused = {node for node in uses if node.op == "part"}
     for node, ((user, value), *others) in uses.items():
         same_place = node.varying == (user.varying or user.op in SUMS_OVER_ROWS)
         fusible = node.op not in _NOT_ELEMENTWISE and user.op not in _NEED_MEMORY

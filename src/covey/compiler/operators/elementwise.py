@@ -31,7 +31,7 @@ def _logical(name: str, call: Call, *given: Any) -> Value:
     return call.map(name, *given)
 
 
-for _name in (*_FLOAT32_ONLY, "neg", "abs", "sqrt", "maximum", "minimum"):
+for _name in (*_FLOAT32_ONLY, "neg", "abs", "relu", "sqrt", "maximum", "minimum"):
     OPERATORS[_name] = functools.partial(elementwise, _name)
 for _name in COMPARISONS:
     OPERATORS[_name] = functools.partial(_comparison, _name)
@@ -219,11 +219,6 @@ def _clamp(call: Call, x: Value, low: Any = None, high: Any = None) -> Value:
 @operator("clamp_max")
 def _clamp_max(call: Call, x: Value, high: Any) -> Value:
     return _clamp(call, x, None, high)
-
-
-@operator("relu")
-def _relu(call: Call, x: Value) -> Value:
-    return call.where(call.map("lt", x, 0), 0, x)
 
 
 @operator("_to_copy", "convert_element_type", "clone", "detach", "alias", "lift_fresh", "lift_fresh_copy")

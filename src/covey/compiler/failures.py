@@ -14,9 +14,13 @@ def own_work() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(error, Untraceable) and not is_bug(error):
-            error.add_note(_BUG)
+        blame_compiler(error)
         raise
+
+
+def blame_compiler(error: Exception) -> None:
+    if not isinstance(error, Untraceable) and not is_bug(error):
+        error.add_note(_BUG)
 
 
 @contextlib.contextmanager
@@ -32,30 +36,3 @@ def as_untraceable() -> Iterator[None]:
 
 def is_bug(error: Exception | None) -> bool:
     return _BUG in getattr(error, "__notes__", ())
-
-
-class Witness:
-    """It keeps the error of the compiler's work within a function, since torch or the function may catch that."""
-
-    failure: Exception | None = None
-
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        try:
-            with own_work():
-                yield
-        except Exception as error:
-            self.failure = self.failure if is_bug(self.failure) else error
-            raise
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """For the function. It raises `Untraceable`, unless the compiler has a bug."""
-        try:
-            with as_untraceable():
-                yield
-        except Untraceable:
-            if self.failure is None:
-                raise
-        if self.failure is not None:
-            raise self.failure

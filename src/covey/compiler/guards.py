@@ -17,6 +17,7 @@ import sys
 import types
 import weakref
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -32,6 +33,8 @@ from covey.compiler.reads import Array, Cache, Reads, cell_contents, contents_of
 _TABLES = ("hooks", "modules", "parameters", "buffers")  # how the names of an nn.Module's own tables end
 _RELOADED = ("__code__", "__defaults__", "__kwdefaults__")  # what reloading a module may set on its functions
 _GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
+_MACHINERY = (str(Path(__file__).parent), contextlib.__file__)  # None of their objects is the user's.
+_UNINTERESTING: dict[int, types.CodeType] = {}  # the libraries' code that reads nothing to guard; by id, which is quick
 _FIELD = type(collections.namedtuple("Tuple", "field").field)  # type: ignore[attr-defined]
 
 
@@ -113,11 +116,12 @@ class Guard:
             if self._importing is not None:  # A library may import another when it is first used.
                 self._importing = None if event == "return" and frame is self._importing else self._importing
             elif event == "call":
-                self._on_call(frame, frame.f_code)
+                if id(frame.f_code) not in _UNINTERESTING:
+                    self._on_call(frame, frame.f_code)
             elif event == "c_call" and self._outermost is not None:
                 purity.check_native_call(argument)
             elif event == "return":
-                if frame.f_code in self._cached_codes:  # What it returns is state from now on.
+                if self._cached_codes and frame.f_code in self._cached_codes:  # What it returns is state from now on.
                     self._visit(argument, frame.f_code.co_name)
                 self._outermost = None if frame is self._outermost else self._outermost
         except Exception as error:
@@ -140,7 +144,9 @@ class Guard:
             if is_new:
                 self._visit_roots()
                 self._read_code(code, frame.f_globals)
-        elif is_new and code.co_varnames[:1] == ("self",):
+        elif code.co_varnames[:1] != ("self",) or code.co_filename.startswith(_MACHINERY):
+            _UNINTERESTING[id(code)] = code
+        elif is_new:
             owner = frame.f_locals.get("self")
             if id(owner) in self._objects and (self._outermost is not None or isinstance(owner, nn.Module)):
                 self._codes.add((code, id(frame.f_globals)))

@@ -148,21 +148,16 @@ def call_with_numbers(
     keywords: dict[str, Any],
     paused: Callable[[], AbstractContextManager[None]],
 ) -> Any:
-    """One of torch's, with tensors for any `Number`. They are made while the tracer is `paused`."""
+    """One of torch's, with a tensor for each `Number`. They are made while the tracer is `paused`."""
     given: Any = [*arguments, *keywords.values()]
     with paused():
-        if not (count := sum(map(is_number, optree.tree_leaves(given)))):
-            tensors = None
-        else:
-            name = getattr(function, "__name__", "").strip("_")
-            tensors = {id(each): each.tensor() for each in given if is_number(each)}
-            if count > sum(map(is_number, given)) or name not in {*_ELEMENTWISE, *_FILLS, *_FACTORIES}:
-                raise Untraceable(f"{_NEEDED}, for {name}")
-            if name in _FACTORIES:
-                model = function(*map(_value_of, arguments), **{k: _value_of(each) for k, each in keywords.items()})
-            dtype = model.dtype if name in _FACTORIES else arguments[0].dtype if name in _FILLS else _promoted(given)
-    if tensors is None:
-        return function(*arguments, **keywords)
+        name, count = getattr(function, "__name__", "").strip("_"), sum(map(is_number, optree.tree_leaves(given)))
+        tensors = {id(each): each.tensor() for each in given if is_number(each)}
+        if count > sum(map(is_number, given)) or name not in {*_ELEMENTWISE, *_FILLS, *_FACTORIES}:
+            raise Untraceable(f"{_NEEDED}, for {name}")
+        if name in _FACTORIES:
+            model = function(*map(_value_of, arguments), **{k: _value_of(each) for k, each in keywords.items()})
+        dtype = model.dtype if name in _FACTORIES else arguments[0].dtype if name in _FILLS else _promoted(given)
     if name in _FACTORIES:
         (filling,) = tensors.values()
         return filling.to(model.device, dtype).expand(model.shape).clone().requires_grad_(model.requires_grad)

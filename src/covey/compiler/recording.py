@@ -1,26 +1,22 @@
 """Running a function on real tensors, and writing down all that it launches, so that it can be undone and replayed."""
 
-import contextlib
 import contextvars
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.compiler.executable import Call
-from covey.compiler.failures import Witness, as_untraceable
+from covey.compiler.failures import as_untraceable
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard, unwatched
+from covey.compiler.guards import Guard
 from covey.compiler.memory import require_dense
-from covey.compiler.methods import READS_A_NUMBER, checked_name
-from covey.compiler.numbers import call_with_numbers
+from covey.compiler.methods import READS_A_NUMBER
 from covey.compiler.reads import Reads
-from covey.core import tracing
+from covey.compiler.witness import Witness
 
 Launch: TypeAlias = Call | Callable[[], object]
 
@@ -91,6 +87,7 @@ class Written(NamedTuple):
 class Recorder(Witness):
     def __init__(self, flags: Tensor) -> None:
         """`flags` are as for `Program.call`, on the device of all that is recorded."""
+        super().__init__()
         self.flags, self.entries = flags, list[Operator | Native]()
         self.written: list[Written] = []
         self.generators: dict[torch.Generator, Tensor] = {}
@@ -102,31 +99,21 @@ class Recorder(Witness):
         self.blocks: list[Block] = []
         self._by_storage: dict[int, Block] = {}
         self._noted: set[Strided] = set()
-        self._busy = False
 
     def run(self, function: Callable[[], Any], guard: Guard) -> Any:
         """It may raise `Untraceable`. Either way, call `undo`."""
         token = _CURRENT.set(self)
         try:
             # A GPU's backward pass would otherwise run in a thread that the guard does not watch.
-            with self.running(), torch.autograd.set_multithreading_enabled(False), guard.watching():  # noqa: SIM117
-                with tracing.underway(), _Methods(self), _Operators(self):
-                    result = function()
+            with torch.autograd.set_multithreading_enabled(False), self._running(guard.watching()):
+                result = function()
         finally:
             _CURRENT.reset(token)
         self.reads.append(guard.reads)
         return result
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Operators run as usual meanwhile, and are not recorded."""
-        before, self._busy, token = self._busy, True, _CURRENT.set(None)
-        try:
-            with unwatched():
-                yield
-        finally:
-            self._busy = before
-            _CURRENT.reset(token)
+    def require(self, flags: Tensor) -> None:
+        self.flags.masked_fill_(~flags.all(), 1)
 
     def undo(self) -> None:
         """Put back the tensors and the generators."""
@@ -227,7 +214,8 @@ class Recorder(Witness):
 
 
 def current() -> Recorder | None:
-    return _CURRENT.get()
+    recorder = _CURRENT.get()
+    return None if recorder is None or recorder.is_paused else recorder
 
 
 def launch(call: Call, places: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:
@@ -264,35 +252,3 @@ def require_static(operator: Any, name: str, arguments: Sequence[Any]) -> None:
         dynamic = torch.Tag.dynamic_output_shape in operator.tags or name in ("resize_", "set_")
     if dynamic:
         raise Untraceable("it makes a tensor whose shape depends on values")
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its own compiler, which takes seconds.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._recorder._busy:
-            return func(*args, **kwargs or {})
-        with self._recorder.paused(), self._recorder.working():
-            return self._recorder._record(func, args, kwargs or {})
-
-
-class _Methods(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
-        if recorder._busy:
-            return func(*args, **kwargs)
-        with recorder.paused(), recorder.working():
-            name = checked_name(func, args, kwargs)
-        if name == "_is_all_true":  # A check, whose failure raises the flag.
-            recorder.flags.masked_fill_(~args[0].all(), 1)
-            return True
-        return call_with_numbers(func, args, kwargs, recorder.paused)

@@ -11,7 +11,8 @@ from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable, Value
 
 _Uses: TypeAlias = dict[Node, list[tuple[Node, Value]]]
 REDUCTIONS = ("sum", "amax", "amin")
-_NEED_MEMORY = ("dense", "outer", "lookup", "scatter_rows", "pick", "call", "output")  # They take inputs by address.
+_NEED_STRIDES = ("dense", "outer", "lookup", "scatter_rows")
+_NEED_MEMORY = (*_NEED_STRIDES, "pick", "call", "output")  # They take inputs by address.
 _RESULTS = ("output", "flag")
 _NOT_ELEMENTWISE = (*_NEED_MEMORY, *REDUCTIONS, "row_sum", "assemble", "input", "tensor", "rows")
 _ALIGNMENT = 64  # bytes
@@ -121,12 +122,12 @@ class Schedule:
 
 
 def _trim(nodes: Sequence[Node]) -> None:
-    """Cut each node down to the box of its elements that are used, as only the action is of a critic's input gradient."""
+    """Cut each node down to the box of elements that are used: of a critic's input gradient, say, only the action."""
     uses = _uses(nodes)
     for node in reversed(nodes):
         users = list(dict.fromkeys(user for user, _ in uses[node]))
         read = [value.index.ravel() for user in users for value in user.inputs if value.node is node]
-        if not 0 < sum(map(len, read)) < node.size or any(user.op in _NEED_MEMORY for user in users):
+        if not 0 < sum(map(len, read)) < node.size or any(user.op in _NEED_STRIDES for user in users):
             continue
         if node.op == "dense":
             shape = (*node.inputs[0].shape[:2], node.inputs[1].shape[2])

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -11,19 +11,16 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from covey.compiler.failures import Witness, as_untraceable
+from covey.compiler.failures import as_untraceable
 from covey.compiler.graph import NARROW, Graph, Untraceable, Value
-from covey.compiler.guards import Guard, unwatched
+from covey.compiler.guards import Guard
 from covey.compiler.memory import Memory, storage_of
-from covey.compiler.methods import READS_A_NUMBER, checked_name
-from covey.compiler.numbers import call_with_numbers
+from covey.compiler.methods import READS_A_NUMBER
 from covey.compiler.operators import OPERATORS, Call
 from covey.compiler.rewrites import REWRITES
 from covey.compiler.script import Script
-from covey.core import tracing
+from covey.compiler.witness import Operators, Witness
 
 _DRAWS = {"rand": Tensor.uniform_, "rand_like": Tensor.uniform_, "randn": Tensor.normal_, "randn_like": Tensor.normal_}
 _FILLS = {"uniform_": Tensor.uniform_, "normal_": Tensor.normal_}
@@ -44,6 +41,7 @@ class Tracer(Witness):
 
     def __init__(self, rows: int, guard: Guard | None = None, device: torch.device | None = None) -> None:
         """`rows` is a prime, so that an axis of rows can be told from the others."""
+        super().__init__()
         self.rows, self.graph, self._guard = rows, Graph(device or torch.device("cpu")), guard
         self.script, self.memory = Script(rows), Memory(self.graph)
         self.inputs: list[int] = []
@@ -53,7 +51,7 @@ class Tracer(Witness):
         self.draws: list[Draw] = []
         self._made: set[int] = set()  # the storages that the function may change
         self._stand_ins: list[Tensor] = []
-        self._mode, self._busy = _Operators(self), False
+        self._decomposing: list[Any] = []
 
     def input(self, example: Tensor, *, writable: bool = False) -> Tensor:
         """A stand-in for a tensor ``[row, ...]`` that each call will be given."""
@@ -67,30 +65,14 @@ class Tracer(Witness):
                 self._made.add(storage_of(stand_in))
         return stand_in
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Operators run as usual meanwhile, and are not recorded."""
-        before, self._busy = self._busy, True
-        try:
-            with unwatched():
-                yield
-        finally:
-            self._busy = before
-
     def watching(self, guard: Guard) -> contextlib.AbstractContextManager[None]:
         """For a part of the function that has a guard of its own."""
         self.script.guard = guard
         return guard.watching()
 
     def run(self, function: Callable[["Tracer"], Any]) -> Any:
-        with (
-            self.running(),
-            sdpa_kernel(SDPBackend.MATH),  # Attention is then made of products and a softmax.
-            self.watching(self._guard) if self._guard else contextlib.nullcontext(),
-            tracing.underway(),
-            _Methods(self),
-            self._mode,
-        ):
+        watching = self.watching(self._guard) if self._guard else contextlib.nullcontext()
+        with sdpa_kernel(SDPBackend.MATH), self._running(watching):  # Attention is then products and a softmax.
             result = function(self)
         self.script.note([leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, Tensor)])
         self.script.end(self._stand_ins)
@@ -104,7 +86,7 @@ class Tracer(Witness):
 
     def require(self, flags: Tensor) -> None:
         """If any is false, the kernel gives no result, and eager code raises its own error."""
-        with self.working():
+        with self.paused(), self.working():
             self.graph.flag(self.graph.map("bit_not", torch.bool, self.value_of(flags)), 0)
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -113,6 +95,24 @@ class Tracer(Witness):
                 raise Untraceable("it views a tensor in a way that cannot be followed")
             self._bind(tensor, self.graph.tensor(tensor))  # It comes from outside, as a weight does.
         return self.memory.read(tensor)
+
+    def _call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if isinstance(result := super()._call(function, arguments, keywords), Tensor | list | tuple):
+            self._aside(self.script.name, result)
+        return result
+
+    def _inspect(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[str, bool]:
+        name, has_numbers = super()._inspect(function, arguments, keywords)
+        if name in (getattr(function, "__name__", ""), "T", "mT", "data"):  # The rest only ask about a tensor.
+            self.script.note([name, arguments, keywords])
+        if name == "cross" and len(arguments) < 3 and keywords.get("dim") is None:  # It takes the first axis of 3.
+            self.script.note([n == 3 for n in (arguments[0] if arguments else keywords["input"]).shape])
+        return name, has_numbers
+
+    def _rewritten(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if function not in REWRITES:
+            return function
+        return self.working()(functools.partial(REWRITES[function], as_untraceable()(function)))
 
     def _bind(self, tensor: Tensor, value: Value, *, in_place: bool = False) -> None:
         shape = tuple(n * self.rows if axis == value.row else n for axis, n in enumerate(value.shape))
@@ -182,22 +182,22 @@ class Tracer(Witness):
             raise Untraceable(READS_A_NUMBER)
         if name == "nonzero":
             raise Untraceable("it makes a tensor whose shape depends on values")
-        if operator in self._mode.decomposing:
+        if operator in self._decomposing:
             raise Untraceable(f"the compiler does not know the operator {name}")
         if operator in decomposition_table and torch.__version__ < "2.13":
             # A decomposition may import torch's own compiler. In 2.7 that runs operators, so it is done here.
             torch.compiler.disable(abs)
-        self._mode.decomposing.append(operator)
-        self._busy = False
+        self._decomposing.append(operator)
+        self.is_paused = False
         try:
-            with as_untraceable(), self._mode:
+            with as_untraceable(), Operators(self):
                 result = operator.decompose(*arguments, **keywords)  # Those that autograd would have decomposed.
                 if result is NotImplemented and operator in decomposition_table:
                     result = decomposition_table[operator](*arguments, **keywords)
         except Untraceable as error:
             raise Untraceable(f"the compiler does not know the operator {name}") from error
         finally:
-            self._mode.decomposing.pop()
+            self._decomposing.pop()
         if result is NotImplemented:
             raise Untraceable(f"the compiler does not know the operator {name}")
         return result
@@ -205,7 +205,7 @@ class Tracer(Witness):
     def _draw(self, fill: Callable[..., Tensor], like: Any, keywords: dict[str, Any], in_place: bool = False) -> Tensor:
         shape = tuple(like.shape if isinstance(like, Tensor) else like)
         dtype = keywords.get("dtype") or getattr(like, "dtype", torch.float32)
-        if self._mode.decomposing:  # A decomposition does not draw the numbers that the operator itself would.
+        if self._decomposing:  # A decomposition does not draw the numbers that the operator itself would.
             raise Untraceable("it draws random numbers within another operator")
         in_order = not isinstance(like, Tensor) or like.is_contiguous()  # They are drawn in the order of memory.
         if not shape or shape[0] % self.rows or dtype != torch.float32 or not in_order:
@@ -245,55 +245,9 @@ class Rehearsal(Tracer):
             return operator(*arguments, **keywords)
 
 
-def _rewritten(tracer: Tracer, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    with tracer.working():
-        return REWRITES[original](as_untraceable()(original), *arguments, **keywords)
-
-
 def _takes(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> bool:
     try:
         inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
         return False
     return True
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._tracer, self.decomposing = tracer, list[Any]()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its own compiler, which takes seconds.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer = self._tracer
-        if tracer._busy:
-            return func(*args, **kwargs or {})
-        with tracer.paused(), tracer.working():
-            return tracer._record(func, args, kwargs or {})
-
-
-class _Methods(TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, kwargs = self._tracer, kwargs or {}
-        if tracer._busy:
-            return func(*args, **kwargs)
-        with tracer.paused(), tracer.working():
-            name = checked_name(func, args, kwargs)
-            if name in (getattr(func, "__name__", ""), "T", "mT", "data"):  # The rest only ask about a tensor.
-                tracer.script.note([name, args, kwargs])
-            if name == "cross" and len(args) < 3 and kwargs.get("dim") is None:  # It takes the first axis of 3.
-                tracer.script.note([n == 3 for n in (args[0] if args else kwargs["input"]).shape])
-            if name == "_is_all_true":  # So torch.distributions checks its arguments.
-                tracer.require(args[0])
-                return True
-        function = functools.partial(_rewritten, tracer, func) if func in REWRITES else func
-        result = call_with_numbers(function, args, kwargs, tracer.paused)
-        with tracer.paused(), tracer.working():
-            tracer.script.name(result)
-        return result

@@ -107,23 +107,25 @@ def scores():
 def arithmetic(name):
     """Multiply-adds a second: the most that this core can do, and those of the matrix products in a gradient step."""
     from covey.compiler import native
-    from covey.compiler.kernel import Kernel
+    from covey.compiler.kernel import Binding
 
     loop, numbers, times = native.load(MULTIPLY_ADDS), torch.ones(256), []
     for _ in range(5):
         start = time.perf_counter()
         loop(numbers.data_ptr())
         times.append(time.perf_counter() - start)
-    real, calls = Kernel.__call__, []
+    real, calls = Binding.__call__, []
 
-    def timed(kernel, inputs, rows, index):
+    def timed(binding, inputs, rows, index):
+        schedule = binding.kernel.executable.schedule
+        each_row = sum(schedule.multiply_adds(node) for stage in schedule.stages for node in stage.per_tile)
         start = time.perf_counter()
-        result = real(kernel, inputs, rows, index)
-        calls.append((kernel.multiply_adds, kernel.multiply_adds * rows / (time.perf_counter() - start)))
+        result = real(binding, inputs, rows, index)
+        calls.append((each_row, each_row * rows / (time.perf_counter() - start)))
         return result
 
     unrecorded = mock.patch("covey.algos.compilation.Compilation._may_capture", return_value=False)
-    with unrecorded, mock.patch.object(Kernel, "__call__", timed):
+    with unrecorded, mock.patch.object(Binding, "__call__", timed):
         train(name, "today", seed=0, share=0.2)
     update, _ = max(calls)
     peak = 12e7 * native.vector_lanes() / statistics.median(times)

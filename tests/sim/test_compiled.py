@@ -137,7 +137,7 @@ def test_a_step_that_keeps_waiting_for_a_core_runs_alone_for_a_while(threads, mo
     env, used = covey.make("simple", 8), []
     env.reset()
     env.step(env.sample_actions())
-    call, clock, durations = env._chain._calls[0], [0.0], iter([1e-4, 0.02, 1e-4, 0.02, 1e-4, 1.0, 1e-4])
+    call, clock, durations = env._chain._bindings[0].call, [0.0], iter([1e-4, 0.02, 1e-4, 0.02, 1e-4, 1.0, 1e-4])
 
     def run(_):
         used.append(call._threads)

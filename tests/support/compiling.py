@@ -2,17 +2,18 @@
 
 import torch
 
-from covey.compiler.kernel import trace
+from covey.compiler.kernel import Binding, primes, trace
 
 
-def compiled(function, *examples, guard=None):
-    kernel = trace(lambda tracer: function(*map(tracer.input, examples)), guard)
-    kernel.load(flags := torch.zeros(1, dtype=torch.int32))
+def compiled(function, *examples):
+    kernel = trace(lambda tracer: function(*map(tracer.input, examples)), primes())
+    kernel.executable.load()
+    binding = Binding(kernel, flags := torch.zeros(1, dtype=torch.int32), 0)
 
     def call(*inputs):
         """None, if it raises its flag."""
         flags.zero_()
-        result = kernel([(each.contiguous(), False) for each in inputs], len(inputs[0]))
+        result = binding([(each.contiguous(), False) for each in inputs], len(inputs[0]))
         return None if flags.item() else result
 
     return call

@@ -178,7 +178,7 @@ def built(monkeypatch):
     monkeypatch.delenv("COVEY_COMPILE")
     sources, real = [], Segment.__init__
     monkeypatch.setattr(
-        Segment, "__init__", lambda it, *given: real(it, *given) or sources.append(it.executable.source)
+        Segment, "__init__", lambda it, *given: real(it, *given) or sources.append(it.kernel.executable.source)
     )
     return sources
 

@@ -7,7 +7,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard, unwatched
 from covey.compiler.numbers import Numbers
 from covey.compiler.purity import Unwatched
-from covey.compiler.reads import Reads
 from covey.core.nested import Tensors
 from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
@@ -28,16 +27,9 @@ from covey.data.traced import BatchGraph, BatchKernel
 
 T = TypeVar("T")
 
-_MOST_VARIANTS = 4  # of a function of a batch. One that is new for each batch would be traced for ever.
 _MOST_SECTIONS = 16  # with one label
 _CPU = torch.device("cpu")
 _UPDATE = "the update of the weights"
-
-
-class _Section(NamedTuple):
-    function: Callable[[], Any]
-    captured: jit.Captured
-    reads: Reads
 
 
 class _UnreadyError(Untraceable):
@@ -68,12 +60,9 @@ class Compilation(Unwatched):
         """Is told of compiling that takes time, and of what stays eager."""
         self.flags = torch.zeros(1, dtype=torch.int32, device=device)
         """Raised by a part that would have raised an error. Then no kernel runs, and its results mean nothing."""
-        self.uncompiled, self.uncaptured = (
-            jit.Fallbacks(strict=strict),
-            jit.Fallbacks(strict=strict and not self.native),
-        )
-        self.kernels: dict[str, list[BatchKernel]] = collections.defaultdict(list)
-        self.graphs: dict[str, list[Any]] = collections.defaultdict(list)
+        self.uncompiled = jit.Fallbacks(strict=strict)
+        self.uncaptured = jit.Fallbacks(strict=strict and not self.native)
+        self.kernels, self.graphs = jit.Cache[BatchKernel](self.uncompiled), jit.Cache[Any](self.uncaptured)
         self._met: dict[str, collections.deque[Any]] = collections.defaultdict(lambda: collections.deque(maxlen=32))
         self._capturing = True
         updates.why_unbuilt.cache_clear()  # Each run tries once.
@@ -113,12 +102,15 @@ class Compilation(Unwatched):
         result: T
         if self.native and rows and label not in self.uncompiled.reasons:
             try:
-                kernel, inputs = self._kernel(label, function, batch, owners)
+                if recorder is not None and self.kernels.changes(label):  # It is counted once, outside the recording.
+                    raise _UnreadyError
+                make = functools.partial(self._trace, label, function, batch, owners)
+                kernel, inputs = self.kernels.find(label, make, function, batch)
             except Untraceable as error:
                 if recorder is not None:
                     raise _UnreadyError from error
                 result = function(batch)  # If the fault is the function's own, it is raised here.
-                self._stay_uncompiled(label, str(error), optional)
+                self._stay_uncompiled(label, error, optional)
                 return result
             if recorder is not None:
                 recorder.reads.append(kernel.reads)
@@ -127,11 +119,11 @@ class Compilation(Unwatched):
             return result
         if (self.native and not rows) or not self._may_capture(label, optional):  # A CPU records it within a section.
             return function(batch)
-        for graph in self.graphs[label] if recorder is None or not optional else ():  # Each use costs copies.
-            if jit.alike(graph.function, function) and (given := graph.inputs(batch)) is not None:
-                result = graph.run(batch, given)
-                return result
-        if recorder is not None or not self._has_met(label, None) or len(self.graphs[label]) == _MOST_VARIANTS:
+        if (recorder is None or not optional) and (found := self.graphs.lookup(label, function, batch)):
+            graph, inputs = found  # Each use costs copies.
+            result = graph.run(batch, inputs)
+            return result
+        if recorder is not None or not self._has_met(label, None) or self.graphs.is_full(label):
             return function(batch)
         graph = BatchGraph(function)
         forms = functools.partial(graph.recorded, batch), functools.partial(graph.plain, batch)
@@ -151,23 +143,23 @@ class Compilation(Unwatched):
         while times:
             if not self.enabled or recording.current() is not None or not self._may_capture(label, True):
                 result = function()
-            elif section := next((each for each in self.graphs[label] if jit.alike(each.function, function)), None):
-                section.captured.replay(times)
-                result = section.captured.result
+            elif found := self.graphs.lookup(label, function):
+                found[0].replay(times)
+                result = found[0].result
                 break
-            elif not self._has_met(label, function) or len(self.graphs[label]) == _MOST_SECTIONS:
+            elif not self._has_met(label, function) or self.graphs.is_full(label, _MOST_SECTIONS):
                 result = function()
             else:
                 captured, result = self._capture(label, function, function, [function, *owners], True)
                 if captured is not None:
-                    self.graphs[label].append(_Section(function, captured, captured.replay.reads))
+                    self.graphs[label].append(captured)
             times -= 1
         return result
 
     def rule_out(self, label: str, reason: str) -> None:
         """That section is known not to be static."""
         if self.enabled and label not in self.uncaptured.reasons:
-            self._stay_eager(label, reason, True)
+            self._stay_eager(label, Untraceable(reason), True)
 
     def forget(self, *labels: str) -> None:
         """The tensors that those sections use have been replaced; by default, that any do."""
@@ -190,12 +182,8 @@ class Compilation(Unwatched):
         """After that many steps of the envs. What is not a kernel stays so on resuming, as those round differently."""
         known = jit.Fallbacks()
         known.steps, known.retraces = steps, dict(self.uncompiled.retraces)
-        eager = set(self.uncompiled.reasons)
-        for label, kernels in self.kernels.items():
-            try:
-                _are_fresh(known, label, kernels)
-            except Untraceable:
-                eager.add(label)
+        stale = filter(self.kernels.changes, self.kernels)
+        eager = {*self.uncompiled.reasons, *filter(known.keeps_changing, stale)}
         retraces = {label: torch.tensor(each) for label, each in known.retraces.items()}
         return {"eager": {label: torch.tensor(True) for label in sorted(eager)}, "retraces": retraces}
 
@@ -204,52 +192,28 @@ class Compilation(Unwatched):
             self.uncompiled.reasons = dict.fromkeys(eager, "it was not when the run was saved")
             self.uncompiled.retraces = {label: (int(each[0]), int(each[1])) for label, each in retraces.items()}
 
-    def _kernel(
-        self, label: str, function: Callable[[Batch], Any], batch: Batch, owners: Sequence[Any]
-    ) -> tuple[BatchKernel, Any]:
-        """The kernel for this call, and its arguments. A recording would miss the columns that tracing works out."""
-        kernels, can_trace = self.kernels[label], recording.current() is None
-        if not _are_fresh(self.uncompiled if can_trace else jit.Fallbacks(), label, kernels):
-            kernels = self.kernels[label] = [] if can_trace else kernels
-            return self._traced(label, function, batch, owners)
-        for kernel in kernels:
-            if jit.alike(kernel.function, function) and (inputs := kernel.inputs(batch)) is not None:
-                if not kernel.is_known_for(inputs[1]):
-                    with self._tracing():
-                        kernel.rehearse(batch, inputs[1])
-                return kernel, inputs
-        if len(kernels) == _MOST_VARIANTS:
-            raise Untraceable("it is another function, or reads other kinds of column, from batch to batch")
-        return self._traced(label, function, batch, owners)
-
-    def _traced(
-        self, label: str, function: Callable[[Batch], Any], batch: Batch, owners: Sequence[Any]
-    ) -> tuple[BatchKernel, Any]:
+    def _trace(self, label: str, function: Callable[[Batch], Any], batch: Batch, owners: Sequence[Any]) -> BatchKernel:
         sizes = {n for nets in self._networks for weight in nets.parameters() for n in weight.shape}
         sizes |= {task.agents for nets in self._networks for task in nets.tasks}
-        with self._tracing():
-            kernel = BatchKernel(function, batch, self._guard([function, *owners]), sizes)
-        kernel.kernel.load(self.flags, functools.partial(self.say, f"Compiling {label}, for the cache"))
-        self.kernels[label].append(kernel)
+        kernel = BatchKernel(function, batch, self._guard([function, *owners]), sizes, self._tracing)
+        kernel.load(self.flags, functools.partial(self.say, f"Compiling {label}, for the cache"))
         if _UPDATE not in self.uncompiled.reasons and (reason := updates.why_unbuilt()):
-            self._stay_uncompiled(_UPDATE, reason, False)
-        return self._kernel(label, function, batch, owners)
+            self._stay_uncompiled(_UPDATE, Untraceable(reason), False)
+        return kernel
 
-    def _stay_uncompiled(self, label: str, reason: str, optional: bool) -> None:
-        self.kernels.pop(label, None)
-        self.uncompiled.give_up(label, reason, optional=optional)
+    def _stay_uncompiled(self, label: str, error: Untraceable, optional: bool) -> None:
+        self.kernels.give_up(label, error, optional=optional)
         if not optional:
-            self.say(f"Not compiled: {label}, because {reason}")
+            self.say(f"Not compiled: {label}, because {error}")
 
     def _may_capture(self, label: str, optional: bool) -> bool:
         """It drops the graphs that are stale. A part that runs in Python stops the recording that it is in."""
         if not self._capturing:
             return False
         try:
-            if not _are_fresh(self.uncaptured, label, self.graphs[label]):
-                del self.graphs[label]
+            self.graphs.refresh(label)
         except Untraceable as error:
-            self._stay_eager(label, str(error), optional)
+            self._stay_eager(label, error, optional)
         if (reason := self.uncaptured.reasons.get(label)) and recording.current() is not None:
             raise Untraceable(reason)
         return reason is None
@@ -274,21 +238,21 @@ class Compilation(Unwatched):
         if isinstance(outcome, jit.Captured):
             return outcome, result
         if not isinstance(outcome, _UnreadyError):
-            self._stay_eager(label, str(outcome), optional)
+            self._stay_eager(label, outcome, optional)
         return None, result
 
-    def _stay_eager(self, label: str, reason: str, optional: bool) -> None:
-        self.graphs.pop(label, None)
-        is_news = reason not in self.uncaptured.reasons.values()  # A section fails for the reason that its part did.
-        self.uncaptured.give_up(label, reason, optional=optional)
+    def _stay_eager(self, label: str, error: Untraceable, optional: bool) -> None:
+        is_news = str(error) not in self.uncaptured.reasons.values()  # A section fails for the reason its part did.
+        self.graphs.give_up(label, error, optional=optional)
         if is_news and not self.native:
-            self.say(f"Not captured: {label}, because {reason}")
+            self.say(f"Not captured: {label}, because {error}")
 
     def _guard(self, through: Sequence[Any]) -> Guard:
         return Guard([self.algorithm, *self._networks], self._changing, suspect=self.own_code, through=through)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
+        """A recording would miss the columns that tracing works out."""
         if recording.current() is not None:
             raise _UnreadyError
         with self._as_numbers(), own_work():
@@ -304,14 +268,3 @@ class Compilation(Unwatched):
                 undo.callback(attributes.update, {name: attributes[name]})
                 attributes[name] = self._numbers.stand_in(name, attributes[name])
             yield
-
-
-def _are_fresh(fallbacks: jit.Fallbacks, label: str, traces: Sequence[Any]) -> bool:
-    """It raises `Untraceable` if they are stale once too often."""
-    for each in traces:
-        with unwatched():
-            change = each.reads.change()
-        if change:
-            fallbacks.note_change(label, change)
-            return False
-    return True

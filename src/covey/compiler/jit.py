@@ -1,10 +1,10 @@
-"""Which parts of a program are compiled or captured, why the others are not, and the one rule for a stale trace."""
+"""When a trace is used, made anew or given up, for the simulator and the learner alike; and capturing a function."""
 
 import contextlib
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import optree
 import torch
@@ -12,15 +12,26 @@ from torch import Tensor
 
 from covey.compiler.failures import as_untraceable, own_work
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard
-from covey.compiler.purity import is_plain, same
+from covey.compiler.guards import Guard, unwatched
+from covey.compiler.kernel import require_plain
+from covey.compiler.purity import same
+from covey.compiler.reads import Reads
 from covey.compiler.recording import Recorder
 from covey.compiler.replaying import LaunchList
 
+_MOST_VARIANTS = 4  # of a part. One that is new at each call would be traced for ever.
 _MOST_RETRACES = 3  # in quick succession
 _STEPS_TO_REPAY = 1000  # A trace that lasts this long has saved more time than it took.
 _TOLERANCE = 0.02  # of the length of a change. A GPU adds in any order.
 _SLACK = 1e-3  # for a figure that is logged, such as a loss, which may be close to 0
+
+
+class Refusal(Untraceable):
+    """Of particular parts, each with its label and its reason."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(next(iter(reasons.values())))
+        self.reasons = reasons
 
 
 class Fallbacks:
@@ -40,18 +51,89 @@ class Fallbacks:
             raise ValueError(f"compile=True, but {label} cannot be compiled, because {reason}. Use compile='auto'")
         self.reasons[label] = reason
 
-    def note_change(self, label: str, change: str) -> None:
-        """Its trace is stale. It raises `Untraceable` unless a new one is likely to pay."""
+    def keeps_changing(self, label: str) -> bool:
+        """Count a stale trace of it. If true, a new one is unlikely to pay."""
         count, last = self.retraces.get(label, (0, 0))
         self.retraces[label] = count, _ = 1 + count * (self.steps - last < _STEPS_TO_REPAY), self.steps
-        if count > _MOST_RETRACES:
-            raise Untraceable(f"it reads {change}, which keeps changing")
+        return count > _MOST_RETRACES
 
 
-class Captured(NamedTuple):
-    replay: LaunchList
-    result: Any
-    """Each replay writes to its tensors."""
+class Trace:
+    """A function as a kernel or a graph. It holds for as long as the Python state that it `reads` stays the same."""
+
+    reads: Reads
+    parts: Sequence[tuple[str, Reads]] = ()
+    """If it has several, the label of each and what that reads."""
+    too_many: str
+    """Why its part is given up, if that keeps getting other kinds of argument."""
+
+    def inputs(self, *given: Any) -> Any:
+        """What it needs to run on those arguments; or None, if it was made for others."""
+        raise NotImplementedError
+
+
+T = TypeVar("T", bound=Trace)
+
+
+class Cache(dict[str, list[T]]):
+    """The traces of each part, by its label."""
+
+    def __init__(self, fallbacks: Fallbacks, scope: str = "") -> None:
+        """Caches that share their `fallbacks` give up together, but each `scope` counts its own stale traces."""
+        self.fallbacks, self._scope = fallbacks, scope
+
+    def __missing__(self, label: str) -> list[T]:
+        return self.setdefault(label, [])
+
+    def find(self, label: str, make: Callable[[], T], *given: Any) -> tuple[T, Any]:
+        """A fresh trace for those arguments, which it may have to `make`, and its inputs. It raises `Untraceable`."""
+        self.refresh(label)
+        if found := self.lookup(label, *given):
+            return found
+        if self.is_full(label):
+            raise Untraceable(self[label][0].too_many)
+        self[label].append(trace := make())
+        return trace, trace.inputs(*given)
+
+    def lookup(self, label: str, *given: Any) -> tuple[T, Any] | None:
+        """A trace for those arguments, be it fresh or not, and its inputs."""
+        for trace in self[label]:
+            if (inputs := trace.inputs(*given)) is not None:
+                return trace, inputs
+        return None
+
+    def is_full(self, label: str, most: int = _MOST_VARIANTS) -> bool:
+        return len(self[label]) >= most
+
+    def changes(self, label: str) -> dict[str, str]:
+        """The parts that have made a trace of it stale, each with what it reads that has changed."""
+        with unwatched():
+            for trace in self[label]:
+                if change := trace.reads.change():
+                    return {part: own for part, reads in trace.parts if (own := reads.change())} or {label: change}
+        return {}
+
+    def refresh(self, label: str) -> None:
+        """Drop its traces if they are stale. It raises `Refusal` if they are so once too often."""
+        if changes := self.changes(label):
+            del self[label]
+            if restless := [part for part in changes if self.fallbacks.keeps_changing(self._scope + part)]:
+                raise Refusal({part: f"it reads {changes[part]}, which keeps changing" for part in restless})
+
+    def give_up(self, label: str, error: Untraceable, *, optional: bool = False) -> None:
+        """From now on it is eager; or for a `Refusal`, those of its parts are."""
+        self.pop(label, None)
+        for part, reason in (error.reasons if isinstance(error, Refusal) else {label: str(error)}).items():
+            self.fallbacks.give_up(part, reason, optional=optional)
+
+
+class Captured(Trace):
+    def __init__(self, function: Callable[[], Any], replay: LaunchList, result: Any) -> None:
+        """Each `replay` writes to the tensors of the `result`."""
+        self._function, self.replay, self.result, self.reads = function, replay, result, replay.reads
+
+    def inputs(self, function: Callable[[], Any]) -> tuple[()] | None:
+        return () if alike(self._function, function) else None
 
 
 def capture(
@@ -73,8 +155,7 @@ def capture(
             with context():
                 result = recorder.run(recorded, guard)
             recorder.undo()
-            if odd := [each for each in optree.tree_leaves(result) if not (isinstance(each, Tensor) or is_plain(each))]:
-                raise Untraceable(f"it returns a {type(odd[0]).__name__}")
+            require_plain(optree.tree_leaves(result))
             replay = LaunchList(recorder)
             if flags.is_cuda:
                 replay.capture(recorder.undo)
@@ -88,7 +169,7 @@ def capture(
     expected = plain()
     if failure is None and not _agree(found, _effects(recorder, expected), [each.before for each in recorder.written]):
         failure = Untraceable("its first replay differed from running it")
-    return failure or Captured(replay, result), expected
+    return failure or Captured(recorded, replay, result), expected
 
 
 def alike(a: Any, b: Any) -> bool:

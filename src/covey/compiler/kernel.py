@@ -1,8 +1,8 @@
 """Compiling a function of rows, and calling the result."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import optree
 import torch
@@ -14,13 +14,20 @@ from covey.compiler.graph import SUMS_OVER_ROWS, Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Rehearsal, Tracer
+from covey.core.resources import allocator
 
-_FEWEST_TRIAL_ROWS = 101
+Function: TypeAlias = Callable[[Tracer], Any]
+"""It asks the tracer for its inputs, and returns any nesting of tensors. One from elsewhere is read at each call."""
+
+_MOST_TRACES = 4  # Two may have to agree, and the others are for coincidences.
 
 
-class _Output(NamedTuple):
-    buffer: int
+class Output(NamedTuple):
+    place: int
+    """Among the leaves of the result."""
+    slot: int
     shape: tuple[int, ...]
+    """For one row, if it has rows."""
     dtype: torch.dtype
     has_rows: bool
 
@@ -28,79 +35,121 @@ class _Output(NamedTuple):
 class Kernel:
     """A traced function. One thread at a time may call it."""
 
-    def __init__(self, tracer: Tracer, result: Any) -> None:
-        graph, self._slots, self._draws = tracer.graph, [*map(slot, tracer.inputs)], tracer.draws
-        self.script, self.generators = tracer.script, [draw.generator for draw in tracer.draws]
-        self._leaves, self._structure = optree.tree_flatten(result)
-        self._outputs: dict[int, _Output] = {}  # by the place among the leaves
-        for place, leaf in enumerate(self._leaves):
+    def __init__(self, function: Function, tracer: Tracer, build: Callable[[Tracer], Executable]) -> None:
+        self.leaves, self.structure = optree.tree_flatten(tracer.run(function))
+        """Of the result, with None for each tensor."""
+        self.inputs, self.outputs = [*map(slot, tracer.inputs)], list[Output]()
+        self.draws, self.device, self._script = tracer.draws, tracer.graph.device, tracer.script
+        for place, leaf in enumerate(self.leaves):
             if isinstance(leaf, Tensor):
                 if (value := tracer.value_of(leaf)).row:
                     raise Untraceable("it returns a tensor that does not lead with its rows")
-                self._outputs[place] = _Output(graph.output(value, leaf.dtype), value.shape, leaf.dtype, value.row == 0)
-                self._leaves[place] = None
-            elif not is_plain(leaf):
-                raise Untraceable(f"it returns a {type(leaf).__name__}")
+                at = slot(tracer.graph.output(value, leaf.dtype))
+                self.outputs.append(Output(place, at, value.shape, leaf.dtype, value.row == 0))
+                self.leaves[place] = None
+        self.executable = build(tracer)
+        self.rehearsed: set[int] = set()
+        """The numbers of rows with which the function is known to do what was traced."""
 
-        halved = tracer.example_rows <= native.TILE // 2 and not any(node.op in SUMS_OVER_ROWS for node in graph.nodes)
-        self._executable = executable = Executable(graph, native.for_learning(native.TILE >> halved))
-        self.source, stages = executable.source, executable.schedule.stages
-        self.multiply_adds = sum(executable.schedule.multiply_adds(node) for stage in stages for node in stage.per_tile)
-        """In matrix products, for each row."""
-        self._read = [graph.buffers[buffer] for buffer in sorted(executable.schedule.read)]
-        self._rows = 0
+    def rehearse(self, function: Function, rows: int) -> None:
+        """It raises `Untraceable` unless `function` makes the same calls with that many rows as when it was traced."""
+        Rehearsal(rows, None, self._script, [draw.generator for draw in self.draws]).run(function)
+        self.rehearsed.add(rows)
 
     def is_like(self, other: "Kernel") -> bool:
-        mine, theirs = ((each.source, each._structure, each._outputs, each._draws) for each in (self, other))
+        mine, theirs = ((each.executable.source, each.structure, each.outputs, each.draws) for each in (self, other))
         if mine != theirs:
             return False
-        return all(map(_alike, self._read, other._read)) and all(map(same, self._leaves, other._leaves))
+        return all(map(_alike, self._read(), other._read())) and all(map(same, self.leaves, other.leaves))
 
-    def load(self, flags: Tensor, announce: Callable[[], None] | None = None) -> None:
-        """Find it in the cache, or else `announce` that and compile it. `flags` are as for `Program.call`."""
-        self._executable.load(announce)
-        self._call = self._executable.call(flags)
+    def _read(self) -> list[Tensor | None]:
+        return [self.executable.tensors[buffer] for buffer in sorted(self.executable.schedule.read)]
+
+
+class Binding:
+    """A call of a kernel, and the tensors that it takes and gives."""
+
+    def __init__(self, kernel: Kernel, flags: Tensor, rows: int, mark: int = 1) -> None:
+        """The kernel's executable has been loaded. `flags` and `mark` are as for `Program.call`."""
+        self.kernel, self.call = kernel, kernel.executable.call(flags, mark)
+        self._set_rows(rows)
+
+    def point(self, inputs: Iterable[Tensor], first: int = 0) -> None:
+        """Give the call its inputs from the `first` on. They are contiguous, and the caller keeps them alive."""
+        for at, tensor in zip(self.kernel.inputs[first:], inputs):  # noqa: B905 (they may be only some)
+            self.call.slots[at] = tensor.data_ptr()
+
+    def new_results(self) -> Any:
+        """Like what the function returns, with fresh tensors that the call will fill."""
+        return self.kernel.structure.unflatten(self._new_leaves())
 
     def __call__(self, inputs: Sequence[tuple[Tensor, bool]], rows: int, index: Tensor | int = 0) -> Any:
-        """What the function returns; unless it would raise an error, and so has raised the flag.
+        """What the function returns; unless it would raise an error, and so has raised the flag. It can be recorded.
 
         Each input is contiguous, and like the example that the tracer was given, but for its length. Its flag says
         whether to take only the rows at `index`, or those from there on. The caller makes sure that they exist.
         """
-        call, leaves = self._call, self._leaves.copy()
-        if rows != self._rows:
-            call.set_rows(rows)
-            self._rows = rows
+        kernel, call = self.kernel, self.call
+        if rows != call.header.rows:
+            self._set_rows(rows)
         call.header.index, call.header.first = 0, index if isinstance(index, int) else 0
         places = {} if isinstance(index, int) else {INDEX: index}
-        for at, (tensor, indexed) in zip(self._slots, inputs):  # noqa: B905 (strict is slow)
+        for at, (tensor, indexed) in zip(kernel.inputs, inputs):  # noqa: B905 (strict is slow)
             places[at], call.slots[at + 1] = tensor, indexed
-        for buffer, fill, shape, generator in self._draws:
+        for buffer, fill, shape, generator in kernel.draws:
             places[slot(buffer)] = fill(torch.empty(rows * shape[0], *shape[1:]), generator=generator)
-        for place, (buffer, shape, dtype, has_rows) in self._outputs.items():
-            size = (rows * shape[0], *shape[1:]) if has_rows else shape
-            leaves[place] = places[slot(buffer)] = torch.empty(size, dtype=dtype)
-        recording.launch(call, places)
-        return self._structure.unflatten(leaves)
+        leaves = self._new_leaves()
+        recording.launch(call, places | {at: leaves[place] for place, at, _ in self._outputs})
+        return kernel.structure.unflatten(leaves)
+
+    def _set_rows(self, rows: int) -> None:
+        self.call.set_rows(rows)
+        self._outputs = [
+            (place, at, allocator((rows * shape[0], *shape[1:]) if has_rows else shape, dtype, self.kernel.device))
+            for place, at, shape, dtype, has_rows in self.kernel.outputs
+        ]
+
+    def _new_leaves(self) -> list[Any]:
+        slots, leaves = self.call.slots, self.kernel.leaves.copy()
+        for place, at, allocate in self._outputs:
+            leaves[place] = tensor = allocate()
+            slots[at] = tensor.data_ptr()
+        return leaves
 
 
-def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: Collection[int] = ()) -> Kernel:
-    """`function` asks the tracer for its inputs, and returns any nesting of tensors. It is called more than once.
+def for_learning(tracer: Tracer) -> Executable:
+    graph = tracer.graph
+    halved = tracer.example_rows <= native.TILE // 2 and not any(node.op in SUMS_OVER_ROWS for node in graph.nodes)
+    return Executable(graph, native.for_learning(native.TILE >> halved))
 
-    A tensor that it reads from elsewhere is read anew at each call. With a `guard`, the rest of what the user's code
-    reads is noted there. `sizes` are those of its short axes, as far as they are known, so that none is taken for rows.
-    It raises `Untraceable`.
+
+def trace(
+    function: Function,
+    trials: Iterable[int],
+    guards: Collection[Guard] = (),
+    *,
+    rows: int | None = None,
+    build: Callable[[Tracer], Executable] = for_learning,
+    device: torch.device | None = None,
+) -> Kernel:
+    """`function` is called more than once, on as many rows as the primes in `trials` say. It raises `Untraceable`.
+
+    A kernel that is only for a given number of `rows`, and does not sum over them, is checked by a rehearsal with that
+    many. Any other needs two traces that agree, since a rehearsal does not see the constants of a backward pass.
+    `guards` are those with which the function watches the user's code.
     """
-    kernels, failures = list[Kernel](), list[Untraceable]()
-    # Two traces must agree, which shows that nothing depends on the number of rows. More are for coincidences.
-    for rows in itertools.islice(_primes_dividing_none(sizes), 4):
-        tracer = Tracer(rows, guard)
+    kernels, has_failed = list[Kernel](), False
+    for trial in itertools.islice(trials, _MOST_TRACES):
         try:
-            kernel = Kernel(tracer, tracer.run(function))
-        except Untraceable as error:
-            if failures or (guard and guard.failed):
+            kernel = Kernel(function, Tracer(trial, device=device), build)
+            if rows is not None:
+                kernel.rehearse(function, rows)
+                return kernel
+            require_plain(kernel.leaves)
+        except Untraceable:
+            if has_failed or any(guard.failed for guard in guards):
                 raise
-            failures.append(error)
+            has_failed = True  # Perhaps a size or a constant is a multiple of this prime.
             continue
         if any(map(kernel.is_like, kernels)):
             return kernel
@@ -108,14 +157,17 @@ def trace(function: Callable[[Tracer], Any], guard: Guard | None = None, sizes: 
     raise Untraceable("it does not do the same for every batch, whatever the number of rows")
 
 
-def rehearse(function: Callable[[Tracer], Any], kernel: Kernel, guard: Guard, rows: int) -> None:
-    """It raises `Untraceable` unless `function` does with that many rows what it did when it was traced."""
-    Rehearsal(rows, guard, kernel.script, kernel.generators).run(function)
+def primes(least: int = 101, sizes: Collection[int] = ()) -> Iterator[int]:
+    """Those that divide none of the `sizes` of a function's short axes, so that none of these is taken for rows."""
+    found = (n for n in itertools.count(least) if all(n % k for k in range(2, n)))
+    return (prime for prime in found if all(size % prime for size in sizes if size))
 
 
-def _primes_dividing_none(sizes: Collection[int]) -> Iterator[int]:
-    primes = (n for n in itertools.count(_FEWEST_TRIAL_ROWS) if all(n % k for k in range(2, n)))
-    return (prime for prime in primes if all(size % prime for size in sizes if size))
+def require_plain(leaves: Iterable[Any]) -> None:
+    """Of a result. Those that are not tensors are handed out again at each call."""
+    for leaf in leaves:
+        if not (isinstance(leaf, Tensor) or is_plain(leaf)):
+            raise Untraceable(f"it returns a {type(leaf).__name__}")
 
 
 def _alike(a: Tensor | None, b: Tensor | None) -> bool:

@@ -62,6 +62,13 @@ def require_memory(size: int, what: str, device: torch.device = _CPU) -> None:
         )
 
 
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that makes uninitialised tensors, which must fit."""
+    require_memory(math.prod(shape) * dtype.itemsize, f"a tensor of shape {list(shape)}", device)
+    # With only a template to parse, this is the quickest way that torch has to allocate.
+    return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device=device).expand(shape))
+
+
 def require_readable(path: Path) -> None:
     """Refuse a JSON file that is too large to parse."""
     require_memory(_BYTES_PER_JSON_BYTE * path.stat().st_size, f"reading {path}")

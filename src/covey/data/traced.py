@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
 
 import optree
 import torch
@@ -11,13 +12,15 @@ from torch import Tensor
 from covey.compiler import jit, recording
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
-from covey.compiler.kernel import rehearse, trace
+from covey.compiler.kernel import Binding, primes, trace
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Tracer
 from covey.core import nested
 from covey.data.batch import Batch, added_columns, own_columns, selection_of, stored_column
 
 _ABSENT: Any = object()
+_Inputs: TypeAlias = tuple[list[tuple[Tensor, bool]], int, Tensor | int]
+"""The arguments of a `Binding`."""
 
 
 class _Kind(NamedTuple):
@@ -108,49 +111,58 @@ class _Reader:
         return found
 
 
-class BatchKernel:
+class BatchKernel(jit.Trace):
     """For a function of rows, on a CPU."""
 
-    def __init__(self, function: Callable[[Batch], Any], example: Batch, guard: Guard, sizes: Collection[int]) -> None:
-        """It raises `Untraceable`. `guard` and `sizes` are as for `trace`."""
-        self.function, self._guard, self.reads, self._reader = function, guard, guard.reads, _Reader()
-        self.kernel = trace(functools.partial(self._traced, example), guard, sizes)
-        self._rehearsed: set[int] = set()
-        if self.inputs(example) is None:
+    too_many = "it is another function, or reads other kinds of column, from batch to batch"
+
+    def __init__(
+        self,
+        function: Callable[[Batch], Any],
+        example: Batch,
+        guard: Guard,
+        sizes: Collection[int],
+        tracing: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`function` is only ever traced within `tracing`. `sizes` are as for `primes`. It raises `Untraceable`."""
+        self._function, self._guard, self.reads, self._tracing = function, guard, guard.reads, tracing
+        self._reader = _Reader()
+        with tracing():
+            self._kernel = trace(functools.partial(self._traced, example), primes(sizes=sizes), [guard])
+        if self.inputs(function, example) is None:
             raise Untraceable("it reads no column, or columns of different lengths")
 
-    def inputs(self, batch: Batch) -> tuple[list[tuple[Tensor, bool]], int, Tensor | int] | None:
-        """The arguments for the kernel; or None, if `batch` is not like the example."""
-        index, *lengths = selection_of(batch)
-        if not (inputs := self._reader.tensors(batch, in_place=True)):
+    def load(self, flags: Tensor, announce: Callable[[], None]) -> None:
+        self._kernel.executable.load(announce)
+        self._binding = Binding(self._kernel, flags, 0)
+
+    def inputs(self, function: Callable[[Batch], Any], batch: Batch) -> _Inputs | None:
+        """It raises `Untraceable` if the user's code does something else with this number of rows."""
+        if not jit.alike(self._function, function) or not (inputs := self._reader.tensors(batch, in_place=True)):
             return None
+        index, *lengths = selection_of(batch)
         for tensor, indexed in inputs:
             if not tensor.ndim or tensor.shape[0] != (lengths[indexed] or tensor.shape[0]):
                 return None
             lengths[indexed] = tensor.shape[0]
-        return ([(x.contiguous(), indexed) for x, indexed in inputs], lengths[False], index) if lengths[False] else None
+        if (rows := lengths[False]) and self._guard.runs_users_code and rows not in self._kernel.rehearsed:
+            with self._tracing():
+                self._kernel.rehearse(functools.partial(self._traced, batch), rows)
+        return ([(x.contiguous(), indexed) for x, indexed in inputs], rows, index) if rows else None
 
-    def is_known_for(self, rows: int) -> bool:
-        """The user's code may do something else with another number of rows."""
-        return rows in self._rehearsed or not self._guard.runs_users_code
-
-    def rehearse(self, batch: Batch, rows: int) -> None:
-        """It raises `Untraceable` unless the kernel is right for that many rows."""
-        rehearse(functools.partial(self._traced, batch), self.kernel, self._guard, rows)
-        self._rehearsed.add(rows)
-
-    def run(self, batch: Batch, inputs: tuple[list[tuple[Tensor, bool]], int, Tensor | int]) -> Any:
-        return _closed(batch, self.kernel(*inputs))
+    def run(self, batch: Batch, inputs: _Inputs) -> Any:
+        return _closed(batch, self._binding(*inputs))
 
     def _traced(self, example: Batch, tracer: Tracer) -> Any:
-        return self._reader.watch(self.function, example, tracer.paused, tracer.input, tracer.script.note)
+        with tracer.watching(self._guard):
+            return self._reader.watch(self._function, example, tracer.paused, tracer.input, tracer.script.note)
 
 
-class BatchGraph:
+class BatchGraph(jit.Trace):
     """For any static function, on any device. It has copies of its inputs, and hands out copies of its results."""
 
     def __init__(self, function: Callable[[Batch], Any]) -> None:
-        self.function, self._reader, self._inputs = function, _Reader(), list[Tensor]()
+        self._function, self._reader, self._inputs = function, _Reader(), list[Tensor]()
 
     def recorded(self, example: Batch) -> Any:
         """The form of the function that `jit.capture` records."""
@@ -161,20 +173,20 @@ class BatchGraph:
             self._inputs.append(tensor.detach().clone())
             return self._inputs[-1]
 
-        return self._reader.watch(self.function, example, recorder.paused, stand_in)
+        return self._reader.watch(self._function, example, recorder.paused, stand_in)
 
     def plain(self, batch: Batch) -> Any:
         """The form that it runs."""
         batch = Batch(functools.partial(getattr, batch))  # A `Selection` would not tell which columns are added.
-        self.returned = self.function(batch)
+        self.returned = self._function(batch)
         return _opened(batch, self.returned, strict=False)
 
     def adopt(self, captured: jit.Captured) -> None:
-        self._captured, self.reads = captured, captured.replay.reads
+        self._captured, self.reads = captured, captured.reads
         del self.returned
 
-    def inputs(self, batch: Batch) -> list[Tensor] | None:
-        if (found := self._reader.tensors(batch, in_place=False)) is None:
+    def inputs(self, function: Callable[[Batch], Any], batch: Batch) -> list[Tensor] | None:
+        if not jit.alike(self._function, function) or (found := self._reader.tensors(batch, in_place=False)) is None:
             return None
         fits = all(ours.shape == theirs.shape for ours, (theirs, _) in zip(self._inputs, found, strict=True))
         return [tensor for tensor, _ in found] if fits else None

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.compiler.executable import TWIN, Call
+from covey.compiler.executable import TWIN
+from covey.compiler.kernel import Binding, Kernel
 from covey.compiler.reads import Reads
 from covey.core import nested
 from covey.core.actions import ActionRules
 from covey.core.nested import Nested
 from covey.core.step import Frame, Step
 from covey.sim.engine import Engine
-from covey.sim.segment import Segment
-from covey.sim.stages import Stage, Values
-from covey.sim.world import World
+from covey.sim.segment import Segment, bound
+from covey.sim.stages import Values
 
 REFUSED, STEP_FAILED, RESTART_FAILED = 1, 2, 3
 """What the engine's first flag then holds."""
@@ -33,34 +33,32 @@ class Chain:
         actions: Mapping[str, Nested],
         last: Step,
     ) -> None:
-        """`actions` are checked ones, for the step after the `last`. It raises `Fallback` or `BuildError`."""
+        """`actions` are checked ones, for the step after the `last`. It raises `Refusal` or `BuildError`."""
 
-        def screen(world: World, given: Mapping[str, Any]) -> Values:
-            return {"actions": {name: rules[name].screened(world._engine.finds, *given[name]) for name in rules}}
+        def screen(engine: Engine, given: Mapping[str, Any]) -> Values:
+            return {"actions": {name: rules[name].screened(engine.finds, *given[name]) for name in rules}}
 
         self._rules, self.step, self.restart = rules, step, restart
         given = {name: with_limits(actions[name], last[name]) for name in rules}
-        gate = Segment([Stage("checking actions", screen, ("given",))], engine, {"given": given}, ())
         self.reads = Reads([step.reads, restart.reads])
-        self._calls = gate.bind(REFUSED), step.bind(STEP_FAILED), restart.bind(RESTART_FAILED, some_envs=True)
-        self._calls[0].lead(self._calls[1])
-        self._calls[1].lead(self._calls[2], row_by_row=True)
-        self._calls[0].build()
-        self.launch = self._calls[0].run
+        gate = bound("checking actions", screen, engine, given, REFUSED)
+        stepping, restarting = step.bind(STEP_FAILED), restart.bind(RESTART_FAILED, some_envs=True)
+        self._bindings = gate, stepping, restarting
+        gate.call.lead(stepping.call)
+        stepping.call.lead(restarting.call, row_by_row=True)
+        gate.call.build()
+        self.launch = gate.call.run
 
-        self.screened = gate.new_results(self._calls[0])
+        self.screened = gate.new_results()
         """What the step is given."""
-        for at, tensor in zip(step.inputs, nested.tensors(self.screened), strict=True):
-            self._calls[1].slots[at] = tensor.data_ptr()
-        slots = iter(gate.inputs)
+        stepping.point(nested.tensors(self.screened))
+        slots = iter(gate.kernel.inputs)
         self._inputs = {  # In the order in which a dict is flattened.
             name: [(next(slots), leaf.dtype, leaf.shape, leaf.device) for leaf in nested.tensors(given[name])]
             for name in sorted(rules)
         }
         self._plain = {name for name, parts in given.items() if len(parts) == 1 and isinstance(parts[0], Tensor)}
-        stepped, restarted = (
-            {each.structure.paths()[place]: at for place, at, _ in each.outputs} for each in (step, restart)
-        )
+        stepped, restarted = _slots_by_path(step.kernel), _slots_by_path(restart.kernel)
         self._twins = [(stepped[path] + TWIN, at) for path, at in restarted.items()]
         self._following: Values = {}  # If no env restarts, it is not handed out, and serves the next step.
         self._in_inference_mode = False
@@ -72,7 +70,7 @@ class Chain:
 
     def run(self, actions: Mapping[str, Nested], last: Step) -> Values | None:
         """What the step gives, unless the engine then has a fault; or None, for actions of an unusual form."""
-        gate, step, restart = self._calls
+        gate, step, restart = self._bindings
         inputs = []  # They must outlive the call.
         for name, expected in self._inputs.items():
             if name not in actions:
@@ -84,20 +82,20 @@ class Chain:
                 if leaf.dtype is not dtype:
                     return None
                 inputs.append(leaf := leaf.contiguous())
-                gate.slots[at] = leaf.data_ptr()
-        results = self.step.new_results(step)
+                gate.call.slots[at] = leaf.data_ptr()
+        results: Values = step.new_results()
         if not self._following or self._in_inference_mode != torch.is_inference_mode_enabled():
-            self._following = self.restart.new_results(restart)
+            self._following = restart.new_results()
             self._in_inference_mode = torch.is_inference_mode_enabled()
             self.write_twice(step, restart)
-        restart.header.where = results["done"].data_ptr()
+        restart.call.header.where = results["done"].data_ptr()
         self.launch()
         return results
 
-    def write_twice(self, step: Call, restart: Call) -> None:
+    def write_twice(self, step: Binding, restart: Binding) -> None:
         """Have a call of the step also fill the results of that call of the restart."""
         for twin, at in self._twins:
-            step.slots[twin] = restart.slots[at]
+            step.call.slots[twin] = restart.call.slots[at]
 
     def following(self) -> Values:
         """What the agents see after the restart."""
@@ -106,6 +104,11 @@ class Chain:
 
     def _leaves(self, name: str, action: Nested, frame: Frame) -> list[Any]:
         return nested.tensors(with_limits(self._rules[name].canonical(action, frame.acting.shape), frame))
+
+
+def _slots_by_path(kernel: Kernel) -> dict[Any, int]:
+    paths = kernel.structure.paths()
+    return {paths[output.place]: output.slot for output in kernel.outputs}
 
 
 def with_limits(action: Nested, frame: Frame) -> tuple[Nested, ...]:

@@ -6,14 +6,13 @@ keeps autograd's history, and `TracedEngine` only writes down what it is asked f
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from covey.core.resources import require_memory
+from covey.core.resources import allocator
 from covey.sim.kernels import episode, grid, physics, tensors, types
 from covey.sim.kernels.devices import start_on
 from covey.sim.kernels.forms import in_form
@@ -107,10 +106,7 @@ class Engine:
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
         """A function that makes uninitialised ``[env, *shape]`` tensors."""
-        full = (self.num_envs, *shape)
-        require_memory(math.prod(full) * dtype.itemsize, f"a tensor of shape {list(full)}", self.device)
-        # With only a template to parse, this is the quickest way that torch has to allocate.
-        return functools.partial(torch.empty_like, torch.empty((), dtype=dtype, device=self.device).expand(full))
+        return allocator((self.num_envs, *shape), dtype, self.device)
 
     def unshared(self, value: Tensor) -> Tensor:
         """`value`, copied if it may be a view of the state."""

@@ -26,7 +26,7 @@ from covey.sim.hooks import Hooks
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.labels import labels_of
 from covey.sim.live_options import LiveOptions
-from covey.sim.pipeline import Compilation, Pipeline
+from covey.sim.pipeline import Pipeline, StageFallbacks
 from covey.sim.portrait import Portraitist
 from covey.sim.rebuilding import BuildWatch
 from covey.sim.rehearsal import Findings, rehearse
@@ -82,7 +82,7 @@ class SimEnv(Env, Copyable):
         self.dt = self._plan.settings.dt
         self._actuators = Actuators(self._plan, self._hooks, self._home)
         self._stages = Stages(self._plan, self._hooks, self._actuators)
-        self._compilation = Compilation(compile, self._plan, differentiable=self.differentiable)
+        self._compilation = StageFallbacks(compile, self._plan, differentiable=self.differentiable)
         self._live = LiveOptions(scenario, self._home)
         self._unfinished = False  # An error has cut a step or a reset short.
         groups, state_space, _ = self._rehearse(seed, num_envs)
@@ -158,7 +158,7 @@ class SimEnv(Env, Copyable):
         return batched_numbers(own, index, self.num_envs, (*sizes, sum(sizes)))
 
     def _phases(self) -> list[Phase]:
-        segments = [] if self._chain else self._stepping.segments.values()
+        segments = [] if self._chain else self._stepping.segments
         return [
             *super()._phases(),
             *([(self._chain, "launch", "the compiled step")] if self._chain else []),

@@ -1,6 +1,7 @@
 """Running a list of stages: those that can be compiled as a few kernels, and the others eagerly in between."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -8,15 +9,15 @@ from typing import Any, Literal, NoReturn
 
 from torch import Tensor
 
+from covey.compiler import jit
 from covey.compiler.graph import Untraceable
-from covey.compiler.jit import Fallbacks
 from covey.compiler.native import BuildError
 from covey.core import options
 from covey.sim.engine import Engine
 from covey.sim.kernels.grid import CROWD
 from covey.sim.live_options import LiveOptions
 from covey.sim.plan import Plan
-from covey.sim.segment import Fallback, Segment
+from covey.sim.segment import Segment
 from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.storage import fields_of
 from covey.sim.world import World
@@ -25,8 +26,8 @@ _MOST_BODIES = 128
 _MOST_ENV_BYTES = 2**18
 
 
-class Compilation(Fallbacks):
-    """What an env's pipelines share. A copy of the env keeps it, so that both compile the same."""
+class StageFallbacks(jit.Fallbacks):
+    """Which stages stay eager in all of an env's pipelines. A copy of the env keeps it, so both compile the same."""
 
     def __init__(self, asked: Any, plan: Plan, *, differentiable: bool) -> None:
         """`asked` is the option `compile` of `covey.make`."""
@@ -58,8 +59,8 @@ class Compilation(Fallbacks):
         """For the kernels that go around a compiled step. Without them, that is compiled all the same."""
         try:
             yield
-        except Fallback as fallback:
-            self.reasons[label] = fallback.reason
+        except jit.Refusal as refusal:
+            self.reasons[label] = str(refusal)
         except BuildError as error:
             self.give_up(label, str(error))
 
@@ -70,39 +71,43 @@ class Compilation(Fallbacks):
 
 class Pipeline:
     def __init__(
-        self, stages: Sequence[Stage], world: World, compilation: Compilation, owners: Sequence[Any], live: LiveOptions
+        self, stages: Sequence[Stage], world: World, fallbacks: StageFallbacks, owners: Sequence[Any], live: LiveOptions
     ) -> None:
         """`owners` have the user's code. Each segment is traced when it is first reached."""
-        self.stages, self._world, self._compilation, self._owners = stages, world, compilation, owners
-        self._live = live
-        self.segments: dict[int, Segment] = {}
-        """By the place of the first stage."""
+        self.stages, self._world, self._fallbacks, self._owners, self._live = stages, world, fallbacks, owners, live
+        self._cache = jit.Cache[Segment](fallbacks, f"{stages[0].name}/")  # by the name of the first stage
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [*itertools.chain(*self._cache.values())]
 
     def run(self, values: Values) -> Values:
         """`values` gains what the stages give."""
-        if not self._compilation.enabled:
+        if not self._fallbacks.enabled:
             return run_eagerly(self.stages, self._world, values)
         start = 0
         while start < len(self.stages):
-            if (segment := self._segment(start, values)) is None:
+            if (found := self._find(start, values)) is None:
                 run_eagerly(self.stages[start : start + 1], self._world, values)
                 start += 1
-            elif (results := self._checked(segment, values)) is not None:
+            elif (results := self._checked(*found, values)) is not None:
                 values |= results
-                start += len(segment.stages)
+                start += len(found[0].stages)
         return values
 
     def run_where(self, where: Tensor) -> Values | None:
         """Only in those envs; or not at all, unless the stages are one kernel."""
-        return None if (segment := self.whole({})) is None else self._checked(segment, {}, where)
+        return None if (segment := self.whole({})) is None else self._checked(segment, [], {}, where)
 
     def whole(self, values: Values) -> Segment | None:
         """The kernel that has all the stages, if there is one."""
-        return self._segment(0, values, whole=True) if self._compilation.enabled else None
+        found = self._find(0, values, whole=True) if self._fallbacks.enabled else None
+        return found[0] if found else None
 
     def drop_stale(self) -> None:
         """After a change that is not to count against any hook."""
-        self.segments = {start: each for start, each in self.segments.items() if not each.reads.change()}
+        for label in [*filter(self._cache.changes, self._cache)]:
+            del self._cache[label]
 
     def explain(self, stages: Sequence[Stage], values: Values) -> NoReturn:
         """After a check in a kernel has failed. Its envs were left as they were, so a copy meets the same fault."""
@@ -112,49 +117,43 @@ class Pipeline:
         run_eagerly(stages, World(copy), dict(values))
         raise RuntimeError("a check failed in the compiled step, but not in eager torch. Pass compile=False")
 
-    def _checked(self, segment: Segment, values: Values, where: Tensor | None = None) -> Values | None:
+    def _checked(
+        self, segment: Segment, inputs: Sequence[Tensor], values: Values, where: Tensor | None = None
+    ) -> Values | None:
         """None if it has turned out to have no kernel."""
         try:
-            results = segment.run(values, where)
+            results = segment.run(inputs, where)
         except BuildError as error:
-            self._give_up(segment.stages, error)
-            self.segments = {start: each for start, each in self.segments.items() if each is not segment}
+            self._cache.give_up(segment.stages[0].name, _unbuilt(segment.stages, error))
             return None
         if results is None:
             self.explain(segment.stages, values)
         return results
 
-    def _give_up(self, stages: Sequence[Stage], error: BuildError) -> None:
-        for stage in stages:
-            self._compilation.give_up(stage.name, str(error))
-
-    def _segment(self, start: int, values: Values, *, whole: bool = False) -> Segment | None:
-        compilation = self._compilation
-        if start in self.segments and (stale := self.segments[start].stale(values)):
-            for name, change in stale.items():
-                try:
-                    compilation.note_change(f"{self.stages[0].name}/{name}", change)  # Other pipelines have it too.
-                except Untraceable as error:
-                    compilation.give_up(name, str(error))
-            del self.segments[start]
-        while start not in self.segments:
-            stages = list(itertools.takewhile(self._may_compile, self.stages[start:]))
-            if not stages or (whole and len(stages) < len(self.stages)):
-                return None
+    def _find(self, start: int, values: Values, *, whole: bool = False) -> tuple[Segment, list[Tensor]] | None:
+        """The segment that begins with that stage, and its inputs. With `whole`, none is traced that has only some."""
+        first, make = self.stages[start], functools.partial(self._trace, start, values)
+        while all(map(self._may_compile, self.stages)) if whole else self._may_compile(first):
             try:
-                self.segments[start] = self._trace(stages, values)
-            except Fallback as fallback:
-                compilation.give_up(fallback.stage, fallback.reason)
-            except BuildError as error:
-                self._give_up(stages, error)
-        segment = self.segments[start]
-        return None if whole and len(segment.stages) < len(self.stages) else segment
+                return self._cache.find(first.name, make, values)
+            except Untraceable as error:
+                self._cache.give_up(first.name, error)
+        return None
 
-    def _trace(self, stages: Sequence[Stage], values: Values) -> Segment:
-        if self._live:
-            with contextlib.suppress(Fallback), self._live.as_numbers():  # A hook may need floats, as for math.exp.
-                return Segment(stages, self._world._engine, values, self._owners, self._live.release)
-        return Segment(stages, self._world._engine, values, self._owners)
+    def _trace(self, start: int, values: Values) -> Segment:
+        stages = list(itertools.takewhile(self._may_compile, self.stages[start:]))
+        segment = functools.partial(Segment, stages, self._world._engine, values, self._owners)
+        try:
+            if self._live:
+                with contextlib.suppress(jit.Refusal), self._live.as_numbers():  # A hook may need floats, for math.exp.
+                    return segment(self._live.release)
+            return segment()
+        except BuildError as error:
+            raise _unbuilt(stages, error) from error
 
     def _may_compile(self, stage: Stage) -> bool:
-        return stage.name not in self._compilation.reasons
+        return stage.name not in self._fallbacks.reasons
+
+
+def _unbuilt(stages: Sequence[Stage], error: BuildError) -> jit.Refusal:
+    return jit.Refusal({stage.name: str(error) for stage in stages})

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.compiler.native import BuildError
+from covey.compiler.graph import Untraceable
 from covey.core.colors import PALETTE, rgb
 from covey.core.picture import Canvas, Figure, Picture
 from covey.sim import dynamics
@@ -17,7 +17,7 @@ from covey.sim.hooks import Hooks
 from covey.sim.kernels import types
 from covey.sim.model import kind_of
 from covey.sim.plan import Plan, TeamPlan
-from covey.sim.segment import Fallback, Segment
+from covey.sim.segment import Segment
 from covey.sim.sensors import Lidar
 from covey.sim.shapes import Line, Map, Polygon, size_of
 from covey.sim.stages import Stage, Values
@@ -37,7 +37,7 @@ class Portraitist:
         self._world = World(Engine(live.plan, 1, torch.device("cpu")))
         self._scanner: Segment | None = None
         if compiled and any(_lidars(team) for team in live.plan.teams.values()):
-            with contextlib.suppress(Fallback, BuildError):
+            with contextlib.suppress(Untraceable):
                 self._scanner = Segment([Stage("lidar", _scan)], self._world._engine, {}, ())
 
     @torch.no_grad()
@@ -46,7 +46,7 @@ class Portraitist:
         self._live.flush()
         for name, field in fields.items():
             field.copy_(self._live.fields[name][index : index + 1])
-        scans = ((self._scanner and self._scanner.run({})) or _scan(world))["scans"]
+        scans = ((self._scanner and self._scanner.run()) or _scan(world))["scans"]
         figures = [figure for name, team in plan.teams.items() for figure in _figures(world, plan, team, scans[name])]
         self._hooks.draw(world, canvas)
         return Picture(

@@ -15,14 +15,13 @@ from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
-from covey.compiler.native import BuildError
 from covey.compiler.tracing import Tracer
 from covey.core import nested, spaces
 from covey.core.step import Group
 from covey.sim.bodies import ASSIGNABLE
 from covey.sim.engine import Engine
 from covey.sim.hooks import Aside, Hooks
-from covey.sim.segment import TRIAL_ROWS, Fallback, Segment
+from covey.sim.segment import TRIAL_ROWS, Segment
 from covey.sim.stages import Stages, run_eagerly
 from covey.sim.traced import TracedEngine
 from covey.sim.world import World
@@ -76,14 +75,14 @@ def rehearse(
         return play(world, tracer.paused), reset_fits, stand_in
 
     if dry:
-        tracer = Tracer(TRIAL_ROWS[0], Guard((), through=owners, suspect=False, assignable=ASSIGNABLE), engine.device)
+        tracer = Tracer(TRIAL_ROWS, Guard((), through=owners, suspect=False, assignable=ASSIGNABLE), engine.device)
         everywhere = torch.ones(world.num_envs, dtype=torch.bool, device=engine.device)
-        with contextlib.suppress(Untraceable, Fallback, BuildError):
+        with contextlib.suppress(Untraceable):
             found: Findings
             found, reset_fits, stand_in = tracer.run(play_dry)
             if stand_in.surely_fits and not tracer.draws:  # Torch's generator must move on as it does for an eager env.
                 engine.remodel()
-                if reset_fits or Segment(stages.restart(), engine, {}, owners).run({}, everywhere):
+                if reset_fits or Segment(stages.restart(), engine, {}, owners).run(where=everywhere):
                     return found
         engine.remodel()
     attributes = dict(vars(scenario))

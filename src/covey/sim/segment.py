@@ -1,16 +1,17 @@
 """Consecutive stages, traced into one kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.compiler import native
-from covey.compiler.executable import MOST_NODES, Call, Executable, slot
+from covey.compiler import jit, native
+from covey.compiler.executable import MOST_NODES, Executable
 from covey.compiler.failures import own_work
 from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable
 from covey.compiler.guards import Guard
+from covey.compiler.kernel import Binding, primes, trace
 from covey.compiler.purity import is_pure
 from covey.compiler.reads import Reads
 from covey.compiler.tracing import Rehearsal, Tracer
@@ -23,26 +24,13 @@ from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.traced import TracedEngine, require_narrow
 from covey.sim.world import World
 
-TRIAL_ROWS = (211, 223)  # Primes. The second is for a scenario that happens to use a multiple of the first.
+TRIAL_ROWS = 211  # A prime, of which few of a scenario's sizes are multiples.
 _WIDEST_SHARED = 2**14  # numbers in a tensor that is the same for all envs, unless it is only looked up
 
 
-class Fallback(Exception):
-    """That stage cannot be compiled."""
+class Segment(jit.Trace):
+    too_many = "it reads the form of its input, which keeps changing"
 
-    def __init__(self, stage: str, reason: str) -> None:
-        super().__init__(stage, reason)
-        self.stage, self.reason = stage, reason
-
-
-class Output(NamedTuple):
-    place: int
-    """Among the leaves of what the stages give."""
-    slot: int
-    allocate: Callable[[], Tensor]
-
-
-class Segment:
     def __init__(
         self,
         stages: Sequence[Stage],
@@ -53,106 +41,87 @@ class Segment:
     ) -> None:
         """`values` are like those that each call will get. `owners` have the user's code.
 
-        What `release` takes out of a stage's reads may change freely. It raises `Fallback` or `BuildError`.
+        What `release` takes out of a stage's reads may change freely. It raises `Refusal` or `BuildError`.
         """
-        self.stages, self._engine, self._owners = stages, engine, owners
+        self.stages, self._engine, self._current = stages, engine, stages[0]
         given = {need: values[need] for stage in stages for need in stage.needs if need in values}
         self._needs, self._form = list(given), form_of(given)
-        for rows in TRIAL_ROWS:
-            try:
-                self._compile(rows, given)
-                for guard in self._guards:
-                    release(guard.reads)
-                break
-            except Untraceable as error:
-                if rows == TRIAL_ROWS[-1] or any(guard.failed for guard in self._guards):
-                    raise Fallback(self._current.name, str(error)) from error
-        self.reads = Reads(guard.reads for guard in self._guards)
-        self.executable.load()
-        self._calls: dict[bool, Call] = {}
+        self._guards = {stage.name: _guard_for(stage, owners) for stage in stages}
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), own_work():
+                self.kernel = trace(
+                    lambda tracer: self._traced(tracer, given),
+                    primes(TRIAL_ROWS),
+                    self._guards.values(),
+                    rows=engine.num_envs,
+                    build=lambda tracer: _executable(tracer.graph),
+                    device=engine.device,
+                )
+            for guard in self._guards.values():
+                release(guard.reads)
+        except Untraceable as error:
+            raise jit.Refusal({self._current.name: str(error)}) from error
+        self.parts = [(name, guard.reads) for name, guard in self._guards.items()]
+        self.reads = Reads(reads for _, reads in self.parts)
+        self.kernel.executable.load()
+        self._bindings: dict[bool, Binding] = {}
 
-    def stale(self, values: Values) -> dict[str, str]:
-        """The stages that no longer do what was traced, each with what has changed."""
-        if form_of({need: values[need] for need in self._needs}) != self._form:
-            return {stage.name: "the form of its input" for stage in self.stages if {*stage.needs} & {*self._needs}}
-        pairs = zip(self.stages, self._guards, strict=True) if self.reads.change() else ()
-        return {stage.name: change for stage, guard in pairs if (change := guard.change())}
+    def inputs(self, values: Values) -> list[Tensor] | None:
+        given = {need: values[need] for need in self._needs}
+        return [leaf.contiguous() for leaf in nested.tensors(given)] if form_of(given) == self._form else None
 
-    def bind(self, mark: int = 1, *, some_envs: bool = False) -> Call:
-        """A call on the engine's state. With `some_envs`, it takes only those that ``header.where`` picks."""
-        call = self.executable.call(self._engine.flags, mark)
-        call.set_rows(self._engine.num_envs)
-        for at, field in zip(self._fields, self._engine.fields.values(), strict=True):
-            call.slots[at] = field.data_ptr()
+    def bind(self, mark: int = 1, *, some_envs: bool = False) -> Binding:
+        """To the engine's state. With `some_envs`, its call takes only those that ``header.where`` picks."""
+        engine = self._engine
+        binding = Binding(self.kernel, engine.flags, engine.num_envs, mark)
+        binding.point(engine.fields.values(), -len(engine.fields))
         if some_envs:
-            call.take_some_rows()
-        return call
+            binding.call.take_some_rows()
+        return binding
 
-    def run(self, values: Values, where: Tensor | None = None) -> Values | None:
+    def run(self, inputs: Sequence[Tensor] = (), where: Tensor | None = None) -> Values | None:
         """What the stages give, which is valid only `where` they ran; or None, if a check has failed.
 
         The first run may raise `BuildError`, with nothing changed.
         """
-        if (some_envs := where is not None) not in self._calls:
-            (call := self.bind(some_envs=some_envs)).build()
-            self._calls[some_envs] = call
-        call = self._calls[some_envs]
-        inputs = [leaf.contiguous() for leaf in nested.tensors({need: values[need] for need in self._needs})]
-        for at, tensor in zip(self.inputs, inputs, strict=True):
-            call.slots[at] = tensor.data_ptr()
-        call.header.where, results = 0 if where is None else where.data_ptr(), self.new_results(call)
-        call.run()
+        if (some_envs := where is not None) not in self._bindings:
+            (binding := self.bind(some_envs=some_envs)).call.build()
+            self._bindings[some_envs] = binding
+        binding = self._bindings[some_envs]
+        binding.point(inputs)
+        binding.call.header.where = 0 if where is None else where.data_ptr()
+        results: Values = binding.new_results()
+        binding.call.run()
         return None if self._engine.take_fault() else results
-
-    def new_results(self, call: Call) -> Values:
-        """Fresh tensors, which that call will fill."""
-        slots, leaves = call.slots, self._leaves.copy()
-        for place, at, allocate in self.outputs:
-            leaves[place] = tensor = allocate()
-            slots[at] = tensor.data_ptr()
-        results: Values = self.structure.unflatten(leaves)
-        return results
-
-    @torch.inference_mode(False)
-    @torch.enable_grad()
-    @own_work()
-    def _compile(self, rows: int, given: Values) -> None:
-        engine, count = self._engine, len(nested.tensors(given))
-        self._guards = [_guard_for(stage, self._owners) for stage in self.stages]
-        self._current, tracer = self.stages[0], Tracer(rows, device=engine.device)
-        results = tracer.run(lambda each: self._traced(each, given))
-        self.inputs, self._fields = ([*map(slot, part)] for part in (tracer.inputs[:count], tracer.inputs[count:]))
-        self.forms = {name: form_of(value) for name, value in results.items()}
-        self._leaves, self.structure = nested.leaves_and_structure(results)
-        self.outputs: list[Output] = []
-        for place, leaf in enumerate(self._leaves):
-            if isinstance(leaf, Tensor):
-                buffer = tracer.graph.output(tracer.value_of(leaf), leaf.dtype)
-                self.outputs.append(Output(place, slot(buffer), engine.allocator(leaf.shape[1:], leaf.dtype)))
-                self._leaves[place] = None
-        Rehearsal(engine.num_envs, None, tracer.script).run(lambda each: self._traced(each, given))
-        self.executable = _executable(tracer.graph)
 
     def _traced(self, tracer: Tracer, given: Values) -> Values:
         values = nested.apply(tracer.input, given)
         world = World(engine := TracedEngine(self._engine, tracer))
-        for stage, guard in zip(self.stages, self._guards, strict=True):
+        for stage in self.stages:
             self._current, nodes, names = stage, len(tracer.graph.nodes), len(values)
-            with tracer.watching(guard):
+            with tracer.watching(self._guards[stage.name]):
                 run_eagerly([stage], world, values)
             with tracer.paused(), tracer.working():
-                tracer.script.note(
-                    [*engine.fields.values()]
-                )  # So that a stray write is laid to the stage that made it.
-                _require_suitable(
-                    tracer, added := tracer.graph.nodes[nodes:], nested.tensors([*values.values()][names:])
-                )
+                tracer.script.note([*engine.fields.values()])  # So a stray write is laid to the stage that made it.
+                added = tracer.graph.nodes[nodes:]
+                _require_suitable(tracer, added, nested.tensors([*values.values()][names:]))
                 if stage.name == "success" and any(node.op == "flag" for node in added):
                     raise Untraceable("it could raise an error in a step in which no episode ends, and it is not asked")
                 if any(each is not None and self._engine.holds(each) for each in tracer.graph.buffers):
                     raise Untraceable("it reads the world by another way than its argument")
         engine.finish()
-        return {name: value for name, value in values.items() if name not in given}
+        results = {name: value for name, value in values.items() if name not in given}
+        with tracer.paused():
+            self.forms = {name: form_of(value) for name, value in results.items()}
+        return results
+
+
+def bound(name: str, function: Callable[[Engine, Any], Values], engine: Engine, given: Any, mark: int = 1) -> Binding:
+    """A function of covey's own as a kernel, on the tensors that are `given`. It raises as a `Segment` does."""
+    stage = Stage(name, lambda world, values: function(world._engine, values), ("given",))
+    binding = Segment([stage], engine, {"given": given}, ()).bind(mark)
+    binding.point(nested.tensors(given))
+    return binding
 
 
 def form_of(value: nested.Nested) -> Any:

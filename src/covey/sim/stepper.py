@@ -1,7 +1,8 @@
 """A compiled step for a program that is replayed: one launch, on fixed tensors, with no flag read back."""
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from covey.compiler import recording
-from covey.compiler.executable import Call
 from covey.core import nested
 from covey.core.actions import ActionRules
 from covey.core.infos import numbers_among
@@ -20,9 +20,8 @@ from covey.sim.chain import Chain, with_limits
 from covey.sim.engine import Engine
 from covey.sim.kernels import episode
 from covey.sim.rewards import earned
-from covey.sim.segment import Segment
-from covey.sim.stages import Stage, Values, frames_in
-from covey.sim.world import World
+from covey.sim.segment import bound
+from covey.sim.stages import Values, frames_in
 
 
 class ChainStepper(Stepper):
@@ -36,29 +35,31 @@ class ChainStepper(Stepper):
     def __init__(
         self, previous: Stepper, chain: Chain, engine: Engine, rules: Mapping[str, ActionRules], actions: Nested
     ) -> None:
-        """`actions` are checked ones, as an example. It raises `Fallback` or `BuildError`."""
+        """`actions` are checked ones, as an example. It raises `Refusal` or `BuildError`."""
         super().__init__(previous.env, previous.latest, previous.on_allocation)
         self.chain, self._engine, self._rules = chain, engine, rules
         step, restart = chain.step.bind(), chain.restart.bind(some_envs=True)
-        stepped, seen = chain.step.new_results(step), chain.restart.new_results(restart)
+        stepped, seen = step.new_results(), restart.new_results()
         chain.write_twice(step, restart)
         self.actions.assign(actions)
         self._given, now = self.actions.value, frames_in(seen, rules)
         limits = {name: (with_limits(self._given[name], frame), frame.obs, frame.alive) for name, frame in now.items()}
-        gate, screened = self._bound("checking actions", self._screen, limits)
-        _point(step, chain.step, screened["actions"])
+        gate = bound("checking actions", self._screen, engine, limits)
+        screened = gate.new_results()
+        step.point(nested.tensors(screened["actions"]))
 
         self._rewards = stepped["rewards"]
         given = {key: stepped[key] for key in ("obs", "done", "alive", "joined", "terminated", "truncated")}
         given["rewards"] = {
             name: (total, {k: x for k, (_, x) in terms.items()}) for name, (total, terms, _) in self._rewards.items()
         }
-        ending, ended = self._bound("ending", self._end, given | {"cut": self.cut, "acted": screened["acted"]})
-        restart.header.where = ended["done"].data_ptr()
-        for call, following in ((gate, step), (step, ending), (ending, restart)):
-            call.lead(following, row_by_row=True)
-        gate.build()
-        self._call = gate
+        ending = bound("ending", self._end, engine, given | {"cut": self.cut, "acted": screened["acted"]})
+        ended = ending.new_results()
+        restart.call.header.where = ended["done"].data_ptr()
+        for first, following in itertools.pairwise((gate, step, ending, restart)):
+            first.call.lead(following.call, row_by_row=True)
+        gate.call.build()
+        self._call = gate.call
 
         for name, frame in now.items():
             frame.reward, frame.reward_terms = ended["rewards"][name]
@@ -113,16 +114,6 @@ class ChainStepper(Stepper):
         env._stepped_at = engine._inspected = engine.buffer._version  # Only a recording has written to it since.
         return True
 
-    def _bound(self, name: str, function: Callable[[Engine, Any], Values], given: Nested) -> tuple[Call, Values]:
-        """A call of `function` as a kernel, on those tensors, and its results."""
-
-        def run(world: World, values: Nested) -> Values:
-            return function(world._engine, values)
-
-        segment = Segment([Stage(name, run, ("given",))], self._engine, {"given": given}, ())
-        _point(call := segment.bind(), segment, given)
-        return call, segment.new_results(call)
-
     def _screen(self, engine: Engine, given: Mapping[str, Any]) -> Values:
         for _, obs, _ in given.values():
             _require_finite(engine, obs)
@@ -141,11 +132,6 @@ class ChainStepper(Stepper):
             _require_finite(engine, nested.apply(functools.partial(_kept, truncated), given["obs"][name]))
             ended["rewards"][name], ended["truncated"][name] = rewards, truncated
         return ended
-
-
-def _point(call: Call, segment: Segment, inputs: Nested) -> None:
-    for at, tensor in zip(segment.inputs, nested.tensors(inputs), strict=True):
-        call.slots[at] = tensor.data_ptr()
 
 
 def _kept(where: Tensor, value: Tensor) -> Tensor:

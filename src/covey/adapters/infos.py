@@ -32,11 +32,12 @@ def preserved(value: Any) -> Any:
     """`value`, with containers and arrays of its own: an env may go on changing those that it has handed over."""
     if (kind := type(value)) in _UNCHANGING:
         return value
+    if kind is dict:
+        return {key: preserved(part) for key, part in value.items()} if value else {}
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, dict):
-        twin = {} if kind is dict else copy.copy(value)
-        twin.update({key: preserved(part) for key, part in value.items()})
+        (twin := copy.copy(value)).update(preserved(dict(value.items())))
         return twin
     if kind is list or kind is tuple:
         return kind(map(preserved, value))

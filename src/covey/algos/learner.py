@@ -265,21 +265,15 @@ class _Weights:
     """With which a term's sum is its mean over the `valid` samples, or over the rows that have any."""
 
     def __init__(self, valid: Tensor) -> None:
-        self.valid = valid
+        self._valid, self._known = valid, dict[bool, Tensor]()
 
     def of(self, term: Tensor) -> Tensor:
-        if term.shape == self.valid.shape:
-            return self._samples
-        return self._rows.view_as(term) if term.ndim else torch.ones_like(term)
-
-    @functools.cached_property
-    def _samples(self) -> Tensor:
-        return self.valid / self.valid.sum().clamp_min(1)
-
-    @functools.cached_property
-    def _rows(self) -> Tensor:
-        counted = self.valid.any(-1)
-        return counted / counted.sum().clamp_min(1)
+        if not term.ndim:
+            return torch.ones_like(term)
+        if (by_sample := term.shape == self._valid.shape) not in self._known:
+            counted = self._valid if by_sample else self._valid.any(-1)
+            self._known[by_sample] = counted / counted.sum().clamp_min(1)
+        return self._known[True] if by_sample else self._known[False].view_as(term)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ from covey.compiler.executable import slot
 from covey.parallel import process_group
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
+_ADAM: dict[str, Any] = {"beta1": _BETAS[0], "beta2": _BETAS[1], "eps": _EPSILON}
+_ADAM |= {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 class Optimizer(nn.Module):
@@ -39,7 +41,7 @@ class Optimizer(nn.Module):
         """
         super().__init__()
         self._trained = list(parameters)
-        self._max_grad_norm, self._shared, self._local = max_grad_norm, shared, local
+        self._shared, self._local = shared, local
         self._flat = nn.utils.parameters_to_vector(self._trained).detach()
         if not shared:
             nn.utils.vector_to_parameters(self._flat, self._trained)
@@ -49,6 +51,9 @@ class Optimizer(nn.Module):
         self.lr = self._flat.new_zeros(())
         self.latest = self._flat.new_zeros(2)
         """The norm of the last gradient, and its loss. Once a norm is not finite, they stay, and no weight moves."""
+        self._latest, self._sound = self.latest.unbind(), self.latest[0].isfinite()
+        # An operator takes twice as long with a Python number.
+        self._constants = self._flat.new_tensor([0, 1, max_grad_norm or math.inf, math.inf]).unbind()
         self._state, self._call = [self._flat, self.mean, self.square, self.steps, self.latest], None
         if flags is not None and updates.can_update(self._state):
             self._settings = torch.tensor([*_BETAS, _EPSILON, max_grad_norm or math.inf], dtype=torch.float64)
@@ -66,7 +71,7 @@ class Optimizer(nn.Module):
 
     def gradient(self, loss: Tensor) -> Tensor:
         """As one vector."""
-        return torch.cat([g.reshape(-1) for g in torch.autograd.grad(loss, self._trained, materialize_grads=True)])
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, self._trained, materialize_grads=True)])
 
     def step(self, gradient: Tensor, loss: Tensor) -> None:
         """Descend the `gradient`, averaged over the workers, at the rate in `lr`."""
@@ -84,11 +89,12 @@ class Optimizer(nn.Module):
                 parameter.detach().copy_(moved.view_as(parameter))
 
     def _eager_adam(self, gradient: Tensor, loss: Tensor) -> None:
-        found = torch.stack([torch.linalg.vector_norm(gradient), loss.to(gradient.dtype)])
-        norm = self.latest.copy_(found.where(self.latest[0] < math.inf, self.latest))[0]
-        scale = ((self._max_grad_norm or math.inf) / norm).clamp_max(1)  # 0 or NaN, if the norm is not finite
-        gradient, sound, steps = (gradient * scale).nan_to_num_(0), norm < math.inf, self.steps.add_(1)
-        tensors: tuple[list[Tensor], ...] = [self._flat], [gradient], [self.mean], [self.square], [], [steps]
-        options: dict[str, Any] = {"eps": _EPSILON, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+        flat, mean, square, steps, _ = self._state
+        (norm, last_loss), sound, (zero, one, limit, infinity) = self._latest, self._sound, self._constants
+        torch.where(sound, torch.linalg.vector_norm(gradient), norm, out=norm)
+        torch.where(sound, loss.to(flat.dtype), last_loss, out=last_loss)
+        lr = torch.where(torch.lt(norm, infinity, out=sound), self.lr, zero)
+        scale = norm.reciprocal().mul_(limit).clamp_max_(1)  # 0 or NaN, if the norm is not finite
+        tensors: tuple[list[Tensor], ...] = [flat], [(gradient * scale).nan_to_num_(0)], [mean], [square], []
         # torch.optim's wrappers take three times as long as this.
-        torch._fused_adam_(*tensors, lr=self.lr * sound, beta1=_BETAS[0], beta2=_BETAS[1], **options)
+        torch._fused_adam_(*tensors, [steps.add_(one)], lr=lr, **_ADAM)

@@ -1,7 +1,6 @@
 """What a connector is."""
 
 import inspect
-import itertools
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -140,5 +139,4 @@ def arguments_of(connector: Connector) -> dict[str, Any]:
 
 def map_leaves(space: Space, value: Nested, change: Any) -> Nested:
     """`value`, with ``change(index, part)`` in place of each leaf's part."""
-    index = itertools.count()
-    return spaces.map_parts(space, value, "obs", lambda _, part: change(next(index), part))
+    return spaces.nest(space, [change(i, part) for i, part in enumerate(spaces.split(space, value, "obs"))])

@@ -35,9 +35,9 @@ class NormalizeObs(Connector):
 
     def to_policy(self, flow: Flow) -> None:
         def scale(i: int, part: Tensor) -> Tensor:
-            if str(i) not in self.moments:
+            if (key := str(i)) not in scaled:
                 return part
-            moments = self.moments[str(i)]
+            moments = scaled[key]
             assert isinstance(moments, Moments)
             if flow.training and i in self._sets:
                 present = spaces.split(self._space, flow.obs, "obs")[self._sets[i]]
@@ -46,6 +46,7 @@ class NormalizeObs(Connector):
                 take_in(flow, moments, part, flow.acting)
             return moments.normalize(part).clamp_(-self._clip, self._clip)
 
+        scaled = self.moments
         flow.obs = map_leaves(self._space, flow.obs, scale)
 
 

@@ -1,5 +1,6 @@
 """Nested values: a tensor, or dicts and tuples of them. `None` stands for a part that is absent."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -17,11 +18,11 @@ Tensors: TypeAlias = dict[str, Tensor]
 
 def apply(function: Callable[..., Any], value: Nested, *others: Nested) -> Nested:
     """`function` of each tensor in `value` and its counterparts in `others`. Dicts are matched by key."""
-    if isinstance(value, Tensor):  # The common cases skip optree's overhead.
-        return function(value, *others)
+    if not isinstance(value, (dict, list, tuple)):  # The common cases skip optree's overhead.
+        return None if value is None else function(value, *others)
     if type(value) is list and not others:
         return [apply(function, each) for each in value]
-    return None if value is None else optree.tree_map(function, value, *others)
+    return optree.tree_map(function, value, *others)
 
 
 def tensors(value: Nested) -> list[Tensor]:
@@ -35,14 +36,19 @@ def leaves_and_structure(value: Nested) -> tuple[list[Any], Any]:
 
 def assign(targets: Nested, sources: Nested) -> None:
     """Copy into tensors that are nested alike, in one call."""
-    if leaves := tensors(targets):
-        torch._foreach_copy_(leaves, tensors(sources))
+    copy_leaves(tensors(targets), tensors(sources))
+
+
+def copy_leaves(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def pack(value: Nested) -> tuple[Tensor, Nested]:
     """The bytes of its tensors as one, and for `unpack`, a numpy type in place of each."""
-    flat = (leaf.contiguous().as_strided((leaf.numel(),), (1,)) for leaf in tensors(value))  # One entry has any stride.
-    kinds = apply(lambda leaf: np.dtype((str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape))), value)
+    leaves, structure = optree.tree_flatten(value)
+    flat = (leaf.contiguous().as_strided((leaf.numel(),), (1,)) for leaf in leaves)  # One entry has any stride.
+    kinds = structure.unflatten([_numpy_type(leaf.dtype, leaf.shape) for leaf in leaves])
     return torch.cat([each.view(torch.uint8) for each in flat]), kinds
 
 
@@ -101,4 +107,10 @@ def split(value: Nested, size: int) -> list[Nested]:
 
 def select(where: Tensor, new: Tensor, old: Tensor) -> Tensor:
     """`new` where the flags are true, and elsewhere `old`. The flags have only the leading axes of `old`."""
-    return new.where(where.reshape(*where.shape, *[1] * (old.ndim - where.ndim)), old)
+    missing = old.ndim - where.ndim
+    return new.where(where.reshape(*where.shape, *[1] * missing) if missing else where, old)
+
+
+@functools.lru_cache(256)
+def _numpy_type(dtype: torch.dtype, shape: torch.Size) -> np.dtype:
+    return np.dtype((str(dtype).removeprefix("torch."), tuple(shape)))

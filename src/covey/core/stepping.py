@@ -28,7 +28,7 @@ class Buffers:
     def assign(self, value: Nested) -> None:
         leaves, structure = nested.leaves_and_structure(value)
         if (form := (structure, [(leaf.dtype, leaf.shape) for leaf in leaves])) == self._form:
-            nested.assign(self._leaves, leaves)
+            nested.copy_leaves(self._leaves, leaves)
         else:
             self._leaves = [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves]
             self.value, self._form = structure.unflatten(self._leaves), form
@@ -64,7 +64,7 @@ class Stepper:
             step = cut_short(self.env, step, cut)
         self.latest, leaves = step, _leaves_of(step, cut)
         if (form := (len(leaves), [[*frame.reward_terms] for frame in step.frames.values()])) == self._form:
-            torch._foreach_copy_(self._targets, leaves)
+            nested.copy_leaves(self._targets, leaves)
         else:
             self.now.assign(seen_in(step))
             self.outcome.assign(outcome_of(step, cut, {}))

@@ -99,8 +99,9 @@ class Replay:
 
         `outcome` has its `reward`, `terminated` and `truncated`, each ``[env, agent]``, and `done`.
         """
-        given = Batch(**outcome, **self._cursors, env=self._env, acting=row.acting, acts_next=final.acting)
-        found = call(functools.partial(self._entries, self.by_turn), given.replace(kept=row.parts, spare=self._spare))
+        rows = {"acting": row.acting, "acts_next": final.acting, "kept": row.parts, "spare": self._spare}
+        given = Batch(**outcome, **self._cursors, **rows, env=self._env)
+        found = call(functools.partial(self._entries, self.by_turn), given)
         if self.by_turn:
             self._facts.index_add_(0, self._places_of(REWARD, found["credited"]), outcome["reward"].flatten())
         self._write(found["index"], found.get("parts", row.parts), row.state, found["facts"])
@@ -177,7 +178,7 @@ class Replay:
     def _entries(self, by_turn: bool, step: Batch) -> dict[str, Any]:
         """Where a step's rows go, what they hold, and the cursors afterwards."""
         acting, count, age, env, done = step.acting, step.count, step.age, step.env, step.done[:, None]
-        facts = torch.stack([step.reward, acting.float(), acting.float(), age.float()], -1)
+        facts = torch.stack([step.reward, *[acting.float()] * 2, age.float()], -1)
         found: dict[str, Any]
         if by_turn:
             found = {"credited": self._place(count - 1, env, ~acting & (age > 0)), "facts": facts}
@@ -216,11 +217,12 @@ class Replay:
         return _by_agent(index).flatten() * 4 + fact
 
     def _write(self, index: Tensor, parts: Sequence[Nested], state: Tensor | None, facts: Tensor) -> None:
-        for rings, part, columns in zip(self._rings["parts"], parts, self.columns, strict=True):
-            nested.apply(functools.partial(_write, index[:, columns] if self.by_turn else index), rings, part)
-        _write(index, self._rings["facts"], facts)
-        if state is not None:
-            _write(index, self._rings["state"], state)
+        if self.by_turn:  # There is no state then.
+            for rings, part, columns in zip(self._rings["parts"], parts, self.columns, strict=True):
+                _write(index[:, columns], rings, part)
+            _write(index, self._rings["facts"], facts)
+        else:
+            _write(index, self._rings, {"parts": parts, "state": state, "facts": facts})
 
 
 def facts_of(stored: Tensor, ahead: Tensor) -> Facts:
@@ -234,16 +236,18 @@ def _by_agent(index: Tensor) -> Tensor:
     return index * index.shape[-1] + torch.arange(index.shape[-1], device=index.device)
 
 
-def _flat(ring: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """A table and its rows, given one row of the ring for all agents, ``[..., 1]``, or one for each."""
-    return (ring, index.flatten()) if index.shape[-1] == 1 else (ring.flatten(0, 1), _by_agent(index).flatten())
+def _rows_of(index: Tensor) -> tuple[Tensor, bool]:
+    """Places in a ring, given one row for all agents, ``[..., 1]``, or one for each; and whether it is the latter."""
+    return (index.flatten(), False) if index.shape[-1] == 1 else (_by_agent(index).flatten(), True)
 
 
 def _read(ring: Tensor, index: Tensor) -> Tensor:
-    table, rows = _flat(ring, index)
-    return table.index_select(0, rows).view(*index.shape[:-1], *ring.shape[1:])
+    rows, by_agent = _rows_of(index)
+    return (ring.flatten(0, 1) if by_agent else ring).index_select(0, rows).view(*index.shape[:-1], *ring.shape[1:])
 
 
-def _write(index: Tensor, ring: Tensor, value: Tensor) -> None:
-    table, rows = _flat(ring, index)
-    table.index_copy_(0, rows, value.reshape(len(rows), *table.shape[1:]).to(ring.dtype))
+def _write(index: Tensor, rings: Nested, values: Nested) -> None:
+    rows, by_agent = _rows_of(index)
+    for ring, value in zip(nested.tensors(rings), nested.tensors(values), strict=True):
+        ring, value = (ring.flatten(0, 1), value.flatten(0, 1)) if by_agent else (ring, value)
+        ring.index_copy_(0, rows, value if value.dtype == ring.dtype else value.to(ring.dtype))

@@ -24,6 +24,8 @@ class _Table(NamedTuple):
     """Their places in that."""
     columns: Nested
     """Their places in the `rows`, ``[time, ...]``."""
+    views: dict[Any, Nested]
+    """Of those, for the steps that have been read."""
 
 
 class Rollout:
@@ -38,12 +40,15 @@ class Rollout:
         form = structure, [(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in leaves]
         if (table := self._tables.get(part)) is None or table.form != form:
             table = self._tables[part] = self._allocated(form, table)
-        nested.assign(table.targets, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        nested.copy_leaves(table.targets, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
         table.rows.index_copy_(0, self.cursor, table.row)
 
     def read(self, part: str, steps: slice | int) -> Nested:
         """Views, which the next round overwrites."""
-        return nested.apply(lambda x: x[steps] if isinstance(x, Tensor) else x, self._tables[part].columns)
+        table, key = self._tables[part], (steps.start, steps.stop) if isinstance(steps, slice) else steps
+        if key not in table.views:
+            table.views[key] = nested.apply(lambda x: x[steps] if isinstance(x, Tensor) else x, table.columns)
+        return table.views[key]
 
     def _allocated(self, form: Any, old: _Table | None) -> _Table:
         structure, kinds = form
@@ -62,4 +67,4 @@ class Rollout:
             if isinstance(column, Tensor) and getattr(earlier.get(name), "shape", None) == column.shape:
                 column.copy_(earlier[name])
         self._on_allocation()
-        return _Table(form, rows, row, [x[0] for x in targets if isinstance(x, Tensor)], columns)
+        return _Table(form, rows, row, [x[0] for x in targets if isinstance(x, Tensor)], columns, {})

@@ -76,8 +76,8 @@ class PolicyRunner:
 
     def copy(self) -> "PolicyRunner":
         """One that remembers the same, and whose memory can change without disturbing this one's."""
-        twin = copy.copy(self)
-        twin.memory = dict(self.memory)
+        twin = object.__new__(PolicyRunner)  # `copy.copy` takes five times as long.
+        twin.__dict__ = vars(self) | {"memory": dict(self.memory)}
         return twin
 
     def blank(self, batch: Sequence[int]) -> Tensors:

@@ -108,7 +108,7 @@ class Collector:
 
     def state(self) -> dict[str, Nested]:
         """With it, the run continues bit for bit, if the env can take snapshots."""
-        state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.figures}
+        state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.state()}
         state["posthumous"] = self._posthumous.state()
         if self._env.has_snapshots:
             state |= {"env": self._env.snapshot(), "episodes": self._totals.value, "stagger": self._stagger.state()}
@@ -124,9 +124,7 @@ class Collector:
 
         self.storage.restore(nested.under("replay", saved), same_episodes=self._env.has_snapshots)
         self._posthumous.restore(nested.under("posthumous", saved), same_episodes=self._env.has_snapshots)
-        self.recent.figures = {
-            name: rows.to(torch.float64, copy=True) for name, rows in nested.under("recent", saved).items()
-        }
+        self.recent.restore(nested.under("recent", saved))
         if self._env.has_snapshots:
             self._stepper = self._starting_at(self._env.restore(nested.under("env", saved)))
             self._totals.assign(self._totals.value | part("episodes"))

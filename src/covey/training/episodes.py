@@ -20,7 +20,7 @@ Totals: TypeAlias = dict[str, np.ndarray]
 
 def starting_totals(first: Step) -> Tensors:
     """Of the episode of each env, ``[env]`` or ``[env, agent]``, as it begins."""
-    totals = {f"{name}/took_part": frame.alive.float() for name, frame in first.items()}
+    totals = {key: alive.float() for key, alive in _present(first).items()}
     return {"length": torch.zeros_like(playing := _anyone_acts(first)), "playing": playing} | totals
 
 
@@ -31,13 +31,15 @@ def with_room(totals: Tensors, step: Step) -> Tensors:
 
 def tally(totals: Tensors, step: Step) -> tuple[Tensors, Tensors]:
     """Count one step: the totals to go on with, and those of the episodes so far, which are whole where it is done."""
-    added = _rewards(step) | {"length": totals["playing"]}
-    added |= {f"{name}/took_part": frame.alive for name, frame in (step.final or step).frames.items()}
+    added, present = _rewards(step) | {"length": totals["playing"]} | _present(step.final or step), _present(step)
     so_far = {key: total + added[key] if key in added else total for key, total in totals.items() if key != "playing"}
-    fresh, done = starting_totals(step), step.done[:, None]
-    going_on = {key: total.masked_fill(done if total.ndim > 1 else step.done, 0.0) for key, total in so_far.items()}
-    going_on |= {key: going_on[key] + alive for key, alive in fresh.items() if key.endswith("/took_part")}
-    return {key: fresh[key] if key == "playing" else going_on[key] for key in totals}, so_far
+    done, going_on = step.done.unsqueeze(1), {"playing": _anyone_acts(step)}
+    for key, total in so_far.items():
+        if key in present:
+            going_on[key] = torch.where(done, present[key], total)
+        else:
+            going_on[key] = total.masked_fill(done if total.ndim > 1 else step.done, 0.0)
+    return going_on, so_far
 
 
 def figures_of(finished: Sequence[Totals], groups: Iterable[str], counted: Mapping[str, Tensor] | None) -> Tensors:
@@ -61,10 +63,16 @@ def figures_of(finished: Sequence[Totals], groups: Iterable[str], counted: Mappi
     return {key: torch.from_numpy(rows.astype(np.float64)) for key, rows in (figures | numbers).items()}
 
 
+def joined(*figures: Totals) -> Totals:
+    """Of all those sets of episodes, some of which may be empty. The latest set decides the order of the keys."""
+    columns = stacked([each for each in figures if each], "return")
+    return {key: columns[key] for each in reversed(figures) for key in each}
+
+
 def join(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor]) -> Tensors:
-    """The figures of both sets of episodes."""
-    both = stacked([nested.apply(Tensor.numpy, dict(each)) for each in (earlier, later) if each], "return")
-    return {key: torch.from_numpy(both[key]) for key in {**later, **earlier}}
+    """Likewise, for tensors."""
+    both = joined(*(nested.apply(Tensor.numpy, dict(each)) for each in (earlier, later)))
+    return {key: torch.from_numpy(rows) for key, rows in both.items()}
 
 
 def means(figures: Mapping[str, Tensor]) -> dict[str, float]:
@@ -81,6 +89,8 @@ def learning_agents(mapping: PolicyMapping) -> dict[str, Tensor]:
 
 def stacked(parts: Sequence[Totals], common: str) -> Totals:
     """The episodes of all `parts`, each of which has the key `common`."""
+    if len(parts) == 1:
+        return dict(parts[0])
     examples = {key: rows for part in parts for key, rows in part.items()}
 
     def column(part: Totals, key: str) -> np.ndarray:
@@ -97,6 +107,10 @@ def _rewards(step: Step) -> Tensors:
         rewards[f"{name}/return"] = frame.reward.detach()
         rewards |= {f"{name}/reward/{term}": value.detach() for term, value in frame.reward_terms.items()}
     return rewards
+
+
+def _present(step: Step) -> Tensors:
+    return {f"{name}/took_part": frame.alive for name, frame in step.frames.items()}
 
 
 def _anyone_acts(step: Step) -> Tensor:

@@ -4,7 +4,6 @@ Each env counts alike, however many episodes it has ended. That is unbiased once
 Heidelberger 1990). Until then the others stand for the longer episodes, by the estimator of Kaplan and Meier (1958).
 """
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from covey.core.env import Env, step_limit
 from covey.core.nested import Tensors
 from covey.parallel.process_group import ProcessGroup
-from covey.training.episodes import Totals, figures_of, join, stacked
+from covey.training.episodes import Totals, figures_of, joined, stacked
 
 _RECENT_EPISODES = 100  # The means cover about this many, and at least one of each env.
 _NEGLIGIBLE = 0.05  # a share of episodes that are longer than any so far
@@ -31,29 +30,17 @@ class RecentEpisodes:
         self._kept = -(-_RECENT_EPISODES // (workers * env.num_envs))  # of each env
         self.count = 0
         """Of all episodes so far."""
-        self._figures: Tensors = {}
+        self._figures: Totals = {}
         self._pending: list[Totals] = []
         self._running: Totals = {}
-        self._steps = 0  # since the `figures` were last worked out
+        self._steps = 0  # since the figures were last worked out
 
-    @property
-    def figures(self) -> Tensors:
-        """Oldest first, with the "env" of each, and for how many more steps it is "logged_for"."""
-        if self._pending:
-            both = join(self._figures, figures_of(self._pending, self._env.groups, self._counted))
-            env = both["env"].numpy()
-            order = np.argsort(env, kind="stable")
-            later = np.searchsorted(env[order], env[order], "right") - np.arange(len(env))  # itself included
-            kept = torch.from_numpy(np.sort(order[later <= self._kept]))
-            self._figures, self._pending = {key: rows[kept] for key, rows in both.items()}, []
-        if self._figures:
-            self._figures["logged_for"] = self._figures["logged_for"] - self._steps
-        self._steps = 0
-        return self._figures
+    def state(self) -> Tensors:
+        return {key: torch.from_numpy(rows) for key, rows in self._settled().items()}
 
-    @figures.setter
-    def figures(self, figures: Tensors) -> None:
-        rows = torch.arange(len(figures.get("return", ())), dtype=torch.float64)
+    def restore(self, saved: Tensors) -> None:
+        figures = {key: rows.numpy(force=True).astype(np.float64) for key, rows in saved.items()}
+        rows = np.arange(len(figures.get("return", ())), dtype=np.float64)
         defaults = {"env": rows % self._env.num_envs, "logged_for": rows + math.inf}
         self._figures, self._pending, self._steps = figures and defaults | figures, [], 0
 
@@ -87,23 +74,37 @@ class RecentEpisodes:
         samples, counts, illegal = zip(
             *workers.gather((self._sample(), self.count, self._env.illegal_actions)), strict=True
         )
-        ended, unended = (
-            functools.reduce(join, filter(None, each), dict[str, Tensor]()) for each in zip(*samples, strict=True)
-        )
-        found = estimate(_arrays(ended), _arrays(unended), self._limit) if ended else {}
+        ended, unended = (joined(*each) for each in zip(*samples, strict=True))
+        found = estimate(ended, unended, self._limit) if ended else {}
         headline = {"return_mean": found.pop("return", None), "length_mean": found.pop("length", None)}
         if "success" in found:
             headline["success_rate"] = found.pop("success")
         return {"episodes": sum(counts), "illegal_actions": sum(illegal), **headline, **found}
 
-    def _sample(self) -> tuple[Tensors, Tensors]:
+    def _settled(self) -> Totals:
+        """The figures, oldest first, with the "env" of each, and for how many more steps it is "logged_for"."""
+        if self._pending:
+            both = joined(self._figures, self._figures_of(self._pending))
+            order = np.argsort(env := both["env"], kind="stable")
+            later = np.searchsorted(env[order], env[order], "right") - np.arange(len(env))  # itself included
+            kept = np.sort(order[later <= self._kept])
+            self._figures, self._pending = {key: rows[kept] for key, rows in both.items()}, []
+        if self._figures:
+            self._figures["logged_for"] = self._figures["logged_for"] - self._steps
+        self._steps = 0
+        return self._figures
+
+    def _sample(self) -> tuple[Totals, Totals]:
         """The episodes that have ended, each with its "share" of its env; and the other envs' episodes so far."""
-        ended = dict(self.figures)
-        env, logged = ended.pop("env", torch.zeros(0)).long(), ended.pop("logged_for", torch.zeros(0)) > 0
-        counts = torch.bincount(env[logged], minlength=self._env.num_envs).double()
-        rest = {key: rows[counts.numpy() == 0] for key, rows in self._running.items() if key != "playing"}
-        unended = figures_of([rest], self._env.groups, self._counted) if len(rest.get("length", ())) else {}
-        return ended and ended | {"share": logged / counts[env].clamp_min(1)}, unended
+        ended = dict(self._settled())
+        env, logged = ended.pop("env", np.zeros(0)).astype(np.int64), ended.pop("logged_for", np.zeros(0)) > 0
+        counts = np.bincount(env[logged], minlength=self._env.num_envs)
+        rest = {key: rows[counts == 0] for key, rows in self._running.items() if key != "playing"}
+        unended = self._figures_of([rest]) if len(rest.get("length", ())) else {}
+        return ended and ended | {"share": logged / np.maximum(counts[env], 1)}, unended
+
+    def _figures_of(self, episodes: Sequence[Totals]) -> Totals:
+        return _arrays(figures_of(episodes, self._env.groups, self._counted))
 
 
 def estimate(ended: Totals, unended: Totals, limit: int | None) -> dict[str, float]:
@@ -157,4 +158,4 @@ def _arrays(columns: Tensors) -> Totals:
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> float:
     """It is exact if they are all alike."""
-    return float(values[0] + np.average(values - values[0], weights=weights))
+    return float(values[0] + ((values - values[0]) * weights).sum() / weights.sum())

@@ -42,6 +42,7 @@ class Collector:
         """It keeps its agents' memories, for the runners of `mapping`."""
         self._env, self._mapping, self._observer, self._compilation = env, mapping, critics.observer, compilation
         self.substitutes = Substitutes()
+        self._has_scripts = any(not isinstance(each.player, PolicyModule | None) for each in mapping.all_runners)
         self._explore = {
             name: functools.partial(compilation.algorithm.explore, nets, actor)
             for nets in critics.networks
@@ -190,15 +191,15 @@ class Collector:
         step = as_step(self._stepper.now.value, outcome := self._stepper.outcome.value)
         if len(totals := episodes.with_room(self._totals.value, step)) > len(self._totals.value):
             self._totals.assign(totals)
-        given = self._carried().replace(outcome=outcome)
+        given = self._carried(outcome=outcome)
         settle = functools.partial(self._settle, not self._stepper.is_static)
         found = self._compilation.call("settle", settle, given, self._owners, optional=True)
         self._rollout.write("after", found["after"])
         nested.assign([self._memories.value, self._totals.value, given.stagger], found["carried"])
         self._rollout.cursor += 1
 
-    def _carried(self) -> Batch:
-        carried = {"memories": self._memories.value, "totals": self._totals.value}
+    def _carried(self, **more: Nested) -> Batch:
+        carried = {"memories": self._memories.value, "totals": self._totals.value} | more
         staggers = self._stagger.is_active or self._compilation.native  # It costs a kernel less than a new trace would.
         return Batch(now=self._stepper.now.value, stagger=self._stagger.tensors if staggers else {}, **carried)
 
@@ -309,16 +310,15 @@ class Collector:
         """Why acting cannot be a function of rows, if it cannot."""
         if type(self.substitutes) is not Substitutes:
             return "an expert or a pool's snapshots choose some actions"
-        scripted = any(not isinstance(runner.player, PolicyModule | None) for runner in self._mapping.all_runners)
-        return "a heuristic or a script plays some agents" if scripted else None
+        return "a heuristic or a script plays some agents" if self._has_scripts else None
 
     def _check_turns(self, step: Step, place: int) -> None:
         for name, module in self._mapping.learning.items():
-            own = (self._mapping.all_runners[i] for i in self._observer.runners[name])
-            if any(someone_waits(runner.share_of(step.frames[runner.group.name])) for runner in own):
-                if module.teamwork:
-                    raise turns_error(module.teamwork)
-                self.storage.note_turns(place)
+            for runner in map(self._mapping.all_runners.__getitem__, self._observer.runners[name]):
+                if someone_waits(runner.share_of(step.frames[runner.group.name])):
+                    if module.teamwork:
+                        raise turns_error(module.teamwork)
+                    self.storage.note_turns(place)
 
 
 def _finite(part: Tensor) -> Tensor:

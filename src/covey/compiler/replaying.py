@@ -109,6 +109,8 @@ class LaunchList(Threaded):
             to, source = (results[0], arguments[0]) if results else (arguments[0], arguments[3])
             if _are_plain(to, source) and _are_plain(index := arguments[2]) and index.dtype == torch.int64:
                 return [updates.moving("gather" if results else "scatter", to, source, index, self._flags)]
+        if name == "add_" and _is_count(*arguments) and not keywords:
+            return [updates.call_of("count", arguments[:1], arguments[1], self._flags)]
         if not results:
             return [functools.partial(function._op, *arguments, **keywords)]
         writer, taken, outs = _writer(function)
@@ -164,6 +166,13 @@ def _are_plain(*tensors: Tensor) -> bool:
     """Whether they can be moved as bytes."""
     plain = all(x.is_cpu and x.is_contiguous() and x.dtype == tensors[0].dtype and x.ndim * x.numel() for x in tensors)
     return plain and not updates.why_unbuilt()
+
+
+def _is_count(counter: Tensor, step: Any, *rest: Any) -> bool:
+    """Whether a whole number is added to a single one, as to a cursor."""
+    return (
+        counter.dtype == torch.int64 and counter.numel() == 1 and type(step) is int and not rest and _are_plain(counter)
+    )
 
 
 @functools.cache

@@ -64,6 +64,11 @@ LINKED(follow)
 static void copy_(const Call& call) { __builtin_memcpy(at<char>(call, 0), at<char>(call, 1), call.rows); }
 LINKED(copy)
 
+static void count_(const Call& call) { *at<Long>(call, 0) += call.rows; }
+LINKED(count)
+
+constexpr int AHEAD = 24;  // rows that are on their way from memory
+
 // The table has `chunks` rows of `first` bytes.
 template <bool GATHERS, int BYTES = 0> static void move_rows(const Call& call) {
     const Long bytes = BYTES ? BYTES : call.first, *index = at<Long>(call, 2);
@@ -74,7 +79,8 @@ template <bool GATHERS, int BYTES = 0> static void move_rows(const Call& call) {
     char *to = at<char>(call, 0), *from = at<char>(call, 1);
     for (Long i = 0, rows = call.rows, length = call.chunks; i < rows; i++) {
         if (SELDOM(index[i] < 0 || index[i] >= length)) { call.flags[0] = call.mark; return; }
-        if (GATHERS && i + 8 < rows) __builtin_prefetch(from + index[i + 8] * bytes);
+        if (GATHERS && i + AHEAD < rows)
+            for (Long at = 0; at < bytes && at < 512; at += 64) __builtin_prefetch(from + index[i + AHEAD] * bytes + at);
         __builtin_memcpy(to + (GATHERS ? i : index[i]) * bytes, from + (GATHERS ? index[i] : i) * bytes, bytes);
     }
 }

@@ -1,4 +1,4 @@
-"""What writes in place, which a traced function cannot do: Adam, Polyak averaging, and moving rows. See updates.h."""
+"""What writes in place, which a traced function cannot do: Adam, Polyak averaging, counting and moving rows."""
 
 import functools
 from collections.abc import Sequence

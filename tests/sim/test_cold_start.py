@@ -39,17 +39,19 @@ def kernels(monkeypatch):
     return built, launched
 
 
+HELD = ("navigation", "simple", "maze", "joint_passage", "sampling")  # Each needs a kernel that no other test builds.
+
+
 @pytest.mark.slow_after(2)
-@pytest.mark.parametrize("name", sorted(BUILT_IN, key=lambda name: name not in ("navigation", "simple")))
-def test_no_way_to_step_or_draw_a_scenario_builds_a_kernel_that_it_could_do_without(name, kernels):
+@pytest.mark.parametrize(("name", "auto_reset"), [*((name, False) for name in HELD), *((x, True) for x in BUILT_IN)])
+def test_stepping_and_drawing_a_scenario_builds_no_kernel_that_it_can_do_without(name, auto_reset, kernels):
     built, launched = kernels
-    for auto_reset in (True, False):
-        env = covey.make(name, 3, max_steps=2, auto_reset=auto_reset)
-        env.reset()
-        for _ in range(3):
-            env.step(env.sample_actions())
-        env.reset(torch.tensor([True, False, False]))
+    env = covey.make(name, 3, max_steps=9, auto_reset=auto_reset)
+    env.reset()
+    for _ in range(10):
         env.step(env.sample_actions())
+    env.reset(torch.tensor([True, False, False]))
+    env.step(env.sample_actions())
     env.render(size=32)
     assert built == launched
     assert bool(built) == (name == "sampling")  # Its grid is too wide to compile.

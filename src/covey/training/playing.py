@@ -101,11 +101,12 @@ def play_episodes(
             variety.begin(step)
         while True:
             for name, frame in step.items():
-                if any(part.is_floating_point() and part.isnan().any() for part in nested.tensors(frame.obs)):
+                if any(part.sum().isnan() and part.isnan().any() for part in nested.tensors(frame.obs)):
                     raise ValueError(f"group {name!r}: obs must be finite, but has NaN")
             step = env.step(act(step))
             for name, frame in step.items():
                 require_finite(frame.reward.detach(), f"group {name!r}: reward")
+                frame.reward_terms = dict(frame.reward_terms)  # A scenario works out a term each time it is read.
             if variety is not None:
                 variety.add(step, owed > 0)
             running, so_far = tally(with_room(running, step), step)

@@ -78,8 +78,8 @@ def rehearse(
         tracer = Tracer(TRIAL_ROWS, Guard((), through=owners, suspect=False, assignable=ASSIGNABLE), engine.device)
         everywhere = torch.ones(world.num_envs, dtype=torch.bool, device=engine.device)
         with contextlib.suppress(Untraceable):
-            found: Findings
-            found, reset_fits, stand_in = tracer.run(play_dry)
+            tried: tuple[Findings, bool, Engine] = tracer.run(play_dry)
+            found, reset_fits, stand_in = tried
             if stand_in.surely_fits and not tracer.draws:  # Torch's generator must move on as it does for an eager env.
                 engine.remodel()
                 if reset_fits or Segment(stages.restart(), engine, {}, owners).run(where=everywhere):

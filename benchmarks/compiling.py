@@ -117,8 +117,7 @@ def arithmetic(name):
     real, calls = Binding.__call__, []
 
     def timed(binding, inputs, rows, index):
-        schedule = binding.kernel.executable.schedule
-        each_row = sum(schedule.multiply_adds(node) for stage in schedule.stages for node in stage.per_tile)
+        each_row = binding.kernel.multiply_adds
         start = time.perf_counter()
         result = real(binding, inputs, rows, index)
         calls.append((each_row, each_row * rows / (time.perf_counter() - start)))

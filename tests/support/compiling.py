@@ -2,11 +2,11 @@
 
 import torch
 
-from covey.compiler.kernel import Binding, primes, trace
+from covey.compiler.kernel import Binding, trace
 
 
 def compiled(function, *examples):
-    kernel = trace(lambda tracer: function(*map(tracer.input, examples)), primes())
+    kernel = trace(lambda tracer: function(*map(tracer.input, examples)))
     kernel.executable.load()
     binding = Binding(kernel, flags := torch.zeros(1, dtype=torch.int32), 0)
 

@@ -1,5 +1,6 @@
 """Compiling a function of rows, and calling the result."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -51,10 +52,22 @@ class Kernel:
         self.rehearsed: set[int] = set()
         """The numbers of rows with which the function is known to do what was traced."""
 
-    def rehearse(self, function: Function, rows: int) -> None:
-        """It raises `Untraceable` unless `function` makes the same calls with that many rows as when it was traced."""
-        Rehearsal(rows, None, self._script, [draw.generator for draw in self.draws]).run(function)
+    @property
+    def multiply_adds(self) -> int:
+        """In matrix products, for each row."""
+        schedule = self.executable.schedule
+        return sum(schedule.multiply_adds(node) for stage in schedule.stages for node in stage.per_tile)
+
+    def rehearse(self, function: Function, rows: int) -> bool:
+        """It raises `Untraceable` unless `function` makes the same calls with that many rows as when it was traced.
+
+        True if torch then also gives the same numbers to the same operators, and the result has the same form.
+        """
+        rehearsal = Rehearsal(rows, None, self._script, [draw.generator for draw in self.draws])
+        leaves, structure = optree.tree_flatten(rehearsal.run(function))
         self.rehearsed.add(rows)
+        alike = all(isinstance(leaf, Tensor) or same(leaf, own) for leaf, own in zip(leaves, self.leaves, strict=False))
+        return alike and structure == self.structure and rehearsal.script.operands == self._script.operands
 
     def is_like(self, other: "Kernel") -> bool:
         mine, theirs = ((each.executable.source, each.structure, each.outputs, each.draws) for each in (self, other))
@@ -125,21 +138,22 @@ def for_learning(tracer: Tracer) -> Executable:
 
 def trace(
     function: Function,
-    trials: Iterable[int],
     guards: Collection[Guard] = (),
     *,
+    sizes: Collection[int] = (),
+    least: int = 101,
     rows: int | None = None,
     build: Callable[[Tracer], Executable] = for_learning,
     device: torch.device | None = None,
 ) -> Kernel:
-    """`function` is called more than once, on as many rows as the primes in `trials` say. It raises `Untraceable`.
+    """`function` is called more than once, on stand-ins for a prime number of rows. It raises `Untraceable`.
 
-    A kernel that is only for a given number of `rows`, and does not sum over them, is checked by a rehearsal with that
-    many. Any other needs two traces that agree, since a rehearsal does not see the constants of a backward pass.
-    `guards` are those with which the function watches the user's code.
+    That prime is `least` or more, and divides none of the known `sizes` of short axes, so that none is taken for rows.
+    A kernel that is only for a given number of `rows`, and does not sum over them, is rehearsed with that many. Any
+    other needs two traces that agree; or if the `guards` have seen none of the user's code, an exact rehearsal.
     """
     kernels, has_failed = list[Kernel](), False
-    for trial in itertools.islice(trials, _MOST_TRACES):
+    for trial in itertools.islice(_primes(least, sizes), _MOST_TRACES):
         try:
             kernel = Kernel(function, Tracer(trial, device=device), build)
             if rows is not None:
@@ -151,14 +165,15 @@ def trace(
                 raise
             has_failed = True  # Perhaps a size or a constant is a multiple of this prime.
             continue
-        if any(map(kernel.is_like, kernels)):
-            return kernel
+        with contextlib.suppress(Untraceable):
+            trusted = not any(guard.runs_users_code for guard in guards)
+            if any(map(kernel.is_like, kernels)) or (trusted and kernel.rehearse(function, next(_primes(trial + 1)))):
+                return kernel
         kernels.append(kernel)
     raise Untraceable("it does not do the same for every batch, whatever the number of rows")
 
 
-def primes(least: int = 101, sizes: Collection[int] = ()) -> Iterator[int]:
-    """Those that divide none of the `sizes` of a function's short axes, so that none of these is taken for rows."""
+def _primes(least: int, sizes: Collection[int] = ()) -> Iterator[int]:
     found = (n for n in itertools.count(least) if all(n % k for k in range(2, n)))
     return (prime for prime in found if all(size % prime for size in sizes if size))
 

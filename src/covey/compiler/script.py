@@ -21,6 +21,8 @@ class Script:
         self._rows, self._expected = rows, expected
         self.guard: Guard | None = None
         """It knows the tensors that come from outside."""
+        self.operands: list[str] = []
+        """Each operator, with the numbers that it was given. Unlike the calls, they include a backward pass's."""
         self._words: list[Any] = []
         self._tensors: dict[int, tuple[str, int, Tensor]] = {}  # It is kept, so that its id is not used again.
 
@@ -37,6 +39,14 @@ class Script:
             self._write(f"the number at {id(thing)}")
         elif is_plain(thing):
             self._write(thing)
+
+    def note_operator(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+        name = operator.overloadpacket.__name__
+        numbers: list[Any] = [x for x in (*arguments, *keywords.values()) if type(x) in (int, float)]
+        if name in ("mul", "div"):  # A kernel works out such a multiple for its own rows.
+            numbers = [f"{x // self._rows} * rows" if x % self._rows == 0 and abs(x) < 2**24 else x for x in numbers]
+        if name != "detach":  # Torch adds one wherever a tracer still holds a new tensor.
+            self.operands.append(repr((name, arguments[0].tolist() if name == "lift_fresh" else numbers)))
 
     def name(self, result: Any) -> None:
         """Tensors are known by the order in which they were made."""

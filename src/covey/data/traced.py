@@ -12,7 +12,7 @@ from torch import Tensor
 from covey.compiler import jit, recording
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
-from covey.compiler.kernel import Binding, primes, trace
+from covey.compiler.kernel import Binding, trace
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Tracer
 from covey.core import nested
@@ -124,11 +124,11 @@ class BatchKernel(jit.Trace):
         sizes: Collection[int],
         tracing: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`function` is only ever traced within `tracing`. `sizes` are as for `primes`. It raises `Untraceable`."""
+        """`function` is only ever traced within `tracing`. `sizes` are as for `trace`. It raises `Untraceable`."""
         self._function, self._guard, self.reads, self._tracing = function, guard, guard.reads, tracing
         self._reader = _Reader()
         with tracing():
-            self._kernel = trace(functools.partial(self._traced, example), primes(sizes=sizes), [guard])
+            self._kernel = trace(functools.partial(self._traced, example), [guard], sizes=sizes)
         if self.inputs(function, example) is None:
             raise Untraceable("it reads no column, or columns of different lengths")
 

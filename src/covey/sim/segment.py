@@ -11,7 +11,7 @@ from covey.compiler.executable import MOST_NODES, Executable
 from covey.compiler.failures import own_work
 from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable
 from covey.compiler.guards import Guard
-from covey.compiler.kernel import Binding, primes, trace
+from covey.compiler.kernel import Binding, trace
 from covey.compiler.purity import is_pure
 from covey.compiler.reads import Reads
 from covey.compiler.tracing import Rehearsal, Tracer
@@ -45,14 +45,14 @@ class Segment(jit.Trace):
         """
         self.stages, self._engine, self._current = stages, engine, stages[0]
         given = {need: values[need] for stage in stages for need in stage.needs if need in values}
-        self._needs, self._form = list(given), form_of(given)
+        self._needs, self._form = list(given), _form(*nested.leaves_and_structure(given))
         self._guards = {stage.name: _guard_for(stage, owners) for stage in stages}
         try:
             with torch.inference_mode(False), torch.enable_grad(), own_work():
                 self.kernel = trace(
                     lambda tracer: self._traced(tracer, given),
-                    primes(TRIAL_ROWS),
                     self._guards.values(),
+                    least=TRIAL_ROWS,
                     rows=engine.num_envs,
                     build=lambda tracer: _executable(tracer.graph),
                     device=engine.device,
@@ -67,8 +67,8 @@ class Segment(jit.Trace):
         self._bindings: dict[bool, Binding] = {}
 
     def inputs(self, values: Values) -> list[Tensor] | None:
-        given = {need: values[need] for need in self._needs}
-        return [leaf.contiguous() for leaf in nested.tensors(given)] if form_of(given) == self._form else None
+        leaves, structure = nested.leaves_and_structure({need: values[need] for need in self._needs})
+        return [leaf.contiguous() for leaf in leaves] if _form(leaves, structure) == self._form else None
 
     def bind(self, mark: int = 1, *, some_envs: bool = False) -> Binding:
         """To the engine's state. With `some_envs`, its call takes only those that ``header.where`` picks."""
@@ -112,7 +112,7 @@ class Segment(jit.Trace):
         engine.finish()
         results = {name: value for name, value in values.items() if name not in given}
         with tracer.paused():
-            self.forms = {name: form_of(value) for name, value in results.items()}
+            self.forms = {name: _form(*nested.leaves_and_structure(value)) for name, value in results.items()}
         return results
 
 
@@ -124,9 +124,8 @@ def bound(name: str, function: Callable[[Engine, Any], Values], engine: Engine, 
     return binding
 
 
-def form_of(value: nested.Nested) -> Any:
-    """Its nesting, and each tensor's dtype, device and axes after ``[env]``."""
-    leaves, structure = nested.leaves_and_structure(value)
+def _form(leaves: Sequence[Any], structure: Any) -> Any:
+    """A value's nesting, and each tensor's dtype, device and axes after ``[env]``."""
     return structure, [(x.dtype, x.device, x.shape[1:]) if isinstance(x, Tensor) else type(x) for x in leaves]
 
 

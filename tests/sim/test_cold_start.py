@@ -53,6 +53,7 @@ def test_stepping_and_drawing_a_scenario_builds_no_kernel_that_it_can_do_without
     env.reset(torch.tensor([True, False, False]))
     env.step(env.sample_actions())
     env.render(size=32)
+    facts_for_export(env)
     assert built == launched
     assert bool(built) == (name == "sampling")  # Its grid is too wide to compile.
 

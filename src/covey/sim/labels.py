@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +42,6 @@ class _Marked(Engine):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, _ENVS, torch.device("cpu"))
-        self._idle = False  # while a reading is wanted only for its shape, which takes no kernel
         self.sources: list[tuple[tuple[str, ...], str, str, Tensor]] = []  # whose, what, its unit, and [env, body, ...]
         for (name, unit), team in itertools.product(_FIELDS.items(), plan.teams):
             self.sources.append(
@@ -50,8 +49,11 @@ class _Marked(Engine):
             )
 
     def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
-        launch = super().launch(kernel, *fixed)
-        return lambda *varying: None if self._idle else launch(*varying)
+        """None is needed: a query's result is either marked, or keeps the random numbers that it was allocated with."""
+        return lambda *_: None
+
+    def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
+        return lambda: torch.rand(_ENVS, *shape).to(dtype)
 
     def prepared(self, *recipe: Any) -> Any:
         read, (make, *key) = super().prepared(*recipe), recipe
@@ -65,9 +67,7 @@ class _Marked(Engine):
 
     def _marking(self, read: Callable[[], Tensor], teams: tuple[str, ...], name: str) -> Callable[[], Tensor]:
         def marked() -> Tensor:
-            self._idle = True
             self.sources.append((teams, name, "m", marks := _marks(read())))
-            self._idle = False
             return marks.clone()
 
         return marked

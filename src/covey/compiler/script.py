@@ -15,6 +15,9 @@ from covey.compiler.memory import require_dense
 from covey.compiler.numbers import is_number
 from covey.compiler.purity import is_plain, same
 
+_FIXED = ("lift_fresh", "roll", "linspace", "tril", "triu")
+"""A graph holds their numbers as they were traced, even a multiple of the rows. The first makes a tensor from data."""
+
 
 class Script:
     def __init__(self, rows: int, expected: "Script | None" = None) -> None:
@@ -40,13 +43,22 @@ class Script:
         elif is_plain(thing):
             self._write(thing)
 
-    def note_operator(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+    def note_operator(self, operator: Any, arguments: Sequence[Any], *, decomposing: bool = False) -> None:
+        """It raises as `note` does. Only a trace goes on into the operators of which this one is made."""
         name = operator.overloadpacket.__name__
-        numbers: list[Any] = [x for x in (*arguments, *keywords.values()) if type(x) in (int, float)]
+        numbers: list[Any] = [x for x in arguments if type(x) in (int, float)]
         if name in ("mul", "div"):  # A kernel works out such a multiple for its own rows.
             numbers = [f"{x // self._rows} * rows" if x % self._rows == 0 and abs(x) < 2**24 else x for x in numbers]
+        elif name in _FIXED:
+            numbers = (
+                arguments[0].tolist()
+                if name == "lift_fresh"
+                else [x for x in arguments if type(x) in (int, float, list)]
+            )
+            if not decomposing:
+                self._write(repr(numbers))
         if name != "detach":  # Torch adds one wherever a tracer still holds a new tensor.
-            self.operands.append(repr((name, arguments[0].tolist() if name == "lift_fresh" else numbers)))
+            self.operands.append(repr((name, numbers)))
 
     def name(self, result: Any) -> None:
         """Tensors are known by the order in which they were made."""

@@ -123,7 +123,7 @@ class Tracer(Witness):
         (self.memory.write if in_place else self.memory.bind)(tensor, value)
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        self.script.note_operator(operator, arguments, keywords)
+        self.script.note_operator(operator, [*arguments, *keywords.values()], decomposing=bool(self._decomposing))
         name, schema = operator.overloadpacket.__name__, operator._schema
         in_place = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if in_place else name
@@ -242,7 +242,7 @@ class Rehearsal(Tracer):
         pass
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        self.script.note_operator(operator, arguments, keywords)
+        self.script.note_operator(operator, [*arguments, *keywords.values()])
         with as_untraceable():
             return operator(*arguments, **keywords)
 

@@ -102,7 +102,7 @@ class AdaptedEnv(Env):
 
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
         leaves = {
-            name: [part.numpy(force=True) for part in spaces.split(group.action_space, actions[name], "action")]
+            name: [*map(_array, spaces.split(group.action_space, actions[name], "action"))]
             for name, group in self.groups.items()
         }
         sheet = self._open_rack().step(leaves)
@@ -157,6 +157,10 @@ def keep_unmasked(env: AdaptedEnv, but: Collection[str]) -> None:
             stacklevel=1,
         )
     env._mask_sources = {name: source for name, source in env._mask_sources.items() if name in but}
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)  # To force takes four more operators.
 
 
 def _indices(where: Tensor) -> Iterator[int]:

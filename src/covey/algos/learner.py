@@ -278,11 +278,11 @@ class _Weights:
 
 @contextlib.contextmanager
 def _drawing_from(generator: torch.Generator, nets: Networks) -> Iterator[None]:
-    own, nets.generator = nets.generator, generator
+    own, vars(nets)["generator"] = nets.generator, generator  # Setting a module's attribute is slow.
     try:
         yield
     finally:
-        nets.generator = own
+        vars(nets)["generator"] = own
 
 
 def _parameters(parts: Sequence[nn.Module | nn.Parameter]) -> list[nn.Parameter]:

@@ -152,4 +152,4 @@ def _leaves_of(step: Step, cut: Tensor) -> list[Tensor]:
         parts += frame.reward, frame.terminated, frame.truncated, *frame.reward_terms.values()
     for frame in (*step.frames.values(), *final.frames.values()):
         parts += _seen(frame)
-    return nested.tensors(parts)
+    return [leaf for part in parts if part is not None for leaf in nested.tensors(part)]

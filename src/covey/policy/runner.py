@@ -114,7 +114,7 @@ class PolicyRunner:
             self.memory = self.blank(batch)
         memory = self.memory | (previous or {})
         links = memory.pop("links", None)
-        flow = flow_of(module.centering(frame.obs), frame.mask, frame.acting, samples)
+        flow = flow_of(module.centering.forward(frame.obs), frame.mask, frame.acting, samples)
         flow.prev_action, flow.prev_reward = memory.get("prev_action"), memory.get("prev_reward")
         source = module.pipeline.to_policy(flow, memory)
         if not masked:

@@ -1,7 +1,7 @@
 """Playing the training envs into a rollout. A step is two functions of rows, with the env's own step between them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,7 @@ class Collector:
         self._memories = Buffers(forget, [*map(PolicyRunner.blank, mapping.all_runners, shapes)])
         self._totals, self._stepper = Buffers(forget, episodes.starting_totals(first)), self._starting_at(first)
         self._moments: dict[int, Moments] = {}  # that take samples, by their ids
+        self._outcome: Nested = None  # the stepper's tensors, for which the totals have room
 
     @torch.no_grad()
     def collect(self, steps: int, moments: Sequence[Moments] = ()) -> None:
@@ -157,13 +158,13 @@ class Collector:
         return nested.unpack(*self._compilation.run("summary", functools.partial(self._summary, steps)))
 
     def _step(self, explores: bool) -> None:
-        self._compilation.run("acting", functools.partial(self._act, explores), self._owners)
+        self._compilation.run("acting", self._acting(explores), self._owners)
         self._stepper.step(cutting=True)
         self._compilation.run("storing", self._store, self._owners)
 
     def _step_in_python(self, explores: bool, place: int) -> None:
         """The same, with each error raised at once."""
-        compilation, act = self._compilation, functools.partial(self._act, explores)
+        compilation, act = self._compilation, self._acting(explores)
         self._check_turns(self._stepper.latest, place)
         act() if self._why_python() else compilation.run("acting", act, self._owners)
         compilation.check(act)
@@ -174,7 +175,11 @@ class Collector:
         compilation.run("storing", self._store, self._owners)
         compilation.check(self._store)
 
-    def _act(self, explores: bool) -> None:
+    def _acting(self, explores: bool) -> Callable[[], None]:
+        """A method's recording is found sooner than a partial's."""
+        return self._act if explores else functools.partial(self._act, explores=False)
+
+    def _act(self, explores: bool = True) -> None:
         stepper, given = self._stepper, self._carried()
         if self._why_python():
             found = self._decide(explores, given, stepper.latest)
@@ -188,15 +193,15 @@ class Collector:
             stepper.cut.copy_(found["cut"])
 
     def _store(self) -> None:
-        step = as_step(self._stepper.now.value, outcome := self._stepper.outcome.value)
-        if len(totals := episodes.with_room(self._totals.value, step)) > len(self._totals.value):
-            self._totals.assign(totals)
+        if (outcome := self._stepper.outcome.value) is not self._outcome:  # It may have new terms of the reward.
+            self._totals.assign(episodes.with_room(self._totals.value, as_step(self._stepper.now.value, outcome)))
+            self._outcome = outcome
         given = self._carried(outcome=outcome)
         settle = functools.partial(self._settle, not self._stepper.is_static)
         found = self._compilation.call("settle", settle, given, self._owners, optional=True)
         self._rollout.write("after", found["after"])
         nested.assign([self._memories.value, self._totals.value, given.stagger], found["carried"])
-        self._rollout.cursor += 1
+        self._rollout.cursor.add_(1)
 
     def _carried(self, **more: Nested) -> Batch:
         carried = {"memories": self._memories.value, "totals": self._totals.value} | more
@@ -245,20 +250,20 @@ class Collector:
     def _settle(self, checks: bool, given: Batch) -> dict[str, Any]:
         """What is to be kept of a step's outcome, and what is carried on. It `checks` what the stepper does not."""
         outcome, runners = self._lent(given.outcome), self._runners(given)
-        step, final = as_step(given.now, outcome), as_step(nested.apply(_finite, outcome["final"]))
+        step = as_step(given.now, outcome)
         if checks:
             require_finite_step(step)
         frames = [runner.share_of(step.frames[runner.group.name]) for runner in runners]
         for runner, frame in zip(runners, frames, strict=True):
             runner.earn(frame)
-        after = self._kept(self._observer.observe(final, runners)[0], {})  # It reads the memories before they clear.
+        after = self._kept(self._observer.observe(_finite(step.final), runners)[0], {})  # Before the memories clear.
         for runner, frame in zip(runners, frames, strict=True):
             runner.forget(frame.terminated | frame.truncated) if runner.memory else None
         earned = [{"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated} for f in frames]
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
         totals, so_far = episodes.tally(given.totals, step)
         so_far |= {"logged_for": stagger.logged_for(given.stagger, so_far["length"])} if given.stagger else {}
-        after |= {"done": step.done, "ended": step.done & ~outcome["cut"], "episodes": so_far | mean_numbers(outcome)}
+        after |= {"done": step.done, "cut": outcome["cut"], "episodes": so_far | mean_numbers(outcome)}
         if self._has_team:
             cut_short = functools.reduce(torch.bitwise_or, (frame.truncated.any(1) for frame in step.frames.values()))
             after["timed_out"] = step.done & cut_short
@@ -285,7 +290,7 @@ class Collector:
     def _summary(self, steps: int) -> tuple[Tensor, Nested]:
         after = self._rollout.read("after", slice(steps))
         found = {
-            "episodes": self.recent.latest(after["episodes"], after["ended"]),
+            "episodes": self.recent.latest(after["episodes"], after["done"] & ~after["cut"]),
             "running": self._totals.value,
             "stagger": self._stagger.tensors,
             "storage": self.storage.status(steps),
@@ -321,9 +326,16 @@ class Collector:
                     self.storage.note_turns(place)
 
 
-def _finite(part: Tensor) -> Tensor:
-    """After a life, an env may show anything."""
-    return part.nan_to_num(0, 0, 0) if part.is_floating_point() else part
+def _finite(final: Any) -> Any:
+    """That `Step`, changed to have only finite numbers. After a life, an env may show anything."""
+
+    def finite(part: Tensor) -> Tensor:
+        return part.nan_to_num(0, 0, 0) if part.is_floating_point() else part
+
+    for frame in final.frames.values():
+        frame.obs, frame.position = nested.apply(finite, frame.obs), nested.apply(finite, frame.position)
+    final.state = nested.apply(finite, final.state)
+    return final
 
 
 def _split(value: Any, views: list[View]) -> list[Any]:

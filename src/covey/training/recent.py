@@ -46,10 +46,14 @@ class RecentEpisodes:
 
     def latest(self, totals: Tensors, ended: Tensor) -> tuple[Tensor, Tensors]:
         """For `add`, of a rollout ``[time, env]``: how many episodes have `ended`, and each env's last ones."""
-        (steps, envs), places, order = ended.shape, ended.flatten().cumsum(0), ended.T.contiguous().cumsum(1)
-        wanted = order[:, -1:] + torch.arange(1 - min(self._kept, steps), 1, device=order.device)
+        (steps, envs), places = ended.shape, (flat := ended.flatten()).cumsum(0)
+        found = {key: total.flatten(0, 1) for key, total in totals.items()}
+        if steps <= self._kept:  # No env has ended more than are kept.
+            return places[-1], found | {"place": places * flat}
+        order = ended.T.contiguous().cumsum(1)
+        wanted = order[:, -1:] + torch.arange(1 - self._kept, 1, device=order.device)
         index = (torch.searchsorted(order, wanted) * envs + torch.arange(envs, device=order.device)[:, None]).flatten()
-        found = {key: total.flatten(0, 1).index_select(0, index) for key, total in totals.items()}
+        found = {key: total.index_select(0, index) for key, total in found.items()}
         return places[-1], found | {"index": index, "place": places.index_select(0, index) * (wanted > 0).flatten()}
 
     def add(
@@ -65,7 +69,7 @@ class RecentEpisodes:
             parts = [{"length": np.zeros(n)} | _arrays(columns) for n, columns in numbers]
             found = {key: column[places[rows] - 1] for key, column in stacked(parts, "length").items()}
             found |= {key: column[rows] for key, column in totals.items()}
-            time, found["env"] = np.divmod(found.pop("index"), self._env.num_envs)
+            time, found["env"] = np.divmod(found.pop("index", rows), self._env.num_envs)
             self._pending.append(found | {"logged_for": found.get("logged_for", math.inf) + time + 1 + self._steps})
         self.count, self._running, self._steps = self.count + int(count), running, self._steps + steps
 

@@ -173,8 +173,9 @@ class Trainer:
 
     def _seeded(self, part: str) -> contextlib.AbstractContextManager[None]:
         """The user's own code may draw from the global generator, which threads have to take turns with."""
-        purpose = self._own(f"{part} {self.steps}")
-        return seeds.initializing(self.config.seed, purpose) if self._own_code else contextlib.nullcontext()
+        if not self._own_code:
+            return contextlib.nullcontext()
+        return seeds.initializing(self.config.seed, self._own(f"{part} {self.steps}"))
 
     def _own(self, purpose: str) -> str:
         """The name of this worker's random stream for that `purpose`."""

@@ -63,7 +63,7 @@ class Kernel:
 
         True if torch then also gives the same numbers to the same operators, and the result has the same form.
         """
-        rehearsal = Rehearsal(rows, None, self._script, [draw.generator for draw in self.draws])
+        rehearsal = Rehearsal(rows, self._script, [draw.generator for draw in self.draws])
         leaves, structure = optree.tree_flatten(rehearsal.run(function))
         self.rehearsed.add(rows)
         alike = all(isinstance(leaf, Tensor) or same(leaf, own) for leaf, own in zip(leaves, self.leaves, strict=False))

@@ -222,10 +222,8 @@ class Tracer(Witness):
 class Rehearsal(Tracer):
     """Runs a function that has been traced, with any number of `rows`, to see that it keeps to its `script`."""
 
-    def __init__(
-        self, rows: int, guard: Guard | None, script: Script, generators: Sequence[torch.Generator | None] = ()
-    ) -> None:
-        super().__init__(rows, guard)
+    def __init__(self, rows: int, script: Script, generators: Sequence[torch.Generator | None]) -> None:
+        super().__init__(rows)
         self.script, self._generators = Script(rows, script), {g or torch.default_generator for g in generators}
 
     def input(self, example: Tensor, *, writable: bool = False) -> Tensor:

@@ -95,6 +95,6 @@ class Optimizer(nn.Module):
         torch.where(sound, loss.to(flat.dtype), last_loss, out=last_loss)
         lr = torch.where(torch.lt(norm, infinity, out=sound), self.lr, zero)
         scale = norm.reciprocal().mul_(limit).clamp_max_(1)  # 0 or NaN, if the norm is not finite
-        tensors: tuple[list[Tensor], ...] = [flat], [(gradient * scale).nan_to_num_(0)], [mean], [square], []
+        gradient = (gradient * scale).nan_to_num_(0)
         # torch.optim's wrappers take three times as long as this.
-        torch._fused_adam_(*tensors, [steps.add_(one)], lr=lr, **_ADAM)
+        torch._fused_adam_([flat], [gradient], [mean], [square], [], [steps.add_(one)], lr=lr, **_ADAM)

@@ -49,8 +49,8 @@ class Moments(nn.Module):
         """Take in samples as `moments_of` does, by the pairwise formula of Chan, Golub and LeVeque."""
         count, mean, variance = moments_of(samples, where)
         share, shift = count / self.count.add_(count).clamp_min(1), mean - self.mean
-        self.mean += share * shift
-        self.variance += share * (variance - self.variance + (1 - share) * shift * shift)
+        self.mean.add_(share * shift)
+        self.variance.add_(share * (variance - self.variance + (1 - share) * shift * shift))
 
     def normalize(self, value: Tensor) -> Tensor:
         return (value.float() - self.mean.float().to(value.device)) / self.std.to(value.device)

@@ -22,7 +22,7 @@ def apply(function: Callable[..., Any], value: Nested, *others: Nested) -> Neste
         return None if value is None else function(value, *others)
     if type(value) is list and not others:
         return [apply(function, each) for each in value]
-    return optree.tree_map(function, value, *others)
+    return optree.tree_map(function, value, *others)  # type: ignore[arg-type]
 
 
 def tensors(value: Nested) -> list[Tensor]:

@@ -279,11 +279,11 @@ class ReplayStorage:
         call = functools.partial(self._compilation.call, "replay rows", optional=True)
         for step in range(start, stop):
             before, after = (self._rollout.read(part, step) for part in ("before", "after"))
-            row, earned = self._row(before), (after["earned"][name] for name in self._names)
+            row, earned = self._row(before), [after["earned"][name] for name in self._names]
             if self._posthumous.tracks:
                 died = self._with_opponents(self._posthumous.deaths(step))
                 self._last_turns.copy_(self.replay.rewarded_turn(row.acting).where(died, self._last_turns))
-            outcome = nested.apply(lambda *each: joined([*each]), *earned) | {"done": after["done"]}
+            outcome = {key: joined([each[key] for each in earned]) for key in earned[0]} | {"done": after["done"]}
             self.replay.add(row, self._row(after), outcome, call)
 
     def _row(self, part: Nested) -> Row:

@@ -1,6 +1,5 @@
 """Nested values: a tensor, or dicts and tuples of them. `None` stands for a part that is absent."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -48,8 +47,8 @@ def pack(value: Nested) -> tuple[Tensor, Nested]:
     """The bytes of its tensors as one, and for `unpack`, a numpy type in place of each."""
     leaves, structure = optree.tree_flatten(value)
     flat = (leaf.contiguous().as_strided((leaf.numel(),), (1,)) for leaf in leaves)  # One entry has any stride.
-    kinds = structure.unflatten([_numpy_type(leaf.dtype, leaf.shape) for leaf in leaves])
-    return torch.cat([each.view(torch.uint8) for each in flat]), kinds
+    kinds = [np.dtype((str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape))) for leaf in leaves]
+    return torch.cat([each.view(torch.uint8) for each in flat]), structure.unflatten(kinds)
 
 
 def unpack(data: Tensor, kinds: Nested) -> Nested:
@@ -109,8 +108,3 @@ def select(where: Tensor, new: Tensor, old: Tensor) -> Tensor:
     """`new` where the flags are true, and elsewhere `old`. The flags have only the leading axes of `old`."""
     missing = old.ndim - where.ndim
     return new.where(where.reshape(*where.shape, *[1] * missing) if missing else where, old)
-
-
-@functools.lru_cache(256)
-def _numpy_type(dtype: torch.dtype, shape: torch.Size) -> np.dtype:
-    return np.dtype((str(dtype).removeprefix("torch."), tuple(shape)))

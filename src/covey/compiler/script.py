@@ -15,9 +15,6 @@ from covey.compiler.memory import require_dense
 from covey.compiler.numbers import is_number
 from covey.compiler.purity import is_plain, same
 
-_FIXED = ("lift_fresh", "roll", "linspace", "tril", "triu")
-"""A graph holds their numbers as they were traced, even a multiple of the rows. The first makes a tensor from data."""
-
 
 class Script:
     def __init__(self, rows: int, expected: "Script | None" = None) -> None:
@@ -49,12 +46,8 @@ class Script:
         numbers: list[Any] = [x for x in arguments if type(x) in (int, float)]
         if name in ("mul", "div"):  # A kernel works out such a multiple for its own rows.
             numbers = [f"{x // self._rows} * rows" if x % self._rows == 0 and abs(x) < 2**24 else x for x in numbers]
-        elif name in _FIXED:
-            numbers = (
-                arguments[0].tolist()
-                if name == "lift_fresh"
-                else [x for x in arguments if type(x) in (int, float, list)]
-            )
+        elif name in ("lift_fresh", "roll"):  # A graph holds these as they were traced. The first is a tensor's data.
+            numbers = arguments[0].tolist() if name == "lift_fresh" else [*arguments[1:]]
             if not decomposing:
                 self._write(repr(numbers))
         if name != "detach":  # Torch adds one wherever a tracer still holds a new tensor.

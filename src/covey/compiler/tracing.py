@@ -151,6 +151,9 @@ class Tracer(Witness):
             if _takes(OPERATORS[name], call, *values, **options):
                 raise
             raise Untraceable(f"it uses {operator} in a way that the compiler does not know") from None
+        numbers = [*arguments[:3], *arguments[4:]] if name == "slice" else [*arguments, *keywords.values()]
+        if not call.counts_rows and any(map(call.is_multiple_of_rows, numbers)):  # A slice's end shows in its shape.
+            raise Untraceable("what it does depends on the number of rows")
         is_view = reshapes or name == "_unsafe_view" or (not in_place and any(r.alias_info for r in schema.returns))
         for tensor, value in [(result, found)] if isinstance(result, Tensor) else zip(result, found, strict=True):
             if tensor.dtype in NARROW and not is_view:

@@ -1,7 +1,6 @@
 """What an entry of the table is given, and how it is entered."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -29,6 +28,11 @@ class Call:
     """As torch got them."""
     result: Any
     """As torch gave it."""
+    counts_rows: bool = False
+    """Whether a multiple of the rows among its numbers has become one that a kernel works out for its own."""
+
+    def is_multiple_of_rows(self, number: Any) -> bool:
+        return type(number) in (int, float) and 0 < abs(number) < 2**24 and number % self.rows == 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,7 +45,8 @@ class Call:
             return graph.cast(given, dtype)
         if type(given) is int and any(_cannot_hold(each, given) for each in self.arguments[:2]):
             raise Untraceable("it combines narrow integers with a number that they cannot hold")
-        if given and math.isfinite(given) and abs(given) < 2**24 and given % self.rows == 0:  # As in a mean's gradient.
+        if self.is_multiple_of_rows(given):  # As in a mean's gradient.
+            self.counts_rows = True
             rows = graph.cast(graph.add("rows", torch.int64, (), (), None), dtype)
             return graph.map("mul", dtype, rows, graph.constant(given // self.rows, dtype))
         return graph.constant(given, dtype)

@@ -249,6 +249,7 @@ operator("full", "full_like", "new_full", "scalar_tensor")(lambda call, *given, 
 @operator("arange", "linspace", "eye")
 def _table(call: Call, *_: Any, **__: Any) -> Value:
     if call.result.dtype == torch.int64 and call.result.equal(torch.arange(call.rows, device=call.result.device)):
+        call.counts_rows = True
         return call.graph.add("row_number", torch.int64, (1,), (), 0)  # Only indexing can use it.
     if any(isinstance(each, Tensor) for each in call.arguments) or any(
         n and n % call.rows == 0 for n in call.result.shape

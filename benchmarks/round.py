@@ -6,6 +6,7 @@ Each figure times a whole `covey.train` call, tracing and recording included. It
 and the better of two such processes, which take turns with the other side's.
 """
 
+import gc
 import sys
 import tempfile
 import time
@@ -37,6 +38,7 @@ OTHERS = {
     "Taxi, PPO": ("gym:Taxi-v4", "ppo", 60_000, {}, 0.9),
     "Pendulum, SAC": ("gym:Pendulum-v1", "sac", 20_000, {}, 0.9),
     "CartPole, PPO, not compiled": ("gym:CartPole-v1", "ppo", 30_000, {"compile": False}, 0.9),
+    "CartPole, DQN, not compiled": ("gym:CartPole-v1", "dqn", 12_000, {"compile": False}, 0.9),
     "CartPole, Dreamer": ("gym:CartPole-v1", "dreamer", 2500, {"compile": False}, 0.9),
 }
 TASKS = TARGETS | OTHERS
@@ -50,6 +52,7 @@ def train(name, seed, share=1):
 def second_call(name):
     covey.api.choices._STEPS_WORTH_COMPILING = 0  # So that the short first call compiles what the second needs.
     train(name, seed=1, share=0.1)
+    gc.collect()  # The imports leave a full collection due, which would fall into this call or not by chance.
     start = time.perf_counter()
     train(name, seed=0)
     return time.perf_counter() - start

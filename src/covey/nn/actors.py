@@ -212,8 +212,9 @@ class QActor(Actor):
         if not self._dueling:
             return QValues(self.heads, self._tables(outputs)), memory
         # The mean is over all choices, legal or not, so that a value does not depend on the mask.
-        advantages = [table - table.mean(-1, keepdim=True) for table in self._tables(outputs[..., 1:])]
-        return QValues(self.heads, advantages, outputs[..., 0]), memory
+        value, choices = outputs.split([1, self._tables.size], -1)
+        advantages = [table - table.mean(-1, keepdim=True) for table in self._tables(choices)]
+        return QValues(self.heads, advantages, value.squeeze(-1)), memory
 
     def act(
         self, batch: Batch, generator: torch.Generator | None, epsilon: float | None = None

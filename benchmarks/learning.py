@@ -20,10 +20,10 @@ from common import SEEDS, Table, describe_machine, finish, timed_training
 
 import covey
 from covey.api.presets import PRESETS
-from covey.core import seeds
 from covey.experiments import curves, gathering, scores
 from covey.scenarios import BUILT_IN
 from covey.training.run import find_runs
+from covey.util import seeds
 
 HARD = ("ball_passage", "buzz_wire", "dispersion", "dropout", "give_way", "joint_passage", "joint_passage_size")
 HARD += ("multi_give_way", "passage", "reverse_transport")

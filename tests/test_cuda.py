@@ -10,10 +10,10 @@ import torch
 import covey
 from covey import connectors
 from covey.algos import ALGORITHMS
-from covey.core import nested
 from covey.core.step import moved
 from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN
+from covey.util import nested
 from tests.sim.test_gradients import CASES, outcome
 from tests.support.envs import Counter, Gift, Recall
 from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained

@@ -13,9 +13,9 @@ import pytest
 import covey
 from covey.api.presets import PRESETS
 from covey.cli.main import main
-from covey.core import options
 from covey.scenarios import BUILT_IN
 from covey.sim.settings import TeamSettings, WorldSettings
+from covey.util import options
 from tests.support.envs import TAXI
 from tests.support.runs import in_this_process
 

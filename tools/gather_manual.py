@@ -14,9 +14,9 @@ from covey.algos import ALGORITHMS, ALIASES
 from covey.cli import training_flags
 from covey.cli.list import option_rows
 from covey.cli.main import COMMANDS, Parser
-from covey.core import options
 from covey.scenarios import BUILT_IN
 from covey.sim.settings import TeamSettings, WorldSettings
+from covey.util import options
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOK = ROOT / "examples" / "quickstart.ipynb"

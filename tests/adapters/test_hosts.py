@@ -14,7 +14,8 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import check_env_specs
 
 import covey
-from covey.core import nested, spaces
+from covey.core import spaces
+from covey.util import nested
 from tests.support.envs import Bandit, Counter, Market
 from tests.support.tasks import Still, any_space, group_with, random_mask
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 
 import covey
 from covey.adapters.workers import WorkerError
-from covey.core import nested
 from covey.policy.facade import mapping_of
+from covey.util import nested
 from tests.support.envs import TAXI, Bandit, ByAttribute, ByMethod, Counter, Fragile, InObs, RllibStyle, Silent
 from tests.support.tasks import any_space
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import covey
 from covey.algos import ALGORITHMS
 from covey.connectors import Previous, RescaleActions
-from covey.core import nested, spaces
+from covey.core import spaces
+from covey.util import nested
 from tests.support.learners import unlearning
 from tests.support.tasks import Strict, awkward_spaces
 

@@ -11,9 +11,10 @@ import covey
 from covey.algos.dreamer import SIZES, maths
 from covey.algos.dreamer.predictions import Decoder
 from covey.algos.dreamer.rssm import RSSM, ModelState
-from covey.core import nested, options, spaces
+from covey.core import spaces
 from covey.nn.distribution import mix_uniform
 from covey.policy.facade import mapping_of
+from covey.util import nested, options
 from tests.support.envs import Bandit, Counter, Gift, Market
 from tests.support.learners import Jackpot, replayed, trained
 from tests.support.tasks import any_space, group_with, random_mask

@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 
 import covey
-from covey.core import nested, options
 from covey.core.step import heads_of
 from covey.nn.q_values import QValues
 from covey.policy.facade import mapping_of
+from covey.util import nested, options
 from tests.support.envs import Bandit, Counter, Gift, Market
 from tests.support.learners import Ladder, TwoStep, replayed, trained
 from tests.support.tasks import any_space, group_with, random_mask, robots

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import covey
-from covey.core import options
+from covey.util import options
 from tests.support.tasks import lure, robots
 from tests.support.worlds import scenario
 

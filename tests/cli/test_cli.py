@@ -14,8 +14,8 @@ import torch
 from covey import evaluate, train
 from covey.algos import ALGORITHMS
 from covey.cli.main import main
-from covey.core import nested
 from covey.training.run import Run
+from covey.util import nested
 from tests.api.test_interface import PINNED
 from tests.support.envs import TAXI
 

@@ -8,10 +8,10 @@ import pytest
 
 import covey
 from covey.cli.main import main
-from covey.core import tensor_files
 from covey.parallel import children
 from covey.policy.config import fingerprint
 from covey.training.run import Run
+from covey.util import tensor_files
 
 HUGE = 10**13
 

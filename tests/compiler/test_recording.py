@@ -15,7 +15,7 @@ from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.recording import Recorder
 from covey.compiler.replaying import LaunchList, _copies_by_kind
-from covey.core.tracing import finds
+from covey.util.tracing import finds
 
 # Each takes two matrices that may be temporaries or views, the state, and a generator.
 STEPS = [

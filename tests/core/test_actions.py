@@ -4,7 +4,8 @@ import torch
 from gymnasium import spaces as gym
 from hypothesis import given
 
-from covey.core import nested, spaces
+from covey.core import spaces
+from covey.util import nested
 from tests.support.tasks import Still, any_space, group_with, random_mask
 
 

@@ -11,7 +11,7 @@ from gymnasium.wrappers import TimeLimit
 
 import covey
 from covey.core import env as core
-from covey.core import nested
+from covey.util import nested
 from tests.adapters.vmas_support import Yard, yard
 from tests.support.envs import Counter, Gift, Market
 from tests.support.worlds import sandbox, scenario

@@ -6,8 +6,9 @@ import torch
 from gymnasium import spaces as gym
 from hypothesis import Phase, given, settings
 
-from covey.core import nested, saved_spaces, spaces
+from covey.core import saved_spaces, spaces
 from covey.core.actions import as_members
+from covey.util import nested
 from tests.support.tasks import Still, awkward_spaces, group_with
 
 MOST = np.finfo(np.float32).max

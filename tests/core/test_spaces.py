@@ -7,7 +7,7 @@ from gymnasium import spaces as gym
 from hypothesis import given
 
 from covey.core import saved_spaces, spaces
-from covey.core.moments import Moments
+from covey.util.moments import Moments
 from tests.support.tasks import any_space
 
 CPU = torch.device("cpu")

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import covey
 from covey.connectors import FrameStack
-from covey.core import options, yaml_files
 from covey.sim import maps
 from covey.training.run import Run
+from covey.util import options, yaml_files
 
 TEXT = """\
 env: navigation  # é

@@ -14,10 +14,10 @@ import pytest
 
 import covey
 from covey.cli.common import key_values
-from covey.core import hints, options, yaml_files
 from covey.experiments import config
 from covey.experiments.grid import cells_of
 from covey.training.run import Run
+from covey.util import hints, options, yaml_files
 
 TEXTS = ["3m", "off", "no", "True", "1e3", "010", "1.10", "null", "none", "0x10", "2026-01-02", ".inf", "1_000"]
 QUICK = {"steps": 4, "num_envs": 2, "algo_args": {"rollout_steps": 2, "epochs": 1}, "verbose": False}

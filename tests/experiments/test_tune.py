@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import covey
 from covey.algos import ALGORITHMS
-from covey.core import options
 from covey.experiments import search
 from covey.training.run import Run
+from covey.util import options
 
 
 class Peak(gymnasium.Env):

@@ -9,8 +9,8 @@ import torch
 
 import covey
 from covey import dynamics
-from covey.core.colors import PALETTE
 from covey.scenarios import BUILT_IN
+from covey.util.colors import PALETTE
 from tests.support.worlds import push, sandbox
 
 SQUARE = {"size": 200, "view": (-1, 1)}  # A pixel is 1 cm.

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import covey
-from covey.core import nested, options
 from covey.scenarios import BUILT_IN
+from covey.util import nested, options
 
 # What an option needs beside it, and its changed value where the obvious one will not do.
 NEEDS = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import covey
-from covey.core import nested
+from covey.util import nested
 from tests.support.tasks import robots
 from tests.support.worlds import close, push, sandbox, scenario
 

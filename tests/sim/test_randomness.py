@@ -7,9 +7,9 @@ import torch
 
 import covey
 from covey.compiler import cores
-from covey.core import nested
 from covey.scenarios import BUILT_IN
 from covey.sim.kernels import threads
+from covey.util import nested
 from tests.support.tasks import robots
 from tests.support.worlds import close, push, sandbox
 

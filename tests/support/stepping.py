@@ -3,8 +3,8 @@
 import torch
 
 import covey
-from covey.core import nested
 from covey.core.env import compiled_parts
+from covey.util import nested
 
 
 def everything(step):

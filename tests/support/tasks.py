@@ -7,8 +7,9 @@ from gymnasium import spaces as gym
 from hypothesis import strategies as st
 
 import covey
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.step import heads_of
+from covey.util import nested
 from tests.support.worlds import scenario
 
 leaf_spaces = st.one_of(

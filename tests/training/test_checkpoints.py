@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 
 import covey
-from covey.core import tensor_files
-from covey.core.tensor_files import Stream
 from covey.training.run import Run
+from covey.util import tensor_files
+from covey.util.tensor_files import Stream
 from tests.support.envs import Counter
 from tests.support.saved_runs import SAVED_RUNS
 

@@ -23,11 +23,12 @@ from covey.algos import ALGORITHMS
 from covey.algos.compilation import Compilation
 from covey.cli.main import main
 from covey.compiler import native
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.step import heads_of
 from covey.data.batch import Batch
 from covey.nn.target import Target
 from covey.training.run import Run
+from covey.util import nested
 from tests.support.envs import TAXI, Bandit, Market
 from tests.support.learners import SMALL, trained
 from tests.support.runs import assert_same_run, rows

@@ -11,12 +11,12 @@ from PIL import Image
 import covey
 from covey.api import playing
 from covey.cli.main import main
-from covey.core import seeds
 from covey.policy.facade import mapping_of
 from covey.render.window import Keys
 from covey.scenarios import BUILT_IN
 from covey.training import ratings
 from covey.training.contests import is_contest
+from covey.util import seeds
 from tests.support.games import Nim, Tug, perfect, takes_one
 from tests.support.runs import rows
 

@@ -13,8 +13,8 @@ import covey
 from covey.algos import ALGORITHMS
 from covey.cli.main import main
 from covey.connectors import FrameStack, MaskFromObs, OneHot, Previous, RescaleActions
-from covey.core import nested
 from covey.policy.facade import mapping_of
+from covey.util import nested
 from tests.support.envs import Bandit, Counter, InObs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

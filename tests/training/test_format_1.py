@@ -12,10 +12,10 @@ import torch
 
 import covey
 from covey.connectors import FrameStack
-from covey.core import nested
 from covey.training import format1
 from covey.training.run import Run
 from covey.training.trainer import Trainer
+from covey.util import nested
 from tests.support.envs import Gift, Market
 from tests.support.foreign import missed_mask
 from tests.support.runs import rows

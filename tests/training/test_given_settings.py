@@ -9,8 +9,8 @@ import torch
 
 import covey
 from covey.algos.learner import Learner
-from covey.core import nested
-from covey.core.options import PairingError
+from covey.util import nested
+from covey.util.options import PairingError
 from tests.support.envs import Counter
 
 GRU = {"memory": "gru", "memory_units": 4}

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 import covey
 from covey.algos import ALGORITHMS
 from covey.connectors import NormalizeRewards, RescaleActions
-from covey.core import nested
 from covey.core.step import heads_of
 from covey.nn.q_values import QValues
 from covey.policy.facade import mapping_of
 from covey.training import evaluation
+from covey.util import nested
 from tests.support.envs import Bandit, Counter, InObs
 from tests.support.learners import SMALL, SMALL_DREAMS, unlearning
 from tests.support.tasks import any_space, group_with, random_mask, robots

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import covey
 from covey.cli.main import main
-from covey.core import options
+from covey.util import options
 from tests.support.envs import Counter
 from tests.support.learners import SMALL, SMALL_DREAMS
 from tests.support.runs import assert_same_run, rows

@@ -9,11 +9,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import covey
-from covey.core import files
 from covey.policy.config import FORMAT
 from covey.scenarios import SimpleSpread
 from covey.training.collector import Collector
 from covey.training.run import Run
+from covey.util import files
 from tests.support.runs import assert_same_run, rows
 from tests.support.saved_runs import CONNECTORS, FAMILIES, POOL, SAVED_RUNS, SINCE_FORMAT, behaviour
 

@@ -14,11 +14,11 @@ import torch.distributed as dist
 import covey
 from covey.algos import ALGORITHMS
 from covey.algos.optimizer import Optimizer
-from covey.core import files, moments, nested
 from covey.parallel import process_group
 from covey.parallel.pooling import pooling
 from covey.training.run import Run
 from covey.training.trainer import Trainer
+from covey.util import files, moments, nested
 from tests.support.envs import Counter, Gift
 from tests.support.learners import SMALL, SMALL_DREAMS
 from tests.support.runs import assert_same_run, rows

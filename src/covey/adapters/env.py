@@ -15,10 +15,11 @@ from covey.adapters.games import MAPPINGS, SOLO
 from covey.adapters.infos import numbers_in
 from covey.adapters.rack import Rack, Recipe, Sheet
 from covey.adapters.workers import RemoteRack
-from covey.core import seeds, spaces
+from covey.core import spaces
 from covey.core.env import Env
-from covey.core.nested import Nested, label
 from covey.core.step import Frame, Step, heads_of
+from covey.util import seeds
+from covey.util.nested import Nested, label
 
 _SUCCESS_KEYS = ("is_success", "success")
 

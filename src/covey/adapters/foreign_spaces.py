@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from covey.core.nested import Path, label
 from covey.core.spaces import Space
+from covey.util.nested import Path, label
 
 _TEXT = {"Text", "MissionSpace"}
 

@@ -16,9 +16,9 @@ from covey.adapters.foreign_spaces import kind_of
 from covey.adapters.games import as_game
 from covey.adapters.sources import GameList, Source
 from covey.adapters.vectors import is_vector
-from covey.core import hints, options, references
-from covey.core.extras import needing
 from covey.parallel import process_group
+from covey.util import hints, options, references
+from covey.util.extras import needing
 
 PREFIXES = ("gym:", "pettingzoo:")
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf"}

@@ -11,8 +11,8 @@ import numpy as np
 from covey.adapters.games import MAPPINGS, SOLO, Moment, TurnGame, layers
 from covey.adapters.sources import GameList, Getter, Source, arguments_needed, owner_of
 from covey.core.heads import Heads
-from covey.core.nested import Path, label
 from covey.core.spaces import Space
+from covey.util.nested import Path, label
 
 USUAL_KEY = "action_mask"
 _USUAL_PLACES = (("obs", USUAL_KEY), ("info", USUAL_KEY), ("env", "action_masks"), ("env", USUAL_KEY))

@@ -8,10 +8,10 @@ from gymnasium import spaces as gym
 from covey.adapters import masks
 from covey.adapters.foreign_spaces import convert, kind_of
 from covey.adapters.masks import MaskOptions
-from covey.core.nested import Path, label
 from covey.core.padding import Padding, read_count
 from covey.core.raw import RawForm
 from covey.core.spaces import Space
+from covey.util.nested import Path, label
 
 _USUAL_INNER_KEYS = ({"observation"}, {"observations"})
 _USUAL_MAX_ITEMS = 64

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from covey.adapters.recordings import Recording
-from covey.core import nested, seeds
 from covey.core.env import Env
-from covey.core.nested import Nested
 from covey.core.step import Frame, Step
+from covey.util import nested, seeds
+from covey.util.nested import Nested
 
 
 class Playback(Env):

@@ -10,10 +10,10 @@ from gymnasium import spaces as gym
 
 from covey.adapters.foreign_spaces import kind_of
 from covey.core import spaces
-from covey.core.nested import Path, label
 from covey.core.raw import TOO_FAR, RawForm
 from covey.core.spaces import Space
 from covey.core.step import Group
+from covey.util.nested import Path, label
 
 _FAR = 2**10  # From here on, float32 is coarser than 1e-4.
 _FAR_UNDECLARED = 2**16  # For wider values than their float32 Box declares; from here on, it is coarser than 0.005.

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covey.core import nested, options, spaces
+from covey.core import spaces
 from covey.core.actions import ActionRules
 from covey.core.env import Env, locate
-from covey.core.nested import Nested
-from covey.core.resources import require_memory
 from covey.core.step import Frame, Group, Step, heads_of
+from covey.util import nested, options
+from covey.util.nested import Nested
+from covey.util.resources import require_memory
 
 _FIELDS = ("obs", "action", "mask", "alive", "acting", "reward", "position")
 _FORM = (

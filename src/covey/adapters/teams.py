@@ -12,13 +12,14 @@ from covey.adapters.foreign_spaces import convert
 from covey.adapters.games import Moment
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import Source
-from covey.core import options, spaces
+from covey.core import spaces
 from covey.core.actions import as_members
 from covey.core.heads import Head, require_binary
-from covey.core.nested import Path, label
 from covey.core.raw import RawForm
-from covey.core.resources import require_memory
 from covey.core.step import Group, heads_of
+from covey.util import options
+from covey.util.nested import Path, label
+from covey.util.resources import require_memory
 
 _ARRAY_COPIES = 4  # ours, this step's, the last one's and the final one's
 

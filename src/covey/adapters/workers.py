@@ -16,9 +16,9 @@ import cloudpickle
 import numpy as np
 
 from covey.adapters.rack import Description, Rack, Recipe, Sheet
-from covey.core import nested
-from covey.core.resources import require_memory
 from covey.parallel import children
+from covey.util import nested
+from covey.util.resources import require_memory
 
 _POLL_SECONDS = 0.2
 _LEAST_BYTES_PER_PROCESS = 2**27  # Each imports torch.

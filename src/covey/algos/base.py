@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from covey.core.images import ImageAxes
-from covey.core.options import Checked, Scheduled, fields, option
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, StochasticActor
 from covey.nn.communication import CommunicationKind
 from covey.nn.task import Task
+from covey.util.options import Checked, Scheduled, fields, option
 
 Terms: TypeAlias = dict[str, Tensor]
 """By name: ``[row, agent]``; or ``[row]`` for a whole team; or a single number."""

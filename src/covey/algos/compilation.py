@@ -20,10 +20,10 @@ from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard, unwatched
 from covey.compiler.numbers import Numbers
 from covey.compiler.purity import Unwatched
-from covey.core.nested import Tensors
-from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
 from covey.data.traced import BatchGraph, BatchKernel
+from covey.util.nested import Tensors
+from covey.util.tracing import is_tracing
 
 T = TypeVar("T")
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from covey.algos.action_critics import acted, q_loss
 from covey.algos.base import Networks, Phase, Terms
 from covey.algos.off_policy import OffPolicy
-from covey.core.options import inherit, option
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, DeterministicActor
 from covey.nn.critics import TwinCritic
 from covey.nn.distribution import ActionDistribution, range_of
 from covey.nn.target import Target
 from covey.nn.task import Task
+from covey.util.options import inherit, option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from covey.algos.base import Networks, Terms
 from covey.algos.off_policy import OffPolicy
 from covey.algos.settings import falling
-from covey.core.options import PairingError, option
 from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, QActor
 from covey.nn.memory import MemoryKind
 from covey.nn.mixers import QMixer, VDNMixer
 from covey.nn.target import Target
 from covey.nn.task import Task
+from covey.util.options import PairingError, option
 
 
 @dataclass(frozen=True, kw_only=True)

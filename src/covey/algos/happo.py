@@ -9,8 +9,8 @@ from torch import Tensor
 
 from covey.algos.base import Networks, Phase, Terms
 from covey.algos.policy_gradient import MAPPO, PG
-from covey.core.options import PairingError, inherit
 from covey.data.batch import Batch
+from covey.util.options import PairingError, inherit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from covey.algos.dreamer import Dreamer
 from covey.algos.off_policy import OffPolicy
 from covey.algos.policy_gradient import PG, PPO
 from covey.algos.sac import SAC
-from covey.core.options import Schedule
 from covey.nn.task import Task
+from covey.util.options import Schedule
 
 OVERRULED = ("n_step", "lr_decay")
 """Another setting can take their place, so that even their default values would not hold."""

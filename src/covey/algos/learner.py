@@ -14,11 +14,11 @@ from covey.algos.base import Algorithm, Networks, Phase, Terms
 from covey.algos.compilation import Compilation
 from covey.algos.off_policy import OffPolicy
 from covey.algos.optimizer import Optimizer
-from covey.core import nested
-from covey.core.nested import Tensors
 from covey.data.batch import Batch
 from covey.nn.target import Target
 from covey.parallel import process_group
+from covey.util import nested
+from covey.util.nested import Tensors
 
 T = TypeVar("T")
 Source: TypeAlias = Callable[[], Batch]

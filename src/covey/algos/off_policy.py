@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 
 from covey.algos.base import Algorithm, Networks
-from covey.core.options import Scheduled, inherit, option
 from covey.data.batch import Batch, Selection
 from covey.nn.layers import Activation
+from covey.util.options import Scheduled, inherit, option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from covey.algos.base import Algorithm, Networks, Terms
-from covey.core.moments import Moments, moments_of
-from covey.core.options import Scheduled, inherit, option
 from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, StochasticActor
 from covey.nn.critics import Critic, JointCritic
@@ -18,6 +16,8 @@ from covey.nn.distribution import ActionDistribution
 from covey.nn.layers import Activation
 from covey.nn.memory import MemoryKind
 from covey.nn.task import Task
+from covey.util.moments import Moments, moments_of
+from covey.util.options import Scheduled, inherit, option
 
 
 @dataclass(frozen=True, kw_only=True)

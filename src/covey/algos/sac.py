@@ -16,7 +16,6 @@ from covey.algos.action_critics import acted, q_loss
 from covey.algos.base import Networks, Phase, Terms
 from covey.algos.off_policy import OffPolicy
 from covey.algos.settings import falling
-from covey.core.options import Scheduled, inherit, option
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, SquashedActor
 from covey.nn.critics import TwinCritic
@@ -24,6 +23,7 @@ from covey.nn.distribution import ActionDistribution, uniform
 from covey.nn.q_values import QValues
 from covey.nn.target import Target
 from covey.nn.task import Task
+from covey.util.options import Scheduled, inherit, option
 
 # While all choices look alike, only a tiny temperature could meet a low target, and exploration would end there.
 _FIRST_SHARE = 0.95

@@ -8,7 +8,7 @@ from typing import TypeVar
 from covey.algos.base import Algorithm
 from covey.algos.off_policy import Replaying
 from covey.compiler.numbers import of_numbers
-from covey.core import options
+from covey.util import options
 
 A = TypeVar("A", bound=Algorithm)
 

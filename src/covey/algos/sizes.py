@@ -13,8 +13,8 @@ from covey.algos.ddpg import DDPG
 from covey.algos.off_policy import OffPolicy, Replaying
 from covey.algos.policy_gradient import PG, PPO
 from covey.algos.settings import rollout_turns
-from covey.core import options
-from covey.core.options import PairingError
+from covey.util import options
+from covey.util.options import PairingError
 
 _TOLERANCE = 1.25  # The factor by which a minibatch may be rounded, to divide a rollout or to hold whole sequences.
 _TRIAL_STEPS = 16  # of each env. A shorter run only tries a program out, and may end within its first rollout.

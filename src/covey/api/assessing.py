@@ -7,10 +7,7 @@ from typing import Any
 
 from covey.api import envs, opponents, players
 from covey.api.evaluation import usual_num_envs
-from covey.core import options, seeds
 from covey.core.env import Env
-from covey.core.nested import Tensors
-from covey.core.options import PairingError
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM
 from covey.training import contests, evaluation
@@ -19,6 +16,9 @@ from covey.training.league import League
 from covey.training.matches import Tally, play_match
 from covey.training.substitutes import Pool
 from covey.training.trainer import Trainer
+from covey.util import options, seeds
+from covey.util.nested import Tensors
+from covey.util.options import PairingError
 
 _USUAL_EVALUATIONS = 30
 

@@ -16,13 +16,14 @@ from torch import Tensor
 from covey.adapters.env import AdaptedEnv, UnfitEnvError
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import envs
-from covey.core import nested, options, spaces
+from covey.core import spaces
 from covey.core.env import Env
-from covey.core.nested import label
 from covey.core.step import Step
-from covey.core.torch_mode import standard_mode
 from covey.sim import inspection
 from covey.sim.env import SimEnv
+from covey.util import nested, options
+from covey.util.nested import label
+from covey.util.torch_mode import standard_mode
 
 _ENVS = 4
 _MOST_STEPS = 10_000  # without an episode ending

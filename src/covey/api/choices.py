@@ -17,9 +17,7 @@ from covey.api import code, envs
 from covey.api.presets import PRESETS, PresetName, Settings, other_envs, preset_for
 from covey.api.presets.preset import FOR_EVERY_ALGORITHM
 from covey.api.progress import format_value
-from covey.core import options, references
 from covey.core.env import Env
-from covey.core.options import PairingError
 from covey.nn.task import Task
 from covey.policy.assignment import origin_of
 from covey.policy.config import RunConfig
@@ -27,6 +25,8 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import PolicySpec
 from covey.scenarios import BUILT_IN
 from covey.training.run import Run
+from covey.util import options, references
+from covey.util.options import PairingError
 
 _NAMES = ALGORITHMS | ALIASES
 _STOCK = (*ALGORITHMS.values(), OffPolicy, Algorithm)

@@ -9,8 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from covey.core.options import unknown
-from covey.core.references import FILE_MODULE_PREFIX
+from covey.util.options import unknown
+from covey.util.references import FILE_MODULE_PREFIX
 
 
 def is_reference(text: str) -> bool:

@@ -15,18 +15,18 @@ from covey.adapters.rack import Recipe
 from covey.adapters.vmas import library as vmas
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
-from covey.core import hints, options, references, written
 from covey.core.env import Env, prefer_eager, set_camera
-from covey.core.extras import needing
-from covey.core.nested import Path
-from covey.core.resources import find_device, fit_threads
 from covey.core.step import Group
-from covey.core.torch_mode import standard_mode
 from covey.policy.config import RunConfig
 from covey.render.camera import Camera
 from covey.scenarios import BUILT_IN
 from covey.sim import Scenario
 from covey.sim.env import SimEnv
+from covey.util import hints, options, references, written
+from covey.util.extras import needing
+from covey.util.nested import Path
+from covey.util.resources import find_device, fit_threads
+from covey.util.torch_mode import standard_mode
 
 _SIM_KEYWORDS = ("max_steps", "continuous_actions")
 _COMMON_KEYWORDS = ("num_envs", "seed", "device", "auto_reset", "illegal", "differentiable")

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from covey.api import envs, opponents, players
-from covey.core import options, seeds
 from covey.core.env import Env
-from covey.core.torch_mode import standard_mode
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
 from covey.training.contests import is_contest
 from covey.training.evaluation import Result
+from covey.util import options, seeds
+from covey.util.torch_mode import standard_mode
 
 USUAL_NUM_ENVS = (1024, 25)  # for a scenario, and for another library's env
 _PATIENCE = 1000  # steps, in an env with no time limit

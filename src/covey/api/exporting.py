@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from covey.api.loading import load
-from covey.core import options, seeds
-from covey.core.torch_mode import standard_mode
 from covey.policy.export import to_onnx
 from covey.policy.facade import Policy, mapping_of
 from covey.render import files
+from covey.util import options, seeds
+from covey.util.torch_mode import standard_mode
 
 
 @standard_mode(gradients=True)

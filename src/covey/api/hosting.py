@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode
 
 from covey.adapters.hosts.relay import Guest
 from covey.api import envs
-from covey.core import options
 from covey.core.env import Env
-from covey.core.extras import needing
+from covey.util import options
+from covey.util.extras import needing
 
 
 def to_gymnasium(env: Any, /, **keywords: Any) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from covey.core import options
 from covey.core.env import Env
-from covey.core.options import PairingError
 from covey.scenarios import BUILT_IN
+from covey.util import options
+from covey.util.options import PairingError
 
 _Need = tuple[Callable[[Any], object], str]
 """Whether a scenario meets it, and what to type if not."""

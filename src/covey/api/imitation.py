@@ -16,11 +16,9 @@ from covey.algos.cloning import Cloning
 from covey.api import envs, players
 from covey.api.choices import Choices, find_algorithm
 from covey.api.progress import PlainConsole
-from covey.core import options
 from covey.core.env import facts_for_export, step_limit
 from covey.core.sides import read_sides
 from covey.core.step import Group
-from covey.core.torch_mode import standard_mode
 from covey.policy.assignment import plan_policies
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
@@ -31,6 +29,8 @@ from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.substitutes import Expert
 from covey.training.trainer import Trainer
+from covey.util import options
+from covey.util.torch_mode import standard_mode
 
 _NUM_ENVS = (100, 25)  # for a scenario, and for another library's env
 _OF_CLONING = ("lr", "lr_decay", "max_grad_norm", "rollout_steps", "epochs", "minibatch_size", "sequence_length")

@@ -9,13 +9,13 @@ import torch
 
 from covey.algos import Algorithm
 from covey.api.trained_on import BACKGROUNDS, BOUND, Background
-from covey.core import options
-from covey.core.resources import checking_tensors, find_device
-from covey.core.torch_mode import standard_mode
 from covey.policy.facade import Policy
 from covey.policy.mapping import PolicyMapping
 from covey.training.evaluator import best_weights
 from covey.training.run import Run
+from covey.util import options
+from covey.util.resources import checking_tensors, find_device
+from covey.util.torch_mode import standard_mode
 
 
 @standard_mode(gradients=True)

@@ -9,7 +9,6 @@ import torch
 
 from covey.api.loading import load
 from covey.api.players import Act, is_run
-from covey.core import nested
 from covey.core.env import Env, heuristic_of
 from covey.core.step import Step
 from covey.policy.assignment import as_player
@@ -20,6 +19,7 @@ from covey.policy.specs import HEURISTIC, RANDOM
 from covey.training import contests
 from covey.training.matches import Entrant, Lineup
 from covey.training.run import Run
+from covey.util import nested
 
 
 def loaded(choice: Any) -> Any:

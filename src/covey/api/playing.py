@@ -9,14 +9,15 @@ from gymnasium.spaces import Box, MultiDiscrete
 from torch import Tensor
 
 from covey.api.players import Act
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.actions import ActionRules
 from covey.core.env import Env, steps_per_round
-from covey.core.nested import Nested
 from covey.core.step import Frame
 from covey.render.window import Keys, Window
 from covey.sim.env import SimEnv
 from covey.sim.inspection import Driving, driving_of
+from covey.util import nested
+from covey.util.nested import Nested
 
 HELP = "arrows or WASD drive, Q and E turn, digits choose or speak, Tab changes agent, R restarts, Esc leaves"
 

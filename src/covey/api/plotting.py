@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import options
 from covey.training.run import Run, find_runs
+from covey.util import options
 
 
 def experiments(paths: Sequence[str], x: str, y: str) -> dict[str, list[np.ndarray]]:

@@ -10,11 +10,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from covey.connectors.shaping import SHAPING
-from covey.core import options
 from covey.training.contests import declared_sides
 from covey.training.metrics import Row
 from covey.training.run import Run
 from covey.training.trainer import Trainer
+from covey.util import options
 
 _SECONDS_PER_LINE = 2.0
 

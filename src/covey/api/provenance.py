@@ -11,11 +11,11 @@ from gymnasium.envs.registration import load_env_creator
 
 from covey.adapters import makers
 from covey.api import code, envs, tasks, trained_on
-from covey.core import data_files, digests, files, options, references
 from covey.core.env import Env, step_limit
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.sim import Scenario
+from covey.util import data_files, digests, files, options, references
 
 VERSION = "the scenario's version"
 

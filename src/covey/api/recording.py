@@ -12,13 +12,13 @@ import numpy as np
 from covey.adapters import makers
 from covey.api import envs, opponents, players
 from covey.api.evaluation import trials
-from covey.core import options
 from covey.core.env import Env
 from covey.core.picture import View
 from covey.policy.facade import Policy
 from covey.render import files
 from covey.render.camera import Camera, Shot
 from covey.training.evaluation import prefers_greedy
+from covey.util import options
 
 _USUAL_STEPS, _USUAL_TRAIL, _USUAL_FPS = 200, 20, 30.0
 _SPEED_UP, _FASTEST_FPS = 2, 50.0

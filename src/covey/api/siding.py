@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from covey.core import seeds
 from covey.core.env import Env, steps_per_round
-from covey.core.options import PairingError
 from covey.core.sides import Sides, read_sides
 from covey.policy.sides import uses_sides
 from covey.policy.specs import PolicySpec
 from covey.training.rivalry import Rewards, Side
+from covey.util import seeds
+from covey.util.options import PairingError
 
 
 def shown_sides(

@@ -22,13 +22,13 @@ from covey.adapters.games import looks_like_env
 from covey.adapters.vmas import library as vmas
 from covey.api import envs
 from covey.api.trained_on import ADAPTER_DEFAULTS
-from covey.core import data_files, digests, options, references
 from covey.core.env import Env, step_limit
 from covey.policy.config import RunConfig
 from covey.scenarios import BUILT_IN
 from covey.sim import World
 from covey.sim.shapes import Map
 from covey.training import spelling
+from covey.util import data_files, digests, options, references
 
 TASK = "|task"
 """The name of a `description` in a run's provenance."""

@@ -11,10 +11,8 @@ import numpy as np
 from covey.api import envs, opponents
 from covey.api.evaluation import usual_num_envs
 from covey.api.players import config_of, resolve
-from covey.core import options, seeds
 from covey.core.env import Env
 from covey.core.sides import read_sides
-from covey.core.torch_mode import standard_mode
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.module import PolicyModule
 from covey.policy.specs import RANDOM
@@ -22,6 +20,8 @@ from covey.training import contests, evaluation, ratings
 from covey.training.matches import Entrant, Lineup, Tally, play_match
 from covey.training.playing import Variety
 from covey.training.rivalry import Rewards
+from covey.util import options, seeds
+from covey.util.torch_mode import standard_mode
 
 
 @dataclass(frozen=True, kw_only=True)

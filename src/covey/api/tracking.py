@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from covey.core.extras import needing
 from covey.policy.config import RunConfig
 from covey.training.metrics import Row
 from covey.training.run import Run
+from covey.util.extras import needing
 
 _VIDEOS = 4  # in a run, evenly spaced
 

@@ -17,10 +17,10 @@ from covey.adapters.games import looks_like_env
 from covey.adapters.vmas import library as vmas
 from covey.api import envs
 from covey.api.presets import preset_for
-from covey.core import options, references
 from covey.core.env import Env
 from covey.policy.facade import Policy, mapping_of
 from covey.training import spelling
+from covey.util import options, references
 
 ADAPTER_DEFAULTS: dict[str, Any] = {"mask": True, "invert_mask": False, "empty_mask": "raise"}
 ADAPTER_DEFAULTS |= dict.fromkeys(("max_steps", "groups", "mask_parents", "max_items", "turn_rewards"))

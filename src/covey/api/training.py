@@ -24,7 +24,6 @@ from covey.api.provenance import provenance
 from covey.api.recording import record
 from covey.api.siding import shown_sides
 from covey.api.tracking import WandbReporter
-from covey.core import nested, options, references, seeds
 from covey.core.env import (
     Env,
     facts_for_export,
@@ -34,10 +33,7 @@ from covey.core.env import (
     set_offset,
     steps_per_round,
 )
-from covey.core.nested import Tensors
-from covey.core.options import PairingError
 from covey.core.sides import read_sides
-from covey.core.torch_mode import standard_mode
 from covey.parallel import cluster, launch
 from covey.policy.assignment import plan_policies
 from covey.policy.config import RunConfig
@@ -50,6 +46,10 @@ from covey.training.loop import Callback, Reporter, fit
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
+from covey.util import nested, options, references, seeds
+from covey.util.nested import Tensors
+from covey.util.options import PairingError
+from covey.util.torch_mode import standard_mode
 
 _EVAL_EPISODES, _POOL_SHARE, _CHECKPOINT_SECONDS = 100, 0.5, 5.0
 _FILMED_STEPS, _FILMED_PIXELS = 100, 320

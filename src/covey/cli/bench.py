@@ -10,8 +10,8 @@ import torch
 from covey.api import envs, profiling, timing
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.cli import common
-from covey.core import options
 from covey.core.env import compiled_parts
+from covey.util import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

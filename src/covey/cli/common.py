@@ -13,8 +13,8 @@ from rich import box
 from rich.table import Table
 
 from covey.api.progress import PlainConsole
-from covey.core.options import Typed, printable
 from covey.training.evaluation import Result
+from covey.util.options import Typed, printable
 
 if TYPE_CHECKING:  # It brings SciPy and Matplotlib, which most commands do without.
     from covey.experiments.reporting import Report

@@ -8,9 +8,9 @@ import math
 
 from covey.api.evaluation import evaluate
 from covey.cli import common, runs
-from covey.core.options import printable
 from covey.training.evaluation import Result, way_of
 from covey.training.run import Run
+from covey.util.options import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,11 @@ from covey.api import envs, players
 from covey.api.evaluation import trials
 from covey.api.exporting import export
 from covey.cli import common, runs
-from covey.core.options import printable
 from covey.policy.facade import Policy, mapping_of
 from covey.training import spelling
 from covey.training.evaluation import mean_of
 from covey.training.run import Run
+from covey.util.options import printable
 
 _EPISODES = 100
 _MUCH, _STANDARD_ERRORS = 0.1, 3  # A gap must be this share of the larger return, and beyond chance.

@@ -10,8 +10,8 @@ from covey.api.presets import PRESETS
 from covey.api.progress import format_value
 from covey.cli import training_flags
 from covey.cli.common import print_table
-from covey.core import options, references
 from covey.scenarios import BUILT_IN
+from covey.util import options, references
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

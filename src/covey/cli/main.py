@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import covey
-from covey.core.options import printable, unknown
+from covey.util.options import printable, unknown
 
 # Only the chosen command's module is imported, so `covey --help` loads neither torch nor Warp.
 COMMANDS = {

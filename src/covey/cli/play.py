@@ -5,7 +5,7 @@ import argparse
 from covey.api import envs, opponents, players, playing
 from covey.api.recording import drawable, usual_trail
 from covey.cli import runs
-from covey.core import options
+from covey.util import options
 
 _USUAL_FPS = 15.0
 

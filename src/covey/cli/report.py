@@ -7,8 +7,8 @@ from pathlib import Path
 
 from covey.api.code import load_reference
 from covey.cli import common, runs
-from covey.core.options import printable
 from covey.experiments.reporting import report
+from covey.util.options import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from covey.cli import common
-from covey.core.options import printable
 from covey.experiments.reporting import report
 from covey.experiments.sweeping import sweep
+from covey.util.options import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,6 @@ from covey.api.recording import record
 from covey.api.training import train
 from covey.cli import common, training_flags
 from covey.cli.main import Parser
-from covey.core import options, seeds
 from covey.core.env import Env
 from covey.experiments import config
 from covey.parallel import launch
@@ -27,6 +26,7 @@ from covey.training import evaluation
 from covey.training.contests import is_contest
 from covey.training.episodes import learning_agents
 from covey.training.run import Run
+from covey.util import options, seeds
 
 _KEYWORDS = ["out", "checkpoint_seconds", "use_masks", "init_from", "eval_every", "eval_episodes", "eval_opponent"]
 _KEYWORDS += ["target_return", "curriculum", "self_play", "pool_share", "keep_snapshots", "compile"]

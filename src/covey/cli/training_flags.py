@@ -9,8 +9,8 @@ from typing import Any, Literal
 from covey.algos import ALGORITHMS
 from covey.cli import common
 from covey.cli.main import Parser
-from covey.core import options
 from covey.experiments import config
+from covey.util import options
 
 SETTINGS = {name: field for kind in ALGORITHMS.values() for name, field in options.fields(kind).items()}
 """Of all the built-in algorithms. Each has a flag."""

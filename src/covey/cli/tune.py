@@ -5,9 +5,9 @@ from pathlib import Path
 
 from covey.cli import common, runs, training_flags
 from covey.cli.main import Parser
-from covey.core.options import printable
 from covey.experiments import config
 from covey.experiments.tuning import tune
+from covey.util.options import printable
 
 
 def configure(parser: Parser) -> None:

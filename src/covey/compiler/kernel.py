@@ -15,7 +15,7 @@ from covey.compiler.graph import SUMS_OVER_ROWS, Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Rehearsal, Tracer
-from covey.core.resources import allocator
+from covey.util.resources import allocator
 
 Function: TypeAlias = Callable[[Tracer], Any]
 """It asks the tracer for its inputs, and returns any nesting of tensors. One from elsewhere is read at each call."""

@@ -19,7 +19,7 @@ import warp as wp
 from warp._src import build, context
 
 from covey.compiler.graph import Untraceable
-from covey.core import files
+from covey.util import files
 
 LOADING = threading.RLock()
 """Held for whatever may start Warp, or compile or load a module: two threads must not do that at once."""

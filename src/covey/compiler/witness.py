@@ -15,7 +15,7 @@ from covey.compiler.graph import Untraceable
 from covey.compiler.guards import unwatched
 from covey.compiler.methods import checked_name
 from covey.compiler.numbers import call_with_numbers, is_number
-from covey.core import tracing
+from covey.util import tracing
 
 T = TypeVar("T")
 

@@ -7,11 +7,12 @@ from gymnasium.spaces import Box, Dict, MultiBinary
 from torch import Tensor
 
 from covey.connectors.base import Connector, Flow, map_leaves
-from covey.core import options, spaces
+from covey.core import spaces
 from covey.core.heads import require_binary
-from covey.core.nested import Nested, label
 from covey.core.ranges import Bounds
 from covey.core.spaces import Space
+from covey.util import options
+from covey.util.nested import Nested, label
 
 
 class MaskFromObs(Connector):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from covey.core import spaces
 from covey.core.experience import Experience
 from covey.core.images import Layout, layout_of
-from covey.core.moments import Moments
-from covey.core.nested import Nested, Tensors
 from covey.core.spaces import Space
+from covey.util.moments import Moments
+from covey.util.nested import Nested, Tensors
 
 Samples: TypeAlias = list[tuple[Moments, Tensor, Tensor]]
 """Updates that are due: running moments, with the arguments of their `update`."""

@@ -8,10 +8,11 @@ from gymnasium.spaces import Box, Dict, MultiBinary
 from torch import Tensor
 
 from covey.connectors.base import Connector, Flow, image_layout, map_leaves
-from covey.core import options, spaces
-from covey.core.nested import label
-from covey.core.resources import require_memory
+from covey.core import spaces
 from covey.core.spaces import Space
+from covey.util import options
+from covey.util.nested import label
+from covey.util.resources import require_memory
 
 
 class FrameStack(Connector):

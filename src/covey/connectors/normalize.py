@@ -5,11 +5,12 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from covey.connectors.base import Connector, Flow, image_layout, map_leaves, take_in
-from covey.core import options, sets, spaces
+from covey.core import sets, spaces
 from covey.core.experience import Experience
-from covey.core.moments import Moments
-from covey.core.scans import running_sums
 from covey.core.spaces import Space
+from covey.util import options
+from covey.util.moments import Moments
+from covey.util.scans import running_sums
 
 
 class NormalizeObs(Connector):

@@ -7,10 +7,11 @@ import gymnasium
 from torch import Tensor, nn
 
 from covey.connectors.base import Connector, Flow, initial_memory, turns_remembered
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.experience import Experience
-from covey.core.nested import Nested, Tensors
 from covey.core.spaces import Space
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
 
 
 class ReplayInput(NamedTuple):

@@ -8,10 +8,11 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from covey.connectors.base import Connector, Flow, map_leaves
-from covey.core import options, spaces
-from covey.core.nested import Path, label
+from covey.core import spaces
 from covey.core.spaces import Space
-from covey.core.tracing import finds
+from covey.util import options
+from covey.util.nested import Path, label
+from covey.util.tracing import finds
 
 
 class OneHot(Connector):

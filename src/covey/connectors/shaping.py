@@ -5,9 +5,9 @@ from gymnasium.spaces import Box
 
 from covey.connectors.base import Connector, Flow
 from covey.connectors.routes import ROUTES
-from covey.core import options
 from covey.core.experience import Experience
 from covey.core.spaces import Space
+from covey.util import options
 
 _NEAR, _CLOSEST = 0.04, 0.01  # m
 

@@ -1,1 +1,1 @@
-"""The contract between environments and trainers. It imports nothing else of covey."""
+"""The contract between environments and trainers. It imports only `covey.util`."""

@@ -8,13 +8,14 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.heads import Head
-from covey.core.nested import Nested
 from covey.core.ranges import Bounds
 from covey.core.spaces import Leaf
 from covey.core.step import Frame, Group, heads_of
-from covey.core.tracing import finds
+from covey.util import nested
+from covey.util.nested import Nested
+from covey.util.tracing import finds
 
 _BEYOND_TORCH = "LQg"  # uint64 and longdouble, whose bounds may lie between or past those of tensors
 

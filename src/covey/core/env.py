@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import nested, options
 from covey.core.actions import ActionRules
-from covey.core.nested import Nested, Tensors
 from covey.core.picture import Picture, View
-from covey.core.resources import keep_freed_memory
 from covey.core.sides import Sides
 from covey.core.spaces import Space
 from covey.core.step import Frame, Group, Step, seeing
-from covey.core.torch_mode import standard_mode
+from covey.util import nested, options
+from covey.util.nested import Nested, Tensors
+from covey.util.resources import keep_freed_memory
+from covey.util.torch_mode import standard_mode
 
 Phase: TypeAlias = tuple[Any, str, str | None]
 """A part of a step: an object, its method, and what to call it; or None if the method's first argument names a hook."""

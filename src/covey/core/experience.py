@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.core.nested import Nested
+from covey.util.nested import Nested
 
 
 @dataclass(kw_only=True)

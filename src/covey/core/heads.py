@@ -12,9 +12,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import Tensor
 
 from covey.core import spaces
-from covey.core.nested import Nested, Path, label
 from covey.core.ranges import Range, Scale
-from covey.core.tracing import is_tracing
+from covey.util.nested import Nested, Path, label
+from covey.util.tracing import is_tracing
 
 _BITS = "0 (forced off), 1 (forced on) and 2 (free)"
 _PAIRS = "[may be 0, may be 1]"

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
 from covey.core import spaces
-from covey.core.nested import label
 from covey.core.spaces import Leaf, Space
+from covey.util.nested import label
 
 ImageAxes: TypeAlias = Literal["channels_last", "channels_first", "flat"]
 

@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, MultiBinary
 from gymnasium.vector.utils import batch_space, iterate
 
-from covey.core import options, saved_spaces, spaces
-from covey.core.nested import Path, label
+from covey.core import saved_spaces, spaces
 from covey.core.spaces import Space
+from covey.util import options
+from covey.util.nested import Path, label
 
 Kind = Literal["list", "stacked", "graph"]
 _SET_KEYS = {"items", "present"}

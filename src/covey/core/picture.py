@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from covey.core.colors import as_numbers, rgb
+from covey.util.colors import as_numbers, rgb
 
 View: TypeAlias = tuple[tuple[float, float], tuple[float, float]]
 """m: ``((x_low, x_high), (y_low, y_high))``"""

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from covey.core.nested import Path
 from covey.core.padding import Padding, padded
+from covey.util.nested import Path
 
 TOO_FAR = 2**22
 """From here on, float32 is coarser than 0.25. A value that cannot be centred before it is rounded is refused."""

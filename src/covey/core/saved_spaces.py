@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from covey.core import options
-from covey.core.resources import require_memory
 from covey.core.spaces import Space, parts_of
+from covey.util import options
+from covey.util.resources import require_memory
 
 _BYTES_PER_ENTRY = 64  # in two bounds and their flags, and the copies that are made on the way
 

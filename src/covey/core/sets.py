@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, MultiBinary, Tuple
 
 from covey.core import spaces
-from covey.core.nested import Nested, Path
 from covey.core.spaces import Space
+from covey.util.nested import Nested, Path
 
 
 def paths(space: Space, path: Path = ()) -> Iterator[Path]:

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from covey.core import options
 from covey.core.step import Group
+from covey.util import options
 
 Sides: TypeAlias = tuple[tuple[str, ...], ...]
 """Every agent, on exactly one side: by its group's name if the whole group is there, and otherwise by its own."""

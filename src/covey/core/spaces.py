@@ -10,8 +10,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from torch import Tensor
 
-from covey.core.nested import Nested, Path, label
-from covey.core.resources import require_memory
+from covey.util.nested import Nested, Path, label
+from covey.util.resources import require_memory
 
 Space: TypeAlias = gymnasium.Space[Any]
 Leaf: TypeAlias = "Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary"

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import nested, options
 from covey.core.heads import Heads
-from covey.core.nested import Nested, Path
 from covey.core.raw import RawForm
 from covey.core.spaces import Space
-from covey.core.tracing import finds, is_tracing
+from covey.util import nested, options
+from covey.util.nested import Nested, Path
+from covey.util.tracing import finds, is_tracing
 
 
 @dataclass(frozen=True)

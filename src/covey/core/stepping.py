@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import nested
 from covey.core.env import Env, cut_short, episode_info, static_stepper
-from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Step, require_finite
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
 
 _SEEN = ("obs", "mask", "alive", "acting", "position")
 _seen = operator.attrgetter(*_SEEN)

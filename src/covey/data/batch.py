@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from covey.compiler.native import TILE
-from covey.core import nested
-from covey.core.nested import Nested
 from covey.data import returns
+from covey.util import nested
+from covey.util.nested import Nested
 
 _FEWEST_TILES = 4  # in a minibatch, for its size to be rounded to whole ones
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covey.core import nested
-from covey.core.nested import Nested, Tensors
-from covey.core.resources import require_memory
 from covey.data.batch import Batch
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
+from covey.util.resources import require_memory
 
 REWARD, ALIVE, ACTED, AGE = range(4)
 """Where each of the `Facts` lies, on the last axis of their ring."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covey.core import nested
-from covey.core.nested import Nested
+from covey.util import nested
+from covey.util.nested import Nested
 
 _ALIGNMENT = 64  # bytes
 

@@ -15,8 +15,8 @@ from covey.compiler.guards import Guard
 from covey.compiler.kernel import Binding, trace
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Tracer
-from covey.core import nested
 from covey.data.batch import Batch, added_columns, own_columns, selection_of, stored_column
+from covey.util import nested
 
 _ABSENT: Any = object()
 _Inputs: TypeAlias = tuple[list[tuple[Tensor, bool]], int, Tensor | int]

@@ -16,14 +16,14 @@ import torch
 from covey.api import code, envs
 from covey.api.choices import find_algorithm
 from covey.api.training import train
-from covey.core import digests, files
-from covey.core.options import PairingError
 from covey.experiments import scores
 from covey.experiments.config import Config, flattened, with_code
 from covey.experiments.grid import Cell, label_of
 from covey.experiments.scores import Scores
 from covey.policy.facade import Policy, mapping_of
 from covey.training.run import CELL, Run
+from covey.util import digests, files
+from covey.util.options import PairingError
 
 _FROM_THE_RUN = ("algo", "preset", "steps", "num_envs", "connectors", "sides", "env_args.max_steps")
 

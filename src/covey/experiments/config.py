@@ -15,8 +15,8 @@ from covey.api import code, envs
 from covey.api.choices import find_algorithm
 from covey.api.training import train
 from covey.connectors import STOCK
-from covey.core import hints, options, references, written, yaml_files
 from covey.policy.specs import ENCODERS
+from covey.util import hints, options, references, written, yaml_files
 
 Config: TypeAlias = dict[str, Any]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import options
 from covey.experiments.estimates import interquartile_mean
 from covey.experiments.grouping import Condition
 from covey.scenarios import BUILT_IN
+from covey.util import options
 
 SHIPPED = Path(__file__).with_name("reference")
 

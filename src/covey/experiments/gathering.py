@@ -7,7 +7,6 @@ from typing import Any
 
 from covey.api import envs, players, provenance
 from covey.api.loading import load
-from covey.core import options, seeds
 from covey.experiments import scores
 from covey.experiments.cells import Record
 from covey.experiments.scores import Scores
@@ -16,6 +15,7 @@ from covey.policy.facade import Policy, mapping_of
 from covey.training.checkpointer import changes
 from covey.training.metrics import Row
 from covey.training.run import Run
+from covey.util import options, seeds
 
 
 @dataclass(frozen=True, kw_only=True)

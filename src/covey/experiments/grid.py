@@ -17,8 +17,8 @@ from covey.api.choices import find_algorithm
 from covey.api.presets import PresetName, preset_for
 from covey.connectors import Connector
 from covey.connectors.base import arguments_of
-from covey.core import hints, options, references, written
 from covey.experiments.config import Config, hint_of, overridden
+from covey.util import hints, options, references, written
 
 _FIRST, _LAST = ("env", "algo"), ("seed",)
 _LONGEST_NAME = 100  # characters

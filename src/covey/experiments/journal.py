@@ -7,7 +7,7 @@ from typing import Any
 
 from optuna.storages.journal import BaseJournalBackend
 
-from covey.core import files
+from covey.util import files
 
 
 class Journal(BaseJournalBackend):

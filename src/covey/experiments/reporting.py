@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from covey.core import files, options
 from covey.experiments import curves, fairness, gathering, page, scores, tables, ways
 from covey.experiments.curves import Curve
 from covey.experiments.estimates import interquartile_mean
@@ -18,6 +17,7 @@ from covey.experiments.tasks import split
 from covey.render import comparisons
 from covey.render.comparisons import Series
 from covey.training.run import Run, find_runs
+from covey.util import files, options
 
 Place = str | os.PathLike[str]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from covey.api import envs, players
 from covey.api.evaluation import usual_num_envs
-from covey.core import seeds
-from covey.core.torch_mode import standard_mode
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
 from covey.training.contests import is_contest
+from covey.util import seeds
+from covey.util.torch_mode import standard_mode
 
 EPISODES = 200
 

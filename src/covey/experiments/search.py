@@ -9,9 +9,9 @@ from typing import Any
 
 from covey.algos import Algorithm
 from covey.algos.idle import idle_options
-from covey.core import hints, options
 from covey.experiments.config import Config, hint_of
 from covey.experiments.grid import labels_of
+from covey.util import hints, options
 
 
 @dataclass(frozen=True)

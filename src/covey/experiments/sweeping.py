@@ -15,7 +15,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from covey.adapters import makers
 from covey.api import envs
 from covey.api.progress import PlainConsole
-from covey.core import options, resources
 from covey.core.env import Env
 from covey.experiments import config
 from covey.experiments.cells import Outcome, note_failure, run_cell
@@ -24,6 +23,7 @@ from covey.parallel import executors
 from covey.parallel.process_group import parcel
 from covey.training.evaluation import way_of
 from covey.training.run import Run
+from covey.util import options, resources
 
 _SECONDS_PER_LOOK = 1.0
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.core.options import printable
 from covey.experiments import ways
 from covey.experiments.estimates import Estimate, interquartile_mean, probability_of_improvement
 from covey.experiments.grid import text_of
 from covey.experiments.grouping import Condition
 from covey.experiments.tasks import split
+from covey.util.options import printable
 
 _LATEX = {each: f"\\{each}" for each in "#$%&_{}"} | {each: f"{{{each}}}" for each in "[]*-'`"}
 _LATEX |= {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}

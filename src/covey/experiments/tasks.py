@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from covey.api import envs, tasks
 from covey.api.provenance import VERSION
-from covey.core import options, references
 from covey.experiments.gathering import Trained
 from covey.scenarios import BUILT_IN
 from covey.training import spelling
+from covey.util import options, references
 
 T = TypeVar("T")
 

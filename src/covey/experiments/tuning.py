@@ -13,9 +13,7 @@ from typing import Any
 from covey.api import envs
 from covey.api.progress import PlainConsole, format_value
 from covey.api.training import train
-from covey.core import files, options, references, seeds, yaml_files
 from covey.core.env import Env
-from covey.core.extras import needing
 from covey.core.step import heads_of
 from covey.experiments import config, scores, search
 from covey.experiments.config import Config
@@ -25,6 +23,8 @@ from covey.policy.facade import Policy, mapping_of
 from covey.render import comparisons
 from covey.training.evaluation import way_of
 from covey.training.run import Run
+from covey.util import files, options, references, seeds, yaml_files
+from covey.util.extras import needing
 
 _MOST_REDRAWS = 200  # in one call; a space in which nothing fits then fails, and says why
 _LOOKS = (0.2, 0.4, 0.6, 0.8)  # shares of a trial, after which it is scored and may be pruned

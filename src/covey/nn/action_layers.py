@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from covey.core.heads import Head, Heads
-from covey.core.nested import Nested
 from covey.nn.distribution import ActionDistribution, Gaussian, range_of
 from covey.nn.layers import linear, make_orthogonal, require_room
+from covey.util.nested import Nested
 
 _LOG_STD = (-10.0, 2.0)
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.core import nested
 from covey.data.batch import Batch
 from covey.nn.action_layers import ActionLayer, DeterministicLayer, SquashedLayer, Tables, Unpacker
 from covey.nn.distribution import ActionDistribution, uniform
@@ -15,6 +14,7 @@ from covey.nn.memory import Cell, MemoryKind, unroll
 from covey.nn.q_values import QValues
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
+from covey.util import nested
 
 
 class Actor(nn.Module):

@@ -6,10 +6,10 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from covey.core.nested import Nested
 from covey.nn.encoders import Encoder
 from covey.nn.layers import linear
 from covey.nn.links import Neighbors
+from covey.util.nested import Nested
 
 CommunicationKind: TypeAlias = Literal["attention", "gnn"]
 

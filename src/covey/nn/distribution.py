@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.core.heads import Head, Heads
-from covey.core.nested import Nested
+from covey.util.nested import Nested
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _FLATTEST = math.log(0.85)  # With this log deviation, the tanh of a normal variable is close to uniform.

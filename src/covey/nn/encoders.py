@@ -9,12 +9,13 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from covey.core import nested, sets, spaces
+from covey.core import sets, spaces
 from covey.core.images import Layout, layout_of
-from covey.core.nested import Nested
-from covey.core.resources import require_memory
 from covey.nn.layers import ACTIVATIONS, Activation, linear, make_orthogonal
 from covey.nn.task import MakeModule
+from covey.util import nested
+from covey.util.nested import Nested
+from covey.util.resources import require_memory
 
 _BYTES_PER_WEIGHT = 40  # in an actor and a critic, with gradients and Adam's moments
 _SET_WIDTH = 32  # units in each layer that an item goes through

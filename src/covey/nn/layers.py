@@ -7,9 +7,9 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from covey.core import nested
-from covey.core.nested import Nested
-from covey.core.resources import require_memory
+from covey.util import nested
+from covey.util.nested import Nested
+from covey.util.resources import require_memory
 
 M = TypeVar("M", bound=nn.Module)
 Activation: TypeAlias = Literal["relu", "tanh", "elu", "silu"]

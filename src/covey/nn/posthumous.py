@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from covey.core.moments import Moments
 from covey.nn.layers import linear
+from covey.util.moments import Moments
 
 _UNITS = 64
 _CLIP = 10.0  # deviations

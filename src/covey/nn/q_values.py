@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from covey.core.heads import Head, Heads
-from covey.core.nested import Nested
 from covey.nn.distribution import ActionDistribution
+from covey.util.nested import Nested
 
 
 class QValues:

@@ -8,13 +8,14 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.core import nested, spaces
-from covey.core.nested import Nested
+from covey.core import spaces
 from covey.data.batch import Batch
 from covey.nn.encoders import Encoder
 from covey.nn.layers import Activation
 from covey.nn.links import links_of, neighbors_of
 from covey.nn.task import MakeModule, Task
+from covey.util import nested
+from covey.util.nested import Nested
 
 _OPTIONAL = {"links": links_of, "neighbors": neighbors_of}
 

@@ -14,9 +14,9 @@ from typing import Any
 import cloudpickle
 import torch
 
-from covey.core.extras import needing
 from covey.parallel.launch import backend_for
 from covey.parallel.process_group import PATIENCE, LostWorkerError, parcel, portable
+from covey.util.extras import needing
 
 _RESTARTS = 3
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from covey.core.resources import find_device
 from covey.parallel import local, process_group
 from covey.parallel.process_group import ProcessGroup
+from covey.util.resources import find_device
 
 
 def torchrun_rank() -> int | None:

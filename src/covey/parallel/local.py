@@ -17,9 +17,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from covey.core.resources import fit_threads, require_memory
 from covey.parallel import children
 from covey.parallel.process_group import PATIENCE, LostWorkerError, parcel, portable
+from covey.util.resources import fit_threads, require_memory
 
 _BYTES_PER_WORKER = 2**28  # torch alone takes about this
 _LAST_WORDS_SECONDS = 10

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from covey.core.moments import Moments
 from covey.parallel.process_group import ProcessGroup
+from covey.util.moments import Moments
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from covey.core.files import bytes_of
-from covey.core.nested import Tensors
-from covey.core.tensor_files import Stream, spans
 from covey.parallel.process_group import ProcessGroup
+from covey.util.files import bytes_of
+from covey.util.nested import Tensors
+from covey.util.tensor_files import Stream, spans
 
 _END = (-1, 0, 0)
 

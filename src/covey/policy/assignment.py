@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from covey.algos import Algorithm
-from covey.core import files, nested, options, sets, spaces
+from covey.core import sets, spaces
 from covey.core.step import Group
 from covey.policy.centering import origins_for
 from covey.policy.config import RunConfig
@@ -14,6 +14,7 @@ from covey.policy.mapping import find_agent
 from covey.policy.module import PolicyModule
 from covey.policy.runner import Player
 from covey.policy.specs import HEURISTIC, RANDOM, AlgorithmSpec, ComponentSpec, PolicySpec
+from covey.util import files, nested, options
 
 
 def assign(groups: Mapping[str, Group], policies: Mapping[Any, Any] | None) -> dict[tuple[str, int], Any]:

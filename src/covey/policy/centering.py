@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from covey.connectors.base import map_leaves
 from covey.core import spaces
-from covey.core.nested import Nested, label
 from covey.core.raw import TOO_FAR
 from covey.core.step import Group
 from covey.policy.specs import PolicySpec
+from covey.util.nested import Nested, label
 
 
 class Centering(nn.Module):

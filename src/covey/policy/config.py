@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.algos import Algorithm
-from covey.core import options, references, saved_spaces
+from covey.core import saved_spaces
 from covey.core.raw import RawForm
 from covey.core.sides import Sides, read_sides
 from covey.core.spaces import Space
 from covey.core.step import Group
 from covey.policy.specs import AlgorithmSpec, ComponentSpec, MissingCodeError, PolicySpec
+from covey.util import options, references
 
 FORMAT = 3
 """The version of the files in a run directory."""

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from covey.algos import Algorithm
 from covey.algos.base import Networks
-from covey.core import nested, seeds
-from covey.core.nested import Tensors
-from covey.core.options import PairingError
 from covey.data.batch import Batch
 from covey.policy.config import RunConfig
 from covey.policy.module import PolicyModule, takes_links
 from covey.policy.observer import Observer
 from covey.policy.sides import plan_learners
+from covey.util import nested, seeds
+from covey.util.nested import Tensors
+from covey.util.options import PairingError
 
 
 class Critics(nn.Module):

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.core import nested, saved_spaces, spaces
-from covey.core.extras import needing
+from covey.core import saved_spaces, spaces
 from covey.core.heads import Heads
-from covey.core.nested import Tensors
 from covey.core.step import Frame, Group, heads_of
 from covey.policy.critics import is_central
 from covey.policy.inspection import inspection_of
 from covey.policy.mapping import PolicyMapping, find_agent
 from covey.policy.module import PolicyModule
 from covey.policy.runner import PolicyRunner
+from covey.util import nested
+from covey.util.extras import needing
+from covey.util.nested import Tensors
 
 _CPU = torch.device("cpu")
 _OPSET = 18

@@ -9,15 +9,16 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.actions import as_members
-from covey.core.nested import Nested, Tensors
 from covey.core.step import Frame, Group, Step, heads_of
-from covey.core.torch_mode import standard_mode
 from covey.policy.inspection import Inspection, each_tensor, inspect_step, inspect_view
 from covey.policy.mapping import PolicyMapping, find_agent, space_for
 from covey.policy.module import PolicyModule
 from covey.policy.runner import PolicyRunner, View, gather
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
+from covey.util.torch_mode import standard_mode
 
 
 class _Given(NamedTuple):

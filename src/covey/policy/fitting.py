@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from covey.algos import Algorithm
 from covey.core import spaces
-from covey.core.nested import Nested, Path
 from covey.core.ranges import Bounds, Range
+from covey.util.nested import Nested, Path
 
 _FEW_LEVELS, _FEW_ENTRIES = 32, 64  # With more, an algorithm that can give numbers learns faster by rounding them.
 _MOST_LEVELS = 1024

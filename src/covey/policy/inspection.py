@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.env import locate
 from covey.core.heads import Heads, part_at
-from covey.core.nested import Nested
 from covey.core.step import Step, moved
 from covey.policy.critics import is_central
 from covey.policy.mapping import PolicyMapping
 from covey.policy.module import PolicyModule
 from covey.policy.runner import PolicyRunner, View
+from covey.util import nested
+from covey.util.nested import Nested
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.core import nested, options, seeds, sets, spaces
-from covey.core.nested import Nested, Tensors
-from covey.core.resources import checking_tensors
+from covey.core import sets, spaces
 from covey.core.step import Frame, Group, Step, heads_of, require_finite
 from covey.policy.config import RunConfig
 from covey.policy.critics import Critics
@@ -18,6 +16,9 @@ from covey.policy.module import PolicyModule, load_module
 from covey.policy.observer import Observer
 from covey.policy.runner import Player, PolicyRunner, gather, locate_for, runners_for
 from covey.policy.specs import HEURISTIC
+from covey.util import nested, options, seeds
+from covey.util.nested import Nested, Tensors
+from covey.util.resources import checking_tensors
 
 
 class PolicyMapping:

@@ -11,11 +11,9 @@ from covey.connectors import Connector, NormalizeObs
 from covey.connectors.base import ignore_stacks
 from covey.connectors.pipeline import Pipeline
 from covey.connectors.shaping import SHAPING
-from covey.core import images, nested, options, sets, spaces
+from covey.core import images, sets, spaces
 from covey.core.actions import ActionRules
 from covey.core.heads import Heads
-from covey.core.nested import Nested, Tensors
-from covey.core.options import PairingError
 from covey.core.step import Group
 from covey.nn import communication
 from covey.nn.actors import Actor
@@ -25,6 +23,9 @@ from covey.nn.team_encoder import TeamEncoder
 from covey.policy.centering import Centering
 from covey.policy.fitting import ActionFit
 from covey.policy.specs import PolicySpec
+from covey.util import nested, options
+from covey.util.nested import Nested, Tensors
+from covey.util.options import PairingError
 
 
 class PolicyModule(nn.Module):

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from covey.connectors import NormalizeObs
 from covey.connectors.base import Samples, flow_of, ignore_stacks
 from covey.connectors.pipeline import Pipeline
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.env import locate
 from covey.core.heads import Heads
-from covey.core.nested import Nested
 from covey.core.step import Step, heads_of
 from covey.data.batch import Batch
 from covey.policy.config import RunConfig
 from covey.policy.runner import PolicyRunner, View
+from covey.util import nested
+from covey.util.nested import Nested
 
 _OF_ONE_POLICY = ("obs", "mask", "action", "memory", "extras", "position", "links")
 

@@ -11,15 +11,16 @@ from torch import Tensor
 from covey.connectors import Flow
 from covey.connectors.base import Samples, flow_of
 from covey.connectors.pipeline import ReplayInput
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.actions import ActionRules
 from covey.core.env import heuristic_of, locate, scenario_of
-from covey.core.nested import Nested, Tensors
-from covey.core.options import PairingError
 from covey.core.step import Frame, Group, Step
-from covey.core.tracing import finds
 from covey.data.batch import Batch
 from covey.policy.module import PolicyModule
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
+from covey.util.options import PairingError
+from covey.util.tracing import finds
 
 Player: TypeAlias = PolicyModule | Callable[[Frame], Nested] | Literal["heuristic"] | None
 """A network, a script, the scenario's heuristic, or None for random play."""

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from covey.algos import Algorithm
-from covey.core.options import PairingError
 from covey.core.sides import side_of
 from covey.policy.config import RunConfig
+from covey.util.options import PairingError
 
 
 class LearnerPlan(NamedTuple):

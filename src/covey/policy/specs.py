@@ -12,9 +12,9 @@ from torch import nn
 from covey.algos import ALGORITHMS, Algorithm
 from covey.connectors import STOCK, Connector
 from covey.connectors.base import arguments_of
-from covey.core import options, references
-from covey.core.nested import Tensors
 from covey.core.spaces import Space
+from covey.util import options, references
+from covey.util.nested import Tensors
 
 RANDOM = "random"
 HEURISTIC: Final = "heuristic"

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from covey.core import options
 from covey.core.env import Env, picture_of
 from covey.core.picture import Picture, View, marks_of
-from covey.core.resources import require_memory
 from covey.render.painting import corners_of, paint
 from covey.render.sheet import Sheet
+from covey.util import options
+from covey.util.resources import require_memory
 
 _MARGIN = 0.05  # of the view's longer side
 _OUTSKIRTS = 0.25  # of a bounded world's longer side: a body further out than this is parked

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from covey.core.colors import rgb
+from covey.util.colors import rgb
 
 _COLUMNS = 3
 _PANEL = (3.4, 2.6)  # inches

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from covey.core.colors import rgb
 from covey.render.files import drafting
+from covey.util.colors import rgb
 
 SUFFIXES = (".png", ".pdf", ".svg")
 _POINTS = 200

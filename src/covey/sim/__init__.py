@@ -1,6 +1,5 @@
 """The batched 2D simulator: Warp kernels over torch memory, driven by a `Scenario`."""
 
-from covey.core.options import option
 from covey.core.picture import Canvas
 from covey.sim import dynamics
 from covey.sim.blueprint import Blueprint
@@ -11,6 +10,7 @@ from covey.sim.scenario import Scenario
 from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
 from covey.sim.shapes import Box, Disc, Line, Polygon
 from covey.sim.world import World
+from covey.util.options import option
 
 __all__ = [
     "BirdsEye",

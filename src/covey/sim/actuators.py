@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import nested
-from covey.core.nested import Nested
 from covey.core.spaces import Space
-from covey.core.tracing import is_tracing
 from covey.sim import queries
 from covey.sim.bodies import Bodies, describe
 from covey.sim.controls import Decoder, per_input
@@ -18,6 +15,9 @@ from covey.sim.dynamics import Dynamics
 from covey.sim.hooks import Hooks
 from covey.sim.plan import AgentPlan, Plan
 from covey.sim.world import World
+from covey.util import nested
+from covey.util.nested import Nested
+from covey.util.tracing import is_tracing
 
 _WIDTHS = {"force": (2, 3), "velocity": (2, 3), "wheels": (2,), "steering": (3,)}
 

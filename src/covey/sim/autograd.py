@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core.torch_mode import standard_mode
 from covey.sim.kernels.replay import MOTION, Replay
 from covey.sim.model import Model
 from covey.sim.plan import Plan
 from covey.sim.storage import JOINTS, LASTING, Views
+from covey.util.torch_mode import standard_mode
 
 GEOMETRY = ("pos", "angle", "size", "active", "layout")
 _PHYSICS = (

@@ -10,8 +10,7 @@ import gymnasium
 import torch
 from torch import Tensor
 
-from covey.core import options, spaces
-from covey.core.resources import require_memory
+from covey.core import spaces
 from covey.sim import fitting, joints, maps
 from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics, Holonomic
@@ -21,6 +20,8 @@ from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan
 from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.sim.shapes import Box, Line, Map, Shape, size_of
+from covey.util import options
+from covey.util.resources import require_memory
 
 _BYTES_PER_BODY = 256  # A generous bound on the state of one body in one env.
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covey.core.options import unknown
 from covey.sim.engine import Engine
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.plan import TeamPlan
 from covey.sim.shapes import Shape
+from covey.util.options import unknown
 
 _OF_DRIVEN_BODIES = ("max_speed", "max_axis_speed", "noise", "delay")
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from covey.compiler.executable import TWIN
 from covey.compiler.kernel import Binding, Kernel
 from covey.compiler.reads import Reads
-from covey.core import nested
 from covey.core.actions import ActionRules
-from covey.core.nested import Nested
 from covey.core.step import Frame, Step
 from covey.sim.engine import Engine
 from covey.sim.segment import Segment, bound
 from covey.sim.stages import Values
+from covey.util import nested
+from covey.util.nested import Nested
 
 REFUSED, STEP_FAILED, RESTART_FAILED = 1, 2, 3
 """What the engine's first flag then holds."""

@@ -8,9 +8,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from covey.core.nested import Nested
-from covey.core.options import Checked, option
 from covey.core.spaces import Space
+from covey.util.nested import Nested
+from covey.util.options import Checked, option
 
 _MOST_COMBINATIONS = 1_000_000
 

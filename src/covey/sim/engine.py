@@ -12,7 +12,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covey.core.resources import allocator
 from covey.sim.kernels import episode, grid, physics, tensors, types
 from covey.sim.kernels.devices import start_on
 from covey.sim.kernels.forms import in_form
@@ -20,6 +19,7 @@ from covey.sim.kernels.launch import Launch, struct
 from covey.sim.model import Model
 from covey.sim.plan import Plan
 from covey.sim.storage import Storage
+from covey.util.resources import allocator
 
 INSPECTED = ("mass", "size", "pos", "vel", "angle", "spin", "gravity", "layout")
 _DIVERGED = "the simulation has diverged: lower contact_stiffness or raise substeps"

@@ -7,13 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from covey.core import nested, options
-from covey.core.copying import Copyable
 from covey.core.env import Env, Phase, make_findable
 from covey.core.infos import batched_numbers
-from covey.core.nested import Nested
 from covey.core.picture import Picture
-from covey.core.resources import require_memory
 from covey.core.sides import read_sides
 from covey.core.step import Frame, Step, moved, seeing
 from covey.core.stepping import Stepper
@@ -38,6 +34,10 @@ from covey.sim.stability import StabilityWatch, choose_substeps
 from covey.sim.stages import Stages, Values, frames_in
 from covey.sim.stepper import ChainStepper
 from covey.sim.world import World
+from covey.util import nested, options
+from covey.util.copying import Copyable
+from covey.util.nested import Nested
+from covey.util.resources import require_memory
 
 _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
-from covey.core import options
 from covey.sim.controls import Controls, per_input
 from covey.sim.dynamics import VelocityController
 from covey.sim.model import DRIVES
 from covey.sim.plan import MemoryPlan, Plan, TeamPlan, as_names
+from covey.util import options
 
 _NAMING_TEAMS = ("sees", "blocked_by")
 _FORCE_SETTINGS = ("max_force", "max_axis_force", "max_torque", "drag", "linear_friction", "angular_friction")

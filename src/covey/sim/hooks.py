@@ -11,16 +11,17 @@ from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.compiler.numbers import is_number
-from covey.core import nested, spaces
-from covey.core.nested import Nested
+from covey.core import spaces
 from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
-from covey.core.tracing import is_tracing
 from covey.sim.bodies import describe
 from covey.sim.live_options import as_float
 from covey.sim.rewards import Reward, is_shared, total_of
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
+from covey.util import nested
+from covey.util.nested import Nested
+from covey.util.tracing import is_tracing
 
 _REQUIRED = ("build", "reset", "observe", "reward")
 _NUMBER = int | float

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.core import options
 from covey.sim.bodies import assign
 from covey.sim.engine import Engine
 from covey.sim.plan import Anchor, PinPlan, Plan
 from covey.sim.shapes import Disc, Line, Polygon, Shape
 from covey.sim.storage import JOINTS
+from covey.util import options
 
 Members: TypeAlias = str | tuple[str, int | slice | Sequence[int]]
 """A team, or some of its bodies."""

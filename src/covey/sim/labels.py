@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import nested, seeds
 from covey.sim import bodies, queries
 from covey.sim.controls import per_input
 from covey.sim.engine import Engine
@@ -18,6 +17,7 @@ from covey.sim.plan import AgentPlan, Plan
 from covey.sim.scenario import Scenario
 from covey.sim.sensors import Lidar
 from covey.sim.world import World
+from covey.util import nested, seeds
 
 _FIELDS = {"pos": "m", "vel": "m/s", "angle": "rad", "spin": "rad/s"}
 _QUERIES = (queries.offset, queries.distance, queries.clearance, queries.nearest)  # all in metres

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from covey.core.resources import require_memory
 from covey.sim.kernels import types
 from covey.sim.kernels.launch import struct
 from covey.sim.plan import Plan
 from covey.sim.shapes import FloorPlan, Map, Polygon, bounding_radius, inertia_of
+from covey.util.resources import require_memory
 
 _BYTES_PER_EDGE = 400  # while the tables are being made
 

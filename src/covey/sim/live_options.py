@@ -10,7 +10,7 @@ from covey.compiler.graph import Untraceable
 from covey.compiler.numbers import Numbers, of_numbers
 from covey.compiler.purity import TELLING
 from covey.compiler.reads import Reads
-from covey.core import options
+from covey.util import options
 
 _to_float = of_numbers(float)
 

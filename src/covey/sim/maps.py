@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from covey.core import options, yaml_files
 from covey.sim.shapes import FloorPlan, Map
+from covey.util import options, yaml_files
 
 MOST_CELLS = 4096 * 4096
 """Of all the floor plans of one `Map` together."""

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from covey.core.tracing import is_tracing
 from covey.sim import queries
 from covey.sim.controls import Radio
 from covey.sim.engine import Engine
 from covey.sim.plan import as_names
+from covey.util.tracing import is_tracing
 
 
 def hear(engine: Engine, listeners: str, speakers: str) -> Callable[[], Tensor]:

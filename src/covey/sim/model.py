@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import options
-from covey.core.resources import require_memory
 from covey.sim.kernels import forms, types
 from covey.sim.kernels.grid import CROWD
 from covey.sim.kernels.launch import struct, struct_array
 from covey.sim.layouts import layouts_of
 from covey.sim.plan import Plan, TeamPlan, as_names
 from covey.sim.shapes import Box, Disc, Line, Map, Polygon, Shape
+from covey.util import options
+from covey.util.resources import require_memory
 
 DRIVES = {"force": types.FORCE, "velocity": types.VELOCITY, "wheels": types.WHEELS, "steering": types.STEERING}
 _KINDS = {Disc: types.DISC, Line: types.LINE, Polygon: types.POLYGON, Map: types.MAP}

@@ -12,7 +12,6 @@ from torch import Tensor
 from covey.compiler import jit
 from covey.compiler.graph import Untraceable
 from covey.compiler.native import BuildError
-from covey.core import options
 from covey.sim.engine import Engine
 from covey.sim.kernels.grid import CROWD
 from covey.sim.live_options import LiveOptions
@@ -21,6 +20,7 @@ from covey.sim.segment import Segment
 from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.storage import fields_of
 from covey.sim.world import World
+from covey.util import options
 
 _MOST_BODIES = 128
 _MOST_ENV_BYTES = 2**18

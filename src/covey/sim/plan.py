@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.core.options import unknown, values
 from covey.core.spaces import Space
 from covey.sim.controls import Controls, Radio
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.sim.shapes import Map, Shape
+from covey.util.options import unknown, values
 
 Anchor: TypeAlias = tuple[float, float]
 Drive: TypeAlias = Literal["force", "velocity", "wheels", "steering"]

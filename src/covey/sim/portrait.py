@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.core.colors import PALETTE, rgb
 from covey.core.picture import Canvas, Figure, Picture
 from covey.sim import dynamics
 from covey.sim.engine import Engine
@@ -22,6 +21,7 @@ from covey.sim.sensors import Lidar
 from covey.sim.shapes import Line, Map, Polygon, size_of
 from covey.sim.stages import Stage, Values
 from covey.sim.world import World
+from covey.util.colors import PALETTE, rgb
 
 _SHAPES = {types.DISC: "disc", types.LINE: "line", types.BOX: "box", types.HOLLOW_BOX: "hollow"}
 _SHAPES |= {types.POLYGON: "polygon", types.MAP: "map"}

@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
-from covey.core import options, references, seeds
 from covey.sim.blueprint import draw_up
 from covey.sim.plan import Plan
 from covey.sim.scenario import Scenario
+from covey.util import options, references, seeds
 
 _COSMETIC = ("view", "color")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
 from covey.compiler.tracing import Tracer
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.step import Group
 from covey.sim.bodies import ASSIGNABLE
 from covey.sim.engine import Engine
@@ -25,6 +25,7 @@ from covey.sim.segment import TRIAL_ROWS, Segment
 from covey.sim.stages import Stages, run_eagerly
 from covey.sim.traced import TracedEngine
 from covey.sim.world import World
+from covey.util import nested
 
 
 class Findings(NamedTuple):

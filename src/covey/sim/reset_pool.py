@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import nested
 from covey.sim.engine import Engine
 from covey.sim.kernels import tensors
 from covey.sim.kernels.launch import Launch
@@ -20,6 +19,7 @@ from covey.sim.marks import Marker
 from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.storage import LASTING
 from covey.sim.world import World
+from covey.util import nested
 
 
 class ResetPool:

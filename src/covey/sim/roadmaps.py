@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from covey.core.resources import require_memory
 from covey.sim.kernels import types
 from covey.sim.kernels.launch import struct
 from covey.sim.kernels.paths import NEARBY
 from covey.sim.layouts import on_device, room_of, starts_of
 from covey.sim.shapes import Map
+from covey.util.resources import require_memory
 
 _MOST_WAYPOINTS = 2048  # on one floor plan
 _MOST_LENGTHS = 2**24  # on all of them together

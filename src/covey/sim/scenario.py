@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from covey.core.nested import Nested
 from covey.core.picture import Canvas
 from covey.sim.blueprint import Blueprint
 from covey.sim.world import World
+from covey.util.nested import Nested
 
 
 class Scenario:

@@ -15,7 +15,6 @@ from covey.compiler.kernel import Binding, trace
 from covey.compiler.purity import is_pure
 from covey.compiler.reads import Reads
 from covey.compiler.tracing import Rehearsal, Tracer
-from covey.core import nested
 from covey.sim.bodies import ASSIGNABLE
 from covey.sim.dynamics import Dynamics
 from covey.sim.engine import Engine
@@ -23,6 +22,7 @@ from covey.sim.kernels.per_thread import PerThread
 from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.traced import TracedEngine, require_narrow
 from covey.sim.world import World
+from covey.util import nested
 
 TRIAL_ROWS = 211  # A prime, of which few of a scenario's sizes are multiples.
 _WIDEST_SHARED = 2**14  # numbers in a tensor that is the same for all envs, unless it is only looked up

@@ -9,10 +9,6 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.core import nested
-from covey.core.nested import Nested
-from covey.core.options import Checked, option
-from covey.core.tracing import is_tracing
 from covey.sim import messages, queries
 from covey.sim.autograd import AutogradBridge, carried
 from covey.sim.bodies import Bodies, describe
@@ -21,6 +17,10 @@ from covey.sim.kernels import birds_eye, lidar, neighbors
 from covey.sim.kernels.launch import struct
 from covey.sim.plan import as_names
 from covey.sim.world import World
+from covey.util import nested
+from covey.util.nested import Nested
+from covey.util.options import Checked, option
+from covey.util.tracing import is_tracing
 
 _FULL_TURN_TOLERANCE = 1e-5  # rad
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from covey.core.colors import rgb
-from covey.core.options import Checked, option
 from covey.core.picture import View
+from covey.util.colors import rgb
+from covey.util.options import Checked, option
 
 
 @dataclass(frozen=True, kw_only=True)

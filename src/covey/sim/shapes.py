@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from covey.core.options import Checked, option
+from covey.util.options import Checked, option
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from covey.compiler.numbers import is_number, of_numbers
-from covey.core import nested, options
 from covey.sim.engine import Engine
 from covey.sim.kernels import draws
 from covey.sim.kernels.launch import struct
 from covey.sim.shapes import Map, Polygon, bounding_radius
+from covey.util import nested, options
 
 _REHEARSAL_ROUNDS, _ROUNDS = 20, 1000
 _MOST_TAKEN = 0.95  # of an area. The odds that all of `draws.TRIES` land there are below 1e-90.

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.core.nested import Nested
 from covey.core.step import Frame
-from covey.core.tracing import is_tracing
 from covey.sim.actuators import Actuators
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import episode
 from covey.sim.plan import Plan
 from covey.sim.world import World
+from covey.util.nested import Nested
+from covey.util.tracing import is_tracing
 
 Values: TypeAlias = dict[str, Any]
 """What stages are given and give, by name: nested tensors that lead with ``[env]``."""

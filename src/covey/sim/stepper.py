@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from covey.compiler import recording
-from covey.core import nested
 from covey.core.actions import ActionRules
 from covey.core.infos import numbers_among
-from covey.core.nested import Nested
 from covey.core.step import Step
 from covey.core.stepping import Stepper, outcome_of, seen_in
 from covey.sim.chain import Chain, with_limits
@@ -22,6 +20,8 @@ from covey.sim.kernels import episode
 from covey.sim.rewards import earned
 from covey.sim.segment import bound
 from covey.sim.stages import Values, frames_in
+from covey.util import nested
+from covey.util.nested import Nested
 
 
 class ChainStepper(Stepper):

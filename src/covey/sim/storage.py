@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.core.resources import require_memory
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.plan import Plan
+from covey.util.resources import require_memory
 
 LASTING = ("mass", "size", "gravity", "constants", "episode", "env_id", "seed")
 """The fields that outlast an episode."""

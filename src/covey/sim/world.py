@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core import options
 from covey.sim import joints, messages, queries, spawning
 from covey.sim.bodies import Bodies, Memory, describe
 from covey.sim.engine import Engine
 from covey.sim.live_options import as_float
 from covey.sim.plan import as_names
+from covey.util import options
 
 
 class World:

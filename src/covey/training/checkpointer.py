@@ -8,13 +8,13 @@ from typing import Self
 
 import torch
 
-from covey.core.tensor_files import Stream
 from covey.parallel import transfer
 from covey.parallel.process_group import LostWorkerError
 from covey.training.evaluator import Evaluator
 from covey.training.metrics import MetricsLog, Row
 from covey.training.run import Run
 from covey.training.trainer import Trainer
+from covey.util.tensor_files import Stream
 
 _SAVING_SHARE = 0.05  # Checkpoints that are slow to write come less often, to keep within this share of time.
 

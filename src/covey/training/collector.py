@@ -11,13 +11,9 @@ from covey.algos import settings
 from covey.algos.compilation import Compilation
 from covey.algos.off_policy import Replaying
 from covey.connectors.base import Samples
-from covey.core import nested
 from covey.core.env import Env, locate, steps_per_round
-from covey.core.moments import Moments
-from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, heads_of
 from covey.core.stepping import Buffers, Stepper, as_step, mean_numbers, require_finite_step, stepper_for
-from covey.core.tracing import is_tracing
 from covey.data.batch import Batch
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
@@ -31,6 +27,10 @@ from covey.training.posthumous import PosthumousCredit
 from covey.training.recent import RecentEpisodes
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 from covey.training.substitutes import Substitutes
+from covey.util import nested
+from covey.util.moments import Moments
+from covey.util.nested import Nested, Tensors
+from covey.util.tracing import is_tracing
 
 _OF_A_STEP = ("step", "acting", "act", "storing", "settle", "summary")  # the parts that use a stepper's tensors
 

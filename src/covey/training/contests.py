@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from covey.core import seeds
 from covey.core.env import Env
 from covey.core.sides import Sides, side_of
 from covey.core.step import Group
@@ -10,6 +9,7 @@ from covey.policy.config import RunConfig
 from covey.policy.mapping import PolicyMapping
 from covey.training.rivalry import Rewards
 from covey.training.rivalry import Side as Side
+from covey.util import seeds
 
 
 def rival_sides(groups: Mapping[str, Group], declared: Sides | None) -> list[Side]:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.core import references, seeds
 from covey.core.env import Env, set_options
 from covey.parallel import process_group
+from covey.util import references, seeds
 
 Stages: TypeAlias = Callable[[float, dict[str, Any]], Mapping[str, Any] | None]
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import nested
-from covey.core.nested import Tensors
 from covey.core.step import Step
 from covey.policy.mapping import PolicyMapping
+from covey.util import nested
+from covey.util.nested import Tensors
 
 Totals: TypeAlias = dict[str, np.ndarray]
 """By name, ``[episode]`` or ``[episode, agent]``."""

@@ -11,9 +11,7 @@ from typing import Any
 import torch
 
 from covey.algos import compilation
-from covey.core import nested, options, seeds
 from covey.core.env import Env, passing_illegal, steps_per_round
-from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
 from covey.policy import assignment
 from covey.policy.mapping import PolicyMapping, pools_sets
@@ -21,6 +19,8 @@ from covey.policy.specs import RANDOM
 from covey.training.contests import learning_sides
 from covey.training.episodes import join, learning_agents, means
 from covey.training.playing import EndlessError, Variety, play_episodes, replay_episodes
+from covey.util import nested, options, seeds
+from covey.util.nested import Nested, Tensors
 
 _FEW_EPISODES = 10
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from covey.core import nested
-from covey.core.nested import Tensors
 from covey.parallel import process_group
 from covey.policy.mapping import PolicyMapping
 from covey.policy.module import load_module
 from covey.training.evaluation import Result
 from covey.training.league import League
+from covey.util import nested
+from covey.util.nested import Tensors
 
 
 class Evaluator:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from covey.algos import ALGORITHMS
-from covey.core import nested, options
-from covey.core.nested import Tensors
 from covey.data.replay import ACTED, ALIVE
 from covey.policy.config import RunConfig
+from covey.util import nested, options
+from covey.util.nested import Tensors
 
 _TWO_PHASES = {"sac": ("critic", "actor"), "masac": ("critic", "actor"), "dreamer": ("model", "actor")}
 _RENAMED = (

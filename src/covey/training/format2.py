@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from covey.core.tensor_files import Stream
 from covey.training.metrics import Row
+from covey.util.tensor_files import Stream
 
 _OF_EPISODES = re.compile(r"return_mean|length_mean|success_rate|info/.*|(?!eval/).*/(return|reward/.*)")
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import nested, seeds
-from covey.core.nested import Tensors
 from covey.parallel import process_group
 from covey.policy.mapping import PolicyMapping
 from covey.training import ratings
 from covey.training.matches import Tally
+from covey.util import nested, seeds
+from covey.util.nested import Tensors
 
 _RIVALS = 6  # for each new snapshot
 _MOST_KEPT = 32

@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from covey.core import seeds
 from covey.parallel.watchdog import watching
 from covey.policy.facade import Policy
 from covey.training.checkpointer import Checkpointer
@@ -18,6 +17,7 @@ from covey.training.metrics import Row
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
+from covey.util import seeds
 
 Callback: TypeAlias = Callable[[dict[str, Any], Policy], object]
 

@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from covey.core import seeds
 from covey.core.env import Env
-from covey.core.nested import Nested
 from covey.core.step import Step
 from covey.policy.runner import Player, gather, locate_for, runners_for
 from covey.training.contests import Side
 from covey.training.playing import Variety, play_episodes
+from covey.util import seeds
+from covey.util.nested import Nested
 
 Entrant: TypeAlias = Mapping[str, Sequence[Player]]
 """By group: who would play each agent for it."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from covey.core.resources import require_readable
+from covey.util.resources import require_readable
 
 Row: TypeAlias = Mapping[str, float | None]
 

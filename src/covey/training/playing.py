@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from covey.algos.compilation import Compilation
-from covey.core import nested
 from covey.core.env import Env, step_limit
-from covey.core.nested import Nested, Tensors
 from covey.core.step import Step, require_finite
 from covey.core.stepping import Buffers, Stepper, mean_numbers, numbers_in, stepper_for
 from covey.data.rollout import Rollout
@@ -21,6 +19,8 @@ from covey.policy.mapping import PolicyMapping
 from covey.policy.module import PolicyModule
 from covey.policy.runner import locate_for
 from covey.training.episodes import Totals, figures_of, stacked, starting_totals, tally, with_room
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
 _MOST_REPEATS = 10  # of the average game, before a warning

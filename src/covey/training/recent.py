@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from covey.core.env import Env, step_limit
-from covey.core.nested import Tensors
 from covey.parallel.process_group import ProcessGroup
 from covey.training.episodes import Totals, figures_of, joined, stacked
+from covey.util.nested import Tensors
 
 _RECENT_EPISODES = 100  # The means cover about this many, and at least one of each env.
 _NEGLIGIBLE = 0.05  # a share of episodes that are longer than any so far

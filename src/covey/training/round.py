@@ -14,8 +14,8 @@ import torch
 
 from covey.algos.compilation import Compilation
 from covey.algos.learner import Learner, Source
-from covey.core.moments import Moments
 from covey.training.collector import Collector
+from covey.util.moments import Moments
 
 
 @dataclass

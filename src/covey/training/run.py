@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from covey.core import files, nested, options, references, tensor_files
-from covey.core.nested import Tensors
-from covey.core.resources import require_readable
-from covey.core.tensor_files import Stream
 from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import WrongCodeError
 from covey.training import format1, format2, spelling
 from covey.training.metrics import FILE as METRICS
 from covey.training.metrics import Row, read_rows
+from covey.util import files, nested, options, references, tensor_files
+from covey.util.nested import Tensors
+from covey.util.resources import require_readable
+from covey.util.tensor_files import Stream
 
 CELL = "cell.json"
 """What a sweep adds to each of its runs."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covey.core.env import Env, can_cut_short, step_limit
-from covey.core.nested import Tensors
+from covey.util.nested import Tensors
 
 _CROWD = 0.25  # If more than this share of the envs end their first episodes together, they are spread out.
 

@@ -15,10 +15,7 @@ from covey.algos.compilation import Compilation
 from covey.algos.learner import Source
 from covey.algos.off_policy import OffPolicy, Replaying
 from covey.connectors.pipeline import Pipeline
-from covey.core import nested
 from covey.core.experience import Experience
-from covey.core.nested import Nested, Tensors
-from covey.core.resources import require_memory
 from covey.data import returns
 from covey.data.batch import Batch, bootstrapped, joined
 from covey.data.replay import Facts, Places, Replay, Row, facts_of
@@ -27,6 +24,9 @@ from covey.parallel import process_group
 from covey.policy.observer import Observer
 from covey.policy.runner import turns_error
 from covey.training.posthumous import PosthumousCredit
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
+from covey.util.resources import require_memory
 
 _BYTES_AT_ONCE = 2**22  # Small minibatches are read from the replay buffer many at a time, up to this.
 _MOST_AT_ONCE = 16  # A target is then at most this many gradient steps stale.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from covey.core import nested
-from covey.core.nested import Nested, Tensors
 from covey.core.step import Step
 from covey.policy.mapping import PolicyMapping
 from covey.policy.runner import PolicyRunner, View
 from covey.training.contests import Side
 from covey.training.league import League
+from covey.util import nested
+from covey.util.nested import Nested, Tensors
 
 _NONE = -1
 

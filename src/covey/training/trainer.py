@@ -9,13 +9,8 @@ from torch import Tensor, nn
 from covey.algos import Algorithm, settings
 from covey.algos.compilation import Compilation
 from covey.algos.learner import Learner
-from covey.core import nested, seeds
 from covey.core.env import Env
-from covey.core.moments import Moments
-from covey.core.nested import Tensors
-from covey.core.resources import checking_tensors
 from covey.core.step import Step
-from covey.core.tensor_files import Stream
 from covey.parallel import process_group
 from covey.parallel.pooling import pooling
 from covey.policy.assignment import origin_of
@@ -29,6 +24,11 @@ from covey.training.collector import Collector
 from covey.training.curriculum import Curriculum
 from covey.training.round import Round
 from covey.training.storage import ReplayStorage
+from covey.util import nested, seeds
+from covey.util.moments import Moments
+from covey.util.nested import Tensors
+from covey.util.resources import checking_tensors
+from covey.util.tensor_files import Stream
 
 
 class Trainer:

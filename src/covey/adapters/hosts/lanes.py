@@ -9,10 +9,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from covey.adapters.hosts import relay
-from covey.core import nested, spaces
+from covey.core import spaces
 from covey.core.env import Env
-from covey.core.nested import Nested
 from covey.core.step import Step, heads_of
+from covey.util import nested
+from covey.util.nested import Nested
 
 
 class Result(NamedTuple):

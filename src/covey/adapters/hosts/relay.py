@@ -11,12 +11,13 @@ import torch
 from gymnasium.spaces import Box, MultiDiscrete
 from torch import Tensor
 
-from covey.core import nested, spaces
-from covey.core.copying import Copyable, Parcel
+from covey.core import spaces
 from covey.core.env import Env
 from covey.core.heads import Head
-from covey.core.nested import Nested
 from covey.core.step import Frame, Group, Step, heads_of
+from covey.util import nested
+from covey.util.copying import Copyable, Parcel
+from covey.util.nested import Nested
 
 
 class Guest(NamedTuple):

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.adapters.hosts import relay
-from covey.core import nested, options, spaces
+from covey.core import spaces
 from covey.core.step import Group, Step
+from covey.util import nested, options
 
 
 class Turn(NamedTuple):

@@ -12,8 +12,8 @@ from torchrl.envs import EnvBase
 from covey.adapters.hosts import relay
 from covey.adapters.hosts.infos import Infos
 from covey.core import spaces
-from covey.core.nested import Nested
 from covey.core.step import Step
+from covey.util.nested import Nested
 
 _ENDINGS = ("done", "terminated", "truncated")
 

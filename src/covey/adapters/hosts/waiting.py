@@ -8,10 +8,10 @@ from torch import Tensor
 
 from covey.adapters.hosts import relay
 from covey.adapters.hosts.lanes import Lanes
-from covey.core import nested
 from covey.core.env import can_cut_short
-from covey.core.nested import Nested
 from covey.core.step import Step
+from covey.util import nested
+from covey.util.nested import Nested
 
 
 class WaitingLanes(Lanes):

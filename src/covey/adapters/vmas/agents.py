@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from covey.adapters.teams import sort_agents
-from covey.core import nested, spaces
-from covey.core.nested import Nested, label
+from covey.core import spaces
 from covey.core.step import Group
 from covey.sim.controls import Controls, Decoder, Radio
+from covey.util import nested
+from covey.util.nested import Nested, label
 
 
 class Roster:

@@ -14,14 +14,14 @@ from covey.adapters.vmas.portrait import portray
 from covey.adapters.vmas.sides import sides_of
 from covey.adapters.vmas.stage import Fallbacks
 from covey.adapters.vmas.streams import Streams
-from covey.core import options
-from covey.core.copying import Copyable
 from covey.core.env import Env, Phase
 from covey.core.infos import batched_numbers
-from covey.core.nested import Nested
 from covey.core.picture import Picture
-from covey.core.resources import require_memory
 from covey.core.step import Frame, Step, moved
+from covey.util import options
+from covey.util.copying import Copyable
+from covey.util.nested import Nested
+from covey.util.resources import require_memory
 
 _LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its stage and its observations
 _HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")

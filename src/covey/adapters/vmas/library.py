@@ -16,8 +16,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from covey.core import options
-from covey.core.extras import needing
+from covey.util import options
+from covey.util.extras import needing
 
 PREFIX = "vmas:"
 KEYWORDS = ("max_steps", "continuous_actions", "multidiscrete_actions", "groups")

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from covey.adapters.vmas.library import lineage
-from covey.core.colors import as_numbers
 from covey.core.picture import Figure, Picture, View
+from covey.util.colors import as_numbers
 
 _VAST = 3  # times as large as VMAS's window
 

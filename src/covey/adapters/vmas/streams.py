@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey.core.seeds import GLOBAL_GENERATORS
+from covey.util.seeds import GLOBAL_GENERATORS
 
 
 class Streams:

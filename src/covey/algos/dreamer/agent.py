@@ -13,7 +13,6 @@ from covey.algos.dreamer.rssm import RSSM, ModelState, Size, StateMLP, Tail
 from covey.core import spaces
 from covey.core.heads import Heads
 from covey.core.images import layout_of
-from covey.core.nested import Nested
 from covey.data.batch import Batch
 from covey.nn.action_layers import Tables
 from covey.nn.actors import Actor
@@ -21,6 +20,7 @@ from covey.nn.distribution import ActionDistribution, Gaussian, mix_uniform, ran
 from covey.nn.encoders import Encoder
 from covey.nn.layers import linear
 from covey.nn.task import Task
+from covey.util.nested import Nested
 
 _LEAST_STD, _MOST_STD = 0.1, 1.0  # as shares of half a Box's range
 

@@ -13,15 +13,15 @@ from covey.algos.dreamer.agent import DreamerActor
 from covey.algos.dreamer.predictions import Decoder, MaskHead
 from covey.algos.dreamer.rssm import ModelState, Size, StateMLP
 from covey.algos.off_policy import Replaying
-from covey.core import nested
-from covey.core.nested import Nested
-from covey.core.options import Scheduled, inherit, option
-from covey.core.resources import require_memory
 from covey.data.batch import Batch
 from covey.nn.actors import Actor
 from covey.nn.target import Target
 from covey.nn.task import Task
 from covey.parallel import process_group
+from covey.util import nested
+from covey.util.nested import Nested
+from covey.util.options import Scheduled, inherit, option
+from covey.util.resources import require_memory
 
 SIZES = {
     "tiny": Size(state=96, units=64, latents=16, classes=8, layers=1),

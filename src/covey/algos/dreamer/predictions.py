@@ -12,9 +12,9 @@ from covey.algos.dreamer.agent import squashed
 from covey.algos.dreamer.rssm import ModelState, Size, StateMLP
 from covey.core import heads, spaces
 from covey.core.images import Layout, layout_of
-from covey.core.nested import Nested
 from covey.nn.action_layers import Tables
 from covey.nn.encoders import pixel_scale
+from covey.util.nested import Nested
 
 _SEED_SIDE, _SEED_CHANNELS = 8, 32  # An image grows from a map no larger than this, doubling at each layer.
 

@@ -8,7 +8,7 @@ from covey.algos import ALGORITHMS, Algorithm
 from covey.algos.off_policy import OffPolicy
 from covey.algos.policy_gradient import PPO
 from covey.connectors import Connector
-from covey.core import options
+from covey.util import options
 
 Settings = Mapping[str, Any]
 PresetName = Literal["default", "best", "none"]

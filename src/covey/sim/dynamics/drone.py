@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from covey.core.options import Checked, option
 from covey.sim.bodies import Bodies
 from covey.sim.dynamics.models import Dynamics
+from covey.util.options import Checked, option
 
 GRAVITY = 9.81  # m/s^2
 

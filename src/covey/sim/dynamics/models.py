@@ -8,9 +8,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from covey.core.options import Checked, option
 from covey.sim.bodies import Bodies
 from covey.sim.plan import Drive
+from covey.util.options import Checked, option
 
 
 class Dynamics:

@@ -11,7 +11,7 @@ import warp as wp
 from warp._src import context
 
 from covey.compiler import native
-from covey.core import files
+from covey.util import files
 
 _LOADED_SUFFIXES = (".o", ".meta", ".ptx", ".cubin")
 

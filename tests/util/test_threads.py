@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import covey
-from covey.core import seeds
+from covey.util import seeds
 from tests.adapters.vmas_support import Yard
 
 COLD_START = """

@@ -18,8 +18,8 @@ import torch
 from gymnasium.utils import EzPickle
 from torch import Tensor
 
-from covey.core.references import FILE_MODULE_PREFIX
-from covey.core.torch_mode import standard_mode
+from covey.util.references import FILE_MODULE_PREFIX
+from covey.util.torch_mode import standard_mode
 
 _KEYS: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 _CLASSES: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()

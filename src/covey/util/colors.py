@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.options import unknown
+from covey.util.options import unknown
 
 PALETTE = {
     "blue": (0, 114, 178),

@@ -6,8 +6,8 @@ import torch
 
 import covey
 from covey.core import env as core
-from covey.core import nested
-from covey.core.torch_mode import standard_mode
+from covey.util import nested
+from covey.util.torch_mode import standard_mode
 from tests.adapters.vmas_support import Yard
 from tests.support.envs import Market
 from tests.support.worlds import scenario

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from covey.core import options
+from covey.util import options
 
 FILE_MODULE_PREFIX = "_covey_"
 """Starts the name of a module that was loaded from a user's file."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from covey.core import digests, options
+from covey.util import digests, options
 
 _WRITES = re.compile(r"write\w*|save\w*|dump\w*|to_(csv|json|pickle|parquet)|touch|FileHandler|basicConfig")
 _WRITING_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")

@@ -17,8 +17,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from covey.core import files
-from covey.core.resources import require_memory
+from covey.util import files
+from covey.util.resources import require_memory
 
 _PIECE_BYTES = 2**22
 _MOST_HEADER_BYTES = 10**8  # the format's own limit

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from covey.core import options, written
+from covey.util import options, written
 
 Hints = dict[str, Any]
 """By keyword: its annotation, or else its `Default`, or for a dict of further keywords, their `Hints`."""

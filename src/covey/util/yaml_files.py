@@ -9,8 +9,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from covey.core import written
-from covey.core.options import Typed, guess
+from covey.util import written
+from covey.util.options import Typed, guess
 
 MOST_BYTES = 250_000
 """Of a file, and of its values with every alias written out."""

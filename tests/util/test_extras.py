@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from covey.core.extras import EXTRAS, needing
+from covey.util.extras import EXTRAS, needing
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 

@@ -1,7 +1,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from covey.core import seeds
+from covey.util import seeds
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.core import options
+from covey.util import options
 
 
 @pytest.mark.parametrize(

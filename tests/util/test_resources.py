@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from covey.core import cgroups, resources
-from covey.core.resources import require_memory
+from covey.util import cgroups, resources
+from covey.util.resources import require_memory
 
 MB = 2**20
 

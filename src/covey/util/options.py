@@ -19,9 +19,9 @@ from decimal import Decimal
 from pathlib import PurePath
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from covey.core import written
-from covey.core.written import Typed as Typed
-from covey.core.written import Written
+from covey.util import written
+from covey.util.written import Typed as Typed
+from covey.util.written import Written
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from covey.core import cgroups
+from covey.util import cgroups
 
 _CPU = torch.device("cpu")
 _ALWAYS_FITS = 2**24  # bytes

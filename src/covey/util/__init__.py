@@ -1,0 +1,1 @@
+"""What any program needs: files, options, seeds and the like. It knows nothing of envs."""

@@ -1,6 +1,7 @@
-"""Outside the simulator, no file uses an underscore name that only another file defines."""
+"""Rules for the names in the source."""
 
 import ast
+import collections
 from pathlib import Path
 
 import torch
@@ -32,3 +33,19 @@ def test_no_file_reaches_into_anothers_private_names():
     reaching = {str(path): used & ours - defined for path, (defined, used) in files.items()}
     assert reaching["sim/hooks.py"]  # The simulator still does, which shows that this can tell.
     assert {path: names for path, names in reaching.items() if names and not path.startswith("sim/")} == {}
+
+
+def shared_class_names(sources):
+    """Each name that several classes have, with or without an underscore, and their files."""
+    files = collections.defaultdict(list)
+    for file, source in sources.items():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ClassDef):
+                files[node.name.lstrip("_")].append(file)
+    return {name: found for name, found in files.items() if len(found) > 1}
+
+
+def test_no_class_name_stands_for_two_things():
+    sources = {path.relative_to(SOURCE).as_posix(): path.read_bytes() for path in SOURCE.rglob("*.py")}
+    assert shared_class_names(sources) == {}
+    assert shared_class_names(sources | {"new.py": "class _Batch: ..."}) == {"Batch": ["data/batch.py", "new.py"]}

@@ -37,7 +37,7 @@ def test_it_resumes_and_is_evaluated(name, tmp_path):
     env, options = ENVS[name], {"num_envs": 2, "verbose": False}
     with (
         mock.patch.object(training, "plan_policies", earlier_plan),
-        mock.patch("covey.adapters.rack._agent_count", return_value=None),
+        mock.patch("covey.adapters.game_batch._agent_count", return_value=None),
         mock.patch("covey.adapters.precision._origin", return_value=None),
         mock.patch("covey.adapters.unread_masks.objection", return_value=None),
         mock.patch("covey.adapters.running_statistics.objection", return_value=None),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import covey
-from covey.nn.encoders import Pool
+from covey.nn.encoders import SetPooling
 from tests.support.worlds import close
 
 SWARM = {"neighbors": 3, "lidar_range": 1.0, "min_agents": 2, "max_steps": 10}
@@ -16,7 +16,7 @@ def policy():
 
 
 def test_a_pool_ignores_order_and_absent_items():
-    pool, items = Pool(4), torch.randn(5, 3, 4)
+    pool, items = SetPooling(4), torch.randn(5, 3, 4)
     expected = pool(items, torch.ones(5, 3))
     padded = torch.cat([torch.full((5, 2, 4), torch.nan), items.flip(1)], 1)
     close(pool(padded, torch.tensor([0, 0, 1, 1, 1]).expand(5, 5)), expected)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import covey
 from covey import dynamics
 from covey.cli.main import main
-from covey.compiler.executable import Call
+from covey.compiler.executable import NativeCall
 from covey.core.env import compiled_parts
 from covey.scenarios import BUILT_IN
 from tests.support.outlines import ELL, WEDGE
@@ -154,8 +154,8 @@ def test_a_step_that_keeps_waiting_for_a_core_runs_alone_for_a_while(threads, mo
 
 @pytest.mark.slow
 def test_a_step_with_restarts_is_one_native_call(monkeypatch):
-    env, real, calls = covey.make("warehouse", 5, max_steps=2), Call.run, []
-    monkeypatch.setattr(Call, "run", lambda call: calls.append(real(call)))
+    env, real, calls = covey.make("warehouse", 5, max_steps=2), NativeCall.run, []
+    monkeypatch.setattr(NativeCall, "run", lambda call: calls.append(real(call)))
     env.reset()
     env.step(env.sample_actions())
     calls.clear()

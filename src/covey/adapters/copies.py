@@ -34,7 +34,7 @@ class Original:
         self.env, self._changes = state
         own = layers(self.env)
         for layer, changes in zip(own, self._changes, strict=False):
-            vars(layer).update({name: _Reader(data, own).load() for name, data in changes.items()})
+            vars(layer).update({name: _WrapperUnpickler(data, own).load() for name, data in changes.items()})
 
     def copy(self) -> Any:
         own = layers(self.env)
@@ -80,7 +80,7 @@ class _Writer(cloudpickle.Pickler):  # type: ignore[misc]
         return self._places.get(id(thing))
 
 
-class _Reader(pickle.Unpickler):
+class _WrapperUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, layers: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._layers = layers

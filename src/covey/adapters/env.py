@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covey.adapters.game_batch import GameBatch, GameBatchSpec, StepArrays
 from covey.adapters.games import MAPPINGS, SOLO
 from covey.adapters.infos import numbers_in
-from covey.adapters.rack import Rack, Recipe, Sheet
-from covey.adapters.workers import RemoteRack
+from covey.adapters.workers import RemoteGameBatch
 from covey.core import spaces
 from covey.core.env import Env
 from covey.core.step import Frame, Step, heads_of
@@ -33,7 +33,7 @@ class AdaptedEnv(Env):
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: GameBatchSpec,
         *,
         num_envs: int,
         seed: int,
@@ -45,8 +45,8 @@ class AdaptedEnv(Env):
         checked: bool = True,
     ) -> None:
         """Unless it is `checked`, an objection to the envs is only a warning: a saved run has already played them."""
-        self._rack: Rack | RemoteRack | None = (
-            RemoteRack(recipe, num_envs, processes, timeout) if processes else Rack(recipe, num_envs)
+        self._rack: GameBatch | RemoteGameBatch | None = (
+            RemoteGameBatch(recipe, num_envs, processes, timeout) if processes else GameBatch(recipe, num_envs)
         )
         description = self._rack.describe()
         for objection in dict.fromkeys(description.objections):
@@ -126,12 +126,12 @@ class AdaptedEnv(Env):
     def _reseed(self, seed: int) -> None:
         self._seeds = {i: seeds.of_env(seed, self._offset + i) for i in range(self.num_envs)}
 
-    def _open_rack(self) -> Rack | RemoteRack:
+    def _open_rack(self) -> GameBatch | RemoteGameBatch:
         if self._rack is None:
             raise ValueError("this env is closed")
         return self._rack
 
-    def _step_of(self, sheet: Sheet) -> Step:
+    def _step_of(self, sheet: StepArrays) -> Step:
         tensor, frames = self._tensor, {}
         for name, group in self.groups.items():
             obs, masks, alive, acting, reward, terminated, truncated = sheet.frames[name]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from covey.adapters.recordings import Recording
+from covey.adapters.recordings import RecordedEpisodes
 from covey.core.env import Env
 from covey.core.step import Frame, Step
 from covey.util import nested, seeds
@@ -24,7 +24,7 @@ class Playback(Env):
     _unplayed: Tensor
     """The steps that are left of a shuffled pass."""
 
-    def __init__(self, like: Env, recording: Recording, num_envs: int, seed: int, *, shuffled: bool) -> None:
+    def __init__(self, like: Env, recording: RecordedEpisodes, num_envs: int, seed: int, *, shuffled: bool) -> None:
         super().__init__(like.groups, num_envs=num_envs, seed=seed, device=like.device)
         self._restarts_singly, self._shuffled = False, shuffled
         (self._rows, self._is_last), self._steps = recording, len(recording.is_last)

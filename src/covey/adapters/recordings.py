@@ -20,7 +20,7 @@ _FORM = (
 )
 
 
-class Recording(NamedTuple):
+class RecordedEpisodes(NamedTuple):
     """Episodes, one after another."""
 
     rows: dict[str, dict[str, Nested]]
@@ -29,7 +29,7 @@ class Recording(NamedTuple):
     """``[step]``: it ends its episode."""
 
 
-def read(env: Env, episodes: Sequence[Any]) -> Recording:
+def read(env: Env, episodes: Sequence[Any]) -> RecordedEpisodes:
     found = [_read_episode(env, episode, f"episode {i}") for i, episode in enumerate(episodes)]
     if not found:
         raise ValueError(f"a recording is {_FORM}, but this one is empty")
@@ -38,11 +38,11 @@ def read(env: Env, episodes: Sequence[Any]) -> Recording:
     except ValueError:
         raise ValueError("every episode must have masks and positions, or else none") from None
     ends = torch.tensor([len(next(iter(each.values()))["alive"]) for each in found], device=env.device).cumsum(0)
-    return Recording(rows, torch.isin(torch.arange(1, int(ends[-1]) + 1, device=env.device), ends))
+    return RecordedEpisodes(rows, torch.isin(torch.arange(1, int(ends[-1]) + 1, device=env.device), ends))
 
 
 @torch.no_grad()
-def record(env: Env, step: Step, act: Callable[[Step], Any], steps: int, *, positions: bool) -> Recording:
+def record(env: Env, step: Step, act: Callable[[Step], Any], steps: int, *, positions: bool) -> RecordedEpisodes:
     """That many `steps` in all, from the env's latest `step` on."""
     length, rules = -(-steps // env.num_envs), {name: ActionRules(g, env.device) for name, g in env.groups.items()}
     kept: Nested = None  # [env, time, ...]
@@ -65,7 +65,7 @@ def record(env: Env, step: Step, act: Callable[[Step], Any], steps: int, *, posi
             require_memory(length * nested.size_in_bytes(now), f"a recording of steps={steps:,}", env.device)
             kept = nested.apply(lambda x: x.new_empty(len(x), length, *x.shape[1:]), now)
         nested.apply(lambda whole, x, time=time: whole[:, time].copy_(x), kept, now)
-    return Recording(*nested.apply(lambda x: x.flatten(0, 1), kept))
+    return RecordedEpisodes(*nested.apply(lambda x: x.flatten(0, 1), kept))
 
 
 def _read_episode(env: Env, episode: Any, name: str) -> dict[str, dict[str, Nested]]:

@@ -24,7 +24,7 @@ from covey.util.resources import require_memory
 _ARRAY_COPIES = 4  # ours, this step's, the last one's and the final one's
 
 
-class Arrays(NamedTuple):
+class GroupArrays(NamedTuple):
     """A group's part of a step: the fields of a `Frame`."""
 
     obs: list[np.ndarray]
@@ -55,7 +55,7 @@ def sort_agents(
     return {"agents": list(agents)} if len(groups) == 1 else groups
 
 
-class _Shelf:
+class _LatestValues:
     """The latest values of one leaf of a group's observation."""
 
     def __init__(self, path: Path, leaf: spaces.Leaf, batch: tuple[int, int]) -> None:
@@ -86,7 +86,7 @@ class _Shelf:
         return (values >= self.blank) & (values < self._end)
 
 
-class Team:
+class GroupState:
     """One group in a batch of envs. It keeps the latest of everything that the envs have said about it."""
 
     def __init__(
@@ -124,7 +124,7 @@ class Team:
         leaves = list(spaces.leaves(observation_space))
         per_agent = sum(np.zeros(leaf.shape or (), leaf.dtype).nbytes for _, leaf in leaves)
         require_memory(_ARRAY_COPIES * per_agent * source.size * len(ids), f"{source.size:,} envs")
-        self._shelves = [_Shelf(path, leaf, batch) for path, leaf in leaves]
+        self._shelves = [_LatestValues(path, leaf, batch) for path, leaf in leaves]
         self._masks = [
             np.ones((*batch, *self._heads.mask_shape(head)), np.float32) if head.n else None
             for head in (self._heads if self._places else ())
@@ -191,13 +191,13 @@ class Team:
                 if acting[k]:
                     actions[agent] = self._nested(columns, env, k) if self._nested_actions else _own(columns[0], env, k)
 
-    def take(self) -> Arrays:
+    def take(self) -> GroupArrays:
         """Checked arrays, which are the caller's to keep. Rewards and endings then start from nothing again."""
         self._require("the reward", self._reward, "finite", np.isfinite)
         for shelf in self._shelves:
             if shelf.rule:
                 self._require(shelf.name, shelf.array, *shelf.rule)
-        arrays = Arrays(
+        arrays = GroupArrays(
             [shelf.array.copy() for shelf in self._shelves],
             [None if mask is None else self._legal(mask) for mask in self._masks],
             self._alive.copy(),

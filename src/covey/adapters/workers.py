@@ -1,4 +1,4 @@
-"""Racks in subprocesses, for slow envs. A worker that fails, dies or stalls becomes an error, never a wait."""
+"""Games in subprocesses, for slow envs. A worker that fails, dies or stalls becomes an error, never a wait."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
-from covey.adapters.rack import Description, Rack, Recipe, Sheet
+from covey.adapters.game_batch import Description, GameBatch, GameBatchSpec, StepArrays
 from covey.parallel import children
 from covey.util import nested
 from covey.util.resources import require_memory
@@ -28,10 +28,10 @@ class WorkerError(ChildProcessError):
     """An env failed in a subprocess. The message has its traceback."""
 
 
-class RemoteRack:
-    """What a `Rack` does, shared among workers."""
+class RemoteGameBatch:
+    """What a `GameBatch` does, shared among workers."""
 
-    def __init__(self, recipe: Recipe, size: int, processes: int, timeout: float) -> None:
+    def __init__(self, recipe: GameBatchSpec, size: int, processes: int, timeout: float) -> None:
         count = min(processes, size)
         require_memory(count * _LEAST_BYTES_PER_PROCESS, f"processes={count:,}")
         self._spans = list(itertools.pairwise(size * i // count for i in range(count + 1)))
@@ -41,11 +41,11 @@ class RemoteRack:
         description: Description = self._ask("describe", [()] * len(self._spans))[0]
         return description
 
-    def reset(self, seeds: Mapping[int, int | None]) -> Sheet:
+    def reset(self, seeds: Mapping[int, int | None]) -> StepArrays:
         shares = [({i - a: seed for i, seed in seeds.items() if a <= i < b},) for a, b in self._spans]
         return _joined(self._ask("reset", shares))
 
-    def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> Sheet:
+    def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> StepArrays:
         shares = [({name: [part[a:b] for part in parts] for name, parts in leaves.items()},) for a, b in self._spans]
         return _joined(self._ask("step", shares))
 
@@ -71,7 +71,7 @@ class RemoteRack:
 
 
 class Worker:
-    def __init__(self, recipe: Recipe, size: int, offset: int, timeout: float) -> None:
+    def __init__(self, recipe: GameBatchSpec, size: int, offset: int, timeout: float) -> None:
         try:
             order = cloudpickle.dumps((recipe, size, offset))
         except (pickle.PicklingError, TypeError) as error:
@@ -111,7 +111,7 @@ def serve() -> None:
     """A worker's whole life: build a rack, then answer calls until the parent closes the stream."""
     orders, replies = children.streams()
     try:
-        with contextlib.closing(Rack(*pickle.load(orders))) as rack:
+        with contextlib.closing(GameBatch(*pickle.load(orders))) as rack:
             while orders.peek(1):
                 method, arguments = pickle.load(orders)
                 replies.write(cloudpickle.dumps((True, getattr(rack, method)(*arguments))))
@@ -121,11 +121,11 @@ def serve() -> None:
             replies.write(pickle.dumps((False, traceback.format_exc())))
 
 
-def _joined(sheets: Sequence[Sheet]) -> Sheet:
+def _joined(sheets: Sequence[StepArrays]) -> StepArrays:
     arrays = [(sheet.frames, sheet.state) for sheet in sheets]
     frames, state = nested.apply(lambda *parts: np.concatenate(parts), *arrays)
     done = [flag for sheet in sheets for flag in sheet.done]
-    return Sheet(frames, done, state, [info for sheet in sheets for info in sheet.infos])
+    return StepArrays(frames, done, state, [info for sheet in sheets for info in sheet.infos])
 
 
 def _listen(stream: IO[bytes], replies: "queue.SimpleQueue[tuple[bool, Any]]") -> None:

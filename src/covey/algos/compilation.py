@@ -62,7 +62,7 @@ class Compilation(Unwatched):
         """Raised by a part that would have raised an error. Then no kernel runs, and its results mean nothing."""
         self.uncompiled = jit.Fallbacks(strict=strict)
         self.uncaptured = jit.Fallbacks(strict=strict and not self.native)
-        self.kernels, self.graphs = jit.Cache[BatchKernel](self.uncompiled), jit.Cache[Any](self.uncaptured)
+        self.kernels, self.graphs = jit.TraceCache[BatchKernel](self.uncompiled), jit.TraceCache[Any](self.uncaptured)
         self._met: dict[str, collections.deque[Any]] = collections.defaultdict(lambda: collections.deque(maxlen=32))
         self._capturing = True
         updates.why_unbuilt.cache_clear()  # Each run tries once.

@@ -14,7 +14,7 @@ from covey.training import contests, evaluation
 from covey.training.evaluator import Evaluator
 from covey.training.league import League
 from covey.training.matches import Tally, play_match
-from covey.training.substitutes import Pool
+from covey.training.overrides import SnapshotOpponents
 from covey.training.trainer import Trainer
 from covey.util import options, seeds
 from covey.util.nested import Tensors
@@ -51,7 +51,7 @@ def evaluator_for(
 
     def evaluate(mapping: PolicyMapping) -> evaluation.Result:
         assert arena is not None
-        with seeds.Aside(seed, "evaluation").in_use():
+        with seeds.SeparateStreams(seed, "evaluation").in_use():
             return evaluation.score(mapping, arena, episodes, seed, opponent=RANDOM if contest else opponent)
 
     league = None
@@ -63,7 +63,7 @@ def evaluator_for(
             if weights is not None:
                 earlier.load_weights(weights, {})
             rival = opponents.entrant(RANDOM, arena) if weights is None else earlier.players
-            with seeds.Aside(seed, "rating").in_use():
+            with seeds.SeparateStreams(seed, "rating").in_use():
                 return play_match(arena, sides, mapping.players, rival, -(-episodes // 2), seed)
 
         if arena is not None and {g.name: g.size for g in arena.groups.values()} != {
@@ -71,7 +71,9 @@ def evaluator_for(
         }:
             raise ValueError("with self_play, eval_env must have groups of the same sizes as the env")
         league = League(match, config.seed)
-        trainer.collector.substitutes = Pool(mapping, league, sides, config.plan["pool_share"], batch.num_envs)
+        trainer.collector.substitutes = SnapshotOpponents(
+            mapping, league, sides, config.plan["pool_share"], batch.num_envs
+        )
     every = every or max(1, config.steps // _USUAL_EVALUATIONS)
     return Evaluator(evaluate, every, target, league, contest=contest), arena
 

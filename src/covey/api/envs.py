@@ -9,9 +9,9 @@ import torch
 
 from covey.adapters import copies, makers, vectors
 from covey.adapters.env import AdaptedEnv
+from covey.adapters.game_batch import GameBatchSpec
 from covey.adapters.games import looks_like_env
 from covey.adapters.masks import MaskOptions
-from covey.adapters.rack import Recipe
 from covey.adapters.vmas import library as vmas
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
@@ -271,7 +271,7 @@ def _takes_compile(source: Any) -> bool:
 
 
 def _has_own_size(source: Any) -> bool:
-    return vectors.is_vector(source) or isinstance(source, vmas.Made)
+    return vectors.is_vector(source) or isinstance(source, vmas.MadeVmasEnv)
 
 
 def _is_bare_file(name: str) -> bool:
@@ -281,7 +281,7 @@ def _is_bare_file(name: str) -> bool:
 def resolve(env: Any) -> Any:
     """What a name stands for. That of another library's env stays as it is."""
     if vmas.is_made(env):
-        return vmas.Made(env)
+        return vmas.MadeVmasEnv(env)
     if not isinstance(env, str) or env.startswith(makers.PREFIXES):
         return env
     if env.startswith(vmas.PREFIX):
@@ -290,7 +290,7 @@ def resolve(env: Any) -> Any:
         with needing("vmas", env):
             found = code.find_in_file(env, _VMAS_CLASS) if _is_bare_file(env) else None
             found = found if vmas.is_scenario(found) else code.load_reference(env)
-            return vmas.Made(found) if vmas.is_made(found) else found
+            return vmas.MadeVmasEnv(found) if vmas.is_made(found) else found
     if env not in BUILT_IN:
         hint = "" if "-v" not in env else f" For Gymnasium's, write gym:{env}"
         raise options.UnknownNameError(f"{options.unknown('scenario', env, BUILT_IN)}{hint and '.'}{hint}")
@@ -315,7 +315,7 @@ def _simulate(source: Any, given: dict[str, Any], **batch: Any) -> Env:
 def _bridge(source: Any, given: dict[str, Any], **batch: Any) -> Env:
     own = hints.built(given, makers.hints_of(source) or {})
     keywords = {name: own.pop(name) for name in vmas.KEYWORDS if name in own}
-    if isinstance(source, vmas.Made):
+    if isinstance(source, vmas.MadeVmasEnv):
         keywords = source.keywords | keywords
     return BridgedEnv(source, own, **keywords, **batch)
 
@@ -359,7 +359,7 @@ def _adapt(source: Any, given: dict[str, Any], *, num_envs: int, **batch: Any) -
         raise ValueError(
             f"expected a scenario's name, a Scenario, an env, or a function that makes one; got {source!r}"
         )
-    recipe = Recipe(
+    recipe = GameBatchSpec(
         source=build,
         mask=mask,
         groups=groups,

@@ -9,7 +9,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from covey.adapters.hosts.relay import Guest
+from covey.adapters.hosts.hosted_env import HostedEnvSpec
 from covey.api import envs
 from covey.core.env import Env
 from covey.util import options
@@ -71,18 +71,18 @@ def to_rllib(env: Any, /, **keywords: Any) -> Any:
     return RLlibEnv(_single(env, keywords))
 
 
-def _made(env: Any, keywords: dict[str, Any]) -> Guest:
+def _made(env: Any, keywords: dict[str, Any]) -> HostedEnvSpec:
     if not isinstance(env, Env):
         if keywords.get("render_mode", "") in (None, "rgb_array") and envs.is_simulated(env):
             del keywords["render_mode"]  # A scenario can always be drawn.
         drawn: dict[str, Any] = {"seed": secrets.randbits(32)}
-        return Guest(envs.make(env, **drawn | keywords), seeded="seed" in keywords)
+        return HostedEnvSpec(envs.make(env, **drawn | keywords), seeded="seed" in keywords)
     if keywords:
         raise ValueError(f"this env is already made, so it cannot take {list(keywords)}")
-    return Guest(env, seeded=True)
+    return HostedEnvSpec(env, seeded=True)
 
 
-def _single(env: Any, keywords: dict[str, Any]) -> Guest:
+def _single(env: Any, keywords: dict[str, Any]) -> HostedEnvSpec:
     if (made := _made(env, keywords)).env.num_envs != 1:
         raise ValueError(
             f"this host takes one env at a time, got num_envs={made.env.num_envs}. "

@@ -25,9 +25,9 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM, PolicySpec
 from covey.training.loop import fit
+from covey.training.overrides import Expert
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
-from covey.training.substitutes import Expert
 from covey.training.trainer import Trainer
 from covey.util import options
 from covey.util.torch_mode import standard_mode

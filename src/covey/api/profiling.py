@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from covey.algos.compilation import Compilation
 from covey.api.training import train
 from covey.compiler import recording
-from covey.compiler.executable import Call
+from covey.compiler.executable import NativeCall
 from covey.compiler.graph import Untraceable
 from covey.compiler.replaying import LaunchList
 from covey.core.env import Env
@@ -98,7 +98,7 @@ def counting() -> Iterator[Counts]:
         for owner, names, count in (
             (Tensor, ("numpy", "tolist", "__array__"), lambda *_: Counts(reads=1)),
             (Engine, ("take_fault", "take_events", "some_done"), lambda *_: Counts(reads=1)),
-            (Call, ("run",), lambda call: Counts(launches=len([*call.chain()]))),
+            (NativeCall, ("run",), lambda call: Counts(launches=len([*call.chain()]))),
             (Launch, ("__call__",), lambda *_: Counts(launches=1)),
             (LaunchList, ("__call__",), replay),
         ):

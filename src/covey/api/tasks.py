@@ -27,7 +27,7 @@ from covey.policy.config import RunConfig
 from covey.scenarios import BUILT_IN
 from covey.sim import World
 from covey.sim.shapes import Map
-from covey.training import spelling
+from covey.training import saved_paths
 from covey.util import data_files, digests, options, references
 
 TASK = "|task"
@@ -71,7 +71,7 @@ def comparable(saved: Any, folder: Path | None = None) -> Any:
 
     If it was typed earlier, in a `folder`, the file may have changed since. It is then known by its place.
     """
-    if path := spelling.file_named(references.description(saved) or saved, folder or Path()):
+    if path := saved_paths.file_named(references.description(saved) or saved, folder or Path()):
         return {"file": digest} if folder is None and (digest := data_files.digest_of(path)) else str(path)
     if references.description(saved) is not None:
         return _plain(saved)

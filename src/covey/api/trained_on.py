@@ -19,7 +19,7 @@ from covey.api import envs
 from covey.api.presets import preset_for
 from covey.core.env import Env
 from covey.policy.facade import Policy, mapping_of
-from covey.training import spelling
+from covey.training import saved_paths
 from covey.util import options, references
 
 ADAPTER_DEFAULTS: dict[str, Any] = {"mask": True, "invert_mask": False, "empty_mask": "raise"}
@@ -113,10 +113,10 @@ def _as_trained(policy: Policy, env: Any, given: dict[str, Any], keep_fields: bo
         if name in given or not _is_open(source, name, keep_fields):
             continue
         if references.is_data(value):
-            saved[name] = spelling.with_files_from_here(value, background.folder)
+            saved[name] = saved_paths.with_files_from_here(value, background.folder)
         elif name in background.unsaved:
             given = {name: background.unsaved[name], **given}
-        elif path := spelling.file_named(references.description(value), background.folder):
+        elif path := saved_paths.file_named(references.description(value), background.folder):
             given = {name: path, **given}
         elif value != references.to_data(_default_of(source, name)):
             raise ValueError(
@@ -131,7 +131,7 @@ def _is_open(source: Any, name: str, keep_fields: bool) -> bool:
         if name in options.fields(source):
             return isinstance(source, type) or not keep_fields
         return name in ("max_steps", "continuous_actions")
-    if isinstance(source, vmas.Made):
+    if isinstance(source, vmas.MadeVmasEnv):
         return name in vmas.KEYWORDS and name not in source.keywords
     if isinstance(source, str) or vmas.is_scenario(source) or name in ADAPTER_DEFAULTS:
         return True

@@ -258,7 +258,9 @@ def train(
         if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
             _start_from(trainer, init_from)
         trainer.agree()
-        with seeds.Aside(seed, "making the eval env").in_use() if evaluates(plan) else contextlib.nullcontext():
+        with (
+            seeds.SeparateStreams(seed, "making the eval env").in_use() if evaluates(plan) else contextlib.nullcontext()
+        ):
             eval_opponent = opponents.loaded(eval_opponent)
             evaluator, arena = evaluator_for(stack, batch, trainer, eval_env, eval_opponent)
         sources = provenance(config, env, batch, eval_env, arena, eval_opponent, curriculum) if run else {}
@@ -331,7 +333,7 @@ def _share(num_envs: Any, workers: int) -> int | None:
 
 
 def _film(policy: Policy, batch: Env, out: Path) -> None:
-    with seeds.Aside(0, "film").in_use():
+    with seeds.SeparateStreams(0, "film").in_use():
         source, keywords = envs.twin_of(batch)
         record(policy, source, out=out, env_args=keywords, steps=_FILMED_STEPS, size=_FILMED_PIXELS)
 

@@ -9,7 +9,7 @@ from covey.api.evaluation import trials
 from covey.api.exporting import export
 from covey.cli import common, runs
 from covey.policy.facade import Policy, mapping_of
-from covey.training import spelling
+from covey.training import saved_paths
 from covey.training.evaluation import mean_of
 from covey.training.run import Run
 from covey.util.options import printable
@@ -40,7 +40,7 @@ def _remark(policy: Policy, arguments: argparse.Namespace) -> str | None:
     """On what the file loses by its greedy actions."""
     config, unchecked = mapping_of(policy).config, "Its greedy actions were not compared with sampled ones"
     if arguments.checked_in is None and not envs.is_safe_name(config.env):
-        flag = common.command_line("--env", spelling.from_here(config.env, Run(arguments.run).started_in()))
+        flag = common.command_line("--env", saved_paths.from_here(config.env, Run(arguments.run).started_in()))
         return f"{unchecked}, which may earn more. To compare them, add {flag}"
     try:
         _, env, env_args = players.resolve(policy, arguments.checked_in, None)

@@ -11,7 +11,7 @@ from covey.cli import common
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import HEURISTIC, RANDOM
 from covey.scenarios import BUILT_IN
-from covey.training import spelling
+from covey.training import saved_paths
 from covey.training.run import Run
 
 
@@ -47,7 +47,7 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
         each.name: each.code if each.class_is_enough else "FILE.py:function_that_makes_it"
         for each in config.own_code(needed=True)
     }
-    env = (arguments.env or spelling.from_here(config.env, run.started_in())) if "env" in arguments else None
+    env = (arguments.env or saved_paths.from_here(config.env, run.started_in())) if "env" in arguments else None
     flags = [] if env is None or envs.is_safe_name(env) else ["--env", env]
     if needed.keys() - given.keys() or (flags and not arguments.env):
         flags += [word for name, where in (needed | given).items() for word in ("--code", f"{name}={where}")]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from covey.compiler.graph import Affine, Node, Routine, Value, affine, element_bytes, word_offsets
-from covey.compiler.schedule import REDUCTIONS, Schedule, Stage
+from covey.compiler.schedule import REDUCTIONS, KernelSchedule, RowPass
 
 _VECTOR = {torch.bool: "B", torch.int64: "I", torch.float32: "F", torch.float64: "D"}
 _LANE = {torch.bool: "int", torch.int64: "Long", torch.float32: "float", torch.float64: "double"}
@@ -25,7 +25,7 @@ _PRODUCT = "products[i2 - n]"
 _LEAST_SHARED_WORK = 40_000  # elements of 32 rows, or about 20 us: below this, waking threads costs more than it saves
 
 
-def source_of(schedule: Schedule) -> str:
+def source_of(schedule: KernelSchedule) -> str:
     """It defines ``run``: for `native.load`; or if a tile is one row, as a function of the call and that row."""
     definitions, calls = [], []
     for number, stage in enumerate(schedule.stages):
@@ -50,14 +50,16 @@ def source_of(schedule: Schedule) -> str:
     )
 
 
-def _work(schedule: Schedule, node: Node) -> int:
+def _work(schedule: KernelSchedule, node: Node) -> int:
     if node.op == "call":
         return int(node.data.work)
     elements = max([node.size * node.varying, *(value.index.size for value in node.inputs)])
     return schedule.multiply_adds(node) or 2 * elements
 
 
-def _function(name: str, parameters: str, lanes: int, schedule: Schedule, stage: Stage, nodes: Sequence[Node]) -> str:
+def _function(
+    name: str, parameters: str, lanes: int, schedule: KernelSchedule, stage: RowPass, nodes: Sequence[Node]
+) -> str:
     routines = list(dict.fromkeys(node.data for node in nodes if node.op == "call"))
     members = [_routine(number, routine) for number, routine in enumerate(routines)]
     writer = functools.partial(_Statement, schedule, stage, routines, per_tile=bool(parameters))
@@ -74,7 +76,9 @@ def _routine(number: int, routine: Routine) -> str:
 class _Statement:
     """Writes the code of one node, with those that are fused into it. Loop variables are i0, i1 and so on."""
 
-    def __init__(self, schedule: Schedule, stage: Stage, routines: Sequence[Routine], *, per_tile: bool) -> None:
+    def __init__(
+        self, schedule: KernelSchedule, stage: RowPass, routines: Sequence[Routine], *, per_tile: bool
+    ) -> None:
         self._schedule, self._stage, self._routines, self._per_tile = schedule, stage, routines, per_tile
         self._before: dict[str, str] = {}  # declarations ahead of the loops, with their names
 

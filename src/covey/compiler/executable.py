@@ -12,11 +12,11 @@ from torch import Tensor
 
 from covey.compiler import codegen, cores, native
 from covey.compiler.graph import Graph, Untraceable
-from covey.compiler.schedule import Schedule
+from covey.compiler.schedule import KernelSchedule
 
 MOST_NODES = 3000
 """Beyond this, compiling takes too long."""
-TWIN = 2
+SECOND_ADDRESS = 2
 """From a buffer's `slot`."""
 _MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a core's cache.
 _MOST_SHARED_BYTES = 2**24
@@ -33,25 +33,25 @@ class _Header(ctypes.Structure):
 
 
 class Program:
-    """A native function of a `Call`. Its calls share one work space, so one thread at a time may make them."""
+    """A native function of a `NativeCall`. Its calls share one work space, so one thread at a time may make them."""
 
     shared_bytes = sum_bytes = scratch_bytes = 0
     function: Callable[[int], None]
 
-    def __init__(self, tensors: Sequence[Tensor | None], target: native.Target) -> None:
+    def __init__(self, tensors: Sequence[Tensor | None], target: native.BuildTarget) -> None:
         """`tensors` has one for each buffer that always lies there, and None for the others."""
         self.tensors, self.target = tensors, target
         self.space = torch.empty(0, dtype=torch.uint8)
 
-    def call(self, flags: Tensor, mark: int = 1) -> "Call":
+    def call(self, flags: Tensor, mark: int = 1) -> "NativeCall":
         """`flags` are int32. A check that fails sets the first to `mark`, and nothing runs until that is lowered."""
-        return Call(self, flags, mark)
+        return NativeCall(self, flags, mark)
 
 
 class Executable(Program):
-    def __init__(self, graph: Graph, target: native.Target) -> None:
+    def __init__(self, graph: Graph, target: native.BuildTarget) -> None:
         super().__init__(graph.buffers, target)
-        self.schedule = schedule = Schedule(graph, target.tile)
+        self.schedule = schedule = KernelSchedule(graph, target.tile)
         self.shared_bytes = schedule.shared_bytes
         self.scratch_bytes = max(stage.scratch_bytes for stage in schedule.stages)
         self.sum_bytes = max(stage.sum_bytes for stage in schedule.stages)
@@ -94,7 +94,7 @@ class Threaded:
             self._calls_since_slow = 0
 
 
-class Call(Threaded):
+class NativeCall(Threaded):
     """Where each of a program's buffers lies."""
 
     def __init__(self, program: Program, flags: Tensor, mark: int) -> None:
@@ -107,7 +107,7 @@ class Call(Threaded):
         for buffer, tensor in enumerate(program.tensors):
             self.slots[slot(buffer)] = 0 if tensor is None else tensor.data_ptr()
         self.address = ctypes.addressof(self.slots)
-        self._following: Call | None = None
+        self._following: NativeCall | None = None
 
     def set_rows(self, rows: int) -> None:
         tiles = -(-rows // self.program.target.tile)
@@ -122,7 +122,7 @@ class Call(Threaded):
         for buffer in range(len(self.program.tensors)):
             self.slots[slot(buffer) + 1] = True
 
-    def lead(self, following: "Call", *, row_by_row: bool = False) -> None:
+    def lead(self, following: "NativeCall", *, row_by_row: bool = False) -> None:
         """Each `run` goes on to that one, without a return to Python; `row_by_row` if no row need wait for the rest."""
         following.header.run = native.address_of(following.program.function)
         self._following, self.header.next = following, following.address
@@ -130,14 +130,14 @@ class Call(Threaded):
     def build(self) -> None:
         """Once it leads all that it will, and before it first runs. It raises `BuildError`."""
 
-    def chain(self) -> Iterator["Call"]:
+    def chain(self) -> Iterator["NativeCall"]:
         """This call, and those that it leads."""
-        call: Call | None = self
+        call: NativeCall | None = self
         while call is not None:
             yield call
             call = call._following
 
-    def launches(self) -> "list[Call | Callable[[], None]]":
+    def launches(self) -> "list[NativeCall | Callable[[], None]]":
         """What `run` does now, in a form that later changes to this call do not reach."""
         return [call.alone() for call in self.chain()]
 

@@ -28,7 +28,7 @@ from covey.compiler import purity
 from covey.compiler.failures import own_work
 from covey.compiler.graph import Untraceable
 from covey.compiler.purity import Unwatched, is_plain, is_pure, is_users
-from covey.compiler.reads import Array, Cache, Reads, cell_contents, contents_of, holds, placement
+from covey.compiler.reads import Array, FunctionCache, Reads, cell_contents, contents_of, holds, placement
 
 _TABLES = ("hooks", "modules", "parameters", "buffers")  # how the names of an nn.Module's own tables end
 _RELOADED = ("__code__", "__defaults__", "__kwdefaults__")  # what reloading a module may set on its functions
@@ -66,7 +66,7 @@ class Guard:
         self._inner_names: set[str] = set()  # that the libraries' methods mention, when called on what is watched
         self._codes: set[tuple[types.CodeType, int]] = set()  # with their globals, since equal source is equal code
         self._objects: dict[int, Any] = {}  # whose attributes of those names are watched
-        self._caches: list[Cache] = []
+        self._caches: list[FunctionCache] = []
         self._cached_codes: set[types.CodeType | None] = set()
         self._has_run = False
         self._reads_fields = False  # of a dataclass, without naming them
@@ -163,7 +163,7 @@ class Guard:
                     self._failure = self._failure or Untraceable("it adds to a function's cache each time it is traced")
         self._has_run = True
 
-    def _watch_cache(self, cache: Cache) -> None:
+    def _watch_cache(self, cache: FunctionCache) -> None:
         self.reads.containers[id(cache.function)] = cache, [*cache]
         for result in cache.results():
             self._visit(result, f"a cached {type(result).__name__}")
@@ -231,7 +231,7 @@ class Guard:
         elif is_plain(thing):  # A member of an enum, or a number of the user's class, may have attributes.
             pass
         elif purity.is_cached(thing):
-            self._caches.append(cache := Cache(thing))
+            self._caches.append(cache := FunctionCache(thing))
             self._cached_codes.add(getattr(inspect.unwrap(thing), "__code__", None))
             self._watch_cache(cache)
             parts = [thing.__wrapped__]

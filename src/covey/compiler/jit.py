@@ -75,7 +75,7 @@ class Trace:
 T = TypeVar("T", bound=Trace)
 
 
-class Cache(dict[str, list[T]]):
+class TraceCache(dict[str, list[T]]):
     """The traces of each part, by its label."""
 
     def __init__(self, fallbacks: Fallbacks, scope: str = "") -> None:

@@ -36,7 +36,7 @@ class BuildError(Untraceable):
     """This platform's compiler or linker has refused a kernel."""
 
 
-class Target(NamedTuple):
+class BuildTarget(NamedTuple):
     """What a kernel is compiled for."""
 
     lanes: int
@@ -51,7 +51,7 @@ class Target(NamedTuple):
         return "\n".join([f"#define LANES {self.lanes}", f"#define TILE {self.tile}", *headers])
 
 
-_LOADED: dict[tuple[str, Target], bytes] = {}  # the name of each source's module
+_LOADED: dict[tuple[str, BuildTarget], bytes] = {}  # the name of each source's module
 
 
 @functools.cache
@@ -60,18 +60,18 @@ def vector_lanes() -> int:
     return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
 
 
-def for_learning(tile: int = TILE) -> Target:
+def for_learning(tile: int = TILE) -> BuildTarget:
     """Matrix products are quickest with a tile of two vectors or more."""
-    return Target(vector_lanes(), tile, fused=True)
+    return BuildTarget(vector_lanes(), tile, fused=True)
 
 
-def for_simulating() -> Target:
+def for_simulating() -> BuildTarget:
     """The fewer envs a tile has, the more often none needs a piece of work. Rounding is that of Warp's kernels."""
-    return Target(vector_lanes(), vector_lanes(), fused=False)
+    return BuildTarget(vector_lanes(), vector_lanes(), fused=False)
 
 
 def load(
-    source: str, name: str = "run", announce: Callable[[], None] | None = None, target: Target | None = None
+    source: str, name: str = "run", announce: Callable[[], None] | None = None, target: BuildTarget | None = None
 ) -> Callable[[int], None]:
     """The function ``extern "C" void name(void*)`` of `source`, which may use the headers.
 
@@ -132,7 +132,7 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _link(llvm: Any, source: str, target: Target, announce: Callable[[], None] | None) -> bytes:
+def _link(llvm: Any, source: str, target: BuildTarget, announce: Callable[[], None] | None) -> bytes:
     flags = _FLAGS + {16: "", 8: " -target-feature -avx512f"}.get(vector_lanes(), "")
     flags += " -ffp-contract=on" * target.fused  # Warp's `fuse_fp` only permits it.
     text = f"{target.preamble()}\n{source}"

@@ -100,7 +100,7 @@ class Array:
         yield from (self.array.tobytes(), self.array.shape, self.array.dtype)
 
 
-class Cache:
+class FunctionCache:
     """That of a function behind `functools.cache` or `lru_cache`, as a container of its entries.
 
     Such a function shows them only to the garbage collector: after its class come, if it has a limit, a key, a result

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.compiler.executable import Call
+from covey.compiler.executable import NativeCall
 from covey.compiler.failures import as_untraceable
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
-from covey.compiler.memory import require_dense
+from covey.compiler.interceptor import Interceptor
 from covey.compiler.methods import READS_A_NUMBER
 from covey.compiler.reads import Reads
-from covey.compiler.witness import Witness
+from covey.compiler.tensor_map import require_dense
 
-Launch: TypeAlias = Call | Callable[[], object]
+Launch: TypeAlias = NativeCall | Callable[[], object]
 
 UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {"zeros", "ones", "full", "arange", "eye", "scalar_tensor"}
@@ -28,7 +28,7 @@ _CURRENT = contextvars.ContextVar["Recorder | None"]("recorder", default=None)
 
 
 @dataclass(eq=False)
-class Block:
+class Allocation:
     """The memory of one storage."""
 
     alive: "weakref.ref[torch.UntypedStorage]"
@@ -45,7 +45,7 @@ class Block:
 
 
 class Strided(NamedTuple):
-    block: Block
+    block: Allocation
     dtype: torch.dtype
     offset: int
     shape: torch.Size
@@ -67,10 +67,10 @@ class Operator(NamedTuple):
 class Native(NamedTuple):
     launch: Launch
     places: dict[int, Strided]
-    """For a `Call`: the slots that are still to get their addresses."""
+    """For a `NativeCall`: the slots that are still to get their addresses."""
 
 
-class Written(NamedTuple):
+class SavedWrite(NamedTuple):
     """A tensor from outside, or some rows of it, and what was there before."""
 
     tensor: Tensor
@@ -84,20 +84,20 @@ class Written(NamedTuple):
         self.tensor.copy_(self.before) if self.rows is None else self.tensor.index_copy_(0, self.rows, self.before)
 
 
-class Recorder(Witness):
+class Recorder(Interceptor):
     def __init__(self, flags: Tensor) -> None:
         """`flags` are as for `Program.call`, on the device of all that is recorded."""
         super().__init__()
         self.flags, self.entries = flags, list[Operator | Native]()
-        self.written: list[Written] = []
+        self.written: list[SavedWrite] = []
         self.generators: dict[torch.Generator, Tensor] = {}
         """With the state that each had."""
         self.reads: list[Reads] = []
         """The Python state on which the entries depend."""
         self.kept: list[object] = []
         """What owns the memory that its native launches use."""
-        self.blocks: list[Block] = []
-        self._by_storage: dict[int, Block] = {}
+        self.blocks: list[Allocation] = []
+        self._by_storage: dict[int, Allocation] = {}
         self._noted: set[Strided] = set()
 
     def run(self, function: Callable[[], Any], guard: Guard) -> Any:
@@ -146,7 +146,7 @@ class Recorder(Witness):
         require_dense(tensor)
         storage = tensor.untyped_storage()
         if (block := self._by_storage.get(id(storage))) is None or block.alive() is not storage:
-            block = Block(weakref.ref(storage), storage.nbytes(), None if made else storage, made)
+            block = Allocation(weakref.ref(storage), storage.nbytes(), None if made else storage, made)
             self._by_storage[id(storage)] = block
             self.blocks.append(block)
         if tensor.device != self.flags.device and (tensor.ndim or not block.constant):
@@ -165,14 +165,14 @@ class Recorder(Witness):
             block.constant, block.storage = False, None
         if not block.made and view not in self._noted:
             self._noted.update([view] if rows is None else [])
-            written = Written(tensor := tensor.detach(), None if rows is None else rows.clone(), tensor)
+            written = SavedWrite(tensor := tensor.detach(), None if rows is None else rows.clone(), tensor)
             with as_untraceable():  # The rows may not exist.
                 self.written.append(written._replace(before=written.now()))
 
     def _constant(self, tensor: Tensor) -> Strided:
         require_dense(tensor)
         storage = tensor.untyped_storage()
-        self._by_storage[id(storage)] = block = Block(weakref.ref(storage), storage.nbytes(), storage, True, True)
+        self._by_storage[id(storage)] = block = Allocation(weakref.ref(storage), storage.nbytes(), storage, True, True)
         self.blocks.append(block)
         return self._view(tensor)
 
@@ -218,7 +218,7 @@ def current() -> Recorder | None:
     return None if recorder is None or recorder.is_paused else recorder
 
 
-def launch(call: Call, places: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:
+def launch(call: NativeCall, places: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:
     """Run `call`, with the addresses of those tensors in those slots. `written` are those that it changes in place."""
     if (recorder := current()) is None:
         for at, tensor in places.items():

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from covey.compiler import recording, updates
-from covey.compiler.executable import Call, Threaded
+from covey.compiler.executable import NativeCall, Threaded
 from covey.compiler.graph import Untraceable
 from covey.compiler.reads import Reads
-from covey.compiler.recording import Block, Launch, Native, Operator, Recorder, Strided
+from covey.compiler.recording import Allocation, Launch, Native, Operator, Recorder, Strided
 
 _LONGEST_CHAIN = 256  # Each native call in it may take a frame of the stack.
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")  # A tensor that is given as `out` has settled these.
@@ -30,7 +30,7 @@ class LaunchList(Threaded):
         self._tensors: dict[Strided, Tensor] = {}
         self._free: dict[int, list[torch.UntypedStorage]] = collections.defaultdict(list)  # by size
         self.launches: list[Launch] = []
-        ending: dict[int, list[Block]] = collections.defaultdict(list)  # the temporaries, by their last use
+        ending: dict[int, list[Allocation]] = collections.defaultdict(list)  # the temporaries, by their last use
         for block in recorder.blocks:
             if block.storage is None and (storage := block.alive()) is not None:
                 block.storage = storage
@@ -47,7 +47,7 @@ class LaunchList(Threaded):
     def __call__(self, times: int = 1) -> None:
         if (recorder := recording.current()) is not None:
             with recorder.paused():
-                copies = (each.alone() if isinstance(each, Call) else each for each in self.launches * times)
+                copies = (each.alone() if isinstance(each, NativeCall) else each for each in self.launches * times)
                 recorder.add(copies, {}, self._written)
                 recorder.kept.append(self)
                 recorder.reads.append(self.reads)
@@ -91,7 +91,7 @@ class LaunchList(Threaded):
 
     def _native(self, entry: Native) -> list[Launch]:
         for at, view in entry.places.items():
-            assert isinstance(entry.launch, Call)
+            assert isinstance(entry.launch, NativeCall)
             entry.launch.slots[at] = self._tensor(view).data_ptr()
         return [entry.launch]
 
@@ -139,10 +139,10 @@ class LaunchList(Threaded):
         return self._tensors[view]
 
 
-def _linked(launches: Sequence[Launch]) -> tuple[list[Call], list[Callable[[], object]]]:
+def _linked(launches: Sequence[Launch]) -> tuple[list[NativeCall], list[Callable[[], object]]]:
     """The first of each chain of native calls, and what to call in order."""
-    heads, steps = list[Call](), list[Any]()
-    for native, group in itertools.groupby(launches, lambda each: isinstance(each, Call)):
+    heads, steps = list[NativeCall](), list[Any]()
+    for native, group in itertools.groupby(launches, lambda each: isinstance(each, NativeCall)):
         run: list[Any] = list(group)
         steps += [] if native else run
         for start in range(0, len(run) * native, _LONGEST_CHAIN):

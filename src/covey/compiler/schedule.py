@@ -19,7 +19,7 @@ _ALIGNMENT = 64  # bytes
 
 
 @dataclass
-class Stage:
+class RowPass:
     """Work that is done once, and then a pass over the rows. The last stage has no pass."""
 
     once: list[Node] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Stage:
     sum_bytes: int = 0
 
 
-class Schedule:
+class KernelSchedule:
     def __init__(self, graph: Graph, tile: int) -> None:
         """`tile` rows go through the graph together."""
         nodes = _needed_for(graph.nodes, [node for node in graph.nodes if node.op in _RESULTS and node.size])
@@ -61,7 +61,7 @@ class Schedule:
         # A sum that no row needs waits for the last pass, where what it depends on is probably computed anyway.
         early = set(_needed_for(nodes, [value.node for node in ends for value in node.inputs]))
         ready: dict[Node, int] = {}
-        self.stages = [Stage() for _ in range(last + 2)]
+        self.stages = [RowPass() for _ in range(last + 2)]
         for node in nodes:
             ready[node] = max((ready[value.node] for value in node.inputs), default=0)
             if node.op in SUMS_OVER_ROWS:
@@ -103,7 +103,7 @@ class Schedule:
             self.shared[node] = self.shared_bytes
             self.shared_bytes += -(-node.size * element_bytes(node.dtype) // _ALIGNMENT) * _ALIGNMENT
 
-    def _allocate(self, stage: Stage) -> None:
+    def _allocate(self, stage: RowPass) -> None:
         """Space is used again once its node has had its last use, so that a tile stays in the cache."""
         last_use = {each: node for node in stage.per_tile for each in self.stored_inputs(node)}
         free: dict[int, list[int]] = collections.defaultdict(list)  # by size

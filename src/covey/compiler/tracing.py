@@ -12,15 +12,15 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from covey.compiler.call_log import CallLog
 from covey.compiler.failures import as_untraceable
 from covey.compiler.graph import NARROW, Graph, Untraceable, Value
 from covey.compiler.guards import Guard
-from covey.compiler.memory import Memory, storage_of
+from covey.compiler.interceptor import Interceptor, Operators
 from covey.compiler.methods import READS_A_NUMBER
 from covey.compiler.operators import OPERATORS, Call
 from covey.compiler.rewrites import REWRITES
-from covey.compiler.script import Script
-from covey.compiler.witness import Operators, Witness
+from covey.compiler.tensor_map import TensorMap, storage_of
 
 _DRAWS = {"rand": Tensor.uniform_, "rand_like": Tensor.uniform_, "randn": Tensor.normal_, "randn_like": Tensor.normal_}
 _FILLS = {"uniform_": Tensor.uniform_, "normal_": Tensor.normal_}
@@ -36,14 +36,14 @@ class Draw(NamedTuple):
     generator: torch.Generator | None
 
 
-class Tracer(Witness):
+class Tracer(Interceptor):
     """The traced function asks this for its inputs."""
 
     def __init__(self, rows: int, guard: Guard | None = None, device: torch.device | None = None) -> None:
         """`rows` is a prime, so that an axis of rows can be told from the others."""
         super().__init__()
         self.rows, self.graph, self._guard = rows, Graph(device or torch.device("cpu")), guard
-        self.script, self.memory = Script(rows), Memory(self.graph)
+        self.script, self.memory = CallLog(rows), TensorMap(self.graph)
         self.inputs: list[int] = []
         """The buffer of each, in the order in which they were asked for."""
         self.example_rows = 0
@@ -225,9 +225,9 @@ class Tracer(Witness):
 class Rehearsal(Tracer):
     """Runs a function that has been traced, with any number of `rows`, to see that it keeps to its `script`."""
 
-    def __init__(self, rows: int, script: Script, generators: Sequence[torch.Generator | None]) -> None:
+    def __init__(self, rows: int, script: CallLog, generators: Sequence[torch.Generator | None]) -> None:
         super().__init__(rows)
-        self.script, self._generators = Script(rows, script), {g or torch.default_generator for g in generators}
+        self.script, self._generators = CallLog(rows, script), {g or torch.default_generator for g in generators}
 
     def input(self, example: Tensor, *, writable: bool = False) -> Tensor:
         with self.paused():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covey.compiler import native
-from covey.compiler.executable import Call, Program, slot
+from covey.compiler.executable import NativeCall, Program, slot
 
 _SOURCE = Path(__file__).with_suffix(".h").read_text()
 
@@ -28,7 +28,7 @@ def why_unbuilt() -> str | None:
     return None
 
 
-def call_of(name: str, tensors: Sequence[Tensor | None], rows: int, flags: Tensor) -> Call:
+def call_of(name: str, tensors: Sequence[Tensor | None], rows: int, flags: Tensor) -> NativeCall:
     """Of that function of updates.h. The caller keeps the `tensors` alive."""
     call = _program(name, len(tensors)).call(flags)
     call.header.rows = rows
@@ -37,7 +37,7 @@ def call_of(name: str, tensors: Sequence[Tensor | None], rows: int, flags: Tenso
     return call
 
 
-def moving(name: str, to: Tensor, source: Tensor, index: Tensor | None, flags: Tensor) -> Call:
+def moving(name: str, to: Tensor, source: Tensor, index: Tensor | None, flags: Tensor) -> NativeCall:
     """``copy`` all of `source`, ``gather`` its rows at `index`, or ``scatter`` them there. All are contiguous."""
     table = source if name == "gather" else to
     call = call_of(name, [to, source, index], to.nbytes if index is None else len(index), flags)

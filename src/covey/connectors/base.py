@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from covey.core import spaces
 from covey.core.experience import Experience
-from covey.core.images import Layout, layout_of
+from covey.core.images import ImageLayout, layout_of
 from covey.core.spaces import Space
 from covey.util.moments import Moments
 from covey.util.nested import Nested, Tensors
@@ -123,7 +123,7 @@ def ignore_stacks(connector: Connector) -> None:
     vars(connector)["_stacks"] = False
 
 
-def image_layout(connector: Connector, leaf: spaces.Leaf) -> Layout | None:
+def image_layout(connector: Connector, leaf: spaces.Leaf) -> ImageLayout | None:
     """None unless it is to treat `leaf` as an image."""
     return layout_of(leaf, stacks=vars(connector)["_stacks"])
 

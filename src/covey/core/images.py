@@ -15,10 +15,10 @@ from covey.util.nested import label
 ImageAxes: TypeAlias = Literal["channels_last", "channels_first", "flat"]
 
 _SMALLEST_SIDE = 5  # pixels
-_ROWS = "_covey_rows"  # the attribute in which a leaf keeps its `Layout.rows`, or None
+_ROWS = "_covey_rows"  # the attribute in which a leaf keeps its `ImageLayout.rows`, or None
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """Every axis but the two sides counts as channels, a stack's frames too."""
 
     shape: tuple[int, ...]
@@ -47,12 +47,12 @@ class Layout(NamedTuple):
         return torch.unflatten(planes, 1, others).movedim((last - 1, last), (self.rows + 1, self.rows + 2))
 
 
-def layout_of(leaf: Leaf, *, stacks: bool = True) -> Layout | None:
+def layout_of(leaf: Leaf, *, stacks: bool = True) -> ImageLayout | None:
     """As it was marked by `with_layouts`; or else by the rule of runs before format 3."""
     if not _has_planes(leaf) or (len(leaf.shape or ()) > 3 and not stacks):
         return None
     rows = vars(leaf)[_ROWS] if _ROWS in vars(leaf) else _guess_rows(leaf.shape or (), squarest=False)
-    return None if rows is None else Layout(leaf.shape or (), rows)
+    return None if rows is None else ImageLayout(leaf.shape or (), rows)
 
 
 def with_layouts(space: Space, made_from: Space | None = None, *, axes: ImageAxes | None) -> Space:
@@ -71,7 +71,7 @@ def with_layouts(space: Space, made_from: Space | None = None, *, axes: ImageAxe
         kept = (
             each.rows
             for each in sources
-            if len(each.shape) == len(shape) and Layout(shape, each.rows).sides == each.sides
+            if len(each.shape) == len(shape) and ImageLayout(shape, each.rows).sides == each.sides
         )
         given = {"channels_last": len(shape) - 3, "channels_first": len(shape) - 2, "flat": None}
         vars(leaf)[_ROWS] = next(kept, given[axes] if axes else _guess_rows(shape, squarest=True))

@@ -21,10 +21,10 @@ from covey.util.nested import Nested, Tensors
 from covey.util.resources import require_memory
 
 REWARD, ALIVE, ACTED, AGE = range(4)
-"""Where each of the `Facts` lies, on the last axis of their ring."""
+"""Where each of the `TurnSummary` lies, on the last axis of their ring."""
 
 
-class Places(NamedTuple):
+class RingRows(NamedTuple):
     """Rows of the buffer. All broadcast to ``[..., 1]``, or in a turn-based game to ``[..., agent]``."""
 
     env: Tensor
@@ -36,7 +36,7 @@ class Places(NamedTuple):
     """In the rings. A turn that is not written yet reads as the newest one."""
 
 
-class Facts(NamedTuple):
+class TurnSummary(NamedTuple):
     """The small parts of some rows, ``[..., agent]``, over the agents of all policies."""
 
     reward: Tensor
@@ -59,7 +59,7 @@ class Row(NamedTuple):
     """``[env, agent]``, over the agents of all policies."""
 
 
-class Replay:
+class ReplayBuffer:
     def __init__(self, example: Row, agents: Sequence[int], size: int, *, history: int, span: int) -> None:
         """`agents` counts each policy's. `size` is in env steps. Reads reach `history` turns back and `span` ahead."""
         self._envs, self._history, self.device = len(example.acting), history, example.acting.device
@@ -126,7 +126,7 @@ class Replay:
         """For `draw`."""
         return torch.rand(count, 1 + self._cursors["count"].shape[1], generator=generator, device=self.device)
 
-    def draw(self, noise: Tensor, room: int = 1) -> Places:
+    def draw(self, noise: Tensor, room: int = 1) -> RingRows:
         """A row for each of the `noise`, uniformly among those that have `room` more after them, if there are any."""
         env = (noise[:, 0] * self._envs).long()
         written = self._cursors["count"][env]
@@ -134,14 +134,14 @@ class Replay:
         turn = oldest + (noise[:, 1:] * (written - room - oldest).clamp_min(0)).long()
         return self._at(env[:, None], turn, written - turn)
 
-    def later(self, at: Places, turns: Tensor | int) -> Places:
+    def later(self, at: RingRows, turns: Tensor | int) -> RingRows:
         return self._at(at.env, at.turn + turns, at.ahead - turns)
 
-    def stored_facts(self, at: Places) -> Tensor:
+    def stored_facts(self, at: RingRows) -> Tensor:
         """``[..., agent, fact]``, for `facts_of`."""
         return _read(self._rings["facts"], at.row)
 
-    def facts(self, at: Places) -> Facts:
+    def facts(self, at: RingRows) -> TurnSummary:
         return facts_of(self.stored_facts(at), at.ahead)
 
     def read(self, index: Tensor, policy: int, name: str) -> Nested:
@@ -200,8 +200,10 @@ class Replay:
         final_facts = torch.stack([nothing, step.truncated.float(), nothing, age.float()], -1)
         return found | {"final_index": self._place(count, env, closing), "final_facts": final_facts, "cursors": cursors}
 
-    def _at(self, env: Tensor, turn: Tensor, ahead: Tensor) -> Places:
-        return Places(env, turn, ahead, (turn + (ahead - 1).clamp_max(0)).clamp_min(0) % self._rows * self._envs + env)
+    def _at(self, env: Tensor, turn: Tensor, ahead: Tensor) -> RingRows:
+        return RingRows(
+            env, turn, ahead, (turn + (ahead - 1).clamp_max(0)).clamp_min(0) % self._rows * self._envs + env
+        )
 
     def _place(self, turn: Tensor, env: Tensor, where: Tensor) -> Tensor:
         """The row of that turn, or else the spare one."""
@@ -225,10 +227,10 @@ class Replay:
             _write(index, self._rings, {"parts": parts, "state": state, "facts": facts})
 
 
-def facts_of(stored: Tensor, ahead: Tensor) -> Facts:
-    """`ahead` is as in `Places`."""
+def facts_of(stored: Tensor, ahead: Tensor) -> TurnSummary:
+    """`ahead` is as in `RingRows`."""
     reward, alive, acted, age = (stored * (ahead > 0)[..., None]).unbind(-1)
-    return Facts(reward, alive > 0, acted > 0, (acted > 0) & (ahead > 1), age)
+    return TurnSummary(reward, alive > 0, acted > 0, (acted > 0) & (ahead > 1), age)
 
 
 def _by_agent(index: Tensor) -> Tensor:

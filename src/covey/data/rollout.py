@@ -12,7 +12,7 @@ from covey.util.nested import Nested
 _ALIGNMENT = 64  # bytes
 
 
-class _Table(NamedTuple):
+class _PackedRows(NamedTuple):
     """A step's tensors lie together in a row, so one operator stores them all, wherever the cursor is."""
 
     form: Any
@@ -30,7 +30,7 @@ class _Table(NamedTuple):
 
 class Rollout:
     def __init__(self, steps: int, device: torch.device, on_allocation: Callable[[], None]) -> None:
-        self._steps, self._tables, self._on_allocation = steps, dict[str, _Table](), on_allocation
+        self._steps, self._tables, self._on_allocation = steps, dict[str, _PackedRows](), on_allocation
         self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
         """The step that is being written."""
 
@@ -50,7 +50,7 @@ class Rollout:
             table.views[key] = nested.apply(lambda x: x[steps] if isinstance(x, Tensor) else x, table.columns)
         return table.views[key]
 
-    def _allocated(self, form: Any, old: _Table | None) -> _Table:
+    def _allocated(self, form: Any, old: _PackedRows | None) -> _PackedRows:
         structure, kinds = form
         sizes = [kind[0].itemsize * kind[1].numel() if isinstance(kind, tuple) else 0 for kind in kinds]
         padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
@@ -67,4 +67,4 @@ class Rollout:
             if isinstance(column, Tensor) and getattr(earlier.get(name), "shape", None) == column.shape:
                 column.copy_(earlier[name])
         self._on_allocation()
-        return _Table(form, rows, row, [x[0] for x in targets if isinstance(x, Tensor)], columns, {})
+        return _PackedRows(form, rows, row, [x[0] for x in targets if isinstance(x, Tensor)], columns, {})

@@ -49,7 +49,7 @@ class _Columns(NamedTuple):
     extends: bool
 
 
-class _Reader:
+class _ColumnWatcher:
     """Runs a function on a stand-in for a batch, and notes which columns it reads."""
 
     def __init__(self) -> None:
@@ -126,7 +126,7 @@ class BatchKernel(jit.Trace):
     ) -> None:
         """`function` is only ever traced within `tracing`. `sizes` are as for `trace`. It raises `Untraceable`."""
         self._function, self._guard, self.reads, self._tracing = function, guard, guard.reads, tracing
-        self._reader = _Reader()
+        self._reader = _ColumnWatcher()
         with tracing():
             self._kernel = trace(functools.partial(self._traced, example), [guard], sizes=sizes)
         if self.inputs(function, example) is None:
@@ -162,7 +162,7 @@ class BatchGraph(jit.Trace):
     """For any static function, on any device. It has copies of its inputs, and hands out copies of its results."""
 
     def __init__(self, function: Callable[[Batch], Any]) -> None:
-        self._function, self._reader, self._inputs = function, _Reader(), list[Tensor]()
+        self._function, self._reader, self._inputs = function, _ColumnWatcher(), list[Tensor]()
 
     def recorded(self, example: Batch) -> Any:
         """The form of the function that `jit.capture` records."""

@@ -49,7 +49,7 @@ def score(
     where = {"seed": seed, "device": policy.device, "eager": not mapping.config.compiled, "saved": mapping.config}
     arguments = players.saved_arguments(policy, env, {k: v for k, v in (env_args or {}).items() if v is not None})
     with (
-        seeds.Aside(seed, "evaluation").in_use(),
+        seeds.SeparateStreams(seed, "evaluation").in_use(),
         envs.opened(env, arguments, num_envs=None, usual_num_envs=usual_num_envs(episodes), **where) as batch,  # type: ignore[arg-type]
     ):
         contest = is_contest(mapping, batch)

@@ -10,21 +10,21 @@ from covey.api import envs, tasks
 from covey.api.provenance import VERSION
 from covey.experiments.gathering import Trained
 from covey.scenarios import BUILT_IN
-from covey.training import spelling
+from covey.training import saved_paths
 from covey.util import options, references
 
 T = TypeVar("T")
 
 
 @dataclass
-class Task:
+class ReportTask:
     runs: list[Trained]
     env: str
     values: dict[str, Any] = field(default_factory=dict)
     """As many settings as tell it from the other tasks on its env."""
 
 
-def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[Task]:
+def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[ReportTask]:
     described: dict[str, set[str]] = {}  # by how they were written
     for each in runs:
         if tasks.TASK in each.provenance:
@@ -44,14 +44,16 @@ def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[Task]:
     for part in parts:  # The user's env has one name in all of its tasks, wherever its file lay.
         env = part[0].config.env
         is_own = _saved(part[0], "the code of ") and not env.startswith("gym:")
-        found.append(Task(part, names.setdefault((env.rpartition(":")[2], _code(part[0])), env) if is_own else env))
+        found.append(
+            ReportTask(part, names.setdefault((env.rpartition(":")[2], _code(part[0])), env) if is_own else env)
+        )
     for task in found:
         if len(kinds := {_code(each) for each in task.runs}) > 1 and any(python for python, _ in kinds):
             notes.append(
                 f"The code of {task.env} is taken to be the same in all of its runs. It cannot be compared, since "
                 "they were trained with different versions of Python or covey"
             )
-    tellers: list[Callable[[Task], dict[str, Any]]] = [_options]
+    tellers: list[Callable[[ReportTask], dict[str, Any]]] = [_options]
     tellers += [lambda task, name=name: {name: _FACTS[name](task.runs[0])[1]} for name in _FACTS]
     tellers.append(lambda task: {"data": _digest(key(task.runs[0]))})
     for teller in tellers:
@@ -97,7 +99,7 @@ def _env_args(trained: Trained) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name not in tasks.NOT_THE_TASK}
 
 
-def _options(task: Task) -> dict[str, Any]:
+def _options(task: ReportTask) -> dict[str, Any]:
     first = task.runs[0]
     found = json.loads(first.provenance.get(tasks.TASK, "{}")).get("options", {}) | _env_args(first)
     return {f"env_args.{name}": references.description(value) or value for name, value in found.items()}
@@ -113,7 +115,7 @@ def _code(trained: Trained) -> tuple[str, str]:
     if found := _saved(trained, "the code of "):
         return next(iter(found)).rpartition("|")[2], _digest(found)
     known = trained.provenance or envs.is_safe_name(name := trained.config.env) or name.startswith("gym:")
-    return "", "" if known else spelling.module_name(trained.config.env)
+    return "", "" if known else saved_paths.module_name(trained.config.env)
 
 
 def _maps(trained: Trained) -> tuple[str, str]:

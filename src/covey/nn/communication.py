@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from covey.nn.encoders import Encoder
 from covey.nn.layers import linear
-from covey.nn.links import Neighbors
+from covey.nn.links import NeighborLists
 from covey.util.nested import Nested
 
 CommunicationKind: TypeAlias = Literal["attention", "gnn"]
@@ -21,12 +21,12 @@ class Communication(nn.Module, ABC):
         super().__init__()
         self.encoder, self.units = encoder, units
 
-    def forward(self, obs: Nested, alive: Tensor, neighbors: Neighbors) -> Tensor:
+    def forward(self, obs: Nested, alive: Tensor, neighbors: NeighborLists) -> Tensor:
         own = self.encoder(obs)
         return torch.cat([own, self.hear(own.where(alive[..., None], 0.0), neighbors)], -1)
 
     @abstractmethod
-    def hear(self, features: Tensor, neighbors: Neighbors) -> Tensor:
+    def hear(self, features: Tensor, neighbors: NeighborLists) -> Tensor:
         """``[batch, agent, units]``, from ``[batch, agent, feature]``."""
 
 
@@ -37,7 +37,7 @@ class Attention(Communication):
         super().__init__(encoder, units)
         self.speak = linear(encoder.features, 3 * units, gain=1.0)
 
-    def hear(self, features: Tensor, neighbors: Neighbors) -> Tensor:
+    def hear(self, features: Tensor, neighbors: NeighborLists) -> Tensor:
         query, key, value = self.speak(features).split(self.units, -1)
         score = torch.einsum("bif,bijf->bij", query * self.units**-0.5, neighbors.gather(key))
         weight = score.where(neighbors.present, torch.finfo(score.dtype).min).softmax(-1) * neighbors.present
@@ -51,7 +51,7 @@ class GraphNetwork(Communication):
         super().__init__(encoder, units)
         self.speak = linear(encoder.features, 2 * units, gain=1.0)
 
-    def hear(self, features: Tensor, neighbors: Neighbors) -> Tensor:
+    def hear(self, features: Tensor, neighbors: NeighborLists) -> Tensor:
         as_listener, as_speaker = self.speak(features).split(self.units, -1)
         # The maximum of relu(listener + speaker) over the speakers needs only the maximum of their parts.
         silence = torch.finfo(features.dtype).min

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 from covey.core import sets, spaces
-from covey.core.images import Layout, layout_of
+from covey.core.images import ImageLayout, layout_of
 from covey.nn.layers import ACTIVATIONS, Activation, linear, make_orthogonal
 from covey.nn.task import MakeModule
 from covey.util import nested
@@ -69,7 +69,7 @@ class Encoder(nn.Module):
 
 
 class Parts(nn.Module):
-    """A CNN for each image and a `Pool` for each set, beside the other parts as they are, choices being one-hot."""
+    """A CNN for each image and a `SetPooling` for each set. The other parts stay as they are, choices one-hot."""
 
     def __init__(self, space: spaces.Space, *, legacy: bool) -> None:
         super().__init__()
@@ -79,11 +79,11 @@ class Parts(nn.Module):
         layouts = [layout_of(leaf, stacks=not legacy) for leaf in leaves]
         images = {str(i): Image(layout, pixel_scale(leaves[i]), legacy) for i, layout in enumerate(layouts) if layout}
         self.images = nn.ModuleDict(images)
-        self.pools = nn.ModuleDict({str(i): Pool((leaves[i].shape or (1,))[-1]) for i in self._sets})
+        self.pools = nn.ModuleDict({str(i): SetPooling((leaves[i].shape or (1,))[-1]) for i in self._sets})
         taken = {*map(int, images), *self._sets, *self._sets.values()}
         self._plain = [i for i in range(len(leaves)) if i not in taken]
         self.features = sum(spaces.feature_count(leaves[i]) for i in self._plain)
-        self.features += sum(image.features for image in images.values()) + Pool.features * len(self._sets)
+        self.features += sum(image.features for image in images.values()) + SetPooling.features * len(self._sets)
 
     def forward(self, obs: Nested) -> Tensor:
         if len(self._plain) == len(self._leaves):
@@ -95,7 +95,7 @@ class Parts(nn.Module):
         return torch.cat(columns, -1)
 
 
-class Pool(nn.Module):
+class SetPooling(nn.Module):
     """Each item goes through the same layers, and then the maximum and the mean are taken (Zaheer et al. 2017).
 
     So neither the items' order nor their number matters to the weights. An empty set gives zeros.
@@ -117,7 +117,7 @@ class Pool(nn.Module):
 class Image(nn.Module):
     """The CNN of Mnih et al. (2015) for a large image, and a two-layer one for a small grid."""
 
-    def __init__(self, layout: Layout, scale: float, legacy: bool = False) -> None:
+    def __init__(self, layout: ImageLayout, scale: float, legacy: bool = False) -> None:
         super().__init__()
         self._layout, self._scale = layout, scale
         channels, sides = layout.channels, list(layout.sides)

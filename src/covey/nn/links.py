@@ -12,7 +12,7 @@ _CELLS = 2**24  # each way from the origin. Agents beyond share the outermost ce
 
 
 @dataclass(frozen=True)
-class Neighbors:
+class NeighborLists:
     """The links as a list for each agent, so that a network's cost can be linear in the agents."""
 
     present: Tensor
@@ -40,11 +40,11 @@ def links_of(batch: Batch, link_range: float | None) -> Tensor:
     return living & _within(position[:, :, None], position[:, None], link_range)
 
 
-def neighbors_of(batch: Batch, link_range: float | None) -> Neighbors:
+def neighbors_of(batch: Batch, link_range: float | None) -> NeighborLists:
     """The same links as `links_of` gives."""
     given = getattr(batch, "links", None) is not None
     if link_range is None or given or batch.alive.shape[1] <= _FEW:
-        return Neighbors(links_of(batch, link_range), None)
+        return NeighborLists(links_of(batch, link_range), None)
     return _search(_position(batch), batch.alive, link_range)
 
 
@@ -62,7 +62,7 @@ def _within(a: Tensor, b: Tensor, reach: float) -> Tensor:
     return x * x + y * y <= reach * reach
 
 
-def _search(position: Tensor, alive: Tensor, reach: float) -> Neighbors:
+def _search(position: Tensor, alive: Tensor, reach: float) -> NeighborLists:
     """Through a grid whose cells are as wide as the range. In sorted order, three cells of a row lie together."""
     (rows, agents), device, width = alive.shape, alive.device, 4 * _CELLS
     x, y = (position.double() / (1.001 * reach)).floor().clamp(-_CELLS, _CELLS).long().unbind(-1)
@@ -72,7 +72,7 @@ def _search(position: Tensor, alive: Tensor, reach: float) -> Neighbors:
     first, last = torch.searchsorted(cells, middles - 1), torch.searchsorted(cells, middles + 1, right=True)
     places = first[..., None] + torch.arange(max(int((last - first).max()), 1), device=device)
     index = order.gather(1, places.clamp_max(agents - 1).flatten(1)).view(rows, agents, -1)
-    found = Neighbors((places < last[..., None]).view_as(index) & alive[..., None], index)
+    found = NeighborLists((places < last[..., None]).view_as(index) & alive[..., None], index)
     present = found.present & _within(position[:, :, None], found.gather(position), reach)
     kept = present.byte().topk(max(int(present.sum(-1).max()), 1)).indices
-    return Neighbors(present.gather(2, kept), index.gather(2, kept))
+    return NeighborLists(present.gather(2, kept), index.gather(2, kept))

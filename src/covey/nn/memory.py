@@ -10,7 +10,7 @@ from covey.data.batch import Batch
 MemoryKind: TypeAlias = Literal["lstm", "gru"]
 
 
-class Cell(nn.Module):
+class MemoryCell(nn.Module):
     def __init__(self, kind: MemoryKind, features: int, units: int) -> None:
         super().__init__()
         self.units = units

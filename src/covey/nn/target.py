@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.compiler import recording, updates
-from covey.compiler.executable import Call, slot
+from covey.compiler.executable import NativeCall, slot
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -23,7 +23,7 @@ class Target(nn.Module, Generic[M]):
         self.network: M = copy.deepcopy(network).requires_grad_(False)
         self._rate, self._leader = rate, [network]  # In a list, so that its weights are not saved again.
         self._tensors: list[list[Tensor]] = []
-        self._native: tuple[Call, Tensor] | None = None  # with the table of addresses that it reads
+        self._native: tuple[NativeCall, Tensor] | None = None  # with the table of addresses that it reads
 
     def forward(self, *inputs: Any) -> Any:
         return self.network(*inputs)

@@ -27,7 +27,7 @@ _CPU = torch.device("cpu")
 _OPSET = 18
 
 
-class Graph(nn.Module):
+class ExportedModule(nn.Module):
     """Tensors in and out, as docs/deploying.md describes them.
 
     Each is ``[batch, ...]`` for that many agents; or with a team encoder, ``[batch, agent, ...]`` for that many teams.
@@ -145,7 +145,7 @@ def to_onnx(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -
     return data
 
 
-def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -> Graph:
+def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -> ExportedModule:
     groups, networks = mapping.config.groups, dict[tuple[str, int], tuple[PolicyModule, int]]()
     for key, players in mapping.players.items():
         for column, player in enumerate(players):
@@ -164,7 +164,7 @@ def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) ->
     twin = PolicyMapping(mapping.config, _CPU)  # Tracing must leave nothing behind in the user's policy.
     twin.load_weights(mapping.weights(), {} if is_central(module) else mapping.critic_weights())
     policy = next(policy for policy, each in mapping.modules.items() if each is module)
-    return Graph(twin, policy, groups[key], member, extras).eval()
+    return ExportedModule(twin, policy, groups[key], member, extras).eval()
 
 
 def _name(root: str, path: nested.Path) -> str:

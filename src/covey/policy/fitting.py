@@ -36,7 +36,7 @@ class _Levels:
         return None, None
 
 
-class _Places:
+class _Fractions:
     """The network gives a place in the range, for each entry that has any width. With `fold`, places are finite."""
 
     def __init__(self, box: Box, device: torch.device, *, fold: bool) -> None:
@@ -119,7 +119,9 @@ class ActionFit:
         return list(zip(self._leaves, spaces.split(self._outer, action, "action"), strict=True))
 
 
-def _stand_in(leaf: spaces.Leaf, algorithm: Algorithm, device: torch.device, legacy: bool) -> _Levels | _Places | None:
+def _stand_in(
+    leaf: spaces.Leaf, algorithm: Algorithm, device: torch.device, legacy: bool
+) -> _Levels | _Fractions | None:
     if not isinstance(leaf, Box) or not leaf.low.size:
         return None
     extent = Range(leaf, literal=legacy)
@@ -130,4 +132,4 @@ def _stand_in(leaf: spaces.Leaf, algorithm: Algorithm, device: torch.device, leg
             return _Levels(leaf, extent)
     elif (legacy or extent.suits_float32) and not (algorithm.squashes and (extent.fixed | ~extent.closed).any()):
         return None
-    return _Places(leaf, device, fold=algorithm.squashes) if algorithm.continuous or extent.fixed.all() else None
+    return _Fractions(leaf, device, fold=algorithm.squashes) if algorithm.continuous or extent.fixed.all() else None

@@ -12,7 +12,7 @@ from PIL import Image
 from covey.core.env import Env, picture_of
 from covey.core.picture import Picture, View, marks_of
 from covey.render.painting import corners_of, paint
-from covey.render.sheet import Sheet
+from covey.render.surface import Surface
 from covey.util import options
 from covey.util.resources import require_memory
 
@@ -47,7 +47,7 @@ class Camera:
     """An env's `render`. It remembers no more of each env than its trail and its view."""
 
     def __init__(self) -> None:
-        self._takes: dict[int, _Take] = {}
+        self._takes: dict[int, _Footage] = {}
 
     def __call__(self, env: Env, which: Any, **keywords: Any) -> np.ndarray:
         shot = options.build(Shot, keywords)
@@ -67,12 +67,12 @@ class Camera:
             if isinstance(picture, Picture):
                 take = self._takes.get(i)
                 if take is None or take.episode != picture.episode or take.step > picture.step:
-                    take = self._takes[i] = _Take(picture)
+                    take = self._takes[i] = _Footage(picture)
                 take.add(picture, shot.trail)
         return pictures
 
 
-class _Take:
+class _Footage:
     """One episode of one env, so far."""
 
     def __init__(self, first: Picture) -> None:
@@ -102,7 +102,7 @@ class _Take:
             span = np.full(2, (2.0 if shot.follow else span.max()) * (1 + 2 * _MARGIN))
         width, height = (max(2, 2 * round(shot.size * side / span.max() / 2)) for side in span)
         fields = [mark for mark in marks_of(picture.canvas) if mark.kind == "field"]
-        sheet = Sheet(width, height, self._centre(picture, shot.follow, corners), shot.size / span.max(), fields)
+        sheet = Surface(width, height, self._centre(picture, shot.follow, corners), shot.size / span.max(), fields)
         paint(sheet, picture, {name: self._trail(name) for name in self._history[-1]})
         return sheet.finish()
 

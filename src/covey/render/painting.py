@@ -1,4 +1,4 @@
-"""covey's look: how a `Picture` is painted on a `Sheet`."""
+"""covey's look: how a `Picture` is painted on a `Surface`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from covey.core.picture import Figure, Mark, Picture, marks_of
-from covey.render.sheet import Sheet
+from covey.render.surface import Surface
 
 _INK, _WHITE, _GRID, _BOUNDS = (0.18, 0.18, 0.2), (1.0, 1.0, 1.0), (0.0, 0.0, 0.0, 0.06), (0.45, 0.45, 0.48)
 _MOST_DETAILED = 64  # agents. A larger swarm is clearer without rays, labels and messages.
 _MOST_BARS = 16
 
 
-def paint(sheet: Sheet, picture: Picture, trails: Mapping[str, np.ndarray]) -> None:
+def paint(sheet: Surface, picture: Picture, trails: Mapping[str, np.ndarray]) -> None:
     """`trails` has recent positions ``[step, 2]`` by name, oldest first."""
     markers, solids, agents = ([f for f in picture.figures if f.role == role] for role in ("marker", "solid", "agent"))
     detailed = agents if len(agents) <= _MOST_DETAILED else []
@@ -49,7 +49,7 @@ def corners_of(figure: Figure, scale: float = 1.0) -> np.ndarray:
     return np.asarray(figure.pos + scale * corners @ turn)
 
 
-def _ground(sheet: Sheet, picture: Picture) -> None:
+def _ground(sheet: Surface, picture: Picture) -> None:
     """A grid, the bounds, and a bar that gives the scale."""
     low, high = sheet.corners
     wanted = (high - low).max() / 4
@@ -66,7 +66,7 @@ def _ground(sheet: Sheet, picture: Picture) -> None:
     sheet.text(np.add(start, (pitch + 5 * sheet.dot, 0)), f"{pitch:g} m", _BOUNDS, 11, "lm")
 
 
-def _body(sheet: Sheet, figure: Figure, fill: Any, rim: Any, scale: float = 1.0) -> None:
+def _body(sheet: Surface, figure: Figure, fill: Any, rim: Any, scale: float = 1.0) -> None:
     if figure.shape == "disc":
         radius = max(scale * figure.size[0], 1.5 * sheet.dot)
         sheet.disc(figure.pos, radius, fill)
@@ -96,7 +96,7 @@ def _stacks(agents: Sequence[Figure]) -> list[list[Figure]]:
     return stacks
 
 
-def _agents(sheet: Sheet, stack: Sequence[Figure], *, labelled: bool) -> None:
+def _agents(sheet: Surface, stack: Sequence[Figure], *, labelled: bool) -> None:
     """Stacked agents shrink towards the top of the stack, and are counted."""
     for k, agent in enumerate(stack):
         scale = 1 - k / len(stack)
@@ -112,7 +112,7 @@ def _agents(sheet: Sheet, stack: Sequence[Figure], *, labelled: bool) -> None:
         sheet.text(agent.pos, agent.name.rpartition("_")[2], _WHITE if agent.color.mean() < 0.55 else _INK, 12)
 
 
-def _message(sheet: Sheet, speaker: Figure, message: np.ndarray) -> None:
+def _message(sheet: Surface, speaker: Figure, message: np.ndarray) -> None:
     """A bar for each channel, above the speaker; or, of many channels, the number of the loudest."""
     foot = np.array([speaker.pos[0], corners_of(speaker)[:, 1].max() + 5 * sheet.dot])
     if len(message) > _MOST_BARS:
@@ -126,7 +126,7 @@ def _message(sheet: Sheet, speaker: Figure, message: np.ndarray) -> None:
             sheet.polygon(corner + square * (4.5, 14 * value), speaker.color)
 
 
-def _mark(sheet: Sheet, mark: Mark) -> None:
+def _mark(sheet: Surface, mark: Mark) -> None:
     if mark.kind in ("disc", "ring"):
         sheet.disc(mark.points[0], mark.detail, mark.color, 1.5 if mark.kind == "ring" else None)
     elif mark.kind == "line":

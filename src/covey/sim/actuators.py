@@ -10,7 +10,7 @@ from torch import Tensor
 from covey.core.spaces import Space
 from covey.sim import queries
 from covey.sim.bodies import Bodies, describe
-from covey.sim.controls import Decoder, per_input
+from covey.sim.controls import ActionDecoder, per_input
 from covey.sim.dynamics import Dynamics
 from covey.sim.hooks import Hooks
 from covey.sim.plan import AgentPlan, Plan
@@ -25,7 +25,7 @@ _WIDTHS = {"force": (2, 3), "velocity": (2, 3), "wheels": (2,), "steering": (3,)
 class Actuators:
     def __init__(self, plan: Plan, hooks: Hooks, device: torch.device) -> None:
         self._hooks = hooks
-        self._decoders: dict[str, Decoder] = {}
+        self._decoders: dict[str, ActionDecoder] = {}
         self.spaces: dict[str, Space] = {}
         self._driven: dict[str, AgentPlan] = {}
         for name, team in plan.teams.items():
@@ -38,7 +38,9 @@ class Actuators:
                     )
                 self.spaces[name] = agent.action_space
             elif agent.script is None:
-                decoder = Decoder(agent.controls, agent.dynamics.ranges, agent.radio, plan.continuous_actions, device)
+                decoder = ActionDecoder(
+                    agent.controls, agent.dynamics.ranges, agent.radio, plan.continuous_actions, device
+                )
                 self._decoders[name], self.spaces[name] = decoder, decoder.space
             if agent.dynamics.ranges and (agent.action_space is None or hooks.defines("control")):
                 self._driven[name] = agent

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.sim.kernels.replay import MOTION, Replay
-from covey.sim.model import Model
+from covey.sim.kernels.backward import MOTION, BackwardPass
+from covey.sim.model import PackedPlan
 from covey.sim.plan import Plan
-from covey.sim.storage import JOINTS, LASTING, Views
+from covey.sim.state import JOINTS, LASTING, Views
 from covey.util.torch_mode import standard_mode
 
 GEOMETRY = ("pos", "angle", "size", "active", "layout")
@@ -39,7 +39,7 @@ Key = tuple[str, str]
 
 
 class AutogradBridge:
-    def __init__(self, views: Views, fields: Mapping[str, Tensor], plan: Plan, model: Model) -> None:
+    def __init__(self, views: Views, fields: Mapping[str, Tensor], plan: Plan, model: PackedPlan) -> None:
         """From now on `views` holds the twins."""
         self.model = model
         self._twins = views
@@ -129,7 +129,7 @@ class AutogradBridge:
         inputs, model = {name: self.whole(name) for name in _PHYSICS}, self.model
         launch()
 
-        def replay(run: Replay, _saved: Any, grads: Sequence[Tensor]) -> None:
+        def replay(run: BackwardPass, _saved: Any, grads: Sequence[Tensor]) -> None:
             run.physics(model.physics, model.physics_form, model.by_body, grads)
 
         outputs = self._track(replay, [self._fields[name] for name in MOTION], inputs)
@@ -142,13 +142,13 @@ class AutogradBridge:
         inputs = {name: self.whole(name) for name in GEOMETRY} | varying
         names = tuple(varying)
 
-        def replay(run: Replay, saved: Mapping[str, Tensor], grads: Sequence[Tensor]) -> None:
+        def replay(run: BackwardPass, saved: Mapping[str, Tensor], grads: Sequence[Tensor]) -> None:
             run.query(kernel, *fixed, *(saved[name] for name in names), grad=grads[0])
 
         return self._track(replay, [value], inputs)[0]
 
     def _track(self, replay: Any, values: Sequence[Tensor], inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        return _Replayed.apply(replay, self.model, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
+        return _Precomputed.apply(replay, self.model, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
 
     def _each(self) -> Iterator[tuple[Key, Tensor]]:
         return ((key, self._twins[key[0]][key[1]]) for key in self._views)
@@ -166,12 +166,12 @@ def carried(value: Tensor, formula: Tensor) -> Tensor:
     return value + (formula - formula.detach()) if formula.requires_grad else value
 
 
-class _Replayed(torch.autograd.Function):
+class _Precomputed(torch.autograd.Function):
     """Values that a fast kernel has already computed. It keeps tensors only where a backward pass frees them."""
 
     @staticmethod
     def forward(
-        ctx: Any, replay: Any, model: Model, values: Sequence[Tensor], names: Sequence[str], *inputs: Tensor
+        ctx: Any, replay: Any, model: PackedPlan, values: Sequence[Tensor], names: Sequence[str], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.replay, ctx.model, ctx.names = replay, model, names
         ctx.save_for_backward(*inputs)
@@ -182,7 +182,7 @@ class _Replayed(torch.autograd.Function):
     @standard_mode()
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = {name: tensor.detach() for name, tensor in zip(ctx.names, ctx.saved_tensors, strict=True)}
-        run = Replay(saved, ctx.model.layouts, ctx.model.form)
+        run = BackwardPass(saved, ctx.model.layouts, ctx.model.form)
         ctx.replay(run, saved, grads)
         return None, None, None, None, *run.backward()
 

@@ -15,7 +15,7 @@ from covey.util.options import unknown
 _OF_DRIVEN_BODIES = ("max_speed", "max_axis_speed", "noise", "delay")
 
 
-class _Field:
+class _LiveField:
     """An attribute that reads as a live view of the state. Assigning to it copies, with broadcasting."""
 
     def __init__(self, doc: str, *, positive: bool = False) -> None:
@@ -33,7 +33,7 @@ class _Field:
         assign(bodies._engine, bodies._views, self._name, value, label, positive=self._positive)
 
 
-class _Layout(_Field):
+class _LayoutField(_LiveField):
     def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
         if bodies is not None and self._name not in bodies._views:
             raise ValueError(f"team {bodies.name!r} is not a map, so it has no layout")
@@ -92,20 +92,20 @@ class Bodies:
 
     __slots__ = ("_engine", "_memory", "_plan", "_views")
 
-    pos = _Field("``[env, body, 2]`` m")
-    vel = _Field("``[env, body, 2]`` m/s")
-    angle = _Field("``[env, body]`` rad, anticlockwise and never wrapped")
-    spin = _Field("``[env, body]`` rad/s")
-    force = _Field("``[env, body, 2]`` N, applied until it is changed. An agent's action sets it each step.")
-    torque = _Field("``[env, body]`` N m, applied until it is changed")
-    active = _Field("``[env, body]``: an inactive body does not move, collide, sense, or get sensed")
-    prev_pos = _Field("``[env, body, 2]`` m, as the latest step began")
-    mass = _Field("``[env, body]`` kg. A reset keeps it.", positive=True)
-    size = _Field(
+    pos = _LiveField("``[env, body, 2]`` m")
+    vel = _LiveField("``[env, body, 2]`` m/s")
+    angle = _LiveField("``[env, body]`` rad, anticlockwise and never wrapped")
+    spin = _LiveField("``[env, body]`` rad/s")
+    force = _LiveField("``[env, body, 2]`` N, applied until it is changed. An agent's action sets it each step.")
+    torque = _LiveField("``[env, body]`` N m, applied until it is changed")
+    active = _LiveField("``[env, body]``: an inactive body does not move, collide, sense, or get sensed")
+    prev_pos = _LiveField("``[env, body, 2]`` m, as the latest step began")
+    mass = _LiveField("``[env, body]`` kg. A reset keeps it.", positive=True)
+    size = _LiveField(
         "``[env, body, n]`` m: length and width, length, or (bounding) radius. A reset keeps it.", positive=True
     )
-    gravity = _Field("``[env, body, 2]`` m/s^2: the world's and the team's together. A reset keeps it.")
-    layout = _Layout("``[env, 1]``: which of its floor plans a map has in this episode")
+    gravity = _LiveField("``[env, body, 2]`` m/s^2: the world's and the team's together. A reset keeps it.")
+    layout = _LayoutField("``[env, 1]``: which of its floor plans a map has in this episode")
     drag = _Constant("share of velocity and spin that is lost per step")
     linear_friction = _Constant("m/s^2")
     angular_friction = _Constant("rad/s^2")
@@ -150,7 +150,7 @@ class Bodies:
         return Identity(*self._engine.prepared(_directory)[:, found.long()])
 
 
-ASSIGNABLE = tuple(name for name, member in vars(Bodies).items() if isinstance(member, _Field | _Constant))
+ASSIGNABLE = tuple(name for name, member in vars(Bodies).items() if isinstance(member, _LiveField | _Constant))
 
 
 class Memory(Mapping[str, Tensor]):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.compiler.executable import TWIN
+from covey.compiler.executable import SECOND_ADDRESS
 from covey.compiler.kernel import Binding, Kernel
 from covey.compiler.reads import Reads
 from covey.core.actions import ActionRules
@@ -59,7 +59,7 @@ class Chain:
         }
         self._plain = {name for name, parts in given.items() if len(parts) == 1 and isinstance(parts[0], Tensor)}
         stepped, restarted = _slots_by_path(step.kernel), _slots_by_path(restart.kernel)
-        self._twins = [(stepped[path] + TWIN, at) for path, at in restarted.items()]
+        self._twins = [(stepped[path] + SECOND_ADDRESS, at) for path, at in restarted.items()]
         self._following: Values = {}  # If no env restarts, it is not handed out, and serves the next step.
         self._in_inference_mode = False
 

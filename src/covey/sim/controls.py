@@ -52,7 +52,7 @@ def per_input(controls: Controls, name: str, ranges: tuple[float, ...]) -> np.nd
     return np.broadcast_to(value, len(ranges)).copy()
 
 
-class Decoder:
+class ActionDecoder:
     """The action space of some inputs and a message, and actions to those: ``[env, agent, input or channel]``.
 
     The message comes last in one Box, Discrete or MultiDiscrete. If only one of the two is continuous, the space
@@ -65,15 +65,15 @@ class Decoder:
         limit, scale, levels = (per_input(controls, name, ranges) for name in ("range", "scale", "levels"))
         self._inputs, self._channels = len(ranges), radio.channels if radio else 0
         self._scale = None if (scale == 1).all() else torch.tensor(scale, dtype=torch.float32, device=device)
-        self._parts: tuple[Decoder, Decoder] | None = None
+        self._parts: tuple[ActionDecoder, ActionDecoder] | None = None
         self._levels: list[Tensor] = []  # [level] for each input
         self._table: Tensor | None = None  # [combination, input + channel]
         self.space: Space
         if radio and radio.discrete is not None and not ranges:
             continuous = not radio.discrete
         if radio and radio.discrete == continuous:
-            move = Decoder(controls, ranges, None, continuous, device)
-            self._parts = move, Decoder(Controls(), (), radio, not continuous, device)
+            move = ActionDecoder(controls, ranges, None, continuous, device)
+            self._parts = move, ActionDecoder(Controls(), (), radio, not continuous, device)
             self.space = spaces.Dict(move=move.space, say=self._parts[1].space)
         elif continuous:
             low, high = np.r_[-limit, np.zeros(self._channels)], np.r_[limit, np.ones(self._channels)]

@@ -16,9 +16,9 @@ from covey.sim.kernels import episode, grid, physics, tensors, types
 from covey.sim.kernels.devices import start_on
 from covey.sim.kernels.forms import in_form
 from covey.sim.kernels.launch import Launch, struct
-from covey.sim.model import Model
+from covey.sim.model import PackedPlan
 from covey.sim.plan import Plan
-from covey.sim.storage import Storage
+from covey.sim.state import WorldState
 from covey.util.resources import allocator
 
 INSPECTED = ("mass", "size", "pos", "vel", "angle", "spin", "gravity", "layout")
@@ -43,7 +43,7 @@ class Engine:
 
     def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
         start_on(device)
-        self._attach(plan, Storage(plan, num_envs, device), Model(plan, device))
+        self._attach(plan, WorldState(plan, num_envs, device), PackedPlan(plan, device))
         self.buffer = self.storage.buffer
         self._versioned = [self.buffer, *(self.fields[f"memory/{name}"] for name in plan.memory)]
         self._addresses = range(self.buffer.data_ptr(), self.buffer.data_ptr() + self.buffer.nbytes)
@@ -53,7 +53,7 @@ class Engine:
         self._state = struct(types.State, self.kernel_state | {"scratch": scratch})
         self._inspected = -1
 
-    def _attach(self, plan: Plan, storage: Storage, model: Model) -> None:
+    def _attach(self, plan: Plan, storage: WorldState, model: PackedPlan) -> None:
         self.plan, self.storage, self.model = plan, storage, model
         self.teams, self.fields, self.views = tuple(plan.teams), storage.fields, storage.views(plan)
         self.num_envs, self.device = self.fields["steps"].shape[0], self.fields["steps"].device
@@ -154,7 +154,7 @@ class Engine:
 
     def remodel(self) -> None:
         """The plan has changed."""
-        self.model = Model(self.plan, self.device)
+        self.model = PackedPlan(self.plan, self.device)
         self._prepared.clear()
         vars(self).pop("simulate", None)
 

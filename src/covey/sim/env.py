@@ -22,8 +22,7 @@ from covey.sim.hooks import Hooks
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.labels import labels_of
 from covey.sim.live_options import LiveOptions
-from covey.sim.pipeline import Pipeline, StageFallbacks
-from covey.sim.portrait import Portraitist
+from covey.sim.portrait import PictureMaker
 from covey.sim.rebuilding import BuildWatch
 from covey.sim.rehearsal import Findings, rehearse
 from covey.sim.reset_pool import ResetPool, merged
@@ -31,6 +30,7 @@ from covey.sim.rewards import Terms, earned
 from covey.sim.scenario import Scenario
 from covey.sim.sensors import Sensor
 from covey.sim.stability import StabilityWatch, choose_substeps
+from covey.sim.stage_runner import StageFallbacks, StageRunner
 from covey.sim.stages import Stages, Values, frames_in
 from covey.sim.stepper import ChainStepper
 from covey.sim.world import World
@@ -123,7 +123,7 @@ class SimEnv(Env, Copyable):
         vars(self).pop("_pool", None)
         step = stages.step(holding=not self.auto_reset, eager=self._compilation.reasons)
         self._stepping, self._looking, self._restarting = (
-            Pipeline(each, self.world, self._compilation, self._owners(), self._live)
+            StageRunner(each, self.world, self._compilation, self._owners(), self._live)
             for each in (step, stages.look(), stages.restart())
         )
         self._chain: chain.Chain | None = None
@@ -182,8 +182,8 @@ class SimEnv(Env, Copyable):
 
     @functools.cached_property
     @torch.inference_mode(False)
-    def _portraitist(self) -> Portraitist:
-        return Portraitist(self._engine, self._hooks, compiled=self._compilation.enabled)
+    def _portraitist(self) -> PictureMaker:
+        return PictureMaker(self._engine, self._hooks, compiled=self._compilation.enabled)
 
     def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         if not self._hooks.defines("heuristic"):

@@ -29,7 +29,7 @@ _TERM_TYPES = (torch.float32, torch.bool)
 _WRITERS = ("reset", "control", "before_step", "advance", "after_step")
 _HOOKS = [name for name, member in vars(Scenario).items() if callable(member)]
 
-Aside: TypeAlias = Callable[[], AbstractContextManager[Any]]
+Pausing: TypeAlias = Callable[[], AbstractContextManager[Any]]
 """It gives a context for work that no tracer is to see."""
 
 
@@ -51,7 +51,7 @@ class Hooks:
         """A write by a hook that may only read, which the rehearsal has seen."""
 
     def meet(
-        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object], aside: Aside
+        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object], aside: Pausing
     ) -> dict[str, Group]:
         """Learn the groups' spaces from what the hooks return, and try every hook. `begin` tries the step hooks."""
         for name, obs in self.first_look(world, action_spaces).items():

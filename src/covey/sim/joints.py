@@ -11,7 +11,7 @@ from covey.sim.bodies import assign
 from covey.sim.engine import Engine
 from covey.sim.plan import Anchor, PinPlan, Plan
 from covey.sim.shapes import Disc, Line, Polygon, Shape
-from covey.sim.storage import JOINTS
+from covey.sim.state import JOINTS
 from covey.util import options
 
 Members: TypeAlias = str | tuple[str, int | slice | Sequence[int]]

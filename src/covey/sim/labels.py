@@ -26,7 +26,7 @@ _ENVS = 2
 
 def labels_of(scenario: Scenario, plan: Plan) -> dict[str, dict[str, Any]]:
     """For each group, by the name of a tensor, as docs/deploying.md describes."""
-    with seeds.GLOBAL_GENERATORS, seeds.Aside(0, "labels").in_use():
+    with seeds.GLOBAL_GENERATORS, seeds.SeparateStreams(0, "labels").in_use():
         try:
             seen = _observed(scenario, plan)
         except Exception:  # The hook need not cope with a world that cannot be.

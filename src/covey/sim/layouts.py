@@ -17,7 +17,7 @@ from covey.util.resources import require_memory
 _BYTES_PER_EDGE = 400  # while the tables are being made
 
 
-class _Layout(NamedTuple):
+class _EdgeTables(NamedTuple):
     edges: np.ndarray
     runs: np.ndarray
     before: np.ndarray
@@ -70,7 +70,7 @@ def _bin_cells(plan: Plan) -> int:
 
 @functools.lru_cache(maxsize=2)  # A run makes several worlds of one plan.
 def _tables(shapes: tuple[Polygon | Map, ...], bin_cells: int) -> dict[str, np.ndarray]:
-    parts: list[_Layout] = []
+    parts: list[_EdgeTables] = []
     for shape in shapes:
         parts += (
             [_of_floor(each, bin_cells) for each in shape.plans] if isinstance(shape, Map) else [_of_polygon(shape)]
@@ -90,7 +90,7 @@ def _tables(shapes: tuple[Polygon | Map, ...], bin_cells: int) -> dict[str, np.n
     }
 
 
-def _of_polygon(polygon: Polygon) -> _Layout:
+def _of_polygon(polygon: Polygon) -> _EdgeTables:
     import shapely
 
     outline = shapely.geometry.polygon.orient(shapely.Polygon(np.divide(polygon.points, bounding_radius(polygon))))
@@ -101,10 +101,10 @@ def _of_polygon(polygon: Polygon) -> _Layout:
     inner = outline.centroid if outline.contains(outline.centroid) else outline.representative_point()
     plate = inner.x, inner.y, inertia_of(polygon) / bounding_radius(polygon) ** 2
     edges = np.c_[ring[:-1], ring[1:]]
-    return _Layout(edges, edges, np.where(convex, previous, directions), np.array([len(edges)]), plate=plate)
+    return _EdgeTables(edges, edges, np.where(convex, previous, directions), np.array([len(edges)]), plate=plate)
 
 
-def _of_floor(plan: FloorPlan, bin_cells: int) -> _Layout:
+def _of_floor(plan: FloorPlan, bin_cells: int) -> _EdgeTables:
     """Sides of cells that lie in a row are joined into one edge, as far as the end of their bin."""
     blocked, (rows, columns) = plan.blocked, plan.blocked.shape
     require_memory(_BYTES_PER_EDGE * int(np.diff(blocked).sum()), "the edges of this map")
@@ -114,7 +114,7 @@ def _of_floor(plan: FloorPlan, bin_cells: int) -> _Layout:
     bins = cells[:, 1] // bin_cells * across + cells[:, 0] // bin_cells
     order = bins.argsort(kind="stable")
     frame = (*plan.grid_corner, plan.origin[2], plan.cell)
-    return _Layout(
+    return _EdgeTables(
         edges[order], runs[order], before[order], np.bincount(bins, minlength=across * up), room_of(blocked), frame
     )
 

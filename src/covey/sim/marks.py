@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from covey.compiler.purity import is_cached, is_pure, is_transparent, is_users, nested_codes
-from covey.compiler.reads import Cache, cell_contents
+from covey.compiler.reads import FunctionCache, cell_contents
 from covey.sim.scenario import Scenario
 
 _PLAIN = {bool, int, float, str, type(None)}
@@ -72,7 +72,7 @@ class Marker:
             self._follow_class(value)
             return ()
         if is_cached(value):
-            return [value.__wrapped__, *Cache(value).results()]
+            return [value.__wrapped__, *FunctionCache(value).results()]
         if isinstance(value, functools.partial | functools.partialmethod):
             return value.func, value.args, value.keywords
         if isinstance(value, types.MethodType | staticmethod | classmethod | property):

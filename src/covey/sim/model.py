@@ -23,7 +23,7 @@ _KINDS = {Disc: types.DISC, Line: types.LINE, Polygon: types.POLYGON, Map: types
 _BYTES_PER_PAIR = 32  # while a list of pairs is being made
 
 
-class Model:
+class PackedPlan:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan = plan
         self._device = device

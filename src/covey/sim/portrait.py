@@ -28,7 +28,7 @@ _SHAPES |= {types.POLYGON: "polygon", types.MAP: "map"}
 _FACELESS = (dynamics.Holonomic(), dynamics.Kinematic(), dynamics.Static())
 
 
-class Portraitist:
+class PictureMaker:
     """It copies the env into a world of its own on the CPU, so drawing cannot disturb the batch."""
 
     def __init__(self, live: Engine, hooks: Hooks, *, compiled: bool) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.sim.autograd import AutogradBridge, carried
-from covey.sim.controls import Decoder
+from covey.sim.controls import ActionDecoder
 from covey.sim.dynamics import Holonomic
 from covey.sim.engine import Engine
 from covey.sim.kernels import distances, draws, paths, shield, sight, surfaces, tensors
@@ -123,7 +123,7 @@ def room_to_stop(engine: Engine, team: str, obstacles: tuple[str, ...]) -> Query
         raise ValueError("the shield needs one discrete choice of move: pass continuous_actions=False")
     me = engine.plan.teams[team]
     obstacles = obstacles or tuple(n for n, t in engine.plan.teams.items() if me.accepts(t) and t.accepts(me))
-    moves = Decoder(agent.controls, agent.dynamics.ranges, None, False, engine.device)._table
+    moves = ActionDecoder(agent.controls, agent.dynamics.ranges, None, False, engine.device)._table
     assert moves is not None
     early = (settings.substeps + 1) / (2 * settings.substeps)
     robot = struct(shield.Robot, {"team": engine.model.team(team), "moves": moves, "dt": settings.dt, "early": early})

@@ -20,7 +20,7 @@ from covey.core import spaces
 from covey.core.step import Group
 from covey.sim.bodies import ASSIGNABLE
 from covey.sim.engine import Engine
-from covey.sim.hooks import Aside, Hooks
+from covey.sim.hooks import Hooks, Pausing
 from covey.sim.segment import TRIAL_ROWS, Segment
 from covey.sim.stages import Stages, run_eagerly
 from covey.sim.traced import TracedEngine
@@ -61,7 +61,7 @@ def rehearse(
     def reset(world: World) -> None:
         run_eagerly(stages.restart()[:1], world, {})
 
-    def play(world: World, aside: Aside = contextlib.nullcontext) -> Findings:
+    def play(world: World, aside: Pausing = contextlib.nullcontext) -> Findings:
         move = functools.partial(run_eagerly, stages.move(physics=False), world)
         groups = hooks.meet(world, actions, lambda given: move({"actions": given}), aside)
         state, obs = hooks.state(world), hooks.observe(world)

@@ -17,7 +17,7 @@ from covey.sim.kernels import tensors
 from covey.sim.kernels.launch import Launch
 from covey.sim.marks import Marker
 from covey.sim.stages import Stage, Values, run_eagerly
-from covey.sim.storage import LASTING
+from covey.sim.state import LASTING
 from covey.sim.world import World
 from covey.util import nested
 

@@ -26,7 +26,7 @@ _BYTES_PER_CELL = 500  # that a path may use, while the tables are being made
 _MOVES = ((1, 0), (0, 1), (1, 1), (1, -1), (2, 1), (2, -1), (1, 2), (1, -2))
 
 
-class _Roads(NamedTuple):
+class _RoadmapTables(NamedTuple):
     room: np.ndarray
     stand_ins: np.ndarray
     waypoints: np.ndarray
@@ -50,12 +50,12 @@ def _tables(floors: Map, radius: float) -> dict[str, np.ndarray]:
     )
     grids = [(cell, *part.room.shape[::-1], first) for part, cell, first in zip(parts, cells, lengths, strict=True)]
     stand_ins = [part.stand_ins + np.array([0, 0, first], np.int32) for part, first in zip(parts, usable, strict=True)]
-    flat = {name: np.concatenate([getattr(p, name).ravel() for p in parts]) for name in _Roads._fields}
+    flat = {name: np.concatenate([getattr(p, name).ravel() for p in parts]) for name in _RoadmapTables._fields}
     counts = flat["counts"].reshape(-1, 2)
     return flat | {"grids": np.array(grids, np.int32), "counts": counts, "stand_ins": np.concatenate(stand_ins)}
 
 
-def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
+def _roads(blocked: np.ndarray, radius: float, most: int) -> _RoadmapTables:
     """Lengths are in cells. The `radius` is kept from the centres of blocked cells, so no gap that fits is closed."""
     from scipy import ndimage
     from scipy.sparse import csgraph
@@ -82,7 +82,7 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _Roads:
         np.minimum.at(direct, (a[a != b], b[a != b]), length[a != b])
     lengths = csgraph.dijkstra(csgraph.csgraph_from_dense(direct, null_value=np.inf), directed=False)
     stand_ins = np.stack([columns, rows, numbers[rows, columns]], -1, dtype=np.int32).reshape(-1, 3)
-    return _Roads(
+    return _RoadmapTables(
         room_of(~usable),
         stand_ins,
         waypoints,

@@ -23,10 +23,10 @@ from covey.policy.module import PolicyModule
 from covey.policy.observer import side_by_side
 from covey.policy.runner import PolicyRunner, View, gather, locate_for, someone_waits, turns_error
 from covey.training import episodes, stagger
+from covey.training.overrides import ActionOverrides
 from covey.training.posthumous import PosthumousCredit
 from covey.training.recent import RecentEpisodes
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
-from covey.training.substitutes import Substitutes
 from covey.util import nested
 from covey.util.moments import Moments
 from covey.util.nested import Nested, Tensors
@@ -41,7 +41,7 @@ class Collector:
     ) -> None:
         """It keeps its agents' memories, for the runners of `mapping`."""
         self._env, self._mapping, self._observer, self._compilation = env, mapping, critics.observer, compilation
-        self.substitutes = Substitutes()
+        self.substitutes = ActionOverrides()
         self._has_scripts = any(not isinstance(each.player, PolicyModule | None) for each in mapping.all_runners)
         self._explore = {
             name: functools.partial(compilation.algorithm.explore, nets, actor)
@@ -313,7 +313,7 @@ class Collector:
 
     def _why_python(self) -> str | None:
         """Why acting cannot be a function of rows, if it cannot."""
-        if type(self.substitutes) is not Substitutes:
+        if type(self.substitutes) is not ActionOverrides:
             return "an expert or a pool's snapshots choose some actions"
         return "a heuristic or a script plays some agents" if self._has_scripts else None
 

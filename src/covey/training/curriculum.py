@@ -30,7 +30,7 @@ class Curriculum:
         """The first worker asks for the next stage, and all take it."""
 
         def ask() -> Any:
-            with seeds.Aside(self._seed, f"curriculum {row['steps']}").in_use():
+            with seeds.SeparateStreams(self._seed, f"curriculum {row['steps']}").in_use():
                 given = self._stages(progress, dict(row))
             stage = references.to_data({} if given is None else given)
             if not isinstance(stage, dict) or not references.is_data(stage):

@@ -79,7 +79,7 @@ def fit(
     alone, interrupted, called_off = trainer.group.size == 1, False, False
     with watching(trainer.group), Checkpointer(trainer, evaluator, run, provenance, checkpoint_seconds) as checkpointer:
         stop.listen(alone=alone)
-        aside = seeds.Aside(trainer.config.seed, f"callbacks {trainer.steps}")
+        aside = seeds.SeparateStreams(trainer.config.seed, f"callbacks {trainer.steps}")
         for reporter in reporters:
             reporter.start(trainer.steps, finished=finished())
         checkpointer.begin()

@@ -11,7 +11,7 @@ from typing import Any
 from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import WrongCodeError
-from covey.training import format1, format2, spelling
+from covey.training import format1, format2, saved_paths
 from covey.training.metrics import FILE as METRICS
 from covey.training.metrics import Row, read_rows
 from covey.util import files, nested, options, references, tensor_files
@@ -156,7 +156,7 @@ class Run:
         if not self.begun:
             return
         data, saved = self._config_json(), self.config().to_json()
-        wanted = _without_places(spelling.respelled(config.to_json(), saved, self.started_in()))
+        wanted = _without_places(saved_paths.respelled(config.to_json(), saved, self.started_in()))
         saved = _without_places(saved)
         if data["format"] == 1:
             saved, wanted = format1.comparable(saved), format1.comparable(wanted)
@@ -255,6 +255,6 @@ def _without_places(config: dict[str, Any]) -> dict[str, Any]:
     """The user's algorithm is known by its module's name and its own, wherever its file lies."""
     for policy in config["policies"].values():
         if own := policy["own_algo"]:
-            module = spelling.module_name(own["code"])
+            module = saved_paths.module_name(own["code"])
             policy["own_algo"] = f"{module}:{own['name']}" if own["needed"] else own["name"]
     return config

@@ -18,7 +18,7 @@ from covey.connectors.pipeline import Pipeline
 from covey.core.experience import Experience
 from covey.data import returns
 from covey.data.batch import Batch, bootstrapped, joined
-from covey.data.replay import Facts, Places, Replay, Row, facts_of
+from covey.data.replay import ReplayBuffer, RingRows, Row, TurnSummary, facts_of
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
 from covey.policy.observer import Observer
@@ -178,7 +178,7 @@ class ReplayStorage:
         policies = {name: {column: getattr(each, column) for column in self.columns} for name, each in example.items()}
         row = self._row({"policies": policies, "state": example[self._names[0]].state})
         span = max(self._span, self._turns)
-        self.replay = Replay(row, agents, algorithm.buffer_size, history=self._history, span=span)
+        self.replay = ReplayBuffer(row, agents, algorithm.buffer_size, history=self._history, span=span)
         self._activation_bytes = 4 * sum(agents) * _widest_layer(algorithm)  # per row
         size, per_step = algorithm.minibatch_size, 4 * (self.replay.bytes_per_step + self._activation_bytes)
         require_memory(size * per_step, f"minibatch_size={size:,}", self.replay.device)
@@ -294,16 +294,16 @@ class ReplayStorage:
         ]
         return Row(parts, part["state"], joined([own["acting"] for own in part["policies"].values()]))
 
-    def _places(self, by_turn: bool, rows: Batch) -> tuple[Places, Places]:
+    def _places(self, by_turn: bool, rows: Batch) -> tuple[RingRows, RingRows]:
         """Where each transition starts; and ``[row, turn, ...]``, all the turns that it may span."""
         start = self.replay.later(self.replay.draw(rows.noise, room=self._turns), rows.step)
         turns = torch.arange(self._span + 1, device=self.replay.device)[:, None]
-        return start, self.replay.later(Places(*(x[:, None] for x in start)), turns)
+        return start, self.replay.later(RingRows(*(x[:, None] for x in start)), turns)
 
-    def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Tensors, Tensors, Places]:
+    def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Tensors, Tensors, RingRows]:
         """From the facts of those turns: the columns of the first, those of the last, and where that is."""
         ahead = rows.start.ahead[:, None] - torch.arange(self._span + 1, device=self.replay.device)[:, None]
-        facts = Facts(*(x.transpose(0, 1) for x in facts_of(rows.stored, ahead)))  # [turn, row, agent]
+        facts = TurnSummary(*(x.transpose(0, 1) for x in facts_of(rows.stored, ahead)))  # [turn, row, agent]
         goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
         if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
             mates = self._teammates(nets)
@@ -335,12 +335,15 @@ class ReplayStorage:
         teams = torch.cat([rows.get(n, nets.teams.new_zeros(self._observer.agents[n], sides)) for n in self._names])
         return teams @ teams.T
 
-    def _reviewed(self, nets: Networks, window: Places, time: int) -> Tensor:
+    def _reviewed(self, nets: Networks, window: RingRows, time: int) -> Tensor:
         """Its stored facts, with the learner's own rewards as its connectors make them. `time` is the axis of turns."""
         stored = self.replay.stored_facts(window)
         for name in nets.names:
             if self._observer.pipelines[name].reviews:
-                at, own = Places(*(x.transpose(0, time) for x in window)), self.replay.columns[self._names.index(name)]
+                at, own = (
+                    RingRows(*(x.transpose(0, time) for x in window)),
+                    self.replay.columns[self._names.index(name)],
+                )
                 facts = facts_of(by_time := stored.transpose(0, time), at.ahead)
                 acting = facts.taken[..., own]
                 if isinstance(self._algorithm, OffPolicy):  # One life. A side also earns what a later joiner does.
@@ -350,23 +353,23 @@ class ReplayStorage:
                 by_time[..., own, 0] = _reviewed(self._observer, name, seen, acting, facts.reward[..., own], ended)
         return stored
 
-    def _seen(self, nets: Networks, at: Places, facts: Tensors) -> dict[str, Batch]:
+    def _seen(self, nets: Networks, at: RingRows, facts: Tensors) -> dict[str, Batch]:
         """Each policy's part of those rows, and of `facts`. In a turn-based game, the others' are other moments."""
         return {
-            name: Batch(_Replayed(self.replay, i, self._observer.pipelines[name], at, facts), links=None)
+            name: Batch(_ReplayedColumns(self.replay, i, self._observer.pipelines[name], at, facts), links=None)
             for i, name in enumerate(self._names)
             if name in nets.names or not self.replay.by_turn
         }
 
 
 @dataclass
-class _Replayed:
+class _ReplayedColumns:
     """The source of one policy's columns, for some rows of a replay buffer."""
 
-    replay: Replay
+    replay: ReplayBuffer
     policy: int
     pipeline: Pipeline
-    at: Places
+    at: RingRows
     facts: Tensors
     """Over the agents of all policies."""
     connected: tuple[Any, Any] | None = None

@@ -1,7 +1,7 @@
 """Copying and pickling an env, with the user's code that it holds.
 
 `copy.deepcopy` would leave closures pointing at the original, and `pickle` refuses them. Both part some arrays that
-share memory. So either is handed a `Parcel`, in which the env is already pickled.
+share memory. So either is handed a `PickledState`, in which the env is already pickled.
 """
 
 import functools
@@ -26,19 +26,19 @@ _CLASSES: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary
 
 
 class Copyable:
-    """Its copies are made from a `Parcel` of its ``__getstate__()``."""
+    """Its copies are made from a `PickledState` of its ``__getstate__()``."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel.open, (Parcel(self),)
+        return PickledState.open, (PickledState(self),)
 
 
-class Parcel:
+class PickledState:
     def __init__(self, content: Copyable) -> None:
         try:
             try:
-                packer = _Packer(content, rebuild=False)
+                packer = _StatePickler(content, rebuild=False)
             except Exception:
-                packer = _Packer(content, rebuild=True)
+                packer = _StatePickler(content, rebuild=True)
         except Exception as error:
             raise ValueError(
                 f"this env cannot be copied or pickled ({error}). Something in it cannot be, such as a window, "
@@ -50,10 +50,10 @@ class Parcel:
 
     @standard_mode(gradients=True)
     def open(self) -> Any:
-        return _Unpacker(self._data, self._classes.listed).load()
+        return _StateUnpickler(self._data, self._classes.listed).load()
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, content: Copyable, *, rebuild: bool) -> None:
         super().__init__(file := io.BytesIO())
         self._rebuild = rebuild
@@ -89,7 +89,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _Unpacker(pickle.Unpickler):
+class _StateUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, classes: list[type]) -> None:
         super().__init__(io.BytesIO(data))
         self._classes = classes

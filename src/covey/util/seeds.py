@@ -66,7 +66,7 @@ def initializing(seed: int, purpose: str) -> Iterator[None]:
         yield
 
 
-class Aside:
+class SeparateStreams:
     """States of Python's, numpy's and torch's global generators, for code that runs beside training.
 
     Whatever it draws or seeds there, training's streams go on as if it had not run.

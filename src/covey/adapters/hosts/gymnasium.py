@@ -8,9 +8,9 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from covey.adapters.hosts import relay
-from covey.adapters.hosts.lanes import Lanes
-from covey.adapters.hosts.waiting import WaitingLanes
+from covey.adapters.hosts import hosted_env
+from covey.adapters.hosts.next_step import NextStepSubEnvs
+from covey.adapters.hosts.sub_envs import SubEnvs
 from covey.core.env import Env
 from covey.core.step import Step
 
@@ -22,20 +22,20 @@ def metadata_of(env: Env) -> dict[str, Any]:
 class SingleEnv(gymnasium.Env[Any, Any]):
     render_mode = "rgb_array"
 
-    def __init__(self, guest: relay.Guest) -> None:
-        self._lanes, self.metadata = Lanes(guest, joint=True), metadata_of(guest.env)
+    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
+        self._lanes, self.metadata = SubEnvs(guest, joint=True), metadata_of(guest.env)
         self.observation_space, self.action_space = self._lanes.observation_space, self._lanes.action_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         step = self._lanes.reset(seed=seed)
-        return relay.row((self._lanes.obs(step), _masks(self._lanes, step)), 0)  # type: ignore[no-any-return]
+        return hosted_env.row((self._lanes.obs(step), _masks(self._lanes, step)), 0)  # type: ignore[no-any-return]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         lanes = self._lanes
-        reward, terminated, truncated, info = lanes.play(relay.stacked(self.action_space, [action]))
+        reward, terminated, truncated, info = lanes.play(hosted_env.stacked(self.action_space, [action]))
         last = lanes.now.final or lanes.now
-        obs, info = relay.row((lanes.obs(last), info | _masks(lanes, last)), 0)
+        obs, info = hosted_env.row((lanes.obs(last), info | _masks(lanes, last)), 0)
         return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def action_masks(self) -> np.ndarray:
@@ -52,11 +52,11 @@ class SingleEnv(gymnasium.Env[Any, Any]):
 class BatchedEnv(VectorEnv[Any, Any, Any]):
     render_mode = "rgb_array"
 
-    def __init__(self, guest: relay.Guest, *, joint: bool, mode: AutoresetMode) -> None:
+    def __init__(self, guest: hosted_env.HostedEnvSpec, *, joint: bool, mode: AutoresetMode) -> None:
         if mode is AutoresetMode.SAME_STEP:
-            lanes = Lanes(guest, joint=joint)
+            lanes = SubEnvs(guest, joint=joint)
         else:
-            lanes = WaitingLanes(guest, joint=joint, restarts=mode is AutoresetMode.NEXT_STEP)
+            lanes = NextStepSubEnvs(guest, joint=joint, restarts=mode is AutoresetMode.NEXT_STEP)
         self._lanes, self.autoreset_mode = lanes, mode
         self.num_envs, self.metadata = lanes.count, metadata_of(guest.env) | {"autoreset_mode": mode}
         self.single_observation_space, self.single_action_space = lanes.observation_space, lanes.action_space
@@ -82,7 +82,7 @@ class BatchedEnv(VectorEnv[Any, Any, Any]):
         if step.final is not None:
             last, final_obs = lanes.obs(step.final), np.full(self.num_envs, None, object)
             for lane in done.nonzero()[0]:
-                final_obs[lane] = relay.row(last, lane)
+                final_obs[lane] = hosted_env.row(last, lane)
             final_info = _flagged(facts | _masks(lanes, step.final), done)
             info |= _flagged({"final_obs": final_obs, "final_info": final_info}, done)
         return lanes.obs(step), reward, terminated, truncated, info
@@ -96,8 +96,8 @@ class BatchedEnv(VectorEnv[Any, Any, Any]):
             self._lanes.env.close()
 
 
-def _masks(lanes: Lanes, step: Step) -> dict[str, Any]:
-    return {"action_mask": relay.sampling_mask(lanes.action_space, lanes.mask(step))} if lanes.masked else {}
+def _masks(lanes: SubEnvs, step: Step) -> dict[str, Any]:
+    return {"action_mask": hosted_env.sampling_mask(lanes.action_space, lanes.mask(step))} if lanes.masked else {}
 
 
 def _flagged(info: dict[str, Any], where: np.ndarray) -> dict[str, Any]:

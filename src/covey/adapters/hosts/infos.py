@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.adapters.hosts.relay import Relay
+from covey.adapters.hosts.hosted_env import HostedEnv
 from covey.adapters.vmas.streams import Streams
 from covey.core.env import Env
 from covey.core.infos import entries
@@ -30,7 +30,7 @@ class _Piece(NamedTuple):
 class Infos:
     """Each agent gets what is its own, and whatever is said of the whole env."""
 
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: HostedEnv) -> None:
         env = relay.env
         self._warned: set[str] = set()
         self.blank: dict[tuple[str, str], Tensor] = {}
@@ -58,7 +58,7 @@ class Infos:
         return found
 
 
-def _foreseen(relay: Relay) -> Mapping[str, Any]:
+def _foreseen(relay: HostedEnv) -> Mapping[str, Any]:
     """The info of a first step, taken by a copy; or none, if that cannot be done."""
     streams = Streams(0, torch.device("cpu"))  # Whatever it draws from the global generators is put back.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), streams.in_use():

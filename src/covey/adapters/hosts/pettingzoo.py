@@ -6,16 +6,16 @@ from typing import Any
 
 import pettingzoo
 
-from covey.adapters.hosts import relay
+from covey.adapters.hosts import hosted_env
+from covey.adapters.hosts.agent_dicts import AgentDicts, Turn
 from covey.adapters.hosts.gymnasium import metadata_of
-from covey.adapters.hosts.roster import Roster, Turn
 
 
 class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
     render_mode = "rgb_array"
 
-    def __init__(self, guest: relay.Guest) -> None:
-        self._roster = roster = Roster(guest)
+    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
+        self._roster = roster = AgentDicts(guest)
         env = guest.env
         self.metadata = metadata_of(env) | {"name": "covey", "is_parallelizable": True}
         self.possible_agents = list(roster.groups)
@@ -50,7 +50,7 @@ class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
         if (space := self._roster.env.state_space) is None:
             raise NotImplementedError("this env has no state beside its observations")
         now = self._roster.now
-        return relay.row(relay.arrays(space, (now if self.agents else now.final or now).state), 0)
+        return hosted_env.row(hosted_env.arrays(space, (now if self.agents else now.final or now).state), 0)
 
     def render(self) -> Any:
         return self._roster.env.render()
@@ -62,5 +62,5 @@ class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
         infos = {agent: dict(shared) for agent in turns}
         for agent, turn in turns.items():
             if turn.mask is not None:
-                infos[agent]["action_mask"] = relay.sampling_mask(self.action_spaces[agent], turn.mask)
+                infos[agent]["action_mask"] = hosted_env.sampling_mask(self.action_spaces[agent], turn.mask)
         return infos

@@ -9,21 +9,21 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
-from covey.adapters.hosts import relay
-from covey.adapters.hosts.roster import Roster, Turn
+from covey.adapters.hosts import hosted_env
+from covey.adapters.hosts.agent_dicts import AgentDicts, Turn
 
 
 class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
     render_mode = "rgb_array"
 
-    def __init__(self, guest: relay.Guest) -> None:
-        self._roster = roster = Roster(guest)
+    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
+        self._roster = roster = AgentDicts(guest)
         self.possible_agents, self.agents = list(roster.groups), list(roster.groups)
         self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in roster.groups.items()}
         self.observation_spaces = {agent: group.observation_space for agent, group in roster.groups.items()}
         for agent, group in roster.groups.items():
             if (frame := roster.now[group.name]).mask is not None:
-                mask = Box(0, 1, relay.flat_mask(group, frame).shape[2:])
+                mask = Box(0, 1, hosted_env.flat_mask(group, frame).shape[2:])
                 self.observation_spaces[agent] = Dict(observations=group.observation_space, action_mask=mask)
         self._sample_legally()
         super().__init__()
@@ -44,7 +44,7 @@ class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
             {agent: getattr(turn, field) for agent, turn in turns.items()}
             for field in ("reward", "terminated", "truncated")
         )
-        terminated["__all__"], truncated["__all__"] = map(bool, relay.endings(self._roster.now))
+        terminated["__all__"], truncated["__all__"] = map(bool, hosted_env.endings(self._roster.now))
         return (obs := _observations(turns)), rewards, terminated, truncated, {agent: dict(info) for agent in obs}
 
     def render(self) -> Any:
@@ -64,12 +64,12 @@ class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
 class _LegalSample:
     """A space's `sample`, whose mask is by default the agent's present one."""
 
-    def __init__(self, space: Any, roster: Roster, agent: str) -> None:
+    def __init__(self, space: Any, roster: AgentDicts, agent: str) -> None:
         self._space, self._roster, self._agent = space, roster, agent
 
     def __call__(self, mask: Any = None, probability: Any = None) -> Any:
         if mask is None and probability is None:
-            mask = relay.sampling_mask(self._space, self._roster.mask(self._agent))
+            mask = hosted_env.sampling_mask(self._space, self._roster.mask(self._agent))
         return type(self._space).sample(self._space, mask=mask, probability=probability)
 
     def __reduce__(self) -> tuple[Any, ...]:

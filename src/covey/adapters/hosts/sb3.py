@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from covey.adapters.hosts import relay
+from covey.adapters.hosts import hosted_env
 from covey.adapters.hosts.gymnasium import metadata_of
-from covey.adapters.hosts.lanes import Lanes
+from covey.adapters.hosts.sub_envs import SubEnvs
 
 
 class SB3Env(VecEnv):
     render_mode = "rgb_array"
 
-    def __init__(self, guest: relay.Guest, *, joint: bool) -> None:
-        self._lanes = lanes = Lanes(guest, joint=joint)
+    def __init__(self, guest: hosted_env.HostedEnvSpec, *, joint: bool) -> None:
+        self._lanes = lanes = SubEnvs(guest, joint=joint)
         super().__init__(lanes.count, lanes.observation_space, lanes.action_space)
         self.metadata = metadata_of(guest.env)
 
@@ -39,7 +39,7 @@ class SB3Env(VecEnv):
         if lanes.now.final is not None:
             last = lanes.obs(lanes.now.final)
             for lane in done.nonzero()[0]:
-                infos[lane]["terminal_observation"] = relay.row(last, lane)
+                infos[lane]["terminal_observation"] = hosted_env.row(last, lane)
                 infos[lane] |= {} if success is None else {"is_success": bool(success[lane])}
         return lanes.obs(lanes.now), reward, done, infos
 

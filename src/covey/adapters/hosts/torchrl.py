@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torchrl import data
 from torchrl.envs import EnvBase
 
-from covey.adapters.hosts import relay
+from covey.adapters.hosts import hosted_env
 from covey.adapters.hosts.infos import Infos
 from covey.core import spaces
 from covey.core.step import Step
@@ -19,10 +19,10 @@ _ENDINGS = ("done", "terminated", "truncated")
 
 
 class TorchRLEnv(EnvBase):  # type: ignore[misc]
-    def __init__(self, guest: relay.Guest) -> None:
+    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
         env = guest.env
         super().__init__(device=env.device, batch_size=(env.num_envs,))
-        self._relay = relay.Relay(guest)
+        self._relay = hosted_env.HostedEnv(guest)
         self._infos = Infos(self._relay)
         self._next_seed: int | None = None
         self.group_map = {name: list(group.names) for name, group in env.groups.items()}
@@ -34,7 +34,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
             batch = (*envs, group.size)
             own = {"observation": _spec(group.observation_space, batch), "acting": _flags(*batch, 1)}
             if first[name].mask is not None:
-                own["action_mask"] = _flags(*relay.flat_mask(group, first[name]).shape)
+                own["action_mask"] = _flags(*hosted_env.flat_mask(group, first[name]).shape)
             if info := {key: _like(zeros) for (owner, key), zeros in self._infos.blank.items() if owner == name}:
                 own["info"] = data.Composite(info, shape=batch)
             seen[name] = data.Composite(own, shape=batch)
@@ -67,7 +67,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
     def _step(self, tensordict: Any) -> Any:
         groups = self._relay.env.groups
         step = self._relay.step({k: _plain(g.action_space, tensordict.get((k, "action"))) for k, g in groups.items()})
-        packed = self._pack(step.final or step, step.info).update(_endings(*relay.endings(step)))
+        packed = self._pack(step.final or step, step.info).update(_endings(*hosted_env.endings(step)))
         for name, frame in step.items():  # An episode's end is every agent's, even one who is not there.
             terminated = frame.terminated | (step.done[:, None] & ~frame.truncated)
             packed[name].update({"reward": frame.reward[..., None], **_endings(terminated, frame.truncated)})
@@ -79,7 +79,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
             frame = step[name]
             own = {"observation": _keyed(group.observation_space, frame.obs), "acting": frame.acting[..., None]}
             if frame.mask is not None:
-                own["action_mask"] = relay.flat_mask(group, frame)
+                own["action_mask"] = hosted_env.flat_mask(group, frame)
             entries[name] = TensorDict(own, frame.acting.shape, self.device)
         if env.state_space is not None:
             entries["state"] = _keyed(env.state_space, step.state)

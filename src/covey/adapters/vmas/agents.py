@@ -9,12 +9,12 @@ from torch import Tensor
 from covey.adapters.teams import sort_agents
 from covey.core import spaces
 from covey.core.step import Group
-from covey.sim.controls import Controls, Decoder, Radio
+from covey.sim.controls import ActionDecoder, Controls, Radio
 from covey.util import nested
 from covey.util.nested import Nested, label
 
 
-class Roster:
+class VmasAgents:
     """The agents that policies play. Hooks rely on being called for them in the world's order."""
 
     def __init__(self, scenario: Any, *, continuous: bool, multidiscrete: bool, groups: Any, detach: bool) -> None:
@@ -96,12 +96,12 @@ class Roster:
         return torch.empty(self._world.batch_dim, *shape, dtype=torch.float32, device=self._world.device)
 
 
-def _decoder(world: Any, agent: Any, continuous: bool, multidiscrete: bool) -> Decoder:
+def _decoder(world: Any, agent: Any, continuous: bool, multidiscrete: bool) -> ActionDecoder:
     radio = Radio(world.dim_c) if world.dim_c and not agent.silent else None
     if not agent.action_size and not radio:
         raise ValueError(f"{agent.name!r} has nothing to choose: give it an action_script, or make it a Landmark")
     controls = Controls(levels=tuple(agent.discrete_action_nvec), multidiscrete=multidiscrete)
-    return Decoder(controls, tuple(agent.action.u_range_tensor.tolist()), radio, continuous, world.device)
+    return ActionDecoder(controls, tuple(agent.action.u_range_tensor.tolist()), radio, continuous, world.device)
 
 
 def _as_floats(obs: Any, agent: Any) -> Nested:

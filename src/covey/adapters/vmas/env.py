@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from covey.adapters.vmas import library, resets, sensing
-from covey.adapters.vmas.agents import Roster
+from covey.adapters.vmas.agents import VmasAgents
+from covey.adapters.vmas.mirror_world import VmasFallbacks
 from covey.adapters.vmas.physics import Physics
 from covey.adapters.vmas.portrait import portray
 from covey.adapters.vmas.sides import sides_of
-from covey.adapters.vmas.stage import Fallbacks
 from covey.adapters.vmas.streams import Streams
 from covey.core.env import Env, Phase
 from covey.core.infos import batched_numbers
@@ -57,7 +57,7 @@ class BridgedEnv(Env, Copyable):
             raise ValueError("multidiscrete_actions needs continuous_actions=False")
         self._home = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
         require_memory(num_envs * _LEAST_BYTES_PER_ENV, f"num_envs={num_envs:,}", self._home)
-        self._streams, self._fallbacks = Streams(seed, self._home), Fallbacks()
+        self._streams, self._fallbacks = Streams(seed, self._home), VmasFallbacks()
         with self._running_hooks():
             self.scenario = library.instance_of(source)
             self.world = library.build_world(self.scenario, num_envs, self._home, scenario_options)
@@ -67,7 +67,7 @@ class BridgedEnv(Env, Copyable):
                 sensing.replace_lidar(self.world, self._fallbacks)
                 sensing.replace_distances(self.world)
             self.scenario.env_reset_world_at(None)  # Observations, and some filters, need an episode.
-            self._roster = Roster(
+            self._roster = VmasAgents(
                 self.scenario,
                 continuous=self.continuous_actions,
                 multidiscrete=multidiscrete,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from covey.adapters.vmas.library import is_stock, overridden
-from covey.adapters.vmas.stage import SHAPES, UnsupportedError, number, outline_of
+from covey.adapters.vmas.mirror_world import SHAPES, UnsupportedError, number, outline_of
 from covey.sim.blueprint import Blueprint
 from covey.sim.plan import Anchor, PinPlan, Plan
 
@@ -38,7 +38,7 @@ class Body(NamedTuple):
     settings: Settings = ()
 
 
-class Layout(NamedTuple):
+class VmasLayout(NamedTuple):
     """Bodies are numbered as in ``world.entities``. A scenario may change any of it, at any step."""
 
     settings: Settings
@@ -47,7 +47,7 @@ class Layout(NamedTuple):
     pins: tuple[PinPlan, ...]
 
 
-def read_layout(world: Any, entities: Sequence[Any]) -> Layout:
+def read_layout(world: Any, entities: Sequence[Any]) -> VmasLayout:
     bodies = tuple(map(_body, entities))
     moves = [body.movable or body.rotatable for body in bodies]
     contacts = tuple(
@@ -59,10 +59,12 @@ def read_layout(world: Any, entities: Sequence[Any]) -> Layout:
         raise UnsupportedError("it has changed which kinds of shape collide")
     if world.joints and len({entity.name for entity in entities}) < len(entities):
         raise UnsupportedError("two of its entities share a name, by which VMAS looks joints up")
-    return Layout(_settings(world), bodies, contacts, tuple(_pin(joint, entities, bodies) for joint in world.joints))
+    return VmasLayout(
+        _settings(world), bodies, contacts, tuple(_pin(joint, entities, bodies) for joint in world.joints)
+    )
 
 
-def plan_for(layout: Layout) -> tuple[Plan, list[int]]:
+def plan_for(layout: VmasLayout) -> tuple[Plan, list[int]]:
     """A plan, and for each of its bodies the number that the layout gives it."""
     partners: list[set[int]] = [set() for _ in layout.bodies]
     for i, j in layout.contacts:

@@ -29,7 +29,7 @@ _UNUSED_OPTIONS = "Scenario kwargs: "  # how VMAS's warning starts
 _BUILT: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the scenarios that came with their world
 
 
-class Made:
+class MadeVmasEnv:
     """What ``vmas.make_env`` returned. It has not kept its scenario's options, so its world is copied as it is."""
 
     def __init__(self, env: Any) -> None:
@@ -63,7 +63,7 @@ def load(name: str) -> type:
 
 
 def is_scenario(source: Any) -> bool:
-    return isinstance(source, Made) or "BaseScenario" in lineage(
+    return isinstance(source, MadeVmasEnv) or "BaseScenario" in lineage(
         source if isinstance(source, type) else source.__class__
     )
 
@@ -92,7 +92,7 @@ def overridden(owner: Any, methods: Iterable[str]) -> str | None:
 
 def instance_of(source: Any) -> Any:
     """A scenario for one env alone. An object is copied, because building a world writes all over it."""
-    if isinstance(source, Made):
+    if isinstance(source, MadeVmasEnv):
         return source.scenario()
     kind: Any = source if isinstance(source, type) else type(source)
     if inspect.isabstract(kind):

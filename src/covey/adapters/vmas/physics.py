@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from covey.adapters.vmas import library
-from covey.adapters.vmas.layout import Layout, plan_for, read_layout
-from covey.adapters.vmas.stage import Fallbacks, Stage, UnsupportedError, number, outline_of
+from covey.adapters.vmas.layout import VmasLayout, plan_for, read_layout
+from covey.adapters.vmas.mirror_world import MirrorWorld, UnsupportedError, VmasFallbacks, number, outline_of
 
 _KEPT_STAGES = 4  # for a scenario that switches between a few layouts
 _STEP_METHODS = ("step", "collides", "update_env_forces", "_apply_", "_get_constraint_", "_integrate_")
@@ -16,7 +16,7 @@ _BY_PRODUCTS = {"forces_dict", "torques_dict"}  # VMAS's step leaves these on th
 
 
 class Physics:
-    def __init__(self, scenario: Any, fallbacks: Fallbacks) -> None:
+    def __init__(self, scenario: Any, fallbacks: VmasFallbacks) -> None:
         self._world = world = scenario.world
         self._fallbacks = fallbacks
         stock = next(base for base in type(world).__mro__ if library.is_stock(base))
@@ -42,7 +42,7 @@ class Physics:
         for agent in world.agents if world.dim_c else ():
             world._update_comm_state(agent)
 
-    def _staged(self) -> tuple[Stage, list[Any]] | None:
+    def _staged(self) -> tuple[MirrorWorld, list[Any]] | None:
         """A stage that holds the world as it is now, with each body's entity; or None if VMAS must take the step."""
         if "physics" in self._fallbacks:
             return None
@@ -60,11 +60,11 @@ class Physics:
             return None
         return stage, entities
 
-    def _new_stage(self, layout: Layout) -> tuple[Stage, list[int]]:
+    def _new_stage(self, layout: VmasLayout) -> tuple[MirrorWorld, list[int]]:
         plan, order = plan_for(layout)
-        return Stage(plan, self._world.batch_dim, self._world.device), order
+        return MirrorWorld(plan, self._world.batch_dim, self._world.device), order
 
-    def _write_bodies(self, stage: Stage, entities: Sequence[Any]) -> None:
+    def _write_bodies(self, stage: MirrorWorld, entities: Sequence[Any]) -> None:
         agents, gravity = set(self._world.agents), self._world._gravity  # m/s^2
         plain = gravity.shape == (2,) and not gravity.requires_grad
         shared = tuple(gravity.tolist()) if plain else gravity
@@ -85,7 +85,7 @@ class Physics:
                 stage.write("torque", body, state.torque if driven else 0.0, entity)
                 stage.write("spin", body, state.ang_vel, entity)
 
-    def _write_locks(self, stage: Stage) -> None:
+    def _write_locks(self, stage: MirrorWorld) -> None:
         for pin, joint in enumerate(self._world.joints):
             if not joint.rotate:
                 if joint.fixed_rotation is None:

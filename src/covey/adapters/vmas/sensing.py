@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.adapters.vmas import library
-from covey.adapters.vmas.stage import SHAPES, Fallbacks, Stage, UnsupportedError, number, outline_of
+from covey.adapters.vmas.mirror_world import SHAPES, MirrorWorld, UnsupportedError, VmasFallbacks, number, outline_of
 from covey.sim import queries
 from covey.sim.blueprint import Blueprint
 from covey.sim.kernels import lidar
@@ -22,14 +22,14 @@ _BOXES = ("box", "hollow")
 _JUST_BELOW_ZERO = -1e-30  # m. Between a box and a disc, VMAS gives -1 for any overlap.
 
 
-def replace_lidar(world: Any, fallbacks: Fallbacks) -> None:
+def replace_lidar(world: Any, fallbacks: VmasFallbacks) -> None:
     sensors = [each for agent in world.agents for each in agent.sensors if "Lidar" in library.lineage(each.__class__)]
     if method := library.overridden(world, [name for name in dir(world) if name.lstrip("_").startswith("cast_ray")]):
         fallbacks.add("lidar", f"its world overrides {method}")
     elif odd := next((sensor for sensor in sensors if library.overridden(sensor, ["measure"])), None):
         fallbacks.add("lidar", f"{type(odd).__name__} overrides measure")
     else:
-        caster = _Caster(world, fallbacks)
+        caster = _RayQuery(world, fallbacks)
         world.cast_ray, world.cast_rays = caster.cast_ray, caster.cast_rays
         for sensor in sensors:
             sensor.measure = functools.partial(caster.measure, sensor)
@@ -38,11 +38,11 @@ def replace_lidar(world: Any, fallbacks: Fallbacks) -> None:
 def replace_distances(world: Any) -> None:
     """The answers stay VMAS's, so nothing is announced where they are left to it."""
     if not library.overridden(world, _DISTANCE_METHODS):
-        ruler = _Ruler(world)
+        ruler = _DistanceQuery(world)
         world.get_distance, world.is_overlapping = ruler.get_distance, ruler.is_overlapping
 
 
-class _Tool:
+class _Query:
     """Keeps a stage for each recent kind of question."""
 
     def __init__(self, world: Any) -> None:
@@ -60,18 +60,18 @@ class _Tool:
                 self._kept[key] = make(*key)
         return self._kept[key]
 
-    def _stage(self, teams: dict[str, tuple[str, int]]) -> Stage:
+    def _stage(self, teams: dict[str, tuple[str, int]]) -> MirrorWorld:
         """`teams` has each one's kind of shape, and its number of bodies."""
         blueprint = Blueprint(plan := Plan())
         for name, (kind, count) in teams.items():
             blueprint.add_bodies(name, count, SHAPES[kind])
-        return Stage(plan, self._world.batch_dim, self._world.device)
+        return MirrorWorld(plan, self._world.batch_dim, self._world.device)
 
 
-class _Caster(_Tool):
+class _RayQuery(_Query):
     """The signatures are VMAS's. Angles are in radians, and readings in metres."""
 
-    def __init__(self, world: Any, fallbacks: Fallbacks) -> None:
+    def __init__(self, world: Any, fallbacks: VmasFallbacks) -> None:
         super().__init__(world)
         self._fallbacks = fallbacks
 
@@ -121,7 +121,9 @@ class _Caster(_Tool):
             return None
         return readings[0] if len(readings) == 1 else torch.cat(readings, 1)
 
-    def _scanner(self, kinds: tuple[str, ...], rays: int, reach: float) -> tuple[Stage, Tensor, Callable[[], Tensor]]:
+    def _scanner(
+        self, kinds: tuple[str, ...], rays: int, reach: float
+    ) -> tuple[MirrorWorld, Tensor, Callable[[], Tensor]]:
         seen = {kind: (kind, len(list(run))) for kind, run in itertools.groupby(kinds)}
         stage = self._stage(seen | {"carrier": ("disc", 1)})
         engine, directions = stage.engine, torch.zeros(2, rays, device=stage.engine.device)
@@ -131,7 +133,7 @@ class _Caster(_Tool):
         return stage, directions, engine.query(lidar.scan, (rays,), *fixed)
 
 
-class _Ruler(_Tool):
+class _DistanceQuery(_Query):
     """The signatures are VMAS's, and so are the answers, even where `World.clearance` would mend them."""
 
     def get_distance(self, entity_a: Any, entity_b: Any, env_index: int | None = None) -> Any:
@@ -163,7 +165,7 @@ class _Ruler(_Tool):
             return torch.threshold_(distance, _JUST_BELOW_ZERO, -1.0)
         return distance
 
-    def _gauge(self, a: str, b: str) -> tuple[Stage, Callable[[], Tensor]]:
+    def _gauge(self, a: str, b: str) -> tuple[MirrorWorld, Callable[[], Tensor]]:
         # To VMAS, any box is solid when it meets a disc, and only an outline otherwise.
         box = "box" if "disc" in (a, b) else "hollow"
         stage = self._stage({name: (box if kind in _BOXES else kind, 1) for name, kind in (("a", a), ("b", b))})

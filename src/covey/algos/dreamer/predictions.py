@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from covey.algos.dreamer.agent import squashed
 from covey.algos.dreamer.rssm import ModelState, Size, StateMLP
 from covey.core import heads, spaces
-from covey.core.images import Layout, layout_of
+from covey.core.images import ImageLayout, layout_of
 from covey.nn.action_layers import Tables
 from covey.nn.encoders import pixel_scale
 from covey.util.nested import Nested
@@ -56,7 +56,7 @@ class Decoder(nn.Module):
 class ConvDecoder(nn.Module):
     """From ``[batch, inputs]`` to an image, by transposed convolutions."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ImageLayout) -> None:
         super().__init__()
         self._layout, self._sides = layout, layout.sides
         doublings = max(1, math.ceil(math.log2(max(self._sides) / _SEED_SIDE)))

@@ -14,7 +14,7 @@ from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, larges
 from covey.sim.kernels.pieces import WHOLE
 from covey.sim.kernels.sweeps import holds_flat
 from covey.sim.kernels.touches import Touch
-from covey.sim.kernels.types import DISC, FORCE, Bodies, Layouts, Model, Team, Work
+from covey.sim.kernels.types import DISC, FORCE, EnvBodies, Layouts, Model, Team, Work
 
 
 @wp.func(inline=True)
@@ -45,7 +45,7 @@ def touch_of(model: Model, layouts: Layouts, one: Team, other: Team, a: Outline,
 
 @wp.func(inline=True)
 def _add_one(
-    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, a: Outline, b: Outline, event: Event
+    model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, a: Outline, b: Outline, event: Event
 ) -> None:
     touch = touch_of(model, bodies.layouts, one, other, a, b, event)
     if touch.overlap >= 0.0:
@@ -57,7 +57,7 @@ def _add_one(
 
 @wp.func(inline=False)
 def _add_pieces(
-    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, j: int, a: Outline, b: Outline
+    model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, i: int, j: int, a: Outline, b: Outline
 ) -> None:
     """Between the polygon or map `i`, and the body `j`."""
     layouts = bodies.layouts
@@ -79,7 +79,7 @@ def _add_pieces(
 
 @wp.func(inline=True)
 def _add_for(
-    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, a: Outline, others: Grid, kind: int
+    model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, i: int, a: Outline, others: Grid, kind: int
 ) -> float:
     """For body `i`, whose outline is `a`. `kind` is that of the `other` team."""
     teammates = one.first == other.first
@@ -112,7 +112,7 @@ def _add_for(
 
 
 @wp.func(inline=True)
-def add(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, others: Grid, kinds: wp.vec2i) -> wp.vec2:
+def add(model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, others: Grid, kinds: wp.vec2i) -> wp.vec2:
     slacks = wp.vec2(wp.inf)
     i = one.first
     while i < one.last:
@@ -123,7 +123,7 @@ def add(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, others
 
 
 @wp.func(inline=True)
-def add_with_discs(model: Model, bodies: Bodies, work: Work, one: Team, kind: int, discs: Team) -> wp.vec2:
+def add_with_discs(model: Model, bodies: EnvBodies, work: Work, one: Team, kind: int, discs: Team) -> wp.vec2:
     """A wall that has all the discs well to one side costs a single test."""
     low = wp.vec2(wp.inf)
     high = wp.vec2(-wp.inf)
@@ -149,7 +149,7 @@ def add_with_discs(model: Model, bodies: Bodies, work: Work, one: Team, kind: in
 
 
 @wp.func
-def add_in_crowds(model: Model, bodies: Bodies, work: Work, one: Team, other: Team) -> wp.vec2:
+def add_in_crowds(model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team) -> wp.vec2:
     """Its slacks count only the neighbours in the grid."""
     reach = largest(bodies, one) + largest(bodies, other) + TIE
     if one.kind == DISC:

@@ -10,7 +10,7 @@ from covey.sim.kernels import pieces
 from covey.sim.kernels.forms import is_layout
 from covey.sim.kernels.geometry import SKIN, bounding_radius, contains, outline_of, point_outline, project
 from covey.sim.kernels.grid import CROWD, Grid, candidate, empty_grid, insert, search
-from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, POLYGON, Bodies, State, Team, bodies_of, row
+from covey.sim.kernels.types import BOX, DISC, FORWARD_ONLY, POLYGON, EnvBodies, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -69,7 +69,7 @@ class Placement:
 
 
 @wp.func
-def _too_close(bodies: Bodies, point: wp.vec2, team: Team, gap: float) -> bool:
+def _too_close(bodies: EnvBodies, point: wp.vec2, team: Team, gap: float) -> bool:
     """Whether `point` is inside one of the team's active bodies, or within `gap` of its outline."""
     spot = point_outline(point)
     for j in range(team.first, team.last):
@@ -87,7 +87,7 @@ def _too_close(bodies: Bodies, point: wp.vec2, team: Team, gap: float) -> bool:
 
 
 @wp.func
-def _start(bodies: Bodies, placement: Placement, gap: float) -> Grid:
+def _start(bodies: EnvBodies, placement: Placement, gap: float) -> Grid:
     """Where to look up the places in the order that are filled."""
     count = placement.order.shape[0]
     if count >= CROWD and not placement.polygons and gap > 0.0:
@@ -96,7 +96,9 @@ def _start(bodies: Bodies, placement: Placement, gap: float) -> Grid:
 
 
 @wp.func
-def _is_near(bodies: Bodies, point: wp.vec2, placement: Placement, me: wp.vec2i, other: wp.vec2i, gap: float) -> bool:
+def _is_near(
+    bodies: EnvBodies, point: wp.vec2, placement: Placement, me: wp.vec2i, other: wp.vec2i, gap: float
+) -> bool:
     """`me` and `other` are of the order. A polygon may be turned later, so it takes its whole bounding circle."""
     least = gap
     if placement.polygons and (me[1] == POLYGON or other[1] == POLYGON):
@@ -107,7 +109,7 @@ def _is_near(bodies: Bodies, point: wp.vec2, placement: Placement, me: wp.vec2i,
 
 @wp.func
 def _is_free(
-    bodies: Bodies, point: wp.vec2, placement: Placement, me: wp.vec2i, grid: Grid, placed: int, gap: float
+    bodies: EnvBodies, point: wp.vec2, placement: Placement, me: wp.vec2i, grid: Grid, placed: int, gap: float
 ) -> bool:
     if gap > 0.0 or placement.polygons:
         for k in range(wp.min(search(grid, point), placed)):
@@ -125,7 +127,7 @@ def _is_free(
 
 @wp.func
 def _is_clear_of_the_rest(
-    bodies: Bodies, point: wp.vec2, placement: Placement, chosen: wp.array[wp.bool], placed: int, gap: float
+    bodies: EnvBodies, point: wp.vec2, placement: Placement, chosen: wp.array[wp.bool], placed: int, gap: float
 ) -> bool:
     """The rest are the chosen bodies that are already placed, and the active ones that stay."""
     for k in range(placement.order.shape[0]):

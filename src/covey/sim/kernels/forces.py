@@ -5,13 +5,13 @@ import warp as wp
 from covey.sim.kernels.forms import SIMPLE_SHAPES, form
 from covey.sim.kernels.geometry import cross, heading, right_of, rotate
 from covey.sim.kernels.touches import MIN_DISTANCE, Touch
-from covey.sim.kernels.types import DISC, FORCE, LINE, POLYGON, Bodies, Model, Pin, Team
+from covey.sim.kernels.types import DISC, FORCE, LINE, POLYGON, EnvBodies, Model, Pin, Team
 
 _MOST_BRAKING = 0.5  # of a contact's relative velocity, in a substep. So two contacts together cannot reverse it.
 
 
 @wp.func(inline=True)
-def inertia(bodies: Bodies, i: int, kind: int) -> float:
+def inertia(bodies: EnvBodies, i: int, kind: int) -> float:
     """kg m^2, about the centre."""
     mass = bodies.mass[i]
     size = bodies.size[i]
@@ -31,7 +31,7 @@ def can_spin(team: Team) -> bool:
 
 
 @wp.func(inline=True)
-def mobility(team: Team, bodies: Bodies, i: int) -> wp.vec2:
+def mobility(team: Team, bodies: EnvBodies, i: int) -> wp.vec2:
     """One over its mass, and over its moment of inertia; or 0, where a contact cannot move or turn it."""
     turning = 0.0
     if can_spin(team):
@@ -74,7 +74,7 @@ def spring(stretch: float, stiffness: float, margin: float) -> float:
 
 
 @wp.func
-def _velocity_at(team: Team, bodies: Bodies, i: int, arm: wp.vec2) -> wp.vec2:
+def _velocity_at(team: Team, bodies: EnvBodies, i: int, arm: wp.vec2) -> wp.vec2:
     """m/s"""
     sliding = wp.where(team.movable, bodies.vel[i], wp.vec2(0.0, 0.0))
     return sliding - wp.where(team.rotatable, bodies.spin[i], 0.0) * right_of(arm)
@@ -90,7 +90,7 @@ def _braking(model: Model, a: wp.vec2, b: wp.vec2, arm_a: wp.vec2, arm_b: wp.vec
 
 @wp.func(inline=False)
 def _dissipative(
-    model: Model, bodies: Bodies, one: Team, other: Team, i: int, j: int, touch: Touch, elastic: float
+    model: Model, bodies: EnvBodies, one: Team, other: Team, i: int, j: int, touch: Touch, elastic: float
 ) -> tuple[wp.vec3, wp.vec3]:
     """With damping, which never pulls, and sliding friction."""
     arm_a = touch.on_a - bodies.pos[i] - wp.where(one.kind == DISC, bodies.size[i][0], 0.0) * touch.normal
@@ -108,7 +108,7 @@ def _dissipative(
 
 @wp.func(inline=True)
 def contact(
-    model: Model, bodies: Bodies, one: Team, other: Team, i: int, j: int, touch: Touch
+    model: Model, bodies: EnvBodies, one: Team, other: Team, i: int, j: int, touch: Touch
 ) -> tuple[wp.vec3, wp.vec3]:
     """The loads that a touch puts on body `i` of `one` team, and on body `j` of the `other`."""
     elastic = spring(touch.overlap, model.stiffness, model.margin)
@@ -129,7 +129,7 @@ def share_a_pin(model: Model, a: int, b: int) -> bool:
 
 
 @wp.func
-def _arm(bodies: Bodies, i: int, kind: int, anchor: wp.vec2) -> wp.vec2:
+def _arm(bodies: EnvBodies, i: int, kind: int, anchor: wp.vec2) -> wp.vec2:
     """m: from a body's centre to an anchor on it."""
     size = bodies.size[i]
     reach = wp.where(kind == DISC or kind == POLYGON, wp.vec2(size[0], size[0]), 0.5 * size)
@@ -137,7 +137,7 @@ def _arm(bodies: Bodies, i: int, kind: int, anchor: wp.vec2) -> wp.vec2:
 
 
 @wp.func
-def joint(model: Model, bodies: Bodies, pin: Pin, lock_angle: float) -> tuple[wp.vec3, wp.vec3]:
+def joint(model: Model, bodies: EnvBodies, pin: Pin, lock_angle: float) -> tuple[wp.vec3, wp.vec3]:
     """The loads that a pin puts on its two bodies."""
     a = pin.bodies[0]
     b = pin.bodies[1]

@@ -7,7 +7,7 @@ For a polygon or map, the rectangle only bounds it, and `pieces` has the rest.
 import warp as wp
 
 from covey.sim.kernels.forms import PUSHED_DISCS, form, is_layout
-from covey.sim.kernels.types import BOX, DISC, HOLLOW_BOX, LINE, MAP, POLYGON, Bodies
+from covey.sim.kernels.types import BOX, DISC, HOLLOW_BOX, LINE, MAP, POLYGON, EnvBodies
 
 SKIN = 1.0 / 150.0  # m: the thickness of lines and of box outlines
 TIE = 1.0e-5  # m: nearest points that agree this closely lie along parallel faces
@@ -83,7 +83,7 @@ def outline(kind: int, pos: wp.vec2, angle: float, size: wp.vec2) -> Outline:
 
 
 @wp.func(inline=True)
-def outline_at(bodies: Bodies, i: int, kind: int, pos: wp.vec2, angle: float) -> Outline:
+def outline_at(bodies: EnvBodies, i: int, kind: int, pos: wp.vec2, angle: float) -> Outline:
     """Body `i`, if it had that pose. A map's centre and axis are those of its grid."""
     size = bodies.size[i]
     if not is_layout(kind):
@@ -98,7 +98,7 @@ def outline_at(bodies: Bodies, i: int, kind: int, pos: wp.vec2, angle: float) ->
 
 
 @wp.func(inline=True)
-def outline_of(bodies: Bodies, i: int, kind: int) -> Outline:
+def outline_of(bodies: EnvBodies, i: int, kind: int) -> Outline:
     return outline_at(bodies, i, kind, bodies.pos[i], bodies.angle[i])
 
 

@@ -7,7 +7,7 @@ no bounds: a far body may share a cell with a near one, which costs only a test.
 import warp as wp
 
 from covey.sim.kernels.geometry import bounding_radius
-from covey.sim.kernels.types import Bodies, Team
+from covey.sim.kernels.types import EnvBodies, Team
 
 CROWD = 32  # bodies in each of two teams, from which a grid is quicker than trying every pair
 
@@ -34,7 +34,7 @@ def is_crowd(one: Team, other: Team) -> bool:
 
 
 @wp.func
-def largest(bodies: Bodies, team: Team) -> float:
+def largest(bodies: EnvBodies, team: Team) -> float:
     """m: the greatest bounding radius in the team."""
     most = float(0.0)
     for i in range(team.first, team.last):
@@ -43,12 +43,12 @@ def largest(bodies: Bodies, team: Team) -> float:
 
 
 @wp.func(inline=True)
-def no_grid(bodies: Bodies, team: Team) -> Grid:
+def no_grid(bodies: EnvBodies, team: Team) -> Grid:
     return Grid(0, 0.0, team.first, team.last, bodies.scratch)
 
 
 @wp.func
-def empty_grid(bodies: Bodies, first: int, last: int, reach: float) -> Grid:
+def empty_grid(bodies: EnvBodies, first: int, last: int, reach: float) -> Grid:
     """For bodies `first` to `last` - 1, and searches of up to `reach` metres."""
     count = last - first
     side = int(4)
@@ -74,7 +74,7 @@ def insert(grid: Grid, body: int, point: wp.vec2) -> None:
 
 
 @wp.func
-def grid_of(bodies: Bodies, team: Team, reach: float) -> Grid:
+def grid_of(bodies: EnvBodies, team: Team, reach: float) -> Grid:
     """A grid of the team's active bodies."""
     grid = empty_grid(bodies, team.first, team.last, reach)
     for i in range(team.first, team.last):
@@ -84,7 +84,7 @@ def grid_of(bodies: Bodies, team: Team, reach: float) -> Grid:
 
 
 @wp.func
-def within_reach(bodies: Bodies, team: Team, other: Team, reach: float) -> Grid:
+def within_reach(bodies: EnvBodies, team: Team, other: Team, reach: float) -> Grid:
     """For finding the bodies of `team` whose centres are within `reach` metres of any part of a body of `other`."""
     if is_crowd(team, other):
         return grid_of(bodies, team, reach + largest(bodies, other))

@@ -10,7 +10,7 @@ from covey.sim.kernels.events import BOTH_STOPPED, FIRST_YIELDED, SECOND_YIELDED
 from covey.sim.kernels.geometry import cross, right_of
 from covey.sim.kernels.impacts import Impact, parting
 from covey.sim.kernels.motion import Motion, at_rest, cut_short, motion_of, pose_of
-from covey.sim.kernels.types import DISC, VELOCITY, Bodies, Model, Team, team_of
+from covey.sim.kernels.types import DISC, VELOCITY, EnvBodies, Model, Team, team_of
 
 _MOST_TURN = 0.5  # rad that one impact adds to a move. Beyond this, its levers are far from true.
 
@@ -58,14 +58,14 @@ def _changes(
 
 
 @wp.func
-def _velocities(bodies: Bodies, i: int, team: Team) -> wp.vec3:
+def _velocities(bodies: EnvBodies, i: int, team: Team) -> wp.vec3:
     vel = wp.where(team.movable, bodies.vel[i], wp.vec2(0.0, 0.0))
     return wp.vec3(vel[0], vel[1], wp.where(team.rotatable, bodies.spin[i], 0.0))
 
 
 @wp.func(inline=False)
 def _changed(
-    model: Model, team: Team, bodies: Bodies, i: int, start: wp.vec3, away: wp.vec2, shift: wp.vec3, kick: wp.vec3
+    model: Model, team: Team, bodies: EnvBodies, i: int, start: wp.vec3, away: wp.vec2, shift: wp.vec3, kick: wp.vec3
 ) -> Motion:
     now = motion_of(bodies, i)
     if team.drive > VELOCITY:  # Wheels cannot be shoved: they can only give up some of their own move.
@@ -86,7 +86,7 @@ def _changed(
 @wp.func
 def after(
     model: Model,
-    bodies: Bodies,
+    bodies: EnvBodies,
     one: Team,
     other: Team,
     event: Event,

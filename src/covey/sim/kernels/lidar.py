@@ -5,7 +5,7 @@ import warp as wp
 from covey.sim.kernels import rays
 from covey.sim.kernels.geometry import farther_than, heading, outline_of, point_outline, seen_from
 from covey.sim.kernels.grid import Grid, candidate, is_crowd, no_grid, search, within_reach
-from covey.sim.kernels.types import DISC, FORWARD_ONLY, Bodies, State, Team, bodies_of, fill, row
+from covey.sim.kernels.types import DISC, FORWARD_ONLY, EnvBodies, State, Team, bodies_of, fill, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -19,7 +19,7 @@ class Beams:
 
 @wp.func(inline=True)
 def _scan_team(
-    bodies: Bodies,
+    bodies: EnvBodies,
     carriers: Grid,
     seen: Team,
     kind: int,

@@ -5,7 +5,7 @@ import warp as wp
 from covey.sim.kernels import forces
 from covey.sim.kernels.forms import SIMPLE_SHAPES, form
 from covey.sim.kernels.geometry import bounding_radius, heading
-from covey.sim.kernels.types import DISC, FORCE, POLYGON, STEERING, VELOCITY, Bodies, Model, Team
+from covey.sim.kernels.types import DISC, FORCE, POLYGON, STEERING, VELOCITY, EnvBodies, Model, Team
 
 
 @wp.struct
@@ -17,12 +17,12 @@ class Motion:
 
 
 @wp.func(inline=True)
-def motion_of(bodies: Bodies, i: int) -> Motion:
+def motion_of(bodies: EnvBodies, i: int) -> Motion:
     return Motion(bodies.pos[i], bodies.vel[i], bodies.angle[i], bodies.spin[i])
 
 
 @wp.func(inline=True)
-def store(bodies: Bodies, i: int, motion: Motion) -> None:
+def store(bodies: EnvBodies, i: int, motion: Motion) -> None:
     bodies.pos[i] = motion.pos
     bodies.vel[i] = motion.vel
     bodies.angle[i] = motion.angle
@@ -30,7 +30,7 @@ def store(bodies: Bodies, i: int, motion: Motion) -> None:
 
 
 @wp.func(inline=True)
-def pose_of(bodies: Bodies, i: int) -> wp.vec3:
+def pose_of(bodies: EnvBodies, i: int) -> wp.vec3:
     """x, y and angle."""
     return wp.vec3(bodies.pos[i][0], bodies.pos[i][1], bodies.angle[i])
 
@@ -41,7 +41,7 @@ def at_rest(pose: wp.vec3) -> Motion:
 
 
 @wp.func(inline=True)
-def travel(bodies: Bodies, i: int, kind: int, start: wp.vec3) -> float:
+def travel(bodies: EnvBodies, i: int, kind: int, start: wp.vec3) -> float:
     """m: at least how far any point of a body has come from its pose at the `start`."""
     way = wp.abs(pose_of(bodies, i) - start)
     if kind == DISC:
@@ -58,7 +58,7 @@ def cut_short(team: Team, old: Motion, new: Motion, share: float) -> Motion:
 
 
 @wp.func(inline=True)
-def _pushed(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, kept: float, turns: bool) -> Motion:
+def _pushed(model: Model, team: Team, bodies: EnvBodies, i: int, load: wp.vec3, kept: float, turns: bool) -> Motion:
     pos = bodies.pos[i]
     vel = bodies.vel[i]
     angle = bodies.angle[i]
@@ -135,7 +135,9 @@ def _bounded(model: Model, team: Team, old: Motion, free: Motion) -> Motion:
 
 
 @wp.func(inline=True)
-def move(model: Model, team: Team, bodies: Bodies, i: int, load: wp.vec3, first_substep: bool, turns: bool) -> Motion:
+def move(
+    model: Model, team: Team, bodies: EnvBodies, i: int, load: wp.vec3, first_substep: bool, turns: bool
+) -> Motion:
     """Where a body goes if no impact stops it. `turns` may be false if nothing could turn it."""
     if form() < SIMPLE_SHAPES or team.drive == FORCE:
         free = _pushed(model, team, bodies, i, load, wp.where(first_substep, 1.0 - team.drag, 1.0), turns)

@@ -5,13 +5,13 @@ import warp as wp
 from covey.sim.kernels.geometry import heading, unrotate
 from covey.sim.kernels.grid import candidate, grid_of, is_crowd, no_grid, search
 from covey.sim.kernels.sight import is_clear
-from covey.sim.kernels.types import FORWARD_ONLY, Bodies, State, Team, bodies_of, row
+from covey.sim.kernels.types import FORWARD_ONLY, EnvBodies, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
 
 @wp.func(inline=True)
-def _offer(bodies: Bodies, i: int, j: int, square: float, ranks: wp.array[int], start: int, count: int) -> None:
+def _offer(bodies: EnvBodies, i: int, j: int, square: float, ranks: wp.array[int], start: int, count: int) -> None:
     """Insert body `j` into the ranking of the neighbours of `i`. Of two that are equally far, the earlier wins."""
     k = int(count)
     while k > 0:

@@ -4,7 +4,7 @@ import warp as wp
 
 from covey.sim.kernels.cells import floor_of, march, nearest_cell, place_of, room_at
 from covey.sim.kernels.geometry import Outline, in_layout, outline_of
-from covey.sim.kernels.types import FORWARD_ONLY, MAP, Bodies, Layouts, Roadmap, State, Team, bodies_of, row
+from covey.sim.kernels.types import FORWARD_ONLY, MAP, EnvBodies, Layouts, Roadmap, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -78,7 +78,7 @@ def _weighted(length: float, straight: float, weight: float) -> wp.vec2:
 
 
 @wp.func
-def length_of(bodies: Bodies, roads: Roadmap, body: int, start: wp.vec2, end: wp.vec2) -> float:
+def length_of(bodies: EnvBodies, roads: Roadmap, body: int, start: wp.vec2, end: wp.vec2) -> float:
     """m, on the map that is that `body`. It is bilinear between the centres of cells."""
     if not bodies.active[body]:
         return wp.length(end - start)

@@ -10,15 +10,15 @@ import warp as wp
 from torch import Tensor
 
 from covey.compiler import native
-from covey.compiler.executable import Call, Executable
+from covey.compiler.executable import Executable, NativeCall
 from covey.compiler.graph import Graph
 from covey.sim.kernels import cache
 from covey.sim.kernels.launch import Launch
 from covey.sim.kernels.types import FORWARD_ONLY
 
-_TARGET = native.Target(lanes=1, tile=1, fused=False)
+_TARGET = native.BuildTarget(lanes=1, tile=1, fused=False)
 _RUN = """{{
-    const covey::Call* call = (const covey::Call*)((const long long*)slots.data + {start});
+    const covey::NativeCall* call = (const covey::NativeCall*)((const long long*)slots.data + {start});
     if (!call->flags[0] && (!call->where || call->where[row])) covey::part{number}::run(call, row);
 }}"""
 
@@ -31,11 +31,11 @@ class PerThread(Executable):
     def load(self, announce: Callable[[], None] | None = None) -> None:
         """Warp compiles it when a call is built, together with those that it leads."""
 
-    def call(self, flags: Tensor, mark: int = 1) -> Call:
+    def call(self, flags: Tensor, mark: int = 1) -> NativeCall:
         return _Launches(self, flags, mark)
 
 
-class _Launches(Call):
+class _Launches(NativeCall):
     """Calls that follow each other row by row are one launch."""
 
     program: PerThread
@@ -45,7 +45,7 @@ class _Launches(Call):
         self._waits = False  # for all its rows, before the next call begins
         self._launches: list[tuple[list[Any], Launch, Tensor, list[bytes]]] = []
 
-    def lead(self, following: Call, *, row_by_row: bool = False) -> None:
+    def lead(self, following: NativeCall, *, row_by_row: bool = False) -> None:
         self._following, self._waits = following, not row_by_row
 
     def build(self) -> None:
@@ -53,7 +53,7 @@ class _Launches(Call):
             with native.LOADING, native.building():
                 cache.load(kernel, str(self.program.device))
 
-    def launches(self) -> list[Call | Callable[[], None]]:
+    def launches(self) -> list[NativeCall | Callable[[], None]]:
         return [_launch_of(calls)[0] for calls in self._groups()]
 
     def run(self) -> None:
@@ -70,7 +70,7 @@ class _Launches(Call):
         return [calls[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
-def _slots_of(calls: Sequence[Call]) -> bytes:
+def _slots_of(calls: Sequence[NativeCall]) -> bytes:
     return b"".join(bytes(call.slots) for call in calls)
 
 

@@ -13,7 +13,7 @@ from covey.sim.kernels.types import (
     FORWARD_ONLY,
     HOLLOW_BOX,
     LINE,
-    Bodies,
+    EnvBodies,
     Model,
     State,
     Team,
@@ -27,7 +27,7 @@ wp.set_module_options(FORWARD_ONLY)
 
 
 @wp.func(inline=True)
-def _integrate(model: Model, bodies: Bodies, work: Work, team: Team, first_substep: bool, loaded: bool) -> None:
+def _integrate(model: Model, bodies: EnvBodies, work: Work, team: Team, first_substep: bool, loaded: bool) -> None:
     i = team.first
     while i < team.last:
         contact = wp.vec3()
@@ -46,7 +46,7 @@ def _integrate(model: Model, bodies: Bodies, work: Work, team: Team, first_subst
 
 
 @wp.func(inline=True)
-def _collide(model: Model, bodies: Bodies, work: Work, one: Team, other: Team) -> wp.vec2:
+def _collide(model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team) -> wp.vec2:
     """Returns their slacks; see `contacts`. Kinds that the compiler can tell apart give each case a loop of its own."""
     few = no_grid(bodies, other)
     if form() >= SIMPLE_SHAPES and is_crowd(one, other):

@@ -23,7 +23,7 @@ from covey.sim.kernels.types import (
     DISC,
     EDGE,
     FORWARD_ONLY,
-    Bodies,
+    EnvBodies,
     Model,
     State,
     Team,
@@ -45,14 +45,14 @@ class Robot:
 
 
 @wp.func
-def _acceleration(robot: Robot, bodies: Bodies, i: int, k: int, towards: wp.vec2) -> float:
+def _acceleration(robot: Robot, bodies: EnvBodies, i: int, k: int, towards: wp.vec2) -> float:
     own = team_of(robot.team, bodies, i)
     force = forces.limit(robot.moves[k], own.max_force, own.max_axis_force)
     return wp.dot(force / bodies.mass[i] + bodies.gravity[i], towards)
 
 
 @wp.func
-def _braking(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2) -> float:
+def _braking(robot: Robot, bodies: EnvBodies, i: int, towards: wp.vec2) -> float:
     """m/s^2, at best."""
     most = float(1.0e-6)
     for k in range(robot.moves.shape[0]):
@@ -61,18 +61,18 @@ def _braking(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2) -> float:
 
 
 @wp.func
-def _stopping_distance(robot: Robot, bodies: Bodies, i: int, speed: float, braking: float) -> float:
+def _stopping_distance(robot: Robot, bodies: EnvBodies, i: int, speed: float, braking: float) -> float:
     left = wp.max((1.0 - team_of(robot.team, bodies, i).drag) * speed, 0.0)
     return 0.5 * left * left / braking
 
 
 @wp.func
-def _need(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2) -> float:
+def _need(robot: Robot, bodies: EnvBodies, i: int, towards: wp.vec2) -> float:
     return _stopping_distance(robot, bodies, i, wp.dot(bodies.vel[i], towards), _braking(robot, bodies, i, towards))
 
 
 @wp.func
-def _allow(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2, distance: float, spare: wp.array[float]) -> None:
+def _allow(robot: Robot, bodies: EnvBodies, i: int, towards: wp.vec2, distance: float, spare: wp.array[float]) -> None:
     """Robot `i` may go no more than `distance` metres in that direction."""
     braking = _braking(robot, bodies, i, towards)
     speed = (1.0 - team_of(robot.team, bodies, i).drag) * wp.dot(bodies.vel[i], towards)
@@ -84,7 +84,7 @@ def _allow(robot: Robot, bodies: Bodies, i: int, towards: wp.vec2, distance: flo
 
 
 @wp.func
-def _horizon(robot: Robot, bodies: Bodies, team: Team) -> float:
+def _horizon(robot: Robot, bodies: EnvBodies, team: Team) -> float:
     """m: more than any body of `team` can cover before it has stopped, or than it is expected to."""
     most = float(0.0)
     for i in range(team.first, team.last):
@@ -106,7 +106,7 @@ def _horizon(robot: Robot, bodies: Bodies, team: Team) -> float:
 @wp.func
 def _avoid(
     robot: Robot,
-    bodies: Bodies,
+    bodies: EnvBodies,
     i: int,
     j: int,
     other: Team,

@@ -4,13 +4,13 @@ import warp as wp
 
 from covey.sim.kernels import rays
 from covey.sim.kernels.geometry import outline_of, seen_from
-from covey.sim.kernels.types import FORWARD_ONLY, Bodies, State, Team, bodies_of, row
+from covey.sim.kernels.types import FORWARD_ONLY, EnvBodies, State, Team, bodies_of, row
 
 wp.set_module_options(FORWARD_ONLY)
 
 
 @wp.func
-def is_clear(bodies: Bodies, blockers: wp.array[Team], i: int, j: int) -> bool:
+def is_clear(bodies: EnvBodies, blockers: wp.array[Team], i: int, j: int) -> bool:
     """Whether no active body of the `blockers`, but for the two themselves, lies between bodies `i` and `j`."""
     way = bodies.pos[j] - bodies.pos[i]
     length = wp.length(way)

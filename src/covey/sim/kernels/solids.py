@@ -18,7 +18,7 @@ from covey.sim.kernels.geometry import SKIN
 from covey.sim.kernels.grid import candidate, first_after, grid_of, is_crowd, largest, no_grid, search
 from covey.sim.kernels.impacts import NEVER
 from covey.sim.kernels.sweeps import Meeting, Move
-from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, VELOCITY, Bodies, Model, Team, Work, is_fixed
+from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, VELOCITY, EnvBodies, Model, Team, Work, is_fixed
 
 _EVEN_ROUNDS = 4  # in which two bodies yield by their masses alone
 _FLAT_ROUNDS = 16  # in which flat faces are held. That only stops rocking, and is no reason to stop a body.
@@ -31,14 +31,14 @@ _STALLED = 999.0  # Its wheels have no more of their move to give up.
 
 
 @wp.func(inline=True)
-def _start(team: Team, bodies: Bodies, work: Work, i: int) -> wp.vec3:
+def _start(team: Team, bodies: EnvBodies, work: Work, i: int) -> wp.vec3:
     if is_fixed(team):
         return motion.pose_of(bodies, i)
     return work.start[i]
 
 
 @wp.func(inline=True)
-def _travel(team: Team, bodies: Bodies, work: Work, i: int) -> float:
+def _travel(team: Team, bodies: EnvBodies, work: Work, i: int) -> float:
     if is_fixed(team):
         return 0.0
     return motion.travel(bodies, i, team.kind, work.start[i])
@@ -52,7 +52,7 @@ def _support(team: Team, work: Work, i: int) -> float:
 
 
 @wp.func(inline=True)
-def _measured(team: Team, bodies: Bodies, work: Work) -> wp.vec3:
+def _measured(team: Team, bodies: EnvBodies, work: Work) -> wp.vec3:
     """A team's least radius, if it is of discs; one over its greatest mass, if it can move; and its most travel."""
     radius = float(wp.inf)
     mass = float(0.0)
@@ -68,7 +68,7 @@ def _measured(team: Team, bodies: Bodies, work: Work) -> wp.vec3:
 
 
 @wp.func(inline=True)
-def measure(team: Team, bodies: Bodies, work: Work) -> float:
+def measure(team: Team, bodies: EnvBodies, work: Work) -> float:
     """Call it when a team has moved. Returns its most `motion.travel`."""
     extremes = _measured(team, bodies, work)
     work.extremes[team.first] = extremes
@@ -76,7 +76,7 @@ def measure(team: Team, bodies: Bodies, work: Work) -> float:
 
 
 @wp.func(inline=True)
-def _extremes(team: Team, bodies: Bodies, work: Work) -> wp.vec3:
+def _extremes(team: Team, bodies: EnvBodies, work: Work) -> wp.vec3:
     if is_fixed(team):
         return _measured(team, bodies, work)
     return work.extremes[team.first]
@@ -101,7 +101,7 @@ def _may_squeeze(model: Model, work: Work, pair: int, closed: float) -> bool:
 
 
 @wp.func(inline=True)
-def may_strike(model: Model, bodies: Bodies, work: Work, pair: int, closed: float, farthest: float) -> bool:
+def may_strike(model: Model, bodies: EnvBodies, work: Work, pair: int, closed: float, farthest: float) -> bool:
     """False only if that pair of teams has no impact in this substep, in which no body went beyond the `farthest`."""
     one = model.contacts[pair, 0]
     other = model.contacts[pair, 1]
@@ -131,7 +131,7 @@ def _outcome(ours: float, theirs: float, rounds: int) -> int:
 
 @wp.func(inline=True)
 def _settle(
-    team: Team, bodies: Bodies, work: Work, i: int, new: motion.Motion, what: int, away: wp.vec2, by: float
+    team: Team, bodies: EnvBodies, work: Work, i: int, new: motion.Motion, what: int, away: wp.vec2, by: float
 ) -> None:
     """Give a body its `new` motion, after an impact that pushed it `away` from one with the support `by`."""
     if not is_fixed(team):
@@ -144,7 +144,7 @@ def _settle(
 
 @wp.func(inline=False)
 def _resolve(
-    model: Model, bodies: Bodies, work: Work, one: Team, other: Team, i: int, j: int, meeting: Meeting, rounds: int
+    model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, i: int, j: int, meeting: Meeting, rounds: int
 ) -> None:
     ours = _support(one, work, i)
     theirs = _support(other, work, j)
@@ -173,7 +173,7 @@ def _is_unsettled(team: Team, work: Work, i: int, turn: int) -> bool:
 
 
 @wp.func(inline=True)
-def _meet(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, a: Move, j: int, turn: int) -> bool:
+def _meet(model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, a: Move, j: int, turn: int) -> bool:
     """Whether those two bodies have an impact. Even turns only survey it, and odd ones resolve it."""
     i = a.body
     b = sweeps.move_of(bodies, other, j, _start(other, bodies, work, j))
@@ -193,7 +193,9 @@ def _meet(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, a: M
 
 
 @wp.func(inline=True)
-def _go_through(model: Model, bodies: Bodies, work: Work, one: Team, other: Team, farthest: float, turn: int) -> bool:
+def _go_through(
+    model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, farthest: float, turn: int
+) -> bool:
     """Whether any two of their bodies have an impact."""
     others = no_grid(bodies, other)
     if form() >= SIMPLE_SHAPES and is_crowd(one, other):
@@ -218,7 +220,7 @@ def _go_through(model: Model, bodies: Bodies, work: Work, one: Team, other: Team
 
 
 @wp.func
-def _take_stock(model: Model, bodies: Bodies, work: Work, finished: bool) -> float:
+def _take_stock(model: Model, bodies: EnvBodies, work: Work, finished: bool) -> float:
     """After a round. Returns the farthest `motion.travel`."""
     farthest = float(0.0)
     for k in range(model.dynamic.shape[0]):
@@ -232,7 +234,7 @@ def _take_stock(model: Model, bodies: Bodies, work: Work, finished: bool) -> flo
 
 
 @wp.func(inline=False)
-def hold(model: Model, bodies: Bodies, work: Work, closed: float, free: float) -> float:
+def hold(model: Model, bodies: EnvBodies, work: Work, closed: float, free: float) -> float:
     """`free` is the farthest `motion.travel` of any body. This returns what that is afterwards."""
     farthest = float(free)
     turn = int(0)

@@ -5,7 +5,7 @@ import warp as wp
 from covey.sim.kernels import geometry, pieces
 from covey.sim.kernels.geometry import SKIN, TIE, ordered, outline_of
 from covey.sim.kernels.grid import Grid, candidate, first_after, grid_of, is_crowd, largest, no_grid, search
-from covey.sim.kernels.types import DISC, FORWARD_ONLY, LINE, Bodies, State, Team, bodies_of, fill, row
+from covey.sim.kernels.types import DISC, FORWARD_ONLY, LINE, EnvBodies, State, Team, bodies_of, fill, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -38,7 +38,7 @@ def clearance_at(
 
 @wp.func(inline=True)
 def _count_touching(
-    bodies: Bodies, one: Team, others: Grid, kinds: wp.vec2i, margin: float, counts: wp.array[float]
+    bodies: EnvBodies, one: Team, others: Grid, kinds: wp.vec2i, margin: float, counts: wp.array[float]
 ) -> None:
     same = one.first == others.first  # Then each pair is tested once, and counts for both.
     i = one.first

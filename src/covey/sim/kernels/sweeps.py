@@ -18,7 +18,7 @@ from covey.sim.kernels.geometry import (
     unrotate,
 )
 from covey.sim.kernels.impacts import NEVER, Impact, no_impact
-from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, LINE, Bodies, Model, Team, is_fixed
+from covey.sim.kernels.types import DISC, FORCE, HOLLOW_BOX, LINE, EnvBodies, Model, Team, is_fixed
 
 
 @wp.struct
@@ -37,7 +37,7 @@ class Meeting:
 
 
 @wp.func(inline=True)
-def move_of(bodies: Bodies, team: Team, i: int, start: wp.vec3) -> Move:
+def move_of(bodies: EnvBodies, team: Team, i: int, start: wp.vec3) -> Move:
     end = outline_of(bodies, i, team.kind)
     if is_fixed(team):
         return Move(i, end, end)
@@ -95,7 +95,7 @@ def resistance(model: Model, one: Team, other: Team, a: wp.vec2, b: wp.vec2) -> 
 
 
 @wp.func
-def of_slit(bodies: Bodies, a: Move, b: Move, choice: Choice, post_kind: int) -> Impact:
+def of_slit(bodies: EnvBodies, a: Move, b: Move, choice: Choice, post_kind: int) -> Impact:
     wall = pieces.face(bodies.layouts, a.end, choice.ours)
     post = pieces.face(bodies.layouts, outline_of(bodies, choice.post, post_kind), choice.post_piece)
     return impacts.of_slit(wall, post, b.start.centre, b.end.centre, b.end.radius, choice.variant == 1)
@@ -109,7 +109,7 @@ def _about(impact: Impact, arm_a: wp.vec2, arm_b: wp.vec2) -> Impact:
 
 
 @wp.func(inline=False)
-def _of_inner_points(bodies: Bodies, a: Move, b: Move, a0: Outline, a1: Outline, b0: Outline, b1: Outline) -> Impact:
+def _of_inner_points(bodies: EnvBodies, a: Move, b: Move, a0: Outline, a1: Outline, b0: Outline, b1: Outline) -> Impact:
     """The sweep of two pieces is rough if they turn far. So each is also swept by a point of the other body."""
     point = pieces.inner_point(bodies.layouts, b.end)
     found = impacts.of_point(a0, a1, pieces.inner_point(bodies.layouts, b.start), point)
@@ -121,7 +121,7 @@ def _of_inner_points(bodies: Bodies, a: Move, b: Move, a0: Outline, a1: Outline,
 
 
 @wp.func
-def of_pieces(model: Model, bodies: Bodies, one: Team, other: Team, a: Move, b: Move, choice: Choice) -> Impact:
+def of_pieces(model: Model, bodies: EnvBodies, one: Team, other: Team, a: Move, b: Move, choice: Choice) -> Impact:
     a0 = pieces.face(bodies.layouts, a.start, choice.ours)
     a1 = pieces.face(bodies.layouts, a.end, choice.ours)
     b0 = pieces.face(bodies.layouts, b.start, choice.theirs)
@@ -154,7 +154,7 @@ def _overlaps_on_the_way(a: Outline, b: Move, reach: float) -> bool:
 
 
 @wp.func(inline=False)
-def _with_posts(bodies: Bodies, posts: Team, a: Move, b: Move, ours: int, part: Outline, so_far: Meeting) -> Meeting:
+def _with_posts(bodies: EnvBodies, posts: Team, a: Move, b: Move, ours: int, part: Outline, so_far: Meeting) -> Meeting:
     """The earlier of the meeting `so_far`, and of any with a slit between that `part` of a and one of the `posts`."""
     first = so_far
     width = 2.0 * b.start.radius
@@ -175,7 +175,7 @@ def _with_posts(bodies: Bodies, posts: Team, a: Move, b: Move, ours: int, part: 
 
 
 @wp.func
-def _first_slit(model: Model, bodies: Bodies, discs: Team, a: Move, b: Move, ours: pieces.Found) -> Meeting:
+def _first_slit(model: Model, bodies: EnvBodies, discs: Team, a: Move, b: Move, ours: pieces.Found) -> Meeting:
     """To get through one, the disc b must overlap a piece on at least one side."""
     first = Meeting(no_impact(), Choice(0, 0, -1, 0, 0))
     for m in range(ours.count):
@@ -190,7 +190,7 @@ def _first_slit(model: Model, bodies: Bodies, discs: Team, a: Move, b: Move, our
 
 @wp.func
 def first_meeting(
-    model: Model, bodies: Bodies, one: Team, other: Team, a: Move, b: Move, moved: float, hold_flat: bool
+    model: Model, bodies: EnvBodies, one: Team, other: Team, a: Move, b: Move, moved: float, hold_flat: bool
 ) -> Meeting:
     """The two have `moved` no more metres than that towards each other.
 

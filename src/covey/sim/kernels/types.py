@@ -152,7 +152,7 @@ class State:
 
 
 @wp.struct
-class Bodies:
+class EnvBodies:
     """One env's part of the `State`: the same arrays, ``[body]``."""
 
     pos: wp.array[wp.vec2]
@@ -209,8 +209,8 @@ for _element in (float, int, wp.bool, wp.uint8, wp.vec2, wp.vec2i, wp.vec3):
 
 
 @wp.func
-def bodies_of(state: State, env: int) -> Bodies:
-    return Bodies(
+def bodies_of(state: State, env: int) -> EnvBodies:
+    return EnvBodies(
         row(state.pos, env),
         row(state.vel, env),
         row(state.angle, env),
@@ -237,7 +237,7 @@ def is_fixed(team: Team) -> bool:
 
 
 @wp.func(inline=True)
-def team_of(team: Team, bodies: Bodies, i: int) -> Team:
+def team_of(team: Team, bodies: EnvBodies, i: int) -> Team:
     """With the constants of its body `i`."""
     if not team.varied:
         return team

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from covey.compiler.graph import Routine, Untraceable
 from covey.sim.kernels import forms, types
-from covey.sim.kernels.lowering.arrays import EnvArray, SharedArray, Table
+from covey.sim.kernels.lowering.arrays import EnvArray, SharedArray, SharedTable
 from covey.sim.kernels.lowering.code import Code, TooLong
 from covey.sim.kernels.lowering.interpreter import Interpreter
 from covey.sim.kernels.lowering.values import Vec, kind_of_type, record_of
@@ -99,6 +99,6 @@ def _constant(value: Any, kind: Any) -> Any:
         else:
             numbers = (value if isinstance(value, Tensor) else wp.to_torch(value)).numpy(force=True)
             items = numbers.reshape(-1, *numbers.shape[kind.ndim :]) if numbers.size else []
-        return Table(tuple(_constant(item, kind.dtype) for item in items), shape)
+        return SharedTable(tuple(_constant(item, kind.dtype) for item in items), shape)
     number = kind_of_type(kind)
     return Vec(map(number, value)) if getattr(kind, "_length_", 1) > 1 else number(value)

@@ -9,7 +9,7 @@ import numpy as np
 
 from covey.compiler.graph import Untraceable
 from covey.sim.kernels.lowering.arithmetic import TRUE, Arithmetic
-from covey.sim.kernels.lowering.code import Access, Code, Line
+from covey.sim.kernels.lowering.code import Access, Code, CodeLine
 from covey.sim.kernels.lowering.values import (
     Kind,
     Scalar,
@@ -35,7 +35,7 @@ class NeedsConstant(Exception):
 
 
 @dataclass(frozen=True)
-class Table:
+class SharedTable:
     items: tuple[Any, ...]
     axes: tuple[int, ...]
     """Those that are still to be indexed."""
@@ -74,7 +74,7 @@ class SharedArray:
     start: Scalar = _START
 
 
-def shape_of(array: Table | EnvArray | SharedArray) -> tuple[Scalar, ...]:
+def shape_of(array: SharedTable | EnvArray | SharedArray) -> tuple[Scalar, ...]:
     return (*[None] * getattr(array, "by_env", False), *map(np.int32, array.axes))
 
 
@@ -86,7 +86,7 @@ class Arrays:
         """``array[index]``, as an array, even if it has no axes left."""
         if getattr(array, "by_env", False):
             return replace(array, by_env=False)
-        of_structs = isinstance(array, Table) and not is_known(index) and hasattr(array.items[0], "_fields")
+        of_structs = isinstance(array, SharedTable) and not is_known(index) and hasattr(array.items[0], "_fields")
         if of_structs and not self._code.compact:
             raise NeedsConstant(index)
         step = self._arithmetic.binary("*", index, np.int32(math.prod(array.axes[1:])))
@@ -94,7 +94,7 @@ class Arrays:
 
     def load(self, array: Any) -> Any:
         """The one element that it has been narrowed to."""
-        if isinstance(array, Table):
+        if isinstance(array, SharedTable):
             return self._look_up(array)
         if isinstance(array, SharedArray):
             return self._read_shared(array)
@@ -126,7 +126,7 @@ class Arrays:
                 new = f"where({mask}, {new}, load<{lanes}>({address}))" if is_varying(mask) else new
                 text = f"{'' if mask is TRUE or is_varying(mask) else f'if ({mask}) '}store({address}, {new});"
             access = Access(array.number, lanes, range(first, first + (count - 1) * array.width + 1), writes=True)
-            self._code.add(Line(f"a{array.number}", text, cost, access))
+            self._code.add(CodeLine(f"a{array.number}", text, cost, access))
 
     def _reach(self, array: EnvArray) -> tuple[int, int, str]:
         if array.number is None:
@@ -144,7 +144,7 @@ class Arrays:
             parts.append(self._code.define(kind, varying, text, 16 if varying else 1, access))
         return Vec(parts) if array.width > 1 else parts[0]
 
-    def _look_up(self, table: Table) -> Any:
+    def _look_up(self, table: SharedTable) -> Any:
         if is_known(table.start):
             return table.items[table.start]
         low, count, index = _reach(table.start, len(table.items))
@@ -158,7 +158,7 @@ class Arrays:
             kind = kind_of(items[0])
             name, lane = str(self._code.variable(kind, False)), type_name(kind, False)
             listed = ", ".join(text_of(number, False) for number in items)
-            self._code.add(Line(name, f"static const {lane} {name}[] = {{{listed}}};", 0))
+            self._code.add(CodeLine(name, f"static const {lane} {name}[] = {{{listed}}};", 0))
             text = f"look_up<{lane}>({name}, {count}, {index})" if varying else f"{name}[{index}]"
             found = self._code.define(kind, varying, text, 32 if varying else 1)
             if kind is np.int32:

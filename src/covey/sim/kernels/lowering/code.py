@@ -22,7 +22,7 @@ class Access(NamedTuple):
     writes: bool
 
 
-class Line(NamedTuple):
+class CodeLine(NamedTuple):
     target: str
     """The name that it gives a value to."""
     text: str
@@ -38,7 +38,7 @@ class Block(NamedTuple):
     """About how often it runs, each time it is reached."""
 
 
-Statement: TypeAlias = Line | Block
+Statement: TypeAlias = CodeLine | Block
 
 
 class TooLong(Untraceable):
@@ -63,17 +63,17 @@ class Code:
             raise TooLong
         return Variable(self.serial, kind, varying)
 
-    def add(self, line: Line) -> None:
+    def add(self, line: CodeLine) -> None:
         self.body.append(line)
         self.cost += line.cost
 
     def define(self, kind: Kind, varying: bool, text: str, cost: int = 1, access: Access | None = None) -> Variable:
         name = str(variable := self.variable(kind, varying))
-        self.add(Line(name, f"{type_name(kind, varying)} {name} = {text};", cost, access))
+        self.add(CodeLine(name, f"{type_name(kind, varying)} {name} = {text};", cost, access))
         return variable
 
     def assign(self, variable: Variable, value: Scalar) -> None:
-        self.add(Line(str(variable), f"{variable} = {text_of(value, variable.varying)};", 0))
+        self.add(CodeLine(str(variable), f"{variable} = {text_of(value, variable.varying)};", 0))
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[list[Statement]]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from covey.sim.kernels.lowering.arithmetic import FALSE, TRUE, Arithmetic
 from covey.sim.kernels.lowering.arrays import NeedsConstant
-from covey.sim.kernels.lowering.code import Block, Code, Line
+from covey.sim.kernels.lowering.code import Block, Code, CodeLine
 from covey.sim.kernels.lowering.values import (
     Scalar,
     Variable,
@@ -122,7 +122,7 @@ class Control:
             if x not in outside:  # If the block is skipped, it must still keep to its bounds.
                 idle = x.kind(min(max(0, x.low), x.high))
                 outside[x] = replace(self._cell(idle, x.varying), low=x.low, high=x.high)
-                body.append(Line(str(outside[x]), f"{outside[x]} = {x};", 0))
+                body.append(CodeLine(str(outside[x]), f"{outside[x]} = {x};", 0))
             return outside[x]
 
         inner = {
@@ -173,7 +173,7 @@ class Control:
             before = dict(inner)
             goes_on = arithmetic.both(loop.test(inner), arithmetic.invert(inner[LEAVING]))
             mask = arithmetic.both(running, goes_on) if is_varying(goes_on) else self.mask
-            code.add(Line(label, f"if (!{_any(mask if is_varying(goes_on) else goes_on)}) break;"))
+            code.add(CodeLine(label, f"if (!{_any(mask if is_varying(goes_on) else goes_on)}) break;"))
             if loop.counter is not None and not is_known(counter := inner[loop.counter]):
                 counter.low = bounds(variables[loop.counter])[0] if loop.rises else -math.inf
                 counter.high = bounds(loop.limit(inner))[1] - 1

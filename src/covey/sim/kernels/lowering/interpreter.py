@@ -13,7 +13,7 @@ import warp as wp
 
 from covey.sim.kernels import forms, types
 from covey.sim.kernels.lowering.arithmetic import FALSE, TRUE, Arithmetic
-from covey.sim.kernels.lowering.arrays import Arrays, EnvArray, NeedsConstant, SharedArray, Table, shape_of
+from covey.sim.kernels.lowering.arrays import Arrays, EnvArray, NeedsConstant, SharedArray, SharedTable, shape_of
 from covey.sim.kernels.lowering.code import Code
 from covey.sim.kernels.lowering.control import LEAVING, RESULT, RETURNING, RUNNING, SKIPPING, Control, Loop, Variables
 from covey.sim.kernels.lowering.library import Library, each
@@ -137,7 +137,7 @@ class Interpreter:
                     return getattr(self._library, name)
                 return (
                     shape_of(found)
-                    if isinstance(found, Table | EnvArray | SharedArray)
+                    if isinstance(found, SharedTable | EnvArray | SharedArray)
                     else _constant(getattr(found, name))
                 )
             case ast.Call(function, arguments, []):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from covey.sim.kernels.lowering.arithmetic import Arithmetic
-from covey.sim.kernels.lowering.arrays import Table
+from covey.sim.kernels.lowering.arrays import SharedTable
 from covey.sim.kernels.lowering.values import Scalar, Vec
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -67,7 +67,7 @@ class Library:
         finite = [self._arithmetic.compare("<", size, np.float32("inf")) for size in self.abs(a)]
         return functools.reduce(self._arithmetic.both, finite)
 
-    def lower_bound(self, table: Table, key: Scalar) -> Scalar:
+    def lower_bound(self, table: SharedTable, key: Scalar) -> Scalar:
         below = (self._arithmetic.compare("<", item, key) for item in table.items[:-1])
         return functools.reduce(self._add, (self._arithmetic.cast(flag, np.int32) for flag in below), np.int32(0))
 

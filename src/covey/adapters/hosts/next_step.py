@@ -6,18 +6,18 @@ from functools import partial
 
 from torch import Tensor
 
-from covey.adapters.hosts import relay
-from covey.adapters.hosts.lanes import Lanes
+from covey.adapters.hosts import hosted_env
+from covey.adapters.hosts.sub_envs import SubEnvs
 from covey.core.env import can_cut_short
 from covey.core.step import Step
 from covey.util import nested
 from covey.util.nested import Nested
 
 
-class WaitingLanes(Lanes):
+class NextStepSubEnvs(SubEnvs):
     """It turns the env's `auto_reset` off. A finished env spends the next step on restarting, or waits for a reset."""
 
-    def __init__(self, guest: relay.Guest, *, joint: bool, restarts: bool) -> None:
+    def __init__(self, guest: hosted_env.HostedEnvSpec, *, joint: bool, restarts: bool) -> None:
         super().__init__(guest, joint=joint)
         if not can_cut_short(self.env):
             raise ValueError("these envs cannot wait for each other, so autoreset_mode must be 'SameStep'")

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
-from covey.adapters.hosts import relay
+from covey.adapters.hosts import hosted_env
 from covey.core import spaces
 from covey.core.env import Env
 from covey.core.step import Step, heads_of
@@ -16,7 +16,7 @@ from covey.util import nested
 from covey.util.nested import Nested
 
 
-class Result(NamedTuple):
+class SubEnvResults(NamedTuple):
     """``[lane, ...]``, as numpy."""
 
     reward: np.ndarray
@@ -25,13 +25,13 @@ class Result(NamedTuple):
     info: dict[str, np.ndarray]
 
 
-class Lanes(relay.Relay):
+class SubEnvs(hosted_env.HostedEnv):
     """Each agent of each env is a lane; or if `joint`, each env is, with all its agents and their mean reward.
 
     An agent's lane lasts as long as its env's episode. While it is not acting, its actions are ignored.
     """
 
-    def __init__(self, guest: relay.Guest, *, joint: bool) -> None:
+    def __init__(self, guest: hosted_env.HostedEnvSpec, *, joint: bool) -> None:
         super().__init__(guest)
         env = self.env
         groups, agents = list(env.groups.values()), sum(group.size for group in env.groups.values())
@@ -51,35 +51,35 @@ class Lanes(relay.Relay):
     def obs(self, step: Step) -> Nested:
         space, each = self.observation_space, [frame.obs for frame in step.values()]
         if not self._joint:
-            return relay.arrays(space, nested.apply(_side_by_side, *each))
+            return hosted_env.arrays(space, nested.apply(_side_by_side, *each))
         value = each[0] if len(each) == 1 else dict(zip(step, each, strict=True))
-        return relay.arrays(space, _reshaped(space, value, self.count))
+        return hosted_env.arrays(space, _reshaped(space, value, self.count))
 
     def mask(self, step: Step) -> np.ndarray:
         """Bool ``[lane, choice]``: the masks of the heads of `action_space`, end to end."""
         if not self._joint:
-            tables = [relay.flat_mask(self.env.groups[name], frame) for name, frame in step.items()]
+            tables = [hosted_env.flat_mask(self.env.groups[name], frame) for name, frame in step.items()]
             return _side_by_side(*tables).numpy(force=True)
         tables = [step.done.new_ones(self.count, 0)]
         for name, group in self.env.groups.items():  # The joint space runs through the leaves, and then the agents.
             heads = heads_of(group)
-            legal = heads.join_masks(relay.legal_choices(group, step[name]))
+            legal = heads.join_masks(hosted_env.legal_choices(group, step[name]))
             for part in spaces.split(group.action_space, legal, "mask") if legal is not None else ():
                 tables += [] if part is None else [torch.cat(nested.tensors(part), -1).flatten(1)]
         return torch.cat(tables, 1).numpy(force=True)
 
-    def play(self, action: Nested) -> Result:
+    def play(self, action: Nested) -> SubEnvResults:
         """Take a step. `now` is then that step."""
         step = self.step(self._actions(action))
-        terminated, truncated = relay.endings(step)
+        terminated, truncated = hosted_env.endings(step)
         reward = _side_by_side(*(frame.reward for frame in step.values()))
         if self._joint:
             reward = reward.view(self.count, -1).mean(1)
         else:
             truncated = _side_by_side(*(frame.truncated & step.done[:, None] for frame in step.values()))
             terminated = step.done.repeat_interleave(self.per_env) & ~truncated
-        info = {key: value.repeat(self.per_env, 0) for key, value in relay.plain_info(step).items()}
-        return Result(reward.numpy(force=True), terminated.numpy(force=True), truncated.numpy(force=True), info)
+        info = {key: value.repeat(self.per_env, 0) for key, value in hosted_env.plain_info(step).items()}
+        return SubEnvResults(reward.numpy(force=True), terminated.numpy(force=True), truncated.numpy(force=True), info)
 
     def _actions(self, action: Nested) -> dict[str, Nested]:
         env = self.env

@@ -16,7 +16,7 @@ from covey.util.nested import Nested, Tensors
 _NONE = -1
 
 
-class Substitutes:
+class ActionOverrides:
     """As it stands, there are none."""
 
     runners: Sequence[PolicyRunner] = ()
@@ -38,7 +38,7 @@ class Substitutes:
         pass
 
 
-class Expert(Substitutes):
+class Expert(ActionOverrides):
     def __init__(self, actions: Callable[[], Mapping[str, Nested]]) -> None:
         """`actions` gives every group's for the latest step."""
         self._actions = actions
@@ -52,7 +52,7 @@ class Expert(Substitutes):
         return [nested.select(acting, new.to(old.dtype), old) for new, old in zip(chosen, values, strict=True)], None
 
 
-class Pool(Substitutes):
+class SnapshotOpponents(ActionOverrides):
     """In a `share` of the episodes, the policy keeps one side, and a snapshot from the `league` plays the rest.
 
     Each snapshot in play costs a pass through its networks at every step. So there are only two: one takes the new

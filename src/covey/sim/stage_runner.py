@@ -18,7 +18,7 @@ from covey.sim.live_options import LiveOptions
 from covey.sim.plan import Plan
 from covey.sim.segment import Segment
 from covey.sim.stages import Stage, Values, run_eagerly
-from covey.sim.storage import fields_of
+from covey.sim.state import fields_of
 from covey.sim.world import World
 from covey.util import options
 
@@ -69,13 +69,13 @@ class StageFallbacks(jit.Fallbacks):
         self.decline(reason)
 
 
-class Pipeline:
+class StageRunner:
     def __init__(
         self, stages: Sequence[Stage], world: World, fallbacks: StageFallbacks, owners: Sequence[Any], live: LiveOptions
     ) -> None:
         """`owners` have the user's code. Each segment is traced when it is first reached."""
         self.stages, self._world, self._fallbacks, self._owners, self._live = stages, world, fallbacks, owners, live
-        self._cache = jit.Cache[Segment](fallbacks, f"{stages[0].name}/")  # by the name of the first stage
+        self._cache = jit.TraceCache[Segment](fallbacks, f"{stages[0].name}/")  # by the name of the first stage
 
     @property
     def segments(self) -> list[Segment]:

@@ -15,7 +15,7 @@ from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, TurnGame
 from covey.adapters.infos import preserved
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import GameList, Source, owner_of
-from covey.adapters.teams import Arrays, Team, sort_agents
+from covey.adapters.teams import GroupArrays, GroupState, sort_agents
 from covey.core import spaces
 from covey.core.actions import ActionRules
 from covey.core.spaces import Space
@@ -23,7 +23,7 @@ from covey.core.step import Frame, Group
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class GameBatchSpec:
     """How to build a rack. It is sent to workers, so it holds no env, only the means to make some."""
 
     source: Callable[[range], Source]
@@ -50,17 +50,17 @@ class Description(NamedTuple):
     """Why results on these envs would be wrong, with what to do about it."""
 
 
-class Sheet(NamedTuple):
+class StepArrays(NamedTuple):
     """A rack's part of a step."""
 
-    frames: dict[str, Arrays]
+    frames: dict[str, GroupArrays]
     done: list[bool]
     state: np.ndarray | None
     infos: list[Any]
 
 
-class Rack:
-    def __init__(self, recipe: Recipe, size: int, offset: int = 0) -> None:
+class GameBatch:
+    def __init__(self, recipe: GameBatchSpec, size: int, offset: int = 0) -> None:
         self._max_steps = recipe.max_steps
         self._source = source = _as_teams(recipe.source(range(offset, offset + size)), recipe)
         for game in source.games if isinstance(source, GameList) else ():
@@ -72,7 +72,7 @@ class Rack:
         self._steps_per_round = source.steps_per_round(first)
         wide = precision.Widening(recipe.saved or {}, recipe.has_float64)
         self._teams = {
-            name: Team(name, ids, source, first, recipe.mask, recipe.max_items, wide, offset)
+            name: GroupState(name, ids, source, first, recipe.mask, recipe.max_items, wide, offset)
             for name, ids in sort_agents(source.agents, recipe.groups).items()
         }
         if recipe.mask.where not in (True, False) and not any(team.mask_source for team in self._teams.values()):
@@ -96,7 +96,7 @@ class Rack:
             objections=[*filter(None, (*objections, *(team.objection for team in self._teams.values())))],
         )
 
-    def reset(self, seeds: Mapping[int, int | None]) -> Sheet:
+    def reset(self, seeds: Mapping[int, int | None]) -> StepArrays:
         """Restart the envs whose indices are the keys, which may be none."""
         for env, moment in self._source.reset(seeds) if seeds else ():
             self._steps[env] = 0
@@ -105,7 +105,7 @@ class Rack:
             self._write(env, moment)
         return self._take()
 
-    def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> Sheet:
+    def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> StepArrays:
         """Step the envs that are not done. `leaves` has each group's actions, one array per leaf of its space."""
         actions: list[dict[Hashable, Any] | None] = [None if done else {} for done in self._done]
         for name, team in self._teams.items():
@@ -146,12 +146,14 @@ class Rack:
                 if np.isfinite(state := np.reshape(self._get_state(env), self._state.shape[1:])).all():
                     self._state[env] = state
 
-    def _take(self) -> Sheet:
+    def _take(self) -> StepArrays:
         state = None if self._state is None else self._state.copy()
-        return Sheet({name: team.take() for name, team in self._teams.items()}, [*self._done], state, [*self._infos])
+        return StepArrays(
+            {name: team.take() for name, team in self._teams.items()}, [*self._done], state, [*self._infos]
+        )
 
 
-def _as_teams(source: Source, recipe: Recipe) -> Source:
+def _as_teams(source: Source, recipe: GameBatchSpec) -> Source:
     """A Gymnasium env with an entry for each agent holds a team if `groups`, its `n_agents` or its rewards say so."""
     if source.agents.keys() != {SOLO} or (entries := Entries.of(*source.agents[SOLO])) is None:
         return source
@@ -169,19 +171,19 @@ def _agent_count(env: Any) -> int | None:
     return next((int(count) for count in counts if isinstance(count, int | np.integer)), None)
 
 
-def _rewards_each(source: Source, entries: Entries, recipe: Recipe) -> bool:
+def _rewards_each(source: Source, entries: Entries, recipe: GameBatchSpec) -> bool:
     """Whether an env with Tuple spaces gives a reward for each entry. It takes one legal step to tell."""
     if not isinstance(source, GameList) or not all("Tuple" in kind_of(space) for space in source.agents[SOLO]):
         return False
     trial = TeamGame(source.games[0].env, entries)
     with contextlib.suppress(ValueError):  # If the fault is the env's, it will come up again.
-        rack = Rack(replace(recipe, source=lambda _: GameList([trial]), groups=None), 1)
+        rack = GameBatch(replace(recipe, source=lambda _: GameList([trial]), groups=None), 1)
         groups, sheet = rack.describe().groups, rack.reset({0: 0})
         rack.step({name: _any_legal(group, sheet.frames[name]) for name, group in groups.items()})
     return trial.rewards_each
 
 
-def _any_legal(group: Group, arrays: Arrays) -> list[np.ndarray]:
+def _any_legal(group: Group, arrays: GroupArrays) -> list[np.ndarray]:
     rules, acting = ActionRules(group, torch.device("cpu")), torch.from_numpy(arrays.acting)
     masks = [None if mask is None else torch.from_numpy(mask) for mask in arrays.masks]
     action = rules.sample(Frame.start(None, rules.heads.join_masks(masks), acting, acting), [0])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.adapters.hosts import relay
+from covey.adapters.hosts import hosted_env
 from covey.core import spaces
 from covey.core.step import Group, Step
 from covey.util import nested, options
@@ -16,7 +16,7 @@ class Turn(NamedTuple):
 
     obs: Any
     mask: np.ndarray | None
-    """A `relay.flat_mask`."""
+    """A `hosted_env.flat_mask`."""
     alive: bool
     acting: bool
     reward: float
@@ -24,13 +24,13 @@ class Turn(NamedTuple):
     truncated: bool
 
 
-class Roster(relay.Relay):
-    def __init__(self, guest: relay.Guest) -> None:
+class AgentDicts(hosted_env.HostedEnv):
+    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
         super().__init__(guest)
         env = self.env
         self.groups: dict[str, Group] = {agent: group for group in env.groups.values() for agent in group.names}
         """Of each agent."""
-        self._idle = {name: relay.row(spaces.example(g.action_space, 1), 0) for name, g in env.groups.items()}
+        self._idle = {name: hosted_env.row(spaces.example(g.action_space, 1), 0) for name, g in env.groups.items()}
 
     def play(self, actions: Mapping[str, Any]) -> dict[str, Turn]:
         """Take a step. The turns are of those who were alive before it, or are after it."""
@@ -43,7 +43,7 @@ class Roster(relay.Relay):
                 if acts and agent not in actions:
                     raise ValueError(f"actions must have an entry for {agent!r}, got only {list(actions)}")
                 each.append(actions[agent] if acts else self._idle[name])
-            joined[name] = nested.apply(lambda part: part[None], relay.stacked(group.action_space, each))
+            joined[name] = nested.apply(lambda part: part[None], hosted_env.stacked(group.action_space, each))
         step = self.step(joined)
         return {agent: t for agent, t in self._turns(step.final or step) if t.alive or t.terminated or t.truncated}
 
@@ -52,18 +52,20 @@ class Roster(relay.Relay):
         return {agent: t._replace(reward=0.0, terminated=False, truncated=False) for agent, t in turns if t.alive}
 
     def mask(self, agent: str) -> np.ndarray:
-        """The `relay.flat_mask` that its next action must follow."""
+        """The `hosted_env.flat_mask` that its next action must follow."""
         group = self.groups[agent]
-        return relay.flat_mask(group, self.now[group.name])[0, group.names.index(agent)].numpy(force=True)
+        return hosted_env.flat_mask(group, self.now[group.name])[0, group.names.index(agent)].numpy(force=True)
 
     def info(self) -> dict[str, Any]:
-        return {key: value[0] for key, value in relay.plain_info(self.now).items()}
+        return {key: value[0] for key, value in hosted_env.plain_info(self.now).items()}
 
     def _turns(self, step: Step) -> Iterator[tuple[str, Turn]]:
         for name, group in self.env.groups.items():
             frame = step[name]
-            obs = relay.arrays(group.observation_space, frame.obs)
-            masks = [None] * group.size if frame.mask is None else relay.flat_mask(group, frame)[0].numpy(force=True)
+            obs = hosted_env.arrays(group.observation_space, frame.obs)
+            masks = (
+                [None] * group.size if frame.mask is None else hosted_env.flat_mask(group, frame)[0].numpy(force=True)
+            )
             facts = (frame.alive, frame.acting, frame.reward, frame.terminated, frame.truncated)
             for i, row in enumerate(zip(*(each[0].tolist() for each in facts), strict=True)):
-                yield group.names[i], Turn(relay.row(obs, 0, i), masks[i], *row)
+                yield group.names[i], Turn(hosted_env.row(obs, 0, i), masks[i], *row)

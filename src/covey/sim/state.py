@@ -68,7 +68,7 @@ def fields_of(plan: Plan) -> dict[str, Field]:
     }
 
 
-class Storage:
+class WorldState:
     """The state of `num_envs` envs. It starts as the plan declares it."""
 
     def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
@@ -108,7 +108,7 @@ class Storage:
         self._starts = {name: value.to(device) for name, value in starts.items()}
         self.clear()
 
-    def with_fields(self, fields: dict[str, Tensor]) -> "Storage":
+    def with_fields(self, fields: dict[str, Tensor]) -> "WorldState":
         """For stand-ins, which lie in no buffer."""
         other = copy.copy(self)
         other.fields = fields

@@ -18,7 +18,7 @@ MOTION = ("pos", "vel", "angle", "spin")
 _USUAL_EVENTS = 16  # in a step of an env
 
 
-class Replay:
+class BackwardPass:
     """One backward pass. `saved` has fields of the state, and any other inputs that are ``[env, ...]``."""
 
     def __init__(self, saved: Mapping[str, Tensor], layouts: Any, form: int) -> None:

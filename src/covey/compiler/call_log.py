@@ -11,13 +11,13 @@ from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.compiler.guards import Guard
-from covey.compiler.memory import require_dense
 from covey.compiler.numbers import is_number
 from covey.compiler.purity import is_plain, same
+from covey.compiler.tensor_map import require_dense
 
 
-class Script:
-    def __init__(self, rows: int, expected: "Script | None" = None) -> None:
+class CallLog:
+    def __init__(self, rows: int, expected: "CallLog | None" = None) -> None:
         self._rows, self._expected = rows, expected
         self.guard: Guard | None = None
         """It knows the tensors that come from outside."""

@@ -13,7 +13,7 @@ _USUAL_SIZE = 512  # pixels: line widths and text are given as for a picture thi
 _FAR = 20_000.0  # pixels off the sheet. Pillow takes time in proportion to a shape's size, seen or not.
 
 
-class Sheet:
+class Surface:
     """Colours are red, green, blue and perhaps opacity, from 0 to 1."""
 
     def __init__(self, width: int, height: int, centre: np.ndarray, scale: float, fields: list[Mark]) -> None:

@@ -16,11 +16,11 @@ from covey.core.env import Env
 from covey.core.heads import Head
 from covey.core.step import Frame, Group, Step, heads_of
 from covey.util import nested
-from covey.util.copying import Copyable, Parcel
+from covey.util.copying import Copyable, PickledState
 from covey.util.nested import Nested
 
 
-class Guest(NamedTuple):
+class HostedEnvSpec(NamedTuple):
     """An env on its way to a host."""
 
     env: Env
@@ -28,14 +28,14 @@ class Guest(NamedTuple):
     """Whether the user chose its seed."""
 
 
-class Relay(Copyable):
+class HostedEnv(Copyable):
     """An env has restarted by the time that its host asks for that. So the host gets the episode that is waiting.
 
     A copy plays on as the original would. But hosts multiply an env by copying it, and then reset the copies and expect
     them to differ. So a copy whose first call is a reset draws a seed of its own, unless the user chose one.
     """
 
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: HostedEnvSpec) -> None:
         env, self._seeded = guest
         if not env.auto_reset:
             raise ValueError("another library's trainer needs an env with auto_reset=True, and resets as it likes")
@@ -49,7 +49,7 @@ class Relay(Copyable):
         self._rebuilt: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _opened, (Parcel(self),)
+        return _opened, (PickledState(self),)
 
     def reset(self, where: Tensor | None = None, seed: int | None = None) -> Step:
         if seed is not None:
@@ -88,8 +88,8 @@ class Relay(Copyable):
         return None if self._seeded and not self._rebuilt else secrets.randbits(32)
 
 
-def _opened(parcel: Parcel) -> Relay:
-    relay: Relay = parcel.open()
+def _opened(parcel: PickledState) -> HostedEnv:
+    relay: HostedEnv = parcel.open()
     relay._user, relay._rebuilt = None, relay._rebuilt or parcel.rebuilt
     return relay
 

@@ -16,7 +16,7 @@ _NODE = 2**32  # An element is known by its node's number times this, plus its i
 _ALL = slice(None)
 
 
-class Memory:
+class TensorMap:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._views: dict[tuple[int, Any], Value] = {}  # as each was made

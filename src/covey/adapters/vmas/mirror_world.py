@@ -26,7 +26,7 @@ class UnsupportedError(Exception):
     """The kernels cannot do what the scenario asks. The message says what that is."""
 
 
-class Fallbacks(dict[str, str]):
+class VmasFallbacks(dict[str, str]):
     """For each part that has gone back to VMAS's own code, why."""
 
     def add(self, part: str, reason: object) -> None:
@@ -35,7 +35,7 @@ class Fallbacks(dict[str, str]):
             warnings.warn(f"this scenario runs on VMAS's own {part}, which is slower: {reason}", stacklevel=1)
 
 
-class Stage:
+class MirrorWorld:
     """An engine whose bodies stand in for entities."""
 
     def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:

@@ -20,7 +20,7 @@ from covey.util import tracing
 T = TypeVar("T")
 
 
-class Witness:
+class Interceptor:
     """What a `Tracer` and a `Recorder` share."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ class Witness:
 
 
 class Operators(TorchDispatchMode):
-    def __init__(self, witness: Witness) -> None:
+    def __init__(self, witness: Interceptor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._witness = witness
 
@@ -119,7 +119,7 @@ class Operators(TorchDispatchMode):
 
 
 class _Methods(TorchFunctionMode):
-    def __init__(self, witness: Witness) -> None:
+    def __init__(self, witness: Interceptor) -> None:
         self._witness = witness
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

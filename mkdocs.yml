@@ -78,6 +78,7 @@ nav:
           - Compiling: compiling.md
           - Benchmarks: benchmarks.md
           - Architecture: architecture.md
+          - Contributing: CONTRIBUTING.md
   - Reference:
       - reference/functions.md
       - reference/envs.md

@@ -20,7 +20,7 @@ from tests.support.envs import TAXI
 from tests.support.runs import in_this_process
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [
     page for page in PAGES if re.search(r"^```(python|sh\n([^`\n]*\n)*covey )", page.read_text("utf-8"), re.M)
 ]

@@ -139,6 +139,7 @@ def gather(folder: Path) -> None:
     reference = python_pages() | {each.__name__: each() for each in (algorithms, scenarios, commands)}
     pages = {f"reference/{name}": parts for name, parts in reference.items()}
     pages |= {"index": [readme.replace("](examples/quickstart.ipynb)", "](quickstart.md)")], "quickstart": notebook()}
+    pages["CONTRIBUTING"] = [(ROOT / "CONTRIBUTING.md").read_text("utf-8").replace("](docs/", "](")]
     (folder / "reference").mkdir()
     for name, parts in pages.items():
         (folder / f"{name}.md").write_text("\n\n".join(parts) + "\n", "utf-8")

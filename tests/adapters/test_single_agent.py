@@ -73,7 +73,7 @@ def assert_plays_like_counter(env):
 )
 def test_every_mask_convention_gives_the_same_steps(source, options, place):
     env = covey.make(source, 2, **options)
-    assert env._mask_sources == {"agents": place}
+    assert env.mask_sources == {"agents": place}
     assert env.groups["agents"].observation_space == Counter.observation_space
     assert_plays_like_counter(env)
 

@@ -229,7 +229,7 @@ def test_a_picture_has_the_colours_rays_and_visibility_of_the_scenario():
     red = [(env.render(i, size=128, view=(-1, 1)) == (255, 0, 0)).all(-1).sum() for i in range(2)]
     assert red[0] > 0.5 * np.pi * (0.1 * 64) ** 2
     assert red[1] == 0
-    robot = next(figure for figure in env._picture(0).figures if figure.name == "agents_0")
+    robot = next(figure for figure in env.picture(0).figures if figure.name == "agents_0")
     readings = env.observe()["agents"].obs[0, 0, 4:].numpy()
     assert np.linalg.norm(robot.rays[:, :2] - robot.pos, axis=1) == pytest.approx(readings, abs=1e-6)
     assert robot.rays[:, 2].tolist() == (readings < 0.3).tolist()
@@ -240,11 +240,11 @@ def test_a_picture_has_messages_and_bounds():
     env = covey.make("vmas:simple_reference", continuous_actions=False)
     env.reset()
     env.step(torch.tensor([[3, 7]]))
-    assert [figure.message.argmax() for figure in env._picture(0).figures if figure.role == "agent"] == [3, 7]
+    assert [figure.message.argmax() for figure in env.picture(0).figures if figure.role == "agent"] == [3, 7]
     env = covey.make("vmas:balance")
     env.reset()
-    assert env._picture(0).bounds == (None, (-1, 1))
-    assert env._picture(0).view == ((-1.44, 1.44), (-1.44, 1.44))  # and not all 10 m of its floor
+    assert env.picture(0).bounds == (None, (-1, 1))
+    assert env.picture(0).view == ((-1.44, 1.44), (-1.44, 1.44))  # and not all 10 m of its floor
 
 
 def test_a_bridged_scenario_is_learned():

@@ -10,7 +10,6 @@ from warp._src import context
 
 import covey
 from covey.compiler import native, operators, updates
-from covey.core.env import compiled_parts
 from covey.sim.kernels.per_thread import PerThread
 from covey.training.run import Run
 from tests.support.stepping import assert_steps_alike, twins
@@ -64,7 +63,7 @@ def test_a_step_that_cannot_be_built_is_eager_or_with_true_an_error(as_for_cuda,
         monkeypatch.setattr("covey.sim.kernels.per_thread.cache", mock.Mock(**{"load.side_effect": Exception("no")}))
     auto, eager = twins("simple", compile="auto", max_steps=2)
     assert_steps_alike(auto, eager, 3, 0)
-    assert all("its kernel could not be built" in reason for reason in compiled_parts(auto).values())
+    assert all("its kernel could not be built" in reason for reason in auto.compiled_parts().values())
     with pytest.raises(ValueError, match="compile=True, but reset cannot be compiled, because its kernel could not"):
         covey.make("simple", compile=True).reset()
 

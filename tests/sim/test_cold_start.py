@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import covey
-from covey.core.env import facts_for_export
 from covey.scenarios import BUILT_IN
 from covey.sim.kernels import cache
 from tests.support.stepping import eager_stages, twins
@@ -53,7 +52,7 @@ def test_stepping_and_drawing_a_scenario_builds_no_kernel_that_it_can_do_without
     env.reset(torch.tensor([True, False, False]))
     env.step(env.sample_actions())
     env.render(size=32)
-    facts_for_export(env)
+    env.labels()
     assert built == launched
     assert bool(built) == (name == "sampling")  # Its grid is too wide to compile.
 
@@ -86,7 +85,7 @@ def test_only_an_eager_env_needs_warps_modules(compile, expected, modules):
     env.step(env.sample_actions())
     covey.evaluate("random", env, episodes=5)
     env.render(size=32)
-    assert facts_for_export(env)["labels"]["agents"]["obs"][-1] == {"name": "near.proximity[11]", "unit": "m"}
+    assert env.labels()["agents"]["obs"][-1] == {"name": "near.proximity[11]", "unit": "m"}
     assert modules == expected
 
 
@@ -194,6 +193,6 @@ def test_a_compiled_envs_picture_has_the_same_rays():
     rays = []
     for env in twins("navigation", 2, world_spawning_x=0.5, world_spawning_y=0.5, lidar_range=1.0):
         env.reset()
-        rays.append([torch.tensor(each.rays) for each in env._picture(1).figures if each.role == "agent"])
+        rays.append([torch.tensor(each.rays) for each in env.picture(1).figures if each.role == "agent"])
     torch.testing.assert_close(*rays)
     assert torch.stack(rays[0])[..., 2].any()

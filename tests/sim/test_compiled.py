@@ -18,7 +18,6 @@ import covey
 from covey import dynamics
 from covey.cli.main import main
 from covey.compiler.executable import NativeCall
-from covey.core.env import compiled_parts
 from covey.scenarios import BUILT_IN
 from tests.support.outlines import ELL, WEDGE
 from tests.support.stepping import assert_steps_alike, eager_stages, everything, twins, with_state
@@ -303,7 +302,7 @@ def test_a_copy_goes_on_bit_for_bit():
     ],
 )
 def test_what_cannot_be_compiled_is_eager_or_with_true_an_error(options, reason):
-    assert all(reason in each for each in compiled_parts(covey.make("navigation", **options)).values())
+    assert all(reason in each for each in covey.make("navigation", **options).compiled_parts().values())
     with pytest.raises(ValueError, match=f"compile=True, but this env cannot be compiled, because .*{reason}"):
         covey.make("navigation", compile=True, **options)
 

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import covey
-from covey.core.env import compiled_parts
 from covey.dynamics import VelocityController
 from covey.scenarios import navigation
 from tests.support.stepping import envs_that_differ, with_state
@@ -217,7 +216,7 @@ def assert_like_eager(hook, function, change=None, when=range(STEPS), envs=7):
                 env.reset(where=torch.arange(envs) < 3)
     for ours, theirs in zip(*records, strict=True):
         assert envs_that_differ(ours, theirs, 1e-5)[1] == []
-    return {name: reason for name, reason in compiled_parts(env).items() if reason}
+    return {name: reason for name, reason in env.compiled_parts().items() if reason}
 
 
 def assert_falls_back(eager, hook, reason):

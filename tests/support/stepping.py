@@ -3,7 +3,6 @@
 import torch
 
 import covey
-from covey.core.env import compiled_parts
 from covey.util import nested
 
 
@@ -49,4 +48,4 @@ def twins(scenario, num_envs=21, compile=True, **options):
 
 
 def eager_stages(env):
-    return {name for name, reason in compiled_parts(env).items() if reason}
+    return {name for name, reason in env.compiled_parts().items() if reason}

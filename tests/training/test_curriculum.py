@@ -9,7 +9,6 @@ import torch
 
 import covey
 from covey.cli.main import main
-from covey.core.env import set_options
 from covey.sim.kernels.per_thread import PerThread
 from covey.sim.segment import Segment
 from tests.support.envs import Counter
@@ -188,7 +187,7 @@ def built(monkeypatch):
 def test_a_float_that_keeps_being_set_takes_effect_with_no_new_kernel_and_mostly_no_new_trace(kind, retraces, built):
     env, levels = covey.make(kind, 50), [2.5 + k for k in range(6)]
     for level in levels:
-        set_options(env, {"level": level, "gap": level / 10})
+        env.set_options({"level": level, "gap": level / 10})
         if level == levels[0]:
             env.reset()
         step = env.step(env.sample_actions())
@@ -203,7 +202,7 @@ def test_a_float_that_keeps_being_set_takes_effect_with_no_new_kernel_and_mostly
 
 def test_an_option_that_was_set_may_then_be_assigned_to_or_cease_to_be_a_float(built):
     env = covey.make(Smooth, 3)
-    set_options(env, {"level": 2.0})
+    env.set_options({"level": 2.0})
     env.reset()
     for level in (2.0, 3.0, 4, 5.0):
         env.scenario.level = level
@@ -212,9 +211,9 @@ def test_an_option_that_was_set_may_then_be_assigned_to_or_cease_to_be_a_float(b
 
 def test_a_copy_has_options_of_its_own(built):
     env = covey.make(Smooth, 3)
-    set_options(env, {"level": 2.0})
+    env.set_options({"level": 2.0})
     env.reset()
-    set_options(other := copy.deepcopy(env), {"level": 3.0})
+    (other := copy.deepcopy(env)).set_options({"level": 3.0})
     assert [each.step(each.sample_actions())["agents"].reward.mean() for each in (env, other)] == [2, 3]
 
 
@@ -224,9 +223,9 @@ def test_a_copy_has_options_of_its_own(built):
 )
 def test_a_value_that_a_compiled_reset_cannot_use_raises_eagers_error(stage, message, built):
     env = covey.make(Smooth, 3)
-    set_options(env, {"level": 2.0, "gap": 0.2})
+    env.set_options({"level": 2.0, "gap": 0.2})
     env.reset()
-    set_options(env, stage)
+    env.set_options(stage)
     with pytest.raises(ValueError, match=message):
         env.reset()
     assert len(built) == 1
@@ -240,7 +239,7 @@ def test_navigation_steps_as_in_eager_at_each_stage(as_for_cuda, built, monkeypa
     both = twins("navigation", max_steps=3)
     for half in (0.6, 0.8, 1.3):
         for env in both:
-            set_options(env, {"world_spawning_x": half, "agent_collision_penalty": -half, "final_reward": half})
+            env.set_options({"world_spawning_x": half, "agent_collision_penalty": -half, "final_reward": half})
         assert_steps_alike(*both, 4, 1e-4)
     assert len(built) == 3
 

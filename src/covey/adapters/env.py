@@ -66,8 +66,8 @@ class AdaptedEnv(Env):
         self._tensor: Callable[[np.ndarray], Tensor] = (
             torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
         )
-        self._mask_sources = description.mask_sources
-        self._steps_per_round = description.steps_per_round
+        self.mask_sources = description.mask_sources
+        self.steps_per_round = description.steps_per_round
         self._restarts_singly = description.restarts_singly
         self._limit = description.step_limit
         self._ids = {id_ for group in self.groups.values() for id_ in group.ids} - {SOLO}  # that may key an info
@@ -80,10 +80,10 @@ class AdaptedEnv(Env):
         if rack is not None:
             rack.close()
 
-    def _step_limit(self) -> int | None:
+    def step_limit(self) -> int | None:
         return self._limit
 
-    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+    def episode_info(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
         episodes = [numbers_in(info["envs"][i], self._ids) for i in index.tolist()]
         return {
             name: torch.from_numpy(np.array([each.get(name, math.nan) for each in episodes], np.float64))
@@ -95,7 +95,7 @@ class AdaptedEnv(Env):
         ending = where & (frame.terminated | frame.truncated)  # As an episode ends, a rack shows these as acting.
         return replace(frame, alive=frame.alive | ending, acting=frame.acting | ending)
 
-    def _picture(self, index: int) -> np.ndarray:
+    def picture(self, index: int) -> np.ndarray:
         image = self._open_rack().render(index)
         if not isinstance(image, np.ndarray) or image.ndim != 3:
             raise ValueError("this env's render() gives no image: make it with render_mode='rgb_array'")
@@ -124,7 +124,7 @@ class AdaptedEnv(Env):
         return self._restart(torch.zeros(self.num_envs, dtype=torch.bool), asked=True)
 
     def _reseed(self, seed: int) -> None:
-        self._seeds = {i: seeds.of_env(seed, self._offset + i) for i in range(self.num_envs)}
+        self._seeds = {i: seeds.of_env(seed, self.index_offset + i) for i in range(self.num_envs)}
 
     def _open_rack(self) -> GameBatch | RemoteGameBatch:
         if self._rack is None:
@@ -135,7 +135,7 @@ class AdaptedEnv(Env):
         tensor, frames = self._tensor, {}
         for name, group in self.groups.items():
             obs, masks, alive, acting, reward, terminated, truncated = sheet.frames[name]
-            present, masks = tensor(alive), masks if name in self._mask_sources else []
+            present, masks = tensor(alive), masks if name in self.mask_sources else []
             frames[name] = Frame(
                 obs=spaces.nest(group.observation_space, [*map(tensor, obs)]),
                 mask=heads_of(group).join_masks([m if m is None else tensor(m) for m in masks]) if masks else None,
@@ -151,13 +151,13 @@ class AdaptedEnv(Env):
 
 def keep_unmasked(env: AdaptedEnv, but: Collection[str]) -> None:
     """For resuming a run of format 1, which may have missed masks that are found now, and has no room for them."""
-    for name in env._mask_sources.keys() - set(but):
+    for name in env.mask_sources.keys() - set(but):
         warnings.warn(
-            f"this run began without the masks in {env._mask_sources[name]}, and goes on so: illegal actions can be "
+            f"this run began without the masks in {env.mask_sources[name]}, and goes on so: illegal actions can be "
             "chosen. To use them, start a new run with init_from",
             stacklevel=1,
         )
-    env._mask_sources = {name: source for name, source in env._mask_sources.items() if name in but}
+    env.mask_sources = {name: source for name, source in env.mask_sources.items() if name in but}
 
 
 def _array(tensor: Tensor) -> np.ndarray:

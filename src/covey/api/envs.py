@@ -15,7 +15,7 @@ from covey.adapters.masks import MaskOptions
 from covey.adapters.vmas import library as vmas
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import code
-from covey.core.env import Env, prefer_eager, set_camera
+from covey.core.env import Env
 from covey.core.step import Group
 from covey.policy.config import RunConfig
 from covey.render.camera import Camera
@@ -124,7 +124,7 @@ def make(
         auto_reset=auto_reset,
         illegal=illegal,
     )
-    set_camera(made, Camera())
+    made.camera = Camera()
     vars(made)["_origin"] = Origin(env, keywords)
     return made
 
@@ -168,7 +168,7 @@ def opened(
         env_args = {**(env_args or {}), _SAVED: _Reading.of(saved)}
     with make(env, num_envs, seed=seed, device=device or "cpu", **(env_args or {})) as made:
         if eager:
-            prefer_eager(made)
+            made.prefer_eager()
         yield made
 
 

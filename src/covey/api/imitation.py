@@ -16,7 +16,6 @@ from covey.algos.cloning import Cloning
 from covey.api import envs, players
 from covey.api.choices import Choices, find_algorithm
 from covey.api.progress import PlainConsole
-from covey.core.env import facts_for_export, step_limit
 from covey.core.sides import read_sides
 from covey.core.step import Group
 from covey.policy.assignment import plan_policies
@@ -85,7 +84,7 @@ def imitate(
         how: dict[str, Any] = {"seed": seed, "device": device, "eager": True, "saved": teacher and teacher.config}
         opening = functools.partial(envs.opened, env, env_args, num_envs=num_envs, **how)
         batch = stack.enter_context(opening(usual_num_envs=_NUM_ENVS))
-        width, whole_episodes = batch.num_envs, max((steps or _STEPS) // (step_limit(batch) or 1), 1)
+        width, whole_episodes = batch.num_envs, max((steps or _STEPS) // (batch.step_limit() or 1), 1)
         if not recorded and whole_episodes < width:  # With so many envs, the expert would never get to the end of one.
             batch = stack.enter_context(opening(usual_num_envs=(whole_episodes, whole_episodes)))
         first, arguments = batch.reset(seed=seed), envs.arguments_of(batch)
@@ -111,7 +110,7 @@ def imitate(
             masked=tuple(group for group, frame in first.items() if frame.mask is not None),
             policies=specs,
             plan=choices.plan,
-            facts=facts_for_export(batch),
+            facts=batch.export_metadata(),
             sides=read_sides(batch.sides or [], batch.groups),
         )
         clone = PolicyMapping(config, batch.device)

@@ -9,7 +9,7 @@ import torch
 
 from covey.api.loading import load
 from covey.api.players import Act, is_run
-from covey.core.env import Env, heuristic_of
+from covey.core.env import Env
 from covey.core.step import Step
 from covey.policy.assignment import as_player
 from covey.policy.config import RunConfig
@@ -49,7 +49,7 @@ def for_training(policies: Any, env: Env, resumed: RunConfig | None, out: Any) -
         advice = None
         if name == HEURISTIC:
             try:
-                has_heuristic = callable(heuristic_of(env))
+                has_heuristic = callable(env.heuristic())
             except ValueError as error:
                 advice = f"It cannot be an opponent, since {error}"
         elif name.strip().lower() in (RANDOM, HEURISTIC):

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeGuard
 
 from covey.api import trained_on
 from covey.api.loading import load
-from covey.core.env import Env, heuristic_of, passing_illegal
+from covey.core.env import Env, passing_illegal
 from covey.core.step import Step
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
@@ -63,7 +63,7 @@ def actor(policy: Any, env: Env, seed: int, *, deterministic: bool = True) -> Ac
         return lambda step: fork(step, deterministic=deterministic)
     if callable(policy):
         return policy  # type: ignore[no-any-return]
-    choose = env.sample_actions if policy == RANDOM else heuristic_of(env)
+    choose = env.sample_actions if policy == RANDOM else env.heuristic()
     return lambda _: choose()
 
 

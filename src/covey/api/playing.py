@@ -11,7 +11,7 @@ from torch import Tensor
 from covey.api.players import Act
 from covey.core import spaces
 from covey.core.actions import ActionRules
-from covey.core.env import Env, steps_per_round
+from covey.core.env import Env
 from covey.core.step import Frame
 from covey.render.window import Keys, Window
 from covey.sim.env import SimEnv
@@ -31,7 +31,7 @@ def play(
     with Window(fps) as window:
         for _ in itertools.count() if steps is None else range(steps):
             frame, before = step[team], keys
-            to_move = steps_per_round(env) > 1 and bool(frame.acting[0, column])
+            to_move = env.steps_per_round > 1 and bool(frame.acting[0, column])
             title = f"covey: you are {team}_{column}, return {total:.2f}{last}{'. Your turn' * to_move}"
             keys = window.show(env.render(**shot), title)
             if keys.leave:

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from covey.adapters import makers
 from covey.api import code, envs, tasks, trained_on
-from covey.core.env import Env, step_limit
+from covey.core.env import Env
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.sim import Scenario
@@ -32,7 +32,7 @@ def provenance(
     if eval_env is not None and arena is not None:
         sources.append(("eval_env", source := _source(eval_env, arena)))
         settings = sorted(map(repr, envs.arguments_of(arena).items()))
-        found["eval_env"] = digests.summary((source, step_limit(arena), *settings))
+        found["eval_env"] = digests.summary((source, arena.step_limit(), *settings))
     if isinstance(opponent, Policy):
         found["eval_opponent"] = files.checksum(mapping_of(opponent).weights())
     return of_env(config, env, batch) | found | _of_code(sources)

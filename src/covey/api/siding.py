@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from covey.core.env import Env, steps_per_round
+from covey.core.env import Env
 from covey.core.sides import Sides, read_sides
 from covey.policy.sides import uses_sides
 from covey.policy.specs import PolicySpec
@@ -26,7 +26,7 @@ def shown_sides(
     groups, algorithm = [group for group in groups if group], learning[0].algorithm
     is_team_algorithm = uses_sides(algorithm)
     matters = self_play or is_team_algorithm or (keeps_best and len(groups) > 1)
-    refuses_turns = is_team_algorithm and algorithm.replays and steps_per_round(env) > 1  # whatever the sides are
+    refuses_turns = is_team_algorithm and algorithm.replays and env.steps_per_round > 1  # whatever the sides are
     if is_stock or len(seats) < 2 or not matters or refuses_turns:
         return None
     rewards = Rewards.of(env, lambda _: env.sample_actions(), seeds.derived(seed, "probing", 2**12))

@@ -22,7 +22,7 @@ from covey.adapters.games import looks_like_env
 from covey.adapters.vmas import library as vmas
 from covey.api import envs
 from covey.api.trained_on import ADAPTER_DEFAULTS
-from covey.core.env import Env, step_limit
+from covey.core.env import Env
 from covey.policy.config import RunConfig
 from covey.scenarios import BUILT_IN
 from covey.sim import World
@@ -50,7 +50,7 @@ def description(config: RunConfig, env: Any, batch: Env) -> dict[str, Any]:
     chosen = {name: comparable(value) for name, value in (usual | references.to_data(bound) | given).items()}
     if _name(maker) in BUILT_IN and maps_of(batch):  # They are known by their cells, whatever file those came from.
         chosen = {name: "a file" if any(files_in(value)) else value for name, value in chosen.items()}
-    limits = [step_limit(batch), *(chosen.pop(name, None) for name in ("max_steps", "max_episode_steps"))]
+    limits = [batch.step_limit(), *(chosen.pop(name, None) for name in ("max_steps", "max_episode_steps"))]
     chosen = {name: value for name, value in chosen.items() if name not in usual or value != _plain(usual[name])}
     chosen = {name: _short(value) for name, value in chosen.items() if name not in NOT_THE_TASK}
     return {

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from covey.adapters.vmas.env import BridgedEnv
-from covey.core.env import Env, phases_of
+from covey.core.env import Env
 from covey.sim.env import SimEnv
 
 _STAGGER_STEPS = 100
@@ -56,7 +56,7 @@ def shares_of_step(env: Env, seconds: float) -> dict[str, float]:
         return call
 
     with contextlib.ExitStack() as stack:
-        for owner, method, phase in [(env, "step", "step"), *phases_of(env)]:
+        for owner, method, phase in [(env, "step", "step"), *env.timed_phases()]:
             stack.enter_context(mock.patch.object(owner, method, timed(getattr(owner, method), phase)))
         seconds_per_step(env, seconds)
     total = spent.pop("step")

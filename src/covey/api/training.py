@@ -26,12 +26,7 @@ from covey.api.siding import shown_sides
 from covey.api.tracking import WandbReporter
 from covey.core.env import (
     Env,
-    facts_for_export,
-    mask_sources,
     passing_illegal,
-    prefer_eager,
-    set_offset,
-    steps_per_round,
 )
 from covey.core.sides import read_sides
 from covey.parallel import cluster, launch
@@ -204,7 +199,7 @@ def train(
         arguments, steps = envs.arguments_of(batch), steps or choices.steps
         choices.meet(batch, self_play=bool(self_play), recast=bool(policies or sides or curriculum))
         algorithm = choices.algorithm(arguments, algo_args)
-        num_envs, steps_per_turn = batch.num_envs * group.size, group.lead(lambda: steps_per_round(batch))
+        num_envs, steps_per_turn = batch.num_envs * group.size, group.lead(lambda: batch.steps_per_round)
         algorithm = choices.with_room(algorithm, steps, num_envs, steps_per_turn, group.size)
         encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
         policies, has_heuristic = opponents.for_training(policies, batch, resumed, out)
@@ -215,11 +210,11 @@ def train(
             keep_unmasked(batch, but=resumed.masked)
         compiled = choices.compiles(compile, algorithm, steps, num_envs, batch.device)
         if not compiled and batch is not env:
-            prefer_eager(batch)
+            batch.prefer_eager()
         stages = curriculum and stack.enter_context(contextlib.closing(Curriculum(curriculum, batch, seed)))
         if stages:
             stages.advance(0.0, {"steps": 0, "seconds": 0.0, "episodes": 0})
-        set_offset(batch, group.rank * batch.num_envs)
+        batch.index_offset = group.rank * batch.num_envs
         if resumed is None and sides is None and batch.sides is None:
             uses = {"self_play": bool(self_play), "keeps_best": evaluates(plan) and eval_opponent is None}
             is_stock = envs.is_safe_name(name) and not isinstance(batch, AdaptedEnv)
@@ -245,7 +240,7 @@ def train(
             sides=together,
             state_space=batch.state_space,
             plan=plan | choices.plan,
-            facts=facts_for_export(batch) if resumed is None else resumed.facts,
+            facts=batch.export_metadata() if resumed is None else resumed.facts,
             compiled=compiled,
         )
         group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
@@ -267,7 +262,7 @@ def train(
         reporters: list[Reporter] = []
         places = group.gather(f"{batch.device} of {socket.gethostname()}")
         if options.read("verbose", verbose, bool) and group.leads:
-            display = ProgressDisplay(trainer, mask_sources(batch), places, run, choices.source, choices.notes())
+            display = ProgressDisplay(trainer, batch.mask_sources, places, run, choices.source, choices.notes())
             reporters.append(stack.enter_context(display))
         if wandb is not None and group.leads:
             film = functools.partial(_film, trainer.policy, batch)

@@ -10,7 +10,6 @@ import torch
 from covey.api import envs, profiling, timing
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.cli import common
-from covey.core.env import compiled_parts
 from covey.util import options
 
 
@@ -47,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"({env.num_envs:,} envs on {env.device}, {torch.get_num_threads()} threads, random actions, with resets)"
     )
     stages = collections.defaultdict(list)
-    for name, reason in compiled_parts(env).items():
+    for name, reason in env.compiled_parts().items():
         stages[reason].append(name)
     for reason, names in stages.items():
         print(

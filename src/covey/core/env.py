@@ -30,7 +30,71 @@ _FINDABLE: "weakref.WeakSet[Env]" = weakref.WeakSet()
 _FINDING = threading.Lock()
 
 
-class Env(ABC):
+class EnvInternals:
+    """What the rest of covey asks of an env, with the answers of a plain one. None of it is promised to users."""
+
+    dt: float | None
+    steps_per_round = 1
+    """How many steps give every agent a turn. It does not depend on the seed."""
+    mask_sources: Mapping[str, str] = {}
+    """For each group whose masks were found in another library's env, where."""
+    index_offset = 0
+    """Env i plays the episodes of env ``index_offset + i`` of a larger batch, from the next ``reset(seed=...)`` on."""
+    camera: Callable[..., np.ndarray] | None = None
+    """What `Env.render` calls, with the env, the index and the keywords."""
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name[0] == "_" or name not in vars(EnvInternals)]
+
+    def step_limit(self) -> int | None:
+        """The most steps that an episode can have, if that is known."""
+        return None
+
+    def episode_info(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+        """The numbers in a step's `info`, for the envs `index` whose episodes ended: each float64 ``[len(index)]``.
+
+        They are on the CPU, and NaN where an episode lacks one. Nested keys are joined by slashes, and a number that
+        several agents give is their mean.
+        """
+        return {}
+
+    def labels(self) -> dict[str, dict[str, Any]]:
+        """By group, the names and units of the entries of its observations and actions that are known."""
+        return {}
+
+    def export_metadata(self) -> dict[str, Any]:
+        """What a run keeps of its env for an exported policy."""
+        return {"dt": self.dt, "labels": self.labels()}
+
+    def timed_phases(self) -> list[Phase]:
+        """The parts of `Env.step` that are worth timing."""
+        return [(self, "_read_actions", "checking actions"), (self, "_restarted", "restarting envs")]
+
+    def compiled_parts(self) -> dict[str, str | None]:
+        """For each stage of a scenario's step and restart: None if it is compiled, or else why it is not."""
+        return {}
+
+    def prefer_eager(self) -> None:
+        """Before its first step: do not compile it, unless it was made with ``compile=True``."""
+
+    def static_stepper(self, previous: Any) -> Any:
+        """A `Stepper` whose step can be recorded, which may be the `previous`; or else why there is none."""
+        return "another library's env steps in Python"
+
+    def picture(self, index: int) -> Picture | np.ndarray:
+        """What that env looks like: a description, or a finished image."""
+        raise ValueError("this env cannot be drawn")
+
+    def heuristic(self) -> Callable[[], Mapping[str, Nested]]:
+        """A function that gives the actions of the env's own hand-written policy."""
+        raise ValueError("only a scenario can have a heuristic")
+
+    def set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Change some of its scenario's options, with their checks, or else none. Returns what they were."""
+        raise ValueError("only a covey scenario has options that a curriculum can set")
+
+
+class Env(EnvInternals, ABC):
     """A batch of environments, stepped together. `covey.make` builds one.
 
     A `Step` that was handed out is never overwritten, and the caller's actions are never changed.
@@ -67,16 +131,12 @@ class Env(ABC):
         self.auto_reset: bool = options.read("auto_reset", auto_reset, bool)
         self.illegal_actions = 0
         """How many illegal actions ``illegal="pass"`` has let through."""
-        self._mask_sources: Mapping[str, str] = {}
-        self._steps_per_round = 1
         self._restarts_singly = True  # whether some envs can restart in mid-episode, while the others go on
         self._refuse_illegal = options.read("illegal", illegal, Literal["raise", "pass"]) == "raise"
         self._rules = {name: ActionRules(group, device) for name, group in self.groups.items()}
         self._seed = seed
-        self._offset = 0  # the index of its first env, among those of all the workers of a run
         self._samples = 0  # calls of sample_actions so far
         self._last: Step | None = None
-        self._camera: Callable[..., np.ndarray] | None = None
 
     @standard_mode()
     def reset(self, where: Any = None, *, seed: int | None = None) -> Step:
@@ -172,14 +232,14 @@ class Env(ABC):
             trail: Moving bodies leave a trail over this many of the latest calls.
         """
         self._current("render")
-        if self._camera is None:
+        if self.camera is None:
             raise ValueError("only an env from covey.make can be drawn")
-        return self._camera(self, index, size=size, view=view, follow=follow, trail=trail)
+        return self.camera(self, index, size=size, view=view, follow=follow, trail=trail)
 
-    def detach(self) -> None:  # noqa: B027 (most envs have no gradients)
+    def detach(self) -> None:
         """Cut the gradients: what follows will not depend on anything before, as far as autograd knows."""
 
-    def close(self) -> None:  # noqa: B027 (most envs hold nothing to release)
+    def close(self) -> None:
         """Release what the env holds."""
 
     def __enter__(self) -> Self:
@@ -215,41 +275,9 @@ class Env(ABC):
             return _hold_finished(step, last.done)
         return self._restarted(step, step.done, step.done, step) if some_done else step
 
-    def _step_limit(self) -> int | None:
-        """The time limit in steps, if one is known."""
-        return None
-
-    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
-        """The numbers in a step's `info`, as `episode_info` gives them."""
-        return {}
-
     def _timed_out(self, frame: Frame, where: Tensor) -> Frame:
         """`frame`, had the time limit come at its step in the envs `where` (bool ``[env, 1]``)."""
         return replace(frame, truncated=frame.truncated | (where & frame.alive & ~frame.terminated))
-
-    def _phases(self) -> list[Phase]:
-        return [(self, "_read_actions", "checking actions"), (self, "_restarted", "restarting envs")]
-
-    def _compiled_parts(self) -> dict[str, str | None]:
-        return {}
-
-    def _prefer_eager(self) -> None:  # noqa: B027 (only a scenario is compiled)
-        pass
-
-    def _static_stepper(self, previous: Any) -> Any:
-        return "another library's env steps in Python"
-
-    def _picture(self, index: int) -> Picture | np.ndarray:
-        raise ValueError("this env cannot be drawn")
-
-    def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
-        raise ValueError("only a scenario can have a heuristic")
-
-    def _labels(self) -> dict[str, dict[str, Any]]:
-        return {}
-
-    def _set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        raise ValueError("only a covey scenario has options that a curriculum can set")
 
     def _locate(self, step: Step) -> None:
         """Give the frames of `step`, which is the latest, and of all later ones their `position`."""
@@ -261,14 +289,6 @@ class Env(ABC):
 
     def _load(self, state: Nested) -> None:
         raise NotImplementedError
-
-    @contextlib.contextmanager
-    def _passing_illegal(self) -> Iterator[None]:
-        before, self._refuse_illegal = self._refuse_illegal, False
-        try:
-            yield
-        finally:
-            self._refuse_illegal = before
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
         """`new` in the envs `where`, and `old` in the others."""
@@ -345,25 +365,6 @@ class Env(ABC):
         }
 
 
-def steps_per_round(env: Env) -> int:
-    """How many steps give every agent a turn. It does not depend on the seed."""
-    return env._steps_per_round
-
-
-def step_limit(env: Env) -> int | None:
-    """The most steps that an episode can have, if that is known."""
-    return env._step_limit()
-
-
-def episode_info(env: Env, step: Step, index: Tensor) -> dict[str, Tensor]:
-    """The numbers in the info of the envs `index`, whose episodes ended in `step`: each float64 ``[len(index)]``.
-
-    They are on the CPU, and NaN where an episode lacks one. Nested keys are joined by slashes, and a number that
-    several agents give is their mean.
-    """
-    return env._numbers(step.info, index) if step.info else {}
-
-
 def can_cut_short(env: Env) -> bool:
     """Whether `cut_short` can restart some of its envs in mid-episode."""
     return env.auto_reset and env._restarts_singly
@@ -394,29 +395,14 @@ def cut_short(env: Env, step: Step, where: Tensor) -> Step:
     return env._last
 
 
-def passing_illegal(env: Env) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def passing_illegal(env: Env) -> Iterator[None]:
     """While it lasts, `env` counts illegal actions and passes them on."""
-    return env._passing_illegal()
-
-
-def set_offset(env: Env, offset: int) -> None:
-    """Make env i play the episodes of env ``offset + i`` of a larger batch, from the next ``reset(seed=...)`` on."""
-    env._offset = offset
-
-
-def mask_sources(env: Env) -> Mapping[str, str]:
-    """For each group whose masks were found in another library's env, where."""
-    return env._mask_sources
-
-
-def facts_for_export(env: Env) -> dict[str, Any]:
-    """Its `dt`; and by group, `labels` with the names and units of the entries that are known."""
-    return {"dt": env.dt, "labels": env._labels()}
-
-
-def set_options(env: Env, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Change some of its scenario's options, with their checks, or else none. Returns what they were."""
-    return env._set_options(values)
+    before, env._refuse_illegal = env._refuse_illegal, False
+    try:
+        yield
+    finally:
+        env._refuse_illegal = before
 
 
 def make_findable(env: Env) -> None:
@@ -441,42 +427,6 @@ def locate(step: Step) -> None:
     """Give its frames their `position`, unless they have it. Keeping positions costs time, so no env does unasked."""
     if any(frame.position is None for frame in step.frames.values()):
         scenario_of(step, "link_range")._locate(step)
-
-
-def heuristic_of(env: Env) -> Callable[[], Mapping[str, Nested]]:
-    """A function that gives the actions of the env's own hand-written policy."""
-    return standard_mode()(env._heuristic())
-
-
-@standard_mode()
-def picture_of(env: Env, index: int) -> Picture | np.ndarray:
-    """What that env looks like: a description, or a finished image."""
-    return env._picture(index)
-
-
-def set_camera(env: Env, camera: Callable[..., np.ndarray]) -> None:
-    """Hand down what `Env.render` calls, with the env, the index and the keywords."""
-    env._camera = camera
-
-
-def phases_of(env: Env) -> list[Phase]:
-    """The parts of `Env.step` that are worth timing."""
-    return env._phases()
-
-
-def compiled_parts(env: Env) -> dict[str, str | None]:
-    """For each stage of a scenario's step and restart: None if it is compiled, or else why it is not."""
-    return env._compiled_parts()
-
-
-def static_stepper(env: Env, previous: Any) -> Any:
-    """A `Stepper` whose step can be recorded, which may be the `previous`; or else why there is none."""
-    return env._static_stepper(previous)
-
-
-def prefer_eager(env: Env) -> None:
-    """Before its first step: do not compile it, unless it was made with ``compile=True``."""
-    env._prefer_eager()
 
 
 def _hold_finished(step: Step, finished: Tensor) -> Step:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core.env import Env, cut_short, episode_info, static_stepper
+from covey.core.env import Env, cut_short
 from covey.core.step import Frame, Step, require_finite
 from covey.util import nested
 from covey.util.nested import Nested, Tensors
@@ -87,7 +87,7 @@ class Stepper:
 
 def stepper_for(previous: Stepper, *, static: bool) -> Stepper:
     """For the next steps: a `static` one if that can be had, and the `previous` if it will do."""
-    if isinstance(found := static_stepper(previous.env, previous) if static else None, Stepper):
+    if isinstance(found := previous.env.static_stepper(previous) if static else None, Stepper):
         return found
     stepper = Stepper(previous.env, previous.latest, previous.on_allocation) if previous.is_static else previous
     stepper.reason = found
@@ -126,7 +126,7 @@ def mean_numbers(outcome: Nested) -> Tensors:
 
 def numbers_in(env: Env, step: Step, index: Tensor) -> Tensors:
     """``success`` and ``info/<key>``, on the CPU, for the envs `index` whose episodes have ended."""
-    numbers = {f"info/{key}": rows for key, rows in episode_info(env, step, index).items()}
+    numbers = {f"info/{key}": rows for key, rows in env.episode_info(step.info, index).items()} if step.info else {}
     return ({"success": step.info["success"][index].cpu()} if "success" in step.info else {}) | numbers
 
 

@@ -42,7 +42,7 @@ class RunConfig:
     plan: Mapping[str, Any] = field(default_factory=dict)
     """Options of `covey.train` that bear on how a run starts and ends, but not on what its policy is."""
     facts: Mapping[str, Any] = field(default_factory=dict)
-    """What `facts_for_export` gave as the run began. A run of format 1 has none."""
+    """What `Env.export_metadata` gave as the run began. A run of format 1 has none."""
     compiled: bool = False
     """Whether its training is compiled, as far as it can be. Like `steps`, it may change on resuming."""
 

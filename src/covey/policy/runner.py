@@ -13,7 +13,7 @@ from covey.connectors.base import Samples, flow_of
 from covey.connectors.pipeline import ReplayInput
 from covey.core import spaces
 from covey.core.actions import ActionRules
-from covey.core.env import heuristic_of, locate, scenario_of
+from covey.core.env import locate, scenario_of
 from covey.core.step import Frame, Group, Step
 from covey.data.batch import Batch
 from covey.policy.module import PolicyModule
@@ -173,7 +173,7 @@ class PolicyRunner:
         if isinstance(self.player, str):
             if step is None:
                 raise ValueError(f"a heuristic plays group {self.group.name!r}, so call the policy with a Step")
-            action = heuristic_of(scenario_of(step, "a heuristic"))()[self.group.name]
+            action = scenario_of(step, "a heuristic").heuristic()()[self.group.name]
             action = self.rules.heads.join(self.rules.read(action, step[self.group.name].acting.to(self._device)))
             return self.share(action)
         if not isinstance(self.player, PolicyModule):

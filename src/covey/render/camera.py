@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from covey.core.env import Env, picture_of
+from covey.core.env import Env
 from covey.core.picture import Picture, View, marks_of
 from covey.render.painting import corners_of, paint
 from covey.render.surface import Surface
 from covey.util import options
 from covey.util.resources import require_memory
+from covey.util.torch_mode import standard_mode
 
 _MARGIN = 0.05  # of the view's longer side
 _OUTSKIRTS = 0.25  # of a bounded world's longer side: a body further out than this is parked
@@ -56,13 +57,14 @@ class Camera:
         tiles = [self._takes[i].paint(p, shot) if isinstance(p, Picture) else _fit(p, shot) for i, p in pictures]
         return tiles[0] if len(tiles) == 1 else _grid(tiles)
 
+    @standard_mode()
     def watch(self, env: Env, which: Any, shot: Shot) -> list[tuple[int, Picture | np.ndarray]]:
         """Take in the present moment, without painting it."""
         chosen = options.read("the env to draw", which, int | tuple[int, ...], least=0, most=env.num_envs - 1)
         indices = chosen if isinstance(chosen, tuple) else (chosen,)
         if not 1 <= len(indices) <= _MOST_TILES:
             raise ValueError(f"a picture can show from 1 to {_MOST_TILES} envs, got {len(indices)}")
-        pictures = [(i, picture_of(env, i)) for i in indices]
+        pictures = [(i, env.picture(i)) for i in indices]
         for i, picture in pictures:
             if isinstance(picture, Picture):
                 take = self._takes.get(i)

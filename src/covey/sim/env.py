@@ -38,6 +38,7 @@ from covey.util import nested, options
 from covey.util.copying import Copyable
 from covey.util.nested import Nested
 from covey.util.resources import require_memory
+from covey.util.torch_mode import standard_mode
 
 _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
@@ -147,37 +148,37 @@ class SimEnv(Env, Copyable):
             self._engine.renew()
             self._last = self._last and moved(self._last, self.device, detached=True)
 
-    def _step_limit(self) -> int:
+    def step_limit(self) -> int:
         return self.max_steps
 
-    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+    def episode_info(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
         own = {key: value for key, value in info.items() if key != "success"}
         if not own:
             return {}
         sizes = [group.size for group in self.groups.values()]
         return batched_numbers(own, index, self.num_envs, (*sizes, sum(sizes)))
 
-    def _phases(self) -> list[Phase]:
+    def timed_phases(self) -> list[Phase]:
         segments = [] if self._chain else self._stepping.segments
         return [
-            *super()._phases(),
+            *super().timed_phases(),
             *([(self._chain, "launch", "the compiled step")] if self._chain else []),
             *((each, "run", f"compiled: {', '.join(stage.name for stage in each.stages)}") for each in segments),
             (self._engine, "simulate", "physics"),
             (self._hooks, "_run", None),
         ]
 
-    def _compiled_parts(self) -> dict[str, str | None]:
+    def compiled_parts(self) -> dict[str, str | None]:
         stages = *self._stepping.stages, *self._restarting.stages
         reasons = {stage.name: self._compilation.why_eager(stage.name) for stage in stages}
         if reasons["reset"] is None and any(reasons[stage.name] for stage in self._restarting.stages):
             reasons["reset"] = "it is compiled only together with the hooks that observe"
         return {name: reason for name, reason in reasons.items() if name not in ("holding", "roll call")}
 
-    def _prefer_eager(self) -> None:
+    def prefer_eager(self) -> None:
         self._compilation.decline("it is not worth the wait here")
 
-    def _picture(self, index: int) -> Picture:
+    def picture(self, index: int) -> Picture:
         return self._portraitist(index)
 
     @functools.cached_property
@@ -185,12 +186,12 @@ class SimEnv(Env, Copyable):
     def _portraitist(self) -> PictureMaker:
         return PictureMaker(self._engine, self._hooks, compiled=self._compilation.enabled)
 
-    def _heuristic(self) -> Callable[[], Mapping[str, Nested]]:
+    def heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         if not self._hooks.defines("heuristic"):
             raise ValueError(f"{type(self.scenario).__name__} has no heuristic")
         if not self.continuous_actions:
             raise ValueError("a heuristic gives continuous actions, but this env has continuous_actions=False")
-        return lambda: self._hooks.heuristic(self.world)
+        return standard_mode()(lambda: self._hooks.heuristic(self.world))
 
     def _locate(self, step: Step) -> None:
         if not self._stages.locating:
@@ -207,12 +208,12 @@ class SimEnv(Env, Copyable):
         self._stepped_at = self._engine.buffer._version
         return step
 
-    def _static_stepper(self, previous: Stepper) -> Stepper | str:
+    def static_stepper(self, previous: Stepper) -> Stepper | str:
         kernels = self._ready(last := self._current("step"), weigh=False)
         if not self._refuse_illegal and any(frame.mask is not None for frame in last.values()):
             return "the env counts illegal actions"
         if kernels is None:
-            reasons = [f"{name} is not compiled" for name, reason in self._compiled_parts().items() if reason]
+            reasons = [f"{name} is not compiled" for name, reason in self.compiled_parts().items() if reason]
             return f"the env's {next(iter(reasons), 'step is not one call')}"
         if isinstance(previous, ChainStepper) and previous.chain is kernels:
             return previous
@@ -255,10 +256,10 @@ class SimEnv(Env, Copyable):
             self._engine.flush()
             self._stability.check(self._engine.fields["mass"].detach().amin(0).numpy(force=True))
 
-    def _labels(self) -> dict[str, dict[str, Any]]:
+    def labels(self) -> dict[str, dict[str, Any]]:
         return labels_of(self.scenario, self._plan)
 
-    def _set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if not values:
             return {}
         checked = options.build(type(self.scenario), options.values(self.scenario) | dict(values))
@@ -387,7 +388,7 @@ class SimEnv(Env, Copyable):
     def _reseed(self, seed: int) -> None:
         self._engine.fields["seed"].fill_(seed)
         self._engine.fields["episode"].zero_()
-        self._engine.fields["env_id"].copy_(torch.arange(self.num_envs) + self._offset)
+        self._engine.fields["env_id"].copy_(torch.arange(self.num_envs) + self.index_offset)
 
     def _state(self) -> Nested:
         self._engine.flush()

@@ -11,7 +11,7 @@ from covey.algos import settings
 from covey.algos.compilation import Compilation
 from covey.algos.off_policy import Replaying
 from covey.connectors.base import Samples
-from covey.core.env import Env, locate, steps_per_round
+from covey.core.env import Env, locate
 from covey.core.step import Step, heads_of
 from covey.core.stepping import Buffers, Stepper, as_step, mean_numbers, require_finite_step, stepper_for
 from covey.data.batch import Batch
@@ -51,7 +51,7 @@ class Collector:
         self._generator, self._owners = critics.networks[0].generator, [mapping.all_modules, self._observer]
         algorithm, group = critics.algorithm, process_group.current()
         turns = settings.rollout_turns(algorithm, mapping.config.num_envs)
-        self.horizon = turns * (per_turn := group.lead(lambda: steps_per_round(env)))
+        self.horizon = turns * (per_turn := group.lead(lambda: env.steps_per_round))
         """How many steps of the envs make a round."""
         self._forget = forget = functools.partial(compilation.forget, *_OF_A_STEP)
         self._rollout, self._replays = Rollout(self.horizon, env.device, compilation.forget), algorithm.replays

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.core.env import Env, set_options
+from covey.core.env import Env
 from covey.parallel import process_group
 from covey.util import references, seeds
 
@@ -49,9 +49,9 @@ class Curriculum:
     def close(self) -> None:
         """Put the options back."""
         if self.original:
-            set_options(self._env, self.original)
+            self._env.set_options(self.original)
         self._options = {}
 
     def _apply(self, stage: dict[str, Any]) -> None:
-        self.original = set_options(self._env, stage) | self.original
+        self.original = self._env.set_options(stage) | self.original
         self._options |= stage

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from covey.algos import compilation
-from covey.core.env import Env, passing_illegal, steps_per_round
+from covey.core.env import Env, passing_illegal
 from covey.core.step import Step
 from covey.policy import assignment
 from covey.policy.mapping import PolicyMapping, pools_sets
@@ -82,7 +82,7 @@ def score(
         setting = {"policies": policies, "opponent": opponent, "use_masks": use_masks}
         greedy, sampled = (trial(policy, env, episodes, seed, deterministic=way, **setting) for way in (True, False))
         # Against itself, a policy draws level either way, but greedy players of a board game repeat one game.
-        mirrored = opponent is None and not policies and steps_per_round(env) > 1
+        mirrored = opponent is None and not policies and env.steps_per_round > 1
         deterministic = prefers_greedy(greedy, sampled) and not (mirrored and mean_of(greedy) == mean_of(sampled))
         opponents_draw = True
     masked = policy.config.use_masks if use_masks is None else use_masks
@@ -90,7 +90,7 @@ def score(
         raise ValueError("opponent cannot be given beside policies")
     rounds = [assignment.assign(policy.config.groups, policies)] if opponent is None else _facing(policy, env, opponent)
     everything, own, illegal = dict[str, torch.Tensor](), dict[str, Tensors](), 0
-    contested = opponent is not None or policies or steps_per_round(env) > 1
+    contested = opponent is not None or policies or env.steps_per_round > 1
     chance = any(choice == RANDOM for replaced in rounds for choice in replaced.values())
     variety = Variety() if notes_repeats and contested and deterministic and not chance else None
     for turn, replaced in enumerate(rounds[:episodes]):

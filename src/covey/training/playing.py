@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from covey.algos.compilation import Compilation
-from covey.core.env import Env, step_limit
+from covey.core.env import Env
 from covey.core.step import Step, require_finite
 from covey.core.stepping import Buffers, Stepper, mean_numbers, numbers_in, stepper_for
 from covey.data.rollout import Rollout
@@ -180,7 +180,7 @@ def _gathered(
     """`endings` has an item for each step, given the episodes that each env owes. If they run out, this is None."""
     owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
     illegal_before, totals, places = env.illegal_actions, list[Totals](), list[np.ndarray]()
-    waited, limit = 0, step_limit(env) or 0
+    waited, limit = 0, env.step_limit() or 0
     patience = max(_MOST_STEPS, limit) if limit else patience or _MOST_STEPS
     for ending in endings(owed):
         waited += 1

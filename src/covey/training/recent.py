@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core.env import Env, step_limit
+from covey.core.env import Env
 from covey.parallel.process_group import ProcessGroup
 from covey.training.episodes import Totals, figures_of, joined, stacked
 from covey.util.nested import Tensors
@@ -26,7 +26,7 @@ class RecentEpisodes:
     """The figures of one worker's latest episodes. They are worked out in bulk, when they are asked for."""
 
     def __init__(self, env: Env, workers: int, counted: Mapping[str, Tensor]) -> None:
-        self._env, self._counted, self._limit = env, counted, step_limit(env)
+        self._env, self._counted, self._limit = env, counted, env.step_limit()
         self._kept = -(-_RECENT_EPISODES // (workers * env.num_envs))  # of each env
         self.count = 0
         """Of all episodes so far."""

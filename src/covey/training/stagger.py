@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core.env import Env, can_cut_short, step_limit
+from covey.core.env import Env, can_cut_short
 from covey.util.nested import Tensors
 
 _CROWD = 0.25  # If more than this share of the envs end their first episodes together, they are spread out.
@@ -21,7 +21,7 @@ class Stagger:
     """
 
     def __init__(self, env: Env, rollout_steps: int) -> None:
-        self._spacing, self._limit = rollout_steps, step_limit(env)
+        self._spacing, self._limit = rollout_steps, env.step_limit()
         self.tensors = {
             "first": torch.full((env.num_envs,), can_cut_short(env), device=env.device),  # in its first episode
             "cut_at": torch.zeros(env.num_envs, device=env.device),  # a first time limit, or 0

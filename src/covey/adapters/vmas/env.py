@@ -95,25 +95,25 @@ class BridgedEnv(Env, Copyable):
             self.world.zero_grad()
             self._last = self._last and moved(self._last, self.device, detached=True)
 
-    def _step_limit(self) -> int:
+    def step_limit(self) -> int:
         return self.max_steps
 
-    def _numbers(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
+    def episode_info(self, info: Mapping[str, Any], index: Tensor) -> dict[str, Tensor]:
         found: dict[str, list[Tensor]] = {}
         for own in info.values():
             for name, values in batched_numbers(own, index, self.num_envs).items():
                 found.setdefault(name, []).append(values)
         return {name: torch.stack(each).mean(0) for name, each in found.items()}
 
-    def _phases(self) -> list[Phase]:
+    def timed_phases(self) -> list[Phase]:
         return [
-            *super()._phases(),
+            *super().timed_phases(),
             (self._physics, "step", "physics"),
             (self.scenario, "env_process_action", "scenario: process_action"),
             *((self.scenario, hook, f"scenario: {hook}") for hook in _HOOKS),
         ]
 
-    def _picture(self, index: int) -> Picture:
+    def picture(self, index: int) -> Picture:
         names = {id_: name for group in self.groups.values() for id_, name in zip(group.ids, group.names, strict=True)}
         with torch.inference_mode(False):  # VMAS makes some tensors on first use, and hooks write to them later.
             episode, step = int(self._episodes[index]), int(self._steps[index])
@@ -169,7 +169,7 @@ class BridgedEnv(Env, Copyable):
         return self._handed_out(Step(frames, torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)))
 
     def _reseed(self, seed: int) -> None:
-        self._streams.seed(seed ^ (self._offset << 12))
+        self._streams.seed(seed ^ (self.index_offset << 12))
 
     def _handed_out(self, step: Step) -> Step:
         return step if self._home is self.device else moved(step, self.device)

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 
 from covey.api.presets.preset import Preset
 from covey.connectors import Flatten
-from covey.core.env import Env, steps_per_round
+from covey.core.env import Env
 from covey.core.step import Group, heads_of
 from covey.policy.config import RunConfig
 
@@ -32,7 +32,7 @@ def preset_for_adapted(groups: Iterable[Group]) -> Preset:
 def is_board_game(env: Env) -> bool:
     """Its agents take turns, and see a few small planes of zeros and ones."""
     seen = [group.observation_space for group in env.groups.values()]
-    return steps_per_round(env) > 1 and all(
+    return env.steps_per_round > 1 and all(
         isinstance(space, Box)
         and len(space.shape) == 3
         and space.low.size <= _LARGEST_BOARD

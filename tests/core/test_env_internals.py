@@ -39,7 +39,7 @@ class Fickle(Gift):
 def test_a_round_gives_every_agent_a_turn(source, expected):
     env = covey.make(source, 2, seed=5)
     env.reset()
-    assert core.steps_per_round(env) == expected
+    assert env.steps_per_round == expected
 
 
 @pytest.mark.parametrize(
@@ -58,13 +58,13 @@ def test_a_round_gives_every_agent_a_turn(source, expected):
     ],
 )
 def test_the_step_limit_is_the_least_that_is_known(source, keywords, expected):
-    assert core.step_limit(covey.make(source, **keywords)) == expected
+    assert covey.make(source, **keywords).step_limit() == expected
 
 
 @pytest.mark.parametrize("mode", ["sync", "async", "vector_entry_point"])
 def test_a_vector_env_has_the_step_limit_of_its_envs(mode):
     vector = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode=mode, max_episode_steps=30)
-    assert core.step_limit(covey.make(vector)) == 30
+    assert covey.make(vector).step_limit() == 30
     vector.close()
 
 
@@ -74,7 +74,7 @@ def last_info(env):
     while not step.done.any():
         step = env.step(env.sample_actions())
     index = step.done.nonzero().flatten()
-    found = core.episode_info(env, step, index)
+    found = env.episode_info(step.info, index)
     assert all(values.dtype == torch.float64 and values.shape == index.shape for values in found.values())
     return {name: [None if math.isnan(x) else x for x in values.tolist()] for name, values in found.items()}
 
@@ -258,7 +258,7 @@ def test_only_a_running_episode_of_the_latest_step_is_cut_short():
 
 def test_an_offset_env_plays_the_later_envs_of_a_larger_batch():
     env = covey.make("simple", 2)
-    core.set_offset(env, 3)
+    env.index_offset = 3
     assert torch.equal(env.reset(seed=1)["agents"].obs, covey.make("simple", 5).reset(seed=1)["agents"].obs[3:])
 
 
@@ -269,7 +269,7 @@ def test_illegal_actions_pass_only_for_a_while():
 
     env = covey.make(Lenient)
     env.reset()
-    assert core.mask_sources(env) == {"agents": "info.action_mask"}
+    assert env.mask_sources == {"agents": "info.action_mask"}
     with core.passing_illegal(env):
         env.step(torch.tensor([[1]]))
     assert env.illegal_actions == 1
@@ -279,4 +279,12 @@ def test_illegal_actions_pass_only_for_a_while():
 
 def test_a_heuristic_is_the_scenarios_own():
     env = sandbox(lambda world: world.add_agents("agents", 1, covey.Disc()), heuristic=lambda _: torch.ones(1, 1, 2))
-    assert core.heuristic_of(env)()["agents"].tolist() == [[[1, 1]]]
+    assert env.heuristic()()["agents"].tolist() == [[[1, 1]]]
+
+
+def test_completion_offers_none_of_the_internals():
+    env = covey.make(Market)
+    offered = {name for name in dir(env) if not name.startswith("_")}
+    assert {"step", "groups", "dt"} <= offered
+    assert offered.isdisjoint({"step_limit", "mask_sources", "camera"})
+    assert env.camera is not None

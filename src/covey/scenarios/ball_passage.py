@@ -6,18 +6,8 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.barrier import RADIUS, Barrier, place
-from covey.scenarios.parts import (
-    Shaped,
-    direction,
-    either_side,
-)
-from covey.sim import (
-    Blueprint,
-    Controls,
-    Disc,
-    World,
-    option,
-)
+from covey.scenarios.parts import Shaped, direction, either_side
+from covey.sim import Blueprint, Controls, Disc, World, option
 
 BARRIER = Barrier(0.103)
 REACH = 0.25  # m from the ball to each robot, at the start

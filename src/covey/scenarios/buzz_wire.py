@@ -3,17 +3,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.scenarios.parts import (
-    direction,
-    either_side,
-)
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Scenario,
-    World,
-    option,
-)
+from covey.scenarios.parts import direction, either_side
+from covey.sim import Blueprint, Disc, Scenario, World, option
 
 RADIUS = 0.03  # m, of the robots and the ball
 ROD_LENGTH = 0.25  # m

@@ -4,13 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Scenario,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Disc, Scenario, World, option
 
 AGENT_RADIUS = 0.035  # m
 IDLE_REWARD = -0.01

@@ -4,13 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Scenario,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Disc, Scenario, World, option
 
 AGENT_RADIUS = 0.05  # m
 GOAL_RADIUS = 0.03  # m

@@ -4,16 +4,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from covey.scenarios.corridors import END, GOAL, SIDE, START, Corridors
-from covey.scenarios.parts import (
-    NEAR_MISS,
-    jittered,
-)
-from covey.sim import (
-    Blueprint,
-    Controls,
-    World,
-    option,
-)
+from covey.scenarios.parts import NEAR_MISS, jittered
+from covey.sim import Blueprint, Controls, World, option
 
 BAY = SIDE + 0.48  # m from the corridor's axis to the back of a bay
 SPAWN_NOISE = 0.02  # m

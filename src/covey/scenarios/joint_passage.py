@@ -6,17 +6,9 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.barrier import DEPTH, RADIUS
-from covey.scenarios.parts import (
-    line_angle,
-)
+from covey.scenarios.parts import line_angle
 from covey.scenarios.tandem import BARRIER, Tandem
-from covey.sim import (
-    Blueprint,
-    Controls,
-    Disc,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Controls, Disc, World, option
 
 FORCE = 0.8  # N, along each axis
 

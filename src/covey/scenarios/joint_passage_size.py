@@ -5,16 +5,9 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.barrier import RADIUS
-from covey.scenarios.parts import (
-    line_angle,
-)
+from covey.scenarios.parts import line_angle
 from covey.scenarios.tandem import BARRIER, Tandem
-from covey.sim import (
-    Blueprint,
-    Disc,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Disc, World, option
 
 LARGE = 3 * RADIUS  # m
 

@@ -4,14 +4,7 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.barrier import DEPTH, RADIUS, Barrier
-from covey.sim import (
-    Blueprint,
-    Controls,
-    Disc,
-    Scenario,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Controls, Disc, Scenario, World, option
 
 BARRIER = Barrier(0.103)
 SPACING = 0.1  # m

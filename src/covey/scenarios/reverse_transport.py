@@ -3,15 +3,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.sim import (
-    Blueprint,
-    Box,
-    Controls,
-    Disc,
-    Scenario,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Box, Controls, Disc, Scenario, World, option
 
 AGENT_RADIUS = 0.03  # m
 GOAL_RADIUS = 0.09  # m

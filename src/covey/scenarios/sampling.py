@@ -4,18 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.parts import (
-    draw_links,
-)
-from covey.sim import (
-    Blueprint,
-    Canvas,
-    Disc,
-    Lidar,
-    Scenario,
-    World,
-    option,
-)
+from covey.scenarios.parts import draw_links
+from covey.sim import Blueprint, Canvas, Disc, Lidar, Scenario, World, option
 
 AROUND = ((1, 0), (-1, 0), (0, 1), (0, -1), (-1, -1), (1, -1), (-1, 1), (1, 1))  # cells
 

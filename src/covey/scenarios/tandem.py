@@ -6,22 +6,8 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.barrier import RADIUS, Barrier, place
-from covey.scenarios.parts import (
-    NEAR_MISS,
-    Cruise,
-    Shaped,
-    direction,
-    either_side,
-    jittered,
-    line_angle,
-)
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Line,
-    World,
-    option,
-)
+from covey.scenarios.parts import NEAR_MISS, Cruise, Shaped, direction, either_side, jittered, line_angle
+from covey.sim import Blueprint, Disc, Line, World, option
 
 BARRIER = Barrier(0.1476)
 TOLERANCE = 0.01  # m, and rad

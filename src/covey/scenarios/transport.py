@@ -4,18 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.parts import (
-    steer,
-)
-from covey.sim import (
-    Blueprint,
-    Box,
-    Controls,
-    Disc,
-    Scenario,
-    World,
-    option,
-)
+from covey.scenarios.parts import steer
+from covey.sim import Blueprint, Box, Controls, Disc, Scenario, World, option
 
 AGENT_RADIUS = 0.03  # m
 GOAL_RADIUS = 0.15  # m

@@ -7,18 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from covey.sim import (
-    Blueprint,
-    Box,
-    Canvas,
-    Disc,
-    Lidar,
-    Neighbors,
-    Scenario,
-    World,
-    dynamics,
-    option,
-)
+from covey.sim import Blueprint, Box, Canvas, Disc, Lidar, Neighbors, Scenario, World, dynamics, option
 
 RADIUS = 0.08  # m, of a robot
 TOP_SPEED, TOP_TURN = 0.8, 3.0  # m/s, rad/s

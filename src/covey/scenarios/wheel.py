@@ -4,20 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.parts import (
-    direction,
-    steer,
-)
-from covey.sim import (
-    Blueprint,
-    Canvas,
-    Controls,
-    Disc,
-    Line,
-    Scenario,
-    World,
-    option,
-)
+from covey.scenarios.parts import direction, steer
+from covey.sim import Blueprint, Canvas, Controls, Disc, Line, Scenario, World, option
 
 
 @dataclass(kw_only=True)

@@ -4,21 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.parts import (
-    direction,
-    either_side,
-    line_angle,
-)
-from covey.sim import (
-    Blueprint,
-    Canvas,
-    Controls,
-    Disc,
-    Scenario,
-    World,
-    dynamics,
-    option,
-)
+from covey.scenarios.parts import direction, either_side, line_angle
+from covey.sim import Blueprint, Canvas, Controls, Disc, Scenario, World, dynamics, option
 
 WANTED_GAP = 1.0  # m
 FINISH = 10.0  # m along y

@@ -2,12 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Scenario,
-    World,
-)
+from covey.sim import Blueprint, Disc, Scenario, World
 
 
 @dataclass(kw_only=True)

@@ -3,13 +3,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from covey.scenarios.mpe.parts import add_goals, choose_goals, offsets
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Scenario,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Disc, Scenario, World, option
 
 
 @dataclass(kw_only=True)

@@ -4,16 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.sim import (
-    Blueprint,
-    Canvas,
-    Disc,
-    Radio,
-    Scenario,
-    World,
-    dynamics,
-    option,
-)
+from covey.sim import Blueprint, Canvas, Disc, Radio, Scenario, World, dynamics, option
 
 
 @dataclass(kw_only=True)

@@ -4,12 +4,7 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.mpe.parts import add_goals, choose_goals, offsets, shade
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Scenario,
-    World,
-)
+from covey.sim import Blueprint, Disc, Scenario, World
 
 
 @dataclass(kw_only=True)

@@ -5,14 +5,7 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.mpe.parts import HUNTER, PREY, of_others, offsets
-from covey.sim import (
-    Blueprint,
-    Disc,
-    Radio,
-    Scenario,
-    World,
-    option,
-)
+from covey.sim import Blueprint, Disc, Radio, Scenario, World, option
 
 TEAMS = ("leader", "adversaries", "agents")
 

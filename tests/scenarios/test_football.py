@@ -75,23 +75,30 @@ def test_red_observes_the_pitch_as_if_it_attacked_to_the_right():
 
 @pytest.mark.parametrize("continuous", [True, False])
 def test_a_mirrored_match_with_the_teams_exchanged_is_the_same_match(continuous):
-    env, twin = (match(64, continuous_actions=continuous) for _ in range(2))
+    env, flipped = (match(64, continuous_actions=continuous) for _ in range(2))
     env.world.scatter("blue", "red", "ball", within=((1.0, 1.4), (0.3, 0.7)), gap=0.08)  # a scrum, by two boards
     env.observe()
     pairs = ("blue", "red"), ("red", "blue")
     for _ in range(10):
         for ours, theirs in (*pairs, ("ball", "ball")):
-            twin.world[theirs].pos, twin.world[theirs].vel = env.world[ours].pos * MIRROR, env.world[ours].vel * MIRROR
-        seen, mirrored = env.observe(), twin.observe()
+            flipped.world[theirs].pos, flipped.world[theirs].vel = (
+                env.world[ours].pos * MIRROR,
+                env.world[ours].vel * MIRROR,
+            )
+        seen, mirrored = env.observe(), flipped.observe()
         for ours, theirs in pairs:
             assert torch.equal(seen[ours].obs, mirrored[theirs].obs)
-            assert torch.equal(env.scenario.heuristic(env.world)[ours], twin.scenario.heuristic(twin.world)[theirs])
+            assert torch.equal(
+                env.scenario.heuristic(env.world)[ours], flipped.scenario.heuristic(flipped.world)[theirs]
+            )
         actions = env.sample_actions()
-        step, twin_step = env.step(actions), twin.step({theirs: actions[ours] for ours, theirs in pairs})
-        assert torch.equal(step.done, twin_step.done)
+        step, flipped_step = env.step(actions), flipped.step({theirs: actions[ours] for ours, theirs in pairs})
+        assert torch.equal(step.done, flipped_step.done)
         for ours, theirs in pairs:  # Contact forces are summed in another order, and so round differently.
-            torch.testing.assert_close(step[ours].reward, twin_step[theirs].reward, atol=1e-4, rtol=0)
-            torch.testing.assert_close(step[ours].obs[~step.done], twin_step[theirs].obs[~step.done], atol=1e-4, rtol=0)
+            torch.testing.assert_close(step[ours].reward, flipped_step[theirs].reward, atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                step[ours].obs[~step.done], flipped_step[theirs].obs[~step.done], atol=1e-4, rtol=0
+            )
 
 
 def test_the_scripted_team_plays_the_heuristic():

@@ -39,16 +39,16 @@ def trace(name, **given):
     world, seen = env.world, [torch.as_tensor(env.render(size=48))]
     for t in range(16):
         if t % 4 == 3:
-            places = torch.cat([world[team].pos for team in world.teams], 1)
+            positions = torch.cat([world[team].pos for team in world.teams], 1)
             for me in (world[group] for group in env.groups):
-                chosen = torch.randint(places.shape[1], (64, len(me), 1), generator=generator)
-                me.pos = places.take_along_dim(chosen, 1) + 0.05 * torch.randn(me.pos.shape, generator=generator)
+                chosen = torch.randint(positions.shape[1], (64, len(me), 1), generator=generator)
+                me.pos = positions.take_along_dim(chosen, 1) + 0.05 * torch.randn(me.pos.shape, generator=generator)
                 if "goals" in world.teams and len(world["goals"]) == len(me):
                     me.pos[:8], me.vel[:8] = world["goals"].pos[:8], 0
                 me.vel[8:16] = -3 * torch.eye(2)[1]
             for rods in {"rod", "rods"} & set(world.teams):  # Only shift them, or the rods would fling them away.
-                shift = world["agents"].pos[:, :1] - places[:, :1]
-                world["agents"].pos = places[:, :2]
+                shift = world["agents"].pos[:, :1] - positions[:, :1]
+                world["agents"].pos = positions[:, :2]
                 for team in {"agents", rods, "weight", "ball"} & set(world.teams):
                     world[team].pos += shift
             env.observe()

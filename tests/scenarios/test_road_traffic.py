@@ -87,11 +87,11 @@ def test_a_lone_car_laps_every_route_at_top_speed():
     assert not step.info["crashes"].any()
     assert step.info["distance"].min() > ROADS.lengths.max()
     np.testing.assert_allclose(step.info["distance"], 16, rtol=0.02)
-    places = shapely.points(env.world["agents"].pos[:, 0].numpy())
+    points = shapely.points(env.world["agents"].pos[:, 0].numpy())
     routes, along = env.world.memory["route"][:, 0], env.world.memory["along"][:, 0]
     expected = shapely.line_interpolate_point(np.array(RINGS)[routes], (along % ROADS.lengths[routes]).numpy())
     np.testing.assert_allclose(
-        shapely.distance(places, expected), shapely.distance(places, np.array(RINGS)[routes]), atol=1e-3
+        shapely.distance(points, expected), shapely.distance(points, np.array(RINGS)[routes]), atol=1e-3
     )
 
 

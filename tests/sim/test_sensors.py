@@ -15,8 +15,8 @@ from tests.support.worlds import close, sandbox
 def watcher(sensor, num_envs=1, **teams):
     def build(world):
         world.add_agents("agents", 1, covey.Disc(), sensors={"eye": sensor})
-        for name, (shape, places) in teams.items():
-            world.add_bodies(name, len(places), shape, pos=places, collide=False)
+        for name, (shape, positions) in teams.items():
+            world.add_bodies(name, len(positions), shape, pos=positions, collide=False)
 
     env = sandbox(build, num_envs)
     return env.world, env.world["agents"]

@@ -92,9 +92,9 @@ def test_snapshots_and_copies_carry_them():
     env, fresh = robots(), robots()
     env.world["agents"].drag = 0.9
     fresh.restore(env.snapshot())
-    twin = copy.deepcopy(env)
+    clone = copy.deepcopy(env)
     assert torch.equal(expected := driven(env), driven(fresh))
-    assert torch.equal(expected, driven(twin))
+    assert torch.equal(expected, driven(clone))
     assert not torch.allclose(expected, driven(robots()))
 
 

@@ -48,13 +48,13 @@ class Camera:
     """An env's `render`. It remembers no more of each env than its trail and its view."""
 
     def __init__(self) -> None:
-        self._takes: dict[int, _Footage] = {}
+        self._tracks: dict[int, _EpisodeTrack] = {}
 
     def __call__(self, env: Env, which: Any, **keywords: Any) -> np.ndarray:
         shot = options.build(Shot, keywords)
         pictures = self.watch(env, which, shot)
         require_memory(12 * len(pictures) * shot.size**2, f"{len(pictures)} pictures of size {shot.size}")
-        tiles = [self._takes[i].paint(p, shot) if isinstance(p, Picture) else _fit(p, shot) for i, p in pictures]
+        tiles = [self._tracks[i].paint(p, shot) if isinstance(p, Picture) else _fit(p, shot) for i, p in pictures]
         return tiles[0] if len(tiles) == 1 else _grid(tiles)
 
     @standard_mode()
@@ -67,14 +67,14 @@ class Camera:
         pictures = [(i, env.picture(i)) for i in indices]
         for i, picture in pictures:
             if isinstance(picture, Picture):
-                take = self._takes.get(i)
-                if take is None or take.episode != picture.episode or take.step > picture.step:
-                    take = self._takes[i] = _Footage(picture)
-                take.add(picture, shot.trail)
+                track = self._tracks.get(i)
+                if track is None or track.episode != picture.episode or track.step > picture.step:
+                    track = self._tracks[i] = _EpisodeTrack(picture)
+                track.add(picture, shot.trail)
         return pictures
 
 
-class _Footage:
+class _EpisodeTrack:
     """One episode of one env, so far."""
 
     def __init__(self, first: Picture) -> None:
@@ -104,9 +104,9 @@ class _Footage:
             span = np.full(2, (2.0 if shot.follow else span.max()) * (1 + 2 * _MARGIN))
         width, height = (max(2, 2 * round(shot.size * side / span.max() / 2)) for side in span)
         fields = [mark for mark in marks_of(picture.canvas) if mark.kind == "field"]
-        sheet = Surface(width, height, self._centre(picture, shot.follow, corners), shot.size / span.max(), fields)
-        paint(sheet, picture, {name: self._trail(name) for name in self._history[-1]})
-        return sheet.finish()
+        surface = Surface(width, height, self._centre(picture, shot.follow, corners), shot.size / span.max(), fields)
+        paint(surface, picture, {name: self._trail(name) for name in self._history[-1]})
+        return surface.finish()
 
     def _centre(self, picture: Picture, follow: str | None, corners: np.ndarray) -> np.ndarray:
         if follow is not None and follow not in picture.names:
@@ -118,10 +118,10 @@ class _Footage:
         """Back to when the body last appeared, or jumped."""
         points = [self._history[-1][name]]
         longest = np.ptp(self._seen, axis=0).max() / 8
-        for places in list(self._history)[-2::-1]:
-            if name not in places or math.dist(places[name], points[-1]) > longest:
+        for positions in list(self._history)[-2::-1]:
+            if name not in positions or math.dist(positions[name], points[-1]) > longest:
                 break
-            points.append(places[name])
+            points.append(positions[name])
         return np.array(points[::-1])
 
 

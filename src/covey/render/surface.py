@@ -10,7 +10,7 @@ from covey.core.picture import Mark
 
 _OVERSAMPLING = 3
 _USUAL_SIZE = 512  # pixels: line widths and text are given as for a picture this wide
-_FAR = 20_000.0  # pixels off the sheet. Pillow takes time in proportion to a shape's size, seen or not.
+_FAR = 20_000.0  # pixels off the image. Pillow takes time in proportion to a shape's size, seen or not.
 
 
 class Surface:

@@ -132,14 +132,14 @@ class Football(Scenario):
         goal = pos.new_tensor([HALF_LENGTH + RUN_OFF, 0.0])  # The back of the net. The team's own is at -goal.
         aim = shortened(goal - soon, REACH) / REACH  # a unit vector, while the ball is in play
         left = aim.flip(-1) * pos.new_tensor([-1.0, 1.0])
-        ahead, aside = (((pos - soon) * axis).sum(-1, keepdim=True) for axis in (aim, left))  # [env, player, 1] m
+        ahead, across = (((pos - soon) * axis).sum(-1, keepdim=True) for axis in (aim, left))  # [env, player, 1] m
 
         # A player who is ahead of the ball goes round it, one who is off its line gets behind it, and then runs at it.
-        wide = torch.where(aside < 0, -1.5 * REACH, 1.5 * REACH) * (1 + ahead / REACH).clamp(0, 1)
-        attack = soon + wide * left - (2 * aside.abs()).clamp_max(1.5 * REACH) * aim
+        wide = torch.where(across < 0, -1.5 * REACH, 1.5 * REACH) * (1 + ahead / REACH).clamp(0, 1)
+        attack = soon + wide * left - (2 * across.abs()).clamp_max(1.5 * REACH) * aim
         defence = shortened(soon + goal, POST) - goal
-        lanes = torch.arange(len(me), device=world.device)[:, None] - (len(me) - 1) / 2  # [player, 1]
-        support = (soon + goal) / 2 + lanes * pos.new_tensor([0.0, 3 * PLAYER_RADIUS])
+        rows = torch.arange(len(me), device=world.device)[:, None] - (len(me) - 1) / 2  # [player, 1]
+        support = (soon + goal) / 2 + rows * pos.new_tensor([0.0, 3 * PLAYER_RADIUS])
 
         attacks = least((pos - soon + REACH * aim).norm(dim=-1, keepdim=True) + ahead.clamp_min(0))
         defends = least((pos + goal).norm(dim=-1, keepdim=True).masked_fill(attacks, torch.inf))

@@ -96,8 +96,8 @@ def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tenso
         queue = torch.cat([me.memory["delayed"], inputs[:, :, None]], 2)
         inputs, me.memory["delayed"] = queue[:, :, 0], queue[:, :, 1:]
         if (me.name, "delay") in engine.plan.varied:
-            place = (controls.delay - me.delay.long()).clamp(0, controls.delay)
-            inputs = queue.gather(2, place[..., None, None].expand(-1, -1, 1, queue.shape[-1]))[:, :, 0]
+            index = (controls.delay - me.delay.long()).clamp(0, controls.delay)
+            inputs = queue.gather(2, index[..., None, None].expand(-1, -1, 1, queue.shape[-1]))[:, :, 0]
     command = dynamics.command(me, inputs, dt)
     names = [name for name in me.memory if name != "message"]
     for name in names if names and (is_tracing() or not me.active.all()) else ():  # One that comes back starts afresh.

@@ -1,6 +1,6 @@
 """Gradients through the simulator.
 
-The kernels know only the storage buffer. In a differentiable world, hooks are given twins of its views instead:
+The kernels know only the storage buffer. In a differentiable world, hooks are given tracked copies of its views:
 ordinary tensors with the same values, which carry autograd history. `AutogradBridge` keeps the two in step.
 Every value still comes from the fast kernels; a backward pass replays them, from their saved inputs, as
 differentiable ones.
@@ -40,39 +40,39 @@ Key = tuple[str, str]
 
 class AutogradBridge:
     def __init__(self, views: Views, fields: Mapping[str, Tensor], plan: Plan, model: PackedPlan) -> None:
-        """From now on `views` holds the twins."""
+        """From now on `views` holds the tracked copies."""
         self.model = model
-        self._twins = views
+        self._copies = views
         self._fields = fields
         self._teams = plan.teams
         self._views = {(owner, name): view for owner, named in views.items() for name, view in named.items()}
-        self._pushed: dict[Key, tuple[Tensor, int]] = {}  # the twin and version whose values the buffer has
+        self._pushed: dict[Key, tuple[Tensor, int]] = {}  # the copy and version whose values the buffer has
         self._settled: dict[Key, tuple[Tensor, int]] = {}  # likewise, as the library last left them
         self._inherited: dict[Key, tuple[Tensor, int]] = {}  # likewise, before the reset hook ran
-        self._visits: set[None] = set()  # not empty if a backward pass has gone through a twin
+        self._visits: set[None] = set()  # not empty if a backward pass has gone through a copy
         self.pull()
 
     def push(self) -> None:
-        """Bring the buffer up to date with the twins."""
-        for key, twin in self._each():
-            if not _is(self._pushed[key], twin):
-                self._views[key].copy_(twin.detach())
-                self._pushed[key] = twin, twin._version
+        """Bring the buffer up to date with the copies."""
+        for key, copy in self._each():
+            if not _is(self._pushed[key], copy):
+                self._views[key].copy_(copy.detach())
+                self._pushed[key] = copy, copy._version
 
     def pull(self, keys: Iterable[Key] | None = None, *, lasting: bool = True) -> None:
-        """Take twins from the buffer, with no history."""
+        """Take copies from the buffer, with no history."""
         for key in self._views if keys is None else keys:
             if lasting or not self._lasts(key):
                 self._set(key, self._views[key].clone(memory_format=torch.contiguous_format))
 
     def renew(self) -> None:
-        """Copy the twins, so that editing one in place cannot spoil a value that autograd has saved."""
+        """Clone the copies, so that editing one in place cannot spoil a value that autograd has saved."""
         self.push()
-        for key, twin in self._each():
+        for key, copy in self._each():
             if not self._lasts(key):
-                self._set(key, twin := twin.clone())
-                if twin.grad_fn is not None:
-                    twin.grad_fn.register_prehook(functools.partial(_note, self._visits))
+                self._set(key, copy := copy.clone())
+                if copy.grad_fn is not None:
+                    copy.grad_fn.register_prehook(functools.partial(_note, self._visits))
         self._settled = dict(self._pushed)
 
     def drop_spent_history(self) -> None:
@@ -81,46 +81,46 @@ class AutogradBridge:
             raise ValueError("a differentiable env cannot run in inference mode: use torch.no_grad()")
         if self._visits:
             self._visits.clear()
-            untouched = {key: twin for key, twin in self._each() if _is(self._settled[key], twin)}
+            untouched = {key: copy for key, copy in self._each() if _is(self._settled[key], copy)}
             sound: set[Any] = set()
-            self.pull([key for key, twin in untouched.items() if _is_spent(twin.grad_fn, sound)], lasting=False)
+            self.pull([key for key, copy in untouched.items() if _is_spent(copy.grad_fn, sound)], lasting=False)
 
     def inherit(self, other: "AutogradBridge") -> None:
         """After the buffer was copied from the `other` world's: take its history of what outlasts an episode."""
         self.pull()
         with torch.enable_grad():
-            for key, twin in other._each():
+            for key, copy in other._each():
                 if self._lasts(key):
-                    self._set(key, twin.clone())
+                    self._set(key, copy.clone())
         self._inherited = dict(self._pushed)
 
     def adopt(self, where: Tensor, other: "AutogradBridge") -> None:
         """After the envs `where` were copied from the `other` world, which then forgets its history."""
-        changed = {key: twin for key, twin in other._each() if not _is(other._inherited[key], twin)}
+        changed = {key: copy for key, copy in other._each() if not _is(other._inherited[key], copy)}
         self.blend(where, changed)
         other.pull()
         other._inherited = other._settled = {}
 
     @torch.enable_grad()
     def saved(self) -> dict[Key, Tensor]:
-        return {key: twin.clone() for key, twin in self._each()}
+        return {key: copy.clone() for key, copy in self._each()}
 
     @torch.enable_grad()
-    def blend(self, where: Tensor, twins: Mapping[Key, Tensor]) -> None:
-        """After the envs `where` of the buffer got the values of these `twins`."""
+    def blend(self, where: Tensor, copies: Mapping[Key, Tensor]) -> None:
+        """After the envs `where` of the buffer got the values of these `copies`."""
         everywhere = bool(where.all())
-        for (owner, name), new in twins.items():
+        for (owner, name), new in copies.items():
             rows = where.reshape(-1, *[1] * (new.ndim - 1))
-            self._set((owner, name), new if everywhere else torch.where(rows, new, self._twins[owner][name]))
+            self._set((owner, name), new if everywhere else torch.where(rows, new, self._copies[owner][name]))
 
     def whole(self, name: str) -> Tensor:
         """A field of all the teams, with its history."""
         if name == "layout":
             self.push()
             return self._fields[name].clone()
-        if name in self._twins[JOINTS]:
-            return self._twins[JOINTS][name].clone()
-        parts = [self._twins[team][name] for team in self._teams]
+        if name in self._copies[JOINTS]:
+            return self._copies[JOINTS][name].clone()
+        parts = [self._copies[team][name] for team in self._teams]
         if name == "size":
             parts = [torch.nn.functional.pad(part, (0, 2 - part.shape[-1]), value=1.0) for part in parts]
         return torch.cat(parts, 1).flatten(1) if name == "constants" else torch.cat(parts, 1)
@@ -151,11 +151,11 @@ class AutogradBridge:
         return _Precomputed.apply(replay, self.model, values, tuple(inputs), *inputs.values())  # type: ignore[no-untyped-call,no-any-return]
 
     def _each(self) -> Iterator[tuple[Key, Tensor]]:
-        return ((key, self._twins[key[0]][key[1]]) for key in self._views)
+        return ((key, self._copies[key[0]][key[1]]) for key in self._views)
 
-    def _set(self, key: Key, twin: Tensor) -> None:
-        self._twins[key[0]][key[1]] = twin
-        self._pushed[key] = twin, twin._version
+    def _set(self, key: Key, copy: Tensor) -> None:
+        self._copies[key[0]][key[1]] = copy
+        self._pushed[key] = copy, copy._version
 
     def _lasts(self, key: Key) -> bool:
         return key[0] in self._teams and key[1] in LASTING
@@ -187,8 +187,8 @@ class _Precomputed(torch.autograd.Function):
         return None, None, None, None, *run.backward()
 
 
-def _is(mark: tuple[Tensor, int], twin: Tensor) -> bool:
-    return mark[0] is twin and mark[1] == twin._version
+def _is(mark: tuple[Tensor, int], copy: Tensor) -> bool:
+    return mark[0] is copy and mark[1] == copy._version
 
 
 def _note(visits: set[None], _grads: Any) -> None:

@@ -59,7 +59,7 @@ class Chain:
         }
         self._plain = {name for name, parts in given.items() if len(parts) == 1 and isinstance(parts[0], Tensor)}
         stepped, restarted = _slots_by_path(step.kernel), _slots_by_path(restart.kernel)
-        self._twins = [(stepped[path] + SECOND_ADDRESS, at) for path, at in restarted.items()]
+        self._paired_slots = [(stepped[path] + SECOND_ADDRESS, at) for path, at in restarted.items()]
         self._following: Values = {}  # If no env restarts, it is not handed out, and serves the next step.
         self._in_inference_mode = False
 
@@ -94,8 +94,8 @@ class Chain:
 
     def write_twice(self, step: Binding, restart: Binding) -> None:
         """Have a call of the step also fill the results of that call of the restart."""
-        for twin, at in self._twins:
-            step.call.slots[twin] = restart.call.slots[at]
+        for second, at in self._paired_slots:
+            step.call.slots[second] = restart.call.slots[at]
 
     def following(self) -> Values:
         """What the agents see after the restart."""

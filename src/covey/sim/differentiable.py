@@ -1,4 +1,4 @@
-"""The engine's back end for gradients. Its `views` are the twins that `autograd` describes."""
+"""The engine's back end for gradients. Its `views` are the tracked copies that `autograd` describes."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -88,11 +88,11 @@ class DifferentiableEngine(Engine):
         self.renew()
 
     def hold(self, where: Tensor) -> Callable[[], None]:
-        put_back, twins = super().hold(where), self._bridge.saved() if where.any() else {}
+        put_back, copies = super().hold(where), self._bridge.saved() if where.any() else {}
 
         def release() -> None:
             self.flush()
-            self._bridge.blend(where, twins)
+            self._bridge.blend(where, copies)
             put_back()
 
         return release

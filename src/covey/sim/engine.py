@@ -110,7 +110,7 @@ class Engine:
 
     def unshared(self, value: Tensor) -> Tensor:
         """`value`, copied if it may be a view of the state."""
-        shared = self.keeps_to_torch or self.holds(value)  # Twins and stand-ins lie in no buffer.
+        shared = self.keeps_to_torch or self.holds(value)  # Tracked copies and stand-ins lie in no buffer.
         return value.clone(memory_format=torch.contiguous_format) if shared else value
 
     def holds(self, value: Tensor) -> bool:

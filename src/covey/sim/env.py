@@ -22,9 +22,9 @@ from covey.sim.hooks import Hooks
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.labels import labels_of
 from covey.sim.live_options import LiveOptions
-from covey.sim.portrait import PictureMaker
+from covey.sim.pictures import PictureMaker
 from covey.sim.rebuilding import BuildWatch
-from covey.sim.rehearsal import Findings, rehearse
+from covey.sim.rehearsal import FoundSpaces, rehearse
 from covey.sim.reset_pool import ResetPool, merged
 from covey.sim.rewards import Terms, earned
 from covey.sim.scenario import Scenario
@@ -42,10 +42,10 @@ from covey.util.torch_mode import standard_mode
 
 _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
-_STEPS_PER_WEIGHING = 256
+_STEPS_PER_MASS_CHECK = 256
 _RARE_INSPECTIONS = 100  # A compiled env needs one only after a seed, a snapshot or an edit.
 _REPLAYING = "the step of a round"
-_NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_portraitist")
+_NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_picture_maker")
 """The attributes that hold kernels or addresses, which a copy makes anew."""
 
 
@@ -116,10 +116,10 @@ class SimEnv(Env, Copyable):
         self._engine = self.world._engine
         self._engine.inspections_by_torch = _RARE_INSPECTIONS * self._compilation.enabled
         self._stepped_at = -1  # the version of its state
-        self._start_pipelines()
+        self._start_runners()
         make_findable(self)
 
-    def _start_pipelines(self) -> None:
+    def _start_runners(self) -> None:
         stages, self._varied = self._stages, len(self._plan.varied)
         vars(self).pop("_pool", None)
         step = stages.step(holding=not self.auto_reset, eager=self._compilation.reasons)
@@ -173,17 +173,17 @@ class SimEnv(Env, Copyable):
         reasons = {stage.name: self._compilation.why_eager(stage.name) for stage in stages}
         if reasons["reset"] is None and any(reasons[stage.name] for stage in self._restarting.stages):
             reasons["reset"] = "it is compiled only together with the hooks that observe"
-        return {name: reason for name, reason in reasons.items() if name not in ("holding", "roll call")}
+        return {name: reason for name, reason in reasons.items() if name not in ("holding", "note_alive")}
 
     def prefer_eager(self) -> None:
         self._compilation.decline("it is not worth the wait here")
 
     def picture(self, index: int) -> Picture:
-        return self._portraitist(index)
+        return self._picture_maker(index)
 
     @functools.cached_property
     @torch.inference_mode(False)
-    def _portraitist(self) -> PictureMaker:
+    def _picture_maker(self) -> PictureMaker:
         return PictureMaker(self._engine, self._hooks, compiled=self._compilation.enabled)
 
     def heuristic(self) -> Callable[[], Mapping[str, Nested]]:
@@ -196,12 +196,14 @@ class SimEnv(Env, Copyable):
     def _locate(self, step: Step) -> None:
         if not self._stages.locating:
             self._stages.locating = True
-            self._start_pipelines()
+            self._start_runners()
         for name, position in self._stages.positions(self.world)["positions"].items():
             step.frames[name].position = position.to(self.device)
 
     def _step(self, actions: Any, last: Step) -> Step:
-        kernels = self._ready(last, weigh=self._compilation.steps % _STEPS_PER_WEIGHING == 0)  # A hook may set masses.
+        kernels = self._ready(
+            last, check_masses=self._compilation.steps % _STEPS_PER_MASS_CHECK == 0
+        )  # A hook may set masses.
         self._compilation.steps += 1
         if kernels is None or (step := self._step_at_once(kernels, actions, last)) is None:
             step = super()._step(actions, last)
@@ -209,7 +211,7 @@ class SimEnv(Env, Copyable):
         return step
 
     def static_stepper(self, previous: Stepper) -> Stepper | str:
-        kernels = self._ready(last := self._current("step"), weigh=False)
+        kernels = self._ready(last := self._current("step"), check_masses=False)
         if not self._refuse_illegal and any(frame.mask is not None for frame in last.values()):
             return "the env counts illegal actions"
         if kernels is None:
@@ -222,12 +224,12 @@ class SimEnv(Env, Copyable):
                 return ChainStepper(previous, kernels, self._engine, self._rules, self._example_actions(last))
         return f"{_REPLAYING} is not compiled, because {self._compilation.reasons[_REPLAYING]}"
 
-    def _ready(self, last: Step, *, weigh: bool) -> chain.Chain | None:
+    def _ready(self, last: Step, *, check_masses: bool) -> chain.Chain | None:
         """For a step after the `last`. It gives the step's kernels, if they are one call."""
         if self._unfinished:
             raise ValueError("an error left the envs in mid-step, so call env.reset() or env.restore(snapshot) first")
         self._keep_up()
-        if weigh or self._engine.buffer._version != self._stepped_at:  # The user has written to the world.
+        if check_masses or self._engine.buffer._version != self._stepped_at:  # The user has written to the world.
             self._check_masses()
         if self._chain is not None and self._chain.reads.change():
             self._chain = None
@@ -246,10 +248,10 @@ class SimEnv(Env, Copyable):
         """With what has been done to the scenario, and to the teams' constants."""
         self._build.check()
         if self._live and self._live.follow():
-            self._start_pipelines()
+            self._start_runners()
         if len(self._plan.varied) != self._varied:
             self._engine.remodel()
-            self._start_pipelines()
+            self._start_runners()
 
     def _check_masses(self) -> None:
         if self._stability is not None:
@@ -271,9 +273,9 @@ class SimEnv(Env, Copyable):
             options.assign(self.scenario, before)
             raise
         if self._compilation.enabled and self._live.follow(values):
-            self._start_pipelines()
-        for pipeline in (self._stepping, self._looking, self._restarting):
-            pipeline.drop_stale()
+            self._start_runners()
+        for runner in (self._stepping, self._looking, self._restarting):
+            runner.drop_stale()
         return before
 
     def _step_at_once(self, kernels: chain.Chain, actions: Any, last: Step) -> Step | None:
@@ -408,7 +410,7 @@ class SimEnv(Env, Copyable):
         engine.fields["seed"].fill_(seed)
         return World(engine)
 
-    def _rehearse(self, seed: int, num_envs: int) -> Findings:
+    def _rehearse(self, seed: int, num_envs: int) -> FoundSpaces:
         counts = {team.count for team in self._plan.teams.values()}
         size = min(set(range(3, 4 + len(counts))) - counts)  # So that [env] cannot pass for [agent].
         world, dry = self._new_world(size, seed), self._compilation.enabled

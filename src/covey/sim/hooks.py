@@ -50,12 +50,12 @@ class Hooks:
         self.fault: str | None = None
         """A write by a hook that may only read, which the rehearsal has seen."""
 
-    def meet(
-        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object], aside: Pausing
+    def try_all(
+        self, world: World, action_spaces: Mapping[str, spaces.Space], begin: Callable[[Any], object], paused: Pausing
     ) -> dict[str, Group]:
         """Learn the groups' spaces from what the hooks return, and try every hook. `begin` tries the step hooks."""
-        for name, obs in self.first_look(world, action_spaces).items():
-            with aside():
+        for name, obs in self.first_observe(world, action_spaces).items():
+            with paused():
                 self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
         self.masks(world)
         begin(
@@ -70,7 +70,7 @@ class Hooks:
         self.info(world)
         return self._groups
 
-    def first_look(self, world: World, groups: Iterable[str]) -> dict[str, Nested]:
+    def first_observe(self, world: World, groups: Iterable[str]) -> dict[str, Nested]:
         self._sizes = {name: len(world[name]) for name in groups}
         return self.observe(world)
 

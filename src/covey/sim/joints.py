@@ -19,13 +19,13 @@ Members: TypeAlias = str | tuple[str, int | slice | Sequence[int]]
 
 
 def members(plan: Plan, given: Members) -> list[int]:
-    """Places on the body axis."""
+    """Indices on the body axis."""
     name, which = given if isinstance(given, tuple) and len(given) == 2 else (given, slice(None))
-    places = range(plan.num_bodies)[plan.team(name).bodies]
+    indices = range(plan.num_bodies)[plan.team(name).bodies]
     try:
-        return list(places[which]) if isinstance(which, slice) else [places[i] for i in torch.tensor(which).view(-1)]
+        return list(indices[which]) if isinstance(which, slice) else [indices[i] for i in torch.tensor(which).view(-1)]
     except (IndexError, TypeError, RuntimeError):
-        raise ValueError(f"team {name!r} has {len(places)} bodies, and {which!r} does not pick among them") from None
+        raise ValueError(f"team {name!r} has {len(indices)} bodies, and {which!r} does not pick among them") from None
 
 
 def paired(a: Sequence[int], b: Sequence[int]) -> tuple[list[int], list[int]]:

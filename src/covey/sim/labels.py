@@ -35,7 +35,7 @@ def labels_of(scenario: Scenario, plan: Plan) -> dict[str, dict[str, Any]]:
     return {name: seen.get(name, {}) | _acted(team.agent, plan, controlled) for name, team in plan.groups.items()}
 
 
-class _Marked(Engine):
+class _MarkedEngine(Engine):
     """Each number that a hook reads is one of a kind, so it is known wherever it turns up unchanged."""
 
     keeps_to_torch = True
@@ -79,9 +79,9 @@ def _marks(like: Tensor) -> Tensor:
 
 
 def _observed(scenario: Scenario, plan: Plan) -> dict[str, dict[str, Any]]:
-    engine = _Marked(replace(plan, varied=set(plan.varied)))
+    engine = _MarkedEngine(replace(plan, varied=set(plan.varied)))
     found: dict[str, dict[str, Any]] = {}
-    for group, obs in Hooks(copy.copy(scenario)).first_look(World(engine), plan.groups).items():
+    for group, obs in Hooks(copy.copy(scenario)).first_observe(World(engine), plan.groups).items():
         known = dict(entry for source in engine.sources for entry in _entries(group, *source))
         for path, part in nested.flatten({"obs": obs}).items():
             if part.ndim == 3 and part.is_floating_point():
@@ -95,14 +95,13 @@ def _entries(
 ) -> Iterator[tuple[tuple[float, ...], Any]]:
     """Each column ``[env * agent]`` that a group's agents might observe of their own, with its label."""
     is_vector = name in ("pos", "vel") or name.startswith("offset")
-    places = itertools.product(*map(range, values.shape[2:]))
+    indices = itertools.product(*map(range, values.shape[2:]))
     columns = values.reshape(*values.shape[:2], -1).flatten(0, 1).T if group in teams else ()
-    for place, column in zip(places, columns, strict=False):
-        index = "".join(f"[{i}]" for i in place[: len(place) - is_vector]) + (
-            f".{'xy'[place[-1]]}" if is_vector else ""
-        )
+    for index, column in zip(indices, columns, strict=False):
+        suffix = "".join(f"[{i}]" for i in index[: len(index) - is_vector])
+        suffix += f".{'xy'[index[-1]]}" if is_vector else ""
         for sign, prefix in ((1, ""), (-1, "-")):
-            yield tuple((sign * column).tolist()), {"name": f"{prefix}{name}{index}", "unit": unit}
+            yield tuple((sign * column).tolist()), {"name": f"{prefix}{name}{suffix}", "unit": unit}
 
 
 def _acted(agent: AgentPlan | None, plan: Plan, controlled: bool) -> dict[str, Any]:

@@ -29,18 +29,18 @@ class _EdgeTables(NamedTuple):
 
 
 def layouts_of(plan: Plan, device: torch.device) -> Any:
-    places: dict[Polygon | Map, tuple[int, int]] = {}
+    spans: dict[Polygon | Map, tuple[int, int]] = {}  # the first of its tables, and how many it has
     for team in plan.teams.values():
         for shape in team.shapes:
-            if isinstance(shape, Polygon | Map) and shape not in places:
-                places[shape] = sum(count for _, count in places.values()), len(getattr(shape, "plans", [shape]))
+            if isinstance(shape, Polygon | Map) and shape not in spans:
+                spans[shape] = sum(count for _, count in spans.values()), len(getattr(shape, "plans", [shape]))
     of_body = [
-        places.get(shape, (0, 1))  # type: ignore[arg-type]
+        spans.get(shape, (0, 1))  # type: ignore[arg-type]
         for team in plan.teams.values()
         for shape in team.shapes * (team.count // len(team.shapes))
     ]
     bin_cells = _bin_cells(plan)
-    tables = _tables(tuple(places), bin_cells) | {"of_body": np.array(of_body, np.int32)}
+    tables = _tables(tuple(spans), bin_cells) | {"of_body": np.array(of_body, np.int32)}
     return struct(types.Layouts, on_device(tables, device) | {"bin_cells": bin_cells})
 
 

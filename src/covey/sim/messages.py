@@ -39,7 +39,7 @@ def deliver(engine: Engine, listeners: str, speakers: str, index: Tensor, stream
 
 
 def deliver_among(engine: Engine, listeners: str, teams: tuple[str, ...], found: Tensor, stream: str) -> Tensor:
-    """Likewise from places on the body axis, or -1. Short messages, and a silent team's, are padded with zeros."""
+    """Likewise from indices on the body axis, or -1. Short messages, and a silent team's, are padded with zeros."""
     speakers = [team for team in map(engine.plan.team, dict.fromkeys(teams)) if team.agent and team.agent.radio]
     channels = max(radio_of(engine, team.name).channels for team in speakers or map(engine.plan.team, teams))
     parts = []

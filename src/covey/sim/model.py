@@ -43,7 +43,7 @@ class PackedPlan:
         return struct_array(types.Team, [self.team(name) for name in as_names(names)], self._device, *inner)
 
     def indices(self, team: str) -> Tensor:
-        """``[body]``: the team's places on the body axis."""
+        """``[body]``: the team's indices on the body axis."""
         bodies = self._plan.team(team).bodies
         return torch.arange(bodies.start, bodies.stop, dtype=torch.int32, device=self._device)
 

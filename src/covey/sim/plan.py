@@ -39,7 +39,7 @@ class Sensing(Protocol):
     def sees(self) -> str | tuple[str, ...] | None: ...
 
     def _prepare(self, engine: Any, team: str, name: str, identify: bool) -> Callable[[], Any]:
-        """A function that gives the reading; or to `identify`, what it found: places on the body axis, or -1."""
+        """A function that gives the reading; or to `identify`, what it found: indices on the body axis, or -1."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class AgentPlan:
 class TeamPlan:
     name: str
     bodies: slice
-    """Its place on the body axis of the state."""
+    """Its indices on the body axis of the state."""
     shapes: tuple[Shape, ...]
     """One for all its bodies, or one for each."""
     settings: TeamSettings
@@ -91,7 +91,7 @@ class TeamPlan:
 
 class PinPlan(NamedTuple):
     a: int
-    """A place on the body axis."""
+    """An index on the body axis."""
     b: int
     on_a: Anchor
     on_b: Anchor

@@ -109,7 +109,7 @@ def visible(engine: Engine, a: str, b: str, blockers: tuple[str, ...]) -> Query:
 
 
 def sight_lines(engine: Engine, team: str, count: int, blockers: tuple[str, ...]) -> Query:
-    """From places on the body axis, ``[env, body, count]``, to whether each body of the `team` sees those."""
+    """From indices on the body axis, ``[env, body, count]``, to whether each body of the `team` sees those."""
     fixed = engine.model.team(team), engine.model.teams(blockers)
     look = engine.query(sight.visible, (engine.count(team), count), *fixed, dtype=torch.bool)
     return lambda targets: look(targets.int().contiguous()) if count else targets.bool()

@@ -28,14 +28,14 @@ from covey.sim.world import World
 from covey.util import nested
 
 
-class Findings(NamedTuple):
+class FoundSpaces(NamedTuple):
     groups: dict[str, Group]
     state_space: spaces.Space | None
     seen_bytes: int
     """Of one env's observations and state."""
 
 
-class _Dry(TracedEngine):
+class _DryEngine(TracedEngine):
     surely_fits = True
 
     def launch(self, kernel: Any, *fixed: Any) -> Callable[..., None]:
@@ -53,7 +53,7 @@ def rehearse(
     owners: Sequence[Any],
     *,
     dry: bool,
-) -> Findings:
+) -> FoundSpaces:
     """`owners` have the user's code. Whatever fails `dry` is tried in `world`, where a mistake raises its own error."""
     engine, scenario = world._engine, hooks.scenario
     engine.rehearsing = True
@@ -61,17 +61,17 @@ def rehearse(
     def reset(world: World) -> None:
         run_eagerly(stages.restart()[:1], world, {})
 
-    def play(world: World, aside: Pausing = contextlib.nullcontext) -> Findings:
+    def play(world: World, paused: Pausing = contextlib.nullcontext) -> FoundSpaces:
         move = functools.partial(run_eagerly, stages.move(physics=False), world)
-        groups = hooks.meet(world, actions, lambda given: move({"actions": given}), aside)
+        groups = hooks.try_all(world, actions, lambda given: move({"actions": given}), paused)
         state, obs = hooks.state(world), hooks.observe(world)
-        with aside():
+        with paused():
             state_space = None if state is None else spaces.space_of(state, 1)
-            return Findings(groups, state_space, nested.size_in_bytes((obs, state)) // world.num_envs)
+            return FoundSpaces(groups, state_space, nested.size_in_bytes((obs, state)) // world.num_envs)
 
-    def play_dry(tracer: Tracer) -> tuple[Findings, bool, Engine]:
+    def play_dry(tracer: Tracer) -> tuple[FoundSpaces, bool, Engine]:
         """The stand-in must outlive the guard, which would take Warp's finalisers for the user's code."""
-        reset(world := World(stand_in := _Dry(engine, tracer)))
+        reset(world := World(stand_in := _DryEngine(engine, tracer)))
         reset_fits, stand_in.surely_fits = stand_in.surely_fits, True
         return play(world, tracer.paused), reset_fits, stand_in
 
@@ -79,7 +79,7 @@ def rehearse(
         tracer = Tracer(TRIAL_ROWS, Guard((), through=owners, suspect=False, assignable=ASSIGNABLE), engine.device)
         everywhere = torch.ones(world.num_envs, dtype=torch.bool, device=engine.device)
         with contextlib.suppress(Untraceable):
-            tried: tuple[Findings, bool, Engine] = tracer.run(play_dry)
+            tried: tuple[FoundSpaces, bool, Engine] = tracer.run(play_dry)
             found, reset_fits, stand_in = tried
             if stand_in.surely_fits and not tracer.draws:  # Torch's generator must move on as it does for an eager env.
                 engine.remodel()

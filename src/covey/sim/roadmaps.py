@@ -66,18 +66,18 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _RoadmapTables:
     numbers = np.where(usable, usable.cumsum(dtype=np.int32).reshape(usable.shape) - 1, -1)
     rows, columns = ndimage.distance_transform_edt(~usable, return_distances=False, return_indices=True)
     starts, ends, steps = _moves(numbers)
-    graph, (places, colours, side) = _graph(starts, ends, steps, count), _waypoints(numbers, most)
+    graph, (chosen, colours, side) = _graph(starts, ends, steps, count), _waypoints(numbers, most)
     waypoint_at = np.zeros(count, np.int16)
-    waypoint_at[places] = np.arange(len(places))
+    waypoint_at[chosen] = np.arange(len(chosen))
     waypoints, approaches = np.zeros((count, NEARBY), np.int16), np.full((count, NEARBY), np.inf, np.float32)
     for colour in np.unique(colours):
-        found = csgraph.dijkstra(graph, indices=places[colours == colour], min_only=True, return_predecessors=True)
+        found = csgraph.dijkstra(graph, indices=chosen[colours == colour], min_only=True, return_predecessors=True)
         approaches[:, colour], waypoints[:, colour] = found[0], waypoint_at[found[2].clip(0)]
     # Waypoints are joined to those that their cells know, and wherever a move leads from one's region to another's.
     own, to_own = waypoints[np.arange(count), approaches.argmin(1)], approaches.min(1)
-    known = np.arange(len(places)).repeat(NEARBY), waypoints[places].ravel(), approaches[places].ravel()
+    known = np.arange(len(chosen)).repeat(NEARBY), waypoints[chosen].ravel(), approaches[chosen].ravel()
     bordering = own[starts], own[ends], to_own[starts] + steps + to_own[ends]
-    direct = np.full((len(places),) * 2, np.inf)
+    direct = np.full((len(chosen),) * 2, np.inf)
     for a, b, length in (known, bordering):
         np.minimum.at(direct, (a[a != b], b[a != b]), length[a != b])
     lengths = csgraph.dijkstra(csgraph.csgraph_from_dense(direct, null_value=np.inf), directed=False)
@@ -88,7 +88,7 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _RoadmapTables:
         waypoints,
         approaches,
         lengths.astype(np.float32),
-        np.array([len(places), side], np.int32),
+        np.array([len(chosen), side], np.int32),
     )
 
 
@@ -125,5 +125,5 @@ def _waypoints(numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, 
     parts = ndimage.label(apart)[0][spaced]
     order = np.lexsort((np.hypot(rows % side - (side - 1) / 2, columns % side - (side - 1) / 2), parts))
     _, firsts, sizes = np.unique(parts[order], return_index=True, return_counts=True)
-    places = order[firsts[np.argsort(-sizes, kind="stable")[:most]]]
-    return places, rows[places] // side % 3 * 3 + columns[places] // side % 3, side
+    chosen = order[firsts[np.argsort(-sizes, kind="stable")[:most]]]
+    return chosen, rows[chosen] // side % 3 * 3 + columns[chosen] // side % 3, side

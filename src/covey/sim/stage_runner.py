@@ -27,7 +27,7 @@ _MOST_ENV_BYTES = 2**18
 
 
 class StageFallbacks(jit.Fallbacks):
-    """Which stages stay eager in all of an env's pipelines. A copy of the env keeps it, so both compile the same."""
+    """Which stages stay eager in all of an env's runners. A copy of the env keeps it, so both compile the same."""
 
     def __init__(self, asked: Any, plan: Plan, *, differentiable: bool) -> None:
         """`asked` is the option `compile` of `covey.make`."""

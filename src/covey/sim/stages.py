@@ -85,7 +85,7 @@ class Stages:
         ]
 
     def look(self) -> list[Stage]:
-        return [*self._observe(), Stage("roll call", self._call_roll), *self._state()]
+        return [*self._observe(), Stage("note_alive", self._note_alive), *self._state()]
 
     def restart(self) -> list[Stage]:
         """Every env of the world moves on to its next episode."""
@@ -145,7 +145,7 @@ class Stages:
         world._engine.inspect()
         world._engine.note_positions()
 
-    def _call_roll(self, world: World) -> Values:
+    def _note_alive(self, world: World) -> Values:
         """The agents that are active now are the ones that will be asked to act."""
         world._engine.flush()
         world._engine.fields["alive"].copy_(world._engine.fields["active"])

@@ -36,9 +36,9 @@ class TracedEngine(Engine):
             return
         with self._tracer.paused(), self._tracer.working():
             graph, memory = self._tracer.graph, self._tracer.memory
-            for place in range(episode.FLAGS):
-                if (flag := memory.read(self.flags, slice(place, place + 1))).node.varying:
-                    graph.flag(flag, place)
+            for index in range(episode.FLAGS):
+                if (flag := memory.read(self.flags, slice(index, index + 1))).node.varying:
+                    graph.flag(flag, index)
             for buffer, field in zip(self._tracer.inputs[-len(self.fields) :], self.fields.values(), strict=True):
                 if (part := memory.changed(field)) is not None:
                     destination = Destination(buffer, field.dtype, field[0].numel(), part.start)

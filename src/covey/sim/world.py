@@ -92,7 +92,7 @@ class World:
     def path_distance(self, a: str, b: str, *, around: str, at: Tensor | None = None) -> Tensor:
         """m, ``[env, a]``: like `distance`, but by the shortest way `around` a map; or infinite, if there is none.
 
-        The way leads through no gap that is too narrow for the bodies of `a`. To measure from other places than theirs,
+        The way leads through no gap that is too narrow for the bodies of `a`. To measure from other points than theirs,
         such as `prev_pos`, give those as `at`, ``[env, a, ..., 2]``. docs/maps.md says how accurate it is.
         """
         points, batch = self[a].pos if at is None else at, (self.num_envs, len(self[a]))
@@ -195,7 +195,7 @@ class World:
         """Place the teams' bodies uniformly at random, in order, with centres at least `gap` metres apart.
 
         `within` is ``(low, high)`` for both axes, or ``((x_low, x_high), (y_low, y_high))``, in metres; or the name
-        of a map. Centres also stay `gap` from the outlines of the teams in `avoid`, which keep their places. No part of
+        of a map. Centres also stay `gap` from the outlines of the teams in `avoid`, which do not move. No part of
         a body is put on a polygon or map that is in `avoid`, or whose `collide` accepts one of the teams.
         With `where` (bool ``[env, body]``), only those bodies move, and they stay `gap` from the other active ones.
         """

@@ -46,7 +46,7 @@ class SimpleWorldComm(Scenario):
 
     def view(self, world: World, me: str, inside: dict[str, Tensor]) -> Tensor:
         """`inside` is bool ``[env, agent, forest]`` for each team."""
-        places = torch.cat(offsets(world, me, *TEAMS), 2)  # [env, agent, other, 2]
+        relative = torch.cat(offsets(world, me, *TEAMS), 2)  # [env, agent, other, 2]
         speeds = torch.cat([of_others(world, me, team, world[team].vel * (team == "agents")) for team in TEAMS], 2)
         mine, theirs = (
             inside[me][:, :, None],
@@ -56,7 +56,7 @@ class SimpleWorldComm(Scenario):
         seen = ((mine & theirs) | in_the_open | (me == "leader"))[..., None]  # [env, agent, other, forest, 1]
         heard = [] if me == "agents" else [world["leader"].memory["message"]]
         things = offsets(world, me, "landmarks", "food", "forests")
-        others = places[:, :, :, None] * seen, speeds[:, :, :, None] * seen
+        others = relative[:, :, :, None] * seen, speeds[:, :, :, None] * seen
         return world.join(world[me].vel, world[me].pos, *things, *others, 2.0 * inside[me] - 1, *heard)
 
     def reward(self, world: World) -> dict[str, Any]:

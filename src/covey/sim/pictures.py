@@ -25,7 +25,7 @@ from covey.util.colors import PALETTE, rgb
 
 _SHAPES = {types.DISC: "disc", types.LINE: "line", types.BOX: "box", types.HOLLOW_BOX: "hollow"}
 _SHAPES |= {types.POLYGON: "polygon", types.MAP: "map"}
-_FACELESS = (dynamics.Holonomic(), dynamics.Kinematic(), dynamics.Static())
+_WITHOUT_HEADING = (dynamics.Holonomic(), dynamics.Kinematic(), dynamics.Static())
 
 
 class PictureMaker:
@@ -75,7 +75,8 @@ def _figures(world: World, plan: Plan, team: TeamPlan, scans: list[Tensor]) -> I
         return
     colors = np.broadcast_to(rgb(np.arange(team.count) if color == "each" else color), (team.count, 3))
     pos, angle, size = (field[0].numpy().astype(float) for field in (bodies.pos, bodies.angle, bodies.size))
-    faceless = agent is None or agent.dynamics in _FACELESS or isinstance(agent.dynamics, dynamics.VelocityController)
+    model = agent.dynamics if agent else dynamics.Static()
+    has_heading = not (model in _WITHOUT_HEADING or isinstance(model, dynamics.VelocityController))
     said = bodies.memory["message"][0].numpy().copy() if agent and agent.radio else [None] * team.count
     rays = _rays(world, team, scans)
     shape: Any = _SHAPES[kind_of(team.shape)]
@@ -97,7 +98,7 @@ def _figures(world: World, plan: Plan, team: TeamPlan, scans: list[Tensor]) -> I
             color=colors[i],
             role="agent" if agent else "solid" if team.settings.collide or team.dynamic else "marker",
             moves=team.settings.movable and team.name not in plan.rods,
-            heading=not faceless or (agent is not None and angle[i] != 0),
+            heading=has_heading or (agent is not None and angle[i] != 0),
             message=said[i],
             rays=None if rays is None else rays[i],
         )

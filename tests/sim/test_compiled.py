@@ -143,8 +143,8 @@ def test_a_step_that_keeps_waiting_for_a_core_runs_alone_for_a_while(threads, mo
         clock[0] += next(durations)
 
     threads(2)
-    monkeypatch.setattr("covey.compiler.cores.alone_until", 0)
-    monkeypatch.setattr("covey.compiler.executable.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("covey.compiler.threads.Threaded.alone_until", 0)
+    monkeypatch.setattr("covey.compiler.threads.time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(call.program, "function", run)
     for _ in range(7):
         call.run()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import covey
-from covey.compiler import cores
+from covey.compiler.threads import Threaded
 from covey.scenarios import BUILT_IN
 from covey.sim.kernels import threads
 from covey.util import nested
@@ -50,7 +50,7 @@ def test_an_env_plays_the_same_episodes_whatever_the_thread_count(name, openmp, 
     assert threads_used == set()
     request.getfixturevalue("threads")(3)
     if not openmp:
-        monkeypatch.setattr(threads.native, "openmp", lambda: ())
+        monkeypatch.setattr(threads, "openmp", lambda: ())
     shared = play(name, 101, 101)
     assert threads_used == {3}
     assert torch.equal(shared[0], alone[0])
@@ -63,7 +63,7 @@ def threads_used(monkeypatch):
     used = set()
     job_for = threads.job_for
     monkeypatch.setattr(threads, "seconds_per_thread", lambda: 1e-12)
-    monkeypatch.setattr(cores, "alone_until", 0)
+    monkeypatch.setattr(Threaded, "alone_until", 0)
     monkeypatch.setattr(threads, "job_for", lambda *kernel: used.add(len(kernel[-1])) or job_for(*kernel))
     return used
 
@@ -173,15 +173,15 @@ def test_integers_and_permutations_are_uniform():
     assert (counts / 5000 - 1).abs().max() < 0.05
 
 
-def test_a_launch_that_waits_for_a_core_runs_alone_for_a_while(threads_used, request):
+def test_a_launch_that_keeps_waiting_for_a_core_runs_alone_for_a_while(threads_used, request):
     request.getfixturevalue("threads")(2)
     env, calls = covey.make("simple", 8), []
     env.reset()
     for _ in range(5):
         env.step(env.sample_actions())
-    physics, cores.alone_until = env._engine.simulate.func, 0
+    physics, Threaded.alone_until = env._engine.simulate.func, 0
     physics._shared = {1: lambda: calls.append(1), 2: lambda: calls.append(2) or time.sleep(0.06)}
-    physics(), physics()
-    cores.alone_until = 0
+    physics(), physics(), physics()
+    Threaded.alone_until = 0
     physics()
-    assert calls == [2, 1, 2]
+    assert calls == [2, 2, 1, 2]

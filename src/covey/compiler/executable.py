@@ -3,16 +3,16 @@
 import copy
 import ctypes
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from covey.compiler import codegen, cores, native
+from covey.compiler import codegen, native
 from covey.compiler.graph import Graph, Untraceable
 from covey.compiler.schedule import KernelSchedule
+from covey.compiler.threads import Threaded, openmp
 
 MOST_NODES = 3000
 """Beyond this, compiling takes too long."""
@@ -20,7 +20,6 @@ SECOND_ADDRESS = 2
 """From a buffer's `slot`."""
 _MOST_SCRATCH_BYTES = 2**21  # Beyond this, a tile of rows no longer stays in a core's cache.
 _MOST_SHARED_BYTES = 2**24
-_CLOSE_CALLS = 10  # Slow calls that are further apart may just have had more to do, such as restarting every env.
 _FIELDS = "rows chunks threads index first where shared partial scratch parallel thread team flags mark run next"
 INDEX = _FIELDS.split().index("index")
 """The slot of the numbers of the rows that a call takes."""
@@ -65,44 +64,15 @@ class Executable(Program):
         self.function = native.load(self.source, announce=announce, target=self.target)
 
 
-class Threaded:
-    """Native work on torch's threads. If they keep waiting for a core, it runs alone for a while."""
-
-    _threads, _quickest, _calls_since_slow = 0, math.inf, _CLOSE_CALLS
-
-    def run(self) -> None:
-        start = time.perf_counter()
-        if (threads := torch.get_num_threads() if start >= cores.alone_until else 1) != self._threads:
-            self.make_room(threads)
-        self._start()
-        if threads > 1:
-            self._look_for_stalls(start, time.perf_counter() - start)
-
-    def make_room(self, threads: int) -> None:
-        self._threads = threads
-
-    def _start(self) -> None:
-        raise NotImplementedError
-
-    def _look_for_stalls(self, start: float, spent: float) -> None:
-        self._calls_since_slow += 1
-        if spent < self._quickest:
-            self._quickest = spent
-        elif (waited := spent - 2 * self._threads * self._quickest - cores.STALL_SECONDS) > 0:
-            if self._calls_since_slow <= _CLOSE_CALLS:
-                cores.note_stall(start + spent, waited)
-            self._calls_since_slow = 0
-
-
 class NativeCall(Threaded):
     """Where each of a program's buffers lies."""
 
     def __init__(self, program: Program, flags: Tensor, mark: int) -> None:
         self.program, self._flags = program, flags
         self.slots = (ctypes.c_int64 * slot(len(program.tensors)))()
-        """From a buffer's `slot` on: its address, whether it is indexed, and the address of its twin."""
+        """From a buffer's `slot` on: its address, whether it is indexed, and its second address."""
         self.header = header = _Header.from_buffer(self.slots)
-        header.parallel, header.thread, header.team = native.openmp() or (0, 0, 0)
+        header.parallel, header.thread, header.team = openmp() or (0, 0, 0)
         header.flags, header.mark = flags.data_ptr(), mark
         for buffer, tensor in enumerate(program.tensors):
             self.slots[slot(buffer)] = 0 if tensor is None else tensor.data_ptr()
@@ -143,11 +113,11 @@ class NativeCall(Threaded):
 
     def alone(self) -> Self:
         """A copy that leads no other."""
-        twin = copy.copy(self)
-        twin.slots = type(self.slots).from_buffer_copy(self.slots)
-        twin.header, twin.address = _Header.from_buffer(twin.slots), ctypes.addressof(twin.slots)
-        twin._following, twin.header.next = None, 0
-        return twin
+        single = copy.copy(self)
+        single.slots = type(self.slots).from_buffer_copy(self.slots)
+        single.header, single.address = _Header.from_buffer(single.slots), ctypes.addressof(single.slots)
+        single._following, single.header.next = None, 0
+        return single
 
     def make_room(self, threads: int) -> None:
         for call in self.chain():

@@ -115,19 +115,6 @@ def warn_of_cache(folder: object, problem: str) -> None:
     )
 
 
-@functools.cache
-def openmp() -> tuple[int, ...]:
-    """Entry points of the OpenMP runtime that torch is linked to, where it has the GNU one.
-
-    torch's threads spin between its operators, so threads of our own would find no core free.
-    """
-    try:
-        library = ctypes.CDLL(torch._C.__file__)
-        return tuple(map(address_of, (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)))
-    except (OSError, AttributeError):
-        return ()
-
-
 def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 

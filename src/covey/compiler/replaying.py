@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from covey.compiler import recording, updates
-from covey.compiler.executable import NativeCall, Threaded
+from covey.compiler.executable import NativeCall
 from covey.compiler.graph import Untraceable
 from covey.compiler.reads import Reads
 from covey.compiler.recording import Allocation, Launch, Native, Operator, Recorder, Strided
+from covey.compiler.threads import Threaded
 
 _LONGEST_CHAIN = 256  # Each native call in it may take a frame of the stack.
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")  # A tensor that is given as `out` has settled these.

@@ -12,14 +12,14 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from covey.compiler import cores
 from covey.compiler.native import LOADING
+from covey.compiler.threads import Threaded
 from covey.sim.kernels import cache, threads
 
 _TIMED_CALLS = 3
 
 
-class Launch:
+class Launch(Threaded):
     """A kernel ``(first, *fixed, *varying)`` over `num_envs` envs.
 
     Tensors among `varying` must keep their shape, strides and dtype from call to call. Where a
@@ -77,19 +77,16 @@ class Launch:
         self._timings.append(time.perf_counter() - start)
         if len(self._timings) == _TIMED_CALLS:
             self._most_parts = min(int(min(self._timings) / threads.seconds_per_thread()), self._num_envs)
-            self._run = self._run_shared if self._most_parts > 1 else self._whole
-            self._patience = 2 * max(self._timings) + cores.STALL_SECONDS
+            self._run = self.run if self._most_parts > 1 else self._whole
             self._shared: dict[int, Callable[[], None]] = {1: self._whole}  # by thread count
 
-    def _run_shared(self) -> None:
-        start = time.perf_counter()
-        count = torch.get_num_threads() if start >= cores.alone_until else 1
-        if count not in self._shared:
-            self._shared[count] = self._share(min(count, self._most_parts))
-            start = math.inf
-        self._shared[count]()
-        if count > 1 and (spent := time.perf_counter() - start) > self._patience:
-            cores.note_stall(start + spent, spent - self._patience)
+    def make_room(self, threads: int) -> None:
+        if threads not in self._shared:
+            self._shared[threads] = self._share(min(threads, self._most_parts))
+        self._threads = threads
+
+    def _start(self) -> None:
+        self._shared[self._threads]()
 
     def _share(self, count: int) -> Callable[[], None]:
         parts = []

@@ -11,6 +11,7 @@ import torch
 import warp as wp
 
 from covey.compiler import native
+from covey.compiler.threads import openmp
 from covey.sim.kernels.types import FORWARD_ONLY
 
 wp.set_module_options(FORWARD_ONLY)
@@ -21,20 +22,19 @@ Part = tuple[int, Any]
 
 def seconds_per_thread() -> float:
     """With less work than this each, waking threads costs more than it saves."""
-    return 12e-6 if native.openmp() else 60e-6
+    return 12e-6 if openmp() else 60e-6
 
 
 def job_for(entry: Any, packet: Any, parts: Sequence[Part]) -> torch.Tensor | None:
     """What `run_job` needs to call a kernel's `entry` on each part; or None, if that takes `run_in_pool`."""
-    if not (openmp := native.openmp()):
+    if not openmp():
         return None
     kernel = native.address_of(entry), ctypes.addressof(packet), ctypes.sizeof(packet)
     each = [number for first, bounds in parts for number in (first, ctypes.addressof(bounds))]
-    return torch.tensor([*openmp, torch.get_num_threads(), *kernel, len(parts), *each], device="cpu")
+    return torch.tensor([*openmp(), torch.get_num_threads(), *kernel, len(parts), *each], device="cpu")
 
 
-# torch's OpenMP threads spin between its operators, so threads of our own would find no core free. This borrows them,
-# with no Python on the way. A thread always gets the same envs, which then stay in its core's cache.
+# This borrows torch's threads, with no Python on the way. Each always gets the same envs, which stay in its cache.
 @wp.func_native(
     """
     #ifndef __CUDA_ARCH__

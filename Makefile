@@ -13,7 +13,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 # A set-up that was interrupted can leave no pip, and an upgrade of the system no Python.
 REPAIR := $(shell { $(BIN)/python $(NEW_ENOUGH) && $(PIP) --version; } >/dev/null 2>&1 || echo venv)
 
-.PHONY: demo test test-slow test-offline test-benchmarl lint docs venv
+.PHONY: demo test test-slow test-offline test-benchmarl test-windows lint docs venv
 
 demo: $(VENV)/.covey
 	$(BIN)/python -m covey train navigation --video demo.mp4
@@ -30,9 +30,13 @@ test-offline: $(VENV)/ray/.covey
 test-benchmarl: $(VENV)/benchmarl/.covey
 	$(VENV)/benchmarl/bin/python -m pytest tests/adapters/test_benchmarl.py tests/adapters/test_torchrl_host.py
 
+test-windows: $(VENV)/.torch
+	TORCH="$(TORCH)" tools/windows.sh $(VENV)/windows -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(TESTS)
+
 lint: $(VENV)/.covey-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/python tools/function_lengths.py src
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -2,6 +2,8 @@
 
 import ast
 import collections
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -49,3 +51,14 @@ def test_no_class_name_stands_for_two_things():
     sources = {path.relative_to(SOURCE).as_posix(): path.read_bytes() for path in SOURCE.rglob("*.py")}
     assert shared_class_names(sources) == {}
     assert shared_class_names(sources | {"new.py": "class _Batch: ..."}) == {"Batch": ["data/batch.py", "new.py"]}
+
+
+def test_the_linter_refuses_a_function_of_more_than_80_lines_but_does_not_count_its_docstring(tmp_path):
+    def function(name, lines):
+        return f'def {name}():\n    """Three\n    lines.\n    """\n' + "    pass\n" * (lines - 1)
+
+    (tmp_path / "some.py").write_text(function("fits", 80) + function("too_long", 81))
+    tool = Path(__file__).parents[1] / "tools" / "function_lengths.py"
+    done = subprocess.run([sys.executable, tool, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stdout.splitlines() == [f"{tmp_path / 'some.py'}:84: too_long has 81 lines, and may have 80"]

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Runs Windows's own Python and wheels under Wine, on x86-64 Linux: tools/windows.sh FOLDER ARGUMENTS_OF_PYTHON...
+#
+# It needs wine and micromamba, and on its first call installs into FOLDER, with the torch in $TORCH.
+set -euo pipefail
+folder=$(realpath --canonicalize-missing "$1")
+shift
+
+if [ ! -e "$folder/.installed" ] || [ pyproject.toml -nt "$folder/.installed" ]; then
+    micromamba create --quiet --yes --platform win-64 --prefix "$folder/python" --channel conda-forge python=3.11
+    python3 -m venv "$folder/uv" && "$folder/uv/bin/pip" install --quiet uv # pip cannot resolve for another platform.
+    "$folder/uv/bin/uv" pip install --quiet --python-platform x86_64-pc-windows-msvc --python-version 3.11 \
+        --target "$folder/python/Lib/site-packages" --editable ".[dev]" "${TORCH:-torch}"
+    touch "$folder/.installed"
+fi
+
+export WINEPREFIX="$folder/wine" WINEDEBUG=-all WINEPATH="Z:$folder/python/Library/bin"
+export WINEDLLOVERRIDES="ucrtbase=n;winedbg.exe=d" # numpy needs the C library that came with Python. A crash must not wait.
+export KMP_AFFINITY=disabled # Intel's OpenMP would ask for what Wine lacks.
+unset PYTHONPATH PYTHONPYCACHEPREFIX
+[ -d "$WINEPREFIX" ] || wine winecfg -v win10
+wine "$folder/python/python.exe" -X utf8 "$@" </dev/null 2>&1 | cat # Python finds no console, and needs pipes.

@@ -12,9 +12,8 @@ import vmas
 from gymnasium.spaces import Box, Discrete
 
 import covey
-from covey.api import envs
+from covey.api import players
 from covey.cli.main import main
-from covey.policy.facade import mapping_of
 from tests.adapters.vmas_support import Yard, yard
 from tests.support import peer
 
@@ -275,8 +274,8 @@ def test_the_commands_take_a_name_and_a_run_reopens_by_it(tmp_path, monkeypatch,
 
 def test_a_native_policy_is_evaluated_in_the_same_task_of_vmas():
     policy = covey.train("navigation", steps=100, num_envs=10, env_args={"n_agents": 2}, verbose=False)
-    assert envs.arguments_again("vmas:navigation", mapping_of(policy).config, None)["n_agents"] == 2
-    again = envs.arguments_again("vmas:navigation", mapping_of(policy).config, {"max_steps": 2})
+    assert players.saved_arguments(policy, "vmas:navigation", None)["n_agents"] == 2
+    again = players.saved_arguments(policy, "vmas:navigation", {"max_steps": 2})
     assert covey.evaluate(policy, "vmas:navigation", env_args=again, episodes=3).episodes == 3
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey.api import code, envs
+from covey.api import code
+from covey.api.env_resolution import name_of
 from covey.api.presets import PRESETS
 from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN, Navigation
@@ -43,7 +44,7 @@ def test_a_scenario_that_cannot_be_found_is_explained(source, message):
 
 def test_a_built_in_scenario_gets_its_preset_however_it_is_given():
     assert PRESETS.keys() == BUILT_IN.keys()
-    assert {envs.name_of(env) for env in ("navigation", Navigation, Navigation(), covey.make("navigation"))} == {
+    assert {name_of(env) for env in ("navigation", Navigation, Navigation(), covey.make("navigation"))} == {
         "navigation"
     }
 

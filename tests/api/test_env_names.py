@@ -1,10 +1,12 @@
 import functools
+import pickle
 
 import gymnasium
 import numpy as np
 import pytest
 
 import covey
+from covey.api.env_resolution import resolve_env
 
 
 class Paying(gymnasium.Env):
@@ -36,3 +38,21 @@ def test_a_run_keeps_its_options_however_its_env_is_named(trained, scored, expec
     env_args = None if isinstance(trained, functools.partial) else {"pay": 3.0}
     covey.train(trained, steps=64, num_envs=4, env_args=env_args, out=tmp_path, verbose=False)
     assert covey.evaluate(tmp_path, scored, episodes=2).return_mean == expected
+
+
+def test_an_object_that_is_named_by_its_place_is_copied_for_evaluation(tmp_path):
+    (file := tmp_path / "game.py").write_text("import gymnasium\nenv = gymnasium.make('CartPole-v1')")
+    with covey.make(f"{file}:env") as made:
+        first = resolve_env(made).origin
+        second = resolve_env(made).independent()
+    assert second.target.unwrapped is not first.target.unwrapped
+    assert second.target.spec.id == "CartPole-v1"
+
+
+def test_a_record_takes_its_keywords_and_its_gymnasium_id_to_another_process(monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Wage-v0", gymnasium.envs.registration.EnvSpec("Wage-v0", Paying))
+    sent = pickle.dumps(resolve_env("gym:Wage-v0", {"pay": 3.0}))
+    del gymnasium.registry["Wage-v0"]
+    with covey.make(pickle.loads(sent)) as made:
+        made.reset()
+        assert [frame.reward.item() for frame in made.step(made.sample_actions()).values()] == [3.0]

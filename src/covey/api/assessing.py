@@ -5,7 +5,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from covey.api import envs, opponents, players
+from covey.api import envs, opponents, trained_on
+from covey.api.env_resolution import resolve_env
 from covey.api.evaluation import usual_num_envs
 from covey.core.env import Env
 from covey.policy.mapping import PolicyMapping
@@ -79,20 +80,14 @@ def evaluator_for(
 
 
 def _arena(stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, seed: int) -> Env:
-    source, keywords = envs.twin_of(batch) if env is None else players.resolve(trainer.policy, env, None)[1:]
-    if trainer.curriculum is not None and source is getattr(batch, "scenario", None):
-        options.assign(source := copy.copy(source), trainer.curriculum.original)
-    episodes = trainer.config.plan["eval_episodes"]
-    arena = stack.enter_context(
-        envs.opened(
-            source,
-            keywords,
-            num_envs=None,
-            usual_num_envs=usual_num_envs(episodes),
-            seed=seed,
-            device=batch.device,
-            eager=not trainer.config.compiled,
-        )
-    )
+    if env is None:
+        source = resolve_env(batch).independent()
+    else:
+        source = trained_on.completed(trainer.policy, resolve_env(env), keep_fields=True)
+    if trainer.curriculum is not None and source.target is getattr(batch, "scenario", None):
+        options.assign(scenario := copy.copy(source.target), trainer.curriculum.original)
+        source = resolve_env(scenario, source.args)
+    usual, eager = usual_num_envs(trainer.config.plan["eval_episodes"]), not trainer.config.compiled
+    arena = stack.enter_context(envs.opened(source, usual_num_envs=usual, seed=seed, device=batch.device, eager=eager))
     evaluation.require_fit(trainer.mapping, arena)
     return arena

@@ -16,6 +16,7 @@ from torch import Tensor
 from covey.adapters.env import AdaptedEnv, UnfitEnvError
 from covey.adapters.vmas.env import BridgedEnv
 from covey.api import envs
+from covey.api.env_resolution import resolve_env
 from covey.core import spaces
 from covey.core.env import Env
 from covey.core.step import Step
@@ -44,9 +45,7 @@ def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, 
     with contextlib.ExitStack() as stack:
         batch = None
         try:
-            opened = envs.opened(
-                env, env_args, num_envs=None, usual_num_envs=(_ENVS, _ENVS), seed=seed, device=None, eager=True
-            )
+            opened = envs.opened(resolve_env(env, env_args), usual_num_envs=(_ENVS, _ENVS), seed=seed, eager=True)
             batch = stack.enter_context(opened)
             for kind, text in _problems(batch, episodes, seed):
                 problems.setdefault(kind, text)
@@ -109,10 +108,10 @@ def _copies_differ(env: Env, seed: int) -> bool:
     traces = []
     for _ in range(_ENVS):
         try:
-            source, keywords = envs.twin_of(env)
+            source = resolve_env(env).independent()
         except ValueError:  # There will be no copies.
             return False
-        with envs.make(source, 1, **{key: value for key, value in keywords.items() if key != "processes"}) as copy:
+        with envs.make(source, 1, processes=0) as copy:
             traces.append(_trace(copy, seed))
     return any(len(trace) != len(traces[0]) or not all(map(torch.equal, trace, traces[0])) for trace in traces)
 

@@ -14,6 +14,7 @@ from covey.algos.off_policy import OffPolicy
 from covey.algos.policy_gradient import PPO
 from covey.algos.sizes import Sizes
 from covey.api import code, envs
+from covey.api.env_resolution import ResolvedEnv, resolve_env
 from covey.api.presets import PRESETS, PresetName, Settings, other_envs, preset_for
 from covey.api.presets.preset import FOR_EVERY_ALGORITHM
 from covey.api.progress import format_value
@@ -97,14 +98,14 @@ class Choices:
         """For the run's configuration, once all is chosen."""
         return {"preset": self._record} if self._record else {}
 
-    def env_args(self, env: Any, given: Any) -> Any:
+    def env_args(self, env: ResolvedEnv) -> ResolvedEnv:
         """With the kind of action that the algorithm needs, and the preset's length of an episode."""
-        given = given if self.kind.continuous else envs.preferring_choices(env, given)
-        if isinstance(env, Env) or not isinstance(given, Mapping | None) or (given or {}).get("max_steps") is not None:
-            return given
+        env = env if self.kind.continuous else env.preferring_discrete()
+        if env.is_ready or env.args.get("max_steps") is not None:
+            return env
         if self._run is None and self._preset.max_steps:
             self._record["max_steps"] = self._preset.max_steps
-        return {**(given or {}), "max_steps": self._record["max_steps"]} if "max_steps" in self._record else given
+        return resolve_env(env, {"max_steps": self._record["max_steps"]}) if "max_steps" in self._record else env
 
     def meet(self, env: Env, *, self_play: bool = False, recast: bool = False) -> None:
         """Another library's env gets a preset for its kind. A task is `recast` by policies, sides or a curriculum."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from covey.api import envs, opponents, players
-from covey.core.env import Env
+from covey.api.env_resolution import ResolvedEnv
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
@@ -57,15 +57,14 @@ def evaluate(
     episodes = options.read("episodes", episodes, int, least=1)
     deterministic = options.read("deterministic", deterministic, bool | None)
     use_masks = options.read("use_masks", use_masks, bool | None)
-    policy, env, env_args = players.resolve(policy, env, env_args)
+    policy, env = players.resolve(policy, env, env_args)
     seed = usual_seed(policy) if seed is None else options.read_seed(seed)
     if not isinstance(policy, Policy) and (policies or opponent is not None or use_masks is not None):
         raise ValueError("only a policy that covey trained can take opponents or use_masks")
-    if device is None and isinstance(policy, Policy) and not isinstance(env, Env):
+    if device is None and isinstance(policy, Policy) and not env.is_ready:
         device = policy.device
-    usual, saved = usual_num_envs(episodes), players.config_of(policy)
     with envs.opened(
-        env, env_args, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device, saved=saved
+        env, num_envs=num_envs, usual_num_envs=usual_num_envs(episodes), seed=seed, device=device
     ) as batch:
         if isinstance(policy, Policy):
             choices = {
@@ -80,16 +79,16 @@ def evaluate(
 
 
 def trials(
-    policy: Policy, env: Any, env_args: Mapping[str, Any] | None, episodes: int, opponent: Any = None
+    policy: Policy, env: ResolvedEnv, episodes: int, opponent: Any = None
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Its returns with greedy and with sampled actions, as `evaluate` tries them for that many `episodes`.
 
     With no `opponent`, a policy that plays against itself faces a random one.
     """
     mapping, seed = mapping_of(policy), usual_seed(policy)
-    where: dict[str, Any] = {"seed": seed, "device": None if isinstance(env, Env) else policy.device}
-    where |= {"num_envs": None, "usual_num_envs": usual_num_envs(episodes // 2), "eager": not mapping.config.compiled}
-    with standard_mode(), envs.opened(env, env_args, saved=mapping.config, **where) as batch:
+    where: dict[str, Any] = {"seed": seed, "device": None if env.is_ready else policy.device}
+    where |= {"usual_num_envs": usual_num_envs(episodes // 2), "eager": not mapping.config.compiled}
+    with standard_mode(), envs.opened(env, **where) as batch:
         opponent = RANDOM if opponent is None and is_contest(mapping, batch) else opponent
         play = functools.partial(
             evaluation.trial, mapping, batch, episodes, seed, opponent=opponent, patience=_PATIENCE

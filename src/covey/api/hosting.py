@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from covey.adapters.hosts.hosted_env import HostedEnvSpec
 from covey.api import envs
+from covey.api.env_resolution import resolve_env
 from covey.core.env import Env
 from covey.util import options
 from covey.util.extras import needing
@@ -73,7 +74,7 @@ def to_rllib(env: Any, /, **keywords: Any) -> Any:
 
 def _made(env: Any, keywords: dict[str, Any]) -> HostedEnvSpec:
     if not isinstance(env, Env):
-        if keywords.get("render_mode", "") in (None, "rgb_array") and envs.is_simulated(env):
+        if keywords.get("render_mode", "") in (None, "rgb_array") and resolve_env(env).is_simulated:
             del keywords["render_mode"]  # A scenario can always be drawn.
         drawn: dict[str, Any] = {"seed": secrets.randbits(32)}
         return HostedEnvSpec(envs.make(env, **drawn | keywords), seeded="seed" in keywords)

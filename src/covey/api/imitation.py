@@ -13,8 +13,9 @@ from covey.adapters import recordings
 from covey.adapters.playback import Playback
 from covey.algos import Algorithm
 from covey.algos.cloning import Cloning
-from covey.api import envs, players
+from covey.api import envs, players, trained_on
 from covey.api.choices import Choices, find_algorithm
+from covey.api.env_resolution import name_of, resolve_env
 from covey.api.progress import PlainConsole
 from covey.core.sides import read_sides
 from covey.core.step import Group
@@ -68,7 +69,7 @@ def imitate(
             if that is more. They are spread evenly over a recording.
         out: A new folder, in which to save the policy for `covey.load`.
     """
-    name, seed = envs.name_of(env), options.read_seed(seed)
+    name, seed = name_of(env), options.read_seed(seed)
     steps = options.read("steps", steps, int | None, least=1)
     verbose, choices = options.read("verbose", verbose, bool), Choices(find_algorithm(algo), name, None)
     if choices.kind.models:
@@ -77,12 +78,11 @@ def imitate(
     if run is not None:
         run.require_empty()
     if not (recorded := isinstance(expert, list | tuple | Mapping)):
-        expert, env, env_args = players.resolve(expert, env, env_args)  # type: ignore[arg-type]
-    env_args = choices.env_args(env, env_args)
+        expert, env = players.resolve(expert, env, env_args)  # type: ignore[arg-type]
+    env = choices.env_args(resolve_env(env, env_args if recorded else None))
     with StopRequests() as stop, contextlib.ExitStack() as stack:
         teacher = mapping_of(expert) if isinstance(expert, Policy) else None
-        how: dict[str, Any] = {"seed": seed, "device": device, "eager": True, "saved": teacher and teacher.config}
-        opening = functools.partial(envs.opened, env, env_args, num_envs=num_envs, **how)
+        opening = functools.partial(envs.opened, env, num_envs=num_envs, seed=seed, device=device, eager=True)
         batch = stack.enter_context(opening(usual_num_envs=_NUM_ENVS))
         width, whole_episodes = batch.num_envs, max((steps or _STEPS) // (batch.step_limit() or 1), 1)
         if not recorded and whole_episodes < width:  # With so many envs, the expert would never get to the end of one.
@@ -133,7 +133,7 @@ def imitate(
     clone.load_weights(trainer.mapping.weights(), {})  # It has no critics.
     if run is not None:
         run.write_policy(clone, trainer.steps)
-    return players.remembering_env(Policy(clone), env, env_args)
+    return trained_on.remember(Policy(clone), env)
 
 
 def _cast(expert: PolicyMapping, groups: Mapping[str, Group]) -> tuple[dict[str, str], dict[str, PolicySpec]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, TypeGuard
 
 from covey.api import trained_on
+from covey.api.env_resolution import ResolvedEnv, resolve_env
 from covey.api.loading import load
 from covey.core.env import Env, passing_illegal
 from covey.core.step import Step
@@ -22,33 +23,23 @@ def is_run(choice: Any) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(choice, os.PathLike) or (isinstance(choice, str) and choice not in (RANDOM, HEURISTIC))
 
 
-def resolve(
-    policy: AnyPolicy, env: Any, env_args: Mapping[str, Any] | None
-) -> tuple[Any, Any, Mapping[str, Any] | None]:
-    """The three again: a run is loaded, and what is missing of the env is as the policy was trained."""
+def resolve(policy: AnyPolicy, env: Any, env_args: Mapping[str, Any] | None) -> tuple[Any, ResolvedEnv]:
+    """A run is loaded, and what is missing of the env is as the policy was trained."""
     if is_run(policy):
         policy = load(policy)
     if policy not in (RANDOM, HEURISTIC) and not callable(policy):
         raise ValueError(
             f"policy must be a Policy, a run's folder, 'random', 'heuristic' or a function, got {policy!r}"
         )
-    if env is not None:
-        return policy, env, trained_on.arguments(policy, env, env_args, keep_fields=True)
-    if not isinstance(policy, Policy):
+    if env is None and not isinstance(policy, Policy):
         raise ValueError("only a policy that covey trained can do without env")
-    env = trained_on.source_of(policy)
-    return policy, env, trained_on.arguments(policy, env, env_args)
-
-
-def remembering_env(policy: Policy, env: Any, env_args: Mapping[str, Any] | None) -> Policy:
-    """`policy`, which in this process needs no `env` again: unless that is an object, of which there is only one."""
-    trained_on.remember(policy, env, env_args)
-    return policy
+    source = resolve_env(trained_on.source_of(policy) if env is None else env, env_args)  # type: ignore[arg-type]
+    return policy, trained_on.completed(policy, source, keep_fields=env is not None).as_read_by(config_of(policy))
 
 
 def saved_arguments(policy: Policy, env: Any, given: Mapping[str, Any] | None) -> dict[str, Any]:
     """The keywords that its run's env had, if `env` is that env; then those `given`."""
-    return dict(trained_on.arguments(policy, env, given) or {})
+    return dict(trained_on.completed(policy, resolve_env(env, given)).args)
 
 
 def config_of(policy: Any) -> RunConfig | None:

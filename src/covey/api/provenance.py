@@ -1,16 +1,13 @@
 """What a run depends on that its configuration cannot hold: the user's code and maps, and where it is evaluated."""
 
-import contextlib
 import functools
 import json
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from gymnasium.envs.registration import load_env_creator
-
-from covey.adapters import makers
-from covey.api import code, envs, tasks, trained_on
+from covey.api import envs, tasks, trained_on
+from covey.api.env_resolution import ResolvedEnv, resolve_env
 from covey.core.env import Env
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
@@ -21,7 +18,7 @@ VERSION = "the scenario's version"
 
 
 def provenance(
-    config: RunConfig, env: Any, batch: Env, eval_env: Any, arena: Env | None, opponent: Any, curriculum: Any
+    config: RunConfig, env: ResolvedEnv, batch: Env, eval_env: Any, arena: Env | None, opponent: Any, curriculum: Any
 ) -> dict[str, str]:
     """Digests, by what to call each if it changes. `batch` and `arena` were made from `env` and `eval_env`."""
     sources = [("eval_opponent", None if isinstance(opponent, Policy) else opponent)]
@@ -30,7 +27,7 @@ def provenance(
         sources += [(f"policy {name!r}", each.source) for each in spec.components() if each.code]
     found = {"eval_env": ""}
     if eval_env is not None and arena is not None:
-        sources.append(("eval_env", source := _source(eval_env, arena)))
+        sources.append(("eval_env", source := _source(resolve_env(eval_env), arena)))
         settings = sorted(map(repr, envs.arguments_of(arena).items()))
         found["eval_env"] = digests.summary((source, arena.step_limit(), *settings))
     if isinstance(opponent, Policy):
@@ -38,17 +35,17 @@ def provenance(
     return of_env(config, env, batch) | found | _of_code(sources)
 
 
-def of_env(config: RunConfig, env: Any, batch: Env) -> dict[str, str]:
+def of_env(config: RunConfig, env: ResolvedEnv, batch: Env) -> dict[str, str]:
     """The part that tells the run's task."""
-    (source, keywords), scenario = envs.origin_of(batch) or (env, {}), getattr(batch, "scenario", None)
-    task, bound = tasks.description(config, env, batch), references.to_data(trained_on.bound_keywords(source))
+    origin, scenario = resolve_env(batch).origin, getattr(batch, "scenario", None)
+    task, bound = tasks.description(config, batch), references.to_data(trained_on.bound_keywords(origin.given))
     found = {tasks.TASK: json.dumps(task), trained_on.BOUND: json.dumps(bound)}
     for name, option in task["options"].items():
         found |= {f"the file in {name}": digest} if (digest := " ".join(tasks.files_in(option))) else {}
     if isinstance(scenario, Scenario) and "version" not in options.fields(scenario):
         found[VERSION] = str(scenario.version)
     found |= {f"the map {team!r}": repr(shape) for team, shape in tasks.maps_of(batch).items()}
-    functions = tuple(filter(callable, {**options.values(scenario), **keywords}.values()))
+    functions = tuple(filter(callable, {**options.values(scenario), **origin.args}.values()))
     named = data_files.named_in(made_by := _source(env, batch))
     found |= {f"the file {name!r} in the env": digest for name, digest in named.items()}
     return found | _of_code([("the env", made_by), ("the env's options", functions)])
@@ -63,17 +60,7 @@ def _of_code(sources: Sequence[tuple[str, Any]]) -> dict[str, str]:
     return found
 
 
-def _source(env: Any, made: Env) -> Any:
-    """The class, function or object behind any way of naming an env."""
-    if (scenario := getattr(made, "scenario", None)) is not None:
-        return references.named(scenario)
-    if isinstance(env, Env):
-        with contextlib.suppress(ValueError):
-            return _source(envs.twin_of(env).source, made)
-    if not isinstance(env, str):
-        return env
-    if not env.startswith(makers.PREFIXES):
-        return code.load_reference(env)
-    name = f"gym:{env.rpartition(':')[2]}" if env.startswith("gym:") else env  # without a module that registers it
-    entries = [(spec.entry_point, *sorted(spec.kwargs.items())) for spec in makers.registered(name).values()]
-    return name, *((load_env_creator(entry) if isinstance(entry, str) else entry, *rest) for entry, *rest in entries)
+def _source(env: ResolvedEnv, made: Env) -> Any:
+    """The class, function or object behind the env that was `made`."""
+    scenario = getattr(made, "scenario", None)
+    return env.code() if scenario is None else references.named(scenario)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from covey.adapters import makers
 from covey.api import envs, opponents, players
 from covey.api.evaluation import trials
 from covey.core.env import Env
@@ -80,24 +79,15 @@ def record(
     steps = options.read("steps", (0 if still else _USUAL_STEPS) if steps is None else steps, int, least=0)
     fps = options.read("fps", fps, float | None, above=0, most=1000)
     seed, deterministic = options.read_seed(seed), options.read("deterministic", deterministic, bool | None)
-    policy, env, env_args = players.resolve(policy, env, env_args)
+    policy, env = players.resolve(policy, env, env_args)
     if (opponent := opponents.loaded(opponent)) is None and side is not None:
         raise ValueError("side needs an opponent")
     saved = players.config_of(policy)
     eager = not (saved and saved.compiled)  # Or else its kernels are cached.
     greedy = deterministic is not False
     if deterministic is None and isinstance(policy, Policy) and steps:
-        greedy = prefers_greedy(*trials(policy, env, env_args, _EPISODES, opponent))
-    with envs.opened(
-        env,
-        drawable(env, env_args),
-        num_envs=num_envs,
-        usual_num_envs=(1, 1),
-        seed=seed,
-        device=None,
-        eager=eager,
-        saved=saved,
-    ) as batch:
+        greedy = prefers_greedy(*trials(policy, env, _EPISODES, opponent))
+    with envs.opened(env.drawable(), num_envs=num_envs, seed=seed, eager=eager) as batch:
         shot = options.build(Shot, {"size": size, "view": view, "follow": follow, "trail": usual_trail(batch, trail)})
         shown = range(1 if num_envs is None else batch.num_envs)
         act = players.actor(policy, batch, seed, deterministic=greedy)
@@ -108,12 +98,6 @@ def record(
         with players.admitting(policy, batch):
             files.write(path, _images(batch, act, seed, steps, shown, shot, still), fps or usual_fps)
     return Recording(path.absolute(), greedy if isinstance(policy, Policy) else None)
-
-
-def drawable(env: Any, env_args: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """`env_args`, with what another library's env needs in order to give images."""
-    named = isinstance(env, str) and env.startswith(makers.PREFIXES)
-    return {"render_mode": "rgb_array", **(env_args or {})} if named else env_args
 
 
 def usual_trail(env: Env, given: Any) -> Any:

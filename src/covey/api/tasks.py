@@ -20,8 +20,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from covey.adapters.games import looks_like_env
 from covey.adapters.vmas import library as vmas
-from covey.api import envs
-from covey.api.trained_on import ADAPTER_DEFAULTS
+from covey.api.env_resolution import ADAPTER_DEFAULTS, name_of, resolve_env
 from covey.core.env import Env
 from covey.policy.config import RunConfig
 from covey.scenarios import BUILT_IN
@@ -38,14 +37,14 @@ _LONGEST = 200  # characters of an option that is kept as it is
 _USUAL_WRAPPERS = ("gymnasium.wrappers.common", "gymnasium.vector.sync", "pettingzoo.utils")  # They change no episode.
 
 
-def description(config: RunConfig, env: Any, batch: Env) -> dict[str, Any]:
-    """As JSON. `batch` was made from `env`. Options at their defaults are left out, as an env may gain more."""
+def description(config: RunConfig, batch: Env) -> dict[str, Any]:
+    """As JSON. Options at their defaults are left out, as an env may gain more."""
     given = dict(config.env_args)
     given |= given.pop("env_kwargs") if isinstance(given.get("env_kwargs"), dict) else {}
     if (scenario := getattr(batch, "scenario", None)) is not None:
         maker, bound, wrappers = references.named(scenario), dict[str, Any](), list[Any]()
     else:
-        maker, bound, wrappers = _unspelled(envs.resolve(origin.source if (origin := envs.origin_of(env)) else env))
+        maker, bound, wrappers = _unspelled(resolve_env(batch).origin.target)
     usual = references.to_data(ADAPTER_DEFAULTS | _defaults(maker))
     chosen = {name: comparable(value) for name, value in (usual | references.to_data(bound) | given).items()}
     if _name(maker) in BUILT_IN and maps_of(batch):  # They are known by their cells, whatever file those came from.
@@ -183,7 +182,7 @@ def _defaults(maker: Any) -> dict[str, Any]:
 
 def _name(maker: Any) -> str:
     """The user's own code has no place in its name. A library's function is also named by those that it wraps."""
-    if (name := envs.name_of(maker := references.named(maker))) in BUILT_IN:
+    if (name := name_of(maker := references.named(maker))) in BUILT_IN:
         return name
     if digests.digests(maker):
         return str(maker.__name__)

@@ -10,7 +10,7 @@ import numpy as np
 
 from covey.api import envs, opponents
 from covey.api.evaluation import usual_num_envs
-from covey.api.players import config_of, resolve
+from covey.api.players import resolve
 from covey.core.env import Env
 from covey.core.sides import read_sides
 from covey.policy.facade import Policy, mapping_of
@@ -73,19 +73,11 @@ def tournament(
     deterministic = options.read("deterministic", deterministic, bool)
     players = opponents.all_loaded(players)
     trained = [player for player in players.values() if isinstance(player, Policy)]
-    first, env, env_args = resolve(trained[0] if trained else RANDOM, env, env_args)
-    if len(devices := {player.device for player in trained} | ({env.device} if isinstance(env, Env) else set())) > 1:
+    _, env = resolve(trained[0] if trained else RANDOM, env, env_args)
+    if len(devices := {player.device for player in trained} | ({env.target.device} if env.is_ready else set())) > 1:
         raise ValueError(f"the players and the env must be on one device, but are on {sorted(map(str, devices))}")
-    usual = usual_num_envs(-(-games // 2))
-    with envs.opened(
-        env,
-        env_args,
-        num_envs=num_envs,
-        usual_num_envs=usual,
-        seed=seed,
-        device=next(iter(devices), None),
-        saved=config_of(first),
-    ) as arena:
+    usual, device = usual_num_envs(-(-games // 2)), next(iter(devices), None)
+    with envs.opened(env, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device) as arena:
         places = _sides(arena, sides, trained)
         entrants = {name: _entrant(name, player, arena) for name, player in players.items()}
         tallies: dict[tuple[str, str], Tally] = {}

@@ -12,19 +12,15 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from covey.adapters import makers
 from covey.adapters.games import looks_like_env
-from covey.adapters.vmas import library as vmas
-from covey.api import envs
+from covey.api.env_resolution import SIM_KEYWORDS, ResolvedEnv, is_safe_name
 from covey.api.presets import preset_for
-from covey.core.env import Env
 from covey.policy.facade import Policy, mapping_of
+from covey.scenarios import BUILT_IN
+from covey.sim import Scenario
 from covey.training import saved_paths
 from covey.util import options, references
 
-ADAPTER_DEFAULTS: dict[str, Any] = {"mask": True, "invert_mask": False, "empty_mask": "raise"}
-ADAPTER_DEFAULTS |= dict.fromkeys(("max_steps", "groups", "mask_parents", "max_items", "turn_rewards"))
-"""The keywords of `make` for another library's env that are covey's, and not the env's."""
 BOUND = "|bound"
 """The name of `Background.bound` in a run's provenance."""
 
@@ -45,12 +41,13 @@ class Background(NamedTuple):
 BACKGROUNDS = weakref.WeakKeyDictionary[Policy, Background]()
 
 
-def remember(policy: Policy, env: Any, env_args: Mapping[str, Any] | None) -> None:
-    source, keywords = envs.origin_of(env) or (env, env_args or {})
-    bound = bound_keywords(source)
-    unsaved = {key: value for key, value in (bound | dict(keywords)).items() if not _is_data(value)}
-    source = None if isinstance(source, Env) or looks_like_env(source) else source
+def remember(policy: Policy, env: ResolvedEnv) -> Policy:
+    """`policy`, which in this process needs no `env` again: unless that is an object, of which there is only one."""
+    given, bound = env.origin.given, bound_keywords(env.origin.given)
+    unsaved = {key: value for key, value in {**bound, **env.origin.args}.items() if not _is_data(value)}
+    source = None if looks_like_env(given) else given
     BACKGROUNDS[policy] = Background(Path(os.path.realpath(".")), references.to_data(bound), source, unsaved)
+    return policy
 
 
 def bound_keywords(source: Any) -> dict[str, Any]:
@@ -61,29 +58,29 @@ def bound_keywords(source: Any) -> dict[str, Any]:
 
 
 def source_of(policy: Policy) -> Any:
-    if envs.is_safe_name(name := mapping_of(policy).config.env):
+    if is_safe_name(name := mapping_of(policy).config.env):
         return name
     if (source := BACKGROUNDS.get(policy, Background()).source) is None:
         raise ValueError(f"this policy was trained on your own code, so give it again: env={name!r}")
     return source
 
 
-def arguments(policy: Any, env: Any, given: Any, *, keep_fields: bool = False) -> Any:
-    """The keywords for `env`: those `given`, and if `policy` was trained on it, the rest of its run's.
+def completed(policy: Any, env: ResolvedEnv, *, keep_fields: bool = False) -> ResolvedEnv:
+    """`env` with its own keywords, and if `policy` was trained on it, the rest of its run's.
 
     With `keep_fields`, those of a scenario that comes as an object count as given.
     """
-    if isinstance(env, Env) or not isinstance(given, Mapping | None):
-        return given
-    given = {key: value for key, value in (given or {}).items() if key != "max_steps" or value is not None}
+    if env.is_ready:
+        return env
+    env = env.with_args({key: value for key, value in env.args.items() if key != "max_steps" or value is not None})
     if isinstance(policy, Policy):
         config = mapping_of(policy).config
-        if _name_one_env(envs.name_of(env), config.env):
-            given = _as_trained(policy, env, given, keep_fields)
+        if _name_one_env(env.name, config.env):
+            env = env.with_args(_saved_arguments(policy, env, keep_fields) | dict(env.args))
         if config.env_args.get("continuous_actions") is False:
-            given = envs.preferring_choices(env, given)
-    length = preset_for(envs.name_of(env)).max_steps
-    return {"max_steps": length, **given} if length else given
+            env = env.preferring_discrete()
+    length = preset_for(env.name).max_steps
+    return env.with_args({"max_steps": length, **env.args}) if length else env
 
 
 def _name_one_env(*names: str) -> bool:
@@ -103,45 +100,30 @@ def _registered(name: str) -> EnvSpec | None:
     return max(found, key=lambda spec: spec.version or 0) if found and name.startswith("gym:") else None
 
 
-def _as_trained(policy: Policy, env: Any, given: dict[str, Any], keep_fields: bool) -> dict[str, Any]:
-    config, source = mapping_of(policy).config, envs.resolve(env)
-    background, saved = BACKGROUNDS.get(policy, Background()), {}
-    if "processes" in config.env_args.keys() - given.keys() and not envs.is_simulated(source):  # covey never saves it.
+def _saved_arguments(policy: Policy, env: ResolvedEnv, keep_fields: bool) -> dict[str, Any]:
+    """The keywords of its run that are still open in `env`."""
+    config, background, found = mapping_of(policy).config, BACKGROUNDS.get(policy, Background()), {}
+    if "processes" in config.env_args.keys() - env.args.keys() and not env.is_simulated:  # covey never saves it.
         raise ValueError("this run's config.json is damaged: processes cannot be among its env_args")
-    bound = {} if isinstance(source, functools.partial) else background.bound
+    is_object = isinstance(env.target, Scenario)
+    settled = {*env.args, *(options.fields(env.target) if keep_fields and is_object else ())}
+    bound = {} if isinstance(env.target, functools.partial) else background.bound
     for name, value in {**bound, **config.env_args}.items():
-        if name in given or not _is_open(source, name, keep_fields):
+        if name in settled or not env.can_set(name):
             continue
+        if config.env in BUILT_IN and env.is_simulated and not (name in SIM_KEYWORDS or env.has_option(name)):
+            continue  # VMAS's task of the same name may have fewer options.
         if references.is_data(value):
-            saved[name] = saved_paths.with_files_from_here(value, background.folder)
+            found[name] = saved_paths.with_files_from_here(value, background.folder)
         elif name in background.unsaved:
-            given = {name: background.unsaved[name], **given}
+            found[name] = background.unsaved[name]
         elif path := saved_paths.file_named(references.description(value), background.folder):
-            given = {name: path, **given}
-        elif value != references.to_data(_default_of(source, name)):
+            found[name] = path
+        elif value != references.to_data(_default_of(env.target, name)):
             raise ValueError(
                 f"{name} could not be saved with the run, as it is not plain data: give it again in env_args"
             )
-    return envs.arguments_again(env, dataclasses.replace(config, env_args=saved), given)
-
-
-def _is_open(source: Any, name: str, keep_fields: bool) -> bool:
-    """Whether `source` takes that option, and has not settled it already."""
-    if envs.is_scenario(source):
-        if name in options.fields(source):
-            return isinstance(source, type) or not keep_fields
-        return name in ("max_steps", "continuous_actions")
-    if isinstance(source, vmas.MadeVmasEnv):
-        return name in vmas.KEYWORDS and name not in source.keywords
-    if isinstance(source, str) or vmas.is_scenario(source) or name in ADAPTER_DEFAULTS:
-        return True
-    if looks_like_env(source) or not callable(source):
-        return False
-    return name == "env_kwargs" or makers.takes(source, name, or_any=True) or _takes_a_dict(source)
-
-
-def _takes_a_dict(source: Any) -> bool:
-    return "dict" in str(next(iter(inspect.signature(source).parameters.values()), "")).lower()
+    return found
 
 
 def _default_of(source: Any, name: str) -> Any:

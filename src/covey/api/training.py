@@ -8,15 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import gymnasium
 import torch
 
-from covey.adapters import makers
 from covey.adapters.env import AdaptedEnv, keep_unmasked
 from covey.algos import Algorithm
-from covey.api import envs, opponents, players
+from covey.api import envs, opponents, trained_on
 from covey.api.assessing import evaluates, evaluator_for
 from covey.api.choices import Choices, find_algorithm
+from covey.api.env_resolution import is_safe_name, resolve_env
 from covey.api.idle_options import require_effective_options
 from covey.api.presets import PresetName
 from covey.api.progress import ProgressDisplay
@@ -145,7 +144,8 @@ def train(
         verbose: Show the settings and the progress.
     """
     request = dict(locals())
-    name = envs.name_of(env)
+    env = request["env"] = resolve_env(env, request.pop("env_args"))
+    name = env.name
     found = find_algorithm(algo)
     steps = None if steps is None else options.read("steps", steps, int, least=1)
     seed = options.read_seed(seed)
@@ -173,23 +173,21 @@ def train(
         raise ValueError(f"callbacks must be a list of functions of (metrics, policy), got {callbacks!r}")
     workers = options.read("workers", workers, int | None, least=1)
     wandb = options.read("wandb", wandb, str | None)
-    if isinstance(env, Env) and (ray is not None or (workers or 1) > 1):
+    if env.is_ready and (ray is not None or (workers or 1) > 1):
         raise ValueError("each worker makes its own envs, so give the env as `covey.make` takes it, with env_args")
     _share(num_envs, workers or 1)
     if ray is not None:
-        return players.remembering_env(_on_cluster(request), env, env_args)
+        return trained_on.remember(_on_cluster(request), env)
     with StopRequests() as stop, contextlib.ExitStack() as stack:
-        again = functools.partial(_train_elsewhere, request | {"callbacks": ()}, makers.registered(name))
+        again = functools.partial(_train_elsewhere, request | {"callbacks": ()})
         group, device = stack.enter_context(launch.joined(workers, device, again))
         run = Run(out) if out is not None and group.leads else None
         resumed = group.lead(lambda: run.config_to_resume() if run else None)
         choices = Choices(found, name, resumed, preset, init_from)
-        env_args = choices.env_args(env, env_args)
+        env = choices.env_args(env).as_read_by(resumed)
         usual = -(-choices.num_envs[0] // group.size), -(-choices.num_envs[1] // group.size)
         own_envs = _share(num_envs, group.size)
-        batch = stack.enter_context(
-            envs.opened(env, env_args, num_envs=own_envs, usual_num_envs=usual, seed=seed, device=device, saved=resumed)
-        )
+        batch = stack.enter_context(envs.opened(env, num_envs=own_envs, usual_num_envs=usual, seed=seed, device=device))
         if resumed is None and curriculum is None:  # A curriculum may set what an option needs.
             require_effective_options(name, batch)
         if not use_masks:
@@ -209,7 +207,7 @@ def train(
         if resumed is not None and resumed.sides is None and isinstance(batch, AdaptedEnv):
             keep_unmasked(batch, but=resumed.masked)
         compiled = choices.compiles(compile, algorithm, steps, num_envs, batch.device)
-        if not compiled and batch is not env:
+        if not compiled and not env.is_ready:
             batch.prefer_eager()
         stages = curriculum and stack.enter_context(contextlib.closing(Curriculum(curriculum, batch, seed)))
         if stages:
@@ -217,7 +215,7 @@ def train(
         batch.index_offset = group.rank * batch.num_envs
         if resumed is None and sides is None and batch.sides is None:
             uses = {"self_play": bool(self_play), "keeps_best": evaluates(plan) and eval_opponent is None}
-            is_stock = envs.is_safe_name(name) and not isinstance(batch, AdaptedEnv)
+            is_stock = is_safe_name(name) and not isinstance(batch, AdaptedEnv)
             sides = group.lead(lambda: shown_sides(batch, specs, seed, is_stock=is_stock, **uses))
         if resumed.plan.get("own_sides") if resumed else sides is not None:
             plan["own_sides"] = True
@@ -281,7 +279,7 @@ def train(
         )
     if evaluator is not None and (best := best_weights(evaluator.state()))[0]:
         trainer.mapping.load_weights(*best)
-    return players.remembering_env(trainer.policy, env, env_args)
+    return trained_on.remember(trainer.policy, env)
 
 
 def _require_effect(trainer: Trainer, pool_share: float, saves_nothing: bool) -> None:
@@ -305,15 +303,13 @@ def _on_cluster(request: dict[str, Any]) -> Policy:
     workers = options.read("workers", request["workers"] or 1, int)
     out = Run(request["out"]).path.resolve()
     request = request | {"ray": None, "workers": workers, "out": out}
-    job = functools.partial(_train_elsewhere, request, makers.registered(envs.name_of(request["env"])))
+    job = functools.partial(_train_elsewhere, request)
     config, weights, critics = cluster.run(job, address, workers, request["device"], out.parent)
     (mapping := PolicyMapping(config, torch.device("cpu"))).load_weights(weights, critics)
     return Policy(mapping)
 
 
-def _train_elsewhere(request: dict[str, Any], specs: Mapping[str, Any]) -> tuple[RunConfig, Tensors, Tensors]:
-    """In another process, which has not run the user's script, and so lacks any Gymnasium `specs` that it made."""
-    gymnasium.registry.update(specs)
+def _train_elsewhere(request: dict[str, Any]) -> tuple[RunConfig, Tensors, Tensors]:
     mapping = mapping_of(train(**request))
     weights, critics = nested.apply(torch.Tensor.cpu, (mapping.weights(), mapping.critic_weights()))
     return mapping.config, weights, critics
@@ -329,8 +325,7 @@ def _share(num_envs: Any, workers: int) -> int | None:
 
 def _film(policy: Policy, batch: Env, out: Path) -> None:
     with seeds.SeparateStreams(0, "film").in_use():
-        source, keywords = envs.twin_of(batch)
-        record(policy, source, out=out, env_args=keywords, steps=_FILMED_STEPS, size=_FILMED_PIXELS)
+        record(policy, resolve_env(batch).independent(), out=out, steps=_FILMED_STEPS, size=_FILMED_PIXELS)
 
 
 def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:

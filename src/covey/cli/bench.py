@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from covey.api import envs, profiling, timing
+from covey.api.env_resolution import resolve_env
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.cli import common
 from covey.util import options
@@ -30,14 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if arguments.algo or arguments.algo_args:
         raise ValueError("--algo and --algo-args need --train")
-    with envs.opened(
-        arguments.env,
-        env_args,
-        num_envs=arguments.num_envs,
-        usual_num_envs=USUAL_NUM_ENVS,
-        seed=0,
-        device=arguments.device,
-    ) as env:
+    source, where = resolve_env(arguments.env, env_args), {"num_envs": arguments.num_envs, "device": arguments.device}
+    with envs.opened(source, usual_num_envs=USUAL_NUM_ENVS, seed=0, **where) as env:
         timing.stagger(env)
         per_step = timing.seconds_per_step(env, seconds / 2)
         shares = timing.shares_of_step(env, seconds / 2)

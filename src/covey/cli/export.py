@@ -4,7 +4,8 @@ import argparse
 import math
 import statistics
 
-from covey.api import envs, players
+from covey.api import players
+from covey.api.env_resolution import is_safe_name
 from covey.api.evaluation import trials
 from covey.api.exporting import export
 from covey.cli import common, runs
@@ -39,12 +40,12 @@ def run(arguments: argparse.Namespace) -> None:
 def _remark(policy: Policy, arguments: argparse.Namespace) -> str | None:
     """On what the file loses by its greedy actions."""
     config, unchecked = mapping_of(policy).config, "Its greedy actions were not compared with sampled ones"
-    if arguments.checked_in is None and not envs.is_safe_name(config.env):
+    if arguments.checked_in is None and not is_safe_name(config.env):
         flag = common.command_line("--env", saved_paths.from_here(config.env, Run(arguments.run).started_in()))
         return f"{unchecked}, which may earn more. To compare them, add {flag}"
     try:
-        _, env, env_args = players.resolve(policy, arguments.checked_in, None)
-        greedy, sampled = trials(policy, env, env_args, _EPISODES)
+        _, env = players.resolve(policy, arguments.checked_in, None)
+        greedy, sampled = trials(policy, env, _EPISODES)
     except (ValueError, ImportError) as error:  # The file is good without its env.
         return f"{unchecked}: {error}"
     ours, theirs = mean_of(greedy), mean_of(sampled)

@@ -3,7 +3,8 @@
 import argparse
 
 from covey.api import envs, opponents, players, playing
-from covey.api.recording import drawable, usual_trail
+from covey.api.env_resolution import resolve_env
+from covey.api.recording import usual_trail
 from covey.cli import runs
 from covey.util import options
 
@@ -21,16 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
     fps, seed = options.read("fps", arguments.fps, float | None, above=0), options.read_seed(arguments.seed)
     policy, source, env_args = runs.open_subject("play", arguments)
     opponent = runs.open_opponent(arguments.opponent, arguments)
-    with envs.opened(
-        source,
-        drawable(source, env_args),
-        num_envs=1,
-        usual_num_envs=(1, 1),
-        seed=seed,
-        device=None,
-        eager=True,
-        saved=players.config_of(policy),
-    ) as env:
+    resolved = resolve_env(source, env_args).drawable().as_read_by(players.config_of(policy))
+    with envs.opened(resolved, num_envs=1, seed=seed, eager=True) as env:
         others = playing.standing_by(env) if policy is None else players.actor(policy, env, seed)
         agents = [(name, i) for name, group in env.groups.items() for i in range(group.size)]
         if opponent is not None or arguments.side is not None:

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from covey.api import envs, opponents, players
+from covey.api import opponents, players
 from covey.api.code import load_reference
+from covey.api.env_resolution import is_safe_name
 from covey.api.loading import load
 from covey.cli import common
 from covey.policy.facade import Policy, mapping_of
@@ -48,7 +49,7 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
         for each in config.own_code(needed=True)
     }
     env = (arguments.env or saved_paths.from_here(config.env, run.started_in())) if "env" in arguments else None
-    flags = [] if env is None or envs.is_safe_name(env) else ["--env", env]
+    flags = [] if env is None or is_safe_name(env) else ["--env", env]
     if needed.keys() - given.keys() or (flags and not arguments.env):
         flags += [word for name, where in (needed | given).items() for word in ("--code", f"{name}={where}")]
         line = common.command_line("covey", command, arguments.run, *more, *flags)

@@ -6,7 +6,8 @@ import dataclasses
 import json
 from pathlib import Path
 
-from covey.api import envs, players
+from covey.api import players
+from covey.api.env_resolution import is_safe_name
 from covey.api.tournaments import Standings, tournament
 from covey.cli import common, runs
 from covey.policy.facade import Policy, mapping_of
@@ -54,7 +55,7 @@ def _play(arguments: argparse.Namespace) -> Standings:
     env, env_args = arguments.env, dict(common.key_values(arguments.env_args))
     if trained := [player for player in entered.values() if isinstance(player, Policy)]:
         env = env or mapping_of(trained[0]).config.env
-        if not arguments.env and not envs.is_safe_name(env):
+        if not arguments.env and not is_safe_name(env):
             flag = common.command_line("--env", env)
             raise ValueError(f"this run uses your own code, which is imported only if you name it: add {flag}")
         env_args = players.saved_arguments(trained[0], env, env_args)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.api import envs, players
+from covey.api.env_resolution import is_safe_name
 from covey.api.evaluation import USUAL_NUM_ENVS
 from covey.api.recording import record
 from covey.api.training import train
@@ -68,22 +69,19 @@ def run(arguments: argparse.Namespace) -> None:
     if not leads:
         return
     seed = seeds.derived(seed, "summary")
-    _, _, used = players.resolve(policy, name, env_args)
+    _, used = players.resolve(policy, name, env_args)
     with envs.opened(
-        name,
         used,
-        num_envs=None,
         usual_num_envs=(500, USUAL_NUM_ENVS[1]),
         seed=seed,
         device=policy.device,
         eager=not mapping_of(policy).config.compiled,
-        saved=mapping_of(policy).config,
     ) as env:
         common.print_results(_scores(mapping_of(policy), env, episodes or (500 if env.has_snapshots else 100), seed))
     if video:
         record(policy, name, out=video, env_args=env_args, seed=seed)
         print(f"Wrote {arguments.video}")
-    own_code = [] if envs.is_safe_name(name) else ["--env", name]
+    own_code = [] if is_safe_name(name) else ["--env", name]
     own_code += [
         word
         for each in mapping_of(policy).config.own_code(needed=True)

@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple, Self
 import gymnasium
 import torch
 
-from covey.api import code, envs
+from covey.api import code
 from covey.api.choices import find_algorithm
+from covey.api.env_resolution import is_safe_name, resolve_env
 from covey.api.training import train
 from covey.experiments import scores
 from covey.experiments.config import Config, flattened, with_code
@@ -135,8 +136,8 @@ def _train(cell: Cell, run: Run) -> Outcome:
 
 def _digest(keywords: Config) -> str:
     env = keywords["env"]
-    is_own = isinstance(env, str) and code.is_reference(env) and not envs.is_safe_name(env)
-    loaded = {"env": envs.resolve(env) if is_own else env, "algo": find_algorithm(keywords.get("algo"))}
+    is_own = isinstance(env, str) and code.is_reference(env) and not is_safe_name(env)
+    loaded = {"env": resolve_env(env).target if is_own else env, "algo": find_algorithm(keywords.get("algo"))}
     parts = tuple(sorted(flattened(keywords | loaded).items()))
     weights = [files.checksum(mapping_of(each).weights()) for _, each in parts if isinstance(each, Policy)]
     return digests.summary((parts, json.dumps(label_of(parts)), *weights, *sorted(digests.digests(parts).items())))

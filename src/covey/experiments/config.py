@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from covey.adapters import makers
 from covey.algos import ALGORITHMS
-from covey.api import code, envs
+from covey.api import code
 from covey.api.choices import find_algorithm
+from covey.api.env_resolution import resolve_env
 from covey.api.training import train
 from covey.connectors import STOCK
 from covey.policy.specs import ENCODERS
@@ -75,7 +75,7 @@ def hints_of(config: Mapping[str, Any], table: str) -> hints.Hints | None:
         if owner in config.get("grid", ()) or owner in config.get("space", ()):
             return None
         if owner == "env":
-            return None if config.get("env") is None else makers.hints_of(envs.resolve(config["env"]))
+            return None if config.get("env") is None else resolve_env(config["env"]).hints()
         if config.get("algo") is not None:
             return hints.of(references.named(find_algorithm(config["algo"])))
         every = [hints.of(kind) for kind in ALGORITHMS.values()]  # The preset will choose one.

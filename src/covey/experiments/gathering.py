@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.api import envs, players, provenance
+from covey.api import envs, provenance, trained_on
+from covey.api.env_resolution import is_safe_name, resolve_env
 from covey.api.loading import load
 from covey.experiments import scores
 from covey.experiments.cells import Record
@@ -83,7 +84,7 @@ def having(metric: str, runs: Sequence[Trained], notes: list[str]) -> list[Train
 def reopened(run: Run, config: RunConfig, code: Mapping[str, Any]) -> tuple[Policy, Any]:
     """Its policy and env. Whatever is the user's own comes from `code`, since nothing that a run names is imported."""
     needed = {each.name: each.code for each in config.own_code(needed=True)}
-    own_env = None if envs.is_safe_name(config.env) else config.env.rpartition(":")[2]
+    own_env = None if is_safe_name(config.env) else config.env.rpartition(":")[2]
     if missing := {
         name: place for name, place in (needed | {own_env: config.env}).items() if name and name not in code
     }:
@@ -124,9 +125,9 @@ def _trained(run: Run, episodes: int, code: Mapping[str, Any], notes: list[str],
 
 def _changes(run: Run, policy: Policy, env: Any) -> list[str]:
     """What is no longer as the run had it, of the env's code, version and files."""
-    config, arguments = mapping_of(policy).config, players.saved_arguments(policy, env, None)
-    where: dict[str, Any] = {"num_envs": None, "usual_num_envs": (1, 1), "device": None, "eager": True}
-    with envs.opened(env, arguments, seed=seeds.derived(config.seed, "report"), saved=config, **where) as batch:
+    config = mapping_of(policy).config
+    env = trained_on.completed(policy, resolve_env(env)).as_read_by(config)
+    with envs.opened(env, seed=seeds.derived(config.seed, "report"), eager=True) as batch:
         now = provenance.of_env(replace(config, env_args=envs.arguments_of(batch)), env, batch)
     return changes(run.provenance(), now)
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.algos import ALGORITHMS, Algorithm
-from covey.api import envs
 from covey.api.choices import find_algorithm
+from covey.api.env_resolution import name_of, resolve_env
 from covey.api.presets import PresetName, preset_for
 from covey.connectors import Connector
 from covey.connectors.base import arguments_of
@@ -83,7 +83,7 @@ def algorithm_of(keywords: Config) -> type[Algorithm]:
     found = find_algorithm(keywords.get("algo"))
     preset = options.read("preset", keywords.get("preset") or "default", PresetName)
     if found is None:
-        return ALGORITHMS[preset_for(envs.name_of(keywords["env"]), preset).algo]
+        return ALGORITHMS[preset_for(name_of(keywords["env"]), preset).algo]
     return found if isinstance(found, type) else type(found)
 
 
@@ -137,7 +137,7 @@ def _options_of(keywords: Config) -> dict[str, tuple[str, list[str] | None]]:
     """For `env_args` and `algo_args`: whose they are, and which it has. Another library's env does not say."""
     kind = algorithm_of(keywords)
     known = {"algo_args": (kind.__name__, list(options.fields(kind)))}
-    return {"env_args": (envs.name_of(keywords["env"]), envs.keywords_of(keywords["env"]))} | known
+    return {"env_args": (name_of(keywords["env"]), resolve_env(keywords["env"]).keywords())} | known
 
 
 def _folder_name(values: Mapping[str, Any]) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from covey.api import envs, players
+from covey.api import envs, trained_on
+from covey.api.env_resolution import resolve_env
 from covey.api.evaluation import usual_num_envs
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
@@ -46,11 +47,12 @@ def score(
     """
     mapping, found = mapping_of(policy), []
     seed, env = seeds.derived(mapping.config.seed, purpose), mapping.config.env if env is None else env
-    where = {"seed": seed, "device": policy.device, "eager": not mapping.config.compiled, "saved": mapping.config}
-    arguments = players.saved_arguments(policy, env, {k: v for k, v in (env_args or {}).items() if v is not None})
+    where = {"seed": seed, "device": policy.device, "eager": not mapping.config.compiled}
+    env = resolve_env(env, {k: v for k, v in (env_args or {}).items() if v is not None})
+    env = trained_on.completed(policy, env).as_read_by(mapping.config)
     with (
         seeds.SeparateStreams(seed, "evaluation").in_use(),
-        envs.opened(env, arguments, num_envs=None, usual_num_envs=usual_num_envs(episodes), **where) as batch,  # type: ignore[arg-type]
+        envs.opened(env, usual_num_envs=usual_num_envs(episodes), **where) as batch,  # type: ignore[arg-type]
     ):
         contest = is_contest(mapping, batch)
         game, opponent = (mapping, batch, episodes, seed), RANDOM if contest else None

@@ -13,7 +13,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from covey.adapters import makers
-from covey.api import envs
+from covey.api.env_resolution import name_of
 from covey.api.progress import PlainConsole
 from covey.core.env import Env
 from covey.experiments import config
@@ -100,9 +100,7 @@ def _run(
 ) -> Iterator[tuple[str, Outcome]]:
     """Each cell's name and outcome, as it ends."""
     jobs = [
-        parcel(
-            functools.partial(run_cell, cell, out / cell.name, makers.registered(envs.name_of(cell.keywords["env"])))
-        )
+        parcel(functools.partial(run_cell, cell, out / cell.name, makers.registered(name_of(cell.keywords["env"]))))
         for cell in cells
     ]
     pending = {submit(job): cell for job, cell in zip(jobs, cells, strict=True)}

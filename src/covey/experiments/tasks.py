@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from covey.api import envs, tasks
+from covey.api import tasks
+from covey.api.env_resolution import is_safe_name
 from covey.api.provenance import VERSION
 from covey.experiments.gathering import Trained
 from covey.scenarios import BUILT_IN
@@ -114,7 +115,7 @@ def _code(trained: Trained) -> tuple[str, str]:
     """The version of Python, and a digest. The oldest runs have none, and are known by their module's name."""
     if found := _saved(trained, "the code of "):
         return next(iter(found)).rpartition("|")[2], _digest(found)
-    known = trained.provenance or envs.is_safe_name(name := trained.config.env) or name.startswith("gym:")
+    known = trained.provenance or is_safe_name(name := trained.config.env) or name.startswith("gym:")
     return "", "" if known else saved_paths.module_name(trained.config.env)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.api import envs
+from covey.api.env_resolution import resolve_env
 from covey.api.progress import PlainConsole, format_value
 from covey.api.training import train
 from covey.core.env import Env
@@ -242,8 +243,8 @@ def _space(given: Mapping[str, Any], base: Config) -> search.Space:
         misfits([Cell("", {}, config.overridden(base, first))])
         return space
     kind, base = algorithm_of(base), config.settled(base)
-    arguments = base.get("env_args") if kind.continuous else envs.preferring_choices(base["env"], base.get("env_args"))
-    with envs.opened(base["env"], arguments, num_envs=None, usual_num_envs=(1, 1), seed=0, device=None) as env:
+    source = resolve_env(base["env"], base.get("env_args"))
+    with envs.opened(source if kind.continuous else source.preferring_discrete(), seed=0) as env:
         has_box = any(head.box is not None for group in env.groups.values() for head in heads_of(group))
     return search.usual_space(kind, base, has_box=has_box)
 

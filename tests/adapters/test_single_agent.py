@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from hypothesis import given, settings
 
 import covey
-from covey.adapters.workers import WorkerError
+from covey.parallel.children import WorkerError
 from covey.policy.facade import mapping_of
 from covey.util import nested
 from tests.support.envs import TAXI, Bandit, ByAttribute, ByMethod, Counter, Fragile, InObs, RllibStyle, Silent
@@ -258,10 +258,10 @@ def test_a_worker_that_fails_gives_an_error_and_never_a_hang(how, message):
     env = covey.make(Fragile, how=how, processes=1)
     env.reset()
     (worker,) = env._rack._workers
-    worker._timeout = 0.3 if how == "hang" else 60
+    env._rack._timeout = 0.3 if how == "hang" else 60
     with pytest.raises(WorkerError, match=message):
         env.step(env.sample_actions())
-    assert worker._process.poll() is not None
+    assert worker.process.poll() is not None
     with pytest.raises(ValueError, match="closed"):
         env.reset()
 

@@ -40,7 +40,7 @@ def edited(source, folder, path, value, *, signed):
 
 @pytest.fixture
 def refusal(capsys, monkeypatch):
-    monkeypatch.setattr(children, "start", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(children, "Child", mock.Mock(side_effect=AssertionError))
 
     def line(*words):
         assert main([str(word) for word in words]) == 2

@@ -4,13 +4,8 @@ import contextlib
 import itertools
 import os
 import pickle
-import queue
-import threading
-import time
-import traceback
-import weakref
-from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -20,22 +15,27 @@ from covey.parallel import children
 from covey.util import nested
 from covey.util.resources import require_memory
 
-_POLL_SECONDS = 0.2
 _LEAST_BYTES_PER_PROCESS = 2**27  # Each imports torch.
 
 
-class WorkerError(ChildProcessError):
-    """An env failed in a subprocess. The message has its traceback."""
-
-
 class RemoteGameBatch:
-    """What a `GameBatch` does, shared among workers."""
+    """What a `GameBatch` does, shared among workers. `timeout` is in seconds."""
 
-    def __init__(self, recipe: GameBatchSpec, size: int, processes: int, timeout: float) -> None:
+    def __init__(self, spec: GameBatchSpec, size: int, processes: int, timeout: float) -> None:
         count = min(processes, size)
         require_memory(count * _LEAST_BYTES_PER_PROCESS, f"processes={count:,}")
+        try:
+            pickled = cloudpickle.dumps(spec)
+        except (pickle.PicklingError, TypeError) as error:
+            raise ValueError(
+                f"this env cannot be sent to a subprocess ({error}): pass a function that makes it"
+            ) from None
+        self._timeout = timeout
         self._spans = list(itertools.pairwise(size * i // count for i in range(count + 1)))
-        self._workers = [Worker(recipe, stop - start, start, timeout) for start, stop in self._spans]
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+        self._workers = [children.Child(f"the process for envs {a} to {b - 1}", serve, threads) for a, b in self._spans]
+        for worker, (a, b) in zip(self._workers, self._spans, strict=True):
+            worker.send((pickled, b - a, a))
 
     def describe(self) -> Description:
         description: Description = self._ask("describe", [()] * len(self._spans))[0]
@@ -56,84 +56,29 @@ class RemoteGameBatch:
     def close(self) -> None:
         workers, self._workers = self._workers, []
         for worker in workers:
-            worker.close()
+            worker.stop()
 
     def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         if not self._workers:
             raise ValueError("this env is closed")
         try:
             for worker, each in zip(self._workers, arguments, strict=True):
-                worker.send(method, *each)
-            return [worker.receive() for worker in self._workers]
+                worker.send((method, each))
+            return [worker.receive(self._timeout) for worker in self._workers]
         except BaseException:
             self.close()  # Some may still owe an answer, so none can be asked again.
             raise
 
 
-class Worker:
-    def __init__(self, recipe: GameBatchSpec, size: int, offset: int, timeout: float) -> None:
-        try:
-            order = cloudpickle.dumps((recipe, size, offset))
-        except (pickle.PicklingError, TypeError) as error:
-            raise ValueError(
-                f"this env cannot be sent to a subprocess ({error}): pass a function that makes it"
-            ) from None
-        self._name = f"the process for envs {offset} to {offset + size - 1}"
-        self._timeout = timeout
-        self._process = children.start(serve, {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")})
-        self._replies: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(self._process.stdout, self._replies), daemon=True).start()
-        self.close = weakref.finalize(self, children.stop, self._process)
-        children.send(self._process, order)
-
-    def send(self, method: str, *arguments: Any) -> None:
-        children.send(self._process, pickle.dumps((method, arguments)))
-
-    def receive(self) -> Any:
-        deadline = time.monotonic() + self._timeout
-        while True:
-            ended = self._process.poll() is not None
-            with contextlib.suppress(queue.Empty):
-                ok, result = self._replies.get(timeout=_POLL_SECONDS)
-                if ok:
-                    return result
-                raise WorkerError(f"{self._name} failed:\n\n{result}")
-            if ended:
-                raise WorkerError(f"{self._name} died, with exit code {self._process.returncode}")
-            if time.monotonic() > deadline:
-                self._process.kill()
-                raise WorkerError(
-                    f"{self._name} gave no answer in {self._timeout:g} s. If it is that slow, raise timeout"
-                )
+def serve(requests: Iterator[Any]) -> Generator[Any, None, None]:
+    """In a worker: the first request says what batch to build, and the others call its methods."""
+    spec, size, offset = next(requests)
+    with contextlib.closing(GameBatch(pickle.loads(spec), size, offset)) as batch:
+        for method, arguments in requests:
+            yield getattr(batch, method)(*arguments)
 
 
-def serve() -> None:
-    """A worker's whole life: build a rack, then answer calls until the parent closes the stream."""
-    orders, replies = children.streams()
-    try:
-        with contextlib.closing(GameBatch(*pickle.load(orders))) as rack:
-            while orders.peek(1):
-                method, arguments = pickle.load(orders)
-                replies.write(cloudpickle.dumps((True, getattr(rack, method)(*arguments))))
-                replies.flush()
-    except Exception:
-        with contextlib.suppress(OSError), replies:
-            replies.write(pickle.dumps((False, traceback.format_exc())))
-
-
-def _joined(sheets: Sequence[StepArrays]) -> StepArrays:
-    arrays = [(sheet.frames, sheet.state) for sheet in sheets]
-    frames, state = nested.apply(lambda *parts: np.concatenate(parts), *arrays)
-    done = [flag for sheet in sheets for flag in sheet.done]
-    return StepArrays(frames, done, state, [info for sheet in sheets for info in sheet.infos])
-
-
-def _listen(stream: IO[bytes], replies: "queue.SimpleQueue[tuple[bool, Any]]") -> None:
-    with stream:
-        try:
-            while True:
-                replies.put(pickle.load(stream))
-        except (EOFError, pickle.UnpicklingError):
-            pass
-        except Exception:
-            replies.put((False, traceback.format_exc()))
+def _joined(shares: Sequence[StepArrays]) -> StepArrays:
+    frames, state = nested.apply(lambda *parts: np.concatenate(parts), *((each.frames, each.state) for each in shares))
+    done = [flag for each in shares for flag in each.done]
+    return StepArrays(frames, done, state, [info for each in shares for info in each.infos])

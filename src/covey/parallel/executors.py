@@ -3,15 +3,13 @@
 import contextlib
 import os
 import pickle
-import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from covey.parallel import children, cluster
-from covey.parallel.children import Child
 
 Submit: TypeAlias = Callable[[bytes], "Future[Any]"]
 """It takes a job, as `process_group.parcel` gives it."""
@@ -20,21 +18,22 @@ Submit: TypeAlias = Callable[[bytes], "Future[Any]"]
 @contextlib.contextmanager
 def processes(count: int) -> Iterator[Submit]:
     """Each has one thread. One that dies fails its job with a ChildProcessError, and is replaced."""
-    own: dict[int, Child] = {}  # by thread
+    own: dict[int, children.Child] = {}  # by thread
     starting, over = threading.Lock(), threading.Event()
 
     def ask(job: bytes) -> Any:
         with starting:
             if over.is_set():
                 return None
-            if (child := own.get(threading.get_ident())) is None or child.poll() is not None:
-                child = own[threading.get_ident()] = children.start(serve, {"OMP_NUM_THREADS": "1"})
-        assert child.stdout is not None
-        children.send(child, pickle.dumps(job))
+            if (child := own.get(thread := threading.get_ident())) is None or child.process.poll() is not None:
+                child = own[thread] = children.Child("its process", serve, {"OMP_NUM_THREADS": "1"}, abrupt=True)
+        child.send(job)
         try:
-            return pickle.load(child.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            raise ChildProcessError(f"its process ended with the code {child.wait()}") from None
+            return child.receive()
+        except children.WorkerError:
+            if code := child.process.returncode:
+                raise ChildProcessError(f"its process ended with the code {code}") from None
+            raise
 
     with ThreadPoolExecutor(count) as threads:
         try:
@@ -43,28 +42,12 @@ def processes(count: int) -> Iterator[Submit]:
             with starting:
                 over.set()
             for child in own.values():
-                children.stop(child)
+                child.stop()
 
 
-def serve() -> None:
+def serve(jobs: Iterator[bytes]) -> Generator[Any, None, None]:
     """In a child. It ends as soon as its parent does, even within a job, so that it holds no lock for long."""
-    orders, replies = children.streams()
-    jobs = queue.SimpleQueue[bytes]()
-
-    def listen() -> None:
-        try:
-            while True:
-                jobs.put(pickle.load(orders))
-        finally:
-            os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    try:
-        while True:
-            pickle.dump(pickle.loads(jobs.get())(), replies)
-            replies.flush()
-    except (KeyboardInterrupt, BrokenPipeError):  # A scheduler has signalled the whole job, or the parent has gone.
-        os._exit(1)
+    return (pickle.loads(job)() for job in jobs)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,13 @@ import ipaddress
 import os
 import pickle
 import socket
-import subprocess
 import tempfile
-import threading
+import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -22,26 +22,27 @@ from covey.parallel.process_group import PATIENCE, LostWorkerError, parcel, port
 from covey.util.resources import fit_threads, require_memory
 
 _BYTES_PER_WORKER = 2**28  # torch alone takes about this
-_LAST_WORDS_SECONDS = 10
+_REPORTING_SECONDS = 10  # for the helper that caused a loss to end
 
 
 @contextlib.contextmanager
 def helpers(workers: int, backend: str, job: Callable[[], object]) -> Iterator[None]:
     """While it lasts, this process is rank 0 of a process group whose other ranks do `job`."""
     require_memory(workers * _BYTES_PER_WORKER, f"workers={workers:,}")
-    order = parcel(job)
+    pickled = parcel(job)
     fit_threads()
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.enter_context(_on_loopback())
-        store, share, processes = str(Path(folder, "store")), max(1, threads // workers), []
+        store, share, others = str(Path(folder, "store")), max(1, threads // workers), []
         for rank in range(1, workers):
-            processes.append(children.start(serve, {"OMP_NUM_THREADS": str(share), "LOCAL_RANK": str(rank)}))
-            stack.callback(children.stop, processes[-1])
-        for rank, process in enumerate(processes, 1):
-            children.send(process, pickle.dumps((store, backend, rank, workers, order)))
-        for rank, process in enumerate(processes, 1):  # Joining would wait in vain for one that cannot start.
-            if (failure := _answer(process, rank)) is not None:
+            variables = {"OMP_NUM_THREADS": str(share), "LOCAL_RANK": str(rank)}
+            others.append(children.Child(f"worker {rank}", serve, variables, abrupt=True))
+            stack.callback(others[-1].stop)
+        for rank, child in enumerate(others, 1):
+            child.send((store, backend, rank, workers, pickled))
+        for child in others:  # Joining would wait in vain for one that cannot start.
+            if (failure := _answer(child)) is not None:
                 raise failure
         _join(store, backend, 0, workers)
         stack.callback(dist.destroy_process_group)
@@ -50,28 +51,23 @@ def helpers(workers: int, backend: str, job: Callable[[], object]) -> Iterator[N
         try:
             yield
         except LostWorkerError as lost:
-            raise _cause(processes) or lost from None
+            raise _cause(others) or lost from None
 
 
-def serve() -> None:
-    """A helper's whole life. It answers None once it is ready; and then again, with its error, if it fails."""
-    orders, replies = children.streams()
+def serve(requests: Iterator[Any]) -> Generator[BaseException | None, None, None]:
+    """In a helper: None once it is ready, and then its error, if it fails. The others learn of that as it ends."""
     warnings.simplefilter("ignore")  # The first worker has the same to say.
+    store, backend, rank, workers, pickled = next(requests)
     try:
-        store, backend, rank, workers, order = pickle.load(orders)
-        threading.Thread(target=lambda: (orders.read(), os._exit(0)), daemon=True).start()  # It outlives no caller.
-        job = pickle.loads(order)
-        pickle.dump(None, replies)
-        replies.flush()
+        job = pickle.loads(pickled)
+        yield None
         _join(store, backend, rank, workers)
         job()
     except KeyboardInterrupt:  # The first worker has saved the run, and says so.
         pass
     except Exception as error:
         (sent := portable(error)).add_note(traceback.format_exc())
-        with contextlib.suppress(OSError), replies:
-            pickle.dump(sent, replies)
-    os._exit(0)  # At once, which is how the others learn of a failure.
+        yield sent
 
 
 def _join(store: str, backend: str, rank: int, workers: int) -> None:
@@ -96,23 +92,20 @@ def _on_loopback() -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def _answer(process: children.Child, rank: int) -> BaseException | None:
-    assert process.stdout is not None
+def _answer(child: children.Child) -> BaseException | None:
     try:
-        error: BaseException | None = pickle.load(process.stdout)
-    except (EOFError, pickle.UnpicklingError):
-        return LostWorkerError(f"worker {rank} died, with exit code {process.wait()}")
-    return error
+        return child.receive()  # type: ignore[no-any-return]
+    except children.WorkerError as error:
+        return LostWorkerError(str(error))
 
 
-def _cause(processes: Sequence[children.Child]) -> BaseException | None:
+def _cause(others: Sequence[children.Child]) -> BaseException | None:
     """Why a helper stopped, other than that another did."""
-    for _ in range(10 * _LAST_WORDS_SECONDS):
-        for rank, process in enumerate(processes, 1):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                if process.stdout and not process.stdout.closed and process.wait(0.1 / len(processes)) is not None:
-                    error = _answer(process, rank)
-                    process.stdout.close()
-                    if process.returncode or not isinstance(error, LostWorkerError):
-                        return error
+    running, deadline = list(others), time.monotonic() + _REPORTING_SECONDS
+    while running and time.monotonic() < deadline:
+        for child in [each for each in running if each.process.poll() is not None]:
+            running.remove(child)
+            if not isinstance(error := _answer(child), LostWorkerError) or child.process.returncode:
+                return error
+        time.sleep(0.05)
     return None

@@ -1,6 +1,7 @@
 """The manual's examples run, and its tables and links keep up with the code."""
 
 import functools
+import os
 import re
 import shlex
 import shutil
@@ -21,8 +22,11 @@ from tests.support.runs import in_this_process
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = Path(os.environ.get("COVEY_TEST_MANUAL", ROOT))  # tools/released_examples.py gives an earlier commit's.
 WITH_EXAMPLES = [
-    page for page in PAGES if re.search(r"^```(python|sh\n([^`\n]*\n)*covey )", page.read_text("utf-8"), re.M)
+    page
+    for page in (MANUAL / "README.md", *sorted((MANUAL / "docs").glob("*.md")))
+    if re.search(r"^```(python|sh\n([^`\n]*\n)*covey )", page.read_text("utf-8"), re.M)
 ]
 
 
@@ -36,7 +40,7 @@ def long_enough(trainer, *, plots):
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     """As written, except that training is cut short."""
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copytree(MANUAL / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     finished = functools.partial(long_enough, plots="covey plot" in page.read_text("utf-8"))
     monkeypatch.setattr("covey.training.trainer.Trainer.finished", property(finished))

@@ -54,8 +54,7 @@ nav:
           - Deploying: deploying.md
       - Coming from:
           - VMAS: from-vmas.md
-          - BenchMARL: from-benchmarl.md
-          - sb3-contrib and RLlib: from-other-trainers.md
+          - BenchMARL, sb3-contrib and RLlib: from-other-trainers.md
       - Simulator:
           - Environments: environments.md
           - Built-in scenarios: gallery.md

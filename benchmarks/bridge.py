@@ -10,7 +10,7 @@ import sys
 
 import torch
 import vmas
-from common import Table, describe_machine, finish, thread_counts
+from common import Table, describe_machine, finish, speed_up, thread_counts
 from peers import vmas_seconds_per_step
 
 import covey
@@ -44,6 +44,6 @@ if __name__ == "__main__":
     table = Table("scenario", "envs", "bridged", "VMAS", "ratio")
     for name in sys.argv[1:] or SCENARIOS:
         ours, theirs = compare(name)
-        cells = (f"{NUM_ENVS:,}", f"{ours / 1e3:,.1f}k", f"{theirs / 1e3:,.1f}k", f"{ours / theirs:.1f}x")
+        cells = (f"{NUM_ENVS:,}", f"{ours / 1e3:,.1f}k", f"{theirs / 1e3:,.1f}k", speed_up(ours / theirs))
         table.row(name, *cells, ok=ours / theirs >= TARGETS.get(name, 0))
     finish()

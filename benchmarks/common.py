@@ -25,6 +25,12 @@ def timed_training(*arguments, **keywords):
     return policy, f"{time.perf_counter() - start:.1f}"
 
 
+def speed_up(ratio):
+    """covey's speed over the other side's, to two significant digits."""
+    rounded = float(f"{ratio:.2g}")
+    return f"{rounded:,.0f}x" if rounded >= 10 else f"{rounded:#.2g}x"
+
+
 class Race:
     """Times training until a policy is good enough, and leaves out the time of finding out whether it is."""
 

@@ -21,7 +21,7 @@ from unittest import mock
 
 import sac_peers
 import torch
-from common import NAVIGATION, SEEDS, Table, describe_machine, finish, median_race, thread_counts, train_until
+from common import NAVIGATION, SEEDS, Table, describe_machine, finish, median_race, speed_up, thread_counts, train_until
 from release import SIDES, elsewhere, last_line
 
 import covey
@@ -79,7 +79,7 @@ def release():
         for threads, variables in ((1, {}), (2, {}), (1, WITHOUT_AVX512)):
             rates = [steps / elsewhere(second_call, name, s, side=s, threads=threads, **variables) for s in SIDES]
             cells = name, threads, "off" if variables else "if present", *(f"{rate:,.0f}" for rate in rates)
-            table.row(*cells, f"{rates[0] / rates[1]:.2f}x", ok=bool(variables) or rates[0] >= 4 * rates[1])
+            table.row(*cells, speed_up(rates[0] / rates[1]), ok=bool(variables) or rates[0] >= 4 * rates[1])
 
 
 def eager():
@@ -87,7 +87,7 @@ def eager():
     for name, (_, steps, _) in TASKS.items():
         for threads in thread_counts():
             rates = [steps / elsewhere(second_call, name, side, threads=threads) for side in ("today", "eager")]
-            table.row(name, threads, *(f"{rate:,.0f}" for rate in rates), f"{rates[0] / rates[1]:.2f}x")
+            table.row(name, threads, *(f"{rate:,.0f}" for rate in rates), speed_up(rates[0] / rates[1]))
 
 
 def returns(name, side):
@@ -172,12 +172,12 @@ def two_calls(library, settings, steps):
 def sac():
     """One thread, one env and one update per step, after 100 steps with none."""
     settings = "sac", "Pendulum-v1", (sac_peers.HIDDEN,) * 2, sac_peers.MINIBATCH, 1, 1
-    table = Table("SAC on Pendulum-v1", "first call, s", "ms per env step", "covey's time, as a multiple")
+    table = Table("SAC on Pendulum-v1", "first call, s", "ms per env step", "ratio")
     first, ours = elsewhere(two_calls, "covey", settings, SAC_STEPS, threads=1)
     table.row("covey", f"{first:.1f}", f"{1e3 * ours / SAC_STEPS:.3f}", "")
     for name, function, most in (("RLtools", sac_peers.with_rltools, 1.5), ("SBX", sac_peers.with_sbx, 1)):
         first, theirs = elsewhere(function, SAC_STEPS, threads=1, python=os.environ.get("PEERS_PYTHON", sys.executable))
-        cells = f"{first:.1f}", f"{1e3 * theirs / SAC_STEPS:.3f}", f"{ours / theirs:.2f}x"
+        cells = f"{first:.1f}", f"{1e3 * theirs / SAC_STEPS:.3f}", speed_up(theirs / ours)
         table.row(name, *cells, ok=ours < most * theirs)
 
 
@@ -192,7 +192,7 @@ def dqn():
     table = Table("DQN on one CartPole-v1", "first call, s", "env-steps/s", "covey's, as a multiple")
     (our_first, ours), (their_first, theirs) = best("covey"), best("sb3")
     table.row("covey", f"{our_first:.1f}", f"{DQN_STEPS / ours:,.0f}", "")
-    table.row("SB3", f"{their_first:.1f}", f"{DQN_STEPS / theirs:,.0f}", f"{theirs / ours:.2f}x", ok=theirs >= 3 * ours)
+    table.row("SB3", f"{their_first:.1f}", f"{DQN_STEPS / theirs:,.0f}", speed_up(theirs / ours), ok=theirs >= 3 * ours)
 
 
 def navigation_races():

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import SEEDS, Table, describe_machine, finish, thread_counts, timed_training
+from common import SEEDS, Table, describe_machine, finish, speed_up, thread_counts, timed_training
 
 import covey
 
@@ -99,7 +99,7 @@ def speed():
     ray.shutdown()
     ours, theirs = (1 / min(statistics.median(t[1:]) for (s, _), t in seconds.items() if s == side) for side in sides)
     table = Table("covey, updates a second", "RLlib", "ratio")
-    table.row(f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.1f}x", ok=ours >= 2 * theirs)
+    table.row(f"{ours:.2f}", f"{theirs:.2f}", speed_up(ours / theirs), ok=ours >= 2 * theirs)
 
 
 if __name__ == "__main__":

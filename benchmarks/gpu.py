@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from common import JAXMARL, Table, describe_machine, finish, timed_training
+from common import JAXMARL, Table, describe_machine, finish, speed_up, timed_training
 from release import elsewhere
 
 import covey
@@ -71,7 +71,7 @@ def families():
     torch.set_num_threads(1)
     for algo in FAMILIES:
         (ours, _), (theirs, _) = (rate("navigation", algo, device) for device in (DEVICE, "cpu"))
-        table.row(algo, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}x", ok=SMALL or ours > theirs)
+        table.row(algo, f"{ours:,.0f}", f"{theirs:,.0f}", speed_up(ours / theirs), ok=SMALL or ours > theirs)
 
 
 def learning():
@@ -94,7 +94,7 @@ def vmas():
             timing.stagger(ours)
             turns = [(timing.seconds_per_step(ours, 0.3), vmas_seconds_per_step(theirs, 0.3)) for _ in range(3)]
             fast, slow = (size / statistics.median(times) for times in zip(*turns, strict=True))
-            table.row(name, f"{size:,}", f"{fast / 1e6:,.1f}M", f"{slow / 1e6:,.2f}M", f"{fast / slow:.0f}x")
+            table.row(name, f"{size:,}", f"{fast / 1e6:,.1f}M", f"{slow / 1e6:,.2f}M", speed_up(fast / slow))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import SEEDS, Table, describe_machine, finish, thread_counts, timed_training
+from common import SEEDS, Table, describe_machine, finish, speed_up, thread_counts, timed_training
 
 import covey
 
@@ -104,7 +104,7 @@ def speed():
     ):
         ours, theirs = race(algo, env, hidden, batch, num_envs, updates, steps=steps)
         cells = hidden, batch, num_envs, f"{updates / num_envs:g}", f"{ours:,.0f}", f"{theirs:,.0f}"
-        table.row(algo, *cells, f"{ours / theirs:.2f}x", ok=ours >= 1.5 * theirs)
+        table.row(algo, *cells, speed_up(ours / theirs), ok=ours >= 1.5 * theirs)
 
 
 if __name__ == "__main__":

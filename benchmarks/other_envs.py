@@ -13,7 +13,7 @@ import time
 import gymnasium
 import numpy as np
 import torch
-from common import SEEDS, Table, describe_machine, finish
+from common import SEEDS, Table, describe_machine, finish, speed_up
 
 import covey
 from covey.connectors import FrameStack, OneHot
@@ -159,10 +159,10 @@ def taxi():
         results = [side(seed) for side in (taxi_with_covey, taxi_with_sb3)]
         totals += [seconds for seconds, _ in results]
         table.row(
-            seed, *(f"{s:.1f} s, {steps:,} steps" for s, steps in results), f"{results[0][0] / results[1][0]:.2f}"
+            seed, *(f"{s:.1f} s, {steps:,} steps" for s, steps in results), speed_up(results[1][0] / results[0][0])
         )
     table.row(
-        "all", *(f"{total:.1f} s" for total in totals), f"{totals[0] / totals[1]:.2f}", ok=totals[0] <= totals[1] / 3
+        "all", *(f"{total:.1f} s" for total in totals), speed_up(totals[1] / totals[0]), ok=totals[0] <= totals[1] / 3
     )
 
 

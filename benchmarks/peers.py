@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 import vmas
-from common import NAVIGATION, Race, Table, describe_machine, finish, median_race, thread_counts
+from common import NAVIGATION, Race, Table, describe_machine, finish, median_race, speed_up, thread_counts
 from matplotlib.figure import Figure
 
 import covey
@@ -80,10 +80,10 @@ def against_vmas():
             peer = functools.partial(vmas_seconds_per_step, vmas.make_env(name, size, seed=0), SECONDS)
             ours, theirs = in_turns(stepper(name, size), peer)
             ratios[name, size] = theirs / ours
-            cells.append(f"{rate(size / ours)}, {rate(size / theirs)}: {theirs / ours:.0f}x")
+            cells.append(f"{rate(size / ours)}, {rate(size / theirs)}: {speed_up(theirs / ours)}")
         table.row(name, *cells, ok=ratios[name, 1024] >= 25)
     means = [statistics.geometric_mean(ratios[name, size] for name in SCENARIOS) for size in SIZES]
-    table.row("geometric mean", *(f"{mean:.0f}x" for mean in means), ok=min(means[:2]) >= 60 and means[2] >= 40)
+    table.row("geometric mean", *(speed_up(mean) for mean in means), ok=min(means[:2]) >= 60 and means[2] >= 40)
     draw(ratios)
     return table
 
@@ -113,7 +113,7 @@ def against_jaxmarl():
 
             peer()
             ours, theirs = in_turns(stepper("simple_spread", size, n_agents=agents), peer)
-        cells = rate(size / ours), rate(size / theirs), f"{theirs / ours:.1f}x"
+        cells = rate(size / ours), rate(size / theirs), speed_up(theirs / ours)
         table.row(agents, f"{size:,}", *cells, ok=theirs >= 5 * ours)
     return table
 
@@ -126,7 +126,7 @@ def collector():
         envs = covey.to_torchrl("navigation", num_envs=512), torchrl_peer.vmas_env("navigation", 512)
         batches = [torchrl_peer.seconds_per_batch(env, 100, random="random" in policy) for env in envs]
         ours, theirs = in_turns(*(each.__next__ for each in batches))
-        table.row(policy, rate(51200 / ours), rate(51200 / theirs), f"{theirs / ours:.1f}x", ok=theirs >= 10 * ours)
+        table.row(policy, rate(51200 / ours), rate(51200 / theirs), speed_up(theirs / ours), ok=theirs >= 10 * ours)
     return table
 
 
@@ -157,7 +157,7 @@ def learning():
             median,
             label,
             peer,
-            f"{'' if peer.won else 'over '}{ratio:.1f}x",
+            f"{'' if peer.won else 'over '}{speed_up(ratio)}",
             ok=median.won and ratio >= target,
         )
     return table

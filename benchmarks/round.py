@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import JAXMARL, SEEDS, Table, describe_machine, finish
+from common import JAXMARL, SEEDS, Table, describe_machine, finish, speed_up
 from release import elsewhere
 from stepping import demo_seconds
 
@@ -63,7 +63,7 @@ def compare(tasks):
     for name, (_, _, steps, _, least) in tasks.items():
         turns = [[elsewhere(second_call, name, side=side, threads=1) for side in SIDES] for _ in range(TURNS)]
         now, before = (steps / min(seconds) for seconds in zip(*turns, strict=True))
-        table.row(name, f"{now:,.0f}", f"{before:,.0f}", f"{now / before:.2f}x", least, ok=now >= least * before)
+        table.row(name, f"{now:,.0f}", f"{before:,.0f}", speed_up(now / before), least, ok=now >= least * before)
 
 
 def speed():

@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import Table, describe_machine, finish
+from common import Table, describe_machine, finish, speed_up
 from release import SIDES, elsewhere
 
 import covey
@@ -156,7 +156,7 @@ def training():
     table = Table("500,000 steps of", "seconds with an eager step", "with a compiled one", "gain")
     for name in ("navigation", "balance", "warehouse"):
         eager, compiled = (elsewhere(second_training, name, mode) for mode in (False, True))
-        table.row(name, f"{eager:.1f}", f"{compiled:.1f}", f"{eager / compiled:.2f}x")
+        table.row(name, f"{eager:.1f}", f"{compiled:.1f}", speed_up(eager / compiled))
 
 
 if __name__ == "__main__":

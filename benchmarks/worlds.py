@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import SEEDS, Table, describe_machine, finish, timed_training
+from common import SEEDS, Table, describe_machine, finish, speed_up, timed_training
 from PIL import Image
 from release import environment
 
@@ -89,7 +89,7 @@ def against_vmas():
         peer = functools.partial(peers.vmas_seconds_per_step, vmas.make_env(name, size, seed=0), peers.SECONDS)
         ours, theirs = peers.in_turns(peers.stepper(name, size), peer)
         rates = peers.rate(size / ours), f"{size / theirs:,.0f}"
-        table.row(name, f"{size:,}", *rates, f"{theirs / ours:,.0f}x", ok=theirs >= 50 * ours)
+        table.row(name, f"{size:,}", *rates, speed_up(theirs / ours), ok=theirs >= 50 * ours)
 
 
 TIMER = """

@@ -21,7 +21,7 @@ from tests.support.envs import TAXI
 from tests.support.runs import in_this_process
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = Path(os.environ.get("COVEY_TEST_MANUAL", ROOT))  # tools/released_examples.py gives an earlier commit's.
 WITH_EXAMPLES = [
     page
@@ -61,11 +61,19 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_pages_that_the_source_names_exist():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    named = set(re.findall(r"docs/[\w-]+\.md", source))
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
 PARTS = [covey.Controls, covey.Radio, covey.Lidar, covey.Neighbors, covey.BirdsEye]
@@ -101,3 +109,11 @@ def test_the_gallery_shows_every_scenario_and_names_those_with_a_heuristic():
         name for name, kind in BUILT_IN.items() if "heuristic" in vars(kind)
     }
     assert sum(image.stat().st_size for image in (ROOT / "docs" / "images").iterdir()) < 5e6
+
+
+def test_the_unsolved_scenarios_are_those_that_the_table_of_presets_shows():
+    benchmarks, readme = (ROOT / "docs" / "benchmarks.md").read_text("utf-8"), (ROOT / "README.md").read_text("utf-8")
+    rows = re.findall(r"^\| (\w+) \| [\d.]+M \|.* (\d+)%, (\d+)%, (\d+)% \|", benchmarks, re.M)
+    unsolved = [name for name, *successes in rows if sum(map(int, successes)) / 3 < 80]
+    assert re.findall(r"`(\w+)`", re.search(r"No preset solves (.*?)\.", readme)[1]) == unsolved
+    assert re.findall(r"`(\w+)`", re.search(r"\*\*Unsolved\*\*(.*?)\.", benchmarks)[1]) == unsolved

@@ -140,6 +140,8 @@ def gather(folder: Path) -> None:
     pages = {f"reference/{name}": parts for name, parts in reference.items()}
     pages |= {"index": [readme.replace("](examples/quickstart.ipynb)", "](quickstart.md)")], "quickstart": notebook()}
     pages["CONTRIBUTING"] = [(ROOT / "CONTRIBUTING.md").read_text("utf-8").replace("](docs/", "](")]
+    gallery = (folder / "gallery.md").read_text("utf-8")  # In a clone, its link leads to the docstrings themselves.
+    pages["gallery"] = [gallery.replace("](../src/covey/scenarios)", "](reference/scenarios.md)")]
     (folder / "reference").mkdir()
     for name, parts in pages.items():
         (folder / f"{name}.md").write_text("\n\n".join(parts) + "\n", "utf-8")

@@ -39,9 +39,9 @@ def test_copies_keep_what_was_set_on_the_original(processes):
 def test_a_copy_shares_nothing_and_refers_to_itself():
     env = Rebuilt()
     env.table["walls"] = [1]
-    twin = copies.duplicate(env)
-    assert (twin.table["owner"] is twin, twin.table["walls"], twin.lock is env.lock) == (True, [1], False)
-    assert twin.table["walls"] is not env.table["walls"]
+    copied = copies.duplicate(env)
+    assert (copied.table["owner"] is copied, copied.table["walls"], copied.lock is env.lock) == (True, [1], False)
+    assert copied.table["walls"] is not env.table["walls"]
 
 
 def test_a_real_env_with_a_physics_engine_keeps_its_settings():
@@ -49,9 +49,9 @@ def test_a_real_env_with_a_physics_engine_keeps_its_settings():
     env = gymnasium.make("LunarLander-v3")
     env.unwrapped.enable_wind = True
     env.reset(seed=0)
-    twin = copies.duplicate(env)
-    assert np.array_equal(twin.reset(seed=1)[0], env.reset(seed=1)[0])
-    assert np.array_equal(twin.step(0)[0], env.step(0)[0])
+    copied = copies.duplicate(env)
+    assert np.array_equal(copied.reset(seed=1)[0], env.reset(seed=1)[0])
+    assert np.array_equal(copied.step(0)[0], env.step(0)[0])
 
 
 def test_arrays_and_infos_that_envs_use_again_are_not_kept():

@@ -64,14 +64,14 @@ def test_a_copy_of_any_host_plays_alike_before_a_reset_and_in_mid_episode(host, 
     early = [way(env) for way in WAYS]
     env.reset()
     first = play(env, 1)
-    twins = [way(env) for way in WAYS]
+    clones = [way(env) for way in WAYS]
     rest = [play(env, t) for t in range(2, 7)]  # The original goes first, so anything shared would show.
-    for twin in early:
+    for clone in early:
         with pytest.warns(UserWarning, match="same episodes"):
-            twin.reset()
-        assert_alike(play(twin, 1), first)
-    for twin in twins:
-        assert_alike([play(twin, t) for t in range(2, 7)], rest)
+            clone.reset()
+        assert_alike(play(clone, 1), first)
+    for clone in clones:
+        assert_alike([play(clone, t) for t in range(2, 7)], rest)
 
 
 def steps_of(env, count=6):
@@ -92,11 +92,11 @@ def test_a_plain_env_is_copied_with_its_edits(name):
         env.world[next(iter(env.groups))].mass = 3.0
     picture = env.render(size=32)
     with torch.inference_mode():
-        twins = [way(env) for way in WAYS]
+        clones = [way(env) for way in WAYS]
     expected = steps_of(env)
-    for twin in twins:
-        assert_alike(twin.render(size=32), picture)
-        assert_alike(steps_of(twin), expected)
+    for clone in clones:
+        assert_alike(clone.render(size=32), picture)
+        assert_alike(steps_of(clone), expected)
 
 
 @pytest.mark.parametrize("name", ["simple", "vmas:simple"])
@@ -128,10 +128,15 @@ def test_a_users_class_keeps_its_module_and_is_not_built_again(way):
             CALLS.append("note")
 
     CALLS.clear()
-    twin = way(env := covey.make(Local))
-    twin.scenario.part += 5
-    twin.scenario.note()
-    assert (type(twin.scenario), twin.scenario.read(), env.scenario.read(), CALLS) == (Local, 5, 0, ["build", "note"])
+    clone = way(env := covey.make(Local))
+    clone.scenario.part += 5
+    clone.scenario.note()
+    assert (type(clone.scenario), clone.scenario.read(), env.scenario.read(), CALLS) == (
+        Local,
+        5,
+        0,
+        ["build", "note"],
+    )
 
 
 @pytest.mark.slow
@@ -162,8 +167,8 @@ def test_a_copy_of_another_librarys_env_reads_its_own_masks(kind, way):
     env = covey.to_gymnasium(kind)
     env.reset()
     env.step(0)
-    twin = way(env)
-    obs, *_, info = twin.step(1)
+    clone = way(env)
+    obs, *_, info = clone.step(1)
     assert (obs, info["action_mask"].tolist(), env.action_masks().tolist()) == (2, [1, 0, 1, 0], [0, 1, 0, 1])
     assert env.step(3)[:2] == (2, 3)
 
@@ -184,26 +189,26 @@ def test_real_envs_play_alike_in_mid_episode(name):
     for space in env.action_spaces.values():
         space.seed(0)
     first = env.step({a: env.action_space(a).sample(infos[a].get("action_mask")) for a in env.agents})[-1]
-    twins, expected = [way(env) for way in WAYS], play(env)
-    for twin in twins:
-        assert_alike(play(twin), expected)
+    clones, expected = [way(env) for way in WAYS], play(env)
+    for clone in clones:
+        assert_alike(play(clone), expected)
 
 
 def test_an_env_that_can_only_be_made_anew_must_be_reset():
     pytest.importorskip("Box2D")
     env = covey.to_gymnasium("gym:LunarLander-v3")
     env.reset()
-    twin = copy.deepcopy(copy.deepcopy(env))
-    with pytest.raises(ValueError, match="LunarLander cannot be copied in mid-episode"):
-        twin.step(0)
-    assert_alike(twin.reset(seed=3), env.reset(seed=3))
-    assert_alike(twin.step(1), env.step(1))
+    clone = copy.deepcopy(copy.deepcopy(env))
+    with pytest.raises(ValueError, match="LunarLander cannot be clone in mid-episode"):
+        clone.step(0)
+    assert_alike(clone.reset(seed=3), env.reset(seed=3))
+    assert_alike(clone.step(1), env.step(1))
 
 
 def test_what_cannot_be_copied_is_a_clear_error():
     locked = Counter()
     locked.lock = threading.Lock()
-    with pytest.raises(ValueError, match=r"cannot be copied or pickled.*lock"):
+    with pytest.raises(ValueError, match=r"cannot be clone or pickled.*lock"):
         pickle.dumps(covey.to_gymnasium(locked))
 
 

@@ -87,8 +87,8 @@ def test_hosts_play_the_same_episodes_as_the_env_itself():
     own, single, parallel = (
         make("navigation", **options) for make in (covey.make, covey.to_gymnasium, covey.to_pettingzoo)
     )
-    lanes, step = covey.to_sb3("navigation", num_envs=2, **options), own.reset()
-    lanes.reset()
+    per_agent, step = covey.to_sb3("navigation", num_envs=2, **options), own.reset()
+    per_agent.reset()
     for t in range(7):
         if t % 3 == 0:
             assert single.reset()[0].tolist() == step["agents"].obs.flatten().tolist()
@@ -97,7 +97,7 @@ def test_hosts_play_the_same_episodes_as_the_env_itself():
         action, reward = action[0].numpy(), step["agents"].reward[0]
         assert single.step(action.flatten())[1] == pytest.approx(reward.mean().item())
         assert list(parallel.step(dict(zip(parallel.agents, action, strict=True)))[1].values()) == reward.tolist()
-        assert lanes.step(np.concatenate([action, -action]))[1][:4] == pytest.approx(reward.numpy(), abs=1e-6)
+        assert per_agent.step(np.concatenate([action, -action]))[1][:4] == pytest.approx(reward.numpy(), abs=1e-6)
 
 
 def test_copies_differ_unless_they_are_seeded():

@@ -257,8 +257,8 @@ def test_subprocesses_give_the_same_steps():
 def test_a_worker_that_fails_gives_an_error_and_never_a_hang(how, message):
     env = covey.make(Fragile, how=how, processes=1)
     env.reset()
-    (worker,) = env._rack._workers
-    env._rack._timeout = 0.3 if how == "hang" else 60
+    (worker,) = env._batch._workers
+    env._batch._timeout = 0.3 if how == "hang" else 60
     with pytest.raises(WorkerError, match=message):
         env.step(env.sample_actions())
     assert worker.process.poll() is not None

@@ -90,9 +90,9 @@ class Pair:
         ours._reseed(self._steps)
         self._mended = torch.zeros_like(self._mended)
         step, _ = ours._advance(actions)  # As in VMAS, finished envs go on.
-        seats = {id_: (name, k) for name, group in ours.groups.items() for k, id_ in enumerate(group.ids)}
-        seats = [seats[agent.name] for agent in theirs.agents]
-        obs, rewards, done, _ = theirs.step([actions[name][:, k].clone() for name, k in seats])
+        columns = {id_: (name, k) for name, group in ours.groups.items() for k, id_ in enumerate(group.ids)}
+        columns = [columns[agent.name] for agent in theirs.agents]
+        obs, rewards, done, _ = theirs.step([actions[name][:, k].clone() for name, k in columns])
 
         readings = [sensor._last_measurement for agent in ours.world.agents for sensor in agent.sensors]
         from_inside = [(reading == 0).all(1) for reading in readings if reading is not None]
@@ -102,8 +102,8 @@ class Pair:
         return {
             "pos": _largest([found["pos"], rim * found["angle"]], [expected["pos"], rim * expected["angle"]]),
             "vel": _largest([found["vel"], rim * found["spin"]], [expected["vel"], rim * expected["spin"]]),
-            "obs": _largest([step[name].obs[:, k] for name, k in seats], obs),
-            "reward": _largest([step[name].reward[:, k] for name, k in seats], rewards),
+            "obs": _largest([step[name].obs[:, k] for name, k in columns], obs),
+            "reward": _largest([step[name].reward[:, k] for name, k in columns], rewards),
             "done": step.done != done,
             "mended": torch.stack([self._mended, *from_inside]).any(0),
         }

@@ -98,7 +98,7 @@ def test_the_watchdog_aborts_nccl_and_ends_a_process_that_is_stuck(monkeypatch, 
     dist.get_backend.return_value = "cpu:gloo,cuda:nccl"
     dist.new_group().allreduce.side_effect = RuntimeError("connection closed by peer")
     dist.distributed_c10d._abort_process_group = aborted.set
-    stubs = {"dist": dist, "_NUDGE": None, "os": mock.Mock(_exit=lambda _: ended.set())}
+    stubs = {"dist": dist, "_WAKEUP": None, "os": mock.Mock(_exit=lambda _: ended.set())}
     for name, value in (stubs | dict.fromkeys(["_BEAT_SECONDS", "_NOTICING_SECONDS", "_LEAVING_SECONDS"], 0)).items():
         monkeypatch.setattr(watchdog, name, value)
     with watchdog.watching(mock.Mock(process_group.ProcessGroup, rank=0, size=2)):

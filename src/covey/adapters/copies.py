@@ -18,7 +18,7 @@ class Original:
     """An env to make copies of. It can be sent to another process.
 
     Gymnasium's `EzPickle` copies an env by calling its constructor again. So the attributes in which the env differs
-    from such a copy are kept aside, and set on each one.
+    from such a copy are saved, and set on each one.
     """
 
     def __init__(self, env: Any) -> None:
@@ -69,15 +69,15 @@ def can_duplicate(env: Any) -> bool:
     return True
 
 
-class _Writer(cloudpickle.Pickler):  # type: ignore[misc]
-    """A reference to one of the env's `layers` is written as its place among them."""
+class _WrapperPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A reference to one of the env's `layers` is written as its index among them."""
 
     def __init__(self, file: io.BytesIO, layers: Sequence[Any]) -> None:
         super().__init__(file)
-        self._places = {id(layer): place for place, layer in enumerate(layers)}
+        self._depths = {id(layer): depth for depth, layer in enumerate(layers)}
 
     def persistent_id(self, thing: Any) -> int | None:
-        return self._places.get(id(thing))
+        return self._depths.get(id(thing))
 
 
 class _WrapperUnpickler(pickle.Unpickler):
@@ -85,8 +85,8 @@ class _WrapperUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._layers = layers
 
-    def persistent_load(self, place: int) -> Any:
-        return self._layers[place]
+    def persistent_load(self, depth: int) -> Any:
+        return self._layers[depth]
 
 
 def _changes(env: Any) -> list[dict[str, bytes]]:
@@ -108,7 +108,7 @@ def _pickled(layer: Any, layers: Sequence[Any]) -> dict[str, bytes]:
     found = {}
     for name, value in _attributes(layer).items():
         try:
-            _Writer(file := io.BytesIO(), layers).dump(value)
+            _WrapperPickler(file := io.BytesIO(), layers).dump(value)
         except Exception:
             continue
         found[name] = file.getvalue()

@@ -33,7 +33,7 @@ class AdaptedEnv(Env):
 
     def __init__(
         self,
-        recipe: GameBatchSpec,
+        spec: GameBatchSpec,
         *,
         num_envs: int,
         seed: int,
@@ -45,13 +45,13 @@ class AdaptedEnv(Env):
         checked: bool = True,
     ) -> None:
         """Unless it is `checked`, an objection to the envs is only a warning: a saved run has already played them."""
-        self._rack: GameBatch | RemoteGameBatch | None = (
-            RemoteGameBatch(recipe, num_envs, processes, timeout) if processes else GameBatch(recipe, num_envs)
+        self._batch: GameBatch | RemoteGameBatch | None = (
+            RemoteGameBatch(spec, num_envs, processes, timeout) if processes else GameBatch(spec, num_envs)
         )
-        description = self._rack.describe()
+        description = self._batch.describe()
         for objection in dict.fromkeys(description.objections):
             if checked:
-                self._rack.close()
+                self._batch.close()
                 raise UnfitEnvError(objection)
             warnings.warn(f"this run goes on as it began, but a new one would be refused: {objection}", stacklevel=1)
         super().__init__(
@@ -76,9 +76,9 @@ class AdaptedEnv(Env):
         self._reseed(seed)
 
     def close(self) -> None:
-        rack, self._rack = self._rack, None
-        if rack is not None:
-            rack.close()
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            batch.close()
 
     def step_limit(self) -> int | None:
         return self._limit
@@ -92,11 +92,11 @@ class AdaptedEnv(Env):
 
     def _timed_out(self, frame: Frame, where: Tensor) -> Frame:
         frame = super()._timed_out(frame, where)
-        ending = where & (frame.terminated | frame.truncated)  # As an episode ends, a rack shows these as acting.
+        ending = where & (frame.terminated | frame.truncated)  # As an episode ends, the batch shows these as acting.
         return replace(frame, alive=frame.alive | ending, acting=frame.acting | ending)
 
     def picture(self, index: int) -> np.ndarray:
-        image = self._open_rack().render(index)
+        image = self._open_batch().render(index)
         if not isinstance(image, np.ndarray) or image.ndim != 3:
             raise ValueError("this env's render() gives no image: make it with render_mode='rgb_array'")
         return image.astype(np.uint8)
@@ -106,19 +106,19 @@ class AdaptedEnv(Env):
             name: [*map(_array, spaces.split(group.action_space, actions[name], "action"))]
             for name, group in self.groups.items()
         }
-        sheet = self._open_rack().step(leaves)
-        step = self._step_of(sheet)
-        if some_done := any(sheet.done):
-            success = [_success(info) if sheet.done[i] else None for i, info in enumerate(sheet.infos)]
+        arrays = self._open_batch().step(leaves)
+        step = self._step_of(arrays)
+        if some_done := any(arrays.done):
+            success = [_success(info) if arrays.done[i] else None for i, info in enumerate(arrays.infos)]
             if success.count(None) < len(success):
                 step.info = {**step.info, "success": self._tensor(np.array([bool(flag) for flag in success]))}
         return step, some_done
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
-        return self._step_of(self._open_rack().reset({i: self._seeds.pop(i, None) for i in _indices(where)}))
+        return self._step_of(self._open_batch().reset({i: self._seeds.pop(i, None) for i in _indices(where)}))
 
     def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
-        return new  # A rack keeps the other envs' rows as they were.
+        return new  # The batch keeps the other envs' rows as they were.
 
     def _look(self) -> Step:
         return self._restart(torch.zeros(self.num_envs, dtype=torch.bool), asked=True)
@@ -126,15 +126,15 @@ class AdaptedEnv(Env):
     def _reseed(self, seed: int) -> None:
         self._seeds = {i: seeds.of_env(seed, self.index_offset + i) for i in range(self.num_envs)}
 
-    def _open_rack(self) -> GameBatch | RemoteGameBatch:
-        if self._rack is None:
+    def _open_batch(self) -> GameBatch | RemoteGameBatch:
+        if self._batch is None:
             raise ValueError("this env is closed")
-        return self._rack
+        return self._batch
 
-    def _step_of(self, sheet: StepArrays) -> Step:
+    def _step_of(self, arrays: StepArrays) -> Step:
         tensor, frames = self._tensor, {}
         for name, group in self.groups.items():
-            obs, masks, alive, acting, reward, terminated, truncated = sheet.frames[name]
+            obs, masks, alive, acting, reward, terminated, truncated = arrays.frames[name]
             present, masks = tensor(alive), masks if name in self.mask_sources else []
             frames[name] = Frame(
                 obs=spaces.nest(group.observation_space, [*map(tensor, obs)]),
@@ -145,8 +145,8 @@ class AdaptedEnv(Env):
                 terminated=tensor(terminated),
                 truncated=tensor(truncated),
             )
-        state = None if sheet.state is None else tensor(sheet.state)
-        return Step(frames, tensor(np.array(sheet.done, bool)), state=state, info={"envs": sheet.infos})
+        state = None if arrays.state is None else tensor(arrays.state)
+        return Step(frames, tensor(np.array(arrays.done, bool)), state=state, info={"envs": arrays.infos})
 
 
 def keep_unmasked(env: AdaptedEnv, but: Collection[str]) -> None:

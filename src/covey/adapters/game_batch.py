@@ -24,7 +24,7 @@ from covey.core.step import Frame, Group
 
 @dataclass(frozen=True, kw_only=True)
 class GameBatchSpec:
-    """How to build a rack. It is sent to workers, so it holds no env, only the means to make some."""
+    """How to build a `GameBatch`. It is sent to workers, so it holds no env, only the means to make some."""
 
     source: Callable[[range], Source]
     """Given the indices of its envs."""
@@ -51,7 +51,7 @@ class Description(NamedTuple):
 
 
 class StepArrays(NamedTuple):
-    """A rack's part of a step."""
+    """A `GameBatch`'s part of a step."""
 
     frames: dict[str, GroupArrays]
     done: list[bool]
@@ -60,23 +60,23 @@ class StepArrays(NamedTuple):
 
 
 class GameBatch:
-    def __init__(self, recipe: GameBatchSpec, size: int, offset: int = 0) -> None:
-        self._max_steps = recipe.max_steps
-        self._source = source = _as_teams(recipe.source(range(offset, offset + size)), recipe)
+    def __init__(self, spec: GameBatchSpec, size: int, offset: int = 0) -> None:
+        self._max_steps = spec.max_steps
+        self._source = source = _as_teams(spec.source(range(offset, offset + size)), spec)
         for game in source.games if isinstance(source, GameList) else ():
             if isinstance(game, TurnGame):
-                game.counts = recipe.turn_rewards
-        self._ends_if_stuck = recipe.mask.if_empty == "end"
+                game.counts = spec.turn_rewards
+        self._ends_if_stuck = spec.mask.if_empty == "end"
         # Masks can be found only in an env that has been reset.
         first = dict(source.reset(dict.fromkeys(range(size), 0)))[0]
         self._steps_per_round = source.steps_per_round(first)
-        wide = precision.Widening(recipe.saved or {}, recipe.has_float64)
-        self._teams = {
-            name: GroupState(name, ids, source, first, recipe.mask, recipe.max_items, wide, offset)
-            for name, ids in sort_agents(source.agents, recipe.groups).items()
+        wide = precision.Widening(spec.saved or {}, spec.has_float64)
+        self._groups = {
+            name: GroupState(name, ids, source, first, spec.mask, spec.max_items, wide, offset)
+            for name, ids in sort_agents(source.agents, spec.groups).items()
         }
-        if recipe.mask.where not in (True, False) and not any(team.mask_source for team in self._teams.values()):
-            raise ValueError(f"mask={recipe.mask.where!r} is not a key of the observation or info, nor an attribute")
+        if spec.mask.where not in (True, False) and not any(each.mask_source for each in self._groups.values()):
+            raise ValueError(f"mask={spec.mask.where!r} is not a key of the observation or info, nor an attribute")
         self._get_state = None if source.state_space is None else source.getter("state")
         self._state_space = self._get_state and convert(source.state_space, "the state space", [])
         self._state = None if self._state_space is None else np.zeros((size, *source.state_space.shape), np.float32)
@@ -87,35 +87,35 @@ class GameBatch:
     def describe(self) -> Description:
         objections = [self._source.find(running_statistics.objection), _unlike_copies(self._source)]
         return Description(
-            groups={name: team.group for name, team in self._teams.items()},
-            mask_sources={name: team.mask_source for name, team in self._teams.items() if team.mask_source},
+            groups={name: each.group for name, each in self._groups.items()},
+            mask_sources={name: each.mask_source for name, each in self._groups.items() if each.mask_source},
             state_space=self._state_space,
             steps_per_round=self._steps_per_round,
             step_limit=min(filter(None, (self._max_steps, self._source.time_limit())), default=None),
             restarts_singly=self._source.restarts_singly,
-            objections=[*filter(None, (*objections, *(team.objection for team in self._teams.values())))],
+            objections=[*filter(None, (*objections, *(each.objection for each in self._groups.values())))],
         )
 
     def reset(self, seeds: Mapping[int, int | None]) -> StepArrays:
         """Restart the envs whose indices are the keys, which may be none."""
         for env, moment in self._source.reset(seeds) if seeds else ():
             self._steps[env] = 0
-            for team in self._teams.values():
-                team.forget(env)
+            for each in self._groups.values():
+                each.forget(env)
             self._write(env, moment)
         return self._take()
 
     def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> StepArrays:
         """Step the envs that are not done. `leaves` has each group's actions, one array per leaf of its space."""
         actions: list[dict[Hashable, Any] | None] = [None if done else {} for done in self._done]
-        for name, team in self._teams.items():
-            team.actions(leaves[name], actions)
+        for name, each in self._groups.items():
+            each.actions(leaves[name], actions)
         for env, moment in self._source.step(actions):
             if actions[env]:
                 self._steps[env] += 1
             timeout = self._steps[env] == self._max_steps
             self._write(env, replace(moment, acting=(), done=True) if timeout else moment)
-            if self._ends_if_stuck and any(team.is_stuck(env) for team in self._teams.values()):
+            if self._ends_if_stuck and any(each.is_stuck(env) for each in self._groups.values()):
                 self._write(env, replace(moment, acting=(), terminated=self._source.agents, done=True))
         return self._take()
 
@@ -134,8 +134,8 @@ class GameBatch:
                 raise ValueError(
                     f"agent {agent!r} appeared, but is not among possible_agents: {list(self._source.agents)}"
                 )
-        for team in self._teams.values():
-            team.write(env, moment)
+        for each in self._groups.values():
+            each.write(env, moment)
         self._done[env] = moment.done
         self._infos[env] = preserved(moment.infos.get(SOLO, moment.infos))
         if self._get_state is not None and self._state is not None:
@@ -149,20 +149,20 @@ class GameBatch:
     def _take(self) -> StepArrays:
         state = None if self._state is None else self._state.copy()
         return StepArrays(
-            {name: team.take() for name, team in self._teams.items()}, [*self._done], state, [*self._infos]
+            {name: each.take() for name, each in self._groups.items()}, [*self._done], state, [*self._infos]
         )
 
 
-def _as_teams(source: Source, recipe: GameBatchSpec) -> Source:
+def _as_teams(source: Source, spec: GameBatchSpec) -> Source:
     """A Gymnasium env with an entry for each agent holds a team if `groups`, its `n_agents` or its rewards say so."""
     if source.agents.keys() != {SOLO} or (entries := Entries.of(*source.agents[SOLO])) is None:
         return source
-    if isinstance(recipe.groups, Mapping):
-        is_team = [*recipe.groups.values()] not in ([[SOLO]], [(SOLO,)])
-    elif recipe.saved is not None:
-        is_team = [group.ids for group in recipe.saved.values()] != [(SOLO,)]
+    if isinstance(spec.groups, Mapping):
+        is_team = [*spec.groups.values()] not in ([[SOLO]], [(SOLO,)])
+    elif spec.saved is not None:
+        is_team = [group.ids for group in spec.saved.values()] != [(SOLO,)]
     else:
-        is_team = 1 < len(entries.agents) == source.find(_agent_count) or _rewards_each(source, entries, recipe)
+        is_team = 1 < len(entries.agents) == source.find(_agent_count) or _rewards_each(source, entries, spec)
     return source.as_teams(entries) if is_team else source
 
 
@@ -171,15 +171,15 @@ def _agent_count(env: Any) -> int | None:
     return next((int(count) for count in counts if isinstance(count, int | np.integer)), None)
 
 
-def _rewards_each(source: Source, entries: Entries, recipe: GameBatchSpec) -> bool:
+def _rewards_each(source: Source, entries: Entries, spec: GameBatchSpec) -> bool:
     """Whether an env with Tuple spaces gives a reward for each entry. It takes one legal step to tell."""
     if not isinstance(source, GameList) or not all("Tuple" in kind_of(space) for space in source.agents[SOLO]):
         return False
     trial = TeamGame(source.games[0].env, entries)
     with contextlib.suppress(ValueError):  # If the fault is the env's, it will come up again.
-        rack = GameBatch(replace(recipe, source=lambda _: GameList([trial]), groups=None), 1)
-        groups, sheet = rack.describe().groups, rack.reset({0: 0})
-        rack.step({name: _any_legal(group, sheet.frames[name]) for name, group in groups.items()})
+        batch = GameBatch(replace(spec, source=lambda _: GameList([trial]), groups=None), 1)
+        groups, first = batch.describe().groups, batch.reset({0: 0})
+        batch.step({name: _any_legal(group, first.frames[name]) for name, group in groups.items()})
     return trial.rewards_each
 
 

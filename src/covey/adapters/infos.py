@@ -37,8 +37,8 @@ def preserved(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, dict):
-        (twin := copy.copy(value)).update(preserved(dict(value.items())))
-        return twin
+        (copied := copy.copy(value)).update(preserved(dict(value.items())))
+        return copied
     if kind is list or kind is tuple:
         return kind(map(preserved, value))
     return value.clone() if isinstance(value, Tensor) else copy.copy(value) if isinstance(value, set | deque) else value

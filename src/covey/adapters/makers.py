@@ -49,8 +49,8 @@ def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Mak
         own = {key: value for key, value in arguments.items() if key in named}
         config = {key: value for key, value in arguments.items() if key not in named}
         group = process_group.current()
-        place = {"worker_index": group.rank, "num_workers": group.size - 1}
-        return functools.partial(_configured, functools.partial(factory, **own), first.default, config, place)
+        worker = {"worker_index": group.rank, "num_workers": group.size - 1}
+        return functools.partial(_configured, functools.partial(factory, **own), first.default, config, worker)
     _check_arguments(factory, arguments, getattr(factory, "__name__", "the env"))
     return lambda _: factory(**arguments)
 
@@ -95,11 +95,11 @@ def _built(source: Any, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _configured(
-    factory: "functools.partial[Any]", default: Any, given: dict[str, Any], place: dict[str, int], index: int
+    factory: "functools.partial[Any]", default: Any, given: dict[str, Any], worker: dict[str, int], index: int
 ) -> Any:
     """The config's `default` stands, as far as it is not `given` and the env can do with it."""
     is_dict = type(default) is dict
-    if not given and not is_dict and default is not inspect.Parameter.empty and not _reads_its_place(factory.func):
+    if not given and not is_dict and default is not inspect.Parameter.empty and not _reads_its_index(factory.func):
         try:
             as_game(env := factory()).reset(0)
             return env
@@ -107,11 +107,11 @@ def _configured(
             if "'NoneType'" not in str(error):  # RLlib always gives a config, so many envs never try their default.
                 raise
     config = EnvConfig(default | given if is_dict else given)
-    vars(config).update(place, vector_index=index)
+    vars(config).update(worker, vector_index=index)
     return factory(config)
 
 
-def _reads_its_place(factory: Any) -> bool:
+def _reads_its_index(factory: Any) -> bool:
     functions = [vars(base).get("__init__") for base in factory.__mro__] if isinstance(factory, type) else [factory]
     codes = [function.__code__ for function in functions if inspect.isfunction(function)]
     return any(name in code.co_names + code.co_consts for code in codes for name in ("vector_index", "worker_index"))

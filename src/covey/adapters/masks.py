@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from covey.core.spaces import Space
 from covey.util.nested import Path, label
 
 USUAL_KEY = "action_mask"
-_USUAL_PLACES = (("obs", USUAL_KEY), ("info", USUAL_KEY), ("env", "action_masks"), ("env", USUAL_KEY))
+_USUAL_CANDIDATES = (("obs", USUAL_KEY), ("info", USUAL_KEY), ("env", "action_masks"), ("env", USUAL_KEY))
 _AGENT_PARAMETER = re.compile("agent|player")
 
 Reader: TypeAlias = Callable[[int, Moment, Hashable], Any]
@@ -31,37 +31,35 @@ class MaskOptions:
     parents: Mapping[Path, Path] | None = None
     if_empty: Literal["raise", "end"] = "raise"
 
-    def places(self) -> list[tuple[str, Any]]:
+    def candidates(self) -> list[tuple[str, Any]]:
+        """Where to look: in "obs", "info" or "env", and under what key."""
         if callable(self.where):
             return [("env", self.where)]
         if not isinstance(self.where, str):
-            return list(_USUAL_PLACES) if self.where else []
-        place, dot, key = self.where.partition(".")
-        if dot and place in ("obs", "info", "env"):
-            return [(place, key)]
-        return [(place, self.where) for place in ("obs", "info", "env")]
+            return list(_USUAL_CANDIDATES) if self.where else []
+        holder, dot, key = self.where.partition(".")
+        if dot and holder in ("obs", "info", "env"):
+            return [(holder, key)]
+        return [(holder, self.where) for holder in ("obs", "info", "env")]
 
 
-class Place(NamedTuple):
-    name: str
-    """As the `mask` option would name it."""
-    read: Reader
+def find_readers(source: Source, first: Moment, ids: Sequence[Hashable], options: MaskOptions) -> dict[str, Reader]:
+    """For each mask of these agents, by the name that the `mask` option would give it.
 
-
-def find_places(source: Source, first: Moment, ids: Sequence[Hashable], options: MaskOptions) -> list[Place]:
-    """Every place in which these agents have a mask. An info may come from any agent that has joined."""
-    places = []
-    for place, key in options.places():
-        name = f"{place}.{getattr(key, '__name__', key)}"
-        if place == "obs":
+    An info may come from any agent that has joined.
+    """
+    readers: dict[str, Reader] = {}
+    for holder, key in options.candidates():
+        name = f"{holder}.{getattr(key, '__name__', key)}"
+        if holder == "obs":
             if key in keys_of(source.agents[ids[0]][0]) or any(_from_obs(key, 0, first, i) is not None for i in ids):
-                places.append(Place(name, partial(_from_obs, key)))
-        elif place == "info":
+                readers[name] = partial(_from_obs, key)
+        elif holder == "info":
             if any(_from_info(key, 0, first, other) is not None for other in first.infos):
-                places.append(Place(name, partial(_from_info, key)))
+                readers[name] = partial(_from_info, key)
         elif read := in_env(source, key, explicit=options.where is not True):
-            places.append(Place(name, read))
-    return places
+            readers[name] = read
+    return readers
 
 
 def in_env(source: Source, key: str | Callable[[Any], Any], *, explicit: bool) -> Reader | None:
@@ -81,8 +79,8 @@ def in_env(source: Source, key: str | Callable[[Any], Any], *, explicit: bool) -
         return partial(_by_asking, [getattr(owner, str(key)) for owner in owners]) if takes_agent else None
     if owners and hasattr(owners[0], "agent_selection") and not isinstance(game, TurnGame):
         # Set on a wrapper that only passes it on, it would hide the env's own from then on.
-        keepers = [[x for x in layers(each) if "agent_selection" in vars(x)] or [each] for each in owners]
-        return partial(_in_turn, get, [found[0] for found in keepers])
+        selectors = [[x for x in layers(each) if "agent_selection" in vars(x)] or [each] for each in owners]
+        return partial(_in_turn, get, [found[0] for found in selectors])
     return partial(_from_env, get)
 
 

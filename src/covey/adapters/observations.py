@@ -22,7 +22,7 @@ def read_space(space: Any, example: Any, mask: MaskOptions, max_items: Any) -> t
     """The space of the observation proper, and how to get at it. An `example` may have a mask that `space` lacks."""
     declared = dict(masks.keys_of(space))
     shown = example if isinstance(example, Mapping) else {}
-    keys = [key for place, key in mask.places() if place == "obs"] + [masks.USUAL_KEY] * (mask.where is not False)
+    keys = [key for holder, key in mask.candidates() if holder == "obs"] + [masks.USUAL_KEY] * (mask.where is not False)
     mask_key, inner_key = next((key for key in keys if key in declared or key in shown), None), None
     if mask_key:
         rest = [key for key in (declared if mask_key in declared else shown) if key != mask_key]
@@ -38,7 +38,7 @@ def read_space(space: Any, example: Any, mask: MaskOptions, max_items: Any) -> t
     converted = convert(space, _NAME, dropped)
     return converted, RawForm(
         mask_key=mask_key,
-        mask_is_used=mask_key is None or ("obs", mask_key) in mask.places(),
+        mask_is_used=mask_key is None or ("obs", mask_key) in mask.candidates(),
         inner_key=inner_key,
         dropped=tuple(dropped),
         inverted=mask.inverted,

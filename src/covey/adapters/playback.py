@@ -15,7 +15,7 @@ from covey.util.nested import Nested
 class Playback(Env):
     """Its envs go through all the recorded steps, again and again. `actions` gives what was done.
 
-    They begin at places all over the recording, and play on from one episode to the next. If it is `shuffled`, each
+    They begin all over the recording, and play on from one episode to the next. If it is `shuffled`, each
     step is an episode of its own, and they come in a new random order in each pass.
     """
 
@@ -64,6 +64,6 @@ class Playback(Env):
     def _reseed(self, seed: int) -> None:
         self._generator = seeds.generator(seed, "playback", self.device)
         # One in each equal share of the rows. Even spacing could put them all at the same time of like episodes.
-        places = torch.arange(self.num_envs, device=self.device) * self._steps
-        places += torch.randint(self._steps, places.shape, generator=self._generator, device=self.device)
-        self._row, self._unplayed = places // self.num_envs, places[:0]
+        starts = torch.arange(self.num_envs, device=self.device) * self._steps
+        starts += torch.randint(self._steps, starts.shape, generator=self._generator, device=self.device)
+        self._row, self._unplayed = starts // self.num_envs, starts[:0]

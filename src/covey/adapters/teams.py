@@ -102,15 +102,15 @@ class GroupState:
     ) -> None:
         self._columns = list(enumerate(ids))
         self._offset = offset  # of this batch's envs within the whole one
-        self._places = masks.find_places(source, first, ids, mask)
-        self._may_appear = mask.where is True and not self._places
-        self.mask_source = " and ".join(place.name for place in self._places)
+        self._readers = masks.find_readers(source, first, ids, mask)
+        self._may_appear = mask.where is True and not self._readers
+        self.mask_source = " and ".join(self._readers)
         present = [agent for agent in ids if first.obs.get(agent) is not None]
         example = first.obs[present[0]] if present else None
         observation_space, raw = observations.read_space(source.agents[ids[0]][0], example, mask, max_items)
         observation_space, raw = widening.apply(name, source.agents[ids[0]][0], observation_space, raw, example)
         action_space = convert(source.agents[ids[0]][1], "the action space")
-        examples = (place.read(0, first, agent) for place in self._places for agent in ids if agent in first.acting)
+        examples = (read(0, first, agent) for read in self._readers.values() for agent in ids if agent in first.acting)
         parents = masks.infer_parents(action_space, next(examples, None)) if mask.parents is None else mask.parents
         self.group = Group(name, len(ids), observation_space, action_space, parents=parents, ids=tuple(ids), raw=raw)
         self._heads = heads_of(self.group)
@@ -124,10 +124,10 @@ class GroupState:
         leaves = list(spaces.leaves(observation_space))
         per_agent = sum(np.zeros(leaf.shape or (), leaf.dtype).nbytes for _, leaf in leaves)
         require_memory(_ARRAY_COPIES * per_agent * source.size * len(ids), f"{source.size:,} envs")
-        self._shelves = [_LatestValues(path, leaf, batch) for path, leaf in leaves]
+        self._obs = [_LatestValues(path, leaf, batch) for path, leaf in leaves]
         self._masks = [
             np.ones((*batch, *self._heads.mask_shape(head)), np.float32) if head.n else None
-            for head in (self._heads if self._places else ())
+            for head in (self._heads if self._readers else ())
         ]
         self._masked = [(i, array) for i, array in enumerate(self._masks) if array is not None]
         self._alive, self._acting, self._gone = np.zeros((3, *batch), bool)
@@ -136,8 +136,8 @@ class GroupState:
     def forget(self, env: int) -> None:
         """Before a new episode."""
         self._alive[env] = self._acting[env] = self._gone[env] = False
-        for shelf in self._shelves:
-            shelf.array[env] = shelf.blank
+        for latest in self._obs:
+            latest.array[env] = latest.blank
 
     def write(self, env: int, moment: Moment) -> None:
         for k, agent in self._columns:
@@ -145,7 +145,7 @@ class GroupState:
             if agent in moment.obs:
                 if (obs := moment.obs[agent]) is not None or agent in moment.acting:  # Or else its last one stands.
                     self._write_obs(at, obs)
-                if self._places:
+                if self._readers:
                     self._write_mask(at, moment, agent)
                 elif self._may_appear and isinstance(info := moment.infos.get(agent), dict) and masks.USUAL_KEY in info:
                     raise ValueError(
@@ -194,11 +194,11 @@ class GroupState:
     def take(self) -> GroupArrays:
         """Checked arrays, which are the caller's to keep. Rewards and endings then start from nothing again."""
         self._require("the reward", self._reward, "finite", np.isfinite)
-        for shelf in self._shelves:
-            if shelf.rule:
-                self._require(shelf.name, shelf.array, *shelf.rule)
+        for latest in self._obs:
+            if latest.rule:
+                self._require(latest.name, latest.array, *latest.rule)
         arrays = GroupArrays(
-            [shelf.array.copy() for shelf in self._shelves],
+            [latest.array.copy() for latest in self._obs],
             [None if mask is None else self._legal(mask) for mask in self._masks],
             self._alive.copy(),
             self._acting.copy(),
@@ -219,17 +219,17 @@ class GroupState:
     def _write_obs(self, at: tuple[int, int], obs: Any) -> None:
         try:
             if self._plain:
-                self._shelves[0].write(at, obs)
+                self._obs[0].write(at, obs)
             else:
                 parts = spaces.split(self.group.observation_space, self.group.raw.strip(obs), "obs")
-                for shelf, part in zip(self._shelves, parts):  # noqa: B905 (strict is slow)
-                    shelf.write(at, part)
+                for latest, part in zip(self._obs, parts):  # noqa: B905 (strict is slow)
+                    latest.write(at, part)
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{self._locate(at)}: {error}") from None
 
     def _write_mask(self, at: tuple[int, int], moment: Moment, agent: Hashable) -> None:
         agreed, first = None, ""
-        for name, read in self._places:
+        for name, read in self._readers.items():
             if (raw := read(at[0], moment, agent)) is None:
                 continue
             try:

@@ -24,12 +24,12 @@ def objection(source: Source, first: Moment, agent: Hashable, heads: Heads) -> s
     """To the first such thing, with what to type. `first` is what the first env's reset has returned."""
     if not any(head.n for head in heads):
         return None
-    for place, values in (("obs", first.obs.get(agent)), ("info", first.infos.get(agent))):
+    for holder, values in (("obs", first.obs.get(agent)), ("info", first.infos.get(agent))):
         for key, value in _entries(values):
             if _LIKELY.search(key) and (_fits(value, heads) or _SURE.search(key)):
-                return _advice(f"{place}.{key}", heads, value)
-            if _LIKELY.search(key) and place == "info" and _lists_choices(value, heads):
-                return _unread(f"{place}.{key}", "mask=function, which makes a flag for each action from the env")
+                return _advice(f"{holder}.{key}", heads, value)
+            if _LIKELY.search(key) and holder == "info" and _lists_choices(value, heads):
+                return _unread(f"{holder}.{key}", "mask=function, which makes a flag for each action from the env")
     return source.of_single(functools.partial(_in_env, source, first, agent, heads))
 
 
@@ -48,8 +48,8 @@ def _in_env(source: Source, first: Moment, agent: Hashable, heads: Heads, env: A
                 value = getattr(layer, name)
                 if callable(value) and arguments_needed(value) and _SURE.search(name) and len(source.agents) == 1:
                     return _unread(f"env.{name}", f"mask=lambda env: env.unwrapped.{name}(...)")
-                if (place := masks.in_env(source, name, explicit=True)) is not None:
-                    value = place(0, first, agent)
+                if (read := masks.in_env(source, name, explicit=True)) is not None:
+                    value = read(0, first, agent)
             if _fits(value, heads) or _lists_choices(value, heads):
                 return _advice(f"env.{name}", heads, value)
     return None
@@ -81,15 +81,15 @@ def _lists_choices(value: Any, heads: Heads) -> bool:
     return whole and head.is_single_choice and not others
 
 
-def _advice(place: str, heads: Heads, value: Any) -> str:
-    if place.startswith("env.") and not _fits(value, heads):
-        size, name = next(iter(heads)).n, place.removeprefix("env.")
-        return _unread(place, f"mask=lambda env: [a in env.unwrapped.{name}() for a in range({size})]")
-    return _unread(place, f"mask={place!r}" + ", invert_mask=True" * bool(_INVERTED.search(place)))
+def _advice(where: str, heads: Heads, value: Any) -> str:
+    if where.startswith("env.") and not _fits(value, heads):
+        size, name = next(iter(heads)).n, where.removeprefix("env.")
+        return _unread(where, f"mask=lambda env: [a in env.unwrapped.{name}() for a in range({size})]")
+    return _unread(where, f"mask={where!r}" + ", invert_mask=True" * bool(_INVERTED.search(where)))
 
 
-def _unread(place: str, option: str) -> str:
+def _unread(where: str, option: str) -> str:
     return (
-        f"{place} looks like an action mask, but is not read, so illegal actions could be chosen. "
+        f"{where} looks like an action mask, but is not read, so illegal actions could be chosen. "
         f"To use it, give the env's option {option}; if it is none, or a connector reads it, mask=False"
     )

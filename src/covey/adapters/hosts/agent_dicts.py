@@ -25,8 +25,8 @@ class Turn(NamedTuple):
 
 
 class AgentDicts(hosted_env.HostedEnv):
-    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
-        super().__init__(guest)
+    def __init__(self, spec: hosted_env.HostedEnvSpec) -> None:
+        super().__init__(spec)
         env = self.env
         self.groups: dict[str, Group] = {agent: group for group in env.groups.values() for agent in group.names}
         """Of each agent."""
@@ -66,6 +66,6 @@ class AgentDicts(hosted_env.HostedEnv):
             masks = (
                 [None] * group.size if frame.mask is None else hosted_env.flat_mask(group, frame)[0].numpy(force=True)
             )
-            facts = (frame.alive, frame.acting, frame.reward, frame.terminated, frame.truncated)
-            for i, row in enumerate(zip(*(each[0].tolist() for each in facts), strict=True)):
+            fields = (frame.alive, frame.acting, frame.reward, frame.terminated, frame.truncated)
+            for i, row in enumerate(zip(*(each[0].tolist() for each in fields), strict=True)):
                 yield group.names[i], Turn(hosted_env.row(obs, 0, i), masks[i], *row)

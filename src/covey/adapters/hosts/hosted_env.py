@@ -35,8 +35,8 @@ class HostedEnv(Copyable):
     them to differ. So a copy whose first call is a reset draws a seed of its own, unless the user chose one.
     """
 
-    def __init__(self, guest: HostedEnvSpec) -> None:
-        env, self._seeded = guest
+    def __init__(self, spec: HostedEnvSpec) -> None:
+        env, self._seeded = spec
         if not env.auto_reset:
             raise ValueError("another library's trainer needs an env with auto_reset=True, and resets as it likes")
         for name, group in env.groups.items():
@@ -88,10 +88,10 @@ class HostedEnv(Copyable):
         return None if self._seeded and not self._rebuilt else secrets.randbits(32)
 
 
-def _opened(parcel: PickledState) -> HostedEnv:
-    relay: HostedEnv = parcel.open()
-    relay._user, relay._rebuilt = None, relay._rebuilt or parcel.rebuilt
-    return relay
+def _opened(pickled: PickledState) -> HostedEnv:
+    hosted: HostedEnv = pickled.open()
+    hosted._user, hosted._rebuilt = None, hosted._rebuilt or pickled.rebuilt
+    return hosted
 
 
 def endings(step: Step) -> tuple[Tensor, Tensor]:

@@ -18,10 +18,10 @@ from covey.core.infos import entries
 _ALL = slice(None)
 
 
-class _Piece(NamedTuple):
+class _Entry(NamedTuple):
     group: str
     name: str
-    place: tuple[slice, slice]
+    at: tuple[slice, slice]
     """Along the env and agent axes."""
     value: Tensor
     """``[env or 1, agent or 1, ...]``. One number has a last axis of 1."""
@@ -30,13 +30,13 @@ class _Piece(NamedTuple):
 class Infos:
     """Each agent gets what is its own, and whatever is said of the whole env."""
 
-    def __init__(self, relay: HostedEnv) -> None:
-        env = relay.env
+    def __init__(self, hosted: HostedEnv) -> None:
+        env = hosted.env
         self._warned: set[str] = set()
         self.blank: dict[tuple[str, str], Tensor] = {}
         """Zeros ``[env, agent, ...]``, by group and name."""
-        for info in (_foreseen(relay), relay.now.info):
-            for group, name, _, value in _pieces(env, info):
+        for info in (_trial_info(hosted), hosted.now.info):
+            for group, name, _, value in _entries(env, info):
                 if (group, name) not in self.blank:
                     shape = (env.num_envs, env.groups[group].size, *value.shape[2:])
                     self.blank[group, name] = value.new_zeros(shape, device=env.device)
@@ -44,10 +44,10 @@ class Infos:
     def read(self, env: Env, info: Mapping[str, Any]) -> dict[tuple[str, str], Tensor]:
         """Like `blank`, with the values that `info` has."""
         found = {key: torch.zeros_like(zeros) for key, zeros in self.blank.items()}
-        for group, name, place, value in _pieces(env, info):
+        for group, name, at, value in _entries(env, info):
             whole = found.get((group, name))
             if whole is not None and whole.shape[2:] == value.shape[2:]:
-                whole[place] = value
+                whole[at] = value
             elif name not in self._warned:
                 self._warned.add(name)
                 warnings.warn(
@@ -58,32 +58,32 @@ class Infos:
         return found
 
 
-def _foreseen(relay: HostedEnv) -> Mapping[str, Any]:
+def _trial_info(hosted: HostedEnv) -> Mapping[str, Any]:
     """The info of a first step, taken by a copy; or none, if that cannot be done."""
     streams = Streams(0, torch.device("cpu"))  # Whatever it draws from the global generators is put back.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), streams.in_use():
-        env = copy.deepcopy(relay).env
+        env = copy.deepcopy(hosted).env
         env.reset(seed=0)
         return env.step(env.sample_actions()).info
     return {}
 
 
-def _pieces(env: Env, info: Mapping[str, Any]) -> Iterator[_Piece]:
-    seats = {id_: (name, slice(i, i + 1)) for name, group in env.groups.items() for i, id_ in enumerate(group.ids)}
+def _entries(env: Env, info: Mapping[str, Any]) -> Iterator[_Entry]:
+    columns_of = {id_: (name, slice(i, i + 1)) for name, group in env.groups.items() for i, id_ in enumerate(group.ids)}
     everyone = [(name, _ALL) for name in env.groups]
     sources: list[tuple[slice, Any]] = [(_ALL, info)]
     if isinstance(each := info.get("envs"), list):  # Another library's envs each have their own.
         sources = [(_ALL, {**info, "envs": None}), *((slice(i, i + 1), own) for i, own in enumerate(each))]
     for rows, given in sources:
         for key, part in given.items() if isinstance(given, Mapping) else ():
-            is_own = key in seats and isinstance(part, Mapping)
+            is_own = key in columns_of and isinstance(part, Mapping)
             for name, value in _leaves(part if is_own else {key: part}):
                 if (tensor := _rows(value, env.num_envs) if rows is _ALL else _numbers(value)) is None:
                     continue
-                for group, columns in [seats[key]] if is_own else everyone:
+                for group, columns in [columns_of[key]] if is_own else everyone:
                     by_agent = rows is _ALL and not is_own and tensor.shape[1:2] == (env.groups[group].size,)
                     spread = tensor if by_agent else tensor[:, None]
-                    yield _Piece(group, name, (rows, columns), spread if spread.ndim > 2 else spread[..., None])
+                    yield _Entry(group, name, (rows, columns), spread if spread.ndim > 2 else spread[..., None])
 
 
 def _leaves(info: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:

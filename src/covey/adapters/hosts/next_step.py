@@ -1,4 +1,4 @@
-"""Lanes whose episodes do not restart in the step that ends them, as in Gymnasium's next-step and disabled modes."""
+"""Sub-envs whose episodes do not restart in the step that ends them, as in Gymnasium's next-step and disabled modes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,8 +17,8 @@ from covey.util.nested import Nested
 class NextStepSubEnvs(SubEnvs):
     """It turns the env's `auto_reset` off. A finished env spends the next step on restarting, or waits for a reset."""
 
-    def __init__(self, guest: hosted_env.HostedEnvSpec, *, joint: bool, restarts: bool) -> None:
-        super().__init__(guest, joint=joint)
+    def __init__(self, spec: hosted_env.HostedEnvSpec, *, joint: bool, restarts: bool) -> None:
+        super().__init__(spec, joint=joint)
         if not can_cut_short(self.env):
             raise ValueError("these envs cannot wait for each other, so autoreset_mode must be 'SameStep'")
         self.env.auto_reset, self._restarts = False, restarts

@@ -14,15 +14,15 @@ from covey.adapters.hosts.gymnasium import metadata_of
 class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
     render_mode = "rgb_array"
 
-    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
-        self._roster = roster = AgentDicts(guest)
-        env = guest.env
+    def __init__(self, spec: hosted_env.HostedEnvSpec) -> None:
+        self._hosted = hosted = AgentDicts(spec)
+        env = spec.env
         self.metadata = metadata_of(env) | {"name": "covey", "is_parallelizable": True}
-        self.possible_agents = list(roster.groups)
+        self.possible_agents = list(hosted.groups)
         self.agents: list[str] = []
         # A space has a random generator, so each agent gets its own.
-        self.observation_spaces = {agent: copy.deepcopy(g.observation_space) for agent, g in roster.groups.items()}
-        self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in roster.groups.items()}
+        self.observation_spaces = {agent: copy.deepcopy(g.observation_space) for agent, g in hosted.groups.items()}
+        self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in hosted.groups.items()}
         if env.state_space is not None:
             self.state_space = env.state_space
 
@@ -33,30 +33,30 @@ class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
         return self.action_spaces[agent]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        turns = self._roster.start(seed)
+        turns = self._hosted.start(seed)
         self.agents = list(turns)
         return {agent: turn.obs for agent, turn in turns.items()}, self._infos(turns, {})
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         if not self.agents:
             raise ValueError("no agent is left to act: call reset")
-        turns = self._roster.play(actions)
+        turns = self._hosted.play(actions)
         self.agents = [agent for agent, turn in turns.items() if not (turn.terminated or turn.truncated)]
         fields = ("obs", "reward", "terminated", "truncated")
         results = [{agent: getattr(turn, field) for agent, turn in turns.items()} for field in fields]
-        return *results, self._infos(turns, self._roster.info())
+        return *results, self._infos(turns, self._hosted.info())
 
     def state(self) -> Any:
-        if (space := self._roster.env.state_space) is None:
+        if (space := self._hosted.env.state_space) is None:
             raise NotImplementedError("this env has no state beside its observations")
-        now = self._roster.now
+        now = self._hosted.now
         return hosted_env.row(hosted_env.arrays(space, (now if self.agents else now.final or now).state), 0)
 
     def render(self) -> Any:
-        return self._roster.env.render()
+        return self._hosted.env.render()
 
     def close(self) -> None:
-        self._roster.env.close()
+        self._hosted.env.close()
 
     def _infos(self, turns: Mapping[str, Turn], shared: dict[str, Any]) -> dict[str, Any]:
         infos = {agent: dict(shared) for agent in turns}

@@ -16,13 +16,13 @@ from covey.adapters.hosts.agent_dicts import AgentDicts, Turn
 class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
     render_mode = "rgb_array"
 
-    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
-        self._roster = roster = AgentDicts(guest)
-        self.possible_agents, self.agents = list(roster.groups), list(roster.groups)
-        self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in roster.groups.items()}
-        self.observation_spaces = {agent: group.observation_space for agent, group in roster.groups.items()}
-        for agent, group in roster.groups.items():
-            if (frame := roster.now[group.name]).mask is not None:
+    def __init__(self, spec: hosted_env.HostedEnvSpec) -> None:
+        self._hosted = hosted = AgentDicts(spec)
+        self.possible_agents, self.agents = list(hosted.groups), list(hosted.groups)
+        self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in hosted.groups.items()}
+        self.observation_spaces = {agent: group.observation_space for agent, group in hosted.groups.items()}
+        for agent, group in hosted.groups.items():
+            if (frame := hosted.now[group.name]).mask is not None:
                 mask = Box(0, 1, hosted_env.flat_mask(group, frame).shape[2:])
                 self.observation_spaces[agent] = Dict(observations=group.observation_space, action_mask=mask)
         self._sample_legally()
@@ -33,43 +33,43 @@ class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
         self._sample_legally()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        turns = self._roster.start(seed)
+        turns = self._hosted.start(seed)
         self.agents = list(turns)
         return (obs := _observations(turns)), {agent: {} for agent in obs}
 
     def step(self, action_dict: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
-        turns, info = self._roster.play(action_dict), self._roster.info()
+        turns, info = self._hosted.play(action_dict), self._hosted.info()
         self.agents = list(turns)
         rewards, terminated, truncated = (
             {agent: getattr(turn, field) for agent, turn in turns.items()}
             for field in ("reward", "terminated", "truncated")
         )
-        terminated["__all__"], truncated["__all__"] = map(bool, hosted_env.endings(self._roster.now))
+        terminated["__all__"], truncated["__all__"] = map(bool, hosted_env.endings(self._hosted.now))
         return (obs := _observations(turns)), rewards, terminated, truncated, {agent: dict(info) for agent in obs}
 
     def render(self) -> Any:
-        return self._roster.env.render()
+        return self._hosted.env.render()
 
     def close(self) -> None:
-        self._roster.env.close()
+        self._hosted.env.close()
 
     def _sample_legally(self) -> None:
         """RLlib checks an env by playing what its action spaces sample, and gives them no mask."""
-        for agent, group in self._roster.groups.items():
-            if self._roster.now[group.name].mask is not None:
+        for agent, group in self._hosted.groups.items():
+            if self._hosted.now[group.name].mask is not None:
                 space: Any = self.action_spaces[agent]
-                space.sample = _LegalSample(space, self._roster, agent)
+                space.sample = _LegalSample(space, self._hosted, agent)
 
 
 class _LegalSample:
     """A space's `sample`, whose mask is by default the agent's present one."""
 
-    def __init__(self, space: Any, roster: AgentDicts, agent: str) -> None:
-        self._space, self._roster, self._agent = space, roster, agent
+    def __init__(self, space: Any, hosted: AgentDicts, agent: str) -> None:
+        self._space, self._hosted, self._agent = space, hosted, agent
 
     def __call__(self, mask: Any = None, probability: Any = None) -> Any:
         if mask is None and probability is None:
-            mask = hosted_env.sampling_mask(self._space, self._roster.mask(self._agent))
+            mask = hosted_env.sampling_mask(self._space, self._hosted.mask(self._agent))
         return type(self._space).sample(self._space, mask=mask, probability=probability)
 
     def __reduce__(self) -> tuple[Any, ...]:

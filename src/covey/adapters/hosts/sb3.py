@@ -14,37 +14,37 @@ from covey.adapters.hosts.sub_envs import SubEnvs
 class SB3Env(VecEnv):
     render_mode = "rgb_array"
 
-    def __init__(self, guest: hosted_env.HostedEnvSpec, *, joint: bool) -> None:
-        self._lanes = lanes = SubEnvs(guest, joint=joint)
-        super().__init__(lanes.count, lanes.observation_space, lanes.action_space)
-        self.metadata = metadata_of(guest.env)
+    def __init__(self, spec: hosted_env.HostedEnvSpec, *, joint: bool) -> None:
+        self._hosted = envs = SubEnvs(spec, joint=joint)
+        super().__init__(envs.count, envs.observation_space, envs.action_space)
+        self.metadata = metadata_of(spec.env)
 
     def reset(self) -> Any:
-        step = self._lanes.reset(seed=self._seeds[0])
+        step = self._hosted.reset(seed=self._seeds[0])
         self._reset_seeds()
         self._reset_options()
-        return self._lanes.obs(step)
+        return self._hosted.obs(step)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
     def step_wait(self) -> Any:
-        lanes = self._lanes
-        reward, terminated, truncated, facts = lanes.play(self._actions)
+        envs = self._hosted
+        reward, terminated, truncated, step_info = envs.play(self._actions)
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": cut} for cut in truncated.tolist()]
-        done, success = terminated | truncated, facts.pop("success", None)
-        for key, values in facts.items():
+        done, success = terminated | truncated, step_info.pop("success", None)
+        for key, values in step_info.items():
             for info, value in zip(infos, values, strict=True):
                 info[key] = value
-        if lanes.now.final is not None:
-            last = lanes.obs(lanes.now.final)
-            for lane in done.nonzero()[0]:
-                infos[lane]["terminal_observation"] = hosted_env.row(last, lane)
-                infos[lane] |= {} if success is None else {"is_success": bool(success[lane])}
-        return lanes.obs(lanes.now), reward, done, infos
+        if envs.now.final is not None:
+            last = envs.obs(envs.now.final)
+            for i in done.nonzero()[0]:
+                infos[i]["terminal_observation"] = hosted_env.row(last, i)
+                infos[i] |= {} if success is None else {"is_success": bool(success[i])}
+        return envs.obs(envs.now), reward, done, infos
 
     def action_masks(self) -> np.ndarray:
-        return self._lanes.mask(self._lanes.now)
+        return self._hosted.mask(self._hosted.now)
 
     def env_method(self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **keywords: Any) -> Any:
         if method_name != "action_masks":
@@ -61,7 +61,7 @@ class SB3Env(VecEnv):
         return [False for _ in self._get_indices(indices)]
 
     def get_images(self) -> Sequence[np.ndarray]:
-        return [self._lanes.env.render(i) for i in range(min(self._lanes.env.num_envs, 4))]
+        return [self._hosted.env.render(i) for i in range(min(self._hosted.env.num_envs, 4))]
 
     def close(self) -> None:
-        self._lanes.env.close()
+        self._hosted.env.close()

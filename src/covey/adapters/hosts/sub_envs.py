@@ -1,4 +1,4 @@
-"""A multi-agent batch, as the single-agent envs that Gymnasium and Stable-Baselines3 know: its lanes."""
+"""A multi-agent batch, as the single-agent envs that Gymnasium and Stable-Baselines3 know: its sub-envs."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from covey.util.nested import Nested
 
 
 class SubEnvResults(NamedTuple):
-    """``[lane, ...]``, as numpy."""
+    """``[sub-env, ...]``, as numpy."""
 
     reward: np.ndarray
     terminated: np.ndarray
@@ -26,13 +26,13 @@ class SubEnvResults(NamedTuple):
 
 
 class SubEnvs(hosted_env.HostedEnv):
-    """Each agent of each env is a lane; or if `joint`, each env is, with all its agents and their mean reward.
+    """Each agent of each env is a sub-env; or if `joint`, each env is, with all its agents and their mean reward.
 
-    An agent's lane lasts as long as its env's episode. While it is not acting, its actions are ignored.
+    An agent's sub-env lasts as long as its env's episode. While it is not acting, its actions are ignored.
     """
 
-    def __init__(self, guest: hosted_env.HostedEnvSpec, *, joint: bool) -> None:
-        super().__init__(guest)
+    def __init__(self, spec: hosted_env.HostedEnvSpec, *, joint: bool) -> None:
+        super().__init__(spec)
         env = self.env
         groups, agents = list(env.groups.values()), sum(group.size for group in env.groups.values())
         self._joint, self.per_env = joint and agents > 1, 1 if joint else agents
@@ -56,7 +56,7 @@ class SubEnvs(hosted_env.HostedEnv):
         return hosted_env.arrays(space, _reshaped(space, value, self.count))
 
     def mask(self, step: Step) -> np.ndarray:
-        """Bool ``[lane, choice]``: the masks of the heads of `action_space`, end to end."""
+        """Bool ``[sub-env, choice]``: the masks of the heads of `action_space`, end to end."""
         if not self._joint:
             tables = [hosted_env.flat_mask(self.env.groups[name], frame) for name, frame in step.items()]
             return _side_by_side(*tables).numpy(force=True)

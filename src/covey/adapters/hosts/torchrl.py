@@ -19,15 +19,15 @@ _ENDINGS = ("done", "terminated", "truncated")
 
 
 class TorchRLEnv(EnvBase):  # type: ignore[misc]
-    def __init__(self, guest: hosted_env.HostedEnvSpec) -> None:
-        env = guest.env
+    def __init__(self, spec: hosted_env.HostedEnvSpec) -> None:
+        env = spec.env
         super().__init__(device=env.device, batch_size=(env.num_envs,))
-        self._relay = hosted_env.HostedEnv(guest)
-        self._infos = Infos(self._relay)
+        self._hosted = hosted_env.HostedEnv(spec)
+        self._infos = Infos(self._hosted)
         self._next_seed: int | None = None
         self.group_map = {name: list(group.names) for name, group in env.groups.items()}
         self.n_agents = sum(group.size for group in env.groups.values())
-        envs, first = (env.num_envs,), self._relay.now
+        envs, first = (env.num_envs,), self._hosted.now
         seen, actions, rewards = (data.Composite(shape=envs, device=env.device) for _ in range(3))
         endings = data.Composite({key: _flags(*envs, 1) for key in _ENDINGS}, shape=envs, device=env.device)
         for name, group in env.groups.items():
@@ -47,10 +47,10 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         self.done_spec = endings
 
     def render(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._relay.env.render(*arguments, **keywords)
+        return self._hosted.env.render(*arguments, **keywords)
 
     def close(self, **keywords: Any) -> None:
-        self._relay.env.close()
+        self._hosted.env.close()
         super().close(**keywords)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -61,12 +61,12 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         seed = None
         if where is None or where.all():
             seed, self._next_seed = self._next_seed, None
-        step = self._relay.reset(None if where is None else where.view(-1), seed)
+        step = self._hosted.reset(None if where is None else where.view(-1), seed)
         return self._pack(step, {})  # TorchRL adds the endings, all false.
 
     def _step(self, tensordict: Any) -> Any:
-        groups = self._relay.env.groups
-        step = self._relay.step({k: _plain(g.action_space, tensordict.get((k, "action"))) for k, g in groups.items()})
+        groups = self._hosted.env.groups
+        step = self._hosted.step({k: _plain(g.action_space, tensordict.get((k, "action"))) for k, g in groups.items()})
         packed = self._pack(step.final or step, step.info).update(_endings(*hosted_env.endings(step)))
         for name, frame in step.items():  # An episode's end is every agent's, even one who is not there.
             terminated = frame.terminated | (step.done[:, None] & ~frame.truncated)
@@ -74,7 +74,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         return packed
 
     def _pack(self, step: Step, info: Mapping[str, Any]) -> Any:
-        env, entries = self._relay.env, {}
+        env, entries = self._hosted.env, {}
         for name, group in env.groups.items():
             frame = step[name]
             own = {"observation": _keyed(group.observation_space, frame.obs), "acting": frame.acting[..., None]}

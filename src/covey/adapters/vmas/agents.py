@@ -31,12 +31,12 @@ class VmasAgents:
         }
         sorted_ = sort_agents(both, groups)
         self.groups = {name: Group(name, len(ids), *both[ids[0]], ids=tuple(ids)) for name, ids in sorted_.items()}
-        seats = {id_: (name, column) for name, ids in sorted_.items() for column, id_ in enumerate(ids)}
-        self._seats = [(agent, *seats[agent.name]) for agent in self._agents]
+        columns = {id_: (name, column) for name, ids in sorted_.items() for column, id_ in enumerate(ids)}
+        self._columns = [(agent, *columns[agent.name]) for agent in self._agents]
 
     def act(self, actions: Mapping[str, Tensor]) -> None:
         """Give each agent its inputs and message, as new tensors: hooks edit them in place."""
-        for (agent, group, column), decode in zip(self._seats, self._decoders, strict=True):
+        for (agent, group, column), decode in zip(self._columns, self._decoders, strict=True):
             inputs, message = decode(actions[group][:, column].to(self._world.device))
             action = agent.action
             action.u = inputs * action.u_multiplier_tensor
@@ -49,7 +49,7 @@ class VmasAgents:
     def rewards(self) -> dict[str, Tensor]:
         """``[env, agent]``. Each is copied at once, since the next call may reuse its tensor."""
         found = {name: self._empty(group.size) for name, group in self.groups.items()}
-        for agent, group, column in self._seats:
+        for agent, group, column in self._columns:
             reward = self.per_env(self._scenario.reward(agent), f"the reward of {agent.name!r}")
             found[group][:, column] = self._kept(reward)
         return found
@@ -61,7 +61,7 @@ class VmasAgents:
             name: [self._empty(group.size, *(leaf.shape or ())) for _, leaf in leaves[name]]
             for name, group in self.groups.items()
         }
-        for agent, group, column in self._seats:
+        for agent, group, column in self._columns:
             name = f"the observation of {agent.name!r}"
             parts = spaces.split(self.groups[group].observation_space, self._scenario.observation(agent), name)
             for (path, _), part, whole in zip(leaves[group], parts, found[group], strict=True):

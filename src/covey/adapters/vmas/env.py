@@ -11,7 +11,7 @@ from covey.adapters.vmas import library, resets, sensing
 from covey.adapters.vmas.agents import VmasAgents
 from covey.adapters.vmas.mirror_world import VmasFallbacks
 from covey.adapters.vmas.physics import Physics
-from covey.adapters.vmas.portrait import portray
+from covey.adapters.vmas.picture import picture_of
 from covey.adapters.vmas.sides import sides_of
 from covey.adapters.vmas.streams import Streams
 from covey.core.env import Env, Phase
@@ -23,7 +23,7 @@ from covey.util.copying import Copyable
 from covey.util.nested import Nested
 from covey.util.resources import require_memory
 
-_LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its stage and its observations
+_LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its mirror and its observations
 _HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")
 
 
@@ -55,19 +55,19 @@ class BridgedEnv(Env, Copyable):
         multidiscrete = options.read("multidiscrete_actions", multidiscrete_actions, bool)
         if multidiscrete and self.continuous_actions:
             raise ValueError("multidiscrete_actions needs continuous_actions=False")
-        self._home = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
-        require_memory(num_envs * _LEAST_BYTES_PER_ENV, f"num_envs={num_envs:,}", self._home)
-        self._streams, self._fallbacks = Streams(seed, self._home), VmasFallbacks()
+        self._sim_device = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
+        require_memory(num_envs * _LEAST_BYTES_PER_ENV, f"num_envs={num_envs:,}", self._sim_device)
+        self._streams, self._fallbacks = Streams(seed, self._sim_device), VmasFallbacks()
         with self._running_hooks():
             self.scenario = library.instance_of(source)
-            self.world = library.build_world(self.scenario, num_envs, self._home, scenario_options)
+            self.world = library.build_world(self.scenario, num_envs, self._sim_device, scenario_options)
             if self.differentiable:
                 self._fallbacks.add("physics", "it needs gradients, which the bridge's kernels do not carry")
             else:
                 sensing.replace_lidar(self.world, self._fallbacks)
                 sensing.replace_distances(self.world)
             self.scenario.env_reset_world_at(None)  # Observations, and some filters, need an episode.
-            self._roster = VmasAgents(
+            self._agents = VmasAgents(
                 self.scenario,
                 continuous=self.continuous_actions,
                 multidiscrete=multidiscrete,
@@ -75,11 +75,11 @@ class BridgedEnv(Env, Copyable):
                 detach=not self.differentiable,
             )
             self._physics = Physics(self.scenario, self._fallbacks)
-            self._steps, self._episodes = torch.zeros(2, num_envs, dtype=torch.long, device=self._home)
+            self._steps, self._episodes = torch.zeros(2, num_envs, dtype=torch.long, device=self._sim_device)
         self.dt = float(self.world.dt)
-        self.sides = sides_of(self.scenario, self._roster.groups)
+        self.sides = sides_of(self.scenario, self._agents.groups)
         super().__init__(
-            self._roster.groups, num_envs=num_envs, seed=seed, device=device, auto_reset=auto_reset, illegal=illegal
+            self._agents.groups, num_envs=num_envs, seed=seed, device=device, auto_reset=auto_reset, illegal=illegal
         )
         self._reseed(seed)
 
@@ -117,12 +117,12 @@ class BridgedEnv(Env, Copyable):
         names = {id_: name for group in self.groups.values() for id_, name in zip(group.ids, group.names, strict=True)}
         with torch.inference_mode(False):  # VMAS makes some tensors on first use, and hooks write to them later.
             episode, step = int(self._episodes[index]), int(self._steps[index])
-            return portray(self.scenario, index, names, episode=episode, step=step)
+            return picture_of(self.scenario, index, names, episode=episode, step=step)
 
     def _advance(self, actions: Mapping[str, Nested]) -> tuple[Step, bool]:
-        scenario, roster = self.scenario, self._roster
+        scenario, agents = self.scenario, self._agents
         with self._running_hooks():
-            roster.act(actions)
+            agents.act(actions)
             for agent in self.world.agents:
                 scenario.env_process_action(agent)
             scenario.pre_step()
@@ -130,8 +130,8 @@ class BridgedEnv(Env, Copyable):
             scenario.post_step()
             self._steps += 1
             # Hooks pass results on to each other, so this is VMAS's order.
-            rewards, obs, info = roster.rewards(), roster.observations(), roster.infos()
-            terminated = roster.per_env(scenario.done(), "the scenario's done").bool()
+            rewards, obs, info = agents.rewards(), agents.observations(), agents.infos()
+            terminated = agents.per_env(scenario.done(), "the scenario's done").bool()
         done = terminated | (self._steps >= self.max_steps)
         truncated = done & ~terminated
         frames = {}
@@ -150,7 +150,7 @@ class BridgedEnv(Env, Copyable):
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
         with self._running_hooks():
-            where = where.to(self._home, copy=True)
+            where = where.to(self._sim_device, copy=True)
             resets.restart(self.scenario, where)
             self._steps.masked_fill_(where, 0)
             self._episodes += where
@@ -161,18 +161,18 @@ class BridgedEnv(Env, Copyable):
             return self._see()
 
     def _see(self) -> Step:
-        obs = self._roster.observations()
+        obs = self._agents.observations()
         frames = {}
         for name, group in self.groups.items():
-            alive = torch.ones(self.num_envs, group.size, dtype=torch.bool, device=self._home)
+            alive = torch.ones(self.num_envs, group.size, dtype=torch.bool, device=self._sim_device)
             frames[name] = Frame.start(obs[name], None, alive, alive)
-        return self._handed_out(Step(frames, torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)))
+        return self._handed_out(Step(frames, torch.zeros(self.num_envs, dtype=torch.bool, device=self._sim_device)))
 
     def _reseed(self, seed: int) -> None:
         self._streams.seed(seed ^ (self.index_offset << 12))
 
     def _handed_out(self, step: Step) -> Step:
-        return step if self._home is self.device else moved(step, self.device)
+        return step if self._sim_device is self.device else moved(step, self.device)
 
     @contextlib.contextmanager
     def _running_hooks(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ KEYWORDS = ("max_steps", "continuous_actions", "multidiscrete_actions", "groups"
 """The keywords of `covey.make` that are the bridge's, and not the scenario's."""
 
 _PACKAGE = "vmas.simulator."
-_SHELVES = {"scenarios": "", "mpe_scenarios": "mpe.", "debug_scenarios": "debug."}
+_FOLDERS = {"scenarios": "", "mpe_scenarios": "mpe.", "debug_scenarios": "debug."}
 _UNUSED_OPTIONS = "Scenario kwargs: "  # how VMAS's warning starts
 _BUILT: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the scenarios that came with their world
 
@@ -55,7 +55,7 @@ def load(name: str) -> type:
     """The class of the scenario ``vmas:NAME``. Only those that VMAS lists can be named, so a name is not code."""
     with needing("vmas", name):
         vmas = importlib.import_module("vmas")
-    folders = {each: folder for shelf, folder in _SHELVES.items() for each in getattr(vmas, shelf)}
+    folders = {each: folder for listing, folder in _FOLDERS.items() for each in getattr(vmas, listing)}
     if (short := name.removeprefix(PREFIX)) not in folders:
         raise options.unknown("VMAS scenario", short, sorted(folders))
     kind: type = importlib.import_module(f"vmas.scenarios.{folders[short]}{short}").Scenario

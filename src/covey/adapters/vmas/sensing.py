@@ -16,7 +16,7 @@ from covey.sim.kernels import lidar
 from covey.sim.kernels.launch import struct
 from covey.sim.plan import Plan
 
-_KEPT_STAGES = 32
+_KEPT_MIRRORS = 32
 _DISTANCE_METHODS = ("get_distance", "get_distance_from_point", "is_overlapping")
 _BOXES = ("box", "hollow")
 _JUST_BELOW_ZERO = -1e-30  # m. Between a box and a disc, VMAS gives -1 for any overlap.
@@ -29,21 +29,21 @@ def replace_lidar(world: Any, fallbacks: VmasFallbacks) -> None:
     elif odd := next((sensor for sensor in sensors if library.overridden(sensor, ["measure"])), None):
         fallbacks.add("lidar", f"{type(odd).__name__} overrides measure")
     else:
-        caster = _RayQuery(world, fallbacks)
-        world.cast_ray, world.cast_rays = caster.cast_ray, caster.cast_rays
+        query = _RayQuery(world, fallbacks)
+        world.cast_ray, world.cast_rays = query.cast_ray, query.cast_rays
         for sensor in sensors:
-            sensor.measure = functools.partial(caster.measure, sensor)
+            sensor.measure = functools.partial(query.measure, sensor)
 
 
 def replace_distances(world: Any) -> None:
     """The answers stay VMAS's, so nothing is announced where they are left to it."""
     if not library.overridden(world, _DISTANCE_METHODS):
-        ruler = _DistanceQuery(world)
-        world.get_distance, world.is_overlapping = ruler.get_distance, ruler.is_overlapping
+        query = _DistanceQuery(world)
+        world.get_distance, world.is_overlapping = query.get_distance, query.is_overlapping
 
 
 class _Query:
-    """Keeps a stage for each recent kind of question."""
+    """Keeps a mirror for each recent kind of question."""
 
     def __init__(self, world: Any) -> None:
         self._world = world
@@ -54,13 +54,13 @@ class _Query:
 
     def _prepared(self, make: Callable[..., Any], *key: Any) -> Any:
         if key not in self._kept:
-            if len(self._kept) == _KEPT_STAGES:
+            if len(self._kept) == _KEPT_MIRRORS:
                 del self._kept[next(iter(self._kept))]
             with torch.inference_mode(False):
                 self._kept[key] = make(*key)
         return self._kept[key]
 
-    def _stage(self, teams: dict[str, tuple[str, int]]) -> MirrorWorld:
+    def _mirror(self, teams: dict[str, tuple[str, int]]) -> MirrorWorld:
         """`teams` has each one's kind of shape, and its number of bodies."""
         blueprint = Blueprint(plan := Plan())
         for name, (kind, count) in teams.items():
@@ -107,14 +107,14 @@ class _RayQuery(_Query):
             seen = [(outline_of(each), each) for each in self._world.entities if each is not carrier and sees(each)]
             seen.sort(key=lambda item: item[0])
             kinds = tuple(kind for (kind, _), _ in seen)
-            stage, directions, scan = self._prepared(self._scanner, kinds, len(fan), number(reach, "a lidar's range"))
+            mirror, directions, scan = self._prepared(self._scanner, kinds, len(fan), number(reach, "a lidar's range"))
             for body, (outline, entity) in enumerate(seen):
-                stage.place(body, entity, outline)
-            stage.write("pos", len(seen), carrier.state.pos, carrier)
+                mirror.place(body, entity, outline)
+            mirror.write("pos", len(seen), carrier.state.pos, carrier)
             directions.copy_(torch.stack([fan.cos(), fan.sin()]))
             readings = []
             for heading in headings.split(1, 1):
-                stage.write("angle", len(seen), heading, carrier)
+                mirror.write("angle", len(seen), heading, carrier)
                 readings.append(scan())
         except UnsupportedError as reason:
             self._fallbacks.add("lidar", reason)
@@ -125,12 +125,12 @@ class _RayQuery(_Query):
         self, kinds: tuple[str, ...], rays: int, reach: float
     ) -> tuple[MirrorWorld, Tensor, Callable[[], Tensor]]:
         seen = {kind: (kind, len(list(run))) for kind, run in itertools.groupby(kinds)}
-        stage = self._stage(seen | {"carrier": ("disc", 1)})
-        engine, directions = stage.engine, torch.zeros(2, rays, device=stage.engine.device)
+        mirror = self._mirror(seen | {"carrier": ("disc", 1)})
+        engine, directions = mirror.engine, torch.zeros(2, rays, device=mirror.engine.device)
         beams = struct(lidar.Beams, {"directions": directions, "reach": reach, "proximity": False})
         no_hits = engine.allocator((0,), torch.int32)()
         fixed = engine.model.team("carrier"), engine.model.teams(seen), beams, no_hits
-        return stage, directions, engine.query(lidar.scan, (rays,), *fixed)
+        return mirror, directions, engine.query(lidar.scan, (rays,), *fixed)
 
 
 class _DistanceQuery(_Query):
@@ -155,9 +155,9 @@ class _DistanceQuery(_Query):
             kinds = of_a[0], of_b[0]
             if kinds == ("disc", "disc"):
                 return None
-            stage, measure = self._prepared(self._gauge, *kinds)
-            stage.place(0, a, of_a)
-            stage.place(1, b, of_b)
+            mirror, measure = self._prepared(self._clearance, *kinds)
+            mirror.place(0, a, of_a)
+            mirror.place(1, b, of_b)
         except UnsupportedError:
             return None
         distance: Tensor = measure().view(-1)
@@ -165,8 +165,8 @@ class _DistanceQuery(_Query):
             return torch.threshold_(distance, _JUST_BELOW_ZERO, -1.0)
         return distance
 
-    def _gauge(self, a: str, b: str) -> tuple[MirrorWorld, Callable[[], Tensor]]:
+    def _clearance(self, a: str, b: str) -> tuple[MirrorWorld, Callable[[], Tensor]]:
         # To VMAS, any box is solid when it meets a disc, and only an outline otherwise.
         box = "box" if "disc" in (a, b) else "hollow"
-        stage = self._stage({name: (box if kind in _BOXES else kind, 1) for name, kind in (("a", a), ("b", b))})
-        return stage, queries.clearance(stage.engine, "a", "b", False)
+        mirror = self._mirror({name: (box if kind in _BOXES else kind, 1) for name, kind in (("a", a), ("b", b))})
+        return mirror, queries.clearance(mirror.engine, "a", "b", False)

@@ -13,7 +13,7 @@ from covey.util.colors import as_numbers
 _VAST = 3  # times as large as VMAS's window
 
 
-def portray(scenario: Any, index: int, names: Mapping[Any, str], *, episode: int, step: int) -> Picture:
+def picture_of(scenario: Any, index: int, names: Mapping[Any, str], *, episode: int, step: int) -> Picture:
     """`names` has what covey calls the agents that policies play. Other bodies keep VMAS's names."""
     world = scenario.world
     agents = set(world.agents)

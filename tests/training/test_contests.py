@@ -15,7 +15,7 @@ from covey.policy.facade import mapping_of
 from covey.render.window import Keys
 from covey.scenarios import BUILT_IN
 from covey.training import ratings
-from covey.training.contests import is_contest
+from covey.training.rival_sides import is_contest
 from covey.util import seeds
 from tests.support.games import Nim, Tug, perfect, takes_one
 from tests.support.runs import rows

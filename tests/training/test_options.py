@@ -8,7 +8,7 @@ import torch
 import covey
 from covey.algos import ALGORITHMS
 from covey.policy.facade import mapping_of
-from covey.training import evaluation, playing
+from covey.training import evaluation, evaluation_episodes
 from tests.support.envs import Counter, Gift, InObs
 from tests.support.tasks import lure
 
@@ -118,7 +118,7 @@ def test_evaluating_an_endless_env_does_not_hang(monkeypatch):
         def step(self, action):
             return self.show()[0], 0.0, False, False, {}
 
-    monkeypatch.setattr(playing, "_MOST_STEPS", 50)
+    monkeypatch.setattr(evaluation_episodes, "_MOST_STEPS", 50)
     with pytest.raises(ValueError, match="max_steps"):
         covey.evaluate("random", Endless, episodes=1)
 

@@ -8,7 +8,7 @@ import torch
 
 import covey
 from covey.cli.main import main
-from covey.training import playing
+from covey.training import evaluation_episodes
 from tests.support.games import Tug
 from tests.support.runs import rows
 from tests.support.ways import Habit, untrained
@@ -47,7 +47,7 @@ def test_a_way_whose_episodes_never_end_is_not_chosen(monkeypatch):
             obs, reward, _, *rest = super().step(action)
             return obs, -1.0, reward > 0, *rest
 
-    monkeypatch.setattr(playing, "_MOST_STEPS", 60)
+    monkeypatch.setattr(evaluation_episodes, "_MOST_STEPS", 60)
     policy = untrained(Door)
     assert covey.evaluate(policy, episodes=2).deterministic is False
     with pytest.raises(ValueError, match="has not ended"):

@@ -11,11 +11,12 @@ from covey.api.evaluation import usual_num_envs
 from covey.core.env import Env
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM
-from covey.training import contests, evaluation
-from covey.training.evaluator import Evaluator
+from covey.training import evaluation
 from covey.training.league import League
 from covey.training.matches import Tally, play_match
 from covey.training.overrides import SnapshotOpponents
+from covey.training.periodic_evaluation import Evaluator
+from covey.training.rival_sides import is_contest, learning_sides
 from covey.training.trainer import Trainer
 from covey.util import options, seeds
 from covey.util.nested import Tensors
@@ -40,7 +41,7 @@ def evaluator_for(
         return None, None
     if env is batch:
         raise ValueError("eval_env must not be the env that is being trained on")
-    seed, sides = seeds.derived(config.seed, "validation"), contests.learning_sides(mapping, batch)
+    seed, sides = seeds.derived(config.seed, "validation"), learning_sides(mapping, batch)
     if config.plan.get("self_play") and not 1 < len(config.sides or ()) == len(sides):
         problem = "Pass sides, as lists of groups or agents" if len(config.sides or ()) < 2 else "On one, none learns"
         raise PairingError(
@@ -48,7 +49,7 @@ def evaluator_for(
             f"sides={[list(side) for side in config.sides or ()]}. {problem}"
         )
     arena = _arena(stack, batch, trainer, env, seed) if trainer.group.leads else None
-    contest = trainer.group.lead(lambda: opponent is None and arena is not None and contests.is_contest(mapping, arena))
+    contest = trainer.group.lead(lambda: opponent is None and arena is not None and is_contest(mapping, arena))
 
     def evaluate(mapping: PolicyMapping) -> evaluation.Result:
         assert arena is not None

@@ -11,8 +11,8 @@ from covey.api.env_resolution import ResolvedEnv
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
-from covey.training.contests import is_contest
 from covey.training.evaluation import Result
+from covey.training.rival_sides import is_contest
 from covey.util import options, seeds
 from covey.util.torch_mode import standard_mode
 

@@ -11,7 +11,7 @@ from covey.algos import Algorithm
 from covey.api.trained_on import BACKGROUNDS, BOUND, Background
 from covey.policy.facade import Policy
 from covey.policy.mapping import PolicyMapping
-from covey.training.evaluator import best_weights
+from covey.training.periodic_evaluation import best_weights
 from covey.training.run import Run
 from covey.util import options
 from covey.util.resources import checking_tensors, find_device

@@ -16,8 +16,9 @@ from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import find_agent
 from covey.policy.specs import HEURISTIC, RANDOM
-from covey.training import contests
 from covey.training.matches import Entrant, Lineup
+from covey.training.reward_probe import Side
+from covey.training.rival_sides import declared_sides, learning_sides, rival_sides
 from covey.training.run import Run
 from covey.util import nested
 
@@ -69,20 +70,20 @@ def entrant(choice: Any, env: Env, but: Container[tuple[str, int]] = ()) -> Entr
     }
 
 
-def own_side(policy: Any, env: Env, member: str | None) -> contests.Side:
+def own_side(policy: Any, env: Env, member: str | None) -> Side:
     """The side that has that group or agent; by default the first, of those on which `policy` has learned."""
     mapping = mapping_of(policy) if isinstance(policy, Policy) else None
-    sides = contests.rival_sides(env.groups, contests.declared_sides(mapping.config, env) if mapping else env.sides)
+    sides = rival_sides(env.groups, declared_sides(mapping.config, env) if mapping else env.sides)
     if len(sides) < 2:
         raise ValueError("opponent needs an env with several agents")
     if member is None:
-        agent = (contests.learning_sides(mapping, env) if mapping else sides)[0][0]
+        agent = (learning_sides(mapping, env) if mapping else sides)[0][0]
     else:
         agent = (member, 0) if member in env.groups else find_agent(env.groups, member)
     return next(side for side in sides if agent in side)
 
 
-def facing(act: Act, side: contests.Side, opponent: Any, env: Env, seed: int, *, deterministic: bool) -> Act:
+def facing(act: Act, side: Side, opponent: Any, env: Env, seed: int, *, deterministic: bool) -> Act:
     """`act`, but the `opponent` plays everyone who is not on that `side`."""
     theirs = entrant(opponent, env, but=side)
     lineup = Lineup(env, side, theirs, theirs, seed, deterministic=deterministic)

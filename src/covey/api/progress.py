@@ -10,8 +10,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from covey.connectors.shaping import SHAPING
-from covey.training.contests import declared_sides
 from covey.training.metrics import Row
+from covey.training.rival_sides import declared_sides
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 from covey.util import options

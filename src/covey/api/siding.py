@@ -6,7 +6,7 @@ from covey.core.env import Env
 from covey.core.sides import Sides, read_sides
 from covey.policy.sides import uses_sides
 from covey.policy.specs import PolicySpec
-from covey.training.rivalry import Rewards, Side
+from covey.training.reward_probe import Rewards, Side
 from covey.util import seeds
 from covey.util.options import PairingError
 

@@ -16,10 +16,11 @@ from covey.core.sides import read_sides
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.module import PolicyModule
 from covey.policy.specs import RANDOM
-from covey.training import contests, evaluation, ratings
+from covey.training import evaluation, ratings
+from covey.training.evaluation_episodes import Variety
 from covey.training.matches import Entrant, Lineup, Tally, play_match
-from covey.training.playing import Variety
-from covey.training.rivalry import Rewards
+from covey.training.reward_probe import Rewards, Side
+from covey.training.rival_sides import declared_sides, rival_sides
 from covey.util import options, seeds
 from covey.util.torch_mode import standard_mode
 
@@ -94,7 +95,7 @@ def tournament(
     return _standings(list(players), tallies, seed)
 
 
-def _require_rivals(env: Env, sides: Sequence[contests.Side], entrants: Sequence[Entrant], seed: int) -> None:
+def _require_rivals(env: Env, sides: Sequence[Side], entrants: Sequence[Entrant], seed: int) -> None:
     """Each entrant plays all the sides, until the rewards of one vary enough to show whether they are shared."""
     seed = seeds.derived(seed, "probing")
     for entrant in entrants:
@@ -108,10 +109,10 @@ def _require_rivals(env: Env, sides: Sequence[contests.Side], entrants: Sequence
             return
 
 
-def _sides(env: Env, given: Any, trained: Sequence[Policy]) -> list[contests.Side]:
-    declared = contests.declared_sides(mapping_of(trained[0]).config, env) if trained else env.sides
+def _sides(env: Env, given: Any, trained: Sequence[Policy]) -> list[Side]:
+    declared = declared_sides(mapping_of(trained[0]).config, env) if trained else env.sides
     declared = declared if given is None else read_sides(given, env.groups)
-    if len(declared or ()) == 1 or len(found := contests.rival_sides(env.groups, declared)) < 2:
+    if len(declared or ()) == 1 or len(found := rival_sides(env.groups, declared)) < 2:
         raise ValueError("a tournament needs several sides, but this env's agents are all on one. Pass sides")
     return found
 

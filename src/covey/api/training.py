@@ -35,8 +35,8 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.sides import check_communication
 from covey.training.curriculum import Curriculum, Stages
-from covey.training.evaluator import best_weights
 from covey.training.loop import Callback, Reporter, fit
+from covey.training.periodic_evaluation import best_weights
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer

@@ -24,8 +24,8 @@ from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM
 from covey.render import files
 from covey.training import evaluation
-from covey.training.contests import is_contest
-from covey.training.episodes import learning_agents
+from covey.training.episode_totals import learning_agents
+from covey.training.rival_sides import is_contest
 from covey.training.run import Run
 from covey.util import options, seeds
 

@@ -11,7 +11,7 @@ from covey.api.evaluation import usual_num_envs
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
-from covey.training.contests import is_contest
+from covey.training.rival_sides import is_contest
 from covey.util import seeds
 from covey.util.torch_mode import standard_mode
 

@@ -10,8 +10,8 @@ import torch
 
 from covey.parallel import transfer
 from covey.parallel.process_group import LostWorkerError
-from covey.training.evaluator import Evaluator
 from covey.training.metrics import MetricsLog, Row
+from covey.training.periodic_evaluation import Evaluator
 from covey.training.run import Run
 from covey.training.trainer import Trainer
 from covey.util.tensor_files import Stream

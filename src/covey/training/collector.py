@@ -22,10 +22,11 @@ from covey.policy.mapping import PolicyMapping
 from covey.policy.module import PolicyModule
 from covey.policy.observer import side_by_side
 from covey.policy.runner import PolicyRunner, View, gather, locate_for, someone_waits, turns_error
-from covey.training import episodes, stagger
+from covey.training import stagger
+from covey.training.episode_totals import learning_agents, starting_totals, tally, with_room
 from covey.training.overrides import ActionOverrides
 from covey.training.posthumous import PosthumousCredit
-from covey.training.recent import RecentEpisodes
+from covey.training.recent_episodes import RecentEpisodes
 from covey.training.storage import ReplayStorage, RolloutStorage, Storage
 from covey.util import nested
 from covey.util.moments import Moments
@@ -66,11 +67,11 @@ class Collector:
         else:
             self.storage = RolloutStorage(*common, posthumous, self.horizon)
         self._check_turns(first, 0)
-        self.recent = RecentEpisodes(env, group.size, episodes.learning_agents(mapping))
+        self.recent = RecentEpisodes(env, group.size, learning_agents(mapping))
         self._stagger = stagger.Stagger(env, self.horizon)
         shapes = (runner.share(first[runner.group.name].alive).shape for runner in mapping.all_runners)
         self._memories = Buffers(forget, [*map(PolicyRunner.blank, mapping.all_runners, shapes)])
-        self._totals, self._stepper = Buffers(forget, episodes.starting_totals(first)), self._starting_at(first)
+        self._totals, self._stepper = Buffers(forget, starting_totals(first)), self._starting_at(first)
         self._moments: dict[int, Moments] = {}  # that take samples, by their ids
         self._outcome: Nested = None  # the stepper's tensors, for which the totals have room
 
@@ -137,7 +138,7 @@ class Collector:
                 runner.memory = part(f"memory/{i}")
         elif seed is not None:
             self._stepper = self._starting_at(self._env.reset(seed=seed))
-            self._totals.assign(episodes.starting_totals(self._stepper.latest))
+            self._totals.assign(starting_totals(self._stepper.latest))
         self._compilation.forget()
 
     def _play(self, steps: int, *, gradually: bool) -> Any:
@@ -194,7 +195,7 @@ class Collector:
 
     def _store(self) -> None:
         if (outcome := self._stepper.outcome.value) is not self._outcome:  # It may have new terms of the reward.
-            self._totals.assign(episodes.with_room(self._totals.value, as_step(self._stepper.now.value, outcome)))
+            self._totals.assign(with_room(self._totals.value, as_step(self._stepper.now.value, outcome)))
             self._outcome = outcome
         given = self._carried(outcome=outcome)
         settle = functools.partial(self._settle, not self._stepper.is_static)
@@ -261,7 +262,7 @@ class Collector:
             runner.forget(frame.terminated | frame.truncated) if runner.memory else None
         earned = [{"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated} for f in frames]
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
-        totals, so_far = episodes.tally(given.totals, step)
+        totals, so_far = tally(given.totals, step)
         so_far |= {"logged_for": stagger.logged_for(given.stagger, so_far["length"])} if given.stagger else {}
         after |= {"done": step.done, "cut": outcome["cut"], "episodes": so_far | mean_numbers(outcome)}
         if self._has_team:

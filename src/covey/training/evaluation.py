@@ -16,9 +16,9 @@ from covey.core.step import Step
 from covey.policy import assignment
 from covey.policy.mapping import PolicyMapping, pools_sets
 from covey.policy.specs import RANDOM
-from covey.training.contests import learning_sides
-from covey.training.episodes import join, learning_agents, means
-from covey.training.playing import EndlessError, Variety, play_episodes, replay_episodes
+from covey.training.episode_totals import join, learning_agents, means
+from covey.training.evaluation_episodes import EndlessError, Variety, play_episodes, replay_episodes
+from covey.training.rival_sides import learning_sides
 from covey.util import nested, options, seeds
 from covey.util.nested import Nested, Tensors
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from covey.parallel.watchdog import watching
 from covey.policy.facade import Policy
 from covey.training.checkpointer import Checkpointer
-from covey.training.evaluator import Evaluator
 from covey.training.metrics import Row
+from covey.training.periodic_evaluation import Evaluator
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer

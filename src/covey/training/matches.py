@@ -9,8 +9,8 @@ import torch
 from covey.core.env import Env
 from covey.core.step import Step
 from covey.policy.runner import Player, gather, locate_for, runners_for
-from covey.training.contests import Side
-from covey.training.playing import Variety, play_episodes
+from covey.training.evaluation_episodes import Variety, play_episodes
+from covey.training.reward_probe import Side
 from covey.util import seeds
 from covey.util.nested import Nested
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from covey.core.step import Step
 from covey.policy.mapping import PolicyMapping
 from covey.policy.runner import PolicyRunner, View
-from covey.training.contests import Side
 from covey.training.league import League
+from covey.training.reward_probe import Side
 from covey.util import nested
 from covey.util.nested import Nested, Tensors
 

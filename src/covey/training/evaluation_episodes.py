@@ -1,4 +1,4 @@
-"""Playing a fixed number of episodes."""
+"""Playing a fixed number of episodes, to score a policy. Training plays its rounds in `round.py`."""
 
 import functools
 import warnings
@@ -18,7 +18,7 @@ from covey.data.rollout import Rollout
 from covey.policy.mapping import PolicyMapping
 from covey.policy.module import PolicyModule
 from covey.policy.runner import locate_for
-from covey.training.episodes import Totals, figures_of, stacked, starting_totals, tally, with_room
+from covey.training.episode_totals import Totals, figures_of, stacked, starting_totals, tally, with_room
 from covey.util import nested
 from covey.util.nested import Nested, Tensors
 

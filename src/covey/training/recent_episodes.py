@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covey.core.env import Env
 from covey.parallel.process_group import ProcessGroup
-from covey.training.episodes import Totals, figures_of, joined, stacked
+from covey.training.episode_totals import Totals, figures_of, joined, stacked
 from covey.util.nested import Tensors
 
 _RECENT_EPISODES = 100  # The means cover about this many, and at least one of each env.

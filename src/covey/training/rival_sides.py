@@ -7,8 +7,7 @@ from covey.core.sides import Sides, side_of
 from covey.core.step import Group
 from covey.policy.config import RunConfig
 from covey.policy.mapping import PolicyMapping
-from covey.training.rivalry import Rewards
-from covey.training.rivalry import Side as Side
+from covey.training.reward_probe import Rewards, Side
 from covey.util import seeds
 
 

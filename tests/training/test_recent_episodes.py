@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.training.recent import estimate
+from covey.training.recent_episodes import estimate
 
 LIMIT = 60
 

@@ -95,3 +95,17 @@ def test_a_setting_of_the_optimiser_applies_to_the_cloning():
     assert torch.equal(usual, clone(gamma=0.5))
     for name, value in {"lr": 1e-4, "epochs": 1, "minibatch_size": 16}.items():
         assert not torch.equal(usual, clone(**{name: value})), name
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"algo_args": {"memory_units": 7}}, "memory_units has no effect without memory"),
+        ({"algo_args": {"sequence_length": 7}}, "sequence_length has no effect without memory"),
+        ({"env_args": {"collisions": False, "n_lidar_rays": 3}}, "n_lidar_rays has no effect without collisions"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(keywords, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        covey.imitate("navigation", "heuristic", steps=40, num_envs=2, out=tmp_path, **keywords)
+    assert not any(tmp_path.iterdir())

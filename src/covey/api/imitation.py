@@ -14,13 +14,14 @@ from covey.adapters.playback import Playback
 from covey.algos import Algorithm
 from covey.algos.cloning import Cloning
 from covey.api import envs, players, trained_on
-from covey.api.choices import Choices, find_algorithm
-from covey.api.env_resolution import name_of, resolve_env
+from covey.api.choices import Choices
+from covey.api.env_resolution import resolve_env
+from covey.api.idle_options import require_effective_options, require_effective_settings
 from covey.api.progress import PlainConsole
+from covey.api.train_options import TrainOptions
+from covey.core.env import Env
 from covey.core.sides import read_sides
 from covey.core.step import Group
-from covey.policy.assignment import plan_policies
-from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM, PolicySpec
@@ -29,7 +30,6 @@ from covey.training.overrides import Expert
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
-from covey.util import options
 from covey.util.torch_mode import standard_mode
 
 _NUM_ENVS = (100, 25)  # for a scenario, and for another library's env
@@ -69,71 +69,61 @@ def imitate(
             if that is more. They are spread evenly over a recording.
         out: A new folder, in which to save the policy for `covey.load`.
     """
-    name, seed = name_of(env), options.read_seed(seed)
-    steps = options.read("steps", steps, int | None, least=1)
-    verbose, choices = options.read("verbose", verbose, bool), Choices(find_algorithm(algo), name, None)
-    if choices.kind.models:
+    keywords = {name: value for name, value in locals().items() if name not in ("env", "env_args", "expert")}
+    given, recorded = TrainOptions(**keywords), isinstance(expert, list | tuple | Mapping)
+    if out is not None:
+        Run(out).require_empty()
+    expert, env = (expert, resolve_env(env, env_args)) if recorded else players.resolve(expert, env, env_args)  # type: ignore[arg-type]
+    if (choices := Choices(env, given)).kind.models:
         raise ValueError(f"{choices.kind.name} acts through a model of the env, which cannot be cloned from actions")
-    run = None if out is None else Run(out)
-    if run is not None:
-        run.require_empty()
-    if not (recorded := isinstance(expert, list | tuple | Mapping)):
-        expert, env = players.resolve(expert, env, env_args)  # type: ignore[arg-type]
-    env = choices.env_args(resolve_env(env, env_args if recorded else None))
     with StopRequests() as stop, contextlib.ExitStack() as stack:
-        teacher = mapping_of(expert) if isinstance(expert, Policy) else None
-        opening = functools.partial(envs.opened, env, num_envs=num_envs, seed=seed, device=device, eager=True)
-        batch = stack.enter_context(opening(usual_num_envs=_NUM_ENVS))
-        width, whole_episodes = batch.num_envs, max((steps or _STEPS) // (batch.step_limit() or 1), 1)
+        opening = functools.partial(envs.opened, choices.env, num_envs=given.num_envs, seed=given.seed, device=device)
+        batch = stack.enter_context(opening(usual_num_envs=_NUM_ENVS, eager=True))
+        require_effective_options(env.name, batch)
+        width, whole_episodes = batch.num_envs, max((given.steps or _STEPS) // (batch.step_limit() or 1), 1)
         if not recorded and whole_episodes < width:  # With so many envs, the expert would never get to the end of one.
-            batch = stack.enter_context(opening(usual_num_envs=(whole_episodes, whole_episodes)))
-        first, arguments = batch.reset(seed=seed), envs.arguments_of(batch)
-        choices.meet(batch)
-        algorithm = choices.algorithm(arguments, algo_args)
-        encoders = {"encoder": encoder, "team_encoder": team_encoder}
-        names, opponents = _cast(teacher, batch.groups) if teacher else (None, {})
-        specs = plan_policies(batch.groups, algorithm, names, choices.connectors(connectors), encoders)
-        specs = {key: spec for key, spec in specs.items() if spec.learns} | opponents
-        locates = algorithm.link_range is not None
-        if recorded:
-            recording = recordings.read(batch, [expert] if isinstance(expert, Mapping) else expert)
-            if locates and any(rows["position"] is None for rows in recording.rows.values()):
-                raise ValueError("with a link_range, the recorded episodes need each agent's position")
-            steps = steps or max(_STEPS, _PASSES * len(recording.is_last))
-        config = RunConfig(
-            env=name,
-            env_args=arguments,
-            steps=steps or _STEPS,
-            seed=seed,
-            num_envs=width,
-            groups=batch.groups,
-            masked=tuple(group for group, frame in first.items() if frame.mask is not None),
-            policies=specs,
-            plan=choices.plan,
-            facts=batch.export_metadata(),
-            sides=read_sides(batch.sides or [], batch.groups),
-        )
-        clone = PolicyMapping(config, batch.device)
-        if not recorded:
-            act = players.actor(expert, batch, seed)
-            if teacher:  # Its opponents draw their actions, as in training.
-                act = teacher.fork(seed, masked=teacher.config.use_masks, opponents_draw=True)
-            locates |= any(spec.algo and spec.algorithm.link_range is not None for spec in opponents.values())
-            recording = recordings.record(batch, first, act, config.steps, positions=locates)
-        playback = Playback(batch, recording, width, seed, shuffled=not any(m.blank for m in clone.learning.values()))
-        # Scripts and heuristics need the env.
-        unscripted = {key: replace(spec, script=None, heuristic=False) for key, spec in specs.items()}
-        cloning = Cloning(**{key: getattr(algorithm, key) for key in _OF_CLONING if key in (algo_args or {})})
-        trainer = Trainer(playback, playback.reset(), replace(config, policies=unscripted), instead=cloning)
-        trainer.collector.substitutes = Expert(playback.actions)
+            batch = stack.enter_context(opening(usual_num_envs=(whole_episodes, whole_episodes), eager=True))
+        clone, trainer = _student(choices, batch, expert, width, recorded=recorded)
+        require_effective_settings(choices, trainer)
         fit(trainer, None, None, reporters=(), callbacks=(), checkpoint_seconds=0, provenance={}, stop=stop)
-    if verbose:
+    if given.verbose:
         losses = ", ".join(f"{key} {value:.3g}" for key, value in trainer.metrics().items() if key.endswith("_loss"))
-        PlainConsole().print(f"Cloned {trainer.steps:,} steps on {name}, for {config.algo_spec.label}: {losses}")
+        label = clone.config.algo_spec.label
+        PlainConsole().print(f"Cloned {trainer.steps:,} steps on {env.name}, for {label}: {losses}")
     clone.load_weights(trainer.mapping.weights(), {})  # It has no critics.
-    if run is not None:
-        run.write_policy(clone, trainer.steps)
-    return trained_on.remember(Policy(clone), env)
+    if out is not None:
+        Run(out).write_policy(clone, trainer.steps)
+    return trained_on.remember(Policy(clone), choices.env)
+
+
+def _student(choices: Choices, env: Env, expert: Any, width: int, *, recorded: bool) -> tuple[PolicyMapping, Trainer]:
+    """The clone, untrained; and a trainer for its weights, which plays the expert's steps back in `width` envs."""
+    given, teacher = choices.given, mapping_of(expert) if isinstance(expert, Policy) else None
+    first, algorithm, steps = env.reset(seed=given.seed), choices.algorithm(env), given.steps or _STEPS
+    names, opponents = _cast(teacher, env.groups) if teacher else (None, {})
+    specs = {key: spec for key, spec in choices.policies(env, algorithm, names).items() if spec.learns} | opponents
+    locates = algorithm.link_range is not None
+    if recorded:
+        recording = recordings.read(env, [expert] if isinstance(expert, Mapping) else expert)
+        if locates and any(rows["position"] is None for rows in recording.rows.values()):
+            raise ValueError("with a link_range, the recorded episodes need each agent's position")
+        steps = given.steps or max(_STEPS, _PASSES * len(recording.is_last))
+    sides = read_sides(env.sides or [], env.groups)
+    config = choices.config(env, first, {}, steps=steps, num_envs=width, policies=specs, sides=sides)
+    clone = PolicyMapping(config, env.device)
+    if not recorded:
+        act = players.actor(expert, env, given.seed)
+        if teacher:  # Its opponents draw their actions, as in training.
+            act = teacher.fork(given.seed, masked=teacher.config.use_masks, opponents_draw=True)
+        locates |= any(spec.algo and spec.algorithm.link_range is not None for spec in opponents.values())
+        recording = recordings.record(env, first, act, steps, positions=locates)
+    playback = Playback(env, recording, width, given.seed, shuffled=not any(m.blank for m in clone.learning.values()))
+    # Scripts and heuristics need the env.
+    unscripted = {key: replace(spec, script=None, heuristic=False) for key, spec in specs.items()}
+    cloning = Cloning(**{key: getattr(algorithm, key) for key in _OF_CLONING if key in (given.algo_args or {})})
+    trainer = Trainer(playback, playback.reset(), replace(config, policies=unscripted), instead=cloning)
+    trainer.collector.substitutes = Expert(playback.actions)
+    return clone, trainer
 
 
 def _cast(expert: PolicyMapping, groups: Mapping[str, Group]) -> tuple[dict[str, str], dict[str, PolicySpec]]:

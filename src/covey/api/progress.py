@@ -2,11 +2,11 @@
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from covey.connectors.shaping import SHAPING
@@ -16,51 +16,43 @@ from covey.training.run import Run
 from covey.training.trainer import Trainer
 from covey.util import options
 
+DESCRIPTION = TextColumn("{task.description}", markup=False)
+
 _SECONDS_PER_LINE = 2.0
 
 
 class PlainConsole(Console):
     """Names come from users, so nothing printed is read as markup, or as an order to the terminal."""
 
-    def __init__(self) -> None:
-        super().__init__(markup=False, highlight=False, emoji=False)
+    def __init__(self, *, quiet: bool = False) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, quiet=quiet)
+
+    def say(self, line: str, style: str | None = None) -> None:
+        """Print it unbroken, however long it is."""
+        self.print(line, style=style, soft_wrap=True)
 
     def render_str(self, text: str, **keywords: Any) -> Text:
         return super().render_str(options.printable(text), **keywords)
 
 
+def progress_bar(console: Console, *columns: ProgressColumn) -> Progress:
+    """It is shown only on a terminal, and leaves nothing behind."""
+    hidden = console.quiet or not console.is_terminal
+    return Progress(BarColumn(20), *columns, console=console, transient=True, refresh_per_second=5, disable=hidden)
+
+
 class ProgressDisplay:
     def __init__(
-        self,
-        trainer: Trainer,
-        mask_sources: Mapping[str, str],
-        places: Sequence[str],
-        run: Run | None,
-        source: str | None,
-        notes: Sequence[str],
+        self, trainer: Trainer, devices: Sequence[str], run: Run | None, source: str | None, notes: Sequence[str]
     ) -> None:
         """`source` is where the settings that were not given come from, if not from the defaults."""
-        self._config = config = trainer.config
-        self._masks = {name: mask_sources.get(name, "the env") for name in config.masked}
-        self._masks |= dict.fromkeys(trainer.masked_by_connectors, "a connector")
-        self._readings = dict.fromkeys(each for own in trainer.mapping.learning.values() for each in own.readings())
-        self._evaluated, self._knows_sides = "", declared_sides(config, trainer.env) is not None
-        self._places, self._run = places, run
-        self._source, self._notes = source, notes
-        self._console = PlainConsole()
-        self._bar = Progress(
-            BarColumn(20),
-            TextColumn("{task.description}", markup=False),
-            TimeRemainingColumn(compact=True),
-            console=self._console,
-            transient=True,
-            refresh_per_second=5,
-            disable=not self._console.is_terminal,
-        )
-        self._task = self._bar.add_task("", total=config.steps)
-        self._latest = ""  # not yet printed
+        self._config, self._run, self._console = trainer.config, run, PlainConsole()
+        self._preamble = list(_preamble(trainer, devices, source, notes))
+        self._bar = progress_bar(self._console, DESCRIPTION, TimeRemainingColumn(compact=True))
+        self._task = self._bar.add_task("", total=trainer.config.steps)
+        self._evaluated = self._latest = ""  # The latter is not yet printed.
         self._printed_at = time.monotonic()
-        trainer.compilation.say = functools.partial(self._console.print, style="dim", soft_wrap=True)
+        trainer.compilation.say = functools.partial(self._console.say, style="dim")
 
     def __enter__(self) -> Self:
         return self
@@ -69,39 +61,18 @@ class ProgressDisplay:
         if self._bar.live.is_started:
             self._bar.stop()
         if self._latest:
-            self._console.print(self._latest, soft_wrap=True)
+            self._console.say(self._latest)
 
     def start(self, steps: int, *, finished: bool) -> None:
-        config, say = self._config, self._console.print
+        config, say = self._config, self._console.say
         teams = ", ".join(f"{group.size} {name}" for name, group in config.groups.items())
-        say(
-            f"Training {config.env} ({teams}) with {config.algo_spec.label}: "
-            f"{config.steps:,} steps over {config.num_envs:,} envs, seed {config.seed}",
-            style="bold",
-            soft_wrap=True,
-        )
-        settings = " ".join(f"{k}={format_value(v)}" for k, v in sorted(options.values(config.algo).items()))
-        say(f"Settings{f', from {self._source}' if self._source else ''}: {settings}", style="dim")
-        if connectors := [each.name for spec in config.policies.values() if spec.learns for each in spec.connectors]:
-            say(f"Connectors: {', '.join(dict.fromkeys(connectors))}", style="dim")
-        if shaping := [name for name in dict.fromkeys(connectors) if name in SHAPING]:
-            say(f"Reward shaping: {', '.join(shaping)}. Every return shown is the env's own", style="dim")
-        for note in self._notes:
-            say(note, style="dim", soft_wrap=True)
-        if self._knows_sides and config.sides and (len(config.sides) > 1 or len(config.groups) > 1):
-            say(f"Sides: {' | '.join(', '.join(side) for side in config.sides)}", style="dim", soft_wrap=True)
-        if "curriculum" in config.plan:
-            say("Curriculum: it sets the training envs' options. Evaluations keep those of env_args", style="dim")
-        masks = ", ".join(f"{name} from {source}" for name, source in self._masks.items()) or "none"
-        say(f"Action masks: {masks}{'' if config.use_masks else ' (hidden from the policy)'}", style="dim")
-        for reading in self._readings:
-            say(reading, style="dim", soft_wrap=True)
-        if config.workers > 1:
-            each = ", ".join(f"{rank} on {place}" for rank, place in enumerate(self._places))
-            say(f"Workers, with {config.num_envs // config.workers:,} envs each: {each}", style="dim")
+        size = f"{config.steps:,} steps over {config.num_envs:,} envs, seed {config.seed}"
+        say(f"Training {config.env} ({teams}) with {config.algo_spec.label}: {size}", style="bold")
+        for line in self._preamble:  # Only the long list of settings is wrapped, at its spaces.
+            self._console.print(line, style="dim", soft_wrap=not line.startswith("Settings"))
         if self._run is not None:
             state = "Already finished in" if finished else f"Resuming at {steps:,} steps in"
-            say(f"{state if steps else 'Saving to'} {self._run.path}", soft_wrap=True)
+            say(f"{state if steps else 'Saving to'} {self._run.path}")
         self._bar.update(self._task, completed=steps)
         self._bar.start()
 
@@ -119,8 +90,33 @@ class ProgressDisplay:
         self._latest = "  ".join(parts) + self._evaluated
         self._bar.update(self._task, completed=row["steps"], description=self._latest)
         if not self._console.is_terminal and time.monotonic() > self._printed_at + _SECONDS_PER_LINE:
-            self._console.print(self._latest, soft_wrap=True)
+            self._console.say(self._latest)
             self._latest, self._printed_at = "", time.monotonic()
+
+
+def _preamble(trainer: Trainer, devices: Sequence[str], source: str | None, notes: Sequence[str]) -> Iterator[str]:
+    """A line for each thing that a user should know of a run as it starts. `devices` are its workers'."""
+    config = trainer.config
+    settings = " ".join(f"{k}={format_value(v)}" for k, v in sorted(options.values(config.algo).items()))
+    yield f"Settings{f', from {source}' if source else ''}: {settings}"
+    if connectors := {each.name: None for spec in config.policies.values() if spec.learns for each in spec.connectors}:
+        yield f"Connectors: {', '.join(connectors)}"
+    if shaping := [name for name in connectors if name in SHAPING]:
+        yield f"Reward shaping: {', '.join(shaping)}. Every return shown is the env's own"
+    yield from notes
+    knows_sides = declared_sides(config, trainer.env) is not None
+    if knows_sides and config.sides and (len(config.sides) > 1 or len(config.groups) > 1):
+        yield f"Sides: {' | '.join(', '.join(side) for side in config.sides)}"
+    if "curriculum" in config.plan:
+        yield "Curriculum: it sets the training envs' options. Evaluations keep those of env_args"
+    masks = {name: trainer.env.mask_sources.get(name, "the env") for name in config.masked}
+    masks |= dict.fromkeys(trainer.masked_by_connectors, "a connector")
+    listed = ", ".join(f"{name} from {origin}" for name, origin in masks.items()) or "none"
+    yield f"Action masks: {listed}{'' if config.use_masks else ' (hidden from the policy)'}"
+    yield from dict.fromkeys(each for own in trainer.mapping.learning.values() for each in own.readings())
+    if config.workers > 1:
+        each = ", ".join(f"{rank} on {device}" for rank, device in enumerate(devices))
+        yield f"Workers, with {config.num_envs // config.workers:,} envs each: {each}"
 
 
 def format_value(value: object) -> str:

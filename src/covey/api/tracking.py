@@ -3,26 +3,28 @@
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from covey.policy.config import RunConfig
+from covey.api.env_resolution import resolve_env
+from covey.api.recording import record
 from covey.training.metrics import Row
 from covey.training.run import Run
+from covey.training.trainer import Trainer
+from covey.util import seeds
 from covey.util.extras import needing
 
 _VIDEOS = 4  # in a run, evenly spaced
+_VIDEO_STEPS, _VIDEO_PIXELS = 100, 320
 
 
 class WandbReporter:
-    def __init__(self, project: str, config: RunConfig, run: Run | None, film: Callable[[Path], None]) -> None:
-        """`film` records the policy as it then is, to that file."""
+    def __init__(self, project: str, trainer: Trainer, run: Run | None) -> None:
         with needing("wandb", "logging to Weights & Biases"):
             import wandb
 
-        self._wandb, self._project, self._config, self._folder = wandb, project, config, run
-        self._film: Callable[[Path], None] | None = film
+        self._wandb, self._project, self._config, self._folder = wandb, project, trainer.config, run
+        self._trainer, self._can_film = trainer, True
         self._scratch = tempfile.TemporaryDirectory()
         self._run: Any = None
         self._steps = self._filmed_at = 0
@@ -61,12 +63,14 @@ class WandbReporter:
 
     def _video(self) -> dict[str, Any]:
         self._filmed_at, path = self._steps, Path(self._scratch.name, f"{self._steps}.mp4")
-        if self._film is None:
+        if not self._can_film:
             return {}
         try:
-            self._film(path)
+            with seeds.SeparateStreams(0, "film").in_use():
+                env = resolve_env(self._trainer.env).independent()
+                record(self._trainer.policy, env, out=path, steps=_VIDEO_STEPS, size=_VIDEO_PIXELS)
         except Exception as error:  # No picture is worth the run.
             warnings.warn(f"no videos will be logged: {error}", stacklevel=1)
-            self._film = None
+            self._can_film = False
             return {}
         return {"video": self._wandb.Video(str(path), format="mp4")}

@@ -5,7 +5,7 @@ import functools
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -14,39 +14,31 @@ from covey.adapters.env import AdaptedEnv, keep_unmasked
 from covey.algos import Algorithm
 from covey.api import envs, opponents, trained_on
 from covey.api.assessing import evaluates, evaluator_for
-from covey.api.choices import Choices, find_algorithm
-from covey.api.env_resolution import is_safe_name, resolve_env
-from covey.api.idle_options import require_effective_options
-from covey.api.presets import PresetName
+from covey.api.choices import Choices
+from covey.api.env_resolution import ResolvedEnv, is_safe_name, resolve_env
+from covey.api.idle_options import require_effective_options, require_effective_settings
 from covey.api.progress import ProgressDisplay
 from covey.api.provenance import provenance
-from covey.api.recording import record
 from covey.api.siding import shown_sides
 from covey.api.tracking import WandbReporter
-from covey.core.env import (
-    Env,
-    passing_illegal,
-)
-from covey.core.sides import read_sides
-from covey.parallel import cluster, launch
-from covey.policy.assignment import plan_policies
+from covey.api.train_options import TrainOptions
+from covey.core.env import Env, passing_illegal
+from covey.core.sides import Sides, read_sides
+from covey.parallel import cluster, launch, process_group
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.sides import check_communication
+from covey.policy.specs import PolicySpec
 from covey.training.curriculum import Curriculum, Stages
 from covey.training.loop import Callback, Reporter, fit
 from covey.training.periodic_evaluation import best_weights
 from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.trainer import Trainer
-from covey.util import nested, options, references, seeds
+from covey.util import nested, seeds
 from covey.util.nested import Tensors
-from covey.util.options import PairingError
 from covey.util.torch_mode import standard_mode
-
-_EVAL_EPISODES, _POOL_SHARE, _CHECKPOINT_SECONDS = 100, 0.5, 5.0
-_FILMED_STEPS, _FILMED_PIXELS = 100, 320
 
 
 @standard_mode(gradients=True)
@@ -68,12 +60,12 @@ def train(
     critic_encoder: Any = None,
     sides: Sequence[Sequence[str]] | None = None,
     self_play: Literal["pool"] | None = None,
-    pool_share: float = _POOL_SHARE,
+    pool_share: float = TrainOptions.pool_share,
     curriculum: Stages | None = None,
     use_masks: bool = True,
     init_from: Policy | str | os.PathLike[str] | None = None,
     eval_every: int | None = None,
-    eval_episodes: int = _EVAL_EPISODES,
+    eval_episodes: int = TrainOptions.eval_episodes,
     eval_env: Any = None,
     eval_opponent: Any = None,
     target_return: float | None = None,
@@ -85,7 +77,7 @@ def train(
     wandb: str | None = None,
     compile: bool | Literal["auto"] = "auto",
     deterministic_kernels: bool = False,
-    checkpoint_seconds: float = _CHECKPOINT_SECONDS,
+    checkpoint_seconds: float = TrainOptions.checkpoint_seconds,
     verbose: bool = True,
 ) -> Policy:
     """Train a policy for `env`. What is left out comes from the run that is resumed, or else the preset or defaults.
@@ -143,189 +135,130 @@ def train(
         checkpoint_seconds: How often to save; 0 for after every update.
         verbose: Show the settings and the progress.
     """
-    request = dict(locals())
-    env = request["env"] = resolve_env(env, request.pop("env_args"))
-    name = env.name
-    found = find_algorithm(algo)
-    steps = None if steps is None else options.read("steps", steps, int, least=1)
-    seed = options.read_seed(seed)
-    preset = None if preset is None else options.read("preset", preset, PresetName)
-    use_masks = options.read("use_masks", use_masks, bool)
-    compile = options.read("compile", compile, bool | Literal["auto"])
-    checkpoint_seconds = options.read("checkpoint_seconds", checkpoint_seconds, float, least=0)
-    plan = {
-        "init_from": None if init_from is None else str(init_from),
-        "eval_every": options.read("eval_every", eval_every, int | None, least=1),
-        "eval_episodes": options.read("eval_episodes", eval_episodes, int, least=1),
-        "eval_opponent": references.to_data(eval_opponent),
-        "target_return": options.read("target_return", target_return, float | None),
-    }
-    if curriculum is not None:
-        if not callable(curriculum):
-            raise ValueError(f"curriculum must be a function of (progress, row), got {curriculum!r}")
-        plan["curriculum"] = references.named(curriculum).__name__
-    pool_share = options.read("pool_share", pool_share, float, least=0, most=1)
-    if self_play := options.read("self_play", self_play, Literal["pool"] | None):
-        plan |= {"self_play": self_play, "pool_share": pool_share}
-    if (keep_snapshots := options.read("keep_snapshots", keep_snapshots, bool)) and not (out and evaluates(plan)):
-        raise ValueError("keep_snapshots needs out, and one of eval_every, target_return and self_play")
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise ValueError(f"callbacks must be a list of functions of (metrics, policy), got {callbacks!r}")
-    workers = options.read("workers", workers, int | None, least=1)
-    wandb = options.read("wandb", wandb, str | None)
-    if env.is_ready and (ray is not None or (workers or 1) > 1):
+    keywords = {name: value for name, value in locals().items() if name not in ("env", "env_args")}
+    return train_with(resolve_env(env, env_args), TrainOptions(**keywords))
+
+
+@standard_mode(gradients=True)
+def train_with(env: ResolvedEnv, given: TrainOptions) -> Policy:
+    """`train`, from its two records. Each worker of a run makes this call."""
+    if env.is_ready and (given.ray is not None or (given.workers or 1) > 1):
         raise ValueError("each worker makes its own envs, so give the env as `covey.make` takes it, with env_args")
-    _share(num_envs, workers or 1)
-    if ray is not None:
-        return trained_on.remember(_on_cluster(request), env)
+    if given.ray is not None:
+        return trained_on.remember(_on_cluster(env, given, given.ray), env)
     with StopRequests() as stop, contextlib.ExitStack() as stack:
-        again = functools.partial(_train_elsewhere, request | {"callbacks": ()})
-        group, device = stack.enter_context(launch.joined(workers, device, again))
-        run = Run(out) if out is not None and group.leads else None
-        resumed = group.lead(lambda: run.config_to_resume() if run else None)
-        choices = Choices(found, name, resumed, preset, init_from)
-        env = choices.env_args(env).as_read_by(resumed)
+        again = functools.partial(_train_elsewhere, env, replace(given, callbacks=()))
+        group, device = stack.enter_context(launch.joined(given.workers, given.device, again))
+        run = Run(given.out) if given.out is not None and group.leads else None
+        choices = Choices(env, given, group.lead(lambda: run.config_to_resume() if run else None))
+        env, own = choices.env.as_read_by(choices.resumed), given.envs_per_worker(group.size)
         usual = -(-choices.num_envs[0] // group.size), -(-choices.num_envs[1] // group.size)
-        own_envs = _share(num_envs, group.size)
-        batch = stack.enter_context(envs.opened(env, num_envs=own_envs, usual_num_envs=usual, seed=seed, device=device))
-        if resumed is None and curriculum is None:  # A curriculum may set what an option needs.
-            require_effective_options(name, batch)
-        if not use_masks:
-            stack.enter_context(passing_illegal(batch))
-        if options.read("deterministic_kernels", deterministic_kernels, bool):
-            stack.enter_context(_deterministic_kernels())
-        arguments, steps = envs.arguments_of(batch), steps or choices.steps
-        choices.meet(batch, self_play=bool(self_play), recast=bool(policies or sides or curriculum))
-        algorithm = choices.algorithm(arguments, algo_args)
-        num_envs, steps_per_turn = batch.num_envs * group.size, group.lead(lambda: batch.steps_per_round)
-        algorithm = choices.with_room(algorithm, steps, num_envs, steps_per_turn, group.size)
-        encoders = {"encoder": encoder, "team_encoder": team_encoder, "critic_encoder": critic_encoder}
-        policies, has_heuristic = opponents.for_training(policies, batch, resumed, out)
-        specs = plan_policies(
-            batch.groups, algorithm, policies, choices.connectors(connectors), encoders, has_heuristic=has_heuristic
+        batch = stack.enter_context(
+            envs.opened(env, num_envs=own, usual_num_envs=usual, seed=given.seed, device=device)
         )
-        if resumed is not None and resumed.sides is None and isinstance(batch, AdaptedEnv):
-            keep_unmasked(batch, but=resumed.masked)
-        compiled = choices.compiles(compile, algorithm, steps, num_envs, batch.device)
-        if not compiled and not env.is_ready:
-            batch.prefer_eager()
-        stages = curriculum and stack.enter_context(contextlib.closing(Curriculum(curriculum, batch, seed)))
-        if stages:
-            stages.advance(0.0, {"steps": 0, "seconds": 0.0, "episodes": 0})
-        batch.index_offset = group.rank * batch.num_envs
-        if resumed is None and sides is None and batch.sides is None:
-            uses = {"self_play": bool(self_play), "keeps_best": evaluates(plan) and eval_opponent is None}
-            is_stock = is_safe_name(name) and not isinstance(batch, AdaptedEnv)
-            sides = group.lead(lambda: shown_sides(batch, specs, seed, is_stock=is_stock, **uses))
-        if resumed.plan.get("own_sides") if resumed else sides is not None:
-            plan["own_sides"] = True
-        if sides is None and resumed is not None:
-            together = resumed.sides
-        else:
-            together = read_sides(batch.sides or [] if sides is None else sides, batch.groups)
-        first = batch.reset(seed=seed)
-        config = RunConfig(
-            env=name,
-            env_args=arguments if resumed is None else envs.without_newer_options(batch, arguments, resumed.env_args),
-            steps=steps,
-            seed=seed,
-            num_envs=num_envs,
-            workers=group.size,
-            groups=batch.groups,
-            masked=tuple(name for name, frame in first.items() if frame.mask is not None),
-            use_masks=use_masks,
-            policies=choices.with_saved_connectors(specs, connectors),
-            sides=together,
-            state_space=batch.state_space,
-            plan=plan | choices.plan,
-            facts=batch.export_metadata() if resumed is None else resumed.facts,
-            compiled=compiled,
-        )
-        group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
-        check_communication(config)
-        trainer = Trainer(batch, first, config, must_compile=compile is True, curriculum=stages)
-        if resumed is None:
-            tasks = [task for nets in trainer.critics.networks for task in nets.tasks]
-            choices.require_effect(config, tasks, trainer.collector.horizon * num_envs)
-            _require_effect(trainer, pool_share, out is None and checkpoint_seconds != _CHECKPOINT_SECONDS)
-        if init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
-            _start_from(trainer, init_from)
-        trainer.agree()
-        with (
-            seeds.SeparateStreams(seed, "making the eval env").in_use() if evaluates(plan) else contextlib.nullcontext()
-        ):
-            eval_opponent = opponents.loaded(eval_opponent)
-            evaluator, arena = evaluator_for(stack, batch, trainer, eval_env, eval_opponent)
-        sources = provenance(config, env, batch, eval_env, arena, eval_opponent, curriculum) if run else {}
-        reporters: list[Reporter] = []
-        places = group.gather(f"{batch.device} of {socket.gethostname()}")
-        if options.read("verbose", verbose, bool) and group.leads:
-            display = ProgressDisplay(trainer, batch.mask_sources, places, run, choices.source, choices.notes())
+        trainer = _trainer(stack, choices, batch, run)
+        streams = seeds.SeparateStreams(given.seed, "making the eval env")
+        with streams.in_use() if evaluates(given.plan) else contextlib.nullcontext():
+            opponent = opponents.loaded(given.eval_opponent)
+            evaluator, arena = evaluator_for(stack, batch, trainer, given.eval_env, opponent)
+        config, reporters = trainer.config, list[Reporter]()
+        sources = provenance(config, env, batch, given.eval_env, arena, opponent, given.curriculum) if run else {}
+        devices = group.gather(f"{batch.device} of {socket.gethostname()}")
+        if given.verbose and group.leads:
+            display = ProgressDisplay(trainer, devices, run, choices.source, choices.notes())
             reporters.append(stack.enter_context(display))
-        if wandb is not None and group.leads:
-            film = functools.partial(_film, trainer.policy, batch)
-            reporters.append(stack.enter_context(WandbReporter(wandb, config, run, film)))
-        callbacks = callbacks if group.leads else ()
+        if given.wandb is not None and group.leads:
+            reporters.append(stack.enter_context(WandbReporter(given.wandb, trainer, run)))
         fit(
             trainer,
             run,
             evaluator,
             reporters=reporters,
-            callbacks=callbacks,
-            checkpoint_seconds=checkpoint_seconds,
+            callbacks=given.callbacks if group.leads else (),
+            checkpoint_seconds=given.checkpoint_seconds,
             provenance=sources,
             stop=stop,
-            keep_snapshots=keep_snapshots,
+            keep_snapshots=given.keep_snapshots,
         )
     if evaluator is not None and (best := best_weights(evaluator.state()))[0]:
         trainer.mapping.load_weights(*best)
     return trained_on.remember(trainer.policy, env)
 
 
-def _require_effect(trainer: Trainer, pool_share: float, saves_nothing: bool) -> None:
-    """Refuse a keyword that would do nothing. `saves_nothing` is true for `checkpoint_seconds` without `out`."""
-    config, plan = trainer.config, trainer.config.plan
-    needs = {
-        ("pool_share", "self_play='pool'"): pool_share != _POOL_SHARE and "self_play" not in plan,
-        ("eval_episodes", "eval_every"): plan["eval_episodes"] != _EVAL_EPISODES and not evaluates(plan),
-        ("checkpoint_seconds", "out"): saves_nothing,
-        ("use_masks", "action masks"): not (config.use_masks or config.masked or trainer.masked_by_connectors),
-    }
-    for (name, need), is_idle in needs.items():
-        if is_idle:
-            raise PairingError(f"{name} has no effect without {need}. Change that, or leave {name} out")
+def _trainer(stack: contextlib.ExitStack, choices: Choices, env: Env, run: Run | None) -> Trainer:
+    """With its first weights. `stack` undoes what is done to `env` and to torch."""
+    given, resumed, group = choices.given, choices.resumed, process_group.current()
+    if resumed is None and given.curriculum is None:  # A curriculum may set what an option needs.
+        require_effective_options(choices.env.name, env)
+    if not given.use_masks:
+        stack.enter_context(passing_illegal(env))
+    if given.deterministic_kernels:
+        stack.enter_context(_deterministic_kernels())
+    algorithm, num_envs = choices.algorithm(env), env.num_envs * group.size
+    algorithm = choices.with_room(algorithm, num_envs, group.lead(lambda: env.steps_per_round), group.size)
+    policies, has_heuristic = opponents.for_training(given.policies, env, resumed, given.out)
+    specs = choices.policies(env, algorithm, policies, has_heuristic=has_heuristic)
+    if resumed is not None and resumed.sides is None and isinstance(env, AdaptedEnv):
+        keep_unmasked(env, but=resumed.masked)
+    compiled = choices.compiles(algorithm, num_envs, env.device)
+    if not compiled and not choices.env.is_ready:
+        env.prefer_eager()
+    curriculum = None
+    if given.curriculum is not None:
+        curriculum = stack.enter_context(contextlib.closing(Curriculum(given.curriculum, env, given.seed)))
+        curriculum.advance(0.0, {"steps": 0, "seconds": 0.0, "episodes": 0})
+    env.index_offset = group.rank * env.num_envs
+    sides, plan = _sides(choices, env, specs)
+    config = choices.config(
+        env,
+        first := env.reset(seed=given.seed),
+        given.plan | plan,
+        steps=choices.steps,
+        num_envs=num_envs,
+        workers=group.size,
+        policies=specs,
+        sides=sides,
+        state_space=env.state_space,
+        compiled=compiled,
+    )
+    group.lead(lambda: run.require_same(config) if run else None)  # Before anything is built from it.
+    check_communication(config)
+    trainer = Trainer(env, first, config, must_compile=given.compile is True, curriculum=curriculum)
+    if resumed is None:
+        require_effective_settings(choices, trainer)
+    if given.init_from is not None and not group.lead(lambda: bool(run and run.checkpoints())):
+        _start_from(trainer, given.init_from)
+    trainer.agree()
+    return trainer
 
 
-def _on_cluster(request: dict[str, Any]) -> Policy:
-    if request["out"] is None:
+def _sides(choices: Choices, env: Env, specs: Mapping[str, PolicySpec]) -> tuple[Sides | None, dict[str, bool]]:
+    """The run's sides; and for its plan, whether they are its own rather than the env's."""
+    given, resumed, sides = choices.given, choices.resumed, choices.given.sides
+    if resumed is None and sides is None and env.sides is None:
+        uses = {"self_play": bool(given.self_play), "keeps_best": evaluates(given.plan) and given.eval_opponent is None}
+        is_stock = is_safe_name(choices.env.name) and not isinstance(env, AdaptedEnv)
+        sides = process_group.current().lead(lambda: shown_sides(env, specs, given.seed, is_stock=is_stock, **uses))
+    plan = {"own_sides": True} if (resumed.plan.get("own_sides") if resumed else sides is not None) else {}
+    if sides is None and resumed is not None:
+        return resumed.sides, plan
+    return read_sides(env.sides or [] if sides is None else sides, env.groups), plan
+
+
+def _on_cluster(env: ResolvedEnv, given: TrainOptions, address: str) -> Policy:
+    if given.out is None:
         raise ValueError("ray needs out: a folder that every machine of the cluster can reach, to restart from")
-    address = options.read("ray", request["ray"], str)
-    workers = options.read("workers", request["workers"] or 1, int)
-    out = Run(request["out"]).path.resolve()
-    request = request | {"ray": None, "workers": workers, "out": out}
-    job = functools.partial(_train_elsewhere, request)
-    config, weights, critics = cluster.run(job, address, workers, request["device"], out.parent)
+    out, workers = Run(given.out).path.resolve(), given.workers or 1
+    job = functools.partial(_train_elsewhere, env, replace(given, ray=None, workers=workers, out=out))
+    config, weights, critics = cluster.run(job, address, workers, given.device, out.parent)
     (mapping := PolicyMapping(config, torch.device("cpu"))).load_weights(weights, critics)
     return Policy(mapping)
 
 
-def _train_elsewhere(request: dict[str, Any]) -> tuple[RunConfig, Tensors, Tensors]:
-    mapping = mapping_of(train(**request))
+def _train_elsewhere(env: ResolvedEnv, given: TrainOptions) -> tuple[RunConfig, Tensors, Tensors]:
+    mapping = mapping_of(train_with(env, given))
     weights, critics = nested.apply(torch.Tensor.cpu, (mapping.weights(), mapping.critic_weights()))
     return mapping.config, weights, critics
-
-
-def _share(num_envs: Any, workers: int) -> int | None:
-    """One worker's part of `num_envs`."""
-    total: int | None = options.read("num_envs", num_envs, int | None, least=1)
-    if total and total % workers:
-        raise ValueError(f"num_envs must be a multiple of workers={workers}, got {total}")
-    return total and total // workers
-
-
-def _film(policy: Policy, batch: Env, out: Path) -> None:
-    with seeds.SeparateStreams(0, "film").in_use():
-        record(policy, resolve_env(batch).independent(), out=out, steps=_FILMED_STEPS, size=_FILMED_PIXELS)
 
 
 def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> None:

@@ -14,8 +14,8 @@ import gymnasium
 import torch
 
 from covey.api import code
-from covey.api.choices import find_algorithm
 from covey.api.env_resolution import is_safe_name, resolve_env
+from covey.api.train_options import find_algorithm
 from covey.api.training import train
 from covey.experiments import scores
 from covey.experiments.config import Config, flattened, with_code

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 from covey.algos import ALGORITHMS
 from covey.api import code
-from covey.api.choices import find_algorithm
 from covey.api.env_resolution import resolve_env
+from covey.api.train_options import find_algorithm
 from covey.api.training import train
 from covey.connectors import STOCK
 from covey.policy.specs import ENCODERS

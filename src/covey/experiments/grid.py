@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.algos import ALGORITHMS, Algorithm
-from covey.api.choices import find_algorithm
 from covey.api.env_resolution import name_of, resolve_env
 from covey.api.presets import PresetName, preset_for
+from covey.api.train_options import find_algorithm
 from covey.connectors import Connector
 from covey.connectors.base import arguments_of
 from covey.experiments.config import Config, hint_of, overridden

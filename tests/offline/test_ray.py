@@ -3,17 +3,20 @@ import os
 import pickle
 import runpy
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import ray
 from gymnasium import spaces as gym
-from ray.cluster_utils import Cluster
 from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 
 import covey
 from covey.parallel import process_group
+from covey.scenarios.mpe.simple import Simple
 from covey.scenarios.navigation import Navigation
+from tests.offline import machines
 from tests.support.envs import TAXI, Bandit, Counter, Gift
 from tests.support.runs import assert_same_run
 
@@ -21,15 +24,26 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def address():
-    """Of a cluster of two nodes, with one core each."""
-    os.environ["PYTHONPATH"] = str(ROOT)
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-    cluster.add_node(num_cpus=1)
-    cluster.wait_for_nodes()
-    yield cluster.address
-    ray.shutdown()
-    cluster.shutdown()
+def address(there):
+    """Of a cluster of two machines, with one core each."""
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(Path(covey.__file__).parents[1])])
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # Or it listens only on the loopback device.
+    variables = machines.variables(PYTHONUNBUFFERED="1", RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S="0")
+    address, nodes = f"{machines.HERE}:6379", []
+    command = [sys.executable, "-m", "ray.scripts.scripts"]
+    subprocess.run([*command, "get-auth-token", "--generate"], check=True, capture_output=True)  # into their one HOME
+    start = [*command, "start", "--block", "--num-cpus=1"]
+    head = [*start, "--head", "--include-dashboard=false", f"--node-ip-address={machines.HERE}"]
+    try:
+        for words in (head, [*there, *start, f"--address={address}", f"--node-ip-address={machines.THERE}"]):
+            nodes.append(subprocess.Popen(words, env=variables, stdout=subprocess.PIPE))
+            assert any(b"Ray runtime started" in line for line in nodes[-1].stdout)
+        yield address
+    finally:
+        ray.shutdown()
+        for node in reversed(nodes):
+            node.terminate()
+            node.communicate()
 
 
 def test_killing_a_worker_loses_only_the_steps_since_the_last_checkpoint(address, tmp_path):
@@ -38,7 +52,7 @@ def test_killing_a_worker_loses_only_the_steps_since_the_last_checkpoint(address
             super().after_step(world)
             if world.num_envs == 10 and "RAY_JOB_ID" in os.environ:
                 with (log := tmp_path / f"worker-{process_group.current().rank}").open("a") as file:
-                    print(ray.get_runtime_context().get_node_id(), file=file)
+                    print(ray.util.get_node_ip_address(), file=file)
                 if process_group.current().rank == 1 and len(log.read_text().split()) == 55:
                     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -51,7 +65,7 @@ def test_killing_a_worker_loses_only_the_steps_since_the_last_checkpoint(address
     }
     policy = covey.train(Mortal, out=tmp_path / "killed", ray=address, **keywords)
     first, second = ((tmp_path / f"worker-{rank}").read_text().split() for rank in (0, 1))
-    assert first[0] != second[0]
+    assert {first[0], second[0]} == {machines.HERE, machines.THERE}
     assert len(second) == 100 + 5
     covey.train(Mortal, out=tmp_path / "whole", verbose=False, **keywords)
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
@@ -135,9 +149,15 @@ def test_rllib_improves_the_return(address):
     assert after > before + 0.5
 
 
-def test_a_sweep_runs_as_tasks_and_ends_as_it_does_locally(address, tmp_path):
-    study = {"env": "simple", "steps": 200, "num_envs": 10, "grid": {"algo_args.gamma": [0.9, 2], "seed": [0, 1]}}
+def test_a_sweep_runs_as_tasks_on_both_machines_and_ends_as_it_does_locally(address, tmp_path):
+    class Logged(Simple):
+        def after_step(self, world):
+            if "RAY_JOB_ID" in os.environ:
+                (tmp_path / f"on-{ray.util.get_node_ip_address()}").touch()
+
+    study = {"env": Logged, "steps": 200, "num_envs": 10, "grid": {"algo_args.gamma": [0.9, 2], "seed": [0, 1]}}
     theirs = covey.sweep(study, out=tmp_path / "ray", ray=address)
+    assert {path.name for path in tmp_path.glob("on-*")} == {f"on-{machines.HERE}", f"on-{machines.THERE}"}
     assert [*theirs.failed.values()] == ["gamma must be at most 1, got 2"] * 2
     for run, same in zip(theirs.runs, covey.sweep(study, out=tmp_path / "here", jobs=1).runs, strict=True):
         assert_same_run(run, same)

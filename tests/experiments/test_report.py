@@ -277,7 +277,8 @@ def test_a_seed_that_is_added_to_an_older_study_joins_its_method(tmp_path):
     def as_format_2(config):
         data = to_json(config) | {"format": 2}
         for spec in data["policies"].values():
-            del spec["since_format_3"], spec["origins"], spec["algo"]["image_axes"]
+            spec["raw_stacks"] = spec.pop("stack_scaling") == "cnn"
+            del spec["conventions"], spec["origins"], spec["algo"]["image_axes"]
         return data
 
     to_json = RunConfig.to_json

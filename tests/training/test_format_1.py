@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from dataclasses import dataclass
 from unittest import mock
 
@@ -12,6 +13,9 @@ import torch
 
 import covey
 from covey.connectors import FrameStack
+from covey.data.replay import ACTED
+from covey.policy.facade import mapping_of
+from covey.policy.specs import Conventions
 from covey.training import format1
 from covey.training.run import Run
 from covey.training.trainer import Trainer
@@ -91,6 +95,8 @@ def test_it_keeps_its_perceptron_and_its_action_scaling_when_opened_or_resumed(c
     covey.train(Awkward, steps=160, out=run, **keywords)
     assert covey.load(run).inspect(Awkward.picture(0)).std["dose"][1] > 1e9
     assert covey.train(Awkward, steps=8, num_envs=4, **keywords).inspect(Awkward.picture(0)).std["dose"][1] < 1
+    with pytest.raises(ValueError, match="trained with other CNNs"):
+        covey.train(Awkward, steps=8, num_envs=4, algo_args={"hidden": (4,)}, init_from=run, **keywords)
 
 
 def test_it_keeps_its_teams_and_its_blind_critics(copied):
@@ -102,8 +108,8 @@ def test_it_keeps_its_teams_and_its_blind_critics(copied):
     env, keywords = RUNS["masac-opponent"]
     run = copied("masac-opponent")
     assert restored(run, env, **keywords).critics.networks[0].task.state_features == 0
-    with pytest.raises(ValueError, match="sides is None there"):
-        covey.train(env, out=run, sides=[["adversaries"], ["agents"]], **keywords)
+    with pytest.raises(ValueError, match=r"sides is .* there"):
+        covey.train(env, out=run, sides=[["adversaries", "agents"]], **keywords)
 
 
 @pytest.mark.parametrize("name", ["qmix-groups", "masac-opponent", "dqn-turns", "sac-absent"])
@@ -167,9 +173,32 @@ def test_the_run_of_a_subclass_opens_and_only_that_subclass_resumes_it(copied):
     assert rows(run)[-1]["steps"] == 200
 
 
-def test_a_run_that_missed_its_masks_resumes_without_them_and_is_evaluated_with_them(copied):
-    run = copied("dqn-missed-mask")
-    with pytest.warns(UserWarning, match="began without the masks in env.action_masks"):
-        policy = covey.train(missed_mask, steps=100, out=run, verbose=False)
-    assert Run(run).config().steps == 100
-    assert policy(covey.make(missed_mask).reset())["agents"].tolist() == [[1, 1]]
+def test_a_run_that_missed_its_masks_gets_them_as_it_resumes(copied):
+    run, step = copied("dqn-missed-mask"), covey.make(missed_mask).reset()
+    assert covey.load(run)(step)["agents"].tolist() == [[1, 1]]
+    with pytest.warns(UserWarning, match=r"began without the action masks of \['agents'\]"):
+        trainer = restored(run, missed_mask, steps=64)
+    assert trainer.collector.storage.replay.rings()["rings/parts/0/mask"][:60].all()
+    with warnings.catch_warnings(action="error"):
+        policy = covey.train(missed_mask, steps=200, out=run, verbose=False)
+    rings = nested.under("workers/0/replay/rings", Run(run).read_checkpoint())
+    assert rings["parts/0/mask"][rings["facts"][..., ACTED] > 0].unique(dim=0).tolist() == [[False, True]]
+    assert policy(step)["agents"].tolist() == [[1, 1]]
+    with pytest.raises(ValueError, match="trained with action masks"):
+        covey.load(run).act(step["agents"].obs)
+
+
+def test_a_new_run_that_starts_from_it_has_todays_sides_and_critics(copied):
+    env, keywords = RUNS["masac-opponent"]
+    source = copied("masac-opponent")
+    quick = {"hidden": Run(source).config().algo.hidden, "warmup_steps": 4, "minibatch_size": 4}
+    new = mapping_of(covey.train(env, "masac", steps=16, num_envs=2, algo_args=quick, init_from=source, **keywords))
+    assert new.critics().networks[0].task.state_features > 0
+    assert new.config.policies["adversaries"].conventions == Conventions()
+    assert new.config.refuses_unfit_env
+
+
+def test_a_snapshot_of_it_acts_as_it_does(copied, tmp_path):
+    policy = covey.load(copied("ppo-awkward"))
+    Run(tmp_path / "snapshot").write_policy(mapping_of(policy), 1)
+    assert torch.equal(Awkward.behaviour(covey.load(tmp_path / "snapshot")), Awkward.behaviour(policy))

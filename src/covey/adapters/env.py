@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -147,17 +147,6 @@ class AdaptedEnv(Env):
             )
         state = None if arrays.state is None else tensor(arrays.state)
         return Step(frames, tensor(np.array(arrays.done, bool)), state=state, info={"envs": arrays.infos})
-
-
-def keep_unmasked(env: AdaptedEnv, but: Collection[str]) -> None:
-    """For resuming a run of format 1, which may have missed masks that are found now, and has no room for them."""
-    for name in env.mask_sources.keys() - set(but):
-        warnings.warn(
-            f"this run began without the masks in {env.mask_sources[name]}, and goes on so: illegal actions can be "
-            "chosen. To use them, start a new run with init_from",
-            stacklevel=1,
-        )
-    env.mask_sources = {name: source for name, source in env.mask_sources.items() if name in but}
 
 
 def _array(tensor: Tensor) -> np.ndarray:

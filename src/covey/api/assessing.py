@@ -42,11 +42,11 @@ def evaluator_for(
     if env is batch:
         raise ValueError("eval_env must not be the env that is being trained on")
     seed, sides = seeds.derived(config.seed, "validation"), learning_sides(mapping, batch)
-    if config.plan.get("self_play") and not 1 < len(config.sides or ()) == len(sides):
-        problem = "Pass sides, as lists of groups or agents" if len(config.sides or ()) < 2 else "On one, none learns"
+    if config.plan.get("self_play") and not 1 < len(config.sides) == len(sides):
+        problem = "Pass sides, as lists of groups or agents" if len(config.sides) < 2 else "On one, none learns"
         raise PairingError(
             "self_play needs several sides, with a policy that learns on each. This run has "
-            f"sides={[list(side) for side in config.sides or ()]}. {problem}"
+            f"sides={[list(side) for side in config.sides]}. {problem}"
         )
     arena = _arena(stack, batch, trainer, env, seed) if trainer.group.leads else None
     contest = trainer.group.lead(lambda: opponent is None and arena is not None and is_contest(mapping, arena))

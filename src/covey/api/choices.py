@@ -19,7 +19,7 @@ from covey.api.progress import format_value
 from covey.api.train_options import TrainOptions, find_algorithm
 from covey.core.env import Env
 from covey.core.step import Step
-from covey.policy.assignment import origin_of, plan_policies
+from covey.policy.assignment import plan_policies, resuming, starting_from
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import ENCODERS, PolicySpec
@@ -137,7 +137,6 @@ class Choices:
         if from_preset and self.resumed is None:
             connectors = [*self._preset.connectors, *(self._preset.shaping if self._suits_shaping else ())]
         specs = plan_policies(env.groups, algorithm, players, connectors, encoders, has_heuristic=has_heuristic)
-        specs = self._fit_for_saved_weights(specs)
         # A preset's connectors are all stock ones, so a run can give them back.
         for name, saved in self.resumed.policies.items() if from_preset and self.resumed else ():
             is_stock = all(not each.code and each.class_is_enough for each in saved.connectors)
@@ -148,7 +147,7 @@ class Choices:
     def config(self, env: Env, first: Step, plan: dict[str, Any], **rest: Any) -> RunConfig:
         """Once all is chosen. `first` is what `env` gave as it was reset, and `rest` are the other fields."""
         run, arguments = self.resumed, self._arguments
-        return RunConfig(
+        config = RunConfig(
             env=self.env.name,
             env_args=arguments if run is None else envs.without_newer_options(env, arguments, run.env_args),
             seed=self.given.seed,
@@ -159,6 +158,7 @@ class Choices:
             facts=env.export_metadata() if run is None else run.facts,
             **rest,
         )
+        return resuming(config, run) if run else starting_from(config, self.parent) if self.parent else config
 
     @property
     def source(self) -> str | None:
@@ -188,20 +188,3 @@ class Choices:
         unchanged = all(self._arguments[key] == references.to_data(field.default) for key, field in known.items())
         is_recast = given.policies or given.sides or given.curriculum
         return self.env.name in BUILT_IN and unchanged and not is_recast and not self.kind.replays
-
-    def _fit_for_saved_weights(self, policies: _Policies) -> _Policies:
-        """Weights mean what they did only in the networks that they were trained in."""
-        if self.resumed is not None:
-            saved = self.resumed.policies
-            return {name: _built_like(spec, saved.get(name, spec)) for name, spec in policies.items()}
-        if (source := self.parent) is None:
-            return policies
-        return {
-            name: _built_like(spec, source.policies[origin_of(name, spec, source)]) if spec.learns else spec
-            for name, spec in policies.items()
-        }
-
-
-def _built_like(spec: PolicySpec, saved: PolicySpec) -> PolicySpec:
-    kept = ("legacy", "raw_stacks", "since_format_3", "origins")
-    return replace(spec, **{name: getattr(saved, name) for name in kept})

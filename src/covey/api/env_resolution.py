@@ -43,7 +43,7 @@ class SavedReading(NamedTuple):
 
     groups: Mapping[str, Group] | None = None
     checked: bool = True
-    """False for one from before format 3, which may have begun on an env that is refused now."""
+    """False for one that may have begun on an env that is refused now."""
 
 
 class ResolvedEnv:
@@ -111,8 +111,7 @@ class ResolvedEnv:
         """For the saved `run` that is to play it. That matters only to another library's env."""
         if run is None:
             return self
-        checked = all(spec.since_format_3 for spec in run.policies.values() if spec.learns)
-        return self._replace(reading=SavedReading(run.groups, checked))
+        return self._replace(reading=SavedReading(run.groups, run.refuses_unfit_env))
 
     def preferring_discrete(self) -> Self:
         """With discrete actions, if it is a scenario and its keywords do not say otherwise."""

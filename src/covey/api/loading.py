@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from covey.algos import Algorithm
 from covey.api.trained_on import BACKGROUNDS, BOUND, Background
 from covey.policy.facade import Policy
 from covey.policy.mapping import PolicyMapping
@@ -37,13 +36,7 @@ def load(
     if not isinstance(code, Mapping | None):
         raise ValueError(f"code must map names to classes or functions, got {code!r}")
     folder = Run(run)
-    config, checkpoint = folder.config(code), folder.read_weights()
-    wanted = [component.name for component in config.own_code()]
-    for name, given in (code or {}).items():
-        unrecorded = config.sides is None and isinstance(given, type) and issubclass(given, Algorithm)  # by format 1
-        if name not in wanted and not unrecorded:
-            raise options.unknown("name in code:", name, wanted)
-    config.require_code()
+    config, checkpoint = folder.config_to_build(code or {}), folder.read_weights()
     with checking_tensors():
         mapping = PolicyMapping(config, find_device(device))
     mapping.load_weights(*best_weights(checkpoint, best=options.read("best", best, bool)))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from covey.adapters.env import AdaptedEnv, keep_unmasked
+from covey.adapters.env import AdaptedEnv
 from covey.algos import Algorithm
 from covey.api import envs, opponents, trained_on
 from covey.api.assessing import evaluates, evaluator_for
@@ -198,8 +198,6 @@ def _trainer(stack: contextlib.ExitStack, choices: Choices, env: Env, run: Run |
     algorithm = choices.with_room(algorithm, num_envs, group.lead(lambda: env.steps_per_round), group.size)
     policies, has_heuristic = opponents.for_training(given.policies, env, resumed, given.out)
     specs = choices.policies(env, algorithm, policies, has_heuristic=has_heuristic)
-    if resumed is not None and resumed.sides is None and isinstance(env, AdaptedEnv):
-        keep_unmasked(env, but=resumed.masked)
     compiled = choices.compiles(algorithm, num_envs, env.device)
     if not compiled and not choices.env.is_ready:
         env.prefer_eager()
@@ -232,7 +230,7 @@ def _trainer(stack: contextlib.ExitStack, choices: Choices, env: Env, run: Run |
     return trainer
 
 
-def _sides(choices: Choices, env: Env, specs: Mapping[str, PolicySpec]) -> tuple[Sides | None, dict[str, bool]]:
+def _sides(choices: Choices, env: Env, specs: Mapping[str, PolicySpec]) -> tuple[Sides, dict[str, bool]]:
     """The run's sides; and for its plan, whether they are its own rather than the env's."""
     given, resumed, sides = choices.given, choices.resumed, choices.given.sides
     if resumed is None and sides is None and env.sides is None:

@@ -125,7 +125,7 @@ def ignore_stacks(connector: Connector) -> None:
 
 def image_layout(connector: Connector, leaf: spaces.Leaf) -> ImageLayout | None:
     """None unless it is to treat `leaf` as an image."""
-    return layout_of(leaf, stacks=vars(connector)["_stacks"])
+    return layout_of(leaf) if vars(connector)["_stacks"] or len(leaf.shape or ()) <= 3 else None
 
 
 def arguments_of(connector: Connector) -> dict[str, Any]:

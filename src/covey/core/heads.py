@@ -69,12 +69,12 @@ class Head:
 class Heads:
     """The heads of an action space, parents first, and conversion between nested values and one per head."""
 
-    def __init__(self, space: spaces.Space, parents: Mapping[Path, Path], *, legacy: bool = False) -> None:
-        """`legacy` is as for `Scale.of`."""
+    def __init__(self, space: spaces.Space, parents: Mapping[Path, Path], *, literal: bool = False) -> None:
+        """`literal` is as for `Scale.of`."""
         self.space = space
         self._lone = not isinstance(space, Dict | Tuple)
         self._leaves = list(spaces.leaves(space))
-        found = [head for path, leaf in self._leaves for head in _heads_of(path, leaf, legacy)]
+        found = [head for path, leaf in self._leaves for head in _heads_of(path, leaf, literal)]
         choices = {head.path for head in found if head.is_single_choice}
         if odd := {*parents, *parents.values()} - choices:
             raise ValueError(
@@ -287,11 +287,11 @@ def _depth(path: Path, parents: Mapping[Path, Path]) -> int:
     raise ValueError(f"{label('action', path)} depends on itself, through parents")
 
 
-def _heads_of(path: Path, leaf: spaces.Leaf, legacy: bool) -> list[Head]:
+def _heads_of(path: Path, leaf: spaces.Leaf, literal: bool) -> list[Head]:
     if isinstance(leaf, Discrete):
         return [Head(path, (), int(leaf.n))]
     if isinstance(leaf, MultiBinary):
         return [Head(path, leaf.shape, 2)]
     if isinstance(leaf, MultiDiscrete):
         return [Head((*path, *at), (), int(n), may_be_empty=True) for at, n in np.ndenumerate(leaf.nvec)]
-    return [Head(path, leaf.shape, box=leaf, scale=Scale.of(leaf, legacy=legacy))]
+    return [Head(path, leaf.shape, box=leaf, scale=Scale.of(leaf, literal=literal))]

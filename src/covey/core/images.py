@@ -15,7 +15,7 @@ from covey.util.nested import label
 ImageAxes: TypeAlias = Literal["channels_last", "channels_first", "flat"]
 
 _SMALLEST_SIDE = 5  # pixels
-_ROWS = "_covey_rows"  # the attribute in which a leaf keeps its `ImageLayout.rows`, or None
+_LAYOUT = "_covey_layout"  # the attribute in which a leaf keeps its `ImageLayout`, or None
 
 
 class ImageLayout(NamedTuple):
@@ -24,6 +24,8 @@ class ImageLayout(NamedTuple):
     shape: tuple[int, ...]
     rows: int
     """The axis of the first side. The other follows it."""
+    padded: bool = True
+    """Whether a CNN pads its sides to fit the strides, which would otherwise skip the last rows and columns."""
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -47,25 +49,33 @@ class ImageLayout(NamedTuple):
         return torch.unflatten(planes, 1, others).movedim((last - 1, last), (self.rows + 1, self.rows + 2))
 
 
-def layout_of(leaf: Leaf, *, stacks: bool = True) -> ImageLayout | None:
-    """As it was marked by `with_layouts`; or else by the rule of runs before format 3."""
-    if not _has_planes(leaf) or (len(leaf.shape or ()) > 3 and not stacks):
-        return None
-    rows = vars(leaf)[_ROWS] if _ROWS in vars(leaf) else _guess_rows(leaf.shape or (), squarest=False)
+def layout_of(leaf: Leaf) -> ImageLayout | None:
+    """As it was marked by `with_layouts`. Without a mark, its longest axes are the sides."""
+    if _LAYOUT in vars(leaf) or not _has_planes(leaf):
+        return vars(leaf).get(_LAYOUT)
+    rows = _guess_rows(leaf.shape or (), squarest=False)
     return None if rows is None else ImageLayout(leaf.shape or (), rows)
 
 
-def with_layouts(space: Space, made_from: Space | None = None, *, axes: ImageAxes | None) -> Space:
+def with_layouts(
+    space: Space,
+    made_from: Space | None = None,
+    *,
+    axes: ImageAxes | None,
+    squarest: bool = True,
+    stacks: bool = True,
+    padded: bool = True,
+) -> Space:
     """`space`, in which each part with three axes or more is marked with how to read them.
 
-    A part keeps the sides of an image that a connector has `made_from`, however many channels it has gained.
+    With `squarest`, a part keeps the sides of an image that a connector has `made_from`, however many channels it has
+    gained. Without `stacks`, a part with more than three axes is no image.
     """
-    sources = (
-        [layout for _, leaf in spaces.leaves(made_from) if (layout := layout_of(leaf))] if made_from is not None else []
-    )
+    earlier = spaces.leaves(made_from) if squarest and made_from is not None else ()
+    sources = [layout for _, leaf in earlier if (layout := layout_of(leaf))]
 
     def marked(leaf: Leaf) -> Leaf:
-        if not _has_planes(leaf) or _ROWS in vars(leaf):
+        if not _has_planes(leaf) or _LAYOUT in vars(leaf):
             return leaf
         shape, leaf = leaf.shape or (), copy.copy(leaf)
         kept = (
@@ -74,19 +84,21 @@ def with_layouts(space: Space, made_from: Space | None = None, *, axes: ImageAxe
             if len(each.shape) == len(shape) and ImageLayout(shape, each.rows).sides == each.sides
         )
         given = {"channels_last": len(shape) - 3, "channels_first": len(shape) - 2, "flat": None}
-        vars(leaf)[_ROWS] = next(kept, given[axes] if axes else _guess_rows(shape, squarest=True))
+        rows = next(kept, given[axes] if axes else _guess_rows(shape, squarest=squarest))
+        is_image = rows is not None and (stacks or len(shape) == 3)
+        vars(leaf)[_LAYOUT] = ImageLayout(shape, rows or 0, padded) if is_image else None
         return leaf
 
     return spaces.rebuild(space, [marked(leaf) for _, leaf in spaces.leaves(space)])
 
 
-def readings(space: Space, *, stacks: bool = True) -> list[str]:
+def readings(space: Space) -> list[str]:
     """In words, how each part with three axes or more is read."""
     found = []
     for path, leaf in spaces.leaves(space):
         if _has_planes(leaf):
             how = "flat, with no CNN"
-            if layout := layout_of(leaf, stacks=stacks):
+            if layout := layout_of(leaf):
                 order = "channels_first" if layout.channel_axis == -3 else "channels_last"
                 how = f"{layout.sides[0]} rows x {layout.sides[1]} columns, {layout.channels} channels ({order})"
             found.append(f"{label('obs', path)} {list(leaf.shape or ())} is read as {how}")

@@ -61,13 +61,13 @@ class Scale(NamedTuple):
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, box: Box, *, legacy: bool) -> "Scale":
-        """A `legacy` policy takes huge bounds at their word, and centres on 0 whatever has no finite width."""
+    def of(cls, box: Box, *, literal: bool) -> "Scale":
+        """It spans the likely part of the range. A `literal` one spans any finite width, and else changes nothing."""
         low, high, extent = box.low.astype(np.float32).ravel(), box.high.astype(np.float32).ravel(), Range(box)
-        bounded = np.isfinite(low) & np.isfinite(high) & (extent.closed | legacy)
+        bounded = np.isfinite(low) & np.isfinite(high) & (extent.closed | literal)
         scaled = bounded & (high > low)
-        centre = np.where(scaled, high / 2 + low / 2, 0 if legacy else extent.origin + extent.centre)
-        half = np.where(scaled, high / 2 - low / 2, 1 if legacy else np.maximum(extent.unit, 1))
+        centre = np.where(scaled, high / 2 + low / 2, 0 if literal else extent.origin + extent.centre)
+        half = np.where(scaled, high / 2 - low / 2, 1 if literal else np.maximum(extent.unit, 1))
         return cls(*(part.reshape(box.shape) for part in (centre.astype(np.float32), half.astype(np.float32), bounded)))
 
 

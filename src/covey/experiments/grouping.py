@@ -117,12 +117,10 @@ def _identity(trained: Trained) -> Any:
     data = trained.config.to_json()
     plan = data["plan"] | {"init_from": data["plan"].get("init_from") is not None}  # Each seed may have its own.
     policies = {
-        name: spec
-        | dict.fromkeys(("since_format_3", "origins"))
-        | {"algo": {"image_axes": None, **(spec["algo"] or {})}}
+        name: spec | dict.fromkeys(("conventions", "origins")) | {"algo": {"image_axes": None, **(spec["algo"] or {})}}
         for name, spec in data["policies"].items()
     }
-    unsaid = dict.fromkeys(("format", "seed", "compiled", "facts", "env", "env_args"))
+    unsaid = dict.fromkeys(("format", "seed", "compiled", "facts", "refuses_unfit_env", "env", "env_args"))
     return data | unsaid | {"plan": plan | {"preset": None}, "policies": policies}
 
 

@@ -26,13 +26,7 @@ class Encoder(nn.Module):
     """The user's own module if there is one, or else a default for each part of the space; then `hidden` layers."""
 
     def __init__(
-        self,
-        space: spaces.Space,
-        hidden: Sequence[int],
-        activation: Activation,
-        own: MakeModule | None = None,
-        *,
-        legacy: bool = False,
+        self, space: spaces.Space, hidden: Sequence[int], activation: Activation, own: MakeModule | None = None
     ) -> None:
         super().__init__()
         self._space = space
@@ -46,7 +40,7 @@ class Encoder(nn.Module):
             self.front = Lookup(space, hidden[0], activation)
             widths = list(hidden)
         else:
-            self.front = Parts(space, legacy=legacy)
+            self.front = Parts(space)
             widths = [self.front.features, *hidden]
         weights = sum(a * b for a, b in itertools.pairwise(widths))
         require_memory(_BYTES_PER_WEIGHT * weights, f"networks with layers of {widths} units")
@@ -71,13 +65,12 @@ class Encoder(nn.Module):
 class Parts(nn.Module):
     """A CNN for each image and a `SetPooling` for each set. The other parts stay as they are, choices one-hot."""
 
-    def __init__(self, space: spaces.Space, *, legacy: bool) -> None:
+    def __init__(self, space: spaces.Space) -> None:
         super().__init__()
         self._space = space
         self._leaves = leaves = [leaf for _, leaf in spaces.leaves(space)]
         self._sets = sets.leaf_pairs(space)
-        layouts = [layout_of(leaf, stacks=not legacy) for leaf in leaves]
-        images = {str(i): Image(layout, pixel_scale(leaves[i]), legacy) for i, layout in enumerate(layouts) if layout}
+        images = {str(i): Image(at, pixel_scale(leaf)) for i, leaf in enumerate(leaves) if (at := layout_of(leaf))}
         self.images = nn.ModuleDict(images)
         self.pools = nn.ModuleDict({str(i): SetPooling((leaves[i].shape or (1,))[-1]) for i in self._sets})
         taken = {*map(int, images), *self._sets, *self._sets.values()}
@@ -117,15 +110,14 @@ class SetPooling(nn.Module):
 class Image(nn.Module):
     """The CNN of Mnih et al. (2015) for a large image, and a two-layer one for a small grid."""
 
-    def __init__(self, layout: ImageLayout, scale: float, legacy: bool = False) -> None:
+    def __init__(self, layout: ImageLayout, scale: float) -> None:
         super().__init__()
         self._layout, self._scale = layout, scale
         channels, sides = layout.channels, list(layout.sides)
         large = min(sides) >= _SMALL_IMAGE
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]  # channels, kernel, stride
-        # The strides fit only some sizes, and would skip the last rows and columns of any other. So those are padded.
-        reach, pitch = (36, 8) if large else (5, 2)
-        rows, columns = (0 if legacy else max(reach - side, (reach - side) % pitch) for side in sides)
+        reach, pitch = (36, 8) if large else (5, 2)  # The strides fit a side of `reach` plus a multiple of `pitch`.
+        rows, columns = (max(reach - side, (reach - side) % pitch) if layout.padded else 0 for side in sides)
         self._padding, sides = (0, columns, 0, rows), [sides[0] + rows, sides[1] + columns]
         self.layers = nn.Sequential()
         for outputs, kernel, stride in plan:
@@ -134,6 +126,10 @@ class Image(nn.Module):
             self.layers.extend([convolution, nn.ReLU()])
             channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
         self.features = channels * math.prod(sides)
+
+    def extra_repr(self) -> str:
+        padding = f", padded by {self._padding[3]} x {self._padding[1]}" * any(self._padding)
+        return f"{' x '.join(map(str, self._layout.sides))} pixels from axis {self._layout.rows}{padding}"
 
     def forward(self, image: Tensor) -> Tensor:
         image = self._layout.to_planes(image)

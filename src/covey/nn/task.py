@@ -29,8 +29,6 @@ class Task:
     critic_encoder: MakeModule | None = None
     link_range: float | None = None
     """m: how far those two hear."""
-    legacy: bool = False
-    """Its networks are those of format 1: a stack of images is plain numbers, and a CNN may miss an image's edge."""
 
     # An actor is built without the rest.
     masked: tuple[bool, ...] = ()

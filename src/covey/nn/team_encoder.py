@@ -28,7 +28,7 @@ class TeamEncoder(nn.Module):
         self.module = None if make is None else make(task.observation_space)
         self.space, self._own = task.observation_space, task.encoder
         """One agent's, of what comes out."""
-        self._legacy, self._link_range = task.legacy, task.link_range
+        self._link_range = task.link_range
         self.wanted = [] if make is None else _optional_parameters(self.module)
         """Which forms of the links the module takes."""
         if make is not None:
@@ -36,7 +36,7 @@ class TeamEncoder(nn.Module):
 
     def encoder(self, hidden: Sequence[int], activation: Activation) -> Encoder:
         """The layers that follow, for one agent at a time."""
-        return Encoder(self.space, hidden, activation, self._own, legacy=self._legacy)
+        return Encoder(self.space, hidden, activation, self._own)
 
     def forward(self, batch: Batch) -> Nested:
         if self.module is None:

@@ -13,7 +13,7 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import find_agent
 from covey.policy.module import PolicyModule
 from covey.policy.runner import Player
-from covey.policy.specs import HEURISTIC, RANDOM, AlgorithmSpec, ComponentSpec, PolicySpec
+from covey.policy.specs import HEURISTIC, RANDOM, AlgorithmSpec, ComponentSpec, PolicySpec, StackScaling
 from covey.util import files, nested, options
 
 
@@ -75,7 +75,7 @@ def plan_policies(
             if algo.communication and "team_encoder" in spec.encoders:
                 raise ValueError("communication is a team_encoder of covey's, so give only one of the two")
             origins = origins_for(spec, groups[first])
-            specs[name] = replace(spec, raw_stacks=_only_cnns_read_stacks(spec), since_format_3=True, origins=origins)
+            specs[name] = replace(spec, stack_scaling=_stack_scaling(spec), origins=origins)
         elif isinstance(player, str):
             specs[name] = PolicySpec(columns=columns, heuristic=player == HEURISTIC)
         else:
@@ -110,6 +110,26 @@ def as_player(choice: Any, group: Group, column: int) -> Player:
         )
     player: Player = choice
     return player
+
+
+def resuming(config: RunConfig, saved: RunConfig) -> RunConfig:
+    """`config`, with all that the `saved` run decided for itself as it began."""
+    policies = dict(config.policies)
+    for name in policies.keys() & saved.policies.keys():
+        kept = {key: getattr(saved.policies[name], key) for key in ("conventions", "stack_scaling", "origins")}
+        policies[name] = replace(policies[name], **kept)
+    kept = {key: getattr(saved, key) for key in ("critics_see_opponents", "refuses_unfit_env")}
+    return replace(config, policies=policies, **kept)
+
+
+def starting_from(config: RunConfig, source: RunConfig) -> RunConfig:
+    """`config`, with observations scaled and centred as the weights of `source` expect. It keeps its conventions."""
+    policies = dict(config.policies)
+    for name, spec in config.policies.items():
+        if spec.learns:
+            theirs = source.policies[origin_of(name, spec, source)]
+            policies[name] = replace(spec, stack_scaling=theirs.stack_scaling, origins=theirs.origins or spec.origins)
+    return replace(config, policies=policies)
 
 
 def origin_of(name: str, spec: PolicySpec, source: RunConfig) -> str:
@@ -153,10 +173,10 @@ def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: b
             )
 
 
-def _only_cnns_read_stacks(spec: PolicySpec) -> bool:
+def _stack_scaling(spec: PolicySpec) -> StackScaling:
     """Covey's CNN scales bytes by itself. The user's own networks, mixers and central critics need them normalised."""
     own = spec.encoders or (spec.algo is not None and spec.algo.needs_code)
-    return not (own or spec.algorithm.centralized or spec.algorithm.joint)
+    return "connectors" if own or spec.algorithm.centralized or spec.algorithm.joint else "cnn"
 
 
 def _encoders_for(name: str, given: Mapping[str, Any], learners: Sequence[str]) -> dict[str, ComponentSpec]:

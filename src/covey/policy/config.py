@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from covey.algos import Algorithm
 from covey.core import saved_spaces
@@ -35,14 +35,16 @@ class RunConfig:
     """The groups for which the env gives action masks."""
     use_masks: bool = True
     policies: Mapping[str, PolicySpec]
-    sides: Sides | None
-    """None in a run of format 1, where each policy learns apart and no critic sees an opponent."""
-    state_space: Space | None = None
-    """The env's, if it has one. A run of format 1 does not say."""
+    sides: Sides
+    critics_see_opponents: bool = True
+    refuses_unfit_env: bool = True
+    """Otherwise, an objection to another library's env is only a warning."""
+    state_space: Space | Literal["unknown"] | None = None
+    """The env's, if it has one."""
     plan: Mapping[str, Any] = field(default_factory=dict)
     """Options of `covey.train` that bear on how a run starts and ends, but not on what its policy is."""
     facts: Mapping[str, Any] = field(default_factory=dict)
-    """What `Env.export_metadata` gave as the run began. A run of format 1 has none."""
+    """What `Env.export_metadata` gave as the run began."""
     compiled: bool = False
     """Whether its training is compiled, as far as it can be. Like `steps`, it may change on resuming."""
 
@@ -63,6 +65,7 @@ class RunConfig:
             raise MissingCodeError(missing)
 
     def to_json(self) -> dict[str, Any]:
+        state = self.state_space
         data = {
             "format": FORMAT,
             "env": self.env,
@@ -76,7 +79,9 @@ class RunConfig:
             "facts": self.facts,
             "compiled": self.compiled,
             "sides": self.sides,
-            "state_space": None if self.state_space is None else saved_spaces.to_json(self.state_space),
+            "critics_see_opponents": self.critics_see_opponents,
+            "refuses_unfit_env": self.refuses_unfit_env,
+            "state_space": state if state is None or isinstance(state, str) else saved_spaces.to_json(state),
             "policies": {name: spec.to_json() for name, spec in self.policies.items()},
             "groups": {
                 name: {
@@ -99,6 +104,7 @@ class RunConfig:
         groups = {name: _group(name, group) for name, group in data["groups"].items()}
         policies = {name: PolicySpec.from_json(spec, code) for name, spec in data["policies"].items()}
         _require_seated(groups, policies)
+        state = data["state_space"]
         return cls(
             env=options.read("env", data["env"], str),
             env_args=dict(data["env_args"]),
@@ -110,8 +116,10 @@ class RunConfig:
             masked=tuple(name for name, group in data["groups"].items() if group["masked"]),
             use_masks=options.read("use_masks", data["use_masks"], bool),
             policies=policies,
-            sides=None if data["sides"] is None else read_sides(data["sides"], groups),
-            state_space=data["state_space"] and saved_spaces.from_json(data["state_space"]),
+            sides=read_sides(data["sides"], groups),
+            critics_see_opponents=options.read("critics_see_opponents", data.get("critics_see_opponents", True), bool),
+            refuses_unfit_env=options.read("refuses_unfit_env", data.get("refuses_unfit_env", True), bool),
+            state_space=state if state in (None, "unknown") else saved_spaces.from_json(state),
             plan=dict(data["plan"]),
             facts=dict(data.get("facts", {})),
             compiled=options.read("compiled", data.get("compiled", False), bool),
@@ -119,8 +127,8 @@ class RunConfig:
 
 
 def fingerprint(data: Mapping[str, Any]) -> str:
-    """Identifies a saved configuration, but for `steps` and `compiled`, which may change, and where it was typed."""
-    lasting = {key: value for key, value in data.items() if key not in ("compiled", "started_in")} | {"steps": None}
+    """Identifies a saved configuration, but for what may change on resuming, and where it was typed."""
+    lasting = {key: data[key] for key in data.keys() - {"compiled", "masks_gained", "started_in"}} | {"steps": None}
     return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
 
 

@@ -93,9 +93,9 @@ class _Fractions:
 class ActionFit:
     """Between a policy's network, which acts in `space`, and its connectors. Tensors lead with ``[env, agent]``."""
 
-    def __init__(self, outer: spaces.Space, algorithm: Algorithm, device: torch.device, *, legacy: bool) -> None:
+    def __init__(self, outer: spaces.Space, algorithm: Algorithm, device: torch.device, *, literal: bool) -> None:
         self._outer, self._leaves = outer, dict(spaces.leaves(outer))
-        found = {path: _stand_in(leaf, algorithm, device, legacy) for path, leaf in self._leaves.items()}
+        found = {path: _stand_in(leaf, algorithm, device, literal) for path, leaf in self._leaves.items()}
         self._parts = {path: part for path, part in found.items() if part is not None}
         inner = [self._parts[path].space if path in self._parts else leaf for path, leaf in self._leaves.items()]
         self.space = spaces.rebuild(outer, inner) if self._parts else outer
@@ -120,16 +120,16 @@ class ActionFit:
 
 
 def _stand_in(
-    leaf: spaces.Leaf, algorithm: Algorithm, device: torch.device, legacy: bool
+    leaf: spaces.Leaf, algorithm: Algorithm, device: torch.device, literal: bool
 ) -> _Levels | _Fractions | None:
     if not isinstance(leaf, Box) or not leaf.low.size:
         return None
-    extent = Range(leaf, literal=legacy)
+    extent = Range(leaf, literal=literal)
     if extent.whole:
         levels = (extent.above - extent.below).max() + 1
         few = levels <= _FEW_LEVELS and leaf.low.size <= _FEW_ENTRIES
         if few or (levels <= _MOST_LEVELS and not algorithm.continuous):
             return _Levels(leaf, extent)
-    elif (legacy or extent.suits_float32) and not (algorithm.squashes and (extent.fixed | ~extent.closed).any()):
+    elif (literal or extent.suits_float32) and not (algorithm.squashes and (extent.fixed | ~extent.closed).any()):
         return None
     return _Fractions(leaf, device, fold=algorithm.squashes) if algorithm.continuous or extent.fixed.all() else None

@@ -63,8 +63,10 @@ class PolicyMapping:
     def critics(self, state: Nested = None) -> Critics | None:
         """`state` is a `Step.state`, for a run that did not record its space."""
         if not isinstance(self._critics, Critics) and (saved := self._critics):
-            unrecorded = self.config.sides is None and state is not None
-            observer = self.observer(spaces.space_of(state, 1) if unrecorded else self.config.state_space)
+            space = self.config.state_space
+            if unrecorded := isinstance(space, str):
+                space = None if state is None else spaces.space_of(state, 1)
+            observer = self.observer(space)
             with checking_tensors():
                 critics = Critics(self.config, self.config.algo, self.learning, observer, self._generator, {})
             with contextlib.suppress(*[ValueError] * unrecorded):  # The space cannot always be told from a value.

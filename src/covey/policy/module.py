@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ from covey.core.heads import Heads
 from covey.core.step import Group
 from covey.nn import communication
 from covey.nn.actors import Actor
-from covey.nn.encoders import Encoder
+from covey.nn.encoders import Encoder, Image
 from covey.nn.task import MakeModule, Task
 from covey.nn.team_encoder import TeamEncoder
 from covey.policy.centering import Centering
 from covey.policy.fitting import ActionFit
 from covey.policy.specs import PolicySpec
-from covey.util import nested, options
+from covey.util import nested, options, seeds
 from covey.util.nested import Nested, Tensors
 from covey.util.options import PairingError
 
@@ -39,7 +40,7 @@ class PolicyModule(nn.Module):
         connectors = [component.connector() for component in spec.connectors]
         if algorithm.normalize_obs and not any(isinstance(connector, NormalizeObs) for connector in connectors):
             connectors.append(NormalizeObs())
-        for connector in () if spec.raw_stacks else connectors:
+        for connector in connectors if spec.stack_scaling == "connectors" else ():
             ignore_stacks(connector)
         self.centering = Centering(group.observation_space, spec.origins)
         self.pipeline = pipeline = _pipeline(connectors, self.centering.space, group.action_space, spec)
@@ -47,7 +48,8 @@ class PolicyModule(nn.Module):
         self.pools = bool(own) and own == list(sets.paths(pipeline.observation_space)) and not pipeline.initial
         """Its sets reach the network as sets, so they may be of any size."""
         agents = sum(map(len, spec.columns.values()))
-        self.fit = ActionFit(pipeline.action_space, algorithm, device, legacy=spec.legacy)
+        literal = spec.conventions.action_range == "literal"
+        self.fit = ActionFit(pipeline.action_space, algorithm, device, literal=literal)
         inner = Group(group.name, agents, pipeline.observation_space, self.fit.space, parents=group.parents)
         self.rules = ActionRules(inner, device)
         self._unused = set(spec.encoders)
@@ -57,11 +59,10 @@ class PolicyModule(nn.Module):
             makers["team_encoder"] = functools.partial(self._make_communication, makers.get("encoder"))
         self.task = Task(
             observation_space=pipeline.observation_space,
-            heads=Heads(inner.action_space, inner.parents, legacy=spec.legacy),
+            heads=Heads(inner.action_space, inner.parents, literal=literal),
             agents=agents,
             device=device,
             link_range=algorithm.link_range,
-            legacy=spec.legacy,
             **makers,
         )
         self.actor = algorithm.actor(self.task)
@@ -95,7 +96,7 @@ class PolicyModule(nn.Module):
         """For the user: what covey has decided about its observations."""
         found = self.centering.readings()
         if "encoder" not in self.spec.encoders and "team_encoder" not in self.spec.encoders:
-            axes = images.readings(self.pipeline.observation_space, stacks=not self.spec.legacy)
+            axes = images.readings(self.pipeline.observation_space)
             found += [f"Image: {each}. The setting image_axes changes that" for each in axes]
         return found
 
@@ -105,12 +106,42 @@ class PolicyModule(nn.Module):
         action, log_slope = self.fit.undo_action(action)
         return self.rules.read(action, acting, clamp=False), log_jacobian + log_slope
 
+    def start_from(self, saved: Mapping[str, Tensor], theirs: PolicySpec) -> None:
+        """Take another policy's weights, if they mean the same here as they did there."""
+        if theirs.conventions != self.spec.conventions:
+            with seeds.initializing(0, "comparing"):
+                old = PolicyModule(replace(self.spec, conventions=theirs.conventions), self.group, self.task.device)
+            for what, ours in self._interface().items():
+                if (before := old._interface()[what]) != ours:
+                    raise ValueError(
+                        f"its weights were trained with other {what}, {before}, than a new run has, {ours}. "
+                        "Resume that run, or start from a clone of it that covey.imitate has made"
+                    )
+        weights = _renumbered(saved, theirs, self.spec)
+        for name, origin in self.centering.state_dict().items():
+            if f"centering.{name}" not in weights:  # They were not centred, but their running mean can move instead.
+                key = f"pipeline.pieces.0.moments.{name.removeprefix('origin_')}.mean"
+                if key not in weights or weights[key].shape != origin.shape:
+                    raise ValueError("its weights take observations as they are, but these are far from 0, and centred")
+                weights |= {f"centering.{name}": origin, key: weights[key].to(origin.device) - origin}
+        load_module(self, weights)
+
+    def _interface(self) -> dict[str, Any]:
+        """All that its conventions have decided."""
+        scales = [head.scale for head in self.task.heads if head.scale]
+        return {
+            "CNNs": list(dict.fromkeys(each.extra_repr() for each in self.modules() if isinstance(each, Image))),
+            "observations": self.task.observation_space,
+            "actions": self.fit.space,
+            "centres and half ranges of actions": [(each.centre.tolist(), each.half.tolist()) for each in scales],
+        }
+
     def _make_communication(self, own: MakeModule | None, space: spaces.Space) -> nn.Module:
         self._unused.discard("team_encoder")
         algorithm = self.spec.algorithm
         assert algorithm.communication is not None
         known: dict[str, Any] = {"hidden": (64,), "activation": "relu"} | options.values(algorithm)
-        encoder = Encoder(space, known["hidden"][:1], known["activation"], own, legacy=self.spec.legacy)
+        encoder = Encoder(space, known["hidden"][:1], known["activation"], own)
         return communication.KINDS[algorithm.communication](encoder, algorithm.message_units)
 
     def _make_encoder(self, key: str, space: spaces.Space) -> nn.Module:
@@ -121,10 +152,14 @@ class PolicyModule(nn.Module):
 
 def _pipeline(connectors: list[Connector], space: spaces.Space, actions: spaces.Space, spec: PolicySpec) -> Pipeline:
     """Its images keep their axes from one connector to the next."""
-    axes = spec.algorithm.image_axes
-    if not (spec.since_format_3 or axes):
-        return Pipeline(connectors, space, actions)
-    mark = functools.partial(images.with_layouts, axes=axes)
+    axes, conventions = spec.algorithm.image_axes, spec.conventions
+    mark = functools.partial(
+        images.with_layouts,
+        axes=axes,
+        squarest=conventions.image_sides == "squarest",
+        stacks=conventions.image_stacks == "cnn",
+        padded=conventions.cnn_padding == "end",
+    )
     pipeline = Pipeline(connectors, mark(space), actions, mark)
     if axes and not images.readings(pipeline.observation_space):
         raise PairingError(f"image_axes needs an observation with three axes or more, got {pipeline.observation_space}")
@@ -139,7 +174,7 @@ def load_module(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
     module.load_state_dict(nested.unflatten(saved, like=dict(module.state_dict())))
 
 
-def renumbered(saved: Mapping[str, Tensor], theirs: PolicySpec, ours: PolicySpec) -> Tensors:
+def _renumbered(saved: Mapping[str, Tensor], theirs: PolicySpec, ours: PolicySpec) -> Tensors:
     """Another policy's weights, for one that may differ in its reward shaping. Connectors are saved by position."""
 
     def prefixes(spec: PolicySpec) -> list[str]:

@@ -49,7 +49,7 @@ class Observer(nn.Module):
             module = runners[self.runners[name][0]].module
             self._add(name, module.pipeline, module.task.heads, module.task.agents)
         # A replay buffer is large, so it keeps the opponents only for a critic that reads them.
-        if config.sides is not None and (self._central or not algorithm.replays):
+        if config.critics_see_opponents and (self._central or not algorithm.replays):
             for i, (runner, played) in enumerate(zip(runners, names, strict=True)):
                 if played not in self.learning:
                     group, columns = runner.group, runner.columns or range(runner.group.size)

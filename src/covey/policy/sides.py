@@ -26,7 +26,7 @@ def check_communication(config: RunConfig) -> None:
     for name, spec in config.policies.items():
         if spec.learns and spec.algorithm.communication:
             agents = [(config.groups[group], i) for group, columns in spec.columns.items() for i in columns]
-            if len({side_of(config.sides or (), *agent) for agent in agents}) > 1:
+            if len({side_of(config.sides, *agent) for agent in agents}) > 1:
                 raise PairingError(
                     f"with communication, the policy {name!r} would pass messages between sides. "
                     "Give each side a policy of its own, with policies="
@@ -37,7 +37,7 @@ def plan_learners(config: RunConfig, *, joint: bool) -> list[LearnerPlan]:
     """One for each learning policy; or for a `joint` algorithm, for each set of policies that share sides."""
     sides = {
         name: [
-            name if config.sides is None else side_of(config.sides, config.groups[group], column)
+            side_of(config.sides, config.groups[group], column)
             for group, columns in spec.columns.items()
             for column in columns
         ]

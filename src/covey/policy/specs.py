@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Final
+from typing import Any, Final, Literal, TypeAlias
 
 from torch import nn
 
@@ -19,6 +19,8 @@ from covey.util.nested import Tensors
 RANDOM = "random"
 HEURISTIC: Final = "heuristic"
 ENCODERS = ("encoder", "team_encoder", "critic_encoder")
+
+StackScaling: TypeAlias = Literal["cnn", "connectors"]
 
 
 class WrongCodeError(ValueError):
@@ -154,6 +156,18 @@ class AlgorithmSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """How a policy's networks meet its spaces. A new policy has the defaults, and a saved one keeps its own."""
+
+    image_sides: Literal["squarest", "longest"] = "squarest"
+    """Which axes are taken for an image's sides. The longest are found anew after each connector."""
+    image_stacks: Literal["cnn", "flat"] = "cnn"
+    cnn_padding: Literal["end", "none"] = "end"
+    action_range: Literal["likely", "literal"] = "likely"
+    """Which `Scale` a Box has."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PolicySpec:
     """One named policy. It learns, unless it is `frozen` or has no `algo`: then it is scripted or random."""
 
@@ -170,12 +184,9 @@ class PolicySpec:
     """A checksum of its weights."""
     weights: Tensors | None = None
     """Those weights. They are saved in the checkpoints, not here."""
-    legacy: bool = False
-    """Its weights began in a run of format 1. It keeps that format's `Scale`, and its networks for images."""
-    raw_stacks: bool = False
-    """Its connectors treat a stack of images as an image, and so leave bytes as they are."""
-    since_format_3: bool = False
-    """Its weights began in a run of format 3 or later. Otherwise it reads an image's axes by the earlier rule."""
+    conventions: Conventions = Conventions()
+    stack_scaling: StackScaling = "cnn"
+    """What scales a stack of images. If it is the CNN, connectors treat the stack as an image, and keep its bytes."""
     origins: Sequence[Sequence[float] | None] = ()
     """For each leaf of the observation, what is subtracted from its entries before they are rounded to float32."""
 
@@ -203,9 +214,8 @@ class PolicySpec:
             "script": self.script and self.script.to_json(),
             "heuristic": self.heuristic,
             "frozen": self.frozen,
-            "legacy": self.legacy,
-            "raw_stacks": self.raw_stacks,
-            "since_format_3": self.since_format_3,
+            "conventions": options.values(self.conventions),
+            "stack_scaling": self.stack_scaling,
             "origins": self.origins,
         }
 
@@ -219,9 +229,8 @@ class PolicySpec:
             script=data["script"] and ComponentSpec.from_json(data["script"], code),
             heuristic=options.read("heuristic", data.get("heuristic", False), bool),
             frozen=data["frozen"],
-            legacy=options.read("legacy", data.get("legacy", False), bool),
-            raw_stacks=options.read("raw_stacks", data.get("raw_stacks", False), bool),
-            since_format_3=options.read("since_format_3", data.get("since_format_3", False), bool),
+            conventions=options.build(Conventions, data.get("conventions", {})),
+            stack_scaling=options.read("stack_scaling", data.get("stack_scaling", "cnn"), StackScaling),
             origins=[each and list(each) for each in data.get("origins", ())],
         )
 

@@ -10,6 +10,7 @@ import torch
 
 from covey.parallel import transfer
 from covey.parallel.process_group import LostWorkerError
+from covey.training import migration
 from covey.training.metrics import MetricsLog, Row
 from covey.training.periodic_evaluation import Evaluator
 from covey.training.run import Run
@@ -128,7 +129,7 @@ class Checkpointer:
         with contextlib.ExitStack() as stack:
             changed = self._group.lead(open_checkpoint)
             saved = transfer.hand_out(self._group, shares, self._trainer.place_for)
-        self._trainer.restore(saved)
+        self._trainer.restore(migration.room_for_masks(saved, self._trainer.weights() | self._trainer.state()))
         self._earlier = saved["seconds"].item()
         if changed and self._run is not None:
             what = ", ".join(changed[:3]) + f" and {len(changed) - 3} more" * (len(changed) > 3)

@@ -1,4 +1,4 @@
-"""Reading the files of format 1 as those of format 2. Nothing on disk is rewritten."""
+"""The first step of a `migration`: reading the files of format 1 as those of format 2."""
 
 import re
 import warnings
@@ -14,6 +14,8 @@ from covey.policy.config import RunConfig
 from covey.util import nested, options
 from covey.util.nested import Tensors
 
+CONVENTIONS = {"image_sides": "longest", "image_stacks": "flat", "cnn_padding": "none", "action_range": "literal"}
+
 _TWO_PHASES = {"sac": ("critic", "actor"), "masac": ("critic", "actor"), "dreamer": ("model", "actor")}
 _RENAMED = (
     (r"^training/state\.", "training/observer.state."),
@@ -25,7 +27,7 @@ _RENAMED = (
 
 
 def config(data: Mapping[str, Any]) -> dict[str, Any]:
-    """It has no sides, so each of its policies goes on learning apart."""
+    """It did not record sides, a state space, or which subclass of an algorithm it had."""
     policies = {}
     for name, policy in data["policies"].items():
         settings = dict(policy["algo"] or {})
@@ -34,8 +36,16 @@ def config(data: Mapping[str, Any]) -> dict[str, Any]:
         own = (
             {"name": f"a subclass of {known.__name__}", "code": "?", "needed": False} if known and subclassed else None
         )
-        policies[name] = {**policy, "own_algo": own, "team_encoder": None, "critic_encoder": None, "legacy": True}
-    return {**data, "policies": policies, "sides": None, "state_space": None}
+        policies[name] = {**policy, "own_algo": own, "team_encoder": None, "critic_encoder": None}
+        policies[name] |= {"conventions": CONVENTIONS} if policy["algo"] else {}
+    return {**data, "policies": policies, "sides": None, "state_space": "unknown"}
+
+
+def sides(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Each policy learned apart from the others, and no critic saw an opponent."""
+    seats = (policy["seats"].items() for policy in data["policies"].values())
+    each = [[f"{group}_{column}" for group, columns in own for column in columns] for own in seats]
+    return {"sides": each, "critics_see_opponents": False}
 
 
 def comparable(data: Mapping[str, Any]) -> dict[str, Any]:

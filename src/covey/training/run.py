@@ -11,7 +11,7 @@ from typing import Any
 from covey.policy.config import FORMAT, RunConfig, differences, fingerprint
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import WrongCodeError
-from covey.training import format1, format2, saved_paths
+from covey.training import migration, saved_paths
 from covey.training.metrics import FILE as METRICS
 from covey.training.metrics import Row, read_rows
 from covey.util import files, nested, options, references, tensor_files
@@ -37,7 +37,7 @@ class Run:
     def config(self, code: Mapping[str, Any] | None = None) -> RunConfig:
         data = self._config_json()
         try:
-            return RunConfig.from_json(format1.config(data) if data["format"] == 1 else data, code or {})
+            return RunConfig.from_json(migration.config(data), code or {})
         except WrongCodeError:
             raise
         except (
@@ -51,6 +51,15 @@ class Run:
         ) as error:
             detail = f"it lacks {error}" if type(error) is KeyError else error
             raise ValueError(f"{self.path / _CONFIG} is damaged: {detail}") from None
+
+    def config_to_build(self, code: Mapping[str, Any]) -> RunConfig:
+        """`code` must have all of the user's own that the policy needs, and nothing that the run does not name."""
+        config = self.config(code)
+        wanted = [component.name for component in config.own_code()]
+        for name in code.keys() - {*wanted, *migration.unrecorded_code(code, self._version())}:
+            raise options.unknown("name in code:", name, wanted)
+        config.require_code()
+        return config
 
     @property
     def begun(self) -> bool:
@@ -80,7 +89,7 @@ class Run:
                 if name.startswith("workers/") and not _REPLAY.match(name):
                     stream.check()
             tensors = {name: stream.read() for name, stream in streams.items() if not name.startswith("workers/")}
-        return format1.weights(tensors, self.config()) if version == 1 else tensors
+        return migration.weights(tensors, version, self.config)
 
     def read_checkpoint(self) -> Tensors:
         """All of the newest one, in today's format."""
@@ -91,16 +100,11 @@ class Run:
     def open_checkpoint(self) -> Iterator[tuple[dict[str, Stream], dict[str, str]]]:
         """The newest one in today's format, and the provenance that was saved with it."""
         with self._newest() as (streams, notes, version):
-            if version == 1:
-                config, tensors = self.config(), {name: stream.read() for name, stream in streams.items()}
-                tensors = format1.replay(format1.weights(tensors, config), config)
-                streams = {name: Stream.of(tensor) for name, tensor in tensors.items()}
-            yield format2.checkpoint(streams) if version <= 2 else streams, json.loads(notes.get("provenance", "{}"))
+            yield migration.checkpoint(streams, version, self.config), json.loads(notes.get("provenance", "{}"))
 
     def rows(self) -> list[Row]:
         """Its metrics, in today's format."""
-        logged = read_rows(self.path)
-        return format2.rows(logged, self.config().num_envs) if self._config_json()["format"] <= 2 else logged
+        return migration.rows(read_rows(self.path), self._version(), self.config)
 
     def provenance(self) -> dict[str, str]:
         """The digests of the user's code that were saved with the newest checkpoint."""
@@ -140,6 +144,7 @@ class Run:
         if self.begun:
             saved = self._config_json()
             data = saved | {key: data[key] for key in ("steps", "compiled") if data[key] != saved.get(key, False)}
+            data |= migration.masks_gained(saved, config)
         else:
             with contextlib.suppress(ValueError, OSError):  # It is on another drive, or has been deleted.
                 data["started_in"] = os.path.relpath(Path.cwd(), self.path.resolve())
@@ -155,11 +160,9 @@ class Run:
         """Refuse to go on with `config`, if the run was begun with another. Only its steps may be raised."""
         if not self.begun:
             return
-        data, saved = self._config_json(), self.config().to_json()
-        wanted = _without_places(saved_paths.respelled(config.to_json(), saved, self.started_in()))
-        saved = _without_places(saved)
-        if data["format"] == 1:
-            saved, wanted = format1.comparable(saved), format1.comparable(wanted)
+        begun = self.config()
+        both = begun.to_json(), saved_paths.respelled(config.to_json(), begun.to_json(), self.started_in())
+        saved, wanted = (migration.comparable(_without_places(each), self._version(), begun) for each in both)
         free = {key: saved[key] for key in ("steps", "compiled", "facts")}
         if found := differences(saved, _without_new_options(wanted, saved, config) | free):
             raise ValueError(
@@ -201,6 +204,9 @@ class Run:
             ours = {_LOCK, _CONFIG + files.PARTIAL, CELL, CELL + files.PARTIAL}
             if any(entry.name not in ours for entry in self.path.iterdir()):
                 raise ValueError(f"{self.path} is not empty, and has no {_CONFIG}. Choose a new or empty folder")
+
+    def _version(self) -> int:
+        return int(self._config_json()["format"])
 
     def _config_json(self) -> dict[str, Any]:
         path = self.path / _CONFIG

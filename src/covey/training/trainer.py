@@ -18,7 +18,7 @@ from covey.policy.config import RunConfig
 from covey.policy.critics import Critics
 from covey.policy.facade import Policy
 from covey.policy.mapping import PolicyMapping
-from covey.policy.module import load_module, renumbered
+from covey.policy.module import load_module
 from covey.policy.sides import plan_learners
 from covey.training.collector import Collector
 from covey.training.curriculum import Curriculum
@@ -83,7 +83,7 @@ class Trainer:
         for name, module in self.mapping.learning.items():
             try:
                 saved = nested.under(str(names.index(origins[name])), weights, ".")
-                load_module(module, renumbered(saved, source.policies[origins[name]], module.spec))
+                module.start_from(saved, source.policies[origins[name]])
             except ValueError as error:
                 raise ValueError(f"init_from needs the same spaces, connectors and layers: {error}") from None
         theirs = [plan.policies for plan in plan_learners(source, joint=self.algorithm.joint)]

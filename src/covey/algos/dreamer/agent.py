@@ -1,6 +1,5 @@
 """The part of Dreamer that acts: it follows the model's state, and chooses from that."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -63,14 +62,13 @@ class ObsEncoder(nn.Module):
         super().__init__()
         self._space, self._heads, self._own = task.observation_space, task.heads, task.encoder is not None
         self._tables = Tables(task.heads)
-        self._squashed = functools.partial(squashed, stacks=not task.legacy)
-        self.encoder = Encoder(self._space, (), "silu", task.encoder, legacy=task.legacy)
+        self.encoder = Encoder(self._space, (), "silu", task.encoder)
         self.obs, self.tail = linear(self.encoder.features, size.units, 3.0), Tail(size.units, size.layers, size.units)
         self.illegal = nn.Parameter(torch.randn(self._tables.size, size.units) / math.sqrt(self._tables.size + 1))
 
     def forward(self, obs: Nested, mask: Nested) -> Tensor:
         if not self._own:
-            obs = spaces.map_parts(self._space, obs, "obs", self._squashed)
+            obs = spaces.map_parts(self._space, obs, "obs", squashed)
         mixed = self.obs(self.encoder(obs))
         if mask is not None:
             mixed = mixed + (~self._tables.pack(self._heads.masks(mask), mixed.shape[:-1])).float() @ self.illegal
@@ -78,9 +76,9 @@ class ObsEncoder(nn.Module):
         return seen
 
 
-def squashed(leaf: spaces.Leaf, part: Tensor, *, stacks: bool) -> Tensor:
+def squashed(leaf: spaces.Leaf, part: Tensor) -> Tensor:
     """The symlog of numbers. Images and choices stay as they are."""
-    return symlog(part.float()) if isinstance(leaf, Box) and layout_of(leaf, stacks=stacks) is None else part
+    return symlog(part.float()) if isinstance(leaf, Box) and layout_of(leaf) is None else part
 
 
 class ActorHead(nn.Module):

@@ -75,7 +75,7 @@ class Dreamer(Replaying):
         floats = 4 * maths.BINS + 2 * size.state + 8 * size.layers * size.units
         if task.masked:  # It is empty when a run is only opened.
             require_memory(4 * rows * floats, f"a minibatch of {rows:,} real and imagined turns", task.device)
-        nets.decoder = Decoder(task.observation_space, size, stacks=not task.legacy)
+        nets.decoder = Decoder(task.observation_space, size)
         nets.reward, nets.goes_on = StateMLP(size, maths.BINS, gain=0, of_the_past=True), StateMLP(size, 1)
         nets.register_module("legal", MaskHead(task.heads, task.masked, size) if any(task.masked) else None)
         nets.critic = StateMLP(size, maths.BINS, gain=0)

@@ -22,11 +22,10 @@ _SEED_SIDE, _SEED_CHANNELS = 8, 32  # An image grows from a map no larger than t
 class Decoder(nn.Module):
     """Numbers and pixels have a squared error, and choices and bits a cross-entropy."""
 
-    def __init__(self, space: spaces.Space, size: Size, *, stacks: bool = True) -> None:
+    def __init__(self, space: spaces.Space, size: Size) -> None:
         super().__init__()
         self._space, self._leaves = space, [leaf for _, leaf in spaces.leaves(space)]
-        self._stacks, layouts = stacks, [layout_of(leaf, stacks=stacks) for leaf in self._leaves]
-        images = {i: ConvDecoder(layout) for i, layout in enumerate(layouts) if layout}
+        images = {i: ConvDecoder(layout) for i, leaf in enumerate(self._leaves) if (layout := layout_of(leaf))}
         self.images = nn.ModuleDict({str(i): image for i, image in images.items()})
         self._sizes = [
             images[i].inputs if i in images else spaces.feature_count(leaf) for i, leaf in enumerate(self._leaves)
@@ -40,7 +39,7 @@ class Decoder(nn.Module):
             self._leaves, self.head(state).split(self._sizes, -1), spaces.split(self._space, obs, "obs"), strict=True
         )
         for i, (leaf, guess, part) in enumerate(parts):
-            truth = spaces.features(leaf, squashed(leaf, part, stacks=self._stacks))
+            truth = spaces.features(leaf, squashed(leaf, part))
             if str(i) in self.images:
                 guess, truth = self.images[str(i)](guess).flatten(1), truth * pixel_scale(leaf)
             if isinstance(leaf, MultiBinary):

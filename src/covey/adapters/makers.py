@@ -59,15 +59,9 @@ def hints_of(source: Any) -> hints.Hints | None:
     """For the options of any env, a scenario too. None if it cannot be found, which making it will explain."""
     try:
         if isinstance(source, str):
-            library, _, env_id = source.partition(":")
-            spec = _spec(env_id) if library == "gym" else _pettingzoo_spec(env_id)[1]
-            entry = spec.entry_point
-            entry = gymnasium.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
-            found = _hints_of(entry)
-            if library != "gym":  # Its functions pass their keywords on, to the class that their module calls raw_env.
-                module = sys.modules.get(str(spec.entry_point).partition(":")[0])
-                found = _hints_of(getattr(module, "raw_env", entry)) | found
-            found = {name: hints.Default(value) for name, value in spec.kwargs.items()} | found
+            spec, entry, kind = registration_of(source)
+            found = {name: hints.Default(value) for name, value in spec.kwargs.items()}
+            found |= _hints_of(kind) | _hints_of(entry)
         else:
             found = _hints_of(source)
     except (ValueError, ImportError, AttributeError, gymnasium.error.Error):
@@ -125,8 +119,7 @@ def takes(source: Any, keyword: str, *, or_any: bool = False) -> bool:
     if isinstance(source, str):
         if not source.startswith("gym:"):
             return False
-        source = _spec(source.removeprefix("gym:")).entry_point
-        source = gymnasium.envs.registration.load_env_creator(source) if isinstance(source, str) else source
+        source = registration_of(source)[1]
     parameters = inspect.signature(source).parameters
     return any(
         name in (keyword, *_CONFIG_NAMES) or (or_any and p.kind is p.VAR_KEYWORD) for name, p in parameters.items()
@@ -151,6 +144,16 @@ def copies_of(original: Original, indices: range) -> Source:
 def registered(name: str) -> dict[str, EnvSpec]:
     """The entry of Gymnasium's registry that an env's `name` stands for, if any."""
     return {key: spec for key, spec in gymnasium.registry.items() if name == f"gym:{key}"}
+
+
+def registration_of(name: str) -> tuple[Any, Any, Any]:
+    """Of ``"gym:ID"`` or ``"pettingzoo:ID"``: its spec, its entry point, and what that passes its keywords on to."""
+    library, _, env_id = name.partition(":")
+    spec = _spec(env_id) if library == "gym" else _pettingzoo_spec(env_id)[1]
+    if not isinstance(entry := spec.entry_point, str):
+        return spec, entry, entry
+    module, entry = entry.partition(":")[0], gymnasium.envs.registration.load_env_creator(entry)
+    return spec, entry, entry if library == "gym" else getattr(sys.modules[module], "raw_env", entry)
 
 
 def _spec(env_id: str) -> EnvSpec:

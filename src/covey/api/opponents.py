@@ -1,6 +1,5 @@
 """Opponents in any of their forms, and putting one on the other side of a game."""
 
-import functools
 import os
 from collections.abc import Container, Mapping
 from typing import Any
@@ -21,6 +20,7 @@ from covey.training.reward_probe import Side
 from covey.training.rival_sides import declared_sides, learning_sides, rival_sides
 from covey.training.run import Run
 from covey.util import nested
+from covey.util.nested import Nested
 
 
 def loaded(choice: Any) -> Any:
@@ -98,13 +98,18 @@ def facing(act: Act, side: Side, opponent: Any, env: Env, seed: int, *, determin
         own = own if isinstance(own, Mapping) else dict.fromkeys(ours, own)
         if not own.keys() >= ours.keys():
             raise ValueError(f"the policy must give a dict of actions with the keys {list(ours)}")
-        return others | {g: nested.apply(functools.partial(_chosen, ours[g]), own[g], others[g]) for g in ours}
+        return others | {name: overriding(others[name], ours[name], own[name]) for name in ours}
 
     return both
 
 
-def _chosen(where: torch.Tensor, ours: Any, theirs: torch.Tensor) -> torch.Tensor:
-    return nested.select(where, torch.as_tensor(ours, dtype=theirs.dtype, device=theirs.device), theirs)
+def overriding(actions: Nested, where: torch.Tensor, chosen: Any) -> Nested:
+    """A group's `actions`, but the `chosen` ones for the agents that `where` ``[1, agent]`` marks."""
+    return nested.apply(
+        lambda new, old: nested.select(where, torch.as_tensor(new, dtype=old.dtype, device=old.device), old),
+        chosen,
+        actions,
+    )
 
 
 def _is_path(choice: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, MultiDiscrete
 from torch import Tensor
 
+from covey.api.opponents import overriding
 from covey.api.players import Act
 from covey.core import spaces
 from covey.core.actions import ActionRules
@@ -26,8 +27,8 @@ def play(
     env: Env, others: Act, agents: Sequence[tuple[str, int]], *, fps: float, steps: int | None, **shot: Any
 ) -> None:
     """Env 0, until the user leaves. The user is one of the `agents`, each a group and a column."""
-    seats = itertools.cycle(agents)
-    (team, column), step, total, last, keys = next(seats), env.reset(), 0.0, "", Keys()
+    choices = itertools.cycle(agents)
+    (team, column), step, total, last, keys = next(choices), env.reset(), 0.0, "", Keys()
     with Window(fps) as window:
         for _ in itertools.count() if steps is None else range(steps):
             frame, before = step[team], keys
@@ -37,18 +38,13 @@ def play(
             if keys.leave:
                 return
             if keys.switch:
-                (team, column), total = next(seats), 0.0
+                (team, column), total = next(choices), 0.0
             if keys.restart:
                 step, total = env.reset(), 0.0
             if to_move and (keys.switch or keys.restart or not _makes_a_move(keys, before, frame, column)):
                 continue
-            actions = others(step)
-            mine = torch.arange(env.groups[team].size, device=env.device) == column
-
-            def choose(ours: Tensor, theirs: Tensor, mine: Tensor = mine) -> Tensor:
-                return nested.select(mine[None], ours, theirs)
-
-            step = env.step(actions | {team: nested.apply(choose, pressed(env, team, step[team], keys), actions[team])})
+            actions, mine = others(step), torch.arange(env.groups[team].size, device=env.device)[None] == column
+            step = env.step(actions | {team: overriding(actions[team], mine, pressed(env, team, step[team], keys))})
             total += step[team].reward[0, column].item()
             if step.done[0]:
                 total, last = 0.0, f", last episode {total:.2f}"

@@ -3,50 +3,47 @@
 import json
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
+from covey.policy.config import RunConfig
 from covey.training.run import Run, find_runs
 from covey.util import options
 
 
 def experiments(paths: Sequence[str], x: str, y: str) -> dict[str, list[np.ndarray]]:
     """Curves ``[point, 2]``, under a label for each set of runs that differ only in their seed."""
-    runs: dict[str, list[Run]] = {}
+    alike: dict[str, list[Path]] = {}
     found = [run for run in find_runs(paths) if run.begun] or [Run(paths[0])]
-    settings = {run.path: run.config().to_json() | {"seed": None} for run in found}
+    configs = {run.path: run.config() for run in found}
     curves = {run.path: _curve(run, x, y) for run in found}
     if not any(map(len, curves.values())):
         raise ValueError(f"{found[0].path} has no value of {y} yet")
-    for run in found:
-        if not len(curves[run.path]):
-            warnings.warn(f"{run.path} is left out: it has no value of {y} yet", stacklevel=2)
-            continue
-        runs.setdefault(json.dumps(settings[run.path], sort_keys=True), []).append(run)
-    facts = [_facts(alike[0]) for alike in runs.values()]
-    telling = [key for key in dict.fromkeys(k for f in facts for k in f) if len({str(f.get(key)) for f in facts}) > 1]
-    if {"env", "algo"} & set(telling):  # Their options differ as a matter of course.
-        telling = ["env", "algo"]
-    labels = [
-        ", ".join(
-            str(f[key]) if key in ("env", "algo") else f"{key}={f[key]}"
-            for key in telling or ["env", "algo"]
-            if key in f
-        )
-        for f in facts
-    ]
+    for path, config in configs.items():
+        if len(curves[path]):
+            alike.setdefault(json.dumps(config.to_json() | {"seed": None}, sort_keys=True), []).append(path)
+        else:
+            warnings.warn(f"{path} is left out: it has no value of {y} yet", stacklevel=2)
+    labels = _labels([configs[paths[0]] for paths in alike.values()])
     return {
-        label if labels.count(label) == 1 else f"{label}: {alike[0].path}": [curves[run.path] for run in alike]
-        for label, alike in zip(labels, runs.values(), strict=True)
+        label if labels.count(label) == 1 else f"{label}: {paths[0]}": [curves[path] for path in paths]
+        for label, paths in zip(labels, alike.values(), strict=True)
     }
 
 
-def _facts(run: Run) -> dict[str, Any]:
-    config = run.config()
-    names = {"env": config.env, "algo": config.algo_spec.label, "steps": config.steps}
-    names |= {"num_envs": config.num_envs, "use_masks": config.use_masks}
-    return names | dict(config.env_args) | dict(config.algo_spec.settings)
+def _labels(configs: Sequence[RunConfig]) -> list[str]:
+    """Each has the settings that tell it from the others."""
+    settings = [
+        {"env": each.env, "algo": each.algo_spec.label, "steps": each.steps, "num_envs": each.num_envs}
+        | {"use_masks": each.use_masks, **each.env_args, **each.algo_spec.settings}
+        for each in configs
+    ]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    telling = [key for key in keys if len({str(own.get(key)) for own in settings}) > 1]
+    if not telling or {"env", "algo"} & set(telling):  # Their options differ as a matter of course.
+        return [f"{own['env']}, {own['algo']}" for own in settings]
+    return [", ".join(f"{key}={own[key]}" for key in telling if key in own) for own in settings]
 
 
 def _curve(run: Run, x: str, y: str) -> np.ndarray:

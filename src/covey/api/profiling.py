@@ -1,6 +1,5 @@
 """Where the time of a round of training goes, and how often it reads from the device and launches work there."""
 
-import collections
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -8,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.algos.compilation import Compilation
+from covey.api.timing import timing_calls
 from covey.api.training import train
 from covey.compiler import recording
 from covey.compiler.executable import NativeCall
@@ -26,6 +25,7 @@ from covey.training.trainer import Trainer
 _ENDLESS = 10**12  # steps
 _SETTLING_ROUNDS = 4  # that learn. By then, their sections have been recorded.
 _PYTHON = "Python between those"
+_SECTIONS = ((Compilation, "run", "{1}".format), (Compilation, "call", "{1}".format), (Env, "step", "env.step"))
 
 
 @dataclass
@@ -118,7 +118,7 @@ def profile_training(env: Any, algo: Any, seconds: float, **keywords: Any) -> Pr
         for _ in range(_SETTLING_ROUNDS):
             advance(trainer)
         before, rounds, start = trainer.steps, 0, time.perf_counter()
-        with _timing(trainer.compilation.flags.device) as spent:
+        with timing_calls(_SECTIONS, trainer.compilation.flags.device) as spent:
             while not rounds or time.perf_counter() < start + seconds:
                 advance(trainer)
                 rounds += 1
@@ -136,30 +136,3 @@ def profile_training(env: Any, algo: Any, seconds: float, **keywords: Any) -> Pr
     with mock.patch.object(Trainer, "advance", measure):
         train(env, algo, steps=_ENDLESS, verbose=False, **keywords)
     return profile
-
-
-@contextlib.contextmanager
-def _timing(device: torch.device) -> Iterator[dict[str, float]]:
-    """Seconds by section. What runs within one counts towards it."""
-    spent, running = collections.defaultdict[str, float](float), list[str]()
-
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    def timed(real: Callable[..., Any], name: str | None) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if running:
-                return real(*arguments, **keywords)
-            running.append(name or arguments[1])
-            start, result = now(), real(*arguments, **keywords)
-            spent[running.pop()] += now() - start
-            return result
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for owner, method, name in ((Compilation, "run", None), (Compilation, "call", None), (Env, "step", "env.step")):
-            stack.enter_context(mock.patch.object(owner, method, timed(getattr(owner, method), name)))
-        yield spent

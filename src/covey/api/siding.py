@@ -21,13 +21,13 @@ def shown_sides(
         is_stock: Whether it is a built-in scenario or one of VMAS's. Those that declare no sides are cooperative.
     """
     learning = [spec for spec in policies.values() if spec.learns]
-    seats = {(name, i) for spec in learning for name, columns in spec.columns.items() for i in columns}
-    groups = [[(name, i) for i in range(group.size) if (name, i) in seats] for name, group in env.groups.items()]
+    learners = {(name, i) for spec in learning for name, columns in spec.columns.items() for i in columns}
+    groups = [[(name, i) for i in range(group.size) if (name, i) in learners] for name, group in env.groups.items()]
     groups, algorithm = [group for group in groups if group], learning[0].algorithm
     is_team_algorithm = uses_sides(algorithm)
     matters = self_play or is_team_algorithm or (keeps_best and len(groups) > 1)
     refuses_turns = is_team_algorithm and algorithm.replays and env.steps_per_round > 1  # whatever the sides are
-    if is_stock or len(seats) < 2 or not matters or refuses_turns:
+    if is_stock or len(learners) < 2 or not matters or refuses_turns:
         return None
     rewards = Rewards.of(env, lambda _: env.sample_actions(), seeds.derived(seed, "probing", 2**12))
     # A group is a team unless its own agents are at odds. In self-play, a lone group must have rivals in it.
@@ -37,7 +37,7 @@ def shown_sides(
     if len(sides) == 1:
         return _named(sides, env) if len(groups) > 1 else None
     whole_wins = len(sides) == 2 and not any(split) and rewards.are_constant_sum
-    if rewards.are_opposed(sides) or whole_wins or (self_play and len(seats) == 2):
+    if rewards.are_opposed(sides) or whole_wins or (self_play and len(learners) == 2):
         return _named(sides, env)
     # A mean return can choose the best weights unless one group's gain is another's loss. `is_contest` finds the rest.
     is_scorable = rewards.are_constant_sum or (all(map(rewards.vary, groups)) and not rewards.are_at_odds(groups))

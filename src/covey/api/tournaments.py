@@ -79,19 +79,19 @@ def tournament(
         raise ValueError(f"the players and the env must be on one device, but are on {sorted(map(str, devices))}")
     usual, device = usual_num_envs(-(-games // 2)), next(iter(devices), None)
     with envs.opened(env, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device) as arena:
-        places = _sides(arena, sides, trained)
+        rivals = _sides(arena, sides, trained)
         entrants = {name: _entrant(name, player, arena) for name, player in players.items()}
         tallies: dict[tuple[str, str], Tally] = {}
         for a, b in itertools.combinations(players, 2):
             variety = Variety() if deterministic and RANDOM not in (players[a], players[b]) else None
             tally = play_match(
-                arena, places, entrants[a], entrants[b], games, seed, deterministic=deterministic, variety=variety
+                arena, rivals, entrants[a], entrants[b], games, seed, deterministic=deterministic, variety=variety
             )
             tallies |= {(a, b): tally, (b, a): Tally(*tally[::-1])}
             if variety is not None:
                 variety.warn(f" of {a!r} against {b!r}")
         if arena.sides is None or all(tally.draws == games for tally in tallies.values()):
-            _require_rivals(arena, places, [opponents.entrant(RANDOM, arena), *entrants.values()], seed)
+            _require_rivals(arena, rivals, [opponents.entrant(RANDOM, arena), *entrants.values()], seed)
     return _standings(list(players), tallies, seed)
 
 
@@ -124,8 +124,8 @@ def _entrant(name: str, player: Any, env: Env) -> Entrant:
         entrant = opponents.entrant(player, env)
     except ValueError as error:
         raise ValueError(f"the player {name!r} cannot take every side: {error}") from None
-    for group, seats in entrant.items():
-        if any(isinstance(each, PolicyModule) and not each.spec.learns for each in seats):
+    for group, players in entrant.items():
+        if any(isinstance(each, PolicyModule) and not each.spec.learns for each in players):
             warnings.warn(f"{name!r} did not learn to play {group!r}, so its frozen opponent does that", stacklevel=1)
     return entrant
 

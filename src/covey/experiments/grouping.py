@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.api.tasks import NOT_THE_TASK
+from covey.api.provenance import NOT_THE_TASK
 from covey.experiments.config import TABLES
 from covey.experiments.gathering import Trained
 from covey.experiments.grid import text_of

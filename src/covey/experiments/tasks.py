@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from covey.api import tasks
 from covey.api.env_resolution import is_safe_name
-from covey.api.provenance import VERSION
+from covey.api.provenance import NOT_THE_TASK, TASK, VERSION, comparable
 from covey.experiments.gathering import Trained
 from covey.scenarios import BUILT_IN
 from covey.training import saved_paths
@@ -28,19 +27,19 @@ class ReportTask:
 def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[ReportTask]:
     described: dict[str, set[str]] = {}  # by how they were written
     for each in runs:
-        if tasks.TASK in each.provenance:
+        if TASK in each.provenance:
             described.setdefault(_as_written(each), set()).add(_description(each))
 
     def key(trained: Trained) -> str:
         """An older run has no description. It takes that of the runs that were written as it was, if they agree."""
-        if tasks.TASK in trained.provenance:
+        if TASK in trained.provenance:
             return _description(trained)
-        twins = described.get(written := _as_written(trained), set())
-        return next(iter(twins)) if len(twins) == 1 else written
+        candidates = described.get(written := _as_written(trained), set())
+        return next(iter(candidates)) if len(candidates) == 1 else written
 
     parts = split(runs, key)
-    for fact in _FACTS.values():
-        parts = [part for alike in parts for part in _parted(alike, fact)]
+    for trait in _TRAITS.values():
+        parts = [part for alike in parts for part in _parted(alike, trait)]
     found, names = [], dict[Any, str]()
     for part in parts:  # The user's env has one name in all of its tasks, wherever its file lay.
         env = part[0].config.env
@@ -54,12 +53,12 @@ def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[ReportTask]:
                 f"The code of {task.env} is taken to be the same in all of its runs. It cannot be compared, since "
                 "they were trained with different versions of Python or covey"
             )
-    tellers: list[Callable[[ReportTask], dict[str, Any]]] = [_options]
-    tellers += [lambda task, name=name: {name: _FACTS[name](task.runs[0])[1]} for name in _FACTS]
-    tellers.append(lambda task: {"data": _digest(key(task.runs[0]))})
-    for teller in tellers:
+    labellers: list[Callable[[ReportTask], dict[str, Any]]] = [_options]
+    labellers += [lambda task, name=name: {name: _TRAITS[name](task.runs[0])[1]} for name in _TRAITS]
+    labellers.append(lambda task: {"data": _digest(key(task.runs[0]))})
+    for labeller in labellers:
         for alike in split(found, lambda task: (task.env, task.values)):
-            known = [teller(task) for task in alike]
+            known = [labeller(task) for task in alike]
             for name in dict.fromkeys(name for each in known for name in each):
                 if len(split(known, lambda each: each.get(name))) > 1:  # noqa: B023
                     for task, own in zip(alike, known, strict=True):
@@ -75,21 +74,21 @@ def split(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
     return list(parts.values())
 
 
-def _parted(alike: list[Trained], fact: Callable[[Trained], tuple[str, Any]]) -> list[list[Trained]]:
-    """`fact` gives how it was measured, and its value. Runs are parted only if two that were measured alike differ."""
-    parts = split(alike, fact)
-    return parts if len(parts) > len(split(alike, lambda each: fact(each)[0])) else [alike]
+def _parted(alike: list[Trained], trait: Callable[[Trained], tuple[str, Any]]) -> list[list[Trained]]:
+    """`trait` gives how it was measured, and its value. Runs are parted only if two that were measured alike differ."""
+    parts = split(alike, trait)
+    return parts if len(parts) > len(split(alike, lambda each: trait(each)[0])) else [alike]
 
 
 def _description(trained: Trained) -> str:
-    return json.dumps(json.loads(trained.provenance[tasks.TASK]), sort_keys=True)
+    return json.dumps(json.loads(trained.provenance[TASK]), sort_keys=True)
 
 
 def _as_written(trained: Trained) -> str:
     library, *_, name = ["", *parts] if len(parts := trained.config.env.split(":")) == 1 else parts
     env = [library if library in ("gym", "pettingzoo", "vmas") else "", name]
     bound = _saved(trained, "the arguments of ")
-    chosen = tasks.comparable(_env_args(trained), trained.run.started_in())
+    chosen = comparable(_env_args(trained), trained.run.started_in())
     return json.dumps([env, bound, chosen], sort_keys=True)
 
 
@@ -97,12 +96,12 @@ def _env_args(trained: Trained) -> dict[str, Any]:
     """Those of its task, with the options that a built-in scenario has gained since."""
     known = options.fields(BUILT_IN.get(trained.config.env))
     given = {name: references.to_data(each.default) for name, each in known.items()} | dict(trained.config.env_args)
-    return {name: value for name, value in given.items() if name not in tasks.NOT_THE_TASK}
+    return {name: value for name, value in given.items() if name not in NOT_THE_TASK}
 
 
 def _options(task: ReportTask) -> dict[str, Any]:
     first = task.runs[0]
-    found = json.loads(first.provenance.get(tasks.TASK, "{}")).get("options", {}) | _env_args(first)
+    found = json.loads(first.provenance.get(TASK, "{}")).get("options", {}) | _env_args(first)
     return {f"env_args.{name}": references.description(value) or value for name, value in found.items()}
 
 
@@ -128,9 +127,9 @@ def _digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:6]
 
 
-_FACTS: dict[str, Callable[[Trained], tuple[str, Any]]] = {
+_TRAITS: dict[str, Callable[[Trained], tuple[str, Any]]] = {
     "version": lambda trained: ("", trained.provenance.get(VERSION, "1")),
     "code": _code,
     "map": _maps,
-    "files": lambda trained: ("saved" * (tasks.TASK in trained.provenance), _digest(_saved(trained, "the file '"))),
+    "files": lambda trained: ("saved" * (TASK in trained.provenance), _digest(_saved(trained, "the file '"))),
 }

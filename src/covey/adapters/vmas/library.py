@@ -25,6 +25,7 @@ KEYWORDS = ("max_steps", "continuous_actions", "multidiscrete_actions", "groups"
 
 _PACKAGE = "vmas.simulator."
 _FOLDERS = {"scenarios": "", "mpe_scenarios": "mpe.", "debug_scenarios": "debug."}
+_READS_OPTION = r"kwargs\.(?:pop|get)\(\s*[\"'](\w+)(?=.,\s*([^,()]+)|)"
 _UNUSED_OPTIONS = "Scenario kwargs: "  # how VMAS's warning starts
 _BUILT: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the scenarios that came with their world
 
@@ -128,13 +129,14 @@ def build_world(scenario: Any, num_envs: int, device: torch.device, given: Mappi
             raise ValueError(f"the scenario refuses the options {dict(given)}: {text}") from error
 
 
-def options_of(kind: type) -> list[str]:
-    """The options that a scenario's source is seen to read. VMAS keeps no list of them."""
-    found: list[str] = []
+def options_of(kind: type) -> dict[str, str]:
+    """The options that a scenario's source is seen to read, with the text of their defaults. VMAS keeps no list."""
+    found: dict[str, str] = {}
     for method in methods_of(kind):
         with contextlib.suppress(OSError):
-            found += re.findall(r"kwargs\.(?:pop|get)\(\s*[\"'](\w+)", inspect.getsource(method))
-    return list(dict.fromkeys(found))
+            for name, default in re.findall(_READS_OPTION, inspect.getsource(method)):
+                found[name] = default.strip() or found.get(name, "")
+    return found
 
 
 def methods_of(kind: type) -> list[Any]:

@@ -42,10 +42,8 @@ class Passage(Scenario):
         return world.join(me.pos, me.vel, world.offset("agents", "goals"), to_gaps)
 
     def reward(self, world: World) -> dict[str, tuple[float, Tensor]]:
-        progress, touched = (
-            world.progress("agents", "goals"),
-            world.touching("agents") + world.touching("agents", "blocks"),
-        )
+        progress = world.progress("agents", "goals")
+        touched = world.touching("agents") + world.touching("agents", "blocks")
         if self.shared_reward:
             progress, touched = progress.sum(-1), touched.sum(-1)
         return {"progress": (PROGRESS_REWARD, progress), "collision": (COLLISION_REWARD, touched)}

@@ -17,23 +17,11 @@ from torch import Tensor
 from covey.sim.kernels.backward import MOTION, BackwardPass
 from covey.sim.model import PackedPlan
 from covey.sim.plan import Plan
-from covey.sim.state import JOINTS, LASTING, Views
+from covey.sim.state import BODY_FIELDS, JOINTS, LASTING, Views
 from covey.util.torch_mode import standard_mode
 
 GEOMETRY = ("pos", "angle", "size", "active", "layout")
-_PHYSICS = (
-    *MOTION,
-    "force",
-    "torque",
-    "command",
-    "mass",
-    "size",
-    "gravity",
-    "constants",
-    "active",
-    "layout",
-    "lock_angle",
-)
+_PHYSICS = (*(name for name in BODY_FIELDS if name != "prev_pos"), "constants", "layout", "lock_angle")
 
 Key = tuple[str, str]
 

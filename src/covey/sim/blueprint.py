@@ -1,9 +1,11 @@
 """What `Scenario.build` receives: a world to be declared, before any env exists."""
 
 import cmath
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import gymnasium
@@ -24,6 +26,7 @@ from covey.util import options
 from covey.util.resources import require_memory
 
 _BYTES_PER_BODY = 256  # A generous bound on the state of one body in one env.
+_FREE: dict[str, Any] = {"movable": True, "rotatable": True}
 
 
 class Blueprint:
@@ -60,7 +63,24 @@ class Blueprint:
         moves them. `shape` may be a list of one kind, with a size for each body. Other keywords are the team's
         constants: `mass`, `collide` and so on (docs/physics.md).
         """
-        self._add(name, count, shape, pos, angle, settings)
+        fitting.check_name("team", name, self._plan.teams)
+        with _blaming(name):
+            count = options.read("the number of bodies", count, int, least=1)
+            require_memory(count * _BYTES_PER_BODY, f"{count:,} bodies")
+            shapes, constants = _shapes(shape, count), options.build(TeamSettings, settings)
+            if isinstance(shapes[0], Map) and (constants.movable or constants.rotatable):
+                raise ValueError("a map is fixed. For an outline that moves, use a covey.Polygon")
+            first = self._plan.num_bodies
+            self._plan.teams[name] = TeamPlan(
+                name,
+                slice(first, first + count),
+                tuple(shapes),
+                constants,
+                _broadcast("pos", pos, (count, 2), torch.float32),
+                _broadcast("angle", angle, (count,), torch.float32),
+                _broadcast("mass", constants.mass, (count,), torch.float32),
+                torch.tensor([size_of(each) for each in shapes]).expand(count, -1),
+            )
 
     def add_walls(self, name: str, *paths: Any, **settings: Any) -> None:
         """Add a team of lines that join the points of each path in turn. A path is ``[point, 2]``, in metres."""
@@ -95,11 +115,10 @@ class Blueprint:
             enclosed: All that lies beyond it is blocked. By default that is so of ROS and MovingAI maps.
             settings: `collide` or `color`, as for `add_bodies`.
         """
-        try:
+        with _blaming(name):
             shape = maps.read(source, cell, origin, enclosed)
-        except ValueError as error:
-            raise ValueError(f"team {name!r}: {error}") from None
-        self._add(name, 1, shape, 0.0, 0.0, settings)
+            options.build(TeamSettings, settings)  # Unlike other bodies, it takes no pos or angle.
+        self.add_bodies(name, 1, shape, **settings)
 
     def add_agents(
         self,
@@ -136,8 +155,10 @@ class Blueprint:
         ):
             raise ValueError(f"team {name!r}: sensors must be like {{'lidar': covey.Lidar()}}, got {sensors!r}")
         agent = AgentPlan(dynamics or Holonomic(), controls or Controls(), action_space, radio, script)
-        settings = {"movable": True, "rotatable": True} | settings
-        self._add(name, count, shape, pos, angle, settings, agent, dict(sensors or {}))
+        self.add_bodies(name, count, shape, pos=pos, angle=angle, **_FREE | settings)
+        self._plan.teams[name] = team = replace(self._plan.teams[name], agent=agent, sensors=dict(sensors or {}))
+        with _blaming(name):
+            self._plan.memory |= fitting.agent_memory(team, agent)
 
     def add_pins(
         self,
@@ -185,7 +206,7 @@ class Blueprint:
         ends = joints.paired(joints.members(self._plan, a), joints.members(self._plan, b))
         locks = options.read("locked", locked, bool | tuple[bool, bool])
         shape = Line(length) if width is None else Box(length, width)
-        self.add_bodies(name, len(ends[0]), shape, **{"movable": True, "rotatable": True, "collide": False} | settings)
+        self.add_bodies(name, len(ends[0]), shape, **_FREE | {"collide": False} | settings)
         rods, first = joints.members(self._plan, name), len(self._plan.pins)
         for k, at in enumerate((at_a, at_b)):
             lock = locks if isinstance(locks, bool) else locks[k]
@@ -214,39 +235,6 @@ class Blueprint:
     def __getitem__(self, name: str) -> NoReturn:
         raise ValueError(f"build cannot use world[{name!r}]: pass pos= and angle=, or place bodies in reset")
 
-    def _add(
-        self,
-        name: str,
-        count: int,
-        shape: Shape | Sequence[Shape],
-        pos: Any,
-        angle: Any,
-        settings: dict[str, Any],
-        *agent: Any,
-    ) -> None:
-        fitting.check_name("team", name, self._plan.teams)
-        try:
-            count = options.read("the number of bodies", count, int, least=1)
-            require_memory(count * _BYTES_PER_BODY, f"{count:,} bodies")
-            shapes, constants = _shapes(shape, count), options.build(TeamSettings, settings)
-            if isinstance(shapes[0], Map) and (constants.movable or constants.rotatable):
-                raise ValueError("a map is fixed. For an outline that moves, use a covey.Polygon")
-            first = self._plan.num_bodies
-            self._plan.teams[name] = TeamPlan(
-                name,
-                slice(first, first + count),
-                tuple(shapes),
-                constants,
-                _broadcast("pos", pos, (count, 2), torch.float32),
-                _broadcast("angle", angle, (count,), torch.float32),
-                _broadcast("mass", constants.mass, (count,), torch.float32),
-                torch.tensor([size_of(each) for each in shapes]).expand(count, -1),
-                *agent,
-            )
-            self._plan.memory |= fitting.agent_memory(self._plan.teams[name])
-        except ValueError as error:
-            raise ValueError(f"team {name!r}: {error}") from None
-
 
 def draw_up(build: Callable[[Blueprint], None], max_steps: int, continuous_actions: bool) -> Plan:
     """Run a scenario's `build`, and check what it declared."""
@@ -254,6 +242,15 @@ def draw_up(build: Callable[[Blueprint], None], max_steps: int, continuous_actio
     build(Blueprint(plan))
     fitting.check(plan)
     return plan
+
+
+@contextlib.contextmanager
+def _blaming(team: str) -> Iterator[None]:
+    """A ValueError then names the team."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"team {team!r}: {error}") from None
 
 
 def _shapes(given: Any, count: int) -> Sequence[Shape]:

@@ -28,16 +28,8 @@ class DifferentiableEngine(Engine):
 
         return run
 
-    def query(
-        self,
-        kernel: Any,
-        shape: Sequence[int],
-        *fixed: Any,
-        dtype: torch.dtype = torch.float32,
-        slope: Callable[..., Tensor] | None = None,
-    ) -> Callable[..., Tensor]:
-        run = super().query(kernel, shape, *fixed, dtype=dtype)
-        return run if slope is None else lambda *inputs: slope(self._bridge, run(*inputs), *inputs)
+    def _with_gradient(self, run: Callable[..., Tensor], slope: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *inputs: slope(self._bridge, run(*inputs), *inputs)
 
     @property
     def steps(self) -> Tensor:

@@ -102,6 +102,9 @@ class Engine:
             launch(*inputs, out)
             return out
 
+        return run if slope is None else self._with_gradient(run, slope)
+
+    def _with_gradient(self, run: Callable[..., Tensor], slope: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return run
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:

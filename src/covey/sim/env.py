@@ -42,7 +42,7 @@ from covey.util.torch_mode import standard_mode
 
 _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch space
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
-_STEPS_PER_MASS_CHECK = 256
+_STEPS_PER_MASS_CHECK = 256  # A hook may set masses.
 _RARE_INSPECTIONS = 100  # A compiled env needs one only after a seed, a snapshot or an edit.
 _REPLAYING = "the step of a round"
 _NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_picture_maker")
@@ -201,9 +201,7 @@ class SimEnv(Env, Copyable):
             step.frames[name].position = position.to(self.device)
 
     def _step(self, actions: Any, last: Step) -> Step:
-        kernels = self._ready(
-            last, check_masses=self._compilation.steps % _STEPS_PER_MASS_CHECK == 0
-        )  # A hook may set masses.
+        kernels = self._ready(last, check_masses=self._compilation.steps % _STEPS_PER_MASS_CHECK == 0)
         self._compilation.steps += 1
         if kernels is None or (step := self._step_at_once(kernels, actions, last)) is None:
             step = super()._step(actions, last)

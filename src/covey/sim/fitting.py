@@ -7,7 +7,7 @@ import torch
 from covey.sim.controls import Controls, per_input
 from covey.sim.dynamics import VelocityController
 from covey.sim.model import DRIVES
-from covey.sim.plan import MemoryPlan, Plan, TeamPlan, as_names
+from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan, as_names
 from covey.util import options
 
 _NAMING_TEAMS = ("sees", "blocked_by")
@@ -26,15 +26,12 @@ def check(plan: Plan) -> None:
                 plan.team(name)
         if team.agent and isinstance(model := team.agent.dynamics, VelocityController):
             limited = team.settings.max_force is not None or team.settings.max_axis_force is not None
-            drag = plan.settings.drag if team.settings.drag is None else team.settings.drag
-            if not limited and model._overshoots(plan.settings.dt, drag):
+            if not limited and model._overshoots(plan.settings.dt, plan.constants(team)["drag"]):
                 raise ValueError(f"team {team.name!r}: {model} is unstable with dt={plan.settings.dt}: lower its gain")
 
 
-def agent_memory(team: TeamPlan) -> dict[str, MemoryPlan]:
+def agent_memory(team: TeamPlan, agent: AgentPlan) -> dict[str, MemoryPlan]:
     """Check that an agent's parts fit together, and find what they remember."""
-    if (agent := team.agent) is None:
-        return {}
     dynamics, model = agent.dynamics, type(agent.dynamics).__name__
     ranges = options.read(f"{model}.ranges", dynamics.ranges, tuple[float, ...], above=0)
     if dynamics.drive not in DRIVES:

@@ -58,12 +58,7 @@ class Hooks:
             with paused():
                 self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
         self.masks(world)
-        begin(
-            {
-                name: _example(space, (world.num_envs, self._sizes[name]), world.device)
-                for name, space in action_spaces.items()
-            }
-        )
+        begin({name: _example(space, world, self._sizes[name]) for name, space in action_spaces.items()})
         self.rewards(world)
         self.flags("terminated", world)
         self.flags("success", world)
@@ -149,9 +144,8 @@ class Hooks:
         masks, result = self.call("action_mask", world), {}
         if is_tracing() and any(getattr(part, "dtype", None) != torch.bool for part in nested.tensors(masks)):
             raise Untraceable("its masks are not bool tensors, so each has to be checked")
-        for name, mask in (
-            dict.fromkeys(self._groups) if masks is None else self._by_group("action_mask", masks)
-        ).items():
+        given = dict.fromkeys(self._groups) if masks is None else self._by_group("action_mask", masks)
+        for name, mask in given.items():
             batch, label = (world.num_envs, self._sizes[name]), f"{self._owner}.action_mask for {name!r}"
             mask = heads_of(self._groups[name]).conform_mask(mask, batch, world.device, label)
             if self._masked.setdefault(name, mask is not None) != (mask is not None):
@@ -231,8 +225,9 @@ class Hooks:
         return weight, world._engine.unshared(value).contiguous()
 
 
-def _example(space: spaces.Space, batch: tuple[int, int], device: torch.device) -> Nested:
+def _example(space: spaces.Space, world: World, agents: int) -> Nested:
     """Actions for a rehearsal."""
+    batch, device = (world.num_envs, agents), world.device
 
     def make(_: nested.Path, leaf: Any) -> Tensor:
         if isinstance(leaf, Box):

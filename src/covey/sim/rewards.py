@@ -62,10 +62,8 @@ def total_of(terms: WeightedTerms, shape: tuple[int, int], engine: Engine) -> Te
     if engine.keeps_to_torch:
         return engine.unshared(functools.reduce(torch.add, Terms(terms, shape).values()))
     total: Tensor = engine.prepared(Engine.allocator, shape[1:])()
-    fresh = True
-    for weight, term in terms.values():
-        engine.prepared(_adder, fresh, term.dtype, term.numel(), shape)(weight, term, total)
-        fresh = False
+    for k, (weight, term) in enumerate(terms.values()):
+        engine.prepared(_adder, k == 0, term.dtype, term.numel(), shape)(weight, term, total)
     return total
 
 

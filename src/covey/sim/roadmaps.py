@@ -44,10 +44,9 @@ def roadmap_of(floors: Map, radius: float, device: torch.device) -> Any:
 def _tables(floors: Map, radius: float) -> dict[str, np.ndarray]:
     most = min(_MOST_WAYPOINTS, math.isqrt(_MOST_LENGTHS // len(floors.plans)))
     parts = [_roads(plan.blocked, radius / plan.cell, most) for plan in floors.plans]
-    cells, usable, lengths = (
-        starts_of(sizes)
-        for sizes in zip(*((p.room.size, len(p.waypoints), p.lengths.size) for p in parts), strict=True)
-    )
+    cells = starts_of([part.room.size for part in parts])
+    usable = starts_of([len(part.waypoints) for part in parts])
+    lengths = starts_of([part.lengths.size for part in parts])
     grids = [(cell, *part.room.shape[::-1], first) for part, cell, first in zip(parts, cells, lengths, strict=True)]
     stand_ins = [part.stand_ins + np.array([0, 0, first], np.int32) for part, first in zip(parts, usable, strict=True)]
     flat = {name: np.concatenate([getattr(p, name).ravel() for p in parts]) for name in _RoadmapTables._fields}
@@ -82,14 +81,8 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _RoadmapTables:
         np.minimum.at(direct, (a[a != b], b[a != b]), length[a != b])
     lengths = csgraph.dijkstra(csgraph.csgraph_from_dense(direct, null_value=np.inf), directed=False)
     stand_ins = np.stack([columns, rows, numbers[rows, columns]], -1, dtype=np.int32).reshape(-1, 3)
-    return _RoadmapTables(
-        room_of(~usable),
-        stand_ins,
-        waypoints,
-        approaches,
-        lengths.astype(np.float32),
-        np.array([len(chosen), side], np.int32),
-    )
+    counts = np.array([len(chosen), side], np.int32)
+    return _RoadmapTables(room_of(~usable), stand_ins, waypoints, approaches, lengths.astype(np.float32), counts)
 
 
 def _moves(numbers: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -141,10 +141,8 @@ class Neighbors(Checked):
 
         teams = engine.model.team(team), _seen(engine, sees), engine.model.teams(self.blocked_by)
         fixed = (*teams, self.range or math.inf, self.frame == "body")
-        rank, allocate = (
-            engine.query(neighbors.rank, (*shape, 4), *fixed, slope=slope),
-            engine.allocator(shape, torch.int32),
-        )
+        rank = engine.query(neighbors.rank, (*shape, 4), *fixed, slope=slope)
+        allocate = engine.allocator(shape, torch.int32)
 
         def read() -> Any:
             items, present = rank(found := allocate()), found >= 0
@@ -174,10 +172,8 @@ class BirdsEye(Checked):
             raise ValueError(f"sensor {name!r} is a picture, whose channels already tell the teams apart")
         if is_tracing():
             raise Untraceable("it reads a bird's-eye view")
-        seen = _seen(engine, self.sees)
-        launch = engine.launch(
-            birds_eye.paint, engine.model.team(team), seen, self.range, self.pixels, self.frame == "body"
-        )
+        me, seen = engine.model.team(team), _seen(engine, self.sees)
+        launch = engine.launch(birds_eye.paint, me, seen, self.range, self.pixels, self.frame == "body")
         allocate = engine.allocator((engine.count(team), self.pixels, self.pixels, len(seen)), torch.uint8)
 
         def read() -> Tensor:

@@ -89,16 +89,12 @@ class WorldState:
             start += count
         self.fields["size"].fill_(1.0)  # The entry that a disc or line does not use must still be positive.
         self.fields["env_id"].copy_(torch.arange(num_envs))
-        for team in plan.teams.values():
+        teams, gravity = plan.teams.values(), torch.tensor(plan.settings.gravity)
+        for team in teams:
             self.fields["mass"][:, team.bodies] = team.mass
-            self.fields["gravity"][:, team.bodies] = torch.tensor(plan.settings.gravity) + torch.tensor(
-                team.settings.gravity
-            )
+            self.fields["gravity"][:, team.bodies] = gravity + torch.tensor(team.settings.gravity)
             self.fields["size"][:, team.bodies, : team.size.shape[1]] = team.size
-        teams = plan.teams.values()
-        declared = [
-            torch.tensor([*plan.constants(team).values()], dtype=torch.float32).repeat(team.count) for team in teams
-        ]
+        declared = [torch.tensor([*plan.constants(t).values()], dtype=torch.float32).repeat(t.count) for t in teams]
         self.declared = torch.cat(declared).to(device)
         """The `constants` of an env, until they are changed."""
         self.fields["constants"].copy_(self.declared)

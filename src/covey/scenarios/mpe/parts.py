@@ -28,7 +28,9 @@ def add_goals(world: Blueprint, count: int, radius: float, color: str = "each") 
     world.remember("goal", count, dtype=torch.long)
 
 
-def choose_goals(world: World) -> None:
+def scatter_and_choose_goals(world: World, *teams: str) -> None:
+    """Start an episode: those teams and the landmarks lie anywhere, and each goal is one of the landmarks."""
+    world.scatter(*teams, "landmarks", within=(-1, 1))
     world.memory["goal"] = world.integers(len(world["goals"]), below=len(world["landmarks"]))
     world["goals"].pos = world["landmarks"].pos.take_along_dim(world.memory["goal"][..., None], 1)
 

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import add_goals, choose_goals, offsets
+from covey.scenarios.mpe.parts import add_goals, offsets, scatter_and_choose_goals
 from covey.sim import Blueprint, Disc, Scenario, World, option
 
 
@@ -29,8 +29,7 @@ class SimpleAdversary(Scenario):
         add_goals(world, 1, 0.08, "green")
 
     def reset(self, world: World) -> None:
-        world.scatter("adversaries", "agents", "landmarks", within=(-1, 1))
-        choose_goals(world)
+        scatter_and_choose_goals(world, "adversaries", "agents")
 
     def observe(self, world: World) -> dict[str, Tensor]:
         public = "landmarks", "adversaries", "agents"

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import add_goals, choose_goals, offsets, shade
+from covey.scenarios.mpe.parts import add_goals, offsets, scatter_and_choose_goals, shade
 from covey.sim import Blueprint, Disc, Scenario, World
 
 
@@ -24,8 +24,7 @@ class SimplePush(Scenario):
         add_goals(world, 1, 0.05, "green")
 
     def reset(self, world: World) -> None:
-        world.scatter("adversaries", "agents", "landmarks", within=(-1, 1))
-        choose_goals(world)
+        scatter_and_choose_goals(world, "adversaries", "agents")
 
     def observe(self, world: World) -> dict[str, Tensor]:
         to_goal, to_landmarks, to_adversary = offsets(world, "agents", "goals", "landmarks", "adversaries")

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import add_goals, choose_goals, offsets, shade
+from covey.scenarios.mpe.parts import add_goals, offsets, scatter_and_choose_goals, shade
 from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Disc, Radio, Scenario, World, option
 
@@ -24,8 +24,7 @@ class SimpleReference(Scenario):
         add_goals(world, 2, 0.05)
 
     def reset(self, world: World) -> None:
-        world.scatter("agents", "landmarks", within=(-1, 1))
-        choose_goals(world)
+        scatter_and_choose_goals(world, "agents")
 
     def observe(self, world: World) -> Tensor:
         theirs = shade(world.memory["goal"].flip(1), 0.25, 0.75)

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import add_goals, choose_goals, offsets, shade
+from covey.scenarios.mpe.parts import add_goals, offsets, scatter_and_choose_goals, shade
 from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Disc, Radio, Scenario, World, dynamics, option
 
@@ -30,8 +30,7 @@ class SimpleSpeakerListener(Scenario):
         add_goals(world, 1, 0.04, "orange")
 
     def reset(self, world: World) -> None:
-        world.scatter("speaker", "listener", "landmarks", within=(-1, 1))
-        choose_goals(world)
+        scatter_and_choose_goals(world, "speaker", "listener")
 
     def observe(self, world: World) -> dict[str, Tensor]:
         seen = world["listener"].vel, *offsets(world, "listener", "landmarks"), world.hear("listener", "speaker")

@@ -48,10 +48,8 @@ class SimpleWorldComm(Scenario):
         """`inside` is bool ``[env, agent, forest]`` for each team."""
         relative = torch.cat(offsets(world, me, *TEAMS), 2)  # [env, agent, other, 2]
         speeds = torch.cat([of_others(world, me, team, world[team].vel * (team == "agents")) for team in TEAMS], 2)
-        mine, theirs = (
-            inside[me][:, :, None],
-            torch.cat([of_others(world, me, team, inside[team]) for team in TEAMS], 2),
-        )
+        mine = inside[me][:, :, None]
+        theirs = torch.cat([of_others(world, me, team, inside[team]) for team in TEAMS], 2)
         in_the_open = ~(mine | theirs).any(-1, keepdim=True) & self.sight
         seen = ((mine & theirs) | in_the_open | (me == "leader"))[..., None]  # [env, agent, other, forest, 1]
         heard = [] if me == "agents" else [world["leader"].memory["message"]]

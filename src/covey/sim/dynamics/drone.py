@@ -55,10 +55,8 @@ class Drone(Dynamics, Checked):
     def _slope(self, state: Tensor, lift: Tensor, inputs: Tensor) -> Tensor:
         """The time derivative of `state`: angles, rates, velocity and displacement, 3 of each."""
         angles, rates, velocity, _ = state.split(3, -1)
-        (sin_roll, sin_pitch, sin_yaw), (cos_roll, cos_pitch, cos_yaw) = (
-            angles.sin().unbind(-1),
-            angles.cos().unbind(-1),
-        )
+        sin_roll, sin_pitch, sin_yaw = angles.sin().unbind(-1)
+        cos_roll, cos_pitch, cos_yaw = angles.cos().unbind(-1)
         inertia = state.new_tensor(self.inertia)
         coupling = (inertia.roll(-1) - inertia.roll(-2)) * rates.roll(-1, -1) * rates.roll(-2, -1)
         acceleration = [

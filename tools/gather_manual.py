@@ -15,6 +15,7 @@ from covey.cli import training_flags
 from covey.cli.list import option_rows
 from covey.cli.main import COMMANDS, Parser
 from covey.scenarios import BUILT_IN
+from covey.sim.limits import limits_of
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.util import options
 
@@ -101,8 +102,14 @@ def algorithms() -> Iterator[str]:
 def scenarios() -> Iterator[str]:
     yield "# Options of the built-in scenarios"
     yield "Give them as keywords of `covey.make`, as `env_args={...}`, or as `--env-args KEY=VALUE`."
+    yield (
+        "A value outside its range, or without what it needs, is refused as the env is made; so are more bodies than "
+        "fit where they start. Observations are in metres, seconds and radians, with the origin in the middle of the "
+        "arena. Bounds hold the centres of bodies. `max_steps=`, or a preset, changes the length of an episode."
+    )
     for name, kind in sorted(BUILT_IN.items()):
-        yield from (f"## {name}", f"![](../images/{name}.png)", inspect.getdoc(kind), options_of(kind))
+        limits = table(["Limit", "By default"], limits_of(kind()), code=0)
+        yield from (f"## {name}", f"![](../images/{name}.png)", inspect.getdoc(kind), limits, options_of(kind))
 
 
 def commands() -> Iterator[str]:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import inspect
+from typing import Any
 
 from covey.algos import ALGORITHMS, ALIASES, Algorithm
 from covey.api import code
@@ -11,7 +12,10 @@ from covey.api.progress import format_value
 from covey.cli import training_flags
 from covey.cli.common import print_table
 from covey.scenarios import BUILT_IN
+from covey.sim.limits import limits_of
 from covey.util import options, references
+
+_LIMITS = {"above": "above", "least": "at least", "most": "at most"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
     kind = known.get(arguments.name) or references.named(code.load_reference(arguments.name))
     print(inspect.getdoc(kind))
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        if arguments.name in BUILT_IN:
+            print_table(["limit", "by default; a preset may set another max_steps"], limits_of(kind()))
         print_table(["option", "default", "meaning"], option_rows(kind))
         return
     print_table(
@@ -47,12 +53,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def option_rows(kind: type) -> list[tuple[str, str, str]]:
-    """The name, default and meaning of each."""
+    """The name, default and meaning of each, with the range outside which it is refused."""
     return [
-        (name, format_value(field.default), field.metadata.get("doc", ""))
+        (name, format_value(field.default), _meaning(field))
         for name, field in options.fields(kind).items()
         if field.default is not dataclasses.MISSING
     ]
+
+
+def _meaning(field: dataclasses.Field[Any]) -> str:
+    limits = [f"{_LIMITS[key]} {x}" for key, x in field.metadata.get("limits", {}).items() if x is not None]
+    return str(field.metadata.get("doc", "")) + f" ({', '.join(limits)})" * bool(limits)
 
 
 def _with_flag(name: str) -> str:

@@ -23,6 +23,7 @@ class Balance(Scenario):
     Observation: position, velocity, position minus the package's and minus the beam's, the package's
     position minus the goal's, its velocity, and the beam's velocity, spin and angle (modulo pi).
     The episode ends in success when the package touches the goal, and in failure when it or the beam falls.
+    The beam is 0.8 m long, gravity is 0.05 m/s^2, and the goal lies within +/- 1 m along x, and 1 to 2 m up.
     """
 
     n_agents: int = option(3, "how many robots; no more fit under the beam", least=2, most=13)

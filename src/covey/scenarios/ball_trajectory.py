@@ -15,13 +15,13 @@ ROD_LENGTH = 0.2  # m
 class BallTrajectory(Shaped):
     """Two robots take a ball round a circle, at 1 m/s.
 
-    Observation: position, velocity, position minus the ball's, and position again.
+    The circle reaches +/- 0.5 m. Observation: position, velocity, position minus the ball's, and position again.
     Each reward is the fall in a cost, times its factor. Only the time limit ends an episode.
     """
 
     joints: bool = option(True, "rods join the robots to the ball")
     speed_shaping_factor: float = option(1.0, "per m/s of error in the ball's speed")
-    pos_shaping_factor: float = option(0.0, "for the square root of the ball's distance from the circle")
+    pos_shaping_factor: float = option(0.0, "per m^0.5: the root of the ball's distance from the circle")
     dist_shaping_factor: float = option(0.0, "per metre from each robot to the ball")
 
     def build(self, world: Blueprint) -> None:

@@ -16,7 +16,7 @@ TOLERANCE = 0.01  # m
 class BuzzWire(Scenario):
     """Two robots, each joined to a ball by a rod, carry it along a narrow track without touching the sides.
 
-    Observation: position, velocity, and position minus the goal's.
+    The track is 0.25 m wide, and reaches +/- 1 m. Observation: position, velocity, and position minus the goal's.
     The episode ends in success when the ball is on the goal, and in failure when anything touches the track.
     """
 

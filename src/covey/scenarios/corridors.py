@@ -20,7 +20,7 @@ class Corridors(Scenario):
     linear_friction: float = option(0.1, "m/s^2", least=0)
     min_input_norm: float = option(0.08, "m/s: asking for less means stop", least=0)
     box_agents: bool = option(False, "robots are boxes, not discs")
-    obs_noise: float = option(0.0, "each observed value is off by up to this", least=0)
+    obs_noise: float = option(0.0, "each observed value is off by up to this, in its own unit", least=0)
     pos_shaping_factor: float = option(1.0, "reward per metre of progress")
     final_reward: float = option(0.01, "reward in a step when all are on their goals")
 

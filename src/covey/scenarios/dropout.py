@@ -16,11 +16,11 @@ class Dropout(Scenario):
     """One robot must reach a goal. All pay for everyone's effort, so the others should stay put.
 
     Observation: position, velocity, the offset to the goal, and whether it has been reached, which ends the episode
-    as a success.
+    as a success. All start within +/- 1 m.
     """
 
     n_agents: int = option(4, "how many robots", least=1)
-    energy_coeff: float = option(0.02, "the cost of one robot's greatest force for a step")
+    energy_coeff: float = option(0.02, "reward lost per step for one robot's greatest force")
     start_same_point: bool = option(False, "all start at the origin")
 
     def build(self, world: Blueprint) -> None:

@@ -15,13 +15,13 @@ class Flocking(Shaped):
     """Robots flock round a leader that circles by itself, among obstacles.
 
     Observation: position, velocity, position minus the leader's, and a lidar that sees obstacles.
-    Only the time limit ends an episode.
+    All start within +/- 1 m. Only the time limit ends an episode.
     """
 
     n_agents: int = option(4, "how many robots", least=1)
     n_obstacles: int = option(5, "how many obstacles", least=1)
     min_dist_between_entities: float = option(0.15, "m between centres, when they are placed", least=0)
-    n_lidar_rays: int = option(12, "over a full turn", least=1)
+    n_lidar_rays: int = option(12, "how many, over a full turn", least=1)
     collision_reward: float = option(-0.1, "reward per step for each robot touched, the leader included")
     dist_shaping_factor: float = option(1.0, "reward per m^2 of fall in the mean squared error of a robot's gaps")
 

@@ -15,8 +15,8 @@ SPAWN_NOISE = 0.02  # m
 class GiveWay(Corridors):
     """Two robots must swap ends of a corridor, so one has to wait in a bay.
 
-    Observation: position, velocity, and if asked for, position minus the other's.
-    It is a success if both are on their goals as the episode ends.
+    It is 0.4 m wide, and reaches +/- 2.5 m. Observation: position, velocity, and if asked for, position minus the
+    other's. It is a success if both are on their goals as the episode ends, which takes a `max_steps` of over 160.
     """
 
     v_range: float = option(0.5, "m/s: the top speed along each axis", above=0)
@@ -25,7 +25,7 @@ class GiveWay(Corridors):
     mirror_passage: bool = option(False, "there is a bay on each side")
     done_on_completion: bool = option(False, "success ends the episode")
     observe_rel_pos: bool = option(False, "observe its position minus the other's")
-    energy_rew_coeff: float = option(0.0, "the cost of the greatest force for a step")
+    energy_rew_coeff: float = option(0.0, "reward lost per step for the greatest force")
     agent_collision_penalty: float = option(0.0, "reward per step for touching the other")
     passage_collision_penalty: float = option(0.0, "reward per step for each wall of a bay touched")
     obstacle_collision_penalty: float = option(0.0, "reward per step for each other wall touched")

@@ -25,21 +25,21 @@ class Maze(Scenario):
     Each episode takes one of `n_floors` generated plans of rooms and doors, or else your own `map`. A robot that
     reaches its goal leaves. The episode is a success when all have, and `info` has the share that `arrived`.
     Action: speed and turn rate. Observation, with x ahead: the direction to the goal as the crow flies, the distance up
-    to 4 m, its speed and turn rate, and range minus each lidar reading.
+    to 4 m, its speed and turn rate, and range minus each lidar reading. Three rooms reach +/- 1.9 m.
     """
 
     max_steps: ClassVar[int] = 300
 
     n_agents: int = option(4, "how many robots", least=1)
-    agent_radius: float = option(0.1, "m", above=0)
+    agent_radius: float = option(0.1, "m; on a generated plan, less than 0.25 to fit the doors", above=0)
     map: str | None = option(None, "the path of a ROS map, a MovingAI map or an image, in place of generated plans")
-    cell: float | None = option(None, "m along a cell of that map, unless it says so itself", above=0)
-    rooms: int = option(3, "along each side of a generated plan", least=1, most=20)
+    cell: float | None = option(None, "m along a cell, unless the map says so itself; needs map", above=0)
+    rooms: int = option(3, "how many, of 1.25 m, along each side of a generated plan", least=1, most=20)
     extra_doors: float = option(0.6, "the chance of a door where no room needs one to be reached", least=0, most=1)
     n_floors: int = option(128, "how many plans to generate", least=1, most=4096)
-    floor_seed: int = option(0, "another gives other plans, such as to test on", least=0)
+    floor_seed: int = option(0, "another seed gives other plans, such as to test on", least=0)
     lidar_range: float = option(2.0, "m", above=0)
-    n_lidar_rays: int = option(24, "over a full turn", least=1)
+    n_lidar_rays: int = option(24, "how many, over a full turn", least=1)
     pos_shaping_factor: float = option(1.0, "reward per metre by which the path to the goal gets shorter")
     final_reward: float = option(1.0, "reward for arriving")
     collision_penalty: float = option(-0.05, "reward per step for each robot or wall touched")

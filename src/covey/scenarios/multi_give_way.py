@@ -14,7 +14,7 @@ class MultiGiveWay(Corridors):
     """Robots meet at a crossing of narrow corridors, and each must reach the end of the next.
 
     Observation: position, velocity, position minus the goal's, and the distance to the goal.
-    It is a success if all are on their goals when time is up.
+    The corridors are 0.4 m wide, and reach +/- 2.5 m. It is a success if all are on their goals when time is up.
     """
 
     n_agents: int = option(4, "how many robots", least=1, most=4)

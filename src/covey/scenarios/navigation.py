@@ -16,25 +16,25 @@ class Navigation(Scenario):
 
     Observation: position, velocity, position minus the goal's, then range minus each lidar reading. With `neighbors`
     it is a dict: `self` has the first three, and `neighbors` is a set that takes the lidar's place.
-    The episode ends, as a success, when every robot covers the centre of its goal.
+    By default all start within +/- 1 m. The episode ends, as a success, when every robot covers the centre of its goal.
     """
 
     n_agents: int = option(4, "how many robots", least=1)
-    min_agents: int | None = option(None, "each episode has from this many robots to n_agents", least=1)
+    min_agents: int | None = option(None, "each episode has from this many robots up to n_agents", least=1)
     agent_radius: float = option(0.1, "m", above=0)
     collisions: bool = option(True, "robots collide, are penalised for it, and carry a lidar")
     world_spawning_x: float = option(1.0, "m: robots and goals start within +/- this", above=0)
     world_spawning_y: float = option(1.0, "m: robots and goals start within +/- this", above=0)
     enforce_bounds: bool = option(False, "robots cannot leave the starting area")
-    stop_at_bounds: bool = option(False, "with enforce_bounds, a robot at the edge loses its speed")
+    stop_at_bounds: bool = option(False, "a robot at the edge loses its speed; needs enforce_bounds")
     walls: bool = option(False, "four walls enclose the starting area")
-    shield: bool = option(False, "with discrete actions, mask the moves that could end in a collision")
-    agents_with_same_goal: int = option(1, "this many robots share the first goal", least=1)
-    split_goals: bool = option(False, "each half of the team shares a goal")
+    shield: bool = option(False, "mask moves that could collide; needs collisions and continuous_actions=False")
+    agents_with_same_goal: int = option(1, "this many of n_agents share a goal; 2+ need collisions=False", least=1)
+    split_goals: bool = option(False, "each half shares a goal; needs agents_with_same_goal = n_agents / 2")
     observe_all_goals: bool = option(False, "observe every robot's goal, not just its own")
     egocentric: bool = option(False, "observe no position, and a goal as at most 1 m away: alike in any arena")
     lidar_range: float = option(0.35, "m", above=0)
-    n_lidar_rays: int = option(12, "over a full turn", least=1)
+    n_lidar_rays: int = option(12, "how many, over a full turn", least=1)
     neighbors: int = option(0, "observe up to this many robots within lidar_range, not the lidar", least=0)
     shared_rew: bool = option(True, "reward each robot for the whole team's progress")
     pos_shaping_factor: float = option(1.0, "reward per metre of progress")

@@ -15,7 +15,7 @@ class ReverseTransport(Scenario):
     """Robots inside a heavy hollow package push it to a goal.
 
     Observation: position, velocity, the package's velocity, and its position minus the robot's and minus the goal's.
-    The episode ends, as a success, when the package reaches the goal.
+    The package and the goal start within +/- 1 m. The episode ends, as a success, when they meet.
     """
 
     n_agents: int = option(4, "how many robots", least=1)

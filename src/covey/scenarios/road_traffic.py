@@ -31,12 +31,12 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
 class RoadTraffic(Scenario):
     """Cars follow their routes through crossings and merges, as fast as they can without crashing.
 
-    Action: speed, from 0 to 1 m/s, and steering angle; if discrete, one of 3 speeds and one of 5 angles. To touch a
-    car or the edge of its own lane is a crash, and the car starts again at a free spot, on a new route.
+    Action: speed, from 0 to 1 m/s, and steering, up to 0.61 rad; if discrete, one of 3 speeds and one of 5 angles.
+    To touch a car or the edge of its own lane is a crash, and the car starts again at a free spot, on a new route.
     Observation, with x ahead: speed, steering angle, how far it is left of the centre line, its gaps to the left and
     right edges, and three points of its route ahead. Then, for each of the cars nearest to the first of those: its
     position, its heading as a unit vector, the second point of its own route, and its speed.
-    Only the time limit ends an episode.
+    Lanes are 0.2 m wide, and lie within +/- 2.2 m. Only the time limit ends an episode.
     Info, for the episode so far and the mean car: `crashes`, which are `car_crashes` plus `edge_crashes`, `distance`
     along the route (m), and mean `speed` (m/s).
     """

@@ -19,12 +19,12 @@ class Sampling(Scenario):
     """
 
     n_agents: int = option(3, "how many robots", least=1)
-    agent_radius: float = option(0.025, "m", above=0)
+    agent_radius: float = option(0.025, "m; less than xdim and ydim", above=0)
     collisions: bool = option(True, "robots collide, and carry a lidar")
-    spawn_same_pos: bool = option(False, "without collisions, all start at the origin")
+    spawn_same_pos: bool = option(False, "all start at the origin; needs collisions=False")
     lidar_range: float = option(0.2, "m", above=0)
-    xdim: float = option(1.0, "m: the field reaches +/- this", above=0)
-    ydim: float = option(1.0, "m: the field reaches +/- this", above=0)
+    xdim: float = option(1.0, "m: the field reaches +/- this; a multiple of grid_spacing", above=0)
+    ydim: float = option(1.0, "m: the field reaches +/- this; a multiple of grid_spacing", above=0)
     grid_spacing: float = option(0.05, "m: the side of a cell", above=0)
     n_gaussians: int = option(3, "how many peaks the density has", least=1)
     cov: float = option(0.05, "m^2: each peak's variance", above=0)

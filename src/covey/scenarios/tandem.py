@@ -22,14 +22,14 @@ class Tandem(Shaped):
     random_goal_angle: bool = option(True, "the goal lies at any angle")
     asym_package: bool = option(True, "the rod carries a weight")
     mass_ratio: float = option(5.0, "kg: the weight, or without one, the second robot", above=0)
-    mass_position: float = option(0.75, "where the weight is, from -1 at the first robot to 1", least=-1, most=1)
+    mass_position: float = option(0.75, "the weight's share of the way from the middle to robot 1", least=-1, most=1)
     observe_joint_angle: bool = option(False, "observe the rod's direction")
-    joint_angle_obs_noise: float = option(0.0, "rad: the deviation of Gaussian noise on it", least=0)
-    obs_noise: float = option(0.0, "each observed value is off by up to this", least=0)
+    joint_angle_obs_noise: float = option(0.0, "rad: the deviation of noise on it; needs observe_joint_angle", least=0)
+    obs_noise: float = option(0.0, "each observed value is off by up to this, in its own unit", least=0)
     pos_shaping_factor: float = option(1.0, "reward per metre of progress")
-    rot_shaping_factor: float = option(1.0, "reward for turning the right way")
+    rot_shaping_factor: float = option(1.0, "reward per rad of turning the right way")
     collision_reward: float = option(0.0, "reward per step for each block or wall touched")
-    energy_reward_coeff: float = option(0.0, "the cost of one robot's greatest action for a step")
+    energy_reward_coeff: float = option(0.0, "reward lost per step for one robot's greatest action")
 
     def __post_init__(self) -> None:
         if self.joint_angle_obs_noise and not self.observe_joint_angle:

@@ -23,8 +23,8 @@ NOTHING = -1
 class Warehouse(Scenario):
     """Wheeled robots pick up the packages that keep arriving, and drop each at the dock of its colour.
 
-    Action: `drive` is speed and turn rate, and `hand` is 0 to wait, 1 to pick up or 2 to drop. The mask allows picking
-    only with a package in reach, and dropping only at its dock.
+    Action: `drive` is speed (m/s) and turn rate (rad/s), and `hand` is 0 to wait, 1 to pick up or 2 to drop. The mask
+    allows picking only with a package within 0.16 m, and dropping only at its dock. The walls are at +/- 1.1 m.
     Observation, with x ahead: whether it is loaded, the offset to its dock if so, the offset to and presence of the two
     nearest packages, and a lidar that sees robots and walls. Only the time limit ends an episode.
     """
@@ -32,7 +32,7 @@ class Warehouse(Scenario):
     max_steps: ClassVar[int] = 200
 
     n_agents: int = option(3, "how many robots", least=1, most=20)
-    n_packages: int = option(4, "the most that wait at once", least=1, most=20)
+    n_packages: int = option(4, "how many can wait at once", least=1, most=20)
     arrival_rate: float = option(0.1, "the chance in each step that a missing package is replaced", least=0, most=1)
     pos_shaping_factor: float = option(0.5, "reward per metre towards the nearest package, or the dock")
     agent_collision_penalty: float = option(-0.1, "reward per step for each robot touched")

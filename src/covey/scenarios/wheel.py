@@ -13,7 +13,7 @@ class Wheel(Scenario):
     """Robots push a heavy bar round its pivot, at a set speed.
 
     Observation: position, velocity, the offsets to the pivot and to the bar's two ends, the bar's angle (modulo pi)
-    and speed, and that speed's error. Only the time limit ends an episode.
+    and speed, and that speed's error. Robots start within +/- 1 m. Only the time limit ends an episode.
     """
 
     n_agents: int = option(4, "how many robots", least=1)

@@ -17,11 +17,11 @@ class WindFlocking(Scenario):
     """A large robot and a small one fly into the wind. The small one shields the other by going in front.
 
     Observation: position, velocity, and if asked for, the other's relative position and velocity.
-    Each reward is the fall in a cost, times its factor. Only the time limit ends an episode.
+    Each reward is the fall in a cost, times its factor. They start within +/- 0.5 m. Only time ends an episode.
     """
 
     wind: float = option(2.0, "m/s^2, towards -y")
-    cover_angle_tolerance: float = option(1.0, "the shelter ends where 1 - cos(bearing) reaches this", above=0)
+    cover_angle_tolerance: float = option(1.0, "no unit: the shelter ends where 1 - cos(bearing) reaches this", above=0)
     use_controller: bool = option(True, "actions are velocities, not forces")
     v_range: float = option(0.5, "m/s: the top speed along each axis", above=0)
     f_range: float = option(100.0, "N: the greatest force along each axis", above=0)

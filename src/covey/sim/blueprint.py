@@ -223,7 +223,11 @@ class Blueprint:
     def remember(
         self, name: str, shape: int | tuple[int, ...] = (), *, dtype: torch.dtype = torch.float32, initial: Any = 0
     ) -> None:
-        """Declare ``world.memory[name]``: an ``[env, *shape]`` tensor that starts each episode as `initial`."""
+        """Declare ``world.memory[name]``: an ``[env, *shape]`` tensor that starts each episode as `initial`.
+
+        `shape` is one env's, and no axis for agents is added: the default gives ``[env]``, ``n_agents`` gives
+        ``[env, agent]``, and ``(n_agents, 2)`` gives ``[env, agent, 2]``.
+        """
         fitting.check_name("memory", name, self._plan.memory)
         axes = options.read(f"the shape of memory {name!r}", shape, int | tuple[int, ...], least=1)
         axes = axes if isinstance(axes, tuple) else (axes,)

@@ -29,7 +29,7 @@ class Sensor:
     """A sensor of your own: subclass it, write `read` in plain torch, and give it to `add_agents` like any other."""
 
     sees: str | tuple[str, ...] | None = None
-    """The teams that it reads, if you want their names checked as the env is made."""
+    """The teams that it reads, if you want their names checked as the env is made. It limits nothing."""
 
     def read(self, world: World, me: Bodies) -> Nested:
         """``[env, agent, ...]``, for the team `me` that carries it: a tensor, or dicts and tuples of them.
@@ -64,7 +64,8 @@ class Lidar(Checked):
     """Rays from the body's centre, turning with it. Reads ``[env, body, ray]``: metres to the first hit.
 
     A ray that hits nothing reads `range`. Over a full turn the rays are evenly spaced from `start`; over
-    any other arc, the first and last lie on its ends.
+    any other arc, the first and last lie on its ends. Unless `sees` is given, every other body stops a ray: teammates,
+    and also goals and other bodies that do not collide.
     """
 
     rays: int = option(8, "how many", least=1, most=100_000)
@@ -72,7 +73,7 @@ class Lidar(Checked):
     _: KW_ONLY
     start: float = option(0.0, "rad, anticlockwise from the body's heading")
     end: float | None = option(None, "rad; by default a full turn after start")
-    sees: str | tuple[str, ...] | None = option(None, "the teams that stop a ray; by default, all")
+    sees: str | tuple[str, ...] | None = option(None, "the teams that stop a ray; by default all")
     proximity: bool = option(False, "read range minus the distance, so that a miss is 0")
     noise: float = option(0.0, "m: the deviation of Gaussian noise on each hit", least=0)
 
@@ -122,7 +123,7 @@ class Neighbors(Checked):
     count: int = option(4, "how many, at most", least=1, most=100_000)
     range: float | None = option(None, "m between centres; by default any", above=0)
     _: KW_ONLY
-    sees: str | tuple[str, ...] | None = option(None, "the teams to look among; by default its own")
+    sees: str | tuple[str, ...] | None = option(None, "the teams to look among; by default only its own team")
     frame: Literal["world", "body"] = option("world", "the axes: the world's, or x along the body's heading")
     messages: bool = option(False, "each item ends with what arrives of that neighbour's message")
     blocked_by: str | tuple[str, ...] = option((), "the teams whose bodies hide what is behind them")
@@ -164,7 +165,7 @@ class BirdsEye(Checked):
     pixels: int = option(32, "along each side", least=5, most=1024)
     range: float = option(1.0, "m from the centre to each edge", above=0)
     _: KW_ONLY
-    sees: str | tuple[str, ...] | None = option(None, "the teams to show, in order; by default all")
+    sees: str | tuple[str, ...] | None = option(None, "the teams to show, in order; by default all, as declared")
     frame: Literal["world", "body"] = option("body", "the axes: the world's, or x along the body's heading")
 
     def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:

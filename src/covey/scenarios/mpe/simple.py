@@ -9,7 +9,8 @@ from covey.sim import Blueprint, Disc, Scenario, World
 class Simple(Scenario):
     """One robot drives to one landmark.
 
-    Observation: velocity, and the offset to the landmark. Only the time limit ends an episode.
+    Observation: velocity, and the offset to the landmark.
+    All start within +/- 1 m. Only the time limit ends an episode.
     """
 
     def build(self, world: Blueprint) -> None:

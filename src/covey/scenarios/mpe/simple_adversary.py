@@ -11,11 +11,11 @@ class SimpleAdversary(Scenario):
     """Robots want to be near the goal among the landmarks, without showing their adversaries which it is.
 
     Observation: for `agents`, the offset to the goal; then for all, the offsets to each landmark, adversary and agent.
-    Only the time limit ends an episode.
+    All start within +/- 1 m. Only the time limit ends an episode.
     """
 
     n_agents: int = option(3, "how many robots in all; there is one landmark fewer", least=2)
-    n_adversaries: int = option(1, "how many of them are adversaries", least=1)
+    n_adversaries: int = option(1, "how many of them are adversaries; fewer than n_agents", least=1)
 
     def __post_init__(self) -> None:
         if self.n_adversaries >= self.n_agents:

@@ -15,7 +15,7 @@ class SimpleCrypto(Scenario):
     Bob, the key and her message; for Eve, her message. Only the time limit ends an episode.
     """
 
-    dim_c: int = option(4, "bits in the secret and the key, and channels in a message", least=1, most=1000)
+    dim_c: int = option(4, "how many bits in the secret and the key, and channels in a message", least=1, most=1000)
 
     def build(self, world: Blueprint) -> None:
         for name, pos, color in (

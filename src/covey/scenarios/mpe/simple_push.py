@@ -13,7 +13,7 @@ class SimplePush(Scenario):
 
     Observation: for the robot, its velocity, the offset to the goal and its colour, the offsets to the landmarks and
     their colours, and the offset to the adversary. For the adversary, its velocity and the offsets to the landmarks
-    and the robot. Only the time limit ends an episode.
+    and the robot. All start within +/- 1 m. Only the time limit ends an episode.
     """
 
     def build(self, world: Blueprint) -> None:

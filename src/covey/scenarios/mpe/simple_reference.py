@@ -13,7 +13,7 @@ class SimpleReference(Scenario):
     """Each of two robots knows only the other's goal, and must tell it.
 
     An action is a force and a message of 10 channels. Observation: velocity, the offsets to three landmarks, the
-    colour of the other's goal, and the other's message. Only the time limit ends an episode.
+    colour of the other's goal, and the other's message. All start within +/- 1 m. Only the time limit ends an episode.
     """
 
     mute: bool = option(False, "no message arrives: a control, to show what talking is worth")

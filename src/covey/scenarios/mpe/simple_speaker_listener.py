@@ -14,7 +14,8 @@ class SimpleSpeakerListener(Scenario):
     """A speaker that cannot move knows the goal, and a listener that cannot see it must get there.
 
     The speaker's action is a message of 3 channels, and it observes the goal's colour. The listener observes its
-    velocity, the offsets to three landmarks, and the message. Only the time limit ends an episode.
+    velocity, the offsets to three landmarks, and the message.
+    All start within +/- 1 m. Only the time limit ends an episode.
     """
 
     mute: bool = option(False, "no message arrives: a control, to show what talking is worth")

@@ -11,7 +11,7 @@ class SimpleSpread(Scenario):
     """Robots spread out to cover as many landmarks, without bumping into each other.
 
     Observation: position, velocity, then the offset to each landmark and to each other robot.
-    Only the time limit ends an episode.
+    All start within +/- 1 m. Only the time limit ends an episode.
     """
 
     n_agents: int = option(3, "how many robots, and how many landmarks", least=1)

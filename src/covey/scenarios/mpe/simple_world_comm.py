@@ -22,8 +22,8 @@ class SimpleWorldComm(Scenario):
     num_good_agents: int = option(2, "how many are chased", least=1)
     num_adversaries: int = option(4, "how many chase, the leader included", least=2)
     num_landmarks: int = option(1, "how many obstacles", least=1)
-    num_food: int = option(2, "how many", least=1)
-    num_forests: int = option(2, "how many", least=1)
+    num_food: int = option(2, "how many pieces", least=1)
+    num_forests: int = option(2, "how many forests", least=1)
     sight: bool = option(False, "all can see within their forest, or in the open. In VMAS only the leader sees")
 
     def build(self, world: Blueprint) -> None:

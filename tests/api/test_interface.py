@@ -21,7 +21,7 @@ PINNED = Path(__file__).with_name("interface.txt")
 MADE_BY_COVEY = ("Env", "Policy", "World", "Bodies", "Blueprint", "Canvas", "Step", "Frame", "Group", "Result")
 MADE_BY_COVEY += ("Batch", "Networks", "Inspection", "Report", "Sweep")
 HOOKS = ("actor", "build", "explore", "prepare", "minibatches", "loss", "phases", "diagnostics", "estimate")
-INTERNAL = ("Frame.start", "Group.raw", "Step.frames")
+INTERNAL = ("Frame.start", "Group.raw", "Step.frames", "Step.source")
 
 
 def parameters(name, function, *, defaults=True):

@@ -1,6 +1,9 @@
 """What a trainer can ask of any env, beyond its public methods."""
 
+import copy
+import gc
 import math
+import pickle
 
 import gymnasium
 import numpy as np
@@ -288,3 +291,32 @@ def test_completion_offers_none_of_the_internals():
     assert {"step", "groups", "dt"} <= offered
     assert offered.isdisjoint({"step_limit", "mask_sources", "camera"})
     assert env.camera is not None
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32, torch.float16, torch.bool])
+def test_a_restart_replaces_only_its_own_envs_observations_in_any_dtype(dtype):
+    source = scenario(
+        lambda world: world.add_agents("agents", 1, covey.Disc()),
+        observe=lambda world: world.steps[:, None, None].to(dtype),
+    )
+    env = covey.make(source, 2, max_steps=2, compile=False)
+    env.reset(), env.step(env.sample_actions()), env.reset([True, False])
+    step = env.step(env.sample_actions())
+    assert step["agents"].obs.dtype == dtype
+    assert step["agents"].obs.flatten().tolist() == [1, 0]
+
+
+def test_a_step_leads_to_its_scenario_but_neither_keeps_it_alive_nor_pickles_it():
+    env = covey.make("simple", 2)
+    step = env.reset()
+    other = copy.deepcopy(env)
+    assert core.scenario_of(step, "this") is env
+    assert core.scenario_of(other._last, "this") is other
+    copies = [copy.copy(step), copy.deepcopy(step), pickle.loads(pickle.dumps(step))]
+    for each in copies:
+        with pytest.raises(ValueError, match="latest Step"):
+            core.scenario_of(each, "this")
+    del env
+    gc.collect()
+    with pytest.raises(ValueError, match="keep it in a variable"):
+        core.scenario_of(step, "this")

@@ -117,7 +117,7 @@ class AdaptedEnv(Env):
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
         return self._step_of(self._open_batch().reset({i: self._seeds.pop(i, None) for i in _indices(where)}))
 
-    def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    def _merge(self, index: Tensor, new: Tensor, old: Tensor) -> Tensor:
         return new  # The batch keeps the other envs' rows as they were.
 
     def _look(self) -> Step:

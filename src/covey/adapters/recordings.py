@@ -9,7 +9,7 @@ from torch import Tensor
 from covey.core import spaces
 from covey.core.actions import ActionRules
 from covey.core.env import Env, locate
-from covey.core.step import Frame, Group, Step, heads_of
+from covey.core.step import Group, Step, heads_of
 from covey.util import nested, options
 from covey.util.nested import Nested
 from covey.util.resources import require_memory
@@ -53,7 +53,7 @@ def record(env: Env, step: Step, act: Callable[[Step], Any], steps: int, *, posi
         given = dict.fromkeys(step, given) if len(step) == 1 and not isinstance(given, Mapping) else given
         if not isinstance(given, Mapping) or not given.keys() >= step.keys():
             raise ValueError(f"the expert must give a dict of actions with the keys {list(step)}")
-        actions = {name: own.heads.join(own.read(given[name], step[name].acting)) for name, own in rules.items()}
+        actions = {name: own.checked(given[name], step[name].acting) for name, own in rules.items()}
         before, step = step, env.step(actions)
         rows = {
             name: {field: getattr(frame, field) for field in ("obs", "mask", "alive", "acting")}
@@ -112,13 +112,9 @@ def _read_group(env: Env, group: Group, given: Any, name: str) -> dict[str, Nest
         "position": None if given.get("position") is None else plain("position", alive, 2).float(),
     }
     rows: dict[str, Nested] = nested.apply(lambda x: x.detach() if len(batch) == 2 else x.detach()[:, None], fields)
-    rules = ActionRules(group, env.device)
     try:  # Now, while it is known which episode is at fault.
-        frame = Frame.start(rows["obs"], rows["mask"], rows["alive"], rows["acting"])
-        spaces.require_choices_within(group.observation_space, frame.obs, "obs")
-        values = rules.read(rows["action"], frame.acting)
-        if frame.mask is not None:
-            rules.count_illegal(values, frame, refuse=True)
+        spaces.require_choices_within(group.observation_space, rows["obs"], "obs")
+        ActionRules(group, env.device).checked(rows["action"], rows["acting"], rows["mask"])
     except ValueError as error:
         raise ValueError(f"{name}, where each step is called an env: {error}") from None
     return rows

@@ -1,7 +1,7 @@
 """Checking a group's actions against its space and mask, and drawing random legal ones."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from covey.core.spaces import Leaf
 from covey.core.step import Frame, Group, heads_of
 from covey.util import nested
 from covey.util.nested import Nested
-from covey.util.tracing import finds
+from covey.util.tracing import finds, is_tracing
 
 _BEYOND_TORCH = "LQg"  # uint64 and longdouble, whose bounds may lie between or past those of tensors
 
@@ -35,17 +35,18 @@ class ActionRules:
         self._leaf_bounds = [boxes.get(path) for path, _ in leaves]
         self._narrow = [_narrower(leaf, boxes.get(path)) for path, leaf in leaves]
 
-    def read(self, action: Nested, acting: Tensor, *, clamp: bool = True, detach: bool = True) -> list[Tensor]:
+    def read(self, action: Nested, acting: Tensor | None, *, clamp: bool = True, detach: bool = True) -> list[Tensor]:
         """`action` as one fresh or unchanged tensor per head, with Box values clamped to their range.
 
-        A fault raises a ValueError, unless the agent is not `acting`: then its value becomes harmless.
+        A fault raises a ValueError, or in compiled code a flag, unless the agent is not `acting`: then its value
+        becomes harmless. With no `acting`, all are, and `action` must be `canonical`.
         """
-        values = self.heads.read(action, acting.shape, self._device, self._name)
+        batch = nested.tensors(action)[0].shape[:2] if acting is None else acting.shape
+        values, traced = self.heads.read(action, batch, self._device, self._name), is_tracing()
         for i, (head, bounds) in enumerate(self._pairs):
             value = values[i]
             if bounds is None:
-                lowest, highest = torch.aminmax(value)
-                if lowest.item() < 0 or highest.item() >= head.n:
+                if traced or (ends := torch.aminmax(value)).min.item() < 0 or ends.max.item() >= head.n:
                     bad = (value < 0) | (value >= head.n)
                     value = self._excuse(head, value, bad, acting, f"one of {head.n} choices")
             elif bounds.range.whole:
@@ -54,53 +55,40 @@ class ActionRules:
             else:
                 value = value.detach() if detach and value.requires_grad else value
                 value = bounds.clamp(value) if clamp else value
-                if not math.isfinite((value if detach else value.detach()).sum().item()):
+                if traced or not math.isfinite((value if detach else value.detach()).sum().item()):
                     value = self._excuse(head, value, ~value.isfinite(), acting, "a finite number")
             values[i] = value
         return values
+
+    def checked(self, action: Nested, acting: Tensor | None = None, mask: Nested = None) -> Nested:
+        """What `read` gives, nested like its space. An action that breaks the `mask` is a fault too."""
+        values = self.read(action, acting)
+        if mask is not None:
+            self.count_illegal(values, acting, mask, refuse=True)
+        return self.heads.join(values)
 
     def canonical(self, action: Nested, batch: Sequence[int]) -> Nested:
         """`action` in the usual dtypes, if it has the right form. Its numbers are not looked at."""
         return self.heads.join(self.heads.read(action, batch, self._device, self._name))
 
-    def screened(
-        self, note: Callable[[Tensor], object], action: Nested, mask: Nested = None, acting: Tensor | None = None
-    ) -> Nested:
-        """A `canonical` action, clamped, with no branch on its numbers. `acting` is needed only with a `mask`.
-
-        `note` gets flags for whatever `read` or `count_illegal` would have to refuse, excuse or count.
-        """
-        values = self.heads.read(action, nested.tensors(action)[0].shape[:2], self._device, self._name)
-        for i, (head, bounds) in enumerate(self._pairs):
-            if bounds is None:
-                note((values[i] < 0) | (values[i] >= head.n))
-            else:
-                values[i] = bounds.clamp(values[i])
-                note(~values[i].isfinite())
-        for head, value, part in zip(self.heads, values, self.heads.masks(mask), strict=True):
-            if acting is not None and (legal := head.legal(part, values)) is not None:
-                note(_among(~legal.gather(-1, value.unsqueeze(-1)).squeeze(-1), acting))
-        return self.heads.join(values)
-
-    def count_illegal(self, values: Sequence[Tensor], frame: Frame, *, refuse: bool) -> int:
+    def count_illegal(self, values: Sequence[Tensor], acting: Tensor | None, mask: Nested, *, refuse: bool) -> int:
         """How many acting agents break their mask. With `refuse`, the first of them raises a ValueError."""
         offenders = None
-        for head, value, mask in zip(self.heads, values, self.heads.masks(frame.mask), strict=True):
-            if (legal := head.legal(mask, values)) is None:
+        for head, value, part in zip(self.heads, values, self.heads.masks(mask), strict=True):
+            if (legal := head.legal(part, values)) is None:
                 continue
-            if (allowed := legal.gather(-1, value.unsqueeze(-1))).all():
-                continue
-            if not (illegal := _among(~allowed.squeeze(-1), frame.acting)).any():
+            allowed = legal.gather(-1, value.unsqueeze(-1))
+            if (not is_tracing() and allowed.all()) or not finds(illegal := _among(~allowed.squeeze(-1), acting)):
                 continue
             if refuse:
-                self._require_choice(head, legal, frame.acting)
+                self._require_choice(head, legal, acting)
                 at = tuple(illegal.nonzero()[0].tolist())
                 choices = legal[at].nonzero().flatten().tolist()
                 raise ValueError(
                     f"{self._locate(head, at)} is choice {value[at].item()}, which is illegal. "
                     f"Its mask allows {choices[:20]}{' and more' if len(choices) > 20 else ''}"
                 )
-            agents = illegal.reshape(*frame.acting.shape, -1).any(-1)
+            agents = illegal.reshape(*illegal.shape[:2], -1).any(-1)
             offenders = agents if offenders is None else offenders | agents
         return 0 if offenders is None else int(offenders.sum())
 
@@ -158,15 +146,15 @@ class ActionRules:
             self.require_choices(values, frame.mask, frame.acting)
         return self.heads.join(values)
 
-    def _excuse(self, head: Head, value: Tensor, bad: Tensor, acting: Tensor, expected: str) -> Tensor:
-        if (faults := _among(bad, acting)).any():
+    def _excuse(self, head: Head, value: Tensor, bad: Tensor, acting: Tensor | None, expected: str) -> Tensor:
+        if finds(faults := _among(bad, acting)):
             at = tuple(faults.nonzero()[0].tolist())
             found = "NaN" if value[at].isnan() else value[at].item()
             counted = ", counted from 0" if head.n else ""
             raise ValueError(f"{self._locate(head, at)} must be {expected}{counted}, got {found}")
         return value.masked_fill(bad, 0)
 
-    def _require_choice(self, head: Head, legal: Tensor, acting: Tensor) -> None:
+    def _require_choice(self, head: Head, legal: Tensor, acting: Tensor | None) -> None:
         if finds(stuck := _among(~legal.any(-1), acting)):
             at = tuple(stuck.nonzero()[0].tolist())
             raise ValueError(
@@ -193,6 +181,6 @@ def _narrower(leaf: Leaf, bounds: Bounds | None) -> torch.dtype | None:
     return None if isinstance(leaf, MultiBinary) or np.can_cast(held, leaf.dtype) else getattr(torch, leaf.dtype.name)
 
 
-def _among(flags: Tensor, acting: Tensor) -> Tensor:
+def _among(flags: Tensor, acting: Tensor | None) -> Tensor:
     """`flags` ``[env, agent, ...]``, cleared for agents that are not `acting`."""
-    return flags & acting.reshape(*acting.shape, *[1] * (flags.ndim - 2))
+    return flags if acting is None else flags & acting.reshape(*acting.shape, *[1] * (flags.ndim - 2))

@@ -1,8 +1,6 @@
 """The environment contract: input checks, the one auto-reset rule, partial resets and snapshots."""
 
 import contextlib
-import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +15,7 @@ from covey.core.actions import ActionRules
 from covey.core.picture import Picture, View
 from covey.core.sides import Sides
 from covey.core.spaces import Space
-from covey.core.step import Frame, Group, Step, seeing
+from covey.core.step import EnvRef, Frame, Group, Step, seeing
 from covey.util import nested, options
 from covey.util.nested import Nested, Tensors
 from covey.util.resources import keep_freed_memory
@@ -26,8 +24,7 @@ from covey.util.torch_mode import standard_mode
 Phase: TypeAlias = tuple[Any, str, str | None]
 """A part of a step: an object, its method, and what to call it; or None if the method's first argument names a hook."""
 
-_FINDABLE: "weakref.WeakSet[Env]" = weakref.WeakSet()
-_FINDING = threading.Lock()
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # `index_copy` lacks these
 
 
 class EnvInternals:
@@ -137,6 +134,7 @@ class Env(EnvInternals, ABC):
         self._seed = seed
         self._samples = 0  # calls of sample_actions so far
         self._last: Step | None = None
+        self._source: EnvRef | None = None  # Only a scenario's steps lead back to it.
 
     @standard_mode()
     def reset(self, where: Any = None, *, seed: int | None = None) -> Step:
@@ -149,8 +147,7 @@ class Env(EnvInternals, ABC):
                 self._seed, self._samples = options.read_seed(seed), 0
                 self._reseed(self._seed)
             everywhere = torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
-            self._last = replace(self._restart(everywhere, asked=True), first=everywhere)
-            return self._last
+            return self._hand_out(replace(self._restart(everywhere, asked=True), first=everywhere))
         if seed is not None:
             raise ValueError("reset takes where or seed, not both: a seed restarts every env")
         where = self._read_where(where)
@@ -160,8 +157,7 @@ class Env(EnvInternals, ABC):
         if where.any():
             step = self._restarted(step, where, step.done & ~where, None)
             step = step if self.auto_reset else _hold_finished(step, step.done)
-        self._last = step
-        return step
+        return self._hand_out(step)
 
     @standard_mode()
     def step(self, actions: Mapping[str, Nested]) -> Step:
@@ -170,16 +166,14 @@ class Env(EnvInternals, ABC):
         With `auto_reset`, a finished env restarts within the same step, and `Step.final` keeps its last
         frames. Without it, the env stays `done`, with no agent alive and no rewards, until it is reset.
         """
-        self._last = self._step(actions, self._current("step"))
-        return self._last
+        return self._hand_out(self._step(actions, self._current("step")))
 
     @standard_mode()
     def observe(self) -> Step:
         """The envs as they are now, with zero rewards. Call it after editing a world by hand."""
         last = self._current("observe")
         step = replace(self._look(), first=last.first)
-        self._last = step if self.auto_reset else _hold_finished(step, last.done)
-        return self._last
+        return self._hand_out(step if self.auto_reset else _hold_finished(step, last.done))
 
     @standard_mode()
     def sample_actions(self) -> dict[str, Nested]:
@@ -209,8 +203,7 @@ class Env(EnvInternals, ABC):
         self._load(saved["inner"])
         self._seed, self._samples, self.illegal_actions = saved["counters"].tolist()
         frames = {name: Frame.start(**saved["frames"][name]) for name in self.groups}
-        self._last = Step(frames, saved["waiting"], state=saved["state"], first=saved["first"])
-        return self._last
+        return self._hand_out(Step(frames, saved["waiting"], state=saved["state"], first=saved["first"]))
 
     @standard_mode()
     def render(
@@ -290,9 +283,16 @@ class Env(EnvInternals, ABC):
     def _load(self, state: Nested) -> None:
         raise NotImplementedError
 
-    def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
-        """`new` in the envs `where`, and `old` in the others."""
-        return nested.select(where, new, old)
+    def _merge(self, index: Tensor, new: Tensor, old: Tensor) -> Tensor:
+        """`new` in the envs `index`, and `old` in the others. `torch.where` is several times slower on short axes."""
+        if signed := _SIGNED.get(old.dtype):
+            return self._merge(index, new.view(signed), old.view(signed)).view(old.dtype)
+        return old.index_copy(0, index, new.index_select(0, index))
+
+    def _hand_out(self, step: Step) -> Step:
+        """Make it the latest step."""
+        self._last, step.source = step, self._source
+        return step
 
     def _current(self, caller: str) -> Step:
         if self._last is None:
@@ -328,16 +328,16 @@ class Env(EnvInternals, ABC):
             frame = last.frames[name]
             values = rules.read(actions[name], frame.acting, detach=not self.differentiable)
             if frame.mask is not None:
-                illegal += rules.count_illegal(values, frame, refuse=self._refuse_illegal)
+                illegal += rules.count_illegal(values, frame.acting, frame.mask, refuse=self._refuse_illegal)
             checked[name] = rules.heads.join(values)
         return checked, illegal
 
     def _restarted(self, step: Step, where: Tensor, done: Tensor, final: Step | None) -> Step:
         """`step`, with what the agents see replaced by the start of a new episode in the envs `where`."""
-        fresh = self._restart(where, asked=final is None)
+        fresh, index = self._restart(where, asked=final is None), where.nonzero()[:, 0]
 
         def merge(old: Nested, new: Nested) -> Nested:
-            return nested.apply(partial(self._merge, where), new, old)
+            return nested.apply(partial(self._merge, index), new, old)
 
         frames = {}
         for name, old in step.frames.items():
@@ -391,8 +391,7 @@ def cut_short(env: Env, step: Step, where: Tensor) -> Step:
         return replace(step, frames=frames, done=step.done | where)
 
     cut = ended(step)
-    env._last = env._restarted(cut, where, cut.done, cut if step.final is None else ended(step.final))
-    return env._last
+    return env._hand_out(env._restarted(cut, where, cut.done, cut if step.final is None else ended(step.final)))
 
 
 @contextlib.contextmanager
@@ -405,22 +404,15 @@ def passing_illegal(env: Env) -> Iterator[None]:
         env._refuse_illegal = before
 
 
-def make_findable(env: Env) -> None:
-    """For a scenario, which has more to tell of its latest step than that holds: positions, and a heuristic."""
-    with _FINDING:
-        _FINDABLE.add(env)
-
-
 def scenario_of(step: Step, wanted_by: str) -> Env:
-    """The env whose latest step this is. A `Step` is plain data, and does not refer to it."""
-    with _FINDING:
-        found = next((env for env in _FINDABLE if env._last is step), None)
-    if found is None:
+    """The env whose latest step this is. It has more to tell than the step holds: positions, and a heuristic."""
+    env: Env | None = step.source() if step.source else None
+    if env is None or env._last is not step:
         raise ValueError(
             f"{wanted_by} needs a covey scenario. If this env is one, keep it in a variable, and use its latest Step, "
             "such as env.observe() gives"
         )
-    return found
+    return env
 
 
 def locate(step: Step) -> None:

@@ -1,6 +1,7 @@
 """What an environment hands out: groups of agents, and a frame for each group at every step."""
 
 import math
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -108,6 +109,13 @@ def seeing(frame: Frame, obs: Nested, mask: Nested, alive: Tensor, acting: Tenso
     )
 
 
+class EnvRef(weakref.ref[Any]):
+    """From a `Step` to its env. A step stays plain data: it keeps no env alive, and a copy or a pickle has None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 @dataclass(slots=True, eq=False)
 class Step(Mapping[str, Frame]):
     """A batch of envs at one moment: a mapping from each group's name to its `Frame`."""
@@ -124,6 +132,7 @@ class Step(Mapping[str, Frame]):
 
     first: Tensor | None = field(default=None, kw_only=True)
     """``[env]``: true where the observation is the first of an episode. None when no env is at a start."""
+    source: EnvRef | None = field(default=None, init=False, repr=False)
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -156,7 +165,7 @@ def moved(step: Step, device: torch.device, *, detached: bool = False) -> Step:
 
     def move(value: Any) -> Any:
         if isinstance(value, Frame | Step):
-            return type(value)(**{part.name: move(getattr(value, part.name)) for part in fields(value)})
+            return type(value)(**{part.name: move(getattr(value, part.name)) for part in fields(value) if part.init})
         if isinstance(value, Mapping):
             return {key: move(part) for key, part in value.items()}
         return nested.apply(lambda tensor: (tensor.detach() if detached else tensor).to(device), value)

@@ -174,10 +174,9 @@ class PolicyRunner:
             if step is None:
                 raise ValueError(f"a heuristic plays group {self.group.name!r}, so call the policy with a Step")
             action = scenario_of(step, "a heuristic").heuristic()()[self.group.name]
-            action = self.rules.heads.join(self.rules.read(action, step[self.group.name].acting.to(self._device)))
-            return self.share(action)
+            return self.share(self.rules.checked(action, step[self.group.name].acting.to(self._device)))
         if not isinstance(self.player, PolicyModule):
-            return self.rules.heads.join(self.rules.read(self.player(frame), frame.acting))
+            return self.rules.checked(self.player(frame), frame.acting)
         view = self.see(frame, masked=masked, previous=previous)
         actor, draws = self.module.actor, None if deterministic else generator
         if self.columns is None or actor.copies != self.group.size or self.module.teamwork:

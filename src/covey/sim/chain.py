@@ -35,8 +35,8 @@ class Chain:
     ) -> None:
         """`actions` are checked ones, for the step after the `last`. It raises `Refusal` or `BuildError`."""
 
-        def screen(engine: Engine, given: Mapping[str, Any]) -> Values:
-            return {"actions": {name: rules[name].screened(engine.finds, *given[name]) for name in rules}}
+        def screen(_: Engine, given: Mapping[str, Any]) -> Values:
+            return {"actions": {name: rules[name].checked(*given[name]) for name in rules}}
 
         self._rules, self.step, self.restart = rules, step, restart
         given = {name: with_limits(actions[name], last[name]) for name in rules}
@@ -112,4 +112,4 @@ def _slots_by_path(kernel: Kernel) -> dict[Any, int]:
 
 
 def with_limits(action: Nested, frame: Frame) -> tuple[Nested, ...]:
-    return (action,) if frame.mask is None else (action, frame.mask, frame.acting)
+    return (action,) if frame.mask is None else (action, frame.acting, frame.mask)

@@ -30,7 +30,7 @@ class Engine:
 
     differentiable = False
     keeps_to_torch = False
-    """Whether tensors must be joined, summed and merged by torch, where autograd or the tracer can see it."""
+    """Whether tensors must be joined and summed by torch, where autograd or the tracer can see it."""
     rehearsing = False
     """This world only tries the scenario out, so it refuses what might fail later."""
     surely_fits = False

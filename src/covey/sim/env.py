@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from covey.core.env import Env, Phase, make_findable
+from covey.core.env import Env, Phase
 from covey.core.infos import batched_numbers
 from covey.core.picture import Picture
 from covey.core.sides import read_sides
-from covey.core.step import Frame, Step, moved, seeing
+from covey.core.step import EnvRef, Frame, Step, moved, seeing
 from covey.core.stepping import Stepper
 from covey.sim import chain
 from covey.sim.actuators import Actuators
@@ -25,7 +25,7 @@ from covey.sim.live_options import LiveOptions
 from covey.sim.pictures import PictureMaker
 from covey.sim.rebuilding import BuildWatch
 from covey.sim.rehearsal import FoundSpaces, rehearse
-from covey.sim.reset_pool import ResetPool, merged
+from covey.sim.reset_pool import ResetPool
 from covey.sim.rewards import Terms, earned
 from covey.sim.scenario import Scenario
 from covey.sim.sensors import Sensor
@@ -110,6 +110,7 @@ class SimEnv(Env, Copyable):
         self._start_engine()
         self._load(fields)
         self._unfinished = attributes["_unfinished"]
+        self._last = self._last and self._hand_out(self._last)
 
     def _start_engine(self) -> None:
         self.world = self._new_world(self.num_envs, self._seed)
@@ -117,7 +118,7 @@ class SimEnv(Env, Copyable):
         self._engine.inspections_by_torch = _RARE_INSPECTIONS * self._compilation.enabled
         self._stepped_at = -1  # the version of its state
         self._start_runners()
-        make_findable(self)
+        self._source = EnvRef(self)
 
     def _start_runners(self) -> None:
         stages, self._varied = self._stages, len(self._plan.varied)
@@ -146,7 +147,7 @@ class SimEnv(Env, Copyable):
             self._engine.flush()
             self._engine.reload()
             self._engine.renew()
-            self._last = self._last and moved(self._last, self.device, detached=True)
+            self._last = self._last and self._hand_out(moved(self._last, self.device, detached=True))
 
     def step_limit(self) -> int:
         return self.max_steps
@@ -309,7 +310,7 @@ class SimEnv(Env, Copyable):
         step, some_done = self._stepped(self._stepping.run(dict(given)), last)
         self._unfinished = False
         engine.renew()
-        return self._handed_out(step), some_done
+        return self._on_device(step), some_done
 
     def _chained(self, last: Step) -> chain.Chain | None:
         if self._compilation.reasons or not (
@@ -361,15 +362,13 @@ class SimEnv(Env, Copyable):
         self._unfinished = others_unfinished
         return self._seen(values)
 
-    def _merge(self, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    def _merge(self, index: Tensor, new: Tensor, old: Tensor) -> Tensor:
         if new.shape != old.shape or new.dtype != old.dtype:
             raise ValueError(
                 f"{type(self.scenario).__name__} gave {old.dtype} {list(old.shape)} during an episode, "
                 f"but {new.dtype} {list(new.shape)} at its start: they must be alike"
             )
-        if self._compilation.enabled and not self._compilation.reasons:  # It has no other need of Warp's kernels.
-            return nested.select(where, new, old)
-        return merged(self._engine, where, new, old)
+        return super()._merge(index, new, old)
 
     def _look(self) -> Step:
         self._keep_up()
@@ -380,9 +379,9 @@ class SimEnv(Env, Copyable):
 
     def _seen(self, values: Values) -> Step:
         done = torch.zeros(self.num_envs, dtype=torch.bool, device=self._home)
-        return self._handed_out(Step(frames_in(values, self.groups), done, state=values.get("state")))
+        return self._on_device(Step(frames_in(values, self.groups), done, state=values.get("state")))
 
-    def _handed_out(self, step: Step) -> Step:
+    def _on_device(self, step: Step) -> Step:
         return step if self._home is self.device else moved(step, self.device)
 
     def _reseed(self, seed: int) -> None:

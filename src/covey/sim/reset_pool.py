@@ -9,17 +9,13 @@ scenario reaches, and on what outlasts an episode (seed, counters, masses, sizes
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from covey.sim.engine import Engine
 from covey.sim.kernels import tensors
-from covey.sim.kernels.launch import Launch
 from covey.sim.marks import Marker
 from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.state import LASTING
 from covey.sim.world import World
-from covey.util import nested
 
 
 class ResetPool:
@@ -51,17 +47,3 @@ class ResetPool:
         first = self._first
         self._first = None if engine.differentiable else first  # A history can be handed over only once.
         return first
-
-
-def merged(engine: Engine, where: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """`new` in the envs `where`, and `old` in the others: like torch.where, at the speed of a copy."""
-    if engine.keeps_to_torch or old.device != engine.device:
-        return nested.select(where, new, old)
-    old = old.contiguous()
-    result = torch.empty_like(old)
-    engine.prepared(_selector, old.nbytes)(where, new.contiguous(), old, result)
-    return result
-
-
-def _selector(engine: Engine, _size: int) -> Launch:
-    return engine.bare_launch(tensors.select_rows)

@@ -89,7 +89,7 @@ class ChainStepper(Stepper):
             for tensor in nested.tensors(self.outcome.value):  # No action has led here.
                 tensor.zero_()
             nested.assign(self.now.value, seen_in(last))
-        env._last = self._fixed
+        env._hand_out(self._fixed)
         nested.assign(self._start, self._restored)
 
     def status(self) -> Nested:
@@ -117,7 +117,7 @@ class ChainStepper(Stepper):
     def _screen(self, engine: Engine, given: Mapping[str, Any]) -> Values:
         for _, obs, _ in given.values():
             _require_finite(engine, obs)
-        actions = {name: rules.screened(engine.finds, *given[name][0]) for name, rules in self._rules.items()}
+        actions = {name: rules.checked(*given[name][0]) for name, rules in self._rules.items()}
         return {"actions": actions, "acted": {name: alive.clone() for name, (*_, alive) in given.items()}}
 
     def _end(self, engine: Engine, given: Mapping[str, Any]) -> Values:

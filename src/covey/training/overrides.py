@@ -46,8 +46,8 @@ class Expert(ActionOverrides):
     def choose(
         self, step: Step, runner: PolicyRunner, view: View, values: list[Tensor], generator: torch.Generator
     ) -> tuple[list[Tensor], None]:
-        action = runner.rules.read(self._actions()[runner.group.name], step[runner.group.name].acting)
-        chosen, _ = runner.module.values_of(runner.share(runner.rules.heads.join(action)), view.flow.acting)
+        action = runner.rules.checked(self._actions()[runner.group.name], step[runner.group.name].acting)
+        chosen, _ = runner.module.values_of(runner.share(action), view.flow.acting)
         acting = view.flow.acting  # An agent that waits keeps its own choice, which is sure to be possible.
         return [nested.select(acting, new.to(old.dtype), old) for new, old in zip(chosen, values, strict=True)], None
 

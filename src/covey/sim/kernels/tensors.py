@@ -48,25 +48,6 @@ def compare_envs(
                 flags[0] = 1
 
 
-@wp.kernel
-def select_rows(
-    first: int,
-    where: wp.array[wp.bool],
-    fresh: wp.array2d[wp.uint8],
-    old: wp.array2d[wp.uint8],
-    out: wp.array2d[wp.uint8],
-) -> None:
-    env = first + wp.tid()
-    if where[env]:
-        _copy_bytes(row(fresh, env), row(out, env), out.shape[1])
-    else:
-        _copy_bytes(row(old, env), row(out, env), out.shape[1])
-
-
-@wp.func_native("memcpy(target.data, source.data, count);")
-def _copy_bytes(source: wp.array[wp.uint8], target: wp.array[wp.uint8], count: int) -> None: ...
-
-
 @wp.func(inline=True)
 def _paste(part: wp.array3d[float], env: int, out: wp.array[float], width: int, start: int) -> int:
     """Copy `part` into `out` ``[agent * width]`` at column `start`, and return the next column."""

@@ -18,7 +18,7 @@ from tests.sim.test_gradients import CASES, outcome
 from tests.support.envs import Counter, Gift, Recall
 from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained
 from tests.support.runs import assert_same_run
-from tests.support.stepping import assert_steps_alike, twins
+from tests.support.stepping import assert_steps_alike, compiled_and_eager
 from tests.training.test_round import CASES as CASES_OF_ROUNDS
 from tests.training.test_round import FAULTS, contents, counts_of
 from tests.training.test_round import train as train_rounds
@@ -55,7 +55,7 @@ def share_alike(ours, theirs):
 
 @pytest.mark.parametrize(("name", "options"), [("navigation", BUSY), ("balance", {}), ("warehouse", {})])
 def test_a_compiled_step_is_like_an_eager_one(name, options):
-    assert_steps_alike(*twins(name, 200, device="cuda", max_steps=3, **options), 7, 2e-3, 0.97)
+    assert_steps_alike(*compiled_and_eager(name, 200, device="cuda", max_steps=3, **options), 7, 2e-3, 0.97)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import covey
 from covey.compiler import native, operators, updates
 from covey.sim.kernels.per_thread import PerThread
 from covey.training.run import Run
-from tests.support.stepping import assert_steps_alike, twins
+from tests.support.stepping import assert_steps_alike, compiled_and_eager
 from tests.support.worlds import scenario
 
 QUICK = {"steps": 96, "num_envs": 8, "algo_args": {"hidden": (8,), "rollout_steps": 4, "epochs": 1}}
@@ -61,7 +61,7 @@ def test_a_step_that_cannot_be_built_is_eager_or_with_true_an_error(as_for_cuda,
     if as_for_cuda:
         monkeypatch.setattr("covey.sim.segment._executable", PerThread)
         monkeypatch.setattr("covey.sim.kernels.per_thread.cache", mock.Mock(**{"load.side_effect": Exception("no")}))
-    auto, eager = twins("simple", compile="auto", max_steps=2)
+    auto, eager = compiled_and_eager("simple", compile="auto", max_steps=2)
     assert_steps_alike(auto, eager, 3, 0)
     assert all("its kernel could not be built" in reason for reason in auto.compiled_parts().values())
     with pytest.raises(ValueError, match="compile=True, but reset cannot be compiled, because its kernel could not"):
@@ -120,4 +120,4 @@ def test_the_general_form_of_the_physics_compiles_for_a_world_with_no_map(monkey
 
     monkeypatch.setattr("covey.sim.kernels.lowering.code._MOST_LINES", 0)
     crowded = scenario(build, reset=lambda world: world.scatter("agents", within=(-0.4, 0.4), gap=0.3))
-    assert_steps_alike(*twins(crowded), 3)
+    assert_steps_alike(*compiled_and_eager(crowded), 3)

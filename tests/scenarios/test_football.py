@@ -5,7 +5,7 @@ import torch
 
 import covey
 from covey.scenarios.football import Football
-from tests.support.stepping import assert_steps_alike, eager_stages, twins
+from tests.support.stepping import assert_steps_alike, compiled_and_eager, eager_stages
 
 MIRROR = torch.tensor([-1.0, 1.0])
 BLUE = [(-1.0, -0.6), (-0.7, -0.6), (-0.4, -0.6)]  # m: out of the ball's way
@@ -133,7 +133,7 @@ def test_the_script_gets_the_ball_out_of_a_corner(corner):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"ai_red_agents": False, "continuous_actions": False, "n_blue_agents": 1}])
 def test_compiled_equals_eager_through_kicks_and_goals(options):
-    compiled, eager = twins(Scramble, 64, max_steps=12, **options)
+    compiled, eager = compiled_and_eager(Scramble, 64, max_steps=12, **options)
     assert_steps_alike(compiled, eager, 20, 1e-4)
     assert eager_stages(compiled) == set()
     assert any(eager.step(eager.sample_actions())["blue"].terminated.any() for _ in range(12))

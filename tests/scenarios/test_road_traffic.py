@@ -9,7 +9,7 @@ import torch
 import covey
 from covey.scenarios.road_traffic import AXLE, JITTER, LENGTH, ROADS, TOP_STEERING, WIDTH, RoadTraffic
 from covey.scenarios.roads import LANE
-from tests.support.stepping import assert_steps_alike, eager_stages, twins
+from tests.support.stepping import assert_steps_alike, compiled_and_eager, eager_stages
 
 LINES = ROADS.lines[..., :2].double().numpy()
 RINGS = [shapely.LinearRing(line) for line in LINES]
@@ -183,7 +183,7 @@ def test_the_heuristic_crashes_far_less_than_one_that_ignores_other_cars():
 
 @pytest.mark.slow
 def test_the_whole_step_compiles_and_equals_eager_through_crashes_and_restarts():
-    compiled, eager = twins("road_traffic", max_steps=30)
+    compiled, eager = compiled_and_eager("road_traffic", max_steps=30)
     assert_steps_alike(compiled, eager, 55, 1e-4, 0.99)
     assert eager_stages(compiled) == set()
     assert eager.world.memory["car_crashes"].any()

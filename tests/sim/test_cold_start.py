@@ -8,7 +8,7 @@ import torch
 import covey
 from covey.scenarios import BUILT_IN
 from covey.sim.kernels import cache
-from tests.support.stepping import eager_stages, twins
+from tests.support.stepping import compiled_and_eager, eager_stages
 from tests.support.worlds import scenario
 
 
@@ -191,7 +191,7 @@ def test_a_finished_env_stands_still_whichever_hooks_are_compiled(eager):
 
 def test_a_compiled_envs_picture_has_the_same_rays():
     rays = []
-    for env in twins("navigation", 2, world_spawning_x=0.5, world_spawning_y=0.5, lidar_range=1.0):
+    for env in compiled_and_eager("navigation", 2, world_spawning_x=0.5, world_spawning_y=0.5, lidar_range=1.0):
         env.reset()
         rays.append([torch.tensor(each.rays) for each in env.picture(1).figures if each.role == "agent"])
     torch.testing.assert_close(*rays)

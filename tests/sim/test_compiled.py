@@ -20,7 +20,7 @@ from covey.cli.main import main
 from covey.compiler.executable import NativeCall
 from covey.scenarios import BUILT_IN
 from tests.support.outlines import ELL, WEDGE
-from tests.support.stepping import assert_steps_alike, eager_stages, everything, twins, with_state
+from tests.support.stepping import assert_steps_alike, compiled_and_eager, eager_stages, everything, with_state
 from tests.support.worlds import scenario
 
 BUSY = {"continuous_actions": False, "shield": True, "walls": True, "neighbors": 2, "min_agents": 2}
@@ -43,7 +43,7 @@ def _as_for_a_user(monkeypatch):
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("name", "options"), [*((name, {}) for name in BUILT_IN), *VARIANTS])
 def test_a_built_in_scenario_steps_and_restarts_as_in_eager(name, options):
-    compiled, eager = twins(name, compile="auto", max_steps=9, **options)
+    compiled, eager = compiled_and_eager(name, compile="auto", max_steps=9, **options)
     # A pin that is nearly closed magnifies the last bit of a sine, as docs/physics.md says.
     assert_steps_alike(compiled, eager, 20, *((5e-4, 0.95) if compiled._plan.pins else (1e-4, 1)))
     assert eager_stages(compiled) == ({"after_step", "observe", "reset"} if name == "sampling" else set())
@@ -83,7 +83,9 @@ def test_the_physics_and_queries_of_any_world_are_those_of_warps_kernels(shapes,
         counts = world.touching("agents", "walls", margin=0.02), world.nearest("agents", "crates").clamp_max(9)
         return {"flat": world.join(me.sense("lidar"), *gaps, *counts), "near": me.sense("near")}
 
-    assert_steps_alike(*twins(scenario(build, reset=reset, observe=observe), 40, max_steps=5), 10, 5e-4, 0.99)
+    assert_steps_alike(
+        *compiled_and_eager(scenario(build, reset=reset, observe=observe), 40, max_steps=5), 10, 5e-4, 0.99
+    )
 
 
 def test_so_are_those_of_polygons_and_maps():
@@ -112,7 +114,9 @@ def test_so_are_those_of_polygons_and_maps():
         seen = world.visible("agents", "crates", blocked_by="walls")
         return world.join(world["agents"].sense("lidar"), *gaps, ways, seen, world.touching("agents", "walls"))
 
-    assert_steps_alike(*twins(scenario(build, reset=reset, observe=observe), 40, max_steps=5), 10, 5e-4, 0.97)
+    assert_steps_alike(
+        *compiled_and_eager(scenario(build, reset=reset, observe=observe), 40, max_steps=5), 10, 5e-4, 0.97
+    )
 
 
 def played(name, num_envs, steps=12, **options):
@@ -260,7 +264,7 @@ def lose_a_robot(world):
 )
 def test_a_fault_in_a_later_step_raises_eagers_error_in_the_same_step(hooks, error, message):
     lasted = []
-    for env in twins(scenario(two_robots, **hooks), 40):
+    for env in compiled_and_eager(scenario(two_robots, **hooks), 40):
         env.reset()
         with pytest.raises(error, match=message):  # noqa: PT012
             for steps in range(9):
@@ -347,5 +351,6 @@ def test_only_long_training_evaluation_and_bench_pay_for_compiling(monkeypatch, 
 @pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_narrower_vectors_give_the_same(capability):
     """Torch's "default" has the four lanes of NEON."""
-    program = "from tests.support.stepping import *; assert_steps_alike(*twins('warehouse', max_steps=4), 9, 1e-4)"
+    program = "from tests.support.stepping import *\n"
+    program += "assert_steps_alike(*compiled_and_eager('warehouse', max_steps=4), 9, 1e-4)"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"ATEN_CPU_CAPABILITY": capability}, check=True)

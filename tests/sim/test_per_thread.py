@@ -10,7 +10,7 @@ from covey.api.profiling import counting
 from covey.sim.kernels import per_thread
 from covey.sim.kernels.launch import Launch
 from tests.support.runs import rows
-from tests.support.stepping import assert_steps_alike, twins
+from tests.support.stepping import assert_steps_alike, compiled_and_eager
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def assert_compiles_for_cuda(kernel, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "options"), [("warehouse", {"continuous_actions": False}), ("flocking", {})])
 def test_it_steps_as_eager_does_and_compiles_for_cuda(name, options, kernels, tmp_path):
-    assert_steps_alike(*twins(name, max_steps=4, **options), 10, 1e-4)
+    assert_steps_alike(*compiled_and_eager(name, max_steps=4, **options), 10, 1e-4)
     assert [*map(len, kernels)] == [1, 1, 2]  # to reset; to check the actions; and to step and restart
     for number, kernel in enumerate(kernels.values()):
         assert_compiles_for_cuda(kernel, tmp_path / f"{number}")

@@ -41,7 +41,7 @@ def assert_steps_alike(compiled, eager, steps, tolerance=1e-5, share=1.0):
     assert (~torch.stack(flags)).float().mean() >= share, {name for each in names for name in each}
 
 
-def twins(scenario, num_envs=21, compile=True, **options):
+def compiled_and_eager(scenario, num_envs=21, compile=True, **options):
     """A compiled env and an eager one. `scenario` may be a function that makes one for each."""
     make = scenario if type(scenario).__name__ == "function" else lambda: scenario
     return [covey.make(make(), num_envs, compile=mode, **options) for mode in (compile, False)]

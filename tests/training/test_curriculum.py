@@ -13,7 +13,7 @@ from covey.sim.kernels.per_thread import PerThread
 from covey.sim.segment import Segment
 from tests.support.envs import Counter
 from tests.support.runs import assert_same_run, rows
-from tests.support.stepping import assert_steps_alike, eager_stages, twins
+from tests.support.stepping import assert_steps_alike, compiled_and_eager, eager_stages
 
 QUICK = {"num_envs": 10, "verbose": False, "algo_args": {"rollout_steps": 10}}
 
@@ -236,7 +236,7 @@ def test_a_value_that_a_compiled_reset_cannot_use_raises_eagers_error(stage, mes
 def test_navigation_steps_as_in_eager_at_each_stage(as_for_cuda, built, monkeypatch):
     if as_for_cuda:
         monkeypatch.setattr("covey.sim.segment._executable", PerThread)
-    both = twins("navigation", max_steps=3)
+    both = compiled_and_eager("navigation", max_steps=3)
     for half in (0.6, 0.8, 1.3):
         for env in both:
             env.set_options({"world_spawning_x": half, "agent_collision_penalty": -half, "final_reward": half})

@@ -70,7 +70,7 @@ def trade_off(trials: Mapping[int, tuple[float, float]], front: Sequence[int], y
     """A PNG of each trial's seconds and score, by its number. Those of the `front` are joined, in its order."""
     with _plain_text():
         figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
-        axes = _styled(figure.subplots())
+        axes = styled(figure.subplots())
         axes.plot(*zip(*trials.values(), strict=True), "o", color=tuple(rgb("grey")[0]))
         axes.plot(*zip(*(trials[number] for number in front), strict=True), "o-", color=_COLORS[0])
         for number in trials.keys() & {0, *front}:
@@ -97,7 +97,7 @@ def _drawing(
     across = max(1, min(len(styles), int(width / (0.8 + 0.075 * max(len(_short(name)) for name in styles)))))
     with _plain_text():
         figure = Figure((width, _PANEL[1] * rows + 0.25 * math.ceil(len(styles) / across)), layout="constrained")
-        each_axes = [_styled(figure.add_subplot(rows, columns, i + 1)) for i in range(len(panels))]
+        each_axes = [styled(figure.add_subplot(rows, columns, i + 1)) for i in range(len(panels))]
         for axes, title in zip(each_axes, panels, strict=True):
             axes.set_title(_short(title, _LONGEST * 2 // 3), fontsize=10)
         yield list(zip(each_axes, panels.values(), strict=True)), styles, (file := io.BytesIO())
@@ -117,7 +117,7 @@ def _plain_text() -> Iterator[None]:
         yield
 
 
-def _styled(axes: Axes) -> Axes:
+def styled(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from covey.render.comparisons import styled
 from covey.render.files import drafting
 from covey.util.colors import rgb
 
@@ -26,7 +27,7 @@ def band(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 def draw_curves(experiments: Mapping[str, Sequence[np.ndarray]], x_label: str, y_label: str, out: Path) -> Figure:
     """A line at each experiment's mean, in a band from its lowest seed to its highest."""
     figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
-    axes = figure.subplots()
+    axes = styled(figure.subplots())
     for k, (name, curves) in enumerate(experiments.items()):
         (x, y), color = band(curves), tuple(rgb(k)[0])
         label = f"{name} ({len(curves)} seeds)" if len(curves) > 1 else name
@@ -35,8 +36,6 @@ def draw_curves(experiments: Mapping[str, Sequence[np.ndarray]], x_label: str, y
         axes.fill_between(x, y.min(0), y.max(0), color=color, alpha=0.2, linewidth=0)
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     with drafting(out) as draft:
         figure.savefig(draft)

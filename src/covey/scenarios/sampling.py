@@ -94,9 +94,8 @@ class Sampling(Scenario):
         """``[env, x, y]``, at `shift` cells from each cell's low corner. A Gaussian is a product over the axes."""
         bells = []
         for axis, (half, count) in enumerate(zip((self.xdim, self.ydim), self.cells, strict=True)):
-            ticks = self.within_reach(
-                (torch.arange(count, device=world.device) + shift) * self.grid_spacing - half, half
-            )
+            cells = torch.arange(count, device=world.device) + shift
+            ticks = self.within_reach(cells * self.grid_spacing - half, half)
             bells.append(((ticks - world["peaks"].pos[..., axis, None]).square() / (-2 * self.cov)).exp())
         return bells[0].mT @ bells[1]
 

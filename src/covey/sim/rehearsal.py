@@ -46,13 +46,7 @@ class _DryEngine(TracedEngine):
 
 
 def rehearse(
-    world: World,
-    hooks: Hooks,
-    stages: Stages,
-    actions: Mapping[str, spaces.Space],
-    owners: Sequence[Any],
-    *,
-    dry: bool,
+    world: World, hooks: Hooks, stages: Stages, actions: Mapping[str, spaces.Space], owners: Sequence[Any], *, dry: bool
 ) -> FoundSpaces:
     """`owners` have the user's code. Whatever fails `dry` is tried in `world`, where a mistake raises its own error."""
     engine, scenario = world._engine, hooks.scenario

@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -115,7 +115,8 @@ class AdaptedEnv(Env):
         return step, some_done
 
     def _restart(self, where: Tensor, *, asked: bool) -> Step:
-        return self._step_of(self._open_batch().reset({i: self._seeds.pop(i, None) for i in _indices(where)}))
+        due = {i: self._seeds.pop(i, None) for i in itertools.compress(itertools.count(), where.tolist())}
+        return self._step_of(self._open_batch().reset(due))
 
     def _merge(self, index: Tensor, new: Tensor, old: Tensor) -> Tensor:
         return new  # The batch keeps the other envs' rows as they were.
@@ -151,10 +152,6 @@ class AdaptedEnv(Env):
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)  # To force takes four more operators.
-
-
-def _indices(where: Tensor) -> Iterator[int]:
-    return itertools.compress(itertools.count(), where.tolist())
 
 
 def _success(info: Any) -> bool | None:

@@ -11,7 +11,7 @@ import torch
 from covey.adapters import precision, running_statistics
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import convert, kind_of
-from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, TurnGame
+from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, TurnGame, time_limit
 from covey.adapters.infos import preserved
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import GameList, Source, owner_of
@@ -63,13 +63,13 @@ class GameBatch:
     def __init__(self, spec: GameBatchSpec, size: int, offset: int = 0) -> None:
         self._max_steps = spec.max_steps
         self._source = source = _as_teams(spec.source(range(offset, offset + size)), spec)
-        for game in source.games if isinstance(source, GameList) else ():
+        for game in source.games:
             if isinstance(game, TurnGame):
                 game.counts = spec.turn_rewards
         self._ends_if_stuck = spec.mask.if_empty == "end"
         # Masks can be found only in an env that has been reset.
         first = dict(source.reset(dict.fromkeys(range(size), 0)))[0]
-        self._steps_per_round = source.steps_per_round(first)
+        self._steps_per_round = source.games[0].steps_per_round(first) if source.games else 1
         wide = precision.Widening(spec.saved or {}, spec.has_float64)
         self._groups = {
             name: GroupState(name, ids, source, first, spec.mask, spec.max_items, wide, offset)
@@ -91,7 +91,7 @@ class GameBatch:
             mask_sources={name: each.mask_source for name, each in self._groups.items() if each.mask_source},
             state_space=self._state_space,
             steps_per_round=self._steps_per_round,
-            step_limit=min(filter(None, (self._max_steps, self._source.time_limit())), default=None),
+            step_limit=min(filter(None, (self._max_steps, self._source.of_single(time_limit))), default=None),
             restarts_singly=self._source.restarts_singly,
             objections=[*filter(None, (*objections, *(each.objection for each in self._groups.values())))],
         )
@@ -173,7 +173,7 @@ def _agent_count(env: Any) -> int | None:
 
 def _rewards_each(source: Source, entries: Entries, spec: GameBatchSpec) -> bool:
     """Whether an env with Tuple spaces gives a reward for each entry. It takes one legal step to tell."""
-    if not isinstance(source, GameList) or not all("Tuple" in kind_of(space) for space in source.agents[SOLO]):
+    if not source.games or not all("Tuple" in kind_of(space) for space in source.agents[SOLO]):
         return False
     trial = TeamGame(source.games[0].env, entries)
     with contextlib.suppress(ValueError):  # If the fault is the env's, it will come up again.
@@ -197,7 +197,7 @@ def _unlike_copies(source: Source) -> str | None:
         return {agent: convert(space, "the action space") for agent, (_, space) in agents.items()}
 
     first = actions(source.agents)
-    for game in source.games[1:] if isinstance(source, GameList) else ():
+    for game in source.games[1:]:
         if (own := actions(game.agents)) != first:
             return (
                 f"this env's copies have different action spaces, {first} and {own}. Give them all the widest, and "

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Final, Literal
 
+from gymnasium.vector import VectorEnv
+
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import kind_of
 from covey.adapters.infos import preserved
@@ -260,6 +262,8 @@ def layers(env: Any) -> list[Any]:
 
 def time_limit(env: Any) -> int | None:
     """The most steps that Gymnasium's `TimeLimit` wrappers, and the env's spec, allow an episode."""
+    if isinstance(env, VectorEnv) and isinstance(own := getattr(env, "max_episode_steps", None), int) and own > 0:
+        return own  # With no single envs, it counts its own steps, and its spec may be out of date.
     limits = [getattr(layer, "_max_episode_steps", None) for layer in layers(env) if "TimeLimit" in kind_of(layer)]
     limits.append(getattr(getattr(env, "spec", None), "max_episode_steps", None))
     return min((int(limit) for limit in limits if isinstance(limit, Integral) and int(limit) > 0), default=None)

@@ -35,8 +35,10 @@ class EnvConfig(dict[str, Any]):
 
 def by_name(name: str, arguments: Mapping[str, Any]) -> Maker:
     library, _, env_id = name.partition(":")
-    make = (_gymnasium if library == "gym" else _pettingzoo)(env_id, _built(name, arguments))
-    return lambda _: make()
+    if library == "gym":
+        return functools.partial(_make_gymnasium, env_id, _spec(env_id), _built(name, arguments))
+    kind, spec = _pettingzoo_spec(env_id)
+    return functools.partial(_make_pettingzoo, kind, spec.id, _built(name, arguments))
 
 
 def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Maker:
@@ -51,7 +53,14 @@ def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Mak
         group = process_group.current()
         worker = {"worker_index": group.rank, "num_workers": group.size - 1}
         return functools.partial(_configured, functools.partial(factory, **own), first.default, config, worker)
-    _check_arguments(factory, arguments, getattr(factory, "__name__", "the env"))
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        name = getattr(factory, "__name__", "the env")
+        for key in arguments:
+            if key not in signature.parameters and "unexpected" in str(error):
+                raise options.unknown(f"{name} option", key, signature.parameters) from None
+        raise ValueError(f"{name}: {error}") from None
     return lambda _: factory(**arguments)
 
 
@@ -169,18 +178,13 @@ def _spec(env_id: str) -> EnvSpec:
         raise ValueError(f"{error} If a package registers it, name that too: gym:PACKAGE:{plain_id}") from None
 
 
-def _gymnasium(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-    spec = _spec(env_id)
-
-    def make() -> Any:
-        try:
-            return gymnasium.make(spec, **{"disable_env_checker": True, **arguments})
-        except (TypeError, gymnasium.error.DependencyNotInstalled) as error:
-            if isinstance(error, TypeError) and "argument" not in str(error):
-                raise
-            raise ValueError(f"gym:{env_id}: {str(error).partition(' was raised from')[0]}") from None
-
-    return make
+def _make_gymnasium(env_id: str, spec: EnvSpec, arguments: Mapping[str, Any], _index: int) -> Any:
+    try:
+        return gymnasium.make(spec, **{"disable_env_checker": True, **arguments})
+    except (TypeError, gymnasium.error.DependencyNotInstalled) as error:
+        if isinstance(error, TypeError) and "argument" not in str(error):
+            raise
+        raise ValueError(f"gym:{env_id}: {str(error).partition(' was raised from')[0]}") from None
 
 
 def _pettingzoo_spec(env_id: str) -> tuple[str, Any]:
@@ -194,27 +198,10 @@ def _pettingzoo_spec(env_id: str) -> tuple[str, Any]:
     return kind, known[kind][env_id]
 
 
-def _pettingzoo(env_id: str, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-    kind, spec = _pettingzoo_spec(env_id)
-    env_id = spec.id
+def _make_pettingzoo(kind: str, env_id: str, arguments: Mapping[str, Any], _index: int) -> Any:
+    import pettingzoo.env_registry.exceptions
 
-    def make() -> Any:
-        import pettingzoo.env_registry.exceptions
-
-        try:
-            return pettingzoo.make(kind, env_id, **arguments)
-        except (pettingzoo.env_registry.exceptions.FailedToImport, TypeError) as error:
-            raise ValueError(f"pettingzoo:{env_id}: {error}") from None
-
-    return make
-
-
-def _check_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str) -> None:
-    signature = inspect.signature(factory)
     try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        for key in arguments:
-            if key not in signature.parameters and "unexpected" in str(error):
-                raise options.unknown(f"{name} option", key, signature.parameters) from None
-        raise ValueError(f"{name}: {error}") from None
+        return pettingzoo.make(kind, env_id, **arguments)
+    except (pettingzoo.env_registry.exceptions.FailedToImport, TypeError) as error:
+        raise ValueError(f"pettingzoo:{env_id}: {error}") from None

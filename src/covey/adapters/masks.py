@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from covey.adapters.games import MAPPINGS, SOLO, Moment, TurnGame, layers
-from covey.adapters.sources import GameList, Getter, Source, arguments_needed, owner_of
+from covey.adapters.sources import Getter, Source, arguments_needed, owner_of
 from covey.core.heads import Heads
 from covey.core.spaces import Space
 from covey.util.nested import Path, label
@@ -70,7 +70,7 @@ def in_env(source: Source, key: str | Callable[[Any], Any], *, explicit: bool) -
     get = source.getter(key)
     if get and (entries := source.entries):
         return partial(_from_env, lambda env: entries.by_agent(masks := get(env)) or masks)
-    if not isinstance(source, GameList) or SOLO in source.agents:
+    if not source.games or SOLO in source.agents:
         return get and partial(_from_env, get)
     game, owners = source.games[0], [] if callable(key) else [owner_of(each.env, key) for each in source.games]
     if get is None:
@@ -98,10 +98,10 @@ def infer_parents(action_space: Space, mask: Any) -> dict[Path, Path]:
         for key in head.path:
             if isinstance(part, Mapping):
                 part = part.get(key)
+            elif isinstance(part, tuple | list) and isinstance(key, int) and key < len(part):
+                part = part[key]
             else:
-                part = (
-                    part[key] if isinstance(part, tuple | list) and isinstance(key, int) and key < len(part) else None
-                )
+                part = None
         if head.path and part is not None and np.ndim(part) == 2:
             fitting = [other.path for other in choices if other is not head and other.n == len(part)]
             if len(fitting) != 1:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import gymnasium
 
 from covey.adapters.entries import Entries
-from covey.adapters.games import Game, Moment, TeamGame, layers, time_limit
+from covey.adapters.games import Game, Moment, TeamGame, layers
 
 T = TypeVar("T")
 Getter = Callable[[int], Any]
@@ -18,6 +18,8 @@ Getter = Callable[[int], Any]
 class Source(ABC):
     size: int
     agents: Mapping[Hashable, tuple[Any, Any]]
+    games: Sequence[Game] = ()
+    """Empty for a vector env, which keeps its single envs to itself."""
     state_space: Any = None
     entries: Entries | None = None
     """For a team within a Gymnasium env."""
@@ -44,20 +46,12 @@ class Source(ABC):
     def as_teams(self, entries: Entries) -> "Source":
         """The same envs, with an agent for each of the `entries` in place of the one."""
 
-    @abstractmethod
-    def time_limit(self) -> int | None:
-        """The first env's own, in steps, if it is known."""
-
     def find(self, read: Callable[[Any], T | None]) -> T | None:
         """As `of_single`; but a vector env, with its own wrappers, is read first."""
         return self.of_single(read)
 
-    def steps_per_round(self, first: Moment) -> int:
-        """How many steps give every agent a turn. `first` is what the first env's reset has just returned."""
-        return 1
-
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027 (a vector env is the user's to close)
+        """Close the envs that it made."""
 
 
 class GameList(Source):
@@ -91,12 +85,6 @@ class GameList(Source):
 
     def as_teams(self, entries: Entries) -> Source:
         return GameList([TeamGame(game.env, entries) for game in self.games], self.borrowed)
-
-    def time_limit(self) -> int | None:
-        return time_limit(self.games[0].env)
-
-    def steps_per_round(self, first: Moment) -> int:
-        return self.games[0].steps_per_round(first)
 
     def close(self) -> None:
         for game in self.games[self.borrowed :]:

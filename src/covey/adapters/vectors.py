@@ -12,11 +12,12 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import kind_of
-from covey.adapters.games import SOLO, Moment, TeamGame, as_game, solo_moment, time_limit
+from covey.adapters.games import SOLO, Moment, TeamGame, as_game, solo_moment
 from covey.adapters.infos import preserved
 from covey.adapters.sources import GameList, Getter, Source, offers
 
 T = TypeVar("T")
+_MASK_NAMES = ("action_masks", "action_mask")
 
 
 def is_vector(env: Any) -> bool:
@@ -28,7 +29,7 @@ def source_for(env: Any, _envs: range) -> Source:
     if type(env) is SyncVectorEnv or type(env).__name__ == "DummyVecEnv":
         return GameList([as_game(single) for single in env.envs], borrowed=env.num_envs)
     source = Vector(env if isinstance(env, VectorEnv) else FromStableBaselines(env))
-    if type(env) is AsyncVectorEnv and source.mode is AutoresetMode.SAME_STEP and source.offers_masks():
+    if type(env) is AsyncVectorEnv and source.mode is AutoresetMode.SAME_STEP and any(map(source.has, _MASK_NAMES)):
         return GameList([as_game(make()) for make in env.env_fns])  # Only so can the last mask be read in time.
     return source
 
@@ -94,13 +95,13 @@ class Vector(Source):
 
     def find(self, read: Callable[[Any], T | None]) -> T | None:
         if isinstance(self._env, FromStableBaselines) and not self._env.envs:
-            return read(self._env) or read(self._env.glimpse())
+            return read(self._env) or read(self._env.attributes())
         return read(self._env) or self.of_single(read)
 
     def getter(self, name: str | Callable[[Any], Any]) -> Getter | None:
         if callable(name):
             raise ValueError("a mask function needs the single envs: pass a function that makes one, not a vector env")
-        return functools.partial(self._call, name) if self._has(name) else None
+        return functools.partial(self._call, name) if self.has(name) else None
 
     def of_single(self, read: Callable[[Any], T]) -> T:
         # Asking an asynchronous env for what it lacks would end its workers, so look at a fresh single env.
@@ -113,21 +114,6 @@ class Vector(Source):
                 return read(single)
         return read(inner)
 
-    def time_limit(self) -> int | None:
-        def limit(env: Any) -> int | None:
-            # A vector env with no single envs counts its own steps, and its spec may be out of date.
-            own = getattr(env, "max_episode_steps", None) if isinstance(env, VectorEnv) else None
-            return own if isinstance(own, int) and own > 0 else time_limit(env)
-
-        return self.of_single(limit)
-
-    def offers_masks(self) -> bool:
-        """Whether the envs have a method or attribute of one of the usual names."""
-        return self._has("action_masks") or self._has("action_mask")
-
-    def close(self) -> None:
-        """It is the user's to close."""
-
     def _joined(self, actions: Mapping[Hashable, Any]) -> Any:
         return actions[SOLO] if self.entries is None else self.entries.join(actions)
 
@@ -135,7 +121,7 @@ class Vector(Source):
         obs = preserved(obs)
         return Moment({SOLO: obs}, {SOLO: info}, (SOLO,)) if self._team is None else self._team.started(obs, info)
 
-    def _has(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
         if isinstance(self._env, FromStableBaselines) and not self._env.envs:
             return self._env.has(name)
         return self.of_single(lambda env: offers(env, name))
@@ -185,7 +171,7 @@ class FromStableBaselines(VectorEnv[Any, Any, Any]):
         """In a subprocess, a method cannot be told from an attribute without risk, and SB3's masks are a method."""
         return name != "action_mask" and bool(self._env.has_attr(name))
 
-    def glimpse(self) -> SimpleNamespace:
+    def attributes(self) -> SimpleNamespace:
         """Of an env in a subprocess, the attributes that say whether it is a team, or keeps running statistics."""
         names = ("n_agents", "num_agents", "obs_rms", "return_rms", "_update_running_mean")
         return SimpleNamespace(**{name: self._env.get_attr(name, 0)[0] for name in names if self.has(name)})

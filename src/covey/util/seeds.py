@@ -69,11 +69,12 @@ def initializing(seed: int, purpose: str) -> Iterator[None]:
 class SeparateStreams:
     """States of Python's, numpy's and torch's global generators, for code that runs beside training.
 
-    Whatever it draws or seeds there, training's streams go on as if it had not run.
+    Whatever it draws or seeds there, training's streams go on as if it had not run. Without a `purpose`, the draws
+    are those that seeding the global generators with `seed` itself would give.
     """
 
-    def __init__(self, seed: int, purpose: str) -> None:
-        self._seed = _derive(seed, purpose)
+    def __init__(self, seed: int, purpose: str | None = None) -> None:
+        self._seed = seed if purpose is None else _derive(seed, purpose)
         self._states: list[Any] | None = None
 
     @contextlib.contextmanager

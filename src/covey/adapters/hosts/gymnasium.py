@@ -9,8 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from covey.adapters.hosts import hosted_env
-from covey.adapters.hosts.next_step import NextStepSubEnvs
-from covey.adapters.hosts.sub_envs import SubEnvs
+from covey.adapters.hosts.sub_envs import NextStepSubEnvs, SubEnvs
 from covey.core.env import Env
 from covey.core.step import Step
 
@@ -19,9 +18,7 @@ def metadata_of(env: Env) -> dict[str, Any]:
     return {"render_modes": ["rgb_array"], "render_fps": round(1 / env.dt) if env.dt else 30}
 
 
-class SingleEnv(gymnasium.Env[Any, Any]):
-    render_mode = "rgb_array"
-
+class SingleEnv(hosted_env.Host[SubEnvs], gymnasium.Env[Any, Any]):
     def __init__(self, spec: hosted_env.HostedEnvSpec) -> None:
         self._hosted, self.metadata = SubEnvs(spec, joint=True), metadata_of(spec.env)
         self.observation_space, self.action_space = self._hosted.observation_space, self._hosted.action_space
@@ -41,12 +38,6 @@ class SingleEnv(gymnasium.Env[Any, Any]):
     def action_masks(self) -> np.ndarray:
         """For sb3-contrib."""
         return self._hosted.mask(self._hosted.now)[0]  # type: ignore[no-any-return]
-
-    def render(self) -> Any:
-        return self._hosted.env.render()
-
-    def close(self) -> None:
-        self._hosted.env.close()
 
 
 class BatchedEnv(VectorEnv[Any, Any, Any]):

@@ -4,7 +4,7 @@ import os
 import secrets
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -86,6 +86,22 @@ class HostedEnv(Copyable):
                 stacklevel=1,
             )
         return None if self._seeded and not self._rebuilt else secrets.randbits(32)
+
+
+Hosted = TypeVar("Hosted", bound=HostedEnv)
+
+
+class Host(Generic[Hosted]):
+    """A base for the classes that show one env to another library. It goes before that library's own."""
+
+    render_mode: str | None = "rgb_array"
+    _hosted: Hosted
+
+    def render(self) -> Any:
+        return self._hosted.env.render()
+
+    def close(self) -> None:
+        self._hosted.env.close()
 
 
 def _opened(pickled: PickledState) -> HostedEnv:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from covey.adapters.hosts.hosted_env import HostedEnv
-from covey.adapters.vmas.streams import Streams
 from covey.core.env import Env
 from covey.core.infos import entries
+from covey.util.seeds import GLOBAL_GENERATORS, SeparateStreams
 
 _ALL = slice(None)
 
@@ -60,8 +60,8 @@ class Infos:
 
 def _trial_info(hosted: HostedEnv) -> Mapping[str, Any]:
     """The info of a first step, taken by a copy; or none, if that cannot be done."""
-    streams = Streams(0, torch.device("cpu"))  # Whatever it draws from the global generators is put back.
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), streams.in_use():
+    streams = SeparateStreams(0)  # Whatever it draws from the global generators is put back.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), GLOBAL_GENERATORS, streams.in_use():
         env = copy.deepcopy(hosted).env
         env.reset(seed=0)
         return env.step(env.sample_actions()).info

@@ -11,9 +11,7 @@ from covey.adapters.hosts.agent_dicts import AgentDicts, Turn
 from covey.adapters.hosts.gymnasium import metadata_of
 
 
-class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
-    render_mode = "rgb_array"
-
+class ParallelEnv(hosted_env.Host[AgentDicts], pettingzoo.ParallelEnv):  # type: ignore[misc]
     def __init__(self, spec: hosted_env.HostedEnvSpec) -> None:
         self._hosted = hosted = AgentDicts(spec)
         env = spec.env
@@ -51,12 +49,6 @@ class ParallelEnv(pettingzoo.ParallelEnv):  # type: ignore[misc]
             raise NotImplementedError("this env has no state beside its observations")
         now = self._hosted.now
         return hosted_env.row(hosted_env.arrays(space, (now if self.agents else now.final or now).state), 0)
-
-    def render(self) -> Any:
-        return self._hosted.env.render()
-
-    def close(self) -> None:
-        self._hosted.env.close()
 
     def _infos(self, turns: Mapping[str, Turn], shared: dict[str, Any]) -> dict[str, Any]:
         infos = {agent: dict(shared) for agent in turns}

@@ -13,9 +13,7 @@ from covey.adapters.hosts import hosted_env
 from covey.adapters.hosts.agent_dicts import AgentDicts, Turn
 
 
-class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
-    render_mode = "rgb_array"
-
+class RLlibEnv(hosted_env.Host[AgentDicts], MultiAgentEnv):  # type: ignore[misc]
     def __init__(self, spec: hosted_env.HostedEnvSpec) -> None:
         self._hosted = hosted = AgentDicts(spec)
         self.possible_agents, self.agents = list(hosted.groups), list(hosted.groups)
@@ -46,12 +44,6 @@ class RLlibEnv(MultiAgentEnv):  # type: ignore[misc]
         )
         terminated["__all__"], truncated["__all__"] = map(bool, hosted_env.endings(self._hosted.now))
         return (obs := _observations(turns)), rewards, terminated, truncated, {agent: dict(info) for agent in obs}
-
-    def render(self) -> Any:
-        return self._hosted.env.render()
-
-    def close(self) -> None:
-        self._hosted.env.close()
 
     def _sample_legally(self) -> None:
         """RLlib checks an env by playing what its action spaces sample, and gives them no mask."""

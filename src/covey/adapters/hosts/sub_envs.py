@@ -1,7 +1,9 @@
 """A multi-agent batch, as the single-agent envs that Gymnasium and Stable-Baselines3 know: its sub-envs."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,19 +12,10 @@ from torch import Tensor
 
 from covey.adapters.hosts import hosted_env
 from covey.core import spaces
-from covey.core.env import Env
+from covey.core.env import Env, can_cut_short
 from covey.core.step import Step, heads_of
 from covey.util import nested
 from covey.util.nested import Nested
-
-
-class SubEnvResults(NamedTuple):
-    """``[sub-env, ...]``, as numpy."""
-
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    info: dict[str, np.ndarray]
 
 
 class SubEnvs(hosted_env.HostedEnv):
@@ -68,8 +61,8 @@ class SubEnvs(hosted_env.HostedEnv):
                 tables += [] if part is None else [torch.cat(nested.tensors(part), -1).flatten(1)]
         return torch.cat(tables, 1).numpy(force=True)
 
-    def play(self, action: Nested) -> SubEnvResults:
-        """Take a step. `now` is then that step."""
+    def play(self, action: Nested) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """Take a step, which is then `now`. Gives the reward, terminated, truncated and info, ``[sub-env, ...]``."""
         step = self.step(self._actions(action))
         terminated, truncated = hosted_env.endings(step)
         reward = _side_by_side(*(frame.reward for frame in step.values()))
@@ -79,7 +72,7 @@ class SubEnvs(hosted_env.HostedEnv):
             truncated = _side_by_side(*(frame.truncated & step.done[:, None] for frame in step.values()))
             terminated = step.done.repeat_interleave(self.per_env) & ~truncated
         info = {key: value.repeat(self.per_env, 0) for key, value in hosted_env.plain_info(step).items()}
-        return SubEnvResults(reward.numpy(force=True), terminated.numpy(force=True), truncated.numpy(force=True), info)
+        return reward.numpy(force=True), terminated.numpy(force=True), truncated.numpy(force=True), info
 
     def _actions(self, action: Nested) -> dict[str, Nested]:
         env = self.env
@@ -96,6 +89,48 @@ class SubEnvs(hosted_env.HostedEnv):
                 columns, start = slice(start, start + group.size), start + group.size
                 actions[name] = nested.apply(lambda x, c=columns: x.unflatten(0, (env.num_envs, -1))[:, c], action)
         return actions
+
+
+class NextStepSubEnvs(SubEnvs):
+    """For Gymnasium's next-step and disabled modes, it turns the env's `auto_reset` off.
+
+    A finished env spends the next step on restarting, if it `restarts`; or else waits for a reset.
+    """
+
+    def __init__(self, spec: hosted_env.HostedEnvSpec, *, joint: bool, restarts: bool) -> None:
+        super().__init__(spec, joint=joint)
+        if not can_cut_short(self.env):
+            raise ValueError("these envs cannot wait for each other, so autoreset_mode must be 'SameStep'")
+        self.env.auto_reset, self._restarts = False, restarts
+
+    def step(self, actions: Mapping[str, Nested]) -> Step:
+        due = self.now.done
+        if not self._restarts and due.any():
+            raise ValueError("an episode has ended, and autoreset_mode is 'Disabled': reset it, with a reset_mask")
+        step = super().step(actions)
+        if due.any():
+            step = _begun(due, self.env.reset(due), step)
+        frames = {  # The last observation goes with its own mask, as it does in `Step.final`.
+            name: replace(frame, acting=frame.acting | (step.done[:, None] & (frame.terminated | frame.truncated)))
+            for name, frame in step.items()
+        }
+        self.now = replace(step, frames=frames)
+        return self.now
+
+
+def _begun(where: Tensor, fresh: Step, step: Step) -> Step:
+    """`step`, in which the envs `where` were held, with the start of their `fresh` episodes."""
+    frames = {
+        name: replace(
+            fresh[name],
+            obs=nested.apply(partial(nested.select, where), fresh[name].obs, frame.obs),
+            reward=frame.reward,
+            terminated=frame.terminated,
+            truncated=frame.truncated,
+        )
+        for name, frame in step.items()
+    }
+    return replace(fresh, frames=frames, info=step.info)
 
 
 def _side_by_side(*groups: Tensor) -> Tensor:

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from covey.adapters.teams import sort_agents
 from covey.core import spaces
+from covey.core.sides import Sides, read_sides
 from covey.core.step import Group
 from covey.sim.controls import ActionDecoder, Controls, Radio
 from covey.util import nested
 from covey.util.nested import Nested, label
+
+_SCENARIOS = "vmas.scenarios."
 
 
 class VmasAgents:
@@ -33,6 +36,19 @@ class VmasAgents:
         self.groups = {name: Group(name, len(ids), *both[ids[0]], ids=tuple(ids)) for name, ids in sorted_.items()}
         columns = {id_: (name, column) for name, ids in sorted_.items() for column, id_ in enumerate(ids)}
         self._columns = [(agent, *columns[agent.name]) for agent in self._agents]
+
+    def sides(self) -> Sides | None:
+        """The adversaries against the rest. VMAS's own scenarios are cooperative if they have none, but football."""
+        world, module = self._world, type(self._scenario).__module__
+        flagged = [agent for agent in world.agents if agent.adversary]
+        rivals = {agent.name for agent in (world.red_agents if module == f"{_SCENARIOS}football" else flagged)}
+        if not module.startswith(_SCENARIOS) and len(rivals) in (0, len(world.agents)):
+            return None
+        sides: dict[bool, list[str]] = {}
+        for group in self.groups.values():
+            for id_, name in zip(group.ids, group.names, strict=True):
+                sides.setdefault(id_ in rivals, []).append(name)
+        return read_sides(list(sides.values()), self.groups) if rivals or len(self.groups) > 1 else None
 
     def act(self, actions: Mapping[str, Tensor]) -> None:
         """Give each agent its inputs and message, as new tensors: hooks edit them in place."""
@@ -67,10 +83,7 @@ class VmasAgents:
             for (path, _), part, whole in zip(leaves[group], parts, found[group], strict=True):
                 shape = (len(whole), *whole.shape[2:])
                 whole[:, column] = self._kept(spaces.as_tensor(part, shape, whole.device, label(name, path)))
-        return {
-            name: spaces.assemble(group.observation_space, lambda *_, parts=found[name]: parts.pop(0))
-            for name, group in self.groups.items()
-        }
+        return {name: spaces.nest(group.observation_space, found[name]) for name, group in self.groups.items()}
 
     def infos(self) -> dict[str, Any]:
         """By VMAS's names, for the agents that have any."""

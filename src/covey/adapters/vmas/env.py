@@ -12,8 +12,6 @@ from covey.adapters.vmas.agents import VmasAgents
 from covey.adapters.vmas.mirror_world import VmasFallbacks
 from covey.adapters.vmas.physics import Physics
 from covey.adapters.vmas.picture import picture_of
-from covey.adapters.vmas.sides import sides_of
-from covey.adapters.vmas.streams import Streams
 from covey.core.env import Env, Phase
 from covey.core.infos import batched_numbers
 from covey.core.picture import Picture
@@ -22,6 +20,7 @@ from covey.util import options
 from covey.util.copying import Copyable
 from covey.util.nested import Nested
 from covey.util.resources import require_memory
+from covey.util.seeds import GLOBAL_GENERATORS, SeparateStreams
 
 _LEAST_BYTES_PER_ENV = 1024  # of the smallest world, with its mirror and its observations
 _HOOKS = ("pre_step", "post_step", "reward", "observation", "info", "done")
@@ -57,10 +56,12 @@ class BridgedEnv(Env, Copyable):
             raise ValueError("multidiscrete_actions needs continuous_actions=False")
         self._sim_device = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
         require_memory(num_envs * _LEAST_BYTES_PER_ENV, f"num_envs={num_envs:,}", self._sim_device)
-        self._streams, self._fallbacks = Streams(seed, self._sim_device), VmasFallbacks()
+        if device.type == "cuda":
+            torch.cuda.init()  # Until then it has no generator to seed.
+        self._streams, self._fallbacks = SeparateStreams(seed), VmasFallbacks()
         with self._running_hooks():
-            self.scenario = library.instance_of(source)
-            self.world = library.build_world(self.scenario, num_envs, self._sim_device, scenario_options)
+            self.scenario = library.build_scenario(source, num_envs, self._sim_device, scenario_options)
+            self.world = self.scenario.world
             if self.differentiable:
                 self._fallbacks.add("physics", "it needs gradients, which the bridge's kernels do not carry")
             else:
@@ -77,7 +78,7 @@ class BridgedEnv(Env, Copyable):
             self._physics = Physics(self.scenario, self._fallbacks)
             self._steps, self._episodes = torch.zeros(2, num_envs, dtype=torch.long, device=self._sim_device)
         self.dt = float(self.world.dt)
-        self.sides = sides_of(self.scenario, self._agents.groups)
+        self.sides = self._agents.sides()
         super().__init__(
             self._agents.groups, num_envs=num_envs, seed=seed, device=device, auto_reset=auto_reset, illegal=illegal
         )
@@ -169,7 +170,7 @@ class BridgedEnv(Env, Copyable):
         return self._handed_out(Step(frames, torch.zeros(self.num_envs, dtype=torch.bool, device=self._sim_device)))
 
     def _reseed(self, seed: int) -> None:
-        self._streams.seed(seed ^ (self.index_offset << 12))
+        self._streams = SeparateStreams(seed ^ (self.index_offset << 12))  # Unshifted, its draws are VMAS's own.
 
     def _handed_out(self, step: Step) -> Step:
         return step if self._sim_device is self.device else moved(step, self.device)
@@ -177,6 +178,6 @@ class BridgedEnv(Env, Copyable):
     @contextlib.contextmanager
     def _running_hooks(self) -> Iterator[None]:
         """With the env's own random streams, and outside inference mode: what hooks keep must stay writable."""
-        with_gradients = torch.is_grad_enabled() or not self.differentiable
-        with self._streams.in_use(), torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+        gradients = torch.is_grad_enabled() or not self.differentiable
+        with GLOBAL_GENERATORS, self._streams.in_use(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
             yield

@@ -8,7 +8,6 @@ import inspect
 import re
 import traceback
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,6 @@ _PACKAGE = "vmas.simulator."
 _FOLDERS = {"scenarios": "", "mpe_scenarios": "mpe.", "debug_scenarios": "debug."}
 _READS_OPTION = r"kwargs\.(?:pop|get)\(\s*[\"'](\w+)(?=.,\s*([^,()]+)|)"
 _UNUSED_OPTIONS = "Scenario kwargs: "  # how VMAS's warning starts
-_BUILT: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the scenarios that came with their world
 
 
 class MadeVmasEnv:
@@ -44,7 +42,6 @@ class MadeVmasEnv:
         file = Path(inspect.getfile(type(scenario).make_world))
         if not type(scenario).__module__ and {"vmas", "scenarios"} <= set(file.parts[-4:]):  # VMAS loads it nameless.
             scenario.__class__ = load(file.stem)
-        _BUILT.add(scenario)
         return scenario
 
 
@@ -64,9 +61,8 @@ def load(name: str) -> type:
 
 
 def is_scenario(source: Any) -> bool:
-    return isinstance(source, MadeVmasEnv) or "BaseScenario" in lineage(
-        source if isinstance(source, type) else source.__class__
-    )
+    kind = source if isinstance(source, type) else source.__class__
+    return kind is MadeVmasEnv or "BaseScenario" in lineage(kind)
 
 
 @functools.lru_cache(maxsize=256)
@@ -91,10 +87,22 @@ def overridden(owner: Any, methods: Iterable[str]) -> str | None:
     return next((name for name in methods if not is_stock(getattr(owner, name))), None)
 
 
-def instance_of(source: Any) -> Any:
-    """A scenario for one env alone. An object is copied, because building a world writes all over it."""
-    if isinstance(source, MadeVmasEnv):
-        return source.scenario()
+def build_scenario(source: Any, num_envs: int, device: torch.device, given: Mapping[str, Any]) -> Any:
+    """A scenario for one env alone, with its world."""
+    if not isinstance(source, MadeVmasEnv):
+        _make_world(scenario := _instance_of(source), num_envs, device, given)
+        return scenario
+    world = source.env.scenario.world
+    if given or (world.batch_dim, torch.device(world.device).type) != (num_envs, device.type):
+        raise ValueError(
+            f"this VMAS env is already made, with num_envs={world.batch_dim} on {world.device}. "
+            "To change that or its options, name the scenario instead, as vmas:NAME"
+        )
+    return source.scenario()
+
+
+def _instance_of(source: Any) -> Any:
+    """An object is copied, because building a world writes all over it."""
     kind: Any = source if isinstance(source, type) else type(source)
     if inspect.isabstract(kind):
         raise ValueError(f"{kind.__name__} must define {', '.join(sorted(kind.__abstractmethods__))}")
@@ -105,20 +113,12 @@ def instance_of(source: Any) -> Any:
         raise ValueError(f"cannot get a fresh {kind.__name__} ({error}): {cure}") from error
 
 
-def build_world(scenario: Any, num_envs: int, device: torch.device, given: Mapping[str, Any]) -> Any:
-    """Run the scenario's `make_world`. What VMAS would assert or warn about an option becomes a ValueError."""
-    if scenario in _BUILT:
-        world = scenario.world
-        if given or (world.batch_dim, torch.device(world.device).type) != (num_envs, device.type):
-            raise ValueError(
-                f"this VMAS env is already made, with num_envs={world.batch_dim} on {world.device}. "
-                "To change that or its options, name the scenario instead, as vmas:NAME"
-            )
-        return world
+def _make_world(scenario: Any, num_envs: int, device: torch.device, given: Mapping[str, Any]) -> None:
+    """What VMAS would assert or warn about an option becomes a ValueError."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", _UNUSED_OPTIONS)
         try:
-            return scenario.env_make_world(num_envs, device, **given)
+            scenario.env_make_world(num_envs, device, **given)
         except (UserWarning, AssertionError, TypeError) as error:
             text = str(error) or traceback.extract_tb(error.__traceback__)[-1].line or ""
             unused = text.startswith(_UNUSED_OPTIONS) or "unexpected keyword" in text

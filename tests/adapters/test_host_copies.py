@@ -199,7 +199,7 @@ def test_an_env_that_can_only_be_made_anew_must_be_reset():
     env = covey.to_gymnasium("gym:LunarLander-v3")
     env.reset()
     clone = copy.deepcopy(copy.deepcopy(env))
-    with pytest.raises(ValueError, match="LunarLander cannot be clone in mid-episode"):
+    with pytest.raises(ValueError, match="LunarLander cannot be copied in mid-episode"):
         clone.step(0)
     assert_alike(clone.reset(seed=3), env.reset(seed=3))
     assert_alike(clone.step(1), env.step(1))
@@ -208,7 +208,7 @@ def test_an_env_that_can_only_be_made_anew_must_be_reset():
 def test_what_cannot_be_copied_is_a_clear_error():
     locked = Counter()
     locked.lock = threading.Lock()
-    with pytest.raises(ValueError, match=r"cannot be clone or pickled.*lock"):
+    with pytest.raises(ValueError, match=r"cannot be copied or pickled.*lock"):
         pickle.dumps(covey.to_gymnasium(locked))
 
 

@@ -81,6 +81,16 @@ def test_it_resumes_and_is_evaluated(name, tmp_path):
         assert shapes(covey.train(env, steps=8, **QUICK)) != shapes(before)
 
 
+@pytest.mark.filterwarnings("ignore:this run goes on as it began")
+@pytest.mark.parametrize("name", ["one reward", "unread mask"])
+def test_its_eval_env_is_read_as_its_env_is(name, tmp_path):
+    keywords = {"eval_env": ENVS[name], "eval_every": 8, "eval_episodes": 2}
+    train_as_format_2(ENVS[name], tmp_path, **keywords)
+    covey.train(ENVS[name], steps=16, out=tmp_path, **QUICK | keywords)
+    assert Run(tmp_path).saved_steps() == 16
+    assert Run(tmp_path).rows()[-1]["eval/return_mean"] == 1
+
+
 @pytest.mark.parametrize(
     ("action", "obs", "other"),
     [

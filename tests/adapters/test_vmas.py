@@ -12,7 +12,7 @@ import vmas
 from gymnasium.spaces import Box, Discrete
 
 import covey
-from covey.api import players
+from covey.api.trained_on import env_for
 from covey.cli.main import main
 from tests.adapters.vmas_support import Yard, yard
 from tests.support import peer
@@ -274,8 +274,8 @@ def test_the_commands_take_a_name_and_a_run_reopens_by_it(tmp_path, monkeypatch,
 
 def test_a_native_policy_is_evaluated_in_the_same_task_of_vmas():
     policy = covey.train("navigation", steps=100, num_envs=10, env_args={"n_agents": 2}, verbose=False)
-    assert players.saved_arguments(policy, "vmas:navigation", None)["n_agents"] == 2
-    again = players.saved_arguments(policy, "vmas:navigation", {"max_steps": 2})
+    assert env_for(policy, "vmas:navigation", None).args["n_agents"] == 2
+    again = env_for(policy, "vmas:navigation", {"max_steps": 2}).args
     assert covey.evaluate(policy, "vmas:navigation", env_args=again, episodes=3).episodes == 3
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import covey
-from covey.api.playing import pressed
+from covey.api.keyboard import pressed
 from covey.cli.main import main
 from covey.render.window import Keys
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import covey
-from covey.api import playing
+from covey.api import keyboard
 from covey.cli.main import main
 from covey.policy.facade import mapping_of
 from covey.render.window import Keys
@@ -220,7 +220,7 @@ def test_a_game_of_turns_waits_for_the_persons_move(tmp_path, monkeypatch):
         return Keys(digit=next(digits))
 
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    monkeypatch.setattr(playing.Window, "show", show)
+    monkeypatch.setattr(keyboard.Window, "show", show)
     assert main(["play", f"{__name__}:Drawn", "--opponent", str(tmp_path), "--steps", "9", "--size", "32"]) == 0
     assert [stones for stones, _ in shown] == [7, 7, 7, 5, 4, 4, 4, 1, 7]
     assert shown[-1][1].endswith("last episode -1.00. Your turn")

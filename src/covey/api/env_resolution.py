@@ -6,7 +6,7 @@ Each kind of source is a subclass of `ResolvedEnv`. A new kind needs its class, 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 import gymnasium
 
@@ -38,14 +38,6 @@ _MOST_ADAPTED_ENVS = 100_000
 _VMAS_CLASS = "Scenario"  # what VMAS looks for in a file
 
 
-class SavedReading(NamedTuple):
-    """How a saved run read another library's env."""
-
-    groups: Mapping[str, Group] | None = None
-    checked: bool = True
-    """False for one that may have begun on an env that is refused now."""
-
-
 class ResolvedEnv:
     """An env as the user gave it, with its keywords for `covey.make`. `api.envs.opened` makes a batch of it.
 
@@ -61,7 +53,10 @@ class ResolvedEnv:
     """Whether `covey.make` has made it already."""
 
     args: Mapping[str, Any] = {}
-    reading = SavedReading()
+    saved_groups: Mapping[str, Group] | None = None
+    """Of the saved run that is to play it. Another library's env is read as that run read it."""
+    checked = True
+    """False for a saved run that may have begun on an env that is refused now."""
 
     def __init__(self, given: Any, found: Any) -> None:
         """`found` is the object at the place that `given` names; or else `given` itself."""
@@ -107,15 +102,15 @@ class ResolvedEnv:
         """In place of those that it has."""
         return self._replace(args=dict(args))
 
+    def with_defaults(self, args: Mapping[str, Any]) -> Self:
+        return self.with_args({**args, **self.args})
+
     def as_read_by(self, run: RunConfig | None) -> Self:
-        """For the saved `run` that is to play it. That matters only to another library's env."""
-        if run is None:
-            return self
-        return self._replace(reading=SavedReading(run.groups, run.refuses_unfit_env))
+        return self if run is None else self._replace(saved_groups=run.groups, checked=run.refuses_unfit_env)
 
     def preferring_discrete(self) -> Self:
         """With discrete actions, if it is a scenario and its keywords do not say otherwise."""
-        return self.with_args({"continuous_actions": False, **self.args}) if self.is_simulated else self
+        return self.with_defaults({"continuous_actions": False}) if self.is_simulated else self
 
     def drawable(self) -> Self:
         """With the keywords that it needs in order to give images."""
@@ -261,18 +256,17 @@ class _OtherLibrary(ResolvedEnv):
         options.read("num_envs, for another library's env,", batch["num_envs"], int, most=_MOST_ADAPTED_ENVS)
         if self.own_size and (batch["num_envs"] != self.own_size or processes):
             raise ValueError(f"this vector env has {self.own_size} envs: num_envs and processes cannot change that")
-        groups, checked = self.reading
         spec = GameBatchSpec(
             source=self._games(own),
             mask=mask,
             groups=given["groups"],
             max_steps=max_steps,
             max_items=given["max_items"],
-            turn_rewards=turn_rewards or (None if checked else "rewards"),
-            saved=groups,
+            turn_rewards=turn_rewards or (None if self.checked else "rewards"),
+            saved=self.saved_groups,
             has_float64=batch["device"].type != "mps",
         )
-        return AdaptedEnv(spec, processes=processes, timeout=timeout, checked=checked, **batch)
+        return AdaptedEnv(spec, processes=processes, timeout=timeout, checked=self.checked, **batch)
 
     def _games(self, own: Mapping[str, Any]) -> Callable[[range], Any]:
         """What makes the envs of some indices, with the env's `own` keywords."""
@@ -306,7 +300,7 @@ class _RegisteredEnv(_EnvFactory):
         return isinstance(found, str) and found.startswith(makers.PREFIXES)
 
     def drawable(self) -> Self:
-        return self.with_args({"render_mode": "rgb_array", **self.args})
+        return self.with_defaults({"render_mode": "rgb_array"})
 
     def can_set(self, name: str) -> bool:
         return True

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from covey.api import envs, opponents, players
 from covey.api.env_resolution import ResolvedEnv
+from covey.core.env import Env
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
@@ -86,14 +88,18 @@ def trials(
     With no `opponent`, a policy that plays against itself faces a random one.
     """
     mapping, seed = mapping_of(policy), usual_seed(policy)
-    where: dict[str, Any] = {"seed": seed, "device": None if env.is_ready else policy.device}
-    where |= {"usual_num_envs": usual_num_envs(episodes // 2), "eager": not mapping.config.compiled}
-    with standard_mode(), envs.opened(env, **where) as batch:
+    with standard_mode(), opened_for(policy, env, usual_num_envs(episodes // 2), seed) as batch:
         opponent = RANDOM if opponent is None and is_contest(mapping, batch) else opponent
         play = functools.partial(
             evaluation.trial, mapping, batch, episodes, seed, opponent=opponent, patience=_PATIENCE
         )
         return play(deterministic=True), play(deterministic=False)
+
+
+def opened_for(policy: Policy, env: ResolvedEnv, usual: tuple[int, int], seed: int) -> AbstractContextManager[Env]:
+    """For scoring `policy`: on its device, and compiled only if its run was, since then the kernels are cached."""
+    device, eager = None if env.is_ready else policy.device, not mapping_of(policy).config.compiled
+    return envs.opened(env, usual_num_envs=usual, seed=seed, device=device, eager=eager)
 
 
 def usual_seed(policy: Any) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 
 from covey.algos.idle import OVERRULED, idle_options
 from covey.algos.policy_gradient import PPO
-from covey.api.assessing import evaluates
 from covey.api.choices import Choices
+from covey.api.evaluator_setup import evaluates
 from covey.api.train_options import TrainOptions
 from covey.core.env import Env
 from covey.scenarios import BUILT_IN

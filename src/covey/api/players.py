@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, TypeGuard
 
 from covey.api import trained_on
-from covey.api.env_resolution import ResolvedEnv, resolve_env
+from covey.api.env_resolution import ResolvedEnv
 from covey.api.loading import load
 from covey.core.env import Env, passing_illegal
 from covey.core.step import Step
-from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import HEURISTIC, RANDOM
 from covey.training import evaluation
@@ -31,19 +30,7 @@ def resolve(policy: AnyPolicy, env: Any, env_args: Mapping[str, Any] | None) -> 
         raise ValueError(
             f"policy must be a Policy, a run's folder, 'random', 'heuristic' or a function, got {policy!r}"
         )
-    if env is None and not isinstance(policy, Policy):
-        raise ValueError("only a policy that covey trained can do without env")
-    source = resolve_env(trained_on.source_of(policy) if env is None else env, env_args)  # type: ignore[arg-type]
-    return policy, trained_on.completed(policy, source, keep_fields=env is not None).as_read_by(config_of(policy))
-
-
-def saved_arguments(policy: Policy, env: Any, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The keywords that its run's env had, if `env` is that env; then those `given`."""
-    return dict(trained_on.completed(policy, resolve_env(env, given)).args)
-
-
-def config_of(policy: Any) -> RunConfig | None:
-    return mapping_of(policy).config if isinstance(policy, Policy) else None
+    return policy, trained_on.env_for(policy, env, env_args, keep_fields=True)
 
 
 def actor(policy: Any, env: Env, seed: int, *, deterministic: bool = True) -> Act:

@@ -13,7 +13,7 @@ from covey.api import envs, opponents, players
 from covey.api.evaluation import trials
 from covey.core.env import Env
 from covey.core.picture import View
-from covey.policy.facade import Policy
+from covey.policy.facade import Policy, mapping_of
 from covey.render import files
 from covey.render.camera import Camera, Shot
 from covey.training.evaluation import prefers_greedy
@@ -82,8 +82,7 @@ def record(
     policy, env = players.resolve(policy, env, env_args)
     if (opponent := opponents.loaded(opponent)) is None and side is not None:
         raise ValueError("side needs an opponent")
-    saved = players.config_of(policy)
-    eager = not (saved and saved.compiled)  # Or else its kernels are cached.
+    eager = not (isinstance(policy, Policy) and mapping_of(policy).config.compiled)  # Or else its kernels are cached.
     greedy = deterministic is not False
     if deterministic is None and isinstance(policy, Policy) and steps:
         greedy = prefers_greedy(*trials(policy, env, _EPISODES, opponent))

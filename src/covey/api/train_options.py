@@ -9,7 +9,7 @@ import torch
 
 from covey.algos import ALGORITHMS, ALIASES, Algorithm
 from covey.api import code
-from covey.api.assessing import evaluates
+from covey.api.evaluator_setup import evaluates
 from covey.api.presets import PresetName
 from covey.policy.facade import Policy
 from covey.training.curriculum import Stages

@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from covey.adapters.games import looks_like_env
-from covey.api.env_resolution import SIM_KEYWORDS, ResolvedEnv, is_safe_name
+from covey.api.env_resolution import SIM_KEYWORDS, ResolvedEnv, is_safe_name, resolve_env
 from covey.api.presets import preset_for
 from covey.policy.facade import Policy, mapping_of
 from covey.scenarios import BUILT_IN
@@ -34,8 +34,8 @@ class Background(NamedTuple):
     """The keywords of a `functools.partial` that made it, as `references.to_data` gives them."""
     source: Any = None
     """In the process that trained it: what made the env, unless that was an object, of which there is only one."""
-    unsaved: Mapping[str, Any] = {}
-    """Likewise, its keywords that are not plain data."""
+    keywords: Mapping[str, Any] = {}
+    """Likewise, its keywords as they were given. The run has only a description of those that are not plain data."""
 
 
 BACKGROUNDS = weakref.WeakKeyDictionary[Policy, Background]()
@@ -44,9 +44,8 @@ BACKGROUNDS = weakref.WeakKeyDictionary[Policy, Background]()
 def remember(policy: Policy, env: ResolvedEnv) -> Policy:
     """`policy`, which in this process needs no `env` again: unless that is an object, of which there is only one."""
     given, bound = env.origin.given, bound_keywords(env.origin.given)
-    unsaved = {key: value for key, value in {**bound, **env.origin.args}.items() if not _is_data(value)}
-    source = None if looks_like_env(given) else given
-    BACKGROUNDS[policy] = Background(Path(os.path.realpath(".")), references.to_data(bound), source, unsaved)
+    source, keywords = None if looks_like_env(given) else given, {**bound, **env.origin.args}
+    BACKGROUNDS[policy] = Background(Path(os.path.realpath(".")), references.to_data(bound), source, keywords)
     return policy
 
 
@@ -57,30 +56,31 @@ def bound_keywords(source: Any) -> dict[str, Any]:
     return dict(zip(names, source.args, strict=False)) | source.keywords
 
 
-def source_of(policy: Policy) -> Any:
+def env_for(policy: Any, env: Any, env_args: Any = None, *, keep_fields: bool = False) -> ResolvedEnv:
+    """Where `policy` is to play: `env`, or else its own. If it was trained on that, its run fills in the `env_args`.
+
+    With `keep_fields`, those of a scenario that comes as an object count as given.
+    """
+    config = mapping_of(policy).config if isinstance(policy, Policy) else None
+    if (found := resolve_env(_source_of(policy) if env is None else env, env_args)).is_ready:
+        return found
+    found = found.with_args({key: each for key, each in found.args.items() if key != "max_steps" or each is not None})
+    if config is not None and _name_one_env(found.name, config.env):
+        found = found.with_defaults(_saved_arguments(policy, found, keep_fields and env is not None))
+    if config is not None and config.env_args.get("continuous_actions") is False:
+        found = found.preferring_discrete()
+    length = preset_for(found.name).max_steps
+    return found.with_defaults({"max_steps": length} if length else {}).as_read_by(config)
+
+
+def _source_of(policy: Any) -> Any:
+    if not isinstance(policy, Policy):
+        raise ValueError("only a policy that covey trained can do without env")
     if is_safe_name(name := mapping_of(policy).config.env):
         return name
     if (source := BACKGROUNDS.get(policy, Background()).source) is None:
         raise ValueError(f"this policy was trained on your own code, so give it again: env={name!r}")
     return source
-
-
-def completed(policy: Any, env: ResolvedEnv, *, keep_fields: bool = False) -> ResolvedEnv:
-    """`env` with its own keywords, and if `policy` was trained on it, the rest of its run's.
-
-    With `keep_fields`, those of a scenario that comes as an object count as given.
-    """
-    if env.is_ready:
-        return env
-    env = env.with_args({key: value for key, value in env.args.items() if key != "max_steps" or value is not None})
-    if isinstance(policy, Policy):
-        config = mapping_of(policy).config
-        if _name_one_env(env.name, config.env):
-            env = env.with_args(_saved_arguments(policy, env, keep_fields) | dict(env.args))
-        if config.env_args.get("continuous_actions") is False:
-            env = env.preferring_discrete()
-    length = preset_for(env.name).max_steps
-    return env.with_args({"max_steps": length, **env.args}) if length else env
 
 
 def _name_one_env(*names: str) -> bool:
@@ -115,8 +115,8 @@ def _saved_arguments(policy: Policy, env: ResolvedEnv, keep_fields: bool) -> dic
             continue  # VMAS's task of the same name may have fewer options.
         if references.is_data(value):
             found[name] = saved_paths.with_files_from_here(value, background.folder)
-        elif name in background.unsaved:
-            found[name] = background.unsaved[name]
+        elif name in background.keywords:
+            found[name] = background.keywords[name]
         elif path := saved_paths.file_named(references.description(value), background.folder):
             found[name] = path
         elif value != references.to_data(_default_of(env.target, name)):
@@ -131,7 +131,3 @@ def _default_of(source: Any, name: str) -> Any:
     if (field := options.fields(source).get(name)) is None or field.default_factory is dataclasses.MISSING:
         return getattr(source, name, None)
     return field.default_factory() if isinstance(source, type) else getattr(source, name)
-
-
-def _is_data(value: Any) -> bool:
-    return references.is_data(references.to_data(value))

@@ -13,13 +13,13 @@ import torch
 from covey.adapters.env import AdaptedEnv
 from covey.algos import Algorithm
 from covey.api import envs, opponents, trained_on
-from covey.api.assessing import evaluates, evaluator_for
 from covey.api.choices import Choices
 from covey.api.env_resolution import ResolvedEnv, is_safe_name, resolve_env
+from covey.api.evaluator_setup import evaluates, evaluator_for
 from covey.api.idle_options import require_effective_options, require_effective_settings
+from covey.api.inferred_sides import shown_sides
 from covey.api.progress import ProgressDisplay
 from covey.api.provenance import provenance
-from covey.api.siding import shown_sides
 from covey.api.tracking import WandbReporter
 from covey.api.train_options import TrainOptions
 from covey.core.env import Env, passing_illegal

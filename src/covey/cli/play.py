@@ -2,17 +2,19 @@
 
 import argparse
 
-from covey.api import envs, opponents, players, playing
+from covey.api import envs, keyboard, opponents, players
 from covey.api.env_resolution import resolve_env
 from covey.api.recording import usual_trail
+from covey.api.trained_on import env_for
 from covey.cli import runs
+from covey.policy.facade import Policy
 from covey.util import options
 
 _USUAL_FPS = 15.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"{playing.HELP.capitalize()}. A run's policy plays the other agents; without one they stand by."
+    parser.epilog = f"{keyboard.HELP.capitalize()}. A run's policy plays the other agents; without one they stand by."
     parser.add_argument("--steps", metavar="N", help="leave after this many")
     runs.add_subject(parser)
 
@@ -22,15 +24,15 @@ def run(arguments: argparse.Namespace) -> None:
     fps, seed = options.read("fps", arguments.fps, float | None, above=0), options.read_seed(arguments.seed)
     policy, source, env_args = runs.open_subject("play", arguments)
     opponent = runs.open_opponent(arguments.opponent, arguments)
-    resolved = resolve_env(source, env_args).drawable().as_read_by(players.config_of(policy))
-    with envs.opened(resolved, num_envs=1, seed=seed, eager=True) as env:
-        others = playing.standing_by(env) if policy is None else players.actor(policy, env, seed)
+    resolved = env_for(policy, source, env_args) if isinstance(policy, Policy) else resolve_env(source, env_args)
+    with envs.opened(resolved.drawable(), num_envs=1, seed=seed, eager=True) as env:
+        others = keyboard.standing_by(env) if policy is None else players.actor(policy, env, seed)
         agents = [(name, i) for name, group in env.groups.items() for i in range(group.size)]
         if opponent is not None or arguments.side is not None:
             agents = opponents.own_side(policy, env, arguments.side)
         if opponent is not None:
             others = opponents.facing(others, agents, opponent, env, seed, deterministic=True)
         shot = runs.shot_of(arguments) | {"trail": usual_trail(env, arguments.trail)}
-        print(f"Keys: {playing.HELP}.", flush=True)
+        print(f"Keys: {keyboard.HELP}.", flush=True)
         with players.admitting(policy, env):
-            playing.play(env, others, agents, fps=fps or (1 / env.dt if env.dt else _USUAL_FPS), steps=steps, **shot)
+            keyboard.play(env, others, agents, fps=fps or (1 / env.dt if env.dt else _USUAL_FPS), steps=steps, **shot)

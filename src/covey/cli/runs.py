@@ -8,6 +8,7 @@ from covey.api import opponents, players
 from covey.api.code import load_reference
 from covey.api.env_resolution import is_safe_name
 from covey.api.loading import load
+from covey.api.trained_on import env_for
 from covey.cli import common
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import HEURISTIC, RANDOM
@@ -37,7 +38,7 @@ def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[P
     """Its policy, env and env's keywords."""
     policy = open_policy(command, arguments, *more)
     env = arguments.env or mapping_of(policy).config.env
-    return policy, env, players.saved_arguments(policy, env, common.key_values(arguments.env_args))
+    return policy, env, dict(env_for(policy, env, common.key_values(arguments.env_args)).args)
 
 
 def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Policy:

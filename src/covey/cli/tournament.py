@@ -6,9 +6,9 @@ import dataclasses
 import json
 from pathlib import Path
 
-from covey.api import players
 from covey.api.env_resolution import is_safe_name
 from covey.api.tournaments import Standings, tournament
+from covey.api.trained_on import env_for
 from covey.cli import common, runs
 from covey.policy.facade import Policy, mapping_of
 
@@ -58,7 +58,7 @@ def _play(arguments: argparse.Namespace) -> Standings:
         if not arguments.env and not is_safe_name(env):
             flag = common.command_line("--env", env)
             raise ValueError(f"this run uses your own code, which is imported only if you name it: add {flag}")
-        env_args = players.saved_arguments(trained[0], env, env_args)
+        env_args = dict(env_for(trained[0], env, env_args).args)
     elif env is None:
         raise ValueError("no player is a run, so name the game with --env")
     given = {name: getattr(arguments, name) for name in ("games", "seed", "num_envs", "deterministic")}

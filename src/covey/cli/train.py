@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from covey.api import envs, players
+from covey.api import players
 from covey.api.env_resolution import is_safe_name
-from covey.api.evaluation import USUAL_NUM_ENVS
+from covey.api.evaluation import USUAL_NUM_ENVS, opened_for
 from covey.api.recording import record
 from covey.api.training import train
 from covey.cli import common, training_flags
@@ -70,13 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     seed = seeds.derived(seed, "summary")
     _, used = players.resolve(policy, name, env_args)
-    with envs.opened(
-        used,
-        usual_num_envs=(500, USUAL_NUM_ENVS[1]),
-        seed=seed,
-        device=policy.device,
-        eager=not mapping_of(policy).config.compiled,
-    ) as env:
+    with opened_for(policy, used, (500, USUAL_NUM_ENVS[1]), seed) as env:
         common.print_results(_scores(mapping_of(policy), env, episodes or (500 if env.has_snapshots else 100), seed))
     if video:
         record(policy, name, out=video, env_args=env_args, seed=seed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from covey.api.assessing import evaluates
+from covey.api.evaluator_setup import evaluates
 from covey.connectors.shaping import SHAPING
 from covey.core.step import heads_of
 from covey.experiments.gathering import Trained

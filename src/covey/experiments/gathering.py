@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.api import envs, provenance, trained_on
-from covey.api.env_resolution import is_safe_name, resolve_env
+from covey.api.env_resolution import is_safe_name
 from covey.api.loading import load
 from covey.experiments import scores
 from covey.experiments.cells import Record
@@ -125,8 +125,7 @@ def _trained(run: Run, episodes: int, code: Mapping[str, Any], notes: list[str],
 
 def _changes(run: Run, policy: Policy, env: Any) -> list[str]:
     """What is no longer as the run had it, of the env's code, version and files."""
-    config = mapping_of(policy).config
-    env = trained_on.completed(policy, resolve_env(env)).as_read_by(config)
+    config, env = mapping_of(policy).config, trained_on.env_for(policy, env)
     with envs.opened(env, seed=seeds.derived(config.seed, "report"), eager=True) as batch:
         now = provenance.of_env(replace(config, env_args=envs.arguments_of(batch)), env, batch)
     return changes(run.provenance(), now)

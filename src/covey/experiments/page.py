@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from covey.api import players
 from covey.api.recording import record
+from covey.api.trained_on import env_for
 from covey.experiments import gathering
 from covey.experiments.grouping import Condition
 from covey.experiments.tables import one_line
@@ -52,5 +52,4 @@ def _film(trained: gathering.Trained, code: Mapping[str, Any]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         shot: dict[str, Any] = {"steps": steps, "size": _PIXELS, "opponent": RANDOM if trained.scores.contest else None}
         shot["deterministic"] = trained.scores.deterministic
-        arguments = players.saved_arguments(policy, env, None)
-        return record(policy, env, out=Path(folder, "film.mp4"), env_args=arguments, **shot).path.read_bytes()
+        return record(policy, env_for(policy, env), out=Path(folder, "film.mp4"), **shot).path.read_bytes()

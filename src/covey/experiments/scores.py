@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from covey.api import envs, trained_on
-from covey.api.env_resolution import resolve_env
-from covey.api.evaluation import usual_num_envs
+from covey.api import trained_on
+from covey.api.evaluation import opened_for, usual_num_envs
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
@@ -46,14 +45,10 @@ def score(
     Each of the `ways` is a value of ``deterministic``. Of several, one whose episodes never end is left out.
     """
     mapping, found = mapping_of(policy), []
-    seed, env = seeds.derived(mapping.config.seed, purpose), mapping.config.env if env is None else env
-    where = {"seed": seed, "device": policy.device, "eager": not mapping.config.compiled}
-    env = resolve_env(env, {k: v for k, v in (env_args or {}).items() if v is not None})
-    env = trained_on.completed(policy, env).as_read_by(mapping.config)
-    with (
-        seeds.SeparateStreams(seed, "evaluation").in_use(),
-        envs.opened(env, usual_num_envs=usual_num_envs(episodes), **where) as batch,  # type: ignore[arg-type]
-    ):
+    seed, usual = seeds.derived(mapping.config.seed, purpose), usual_num_envs(episodes)
+    given = {key: value for key, value in (env_args or {}).items() if value is not None}
+    env = trained_on.env_for(policy, mapping.config.env if env is None else env, given)
+    with seeds.SeparateStreams(seed, "evaluation").in_use(), opened_for(policy, env, usual, seed) as batch:
         contest = is_contest(mapping, batch)
         game, opponent = (mapping, batch, episodes, seed), RANDOM if contest else None
         tried = {way: evaluation.trial(*game, deterministic=bool(way), opponent=opponent) for way in ways if ways[1:]}

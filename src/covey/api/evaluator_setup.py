@@ -5,9 +5,10 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from covey.api import envs, opponents, trained_on
+from covey.api import envs, opponents
 from covey.api.env_resolution import resolve_env
 from covey.api.evaluation import usual_num_envs
+from covey.api.trained_on import env_for
 from covey.core.env import Env
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM
@@ -68,9 +69,8 @@ def evaluator_for(
             with seeds.SeparateStreams(seed, "rating").in_use():
                 return play_match(arena, sides, mapping.players, rival, -(-episodes // 2), seed)
 
-        if arena is not None and {g.name: g.size for g in arena.groups.values()} != {
-            g.name: g.size for g in batch.groups.values()
-        }:
+        sizes = [{name: group.size for name, group in each.groups.items()} for each in (batch, arena or batch)]
+        if sizes[0] != sizes[1]:
             raise ValueError("with self_play, eval_env must have groups of the same sizes as the env")
         league = League(match, config.seed)
         trainer.collector.substitutes = SnapshotOpponents(
@@ -81,10 +81,7 @@ def evaluator_for(
 
 
 def _arena(stack: contextlib.ExitStack, batch: Env, trainer: Trainer, env: Any, seed: int) -> Env:
-    if env is None:
-        source = resolve_env(batch).independent()
-    else:
-        source = trained_on.completed(trainer.policy, resolve_env(env), keep_fields=True)
+    source = resolve_env(batch).independent() if env is None else env_for(trainer.policy, env, keep_fields=True)
     if trainer.curriculum is not None and source.target is getattr(batch, "scenario", None):
         options.assign(scenario := copy.copy(source.target), trainer.curriculum.original)
         source = resolve_env(scenario, source.args)

@@ -10,13 +10,12 @@ import contextlib
 import cProfile
 import dataclasses
 import enum
-import functools
 import gc
 import inspect
 import sys
 import types
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,8 +26,10 @@ from torch import Tensor, nn
 from covey.compiler import purity
 from covey.compiler.failures import own_work
 from covey.compiler.graph import Untraceable
-from covey.compiler.purity import Unwatched, is_plain, is_pure, is_users
-from covey.compiler.reads import Array, FunctionCache, Reads, cell_contents, contents_of, holds, placement
+from covey.compiler.methods import check_native_call
+from covey.compiler.purity import Unwatched, all_same, is_plain, is_pure, is_watched
+from covey.compiler.reads import Reads, array_contents, placement
+from covey.util.reachable import HOLDERS, cache_of, cell_contents, held_by, names_in, nested_codes, parts_of, walk
 
 _TABLES = ("hooks", "modules", "parameters", "buffers")  # how the names of an nn.Module's own tables end
 _RELOADED = ("__code__", "__defaults__", "__kwdefaults__")  # what reloading a module may set on its functions
@@ -66,7 +67,7 @@ class Guard:
         self._inner_names: set[str] = set()  # that the libraries' methods mention, when called on what is watched
         self._codes: set[tuple[types.CodeType, int]] = set()  # with their globals, since equal source is equal code
         self._objects: dict[int, Any] = {}  # whose attributes of those names are watched
-        self._caches: list[FunctionCache] = []
+        self._caches: dict[Any, dict[Any, Any]] = {}  # the table of each cached function
         self._cached_codes: set[types.CodeType | None] = set()
         self._has_run = False
         self._reads_fields = False  # of a dataclass, without naming them
@@ -119,7 +120,7 @@ class Guard:
                 if id(frame.f_code) not in _UNINTERESTING:
                     self._on_call(frame, frame.f_code)
             elif event == "c_call" and self._outermost is not None:
-                purity.check_native_call(argument)
+                check_native_call(argument)
             elif event == "return":
                 if self._cached_codes and frame.f_code in self._cached_codes:  # What it returns is state from now on.
                     self._visit(argument, frame.f_code.co_name)
@@ -139,7 +140,7 @@ class Guard:
             if self._outermost is not None and not self._reads_fields:
                 self._reads_fields = True
                 self._watch_objects()
-        elif is_users(code):
+        elif is_watched(code):
             self._outermost, self.runs_users_code = self._outermost or frame, True
             if is_new:
                 self._visit_roots()
@@ -150,22 +151,24 @@ class Guard:
             owner = frame.f_locals.get("self")
             if id(owner) in self._objects and (self._outermost is not None or isinstance(owner, nn.Module)):
                 self._codes.add((code, id(frame.f_globals)))
-                self._inner_names.update(*(each.co_names for each in purity.nested_codes(code)))
+                self._inner_names |= names_in(code)
                 self._watch_objects()
 
     def _note_fills(self) -> None:
         """The first run may add to a cache. If a later one does too, eager code would not get what it got."""
-        for cache in self._caches:
-            if not holds(*self.reads.containers[id(cache.function)]):
+        for function, table in [*self._caches.items()]:
+            if not all_same(parts_of(table), self.reads.containers[id(table)][1]):
                 with contextlib.suppress(Untraceable):  # It is kept as the failure.
-                    self._watch_cache(cache)
+                    self._watch_cache(function)
                 if self._has_run:
                     self._failure = self._failure or Untraceable("it adds to a function's cache each time it is traced")
         self._has_run = True
 
-    def _watch_cache(self, cache: FunctionCache) -> None:
-        self.reads.containers[id(cache.function)] = cache, [*cache]
-        for result in cache.results():
+    def _watch_cache(self, function: Any) -> None:
+        table, results = cache_of(function)
+        self._caches[function] = table
+        self.reads.containers[id(table)] = table, parts_of(table)
+        for result in results:
             self._visit(result, f"a cached {type(result).__name__}")
 
     def _visit_roots(self) -> None:
@@ -174,7 +177,7 @@ class Guard:
 
     def _read_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         names, global_names = purity.names_read_by(code, namespace, self._assignable)
-        self._codes.update((each, id(namespace)) for each in purity.nested_codes(code))
+        self._codes.update((each, id(namespace)) for each in nested_codes(code))
         self._names |= {*names, code.co_name}  # Torch or Python may have called it by that name, as `forward` is.
         if (live := self._names.intersection(self._live)) and (telling := self._names & purity.TELLING):
             raise Untraceable(f"it uses {min(telling)}, and so may look at the type of {min(live)}")
@@ -219,55 +222,42 @@ class Guard:
         for name in sorted(names & namespace.keys()):
             self._watch(thing, namespace, name)
 
-    def _visit(self, thing: Any, name: str) -> None:
+    def _visit(self, root: Any, name: str) -> None:
+        """Watch all that it leads to. A refusal calls that by the `name` under which the code found it."""
+        walk([root], lambda thing: self._note(thing, name))
+
+    def _note(self, thing: Any, name: str) -> Sequence[Any]:
+        """Watch its own state, and return its parts."""
         known = id(thing) in self._objects or id(thing) in self.reads.containers or id(thing) in self.reads.others
         if type(thing) in weakref.ProxyTypes:
             self._refuse(thing, name)
-        if known or isinstance(thing, Unwatched) or (is_plain(thing) and is_pure(type(thing))):
-            return
-        parts: Sequence[Any] = ()
+        if known or isinstance(thing, Unwatched | _FIELD) or (is_plain(thing) and is_pure(type(thing))):
+            return ()
         if any(vars(kind).get("__slots__") for kind in _own_classes(thing)):
             self._refuse(thing, name)
-        elif is_plain(thing):  # A member of an enum, or a number of the user's class, may have attributes.
-            pass
-        elif purity.is_cached(thing):
-            self._caches.append(cache := FunctionCache(thing))
+        parts = parts_of(thing)
+        if purity.is_cached(thing):
             self._cached_codes.add(getattr(inspect.unwrap(thing), "__code__", None))
-            self._watch_cache(cache)
+            if thing not in self._caches:
+                self._watch_cache(thing)
             parts = [thing.__wrapped__]
-        elif isinstance(thing, Tensor):
-            self.reads.others[id(thing)] = thing, placement, placement(thing)
-        elif isinstance(thing, np.ndarray) and thing.dtype != object:
-            self.reads.containers[id(thing)] = Array(thing), [*Array(thing)]
         elif isinstance(thing, dict | list | set | collections.deque):
-            self.reads.containers[id(thing)] = thing, (parts := contents_of(thing))
-        elif isinstance(thing, tuple | frozenset):
-            parts = list(thing)
-        elif isinstance(thing, types.CellType):
-            self.reads.others[id(thing)] = thing, cell_contents, cell_contents(thing)
-            parts = [cell_contents(thing)]
-        elif isinstance(thing, functools.partial):
-            parts = [thing.func, thing.args, thing.keywords]
-        elif isinstance(thing, types.MethodType | staticmethod | classmethod):
-            parts = [thing.__func__, getattr(thing, "__self__", None)]
-        elif isinstance(thing, property):
-            parts = [thing.fget]
-        elif isinstance(thing, _FIELD):
-            return
-        else:
-            self._visit_object(thing, name)
-            return
-        if getattr(thing, "__dict__", None) or not is_pure(type(thing)):  # A subclass may add attributes of its own.
+            self.reads.containers[id(thing)] = thing, parts
+        elif read := _reader_of(thing):
+            self.reads.others[id(thing)] = thing, read, read(thing)
+        elif not isinstance(thing, HOLDERS) and not is_plain(thing):
+            return self._note_object(thing, name)
+        # A subclass may add attributes of its own, even to a number or a member of an enum.
+        if getattr(thing, "__dict__", None) or not is_pure(type(thing)):
             self._visit_attributes(thing)
-        for part in parts:
-            self._visit(part, name)
+        return parts
 
-    def _visit_object(self, thing: Any, name: str) -> None:
+    def _note_object(self, thing: Any, name: str) -> Sequence[Any]:
         """A function, class, module or other object."""
         function, pure = isinstance(thing, types.FunctionType), is_pure(thing)
         if pure and not function and (isinstance(thing, types.ModuleType | type) or not hasattr(thing, "__dict__")):
-            return
-        transparent = is_users(thing.__code__) if function else all(map(purity.is_transparent, _own_classes(thing)))
+            return ()
+        transparent = is_watched(thing.__code__) if function else all(map(purity.is_transparent, _own_classes(thing)))
         transparent = (
             transparent and hasattr(thing, "__dict__") and not any(map(purity.hides_state, type(thing).__mro__))
         )
@@ -276,10 +266,9 @@ class Guard:
         self._visit_attributes(thing)
         if function and not pure:
             self.reads.attributes |= {(id(thing), slot): (thing, slot, getattr(thing, slot)) for slot in _RELOADED}
-        if function:  # A library's function may wrap one of the user's, as `torch.no_grad()` does.
-            wrapped = [getattr(thing, "__wrapped__", None)]
-            for part in wrapped if pure else [*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__]:
-                self._visit(part, name)
+            return held_by(thing)
+        # A library's function may wrap one of the user's, as `torch.no_grad()` does.
+        return [getattr(thing, "__wrapped__", None)] if function else ()
 
     def _visit_attributes(self, thing: Any) -> None:
         if hasattr(thing, "__dict__"):
@@ -306,12 +295,18 @@ def unwatched() -> Iterator[None]:
         sys.setprofile(before)
 
 
+def _reader_of(thing: Any) -> Callable[[Any], Any] | None:
+    if isinstance(thing, np.ndarray) and thing.dtype != object:
+        return array_contents
+    return placement if isinstance(thing, Tensor) else cell_contents if isinstance(thing, types.CellType) else None
+
+
 def _own_classes(thing: Any) -> list[type]:
     return [kind for kind in (thing if isinstance(thing, type) else type(thing)).__mro__ if not is_pure(kind)]
 
 
 def _is_alias(name: str, member: Any) -> bool:
-    return inspect.isfunction(member) and member.__code__.co_name != name and is_users(member.__code__)
+    return inspect.isfunction(member) and member.__code__.co_name != name and is_watched(member.__code__)
 
 
 def _has_attribute(module: types.ModuleType, name: str) -> bool:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.compiler.purity import ESCAPES
 
-# These too hand a tensor's numbers to Python, or change what it is, without any operator.
-_ESCAPES = {*ESCAPES, "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__set__"}
-_ESCAPES |= {"backward", "grad"}
+# These hand a tensor's numbers to Python without any operator.
+_NATIVE_ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "item", "apply_", "map_"}
+# So do these, or they change what it is.
+_ESCAPES = {"__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__set__"}
+_ESCAPES |= {"backward", "grad", *_NATIVE_ESCAPES}
 READS_A_NUMBER = "it branches on a tensor's value, or takes a number out of one"
 
 
@@ -33,6 +34,15 @@ def checked_name(function: Any, arguments: Sequence[Any], keywords: dict[str, An
     if name == "register_hook" and arguments[0].is_leaf:
         raise Untraceable("it adds a hook to a weight or an input")
     return name
+
+
+def check_native_call(function: Any) -> None:
+    """For what torch does not report: calls within a backward pass, and those that read or set a generator's state."""
+    owner, name = getattr(function, "__self__", None), function.__name__
+    if name in _NATIVE_ESCAPES and isinstance(owner, Tensor):
+        raise Untraceable(f"it takes the numbers out of a tensor, with {name}")
+    if type(owner) is torch.Generator:
+        raise Untraceable(f"it uses a generator's {name}")
 
 
 def _lists_tensors(argument: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Whose code is whose, and which of it has no state of its own that a trace could depend on."""
+"""Which code is watched, and which has no state of its own that a trace could depend on."""
 
 import argparse
 import collections
@@ -7,10 +7,9 @@ import enum
 import functools
 import inspect
 import itertools
-import sys
-import sysconfig
+import operator
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,10 @@ import gymnasium
 import numpy as np
 import optree
 import torch
-from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-
-ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "item", "apply_", "map_"}
-"""The methods that hand a tensor's numbers to Python without any operator."""
+from covey.util.ownership import Owner, file_of_module, owner_of_file, owner_of_module
+from covey.util.reachable import CACHED_FUNCTION, names_in, nested_codes
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype, np.ufunc, enum.Enum)
 _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size, torch.Generator, torch.memory_format)
@@ -43,13 +40,10 @@ _IMPURE_BUILTINS |= {"getattr", "hasattr", "setattr", "delattr", "breakpoint", "
 _IMPURE_NAMES = {"__dict__", "__setattr__", "__getattribute__", "attrgetter", "methodcaller", "distributed"}
 _IMPURE_NAMES |= {"load", "loadtxt", "fromfile", "save", "savez", "savetxt"}
 _IMPURE_OPCODES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME"}
-_LIBRARIES = tuple(
-    f"{Path(str(package.__file__)).parent}" for package in (sys.modules["covey"], torch, np, gymnasium, optree)
-)
-_SCENARIOS = Path(_LIBRARIES[0], "scenarios")  # These are watched like the user's own.
+_DEPENDENCIES = [Path(package.__path__[0]) for package in (torch, np, gymnasium, optree)]
+_SCENARIOS = Path(__file__).parents[1] / "scenarios"
 TELLING = {"type()", "is True"}
 """By these, code could tell a stand-in from the number that it is for. They count among the names that it mentions."""
-_CACHED = type(functools.cache(abs))
 _HEAP_TYPE = 1 << 9  # The flag of a class that is made as the program runs.
 
 
@@ -65,9 +59,13 @@ def is_plain(thing: Any) -> bool:
 
 
 def same(a: Any, b: Any) -> bool:
-    if type(a) is tuple and type(b) is tuple:
-        return len(a) == len(b) and all(map(same, a, b))
-    return a is b or (type(a) is type(b) and is_plain(a) and bool(a == b))
+    if a is b or type(a) is not type(b):
+        return a is b
+    return all_same(a, b) if type(a) is tuple else is_plain(a) and bool(a == b)
+
+
+def all_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
 
 
 def is_pure(thing: Any) -> bool:
@@ -77,7 +75,7 @@ def is_pure(thing: Any) -> bool:
     if isinstance(thing, types.ModuleType):  # numpy has generators among its attributes.
         module, packages = thing.__name__, _PURE_CODE - {"numpy"}
     elif isinstance(thing, types.FunctionType):  # A wrapper takes the `__module__` of what it wraps.
-        module, packages = "" if is_users(thing.__code__) else thing.__globals__.get("__name__", ""), _PURE_CODE
+        module, packages = "" if is_watched(thing.__code__) else thing.__globals__.get("__name__", ""), _PURE_CODE
     elif isinstance(thing, type | types.BuiltinFunctionType | type(np.prod)):
         module, packages = thing.__module__ or "torch", _PURE_CODE
         if module == "builtins":  # So is a class that `exec` has made.
@@ -90,17 +88,19 @@ def is_pure(thing: Any) -> bool:
 
 def is_cached(thing: Any) -> bool:
     """Whether it is behind `functools.cache` or `lru_cache`, and is no library's function."""
-    return type(thing) is _CACHED and not (inspect.isfunction(inner := inspect.unwrap(thing)) and is_pure(inner))
+    return type(thing) is CACHED_FUNCTION and not (
+        inspect.isfunction(inner := inspect.unwrap(thing)) and is_pure(inner)
+    )
 
 
 def is_transparent(kind: type) -> bool:
     """Whether all the state of a class, and of its objects, is in their attributes."""
     if kind in (types.SimpleNamespace, *argparse.Namespace.__mro__):
         return True
-    standard = kind.__module__ != "builtins" and kind.__module__ in sys.stdlib_module_names
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    standard = kind.__module__ != "builtins" and owner_of_module(kind.__module__) is Owner.PYTHON
+    file = file_of_module(kind.__module__)
     native = not kind.__flags__ & _HEAP_TYPE or file.endswith((".so", ".pyd"))
-    return not standard and not native and not vars(kind).get("__slots__") and _is_users_file(file)
+    return not standard and not native and not vars(kind).get("__slots__") and _is_watched_file(file)
 
 
 def hides_state(kind: type) -> bool:
@@ -113,9 +113,9 @@ def is_helper(kind: type) -> bool:
     return kind.__module__ in ("functools", "collections", "numpy")
 
 
-def is_users(code: types.CodeType) -> bool:
-    """Any code but that of covey, of the libraries that it is built on, and of Python itself."""
-    return _is_users_file(code.co_filename)
+def is_watched(code: types.CodeType) -> bool:
+    """Any code but that of Python, of covey and of the libraries that it is built on. Its scenarios are watched."""
+    return _is_watched_file(code.co_filename)
 
 
 def is_generated(frame: types.FrameType) -> bool:
@@ -123,19 +123,11 @@ def is_generated(frame: types.FrameType) -> bool:
     return "_tuple_new" in frame.f_globals or frame.f_code.co_qualname.startswith("__create_fn__")
 
 
-def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Itself, and that of each function that is defined within it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_codes(constant)
-
-
 def names_read_by(
     code: types.CodeType, namespace: dict[str, Any], assignable: Collection[str]
 ) -> tuple[set[str], set[str]]:
     """All that it mentions, and the globals among them. It is refused if it may assign to, or read, anything else."""
-    names = {name for each in nested_codes(code) for name in each.co_names}
+    names = names_in(code)
     instructions = [instruction for each in nested_codes(code) for instruction in dis.get_instructions(each)]
     for instruction in instructions:
         nonlocal_ = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
@@ -156,18 +148,10 @@ def names_read_by(
     return names | ({"type()"} if "type" in global_names else set()), global_names
 
 
-def check_native_call(function: Any) -> None:
-    """For what torch does not report: calls within a backward pass, and those that read or set a generator's state."""
-    owner, name = getattr(function, "__self__", None), function.__name__
-    if name in ESCAPES and isinstance(owner, Tensor):
-        raise Untraceable(f"it takes the numbers out of a tensor, with {name}")
-    if type(owner) is torch.Generator:
-        raise Untraceable(f"it uses a generator's {name}")
-
-
 @functools.cache
-def _is_users_file(file: str) -> bool:
-    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-    standard |= Path(file).name == "typing_extensions.py"  # It replaces some of the functions of `typing`.
-    library = any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
-    return Path(file).is_relative_to(_SCENARIOS) or not (standard or library)
+def _is_watched_file(file: str) -> bool:
+    path = Path(file)
+    if owner_of_file(file) in (Owner.PYTHON, Owner.COVEY):
+        return path.is_relative_to(_SCENARIOS)
+    # typing_extensions replaces some of the functions of `typing`.
+    return path.name != "typing_extensions.py" and not any(map(path.is_relative_to, _DEPENDENCIES))

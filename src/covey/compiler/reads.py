@@ -1,16 +1,15 @@
 """Python state as some code read it, to compare with later."""
 
-import gc
 import operator
-import types
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.compiler.purity import same
+from covey.compiler.purity import all_same, same
+from covey.util.reachable import cell_contents, parts_of
 
 _MISSING = object()
 
@@ -27,7 +26,7 @@ class Reads:
         """A thing, the name of an attribute that is in no namespace, and its value."""
         self.containers: dict[int, tuple[Any, list[Any]]] = {}
         self.others: dict[int, tuple[Any, Callable[[Any], Any], Any]] = {}
-        """A thing, how to read it, and what that gave."""
+        """A tensor, an array or a cell, how to read it, and what that gave."""
         for part in parts:
             self.entries |= part.entries
             self.attributes |= part.attributes
@@ -67,10 +66,10 @@ class Reads:
         for filled in filter(None, self._empty):
             return f"a {type(filled).__name__}"
         for container, contents in self._filled:
-            if not holds(container, contents):
+            if not all_same(parts_of(container), contents):
                 return f"a {type(container).__name__}"
         for thing, read, value in self.others.values():
-            if (now := read(thing)) is not value and not (now == value if read is placement else same(now, value)):
+            if (now := read(thing)) is not value and not (same(now, value) if read is cell_contents else now == value):
                 return f"a {type(thing).__name__}"
         return None
 
@@ -85,50 +84,15 @@ class Reads:
                 namespace.pop(name) if isinstance(namespace, dict) else delattr(owner, name)
         for container, contents in self.containers.values():
             _refill(container, contents)
-        for thing, _, value in self.others.values():
+        for thing, read, value in self.others.values():
             if isinstance(thing, Tensor) and thing.is_leaf:
                 thing.requires_grad_(value[0])
+            elif read is array_contents and read(thing) != value:
+                np.asarray(thing)[...] = np.frombuffer(value[0], thing.dtype).reshape(thing.shape)
 
 
-class Array:
-    """A numpy array, as a container of its bytes and their layout."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = np.asarray(array)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from (self.array.tobytes(), self.array.shape, self.array.dtype)
-
-
-class FunctionCache:
-    """That of a function behind `functools.cache` or `lru_cache`, as a container of its entries.
-
-    Such a function shows them only to the garbage collector: after its class come, if it has a limit, a key, a result
-    and a class for each entry; and then its table.
-    """
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._table = [x for x in gc.get_referents(function) if type(x) is dict and x is not vars(function)][-1]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter([self._table, *self._table, *self._table.values()])
-
-    def results(self) -> list[Any]:
-        if self.function.cache_info().maxsize is None:
-            return [*self._table.values()]
-        return gc.get_referents(self.function)[2 : 3 * len(self._table) : 3]
-
-
-def contents_of(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
-
-
-def cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def array_contents(array: np.ndarray) -> tuple[Any, ...]:
+    return np.asarray(array).tobytes(), array.shape, array.dtype
 
 
 def placement(tensor: Tensor) -> tuple[Any, ...]:
@@ -139,19 +103,11 @@ def placement(tensor: Tensor) -> tuple[Any, ...]:
         return tensor.requires_grad, tensor.data_ptr(), tensor.shape, tensor.stride(), hooks
 
 
-def holds(container: Any, contents: list[Any]) -> bool:
-    now = contents_of(container)
-    return len(now) == len(contents) and (all(map(operator.is_, now, contents)) or all(map(same, now, contents)))
-
-
 def _refill(container: Any, contents: list[Any]) -> None:
-    if holds(container, contents):
-        return
-    if isinstance(container, Array):
-        container.array[...] = np.frombuffer(contents[0], container.array.dtype).reshape(container.array.shape)
+    if all_same(parts_of(container), contents):
         return
     container.clear()
-    if isinstance(container, MutableMapping):
+    if isinstance(container, dict):
         half = len(contents) // 2
         for key, value in zip(contents[:half], contents[half:], strict=True):
             container[key] = value

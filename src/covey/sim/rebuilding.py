@@ -42,9 +42,9 @@ class BuildWatch:
 
     def _built(self, attributes: dict[str, Any]) -> Any:
         """A description of the world that a copy of the scenario builds, with those attributes."""
-        options.assign(twin := copy.copy(self._scenario), attributes)
+        options.assign(altered := copy.copy(self._scenario), attributes)
         with seeds.GLOBAL_GENERATORS, seeds.SeparateStreams(0, "build").in_use():
-            return _described(draw_up(twin.build, self._plan.max_steps, self._plan.continuous_actions))
+            return _described(draw_up(altered.build, self._plan.max_steps, self._plan.continuous_actions))
 
 
 def _described(value: Any) -> Any:

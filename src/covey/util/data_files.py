@@ -9,6 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from covey.util import digests, options
+from covey.util.reachable import names_in, nested_codes, texts_in
 
 _WRITES = re.compile(r"write\w*|save\w*|dump\w*|to_(csv|json|pickle|parquet)|touch|FileHandler|basicConfig")
 _WRITING_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")
@@ -49,19 +50,12 @@ def digest_of(path: Path) -> str | None:
 
 
 def _writes(code: CodeType) -> bool:
-    names, constants = zip(*((each.co_names, each.co_consts) for each in _within(code)), strict=True)
-    used, texts = {*sum(names, ())}, [each for each in sum(constants, ()) if isinstance(each, str)]
+    used, texts = names_in(code), texts_in(code)
     return any(map(_WRITES.fullmatch, used)) or ("open" in used and any(map(_WRITING_MODE.fullmatch, texts)))
 
 
 def _values(function: FunctionType) -> Iterator[Any]:
     """Its constants, and the globals that it reads."""
-    for code in _within(function.__code__):
+    for code in nested_codes(function.__code__):
         yield from code.co_consts
         yield from (function.__globals__.get(name) for name in code.co_names if name[:2] != "__")
-
-
-def _within(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        yield from _within(each) if isinstance(each, CodeType) else ()

@@ -9,18 +9,17 @@ import functools
 import hashlib
 import inspect
 import itertools
-import sys
-import sysconfig
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
+from covey.util.ownership import Owner, owner_of_module
+from covey.util.reachable import parts_of, walk
+
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 _DEEPEST = 8  # levels of containers and objects within each other
 _MOST_ITEMS = 4096  # that are read of one container
@@ -38,16 +37,19 @@ def digests(thing: Any) -> dict[str, str]:
     return {name: _hash(sorted(each)) for name, each in found.items()}
 
 
-def own_code(thing: Any) -> Iterator[tuple[type | FunctionType, list[Any]]]:
+def own_code(thing: Any) -> list[tuple[type | FunctionType, list[Any]]]:
     """Each class and function of the user's that `thing` leads to, with what describes it."""
-    pending: list[Any] = []
-    seen = set()
-    _describe(thing, pending)
-    while pending:
-        if id(code := pending.pop()) not in seen:
-            seen.add(id(code))
-            if parts := list(_class(code, pending) if isinstance(code, type) else _function(code, pending)):
-                yield code, parts
+    found, roots = [], list[Any]()
+
+    def visit(code: type | FunctionType) -> list[Any]:
+        pending: list[Any] = []
+        if parts := list(_class(code, pending) if isinstance(code, type) else _function(code, pending)):
+            found.append((code, parts))
+        return pending
+
+    _describe(thing, roots)
+    walk(roots, visit)
+    return found
 
 
 def summary(thing: Any) -> str:
@@ -57,7 +59,7 @@ def summary(thing: Any) -> str:
 
 def _class(kind: type, pending: list[Any]) -> Iterator[Any]:
     pending += kind.__bases__
-    if _is_own(kind.__module__):
+    if owner_of_module(kind.__module__) is Owner.USER:
         yield [base.__name__ for base in kind.__bases__]
         for name, member in sorted(vars(kind).items()):
             if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_")):
@@ -67,7 +69,7 @@ def _class(kind: type, pending: list[Any]) -> Iterator[Any]:
 def _function(function: FunctionType, pending: list[Any]) -> Iterator[Any]:
     _describe(vars(function).get("__wrapped__"), pending)
     scope = function.__globals__
-    if not _is_own(scope.get("__name__", ""), scope.get("__file__")):
+    if owner_of_module(scope.get("__name__", ""), scope.get("__file__")) is not Owner.USER:
         return
     steps = list(_instructions(function.__code__))
     yield [(operation, _describe(argument, pending)) for operation, argument in steps]
@@ -83,7 +85,7 @@ def _function(function: FunctionType, pending: list[Any]) -> Iterator[Any]:
     for name, value in reads:  # It grows, by what is read from the user's modules.
         if not isinstance(value, ModuleType):
             yield None if name.startswith("__") else (name, _describe(value, pending))
-        elif value not in modules and _is_own(value.__name__):
+        elif value not in modules and owner_of_module(value.__name__) is Owner.USER:
             modules.add(value)
             reads.extend((each, vars(value)[each]) for each in attributes if each in vars(value))
 
@@ -117,10 +119,10 @@ def _text(value: Any, pending: list[Any], depth: int) -> str:
         return str(each(*value) if isinstance(value, tuple) else sorted(each(*value)))
     if isinstance(value, functools.partial):
         return str(each(value.func, value.args, *sorted(value.keywords.items())))
-    if isinstance(value, MethodType | staticmethod | classmethod):
-        return str(each(value.__func__, getattr(value, "__self__", None)))
-    if isinstance(value, property | functools.cached_property):
-        return str(each(value.fget if isinstance(value, property) else value.func))
+    if isinstance(value, MethodType | staticmethod | classmethod | property):
+        return str(each(*parts_of(value)))
+    if isinstance(value, functools.cached_property):
+        return str(each(value.func))
     if isinstance(value, list | dict | set | np.ndarray | Tensor):
         if id(value) not in _FIRST_SEEN:
             # Its id must not pass to another, so it is kept, unless it can say when it goes.
@@ -151,17 +153,6 @@ def _contents(container: Any, pending: list[Any], depth: int) -> Any:
         return _describe(frozenset(container), pending, depth)
     items = container.items() if isinstance(container, dict) else container
     return len(container), _describe(tuple(itertools.islice(items, _MOST_ITEMS)), pending, depth)
-
-
-@functools.cache
-def _is_own(module: str, file: str | None = None) -> bool:
-    """Code that has no file, as in a notebook, is the user's."""
-    package = str(module).partition(".")[0]
-    file = file or next(filter(None, (getattr(sys.modules.get(n), "__file__", None) for n in (module, package))), None)
-    if file is None:
-        return package not in sys.stdlib_module_names
-    installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
-    return not installed and not any(map(Path(file).is_relative_to, _LIBRARIES))
 
 
 def _hash(parts: Any) -> str:

@@ -1,8 +1,7 @@
 """The options of the built-in algorithms that do nothing without another setting, or without a kind of action."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType
+from collections.abc import Iterator, Sequence
 
 from covey.algos import ALGORITHMS
 from covey.algos.base import Algorithm
@@ -14,6 +13,7 @@ from covey.algos.policy_gradient import PG, PPO
 from covey.algos.sac import SAC
 from covey.nn.task import Task
 from covey.util.options import Schedule
+from covey.util.reachable import names_in
 
 OVERRULED = ("n_step", "lr_decay")
 """Another setting can take their place, so that even their default values would not hold."""
@@ -78,10 +78,5 @@ def _names_in_own_code(kind: type[Algorithm]) -> Iterator[str]:
     stock = {base for each in ALGORITHMS.values() for base in each.__mro__}
     for base in set(kind.__mro__) - stock:
         members = [getattr(member, "fget", member) for name, member in vars(base).items() if not name.startswith("__")]
-        yield from _names_in(inspect.unwrap(each).__code__ for each in members if inspect.isfunction(each))
-
-
-def _names_in(constants: Iterable[object]) -> Iterator[str]:
-    for code in constants:
-        if isinstance(code, CodeType):
-            yield from (*code.co_names, *_names_in(code.co_consts))
+        for function in filter(inspect.isfunction, members):
+            yield from names_in(inspect.unwrap(function).__code__)

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,13 +22,13 @@ from covey.sim import inspection
 from covey.sim.env import SimEnv
 from covey.util import nested, options
 from covey.util.nested import label
+from covey.util.ownership import Owner, owner_of_file
 from covey.util.torch_mode import standard_mode
 
 _ENVS = 4
 _MOST_STEPS = 10_000  # without an episode ending
 _REPLAYED_STEPS = 30
-_LIBRARIES = (str(Path(__file__).parents[1]) + os.sep, *(each.__path__[0] + os.sep for each in (torch, np)))
-_PYTHON = (sysconfig.get_path("stdlib"), "<frozen")
+_NUMERICS = tuple(each.__path__[0] + os.sep for each in (torch, np))
 
 
 @standard_mode()
@@ -53,7 +51,7 @@ def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, 
             problems["unfit"] = str(error)
         except Exception as error:
             raised_at, place = traceback.extract_tb(error.__traceback__)[-1].filename, _place_of(error)
-            is_refusal = isinstance(error, ValueError) and raised_at.startswith(_LIBRARIES[0])
+            is_refusal = isinstance(error, ValueError) and owner_of_file(raised_at) is Owner.COVEY
             if batch is None and (is_refusal or place is None):
                 raise
             named = str(error) if is_refusal else f"{type(error).__name__}: {error}"
@@ -63,9 +61,8 @@ def check(env: Any, *, episodes: int = 3, seed: int = 0, env_args: Mapping[str, 
 
 def _place_of(error: Exception) -> str | None:
     """The innermost line that led to it in the user's own code, or else in the env's package; if any did."""
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_LIBRARIES)]
-    installed = [frame for frame in frames if "-packages" in frame.filename]
-    own = [frame for frame in frames if frame not in installed and not frame.filename.startswith(_PYTHON)]
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_NUMERICS)]
+    own, installed = ([f for f in frames if owner_of_file(f.filename) is each] for each in (Owner.USER, Owner.LIBRARY))
     return next((f"{each.name} at {each.filename}:{each.lineno}" for each in reversed(own or installed)), None)
 
 

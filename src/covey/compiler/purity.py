@@ -19,7 +19,7 @@ import optree
 import torch
 
 from covey.compiler.graph import Untraceable
-from covey.util.ownership import Owner, file_of_module, owner_of_file, owner_of_module
+from covey.util.ownership import Owner, file_of_module, is_standard, owner_of_file
 from covey.util.reachable import CACHED_FUNCTION, names_in, nested_codes
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype, np.ufunc, enum.Enum)
@@ -97,7 +97,7 @@ def is_transparent(kind: type) -> bool:
     """Whether all the state of a class, and of its objects, is in their attributes."""
     if kind in (types.SimpleNamespace, *argparse.Namespace.__mro__):
         return True
-    standard = kind.__module__ != "builtins" and owner_of_module(kind.__module__) is Owner.PYTHON
+    standard = kind.__module__ != "builtins" and is_standard(kind.__module__)
     file = file_of_module(kind.__module__)
     native = not kind.__flags__ & _HEAP_TYPE or file.endswith((".so", ".pyd"))
     return not standard and not native and not vars(kind).get("__slots__") and _is_watched_file(file)

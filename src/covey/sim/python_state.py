@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from covey.compiler.purity import is_cached, is_pure, is_transparent, is_watched
 from covey.sim.scenario import Scenario
-from covey.util.ownership import Owner, owner_of_file, owner_of_module
+from covey.util.ownership import Owner, is_standard, owner_of_file
 from covey.util.reachable import HOLDERS, LEAVES, cache_of, names_in, parts_of, walk
 
 _ARRAYS = (np.ndarray, bytearray, array.array)
@@ -66,8 +66,9 @@ class PythonState:
             return [thing.__wrapped__, *cache_of(thing)[1]]
         if kind is contextvars.ContextVar or kind is weakref.ref:
             return [thing() if callable(thing) else thing.get(None)]
-        is_standard = isinstance(thing, Mapping) and owner_of_module(kind.__module__) is Owner.PYTHON
-        return [*thing, *thing.values()] if is_standard else parts_of(thing)
+        if isinstance(thing, Mapping) and is_standard(kind.__module__):
+            return [*thing, *thing.values()]
+        return parts_of(thing)
 
     def _follow_class(self, kind: type) -> None:
         self._inert[id(kind)] = kind
@@ -115,5 +116,5 @@ class PythonState:
 
 @functools.lru_cache(maxsize=256)
 def _is_followed(kind: type) -> bool:
-    slotted = bool(vars(kind).get("__slots__")) and owner_of_module(kind.__module__) is not Owner.PYTHON
+    slotted = bool(vars(kind).get("__slots__")) and not is_standard(kind.__module__)
     return not is_pure(kind) and (is_transparent(kind) or slotted or issubclass(kind, Scenario))

@@ -71,13 +71,13 @@ class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Copyable):
-            return _blank, (type(value),), value.__getstate__()
+            return object.__new__, (type(value),), value.__getstate__()
         if isinstance(value, EzPickle):  # Left to itself, it would keep only its constructor's arguments.
             if not self._rebuild:
-                return _blank, (type(value),), vars(value), None, None, _fill
+                return object.__new__, (type(value),), vars(value), None, None, _fill
             self.rebuilt = type(value).__name__
             plain = {name: part for name, part in vars(value).items() if isinstance(part, int | float | str)}
-            return _blank, (type(value),), (value.__getstate__(), plain), None, None, _rebuild
+            return object.__new__, (type(value),), (value.__getstate__(), plain), None, None, _rebuild
         if type(value) is Tensor and value.layout is torch.strided:
             place = value.storage_offset(), tuple(value.shape), value.stride()
             return _tensor, (value.untyped_storage(), value.dtype, place, value.requires_grad and value.is_leaf)
@@ -140,10 +140,6 @@ def _viewed(array: np.ndarray) -> np.ndarray | None:
     if type(base) is np.ndarray and base.flags.forc and not base.dtype.hasobject and base.dtype.isnative:
         return base if array.flags.writeable and array.size else None
     return None
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
 
 
 def _fill(instance: Any, attributes: dict[str, Any]) -> None:

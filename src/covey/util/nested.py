@@ -98,12 +98,6 @@ def under(prefix: str, saved: Mapping[str, Tensor], separator: str = "/") -> Ten
     return {name.removeprefix(start): tensor for name, tensor in saved.items() if name.startswith(start)}
 
 
-def split(value: Nested, size: int) -> list[Nested]:
-    """`value` in pieces of `size` along its first axis."""
-    leaves, structure = optree.tree_flatten(value)
-    return [structure.unflatten(pieces) for pieces in zip(*(leaf.split(size) for leaf in leaves), strict=True)]
-
-
 def select(where: Tensor, new: Tensor, old: Tensor) -> Tensor:
     """`new` where the flags are true, and elsewhere `old`. The flags have only the leading axes of `old`."""
     missing = old.ndim - where.ndim

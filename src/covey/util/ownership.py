@@ -32,10 +32,14 @@ def owner_of_file(file: str) -> Owner:
 
 def owner_of_module(name: str, file: str | None = None) -> Owner:
     """Without a `file`, it is that of the loaded module, or else of its package."""
-    package = str(name).partition(".")[0]
-    if file := file or file_of_module(name) or file_of_module(package):
+    if file := file or file_of_module(name) or file_of_module(str(name).partition(".")[0]):
         return owner_of_file(file)
-    return Owner.PYTHON if package in sys.stdlib_module_names else Owner.USER
+    return Owner.PYTHON if is_standard(name) else Owner.USER
+
+
+def is_standard(module: str) -> bool:
+    """Whether it is named as part of Python's own library."""
+    return str(module).partition(".")[0] in sys.stdlib_module_names
 
 
 def file_of_module(name: str) -> str:

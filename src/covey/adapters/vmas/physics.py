@@ -9,6 +9,7 @@ from torch import Tensor
 from covey.adapters.vmas import library
 from covey.adapters.vmas.layout import VmasLayout, plan_for, read_layout
 from covey.adapters.vmas.mirror_world import MirrorWorld, UnsupportedError, VmasFallbacks, number, outline_of
+from covey.util.reachable import names_in, texts_in
 
 _KEPT_MIRRORS = 4  # for a scenario that switches between a few layouts
 _STEP_METHODS = ("step", "collides", "update_env_forces", "_apply_", "_get_constraint_", "_integrate_")
@@ -24,7 +25,7 @@ class Physics:
         self._mirror_for = functools.lru_cache(_KEPT_MIRRORS)(self._new_mirror)
         self._mirrored()  # A fallback is best announced as the env is made.
         for method in library.methods_of(type(scenario)) + library.methods_of(type(world)):
-            if read := _BY_PRODUCTS & _names_in(method.__code__):
+            if read := _BY_PRODUCTS & (names_in(method.__code__) | texts_in(method.__code__)):
                 fallbacks.add("physics", f"{method.__name__} reads world.{min(read)}")
 
     def step(self) -> None:
@@ -107,9 +108,3 @@ def _limited(load: Tensor, length: Any, each_axis: Any) -> Tensor:
     if length is not None:
         load = load * (length / load.norm(dim=-1, keepdim=True).clamp_min(1e-30)).clamp_max(1.0)
     return load if each_axis is None else load.clamp(-each_axis, each_axis)
-
-
-def _names_in(code: Any) -> set[str]:
-    """The attributes and texts that a function's code mentions."""
-    inner = (_names_in(part) for part in code.co_consts if hasattr(part, "co_names"))
-    return {*code.co_names, *(part for part in code.co_consts if isinstance(part, str))}.union(*inner)

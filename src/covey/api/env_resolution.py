@@ -100,13 +100,13 @@ class ResolvedEnv:
 
     def with_args(self, args: Mapping[str, Any]) -> Self:
         """In place of those that it has."""
-        return self._replace(args=dict(args))
+        return self._changed(args=dict(args))
 
     def with_defaults(self, args: Mapping[str, Any]) -> Self:
         return self.with_args({**args, **self.args})
 
     def as_read_by(self, run: RunConfig | None) -> Self:
-        return self if run is None else self._replace(saved_groups=run.groups, checked=run.refuses_unfit_env)
+        return self if run is None else self._changed(saved_groups=run.groups, checked=run.refuses_unfit_env)
 
     def preferring_discrete(self) -> Self:
         """With discrete actions, if it is a scenario and its keywords do not say otherwise."""
@@ -148,7 +148,7 @@ class ResolvedEnv:
         """With the keywords of `make` that are not in `args`, which it has checked."""
         raise NotImplementedError
 
-    def _replace(self, **changes: Any) -> Self:
+    def _changed(self, **changes: Any) -> Self:
         vars(other := object.__new__(type(self))).update(vars(self) | changes)
         return other
 
@@ -329,7 +329,7 @@ class _EnvObject(_OtherLibrary):
         return self.target.num_envs if vectors.is_vector(self.target) else None
 
     def independent(self) -> ResolvedEnv:
-        return self._replace(given=(copy := copies.duplicate(self.target)), target=copy)
+        return self._changed(given=(copy := copies.duplicate(self.target)), target=copy)
 
     def batch_size(self, for_scenario: int, for_other: int) -> int:
         return self.own_size or (for_other if copies.can_duplicate(self.target) else 1)

@@ -56,8 +56,8 @@ def train_as_format_2(env, out, *, began_in_format_1=False, **keywords):
         mock.patch.object(RunConfig, "to_json", old_json),
         mock.patch("covey.adapters.game_batch._agent_count", return_value=None),
         mock.patch("covey.adapters.precision._origin", return_value=None),
-        mock.patch("covey.adapters.unread_masks.objection", return_value=None),
-        mock.patch("covey.adapters.running_statistics.objection", return_value=None),
+        mock.patch("covey.adapters.objections.to_unread_mask", return_value=None),
+        mock.patch("covey.adapters.objections.to_running_statistics", return_value=None),
     ):
         return covey.train(env, out=out, **QUICK | {"steps": 8} | keywords)
 

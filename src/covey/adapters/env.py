@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,19 +32,12 @@ class AdaptedEnv(Env):
     """``step.info["envs"]`` has what each env itself returned as info."""
 
     def __init__(
-        self,
-        spec: GameBatchSpec,
-        *,
-        num_envs: int,
-        seed: int,
-        device: torch.device,
-        processes: int = 0,
-        timeout: float = 300.0,
-        auto_reset: bool = True,
-        illegal: Literal["raise", "pass"] = "raise",
-        checked: bool = True,
+        self, spec: GameBatchSpec, *, num_envs: int, processes: int, timeout: float, checked: bool, **keywords: Any
     ) -> None:
-        """Unless it is `checked`, an objection to the envs is only a warning: a saved run has already played them."""
+        """The other `keywords` are `Env`'s.
+
+        Unless it is `checked`, an objection to the envs is only a warning: a saved run has already played them.
+        """
         self._batch: GameBatch | RemoteGameBatch | None = (
             RemoteGameBatch(spec, num_envs, processes, timeout) if processes else GameBatch(spec, num_envs)
         )
@@ -54,15 +47,8 @@ class AdaptedEnv(Env):
                 self._batch.close()
                 raise UnfitEnvError(objection)
             warnings.warn(f"this run goes on as it began, but a new one would be refused: {objection}", stacklevel=1)
-        super().__init__(
-            description.groups,
-            num_envs=num_envs,
-            seed=seed,
-            device=device,
-            state_space=description.state_space,
-            auto_reset=auto_reset,
-            illegal=illegal,
-        )
+        super().__init__(description.groups, num_envs=num_envs, state_space=description.state_space, **keywords)
+        device = self.device
         self._tensor: Callable[[np.ndarray], Tensor] = (
             torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
         )
@@ -73,7 +59,7 @@ class AdaptedEnv(Env):
         self._ids = {id_ for group in self.groups.values() for id_ in group.ids} - {SOLO}  # that may key an info
         for path in dict.fromkeys(path for group in self.groups.values() for path in group.raw.dropped):
             warnings.warn(f"{label('obs', path)} is text, so it is left out of the observation", stacklevel=1)
-        self._reseed(seed)
+        self._reseed(self._seed)
 
     def close(self) -> None:
         batch, self._batch = self._batch, None

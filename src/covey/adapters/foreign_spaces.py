@@ -19,13 +19,18 @@ def kind_of(thing: Any) -> frozenset[str]:
     return _lineage(kind)
 
 
+def parts_of(space: Any) -> dict[Any, Any]:
+    """A Dict's by key, or a Tuple's by position. Any other space has none."""
+    parts = getattr(space, "spaces", ())
+    return dict(parts) if isinstance(parts, Mapping) else dict(enumerate(parts))
+
+
 def convert(space: Any, name: str, dropped: list[Path] | None = None, path: Path = ()) -> Space:
     """`space` as Gymnasium's. Given `dropped`, it is an observation's: text is left out, and noted there."""
     kinds = kind_of(space)
     if kinds & {"Dict", "Tuple"}:
-        parts = space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
         kept: list[tuple[Any, Space]] = []
-        for key, part in parts:
+        for key, part in parts_of(space).items():
             if dropped is not None and _is_all_text(part):
                 dropped.append((*path, key))
             else:
@@ -58,7 +63,7 @@ def _lineage(kind: type) -> frozenset[str]:
 
 def _is_all_text(space: Any) -> bool:
     if kind_of(space) & {"Dict", "Tuple"}:
-        return all(map(_is_all_text, space.spaces.values() if isinstance(space.spaces, Mapping) else space.spaces))
+        return all(map(_is_all_text, parts_of(space).values()))
     return bool(kind_of(space) & _TEXT)
 
 

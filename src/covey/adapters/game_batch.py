@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from covey.adapters import precision, running_statistics
+from covey.adapters import objections, precision
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import convert, kind_of
-from covey.adapters.games import MAPPINGS, SOLO, Moment, TeamGame, TurnGame, time_limit
+from covey.adapters.games import MAPPINGS, SOLO, GameStep, TeamGame, TurnGame, time_limit
+from covey.adapters.groups import GroupArrays, GroupState, sort_agents
 from covey.adapters.infos import preserved
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import GameList, Source, owner_of
-from covey.adapters.teams import GroupArrays, GroupState, sort_agents
 from covey.core import spaces
 from covey.core.actions import ActionRules
 from covey.core.spaces import Space
@@ -85,7 +85,7 @@ class GameBatch:
         self._infos: list[Any] = [{}] * size
 
     def describe(self) -> Description:
-        objections = [self._source.find(running_statistics.objection), _unlike_copies(self._source)]
+        found = [self._source.find(objections.to_running_statistics), objections.to_unlike_copies(self._source)]
         return Description(
             groups={name: each.group for name, each in self._groups.items()},
             mask_sources={name: each.mask_source for name, each in self._groups.items() if each.mask_source},
@@ -93,16 +93,16 @@ class GameBatch:
             steps_per_round=self._steps_per_round,
             step_limit=min(filter(None, (self._max_steps, self._source.of_single(time_limit))), default=None),
             restarts_singly=self._source.restarts_singly,
-            objections=[*filter(None, (*objections, *(each.objection for each in self._groups.values())))],
+            objections=[*filter(None, (*found, *(each.objection for each in self._groups.values())))],
         )
 
     def reset(self, seeds: Mapping[int, int | None]) -> StepArrays:
         """Restart the envs whose indices are the keys, which may be none."""
-        for env, moment in self._source.reset(seeds) if seeds else ():
+        for env, step in self._source.reset(seeds) if seeds else ():
             self._steps[env] = 0
             for each in self._groups.values():
                 each.forget(env)
-            self._write(env, moment)
+            self._write(env, step)
         return self._take()
 
     def step(self, leaves: Mapping[str, Sequence[np.ndarray]]) -> StepArrays:
@@ -110,13 +110,13 @@ class GameBatch:
         actions: list[dict[Hashable, Any] | None] = [None if done else {} for done in self._done]
         for name, each in self._groups.items():
             each.actions(leaves[name], actions)
-        for env, moment in self._source.step(actions):
+        for env, step in self._source.step(actions):
             if actions[env]:
                 self._steps[env] += 1
             timeout = self._steps[env] == self._max_steps
-            self._write(env, replace(moment, acting=(), done=True) if timeout else moment)
+            self._write(env, replace(step, acting=(), done=True) if timeout else step)
             if self._ends_if_stuck and any(each.is_stuck(env) for each in self._groups.values()):
-                self._write(env, replace(moment, acting=(), terminated=self._source.agents, done=True))
+                self._write(env, replace(step, acting=(), terminated=self._source.agents, done=True))
         return self._take()
 
     def render(self, env: int | None) -> Any:
@@ -126,20 +126,20 @@ class GameBatch:
     def close(self) -> None:
         self._source.close()
 
-    def _write(self, env: int, moment: Moment) -> None:
-        if not isinstance(moment.obs, MAPPINGS):
-            raise ValueError(f"a multi-agent env must give a dict of observations, got a {type(moment.obs).__name__}")
-        for agent in moment.acting:
+    def _write(self, env: int, step: GameStep) -> None:
+        if not isinstance(step.obs, MAPPINGS):
+            raise ValueError(f"a multi-agent env must give a dict of observations, got a {type(step.obs).__name__}")
+        for agent in step.acting:
             if agent not in self._source.agents:
                 raise ValueError(
                     f"agent {agent!r} appeared, but is not among possible_agents: {list(self._source.agents)}"
                 )
         for each in self._groups.values():
-            each.write(env, moment)
-        self._done[env] = moment.done
-        self._infos[env] = preserved(moment.infos.get(SOLO, moment.infos))
+            each.write(env, step)
+        self._done[env] = step.done
+        self._infos[env] = preserved(step.infos.get(SOLO, step.infos))
         if self._get_state is not None and self._state is not None:
-            if not moment.done:
+            if not step.done:
                 self._state[env] = self._get_state(env)
                 return
             with contextlib.suppress(Exception):  # It may have torn its world down. Then the state before stands.
@@ -188,19 +188,3 @@ def _any_legal(group: Group, arrays: GroupArrays) -> list[np.ndarray]:
     masks = [None if mask is None else torch.from_numpy(mask) for mask in arrays.masks]
     action = rules.sample(Frame.start(None, rules.heads.join_masks(masks), acting, acting), [0])
     return [part.numpy() for part in spaces.split(group.action_space, action, "action")]
-
-
-def _unlike_copies(source: Source) -> str | None:
-    """All the envs get the actions of the first one's space."""
-
-    def actions(agents: Mapping[Hashable, tuple[Any, Any]]) -> dict[Hashable, Space]:
-        return {agent: convert(space, "the action space") for agent, (_, space) in agents.items()}
-
-    first = actions(source.agents)
-    for game in source.games[1:]:
-        if (own := actions(game.agents)) != first:
-            return (
-                f"this env's copies have different action spaces, {first} and {own}. Give them all the widest, and "
-                "mask the actions that one lacks"
-            )
-    return None

@@ -21,7 +21,7 @@ _INNER = ("aec_env", "parallel_env", "par_env", "gym_env", "venv", "_env")  # wh
 
 
 @dataclass(slots=True)
-class Moment:
+class GameStep:
     """One env after a reset or a step. An agent missing from a dict has nothing new there."""
 
     obs: Mapping[Hashable, Any]
@@ -40,13 +40,13 @@ class Game(ABC):
         """Every agent that may ever take part, with its observation space and action space."""
 
     @abstractmethod
-    def reset(self, seed: int | None) -> Moment: ...
+    def reset(self, seed: int | None) -> GameStep: ...
 
     @abstractmethod
-    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+    def step(self, actions: Mapping[Hashable, Any]) -> GameStep:
         """`actions` has an entry for each agent that is acting."""
 
-    def steps_per_round(self, first: Moment) -> int:
+    def steps_per_round(self, first: GameStep) -> int:
         """How many steps give every agent a turn. `first` is what `reset` has just returned."""
         return 1
 
@@ -61,16 +61,16 @@ class SoloGame(Game):
     def __init__(self, env: Any) -> None:
         super().__init__(env, {SOLO: (env.observation_space, env.action_space)})
 
-    def reset(self, seed: int | None) -> Moment:
+    def reset(self, seed: int | None) -> GameStep:
         obs, info = _reset(self.env, seed, self.agents[SOLO][0])
-        return Moment({SOLO: obs}, {SOLO: info}, (SOLO,))
+        return GameStep({SOLO: obs}, {SOLO: info}, (SOLO,))
 
-    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+    def step(self, actions: Mapping[Hashable, Any]) -> GameStep:
         obs, reward, terminated, truncated, info = _five(self.env.step(actions[SOLO]), self.env)
         if truncated is None:
             truncated = terminated and (info or {}).get("TimeLimit.truncated", False)
             terminated = terminated and not truncated
-        return solo_moment(obs, reward, terminated, truncated, info)
+        return solo_step(obs, reward, terminated, truncated, info)
 
 
 class TeamGame(Game):
@@ -86,18 +86,18 @@ class TeamGame(Game):
         """Whether a step has given a reward for each agent."""
         self._actions: dict[Hashable, Any] = {}  # The env wants one from an agent that has left, too.
 
-    def reset(self, seed: int | None) -> Moment:
+    def reset(self, seed: int | None) -> GameStep:
         return self.started(*_reset(self.env, seed, self.env.observation_space))
 
-    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+    def step(self, actions: Mapping[Hashable, Any]) -> GameStep:
         self._actions |= actions
         return self.stepped(actions, *_five(self.env.step(self.entries.join(self._actions)), self.env))
 
-    def started(self, obs: Any, info: Any) -> Moment:
+    def started(self, obs: Any, info: Any) -> GameStep:
         """From what the env's `reset` gives."""
-        return Moment(self._observations(obs), self._infos(info), list(self.agents))
+        return GameStep(self._observations(obs), self._infos(info), list(self.agents))
 
-    def stepped(self, acted: Collection[Hashable], obs: Any, rewards: Any, ends: Any, cuts: Any, info: Any) -> Moment:
+    def stepped(self, acted: Collection[Hashable], obs: Any, rewards: Any, ends: Any, cuts: Any, info: Any) -> GameStep:
         """From what its `step` gives."""
         self.rewards_each = self.entries.by_agent(rewards) is not None
         if cuts is None and isinstance(info, MAPPINGS) and info.get("TimeLimit.truncated"):
@@ -105,7 +105,7 @@ class TeamGame(Game):
         terminated, truncated = (_raised(self._shared(flags)) for flags in (ends, cuts))
         acting = [agent for agent in acted if agent not in terminated and agent not in truncated]
         obs, infos = self._observations(obs), self._infos(info)
-        return Moment(obs, infos, acting, self._shared(rewards), terminated, truncated, done=not acting)
+        return GameStep(obs, infos, acting, self._shared(rewards), terminated, truncated, done=not acting)
 
     def _shared(self, value: Any) -> dict[Hashable, Any]:
         return self.entries.by_agent(value) or dict.fromkeys(self.agents, value)
@@ -133,23 +133,23 @@ class SimultaneousGame(Game):
         ids = _agent_ids(env) or list(_reset(env, None, None)[0])
         super().__init__(env, {i: (_space_for(env, "observation", i), _space_for(env, "action", i)) for i in ids})
 
-    def reset(self, seed: int | None) -> Moment:
+    def reset(self, seed: int | None) -> GameStep:
         obs, infos = _reset(self.env, seed, None)
-        return Moment(obs, infos, self._acting(obs))
+        return GameStep(obs, infos, self._acting(obs))
 
-    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+    def step(self, actions: Mapping[Hashable, Any]) -> GameStep:
         obs, rewards, terminations, truncations, infos = _five(self.env.step(dict(actions)), self.env)
         terminated, truncated = _raised(terminations), _raised(truncations or {})
         if "__all__" in terminated or "__all__" in truncated:
             rest = set(self.agents) - terminated - truncated
             (terminated if "__all__" in terminated else truncated).update(rest)
-            return Moment(obs, infos, (), rewards, terminated, truncated, done=True)
+            return GameStep(obs, infos, (), rewards, terminated, truncated, done=True)
         acting = [i for i in self._acting(obs) if i not in terminated and i not in truncated]
         if self._pettingzoo:
             terminated.update(i for i in actions if i not in acting and i not in truncated)  # Gone without a flag.
-        return Moment(obs, infos, acting, rewards, terminated, truncated, done=self._pettingzoo and not acting)
+        return GameStep(obs, infos, acting, rewards, terminated, truncated, done=self._pettingzoo and not acting)
 
-    def steps_per_round(self, first: Moment) -> int:
+    def steps_per_round(self, first: GameStep) -> int:
         if self._pettingzoo:
             return 1
         listed = getattr(self.env, "agents", None)
@@ -175,39 +175,37 @@ class TurnGame(Game):
         self._uses_rewards = False
         self._paid = self._summed = 0.0  # to all agents in this episode, in those two ways
 
-    def reset(self, seed: int | None) -> Moment:
+    def reset(self, seed: int | None) -> GameStep:
         self.env.reset(seed=seed)
         self._paid = self._summed = 0.0
         return self._settle({})
 
-    def step(self, actions: Mapping[Hashable, Any]) -> Moment:
+    def step(self, actions: Mapping[Hashable, Any]) -> GameStep:
         env, agent = self.env, self.env.agent_selection
         before = self._sums() | {agent: 0}  # It has been told its own.
         env.step(actions[agent])
         rewards, gains = preserved(dict(env.rewards)), {i: x - before.get(i, 0) for i, x in self._sums().items()}
         self._uses_rewards = self._uses_rewards or any(map(bool, rewards.values()))
         by_rewards = self._uses_rewards and self.counts != "last"
-        moment = self._settle(rewards if by_rewards else dict.fromkeys(rewards, 0.0) | gains)
-        self._paid, self._summed = self._paid + sum(moment.rewards.values()), self._summed + sum(gains.values())
-        agree = (
-            not moment.done or not self._summed or math.isclose(self._paid, self._summed, rel_tol=1e-3, abs_tol=1e-3)
-        )
+        step = self._settle(rewards if by_rewards else dict.fromkeys(rewards, 0.0) | gains)
+        self._paid, self._summed = self._paid + sum(step.rewards.values()), self._summed + sum(gains.values())
+        agree = not step.done or not self._summed or math.isclose(self._paid, self._summed, rel_tol=1e-3, abs_tol=1e-3)
         if not agree and self.counts is None:
             raise ValueError(
                 f"the rewards of {type(layers(env)[-1]).__name__} do not add up to what its last() gives. Clear them "
                 "and call _accumulate_rewards in every step; or say which count, with the env's option "
                 "turn_rewards='last' or turn_rewards='rewards'"
             )
-        return moment
+        return step
 
-    def steps_per_round(self, first: Moment) -> int:
+    def steps_per_round(self, first: GameStep) -> int:
         return len(self.agents)
 
     def _sums(self) -> dict[Hashable, float]:
         sums: dict[Hashable, float] = preserved(dict(getattr(self.env, "_cumulative_rewards", {})))
         return sums
 
-    def _settle(self, rewards: Mapping[Hashable, float]) -> Moment:
+    def _settle(self, rewards: Mapping[Hashable, float]) -> GameStep:
         env = self.env
         obs, infos = {i: preserved(env.observe(i)) for i in env.agents}, preserved(dict(env.infos))
         terminated, truncated = _raised(env.terminations), _raised(env.truncations)
@@ -216,13 +214,13 @@ class TurnGame(Game):
                 break
             env.step(None)
         done = not set(env.agents) - terminated - truncated
-        return Moment(obs, infos, () if done else (env.agent_selection,), rewards, terminated, truncated, done)
+        return GameStep(obs, infos, () if done else (env.agent_selection,), rewards, terminated, truncated, done)
 
 
-def solo_moment(obs: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> Moment:
+def solo_step(obs: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> GameStep:
     if terminated or truncated:
-        return Moment({SOLO: obs}, {SOLO: info}, (), {SOLO: reward}, (SOLO,) if terminated else (), (SOLO,), True)
-    return Moment({SOLO: obs}, {SOLO: info}, (SOLO,), {SOLO: reward})
+        return GameStep({SOLO: obs}, {SOLO: info}, (), {SOLO: reward}, (SOLO,) if terminated else (), (SOLO,), True)
+    return GameStep({SOLO: obs}, {SOLO: info}, (SOLO,), {SOLO: reward})
 
 
 def looks_like_env(thing: Any) -> bool:

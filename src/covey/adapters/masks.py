@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from covey.adapters.games import MAPPINGS, SOLO, Moment, TurnGame, layers
+from covey.adapters.games import MAPPINGS, SOLO, GameStep, TurnGame, layers
 from covey.adapters.sources import Getter, Source, arguments_needed, owner_of
 from covey.core.heads import Heads
 from covey.core.spaces import Space
@@ -18,7 +18,7 @@ USUAL_KEY = "action_mask"
 _USUAL_CANDIDATES = (("obs", USUAL_KEY), ("info", USUAL_KEY), ("env", "action_masks"), ("env", USUAL_KEY))
 _AGENT_PARAMETER = re.compile("agent|player")
 
-Reader: TypeAlias = Callable[[int, Moment, Hashable], Any]
+Reader: TypeAlias = Callable[[int, GameStep, Hashable], Any]
 """The mask of an agent in the env of that index, or None if it was given none."""
 
 
@@ -43,7 +43,7 @@ class MaskOptions:
         return [(holder, self.where) for holder in ("obs", "info", "env")]
 
 
-def find_readers(source: Source, first: Moment, ids: Sequence[Hashable], options: MaskOptions) -> dict[str, Reader]:
+def find_readers(source: Source, first: GameStep, ids: Sequence[Hashable], options: MaskOptions) -> dict[str, Reader]:
     """For each mask of these agents, by the name that the `mask` option would give it.
 
     An info may come from any agent that has joined.
@@ -114,12 +114,12 @@ def infer_parents(action_space: Space, mask: Any) -> dict[Path, Path]:
     return parents
 
 
-def _from_obs(key: str, _env: int, moment: Moment, agent: Hashable) -> Any:
-    return _entry(moment.obs.get(agent), key)
+def _from_obs(key: str, _env: int, step: GameStep, agent: Hashable) -> Any:
+    return _entry(step.obs.get(agent), key)
 
 
-def _from_info(key: str, _env: int, moment: Moment, agent: Hashable) -> Any:
-    return _entry(moment.infos.get(agent), key)
+def _from_info(key: str, _env: int, step: GameStep, agent: Hashable) -> Any:
+    return _entry(step.infos.get(agent), key)
 
 
 def _entry(values: Any, key: str) -> Any:
@@ -132,24 +132,24 @@ def _entry(values: Any, key: str) -> Any:
     return _entry(values.get(outer), rest)
 
 
-def _by_asking(methods: Sequence[Callable[[Hashable], Any]], env: int, moment: Moment, agent: Hashable) -> Any:
-    return methods[env](agent) if agent in moment.acting else None
+def _by_asking(methods: Sequence[Callable[[Hashable], Any]], env: int, step: GameStep, agent: Hashable) -> Any:
+    return methods[env](agent) if agent in step.acting else None
 
 
-def _in_turn(get: Getter, owners: Sequence[Any], env: int, moment: Moment, agent: Hashable) -> Any:
+def _in_turn(get: Getter, owners: Sequence[Any], env: int, step: GameStep, agent: Hashable) -> Any:
     """A turn-based env that a wrapper has made parallel gives the mask of whoever it has selected."""
     selected, owners[env].agent_selection = owners[env].agent_selection, agent
     try:
-        return _from_env(get, env, moment, agent) if agent in moment.acting else None
+        return _from_env(get, env, step, agent) if agent in step.acting else None
     finally:
         owners[env].agent_selection = selected
 
 
-def _from_env(get: Getter, env: int, moment: Moment, agent: Hashable) -> Any:
+def _from_env(get: Getter, env: int, step: GameStep, agent: Hashable) -> Any:
     """What the env itself offers is keyed by agent, or else is the mask of whoever is acting."""
     masks = get(env)
-    if agent == SOLO and SOLO in moment.obs:
+    if agent == SOLO and SOLO in step.obs:
         return masks
-    if isinstance(masks, Mapping) and (not masks or any(key in moment.obs for key in masks)):
+    if isinstance(masks, Mapping) and (not masks or any(key in step.obs for key in masks)):
         return masks.get(agent)
-    return masks if agent in moment.acting else None
+    return masks if agent in step.acting else None

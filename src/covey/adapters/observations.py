@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import spaces as gym
 
 from covey.adapters import masks
-from covey.adapters.foreign_spaces import convert, kind_of
+from covey.adapters.foreign_spaces import convert, kind_of, parts_of
 from covey.adapters.masks import MaskOptions
 from covey.core.padding import Padding, read_count
 from covey.core.raw import RawForm
@@ -54,8 +54,7 @@ def _with_sets(space: Any, path: Path, max_items: Any) -> tuple[Any, tuple[Paddi
             return space, ()
         padding = _padding(space, path, max_items)
         return padding.space(), (padding,)
-    parts = space.spaces.items() if "Dict" in kinds else enumerate(space.spaces)
-    found = {key: _with_sets(part, (*path, key), max_items) for key, part in parts}
+    found = {key: _with_sets(part, (*path, key), max_items) for key, part in parts_of(space).items()}
     if not (paddings := tuple(padding for _, own in found.values() for padding in own)):
         return space, ()
     pairs: list[tuple[Any, Any]] = [(key, part) for key, (part, _) in found.items()]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces as gym
 
-from covey.adapters.foreign_spaces import kind_of
+from covey.adapters.foreign_spaces import kind_of, parts_of
 from covey.core import spaces
 from covey.core.raw import TOO_FAR, RawForm
 from covey.core.spaces import Space
@@ -73,8 +73,7 @@ def _at(declared: Any, path: Path) -> Any:
 
 def _has_float64(space: Any) -> bool:
     inner = [getattr(space, name, None) for name in ("feature_space", "child_space", "node_space", "edge_space")]
-    parts = getattr(space, "spaces", ())
-    inner += parts.values() if isinstance(parts, Mapping) else parts
+    inner += parts_of(space).values()
     is_wide = "Box" in kind_of(space) and space.dtype == np.float64
     return is_wide or any(_has_float64(each) for each in inner if each is not None)
 

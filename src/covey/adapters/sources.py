@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import gymnasium
 
 from covey.adapters.entries import Entries
-from covey.adapters.games import Game, Moment, TeamGame, layers
+from covey.adapters.games import Game, GameStep, TeamGame, layers
 
 T = TypeVar("T")
 Getter = Callable[[int], Any]
@@ -27,11 +27,11 @@ class Source(ABC):
     """Whether some envs can restart on request, while the others go on."""
 
     @abstractmethod
-    def reset(self, seeds: Mapping[int, int | None]) -> Iterator[tuple[int, Moment]]:
-        """Restart the envs whose indices are the keys. Read each moment before the next: envs may share arrays."""
+    def reset(self, seeds: Mapping[int, int | None]) -> Iterator[tuple[int, GameStep]]:
+        """Restart the envs whose indices are the keys. Read each step before the next: envs may share arrays."""
 
     @abstractmethod
-    def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, Moment]]:
+    def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, GameStep]]:
         """Likewise, step every env whose actions are not None."""
 
     @abstractmethod
@@ -64,10 +64,10 @@ class GameList(Source):
         if isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1:  # A picture would be drawn each step.
             self.state_space = space
 
-    def reset(self, seeds: Mapping[int, int | None]) -> Iterator[tuple[int, Moment]]:
+    def reset(self, seeds: Mapping[int, int | None]) -> Iterator[tuple[int, GameStep]]:
         return ((i, self.games[i].reset(seed)) for i, seed in seeds.items())
 
-    def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, Moment]]:
+    def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, GameStep]]:
         return ((i, self.games[i].step(each)) for i, each in enumerate(actions) if each is not None)
 
     def getter(self, name: str | Callable[[Any], Any]) -> Getter | None:

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import kind_of
-from covey.adapters.games import SOLO, Moment, TeamGame, as_game, solo_moment
+from covey.adapters.games import SOLO, GameStep, TeamGame, as_game, solo_step
 from covey.adapters.infos import preserved
 from covey.adapters.sources import GameList, Getter, Source, offers
 
@@ -53,11 +53,11 @@ class Vector(Source):
         )
         self._filler = next(iter(iterate(env.action_space, create_empty_array(env.single_action_space, 1))))
         self._team: TeamGame | None = None
-        self._begun: dict[int, Moment] = {}  # by the env itself, and not yet handed on
+        self._begun: dict[int, GameStep] = {}  # by the env itself, and not yet handed on
         self._cut: set[int] = set()  # those of them that were truncated
         self._called: dict[str, Sequence[Any]] = {}  # since the last reset or step
 
-    def reset(self, seeds: Mapping[int, int | None]) -> Iterator[tuple[int, Moment]]:
+    def reset(self, seeds: Mapping[int, int | None]) -> Iterator[tuple[int, GameStep]]:
         if all(seed is None and i in self._begun for i, seed in seeds.items()):
             return ((i, self._begun.pop(i)) for i in seeds)
         listed: Any = [seeds.get(i) for i in range(self.size)]
@@ -71,7 +71,7 @@ class Vector(Source):
         rows = list(iterate(self._env.observation_space, obs))
         return ((i, self._start(rows[i], _info_of(infos, i))) for i in seeds)
 
-    def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, Moment]]:
+    def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, GameStep]]:
         if None in actions:
             raise ValueError("a vector env steps all of its envs together, so it needs auto_reset=True")
         space = self._env.single_action_space
@@ -85,9 +85,9 @@ class Vector(Source):
                 self._begun[i] = self._start(row, info)
                 row, info = info.pop("final_obs"), info.pop("final_info", {})
             elif (terminated[i] or truncated[i]) and not self.restarts_singly:
-                self._begun[i] = Moment({}, {}, ())
+                self._begun[i] = GameStep({}, {}, ())
             outcome = row, rewards[i], terminated[i], truncated[i], info
-            yield i, solo_moment(*outcome) if self._team is None else self._team.stepped(self.agents, *outcome)
+            yield i, solo_step(*outcome) if self._team is None else self._team.stepped(self.agents, *outcome)
 
     def as_teams(self, entries: Entries) -> Source:
         self._team, self.entries, self.agents = TeamGame(self._env, entries), entries, entries.agents
@@ -117,9 +117,9 @@ class Vector(Source):
     def _joined(self, actions: Mapping[Hashable, Any]) -> Any:
         return actions[SOLO] if self.entries is None else self.entries.join(actions)
 
-    def _start(self, obs: Any, info: Any) -> Moment:
+    def _start(self, obs: Any, info: Any) -> GameStep:
         obs = preserved(obs)
-        return Moment({SOLO: obs}, {SOLO: info}, (SOLO,)) if self._team is None else self._team.started(obs, info)
+        return GameStep({SOLO: obs}, {SOLO: info}, (SOLO,)) if self._team is None else self._team.started(obs, info)
 
     def has(self, name: str) -> bool:
         if isinstance(self._env, FromStableBaselines) and not self._env.envs:

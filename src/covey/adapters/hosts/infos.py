@@ -78,7 +78,8 @@ def _entries(env: Env, info: Mapping[str, Any]) -> Iterator[_Entry]:
         for key, part in given.items() if isinstance(given, Mapping) else ():
             is_own = key in columns_of and isinstance(part, Mapping)
             for name, value in _leaves(part if is_own else {key: part}):
-                if (tensor := _rows(value, env.num_envs) if rows is _ALL else _numbers(value)) is None:
+                tensor = value if rows is _ALL else _numbers(value)
+                if not isinstance(tensor, Tensor) or (rows is _ALL and tensor.shape[:1] != (env.num_envs,)):
                     continue
                 for group, columns in [columns_of[key]] if is_own else everyone:
                     by_agent = rows is _ALL and not is_own and tensor.shape[1:2] == (env.groups[group].size,)
@@ -92,10 +93,6 @@ def _leaves(info: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield from _leaves({name: dict(enumerate(value))})
         else:
             yield name, value
-
-
-def _rows(value: Any, count: int) -> Tensor | None:
-    return value if isinstance(value, Tensor) and value.shape[:1] == (count,) else None
 
 
 def _numbers(value: Any) -> Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.adapters.teams import sort_agents
+from covey.adapters.groups import sort_agents
 from covey.core import spaces
 from covey.core.sides import Sides, read_sides
 from covey.core.step import Group

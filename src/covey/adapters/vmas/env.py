@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,8 +45,7 @@ class BridgedEnv(Env, Copyable):
         multidiscrete_actions: bool = False,
         groups: Any = None,
         differentiable: bool = False,
-        auto_reset: bool = True,
-        illegal: Literal["raise", "pass"] = "raise",
+        **keywords: Any,
     ) -> None:
         self.max_steps: int = options.read("max_steps", max_steps, int, least=1, most=2**31 - 1)
         self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
@@ -79,9 +78,7 @@ class BridgedEnv(Env, Copyable):
             self._steps, self._episodes = torch.zeros(2, num_envs, dtype=torch.long, device=self._sim_device)
         self.dt = float(self.world.dt)
         self.sides = self._agents.sides()
-        super().__init__(
-            self._agents.groups, num_envs=num_envs, seed=seed, device=device, auto_reset=auto_reset, illegal=illegal
-        )
+        super().__init__(self._agents.groups, num_envs=num_envs, seed=seed, device=device, **keywords)
         self._reseed(seed)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Noticing what looks like an action mask, in an env where none was found."""
+"""Why results on an env would be wrong. Each function says that, with what to do about it; or gives None."""
 
 import contextlib
 import functools
@@ -10,18 +10,58 @@ from typing import Any
 import numpy as np
 
 from covey.adapters import masks
-from covey.adapters.games import Moment, layers
+from covey.adapters.foreign_spaces import convert, kind_of
+from covey.adapters.games import GameStep, layers, looks_like_env
 from covey.adapters.sources import Source, arguments_needed
 from covey.core.heads import Heads
+from covey.core.spaces import Space
 
 _LIKELY = re.compile(r"mask|legal|(valid|avail|allowed|feasible|possible|forbidden).*(action|move)", re.IGNORECASE)
 _SURE = re.compile(r"(action|legal|valid).*mask|mask.*action", re.IGNORECASE)
 _COMMAND = re.compile(r"_*(set|reset|update|apply|enable|disable|toggle|clear|use|add|remove|play|take|do|show|print)_")
 _INVERTED = re.compile(r"illegal|invalid|forbidden|unavail|disallowed|infeasible|impossible", re.IGNORECASE)
+_OBSERVATIONS = (
+    "scales observations by running statistics that are not saved with the policy, so evaluation would see other "
+    "values than training did. Remove it: covey normalises observations itself (normalize_obs=True)"
+)
+_REWARDS = (
+    "scales rewards by running statistics, so the returns that are logged and scored would not be the env's. "
+    "Remove it, and pass connectors=[covey.connectors.NormalizeRewards()]"
+)
 
 
-def objection(source: Source, first: Moment, agent: Hashable, heads: Heads) -> str | None:
-    """To the first such thing, with what to type. `first` is what the first env's reset has returned."""
+def to_running_statistics(env: Any) -> str | None:
+    """A policy cannot take with it a wrapper that scales by them. One that is frozen is a fixed map."""
+    for layer in layers(env):
+        own, kinds = getattr(layer, "__dict__", {}), kind_of(layer)
+        if not own.get("training" if "VecNormalize" in kinds else "_update_running_mean", True):
+            continue
+        observations = "obs_rms" in own and own.get("norm_obs", True)
+        rewards = own.keys() & {"return_rms", "ret_rms"} and own.get("norm_reward", True)
+        if faults := [_OBSERVATIONS] * bool(observations) + [_REWARDS] * bool(rewards):
+            usual = "NormalizeObservation" if observations else "NormalizeReward"  # Only its attributes are at hand.
+            return f"{type(layer).__name__ if looks_like_env(layer) else usual} {'. It also '.join(faults)}"
+    return None
+
+
+def to_unlike_copies(source: Source) -> str | None:
+    """All the envs get the actions of the first one's space."""
+
+    def actions(agents: Mapping[Hashable, tuple[Any, Any]]) -> dict[Hashable, Space]:
+        return {agent: convert(space, "the action space") for agent, (_, space) in agents.items()}
+
+    first = actions(source.agents)
+    for game in source.games[1:]:
+        if (own := actions(game.agents)) != first:
+            return (
+                f"this env's copies have different action spaces, {first} and {own}. Give them all the widest, and "
+                "mask the actions that one lacks"
+            )
+    return None
+
+
+def to_unread_mask(source: Source, first: GameStep, agent: Hashable, heads: Heads) -> str | None:
+    """To what looks like a mask, in an env where none was found. `first` is what the first env's reset returned."""
     if not any(head.n for head in heads):
         return None
     for holder, values in (("obs", first.obs.get(agent)), ("info", first.infos.get(agent))):
@@ -33,7 +73,7 @@ def objection(source: Source, first: Moment, agent: Hashable, heads: Heads) -> s
     return source.of_single(functools.partial(_in_env, source, first, agent, heads))
 
 
-def _in_env(source: Source, first: Moment, agent: Hashable, heads: Heads, env: Any) -> str | None:
+def _in_env(source: Source, first: GameStep, agent: Hashable, heads: Heads, env: Any) -> str | None:
     for layer in layers(env):
         space = getattr(layer, "observation_space", None)
         if layer is not env and masks.USUAL_KEY in masks.keys_of(_of_agent(space, agent)):

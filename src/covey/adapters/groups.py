@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces as gym
 
-from covey.adapters import masks, observations, precision, unread_masks
+from covey.adapters import masks, objections, observations, precision
 from covey.adapters.foreign_spaces import convert
-from covey.adapters.games import Moment
+from covey.adapters.games import GameStep
 from covey.adapters.masks import MaskOptions
 from covey.adapters.sources import Source
 from covey.core import spaces
@@ -94,7 +94,7 @@ class GroupState:
         name: str,
         ids: Sequence[Hashable],
         source: Source,
-        first: Moment,
+        first: GameStep,
         mask: MaskOptions,
         max_items: Any,
         widening: precision.Widening,
@@ -115,7 +115,7 @@ class GroupState:
         self.group = Group(name, len(ids), observation_space, action_space, parents=parents, ids=tuple(ids), raw=raw)
         self._heads = heads_of(self.group)
         agent = next((agent for agent in ids if agent in first.acting), (present or ids)[0])
-        self.objection = unread_masks.objection(source, first, agent, self._heads) if self._may_appear else None
+        self.objection = objections.to_unread_mask(source, first, agent, self._heads) if self._may_appear else None
         self._plain = not isinstance(observation_space, gym.Dict | gym.Tuple) and raw == RawForm(inverted=raw.inverted)
         self._action_leaves = [leaf for _, leaf in spaces.leaves(action_space)]
         self._nested_actions = isinstance(action_space, gym.Dict | gym.Tuple)
@@ -139,33 +139,33 @@ class GroupState:
         for latest in self._obs:
             latest.array[env] = latest.blank
 
-    def write(self, env: int, moment: Moment) -> None:
+    def write(self, env: int, step: GameStep) -> None:
         for k, agent in self._columns:
             at = (env, k)
-            if agent in moment.obs:
-                if (obs := moment.obs[agent]) is not None or agent in moment.acting:  # Or else its last one stands.
+            if agent in step.obs:
+                if (obs := step.obs[agent]) is not None or agent in step.acting:  # Or else its last one stands.
                     self._write_obs(at, obs)
                 if self._readers:
-                    self._write_mask(at, moment, agent)
-                elif self._may_appear and isinstance(info := moment.infos.get(agent), dict) and masks.USUAL_KEY in info:
+                    self._write_mask(at, step, agent)
+                elif self._may_appear and isinstance(info := step.infos.get(agent), dict) and masks.USUAL_KEY in info:
                     raise ValueError(
                         f"{self._locate(at)}: info has an {masks.USUAL_KEY} now, but had none after reset. "
                         "Give it there too, or pass mask=False"
                     )
-            if agent in moment.rewards:
-                reward = moment.rewards[agent]
+            if agent in step.rewards:
+                reward = step.rewards[agent]
                 self._reward[at] = reward if isinstance(reward, (float, int)) else self._number(at, reward)
-            if agent in moment.acting:
+            if agent in step.acting:
                 if not self._acting[at]:
                     self._acting[at], self._alive[at], self._gone[at] = True, True, False
                 continue
             self._acting[at] = False
-            if agent in moment.terminated or agent in moment.truncated or moment.done:
-                if self._alive[at] or (agent in moment.rewards and not self._gone[at]):
-                    (self._terminated if agent in moment.terminated else self._truncated)[at] = True
-                    self._alive[at] = self._acting[at] = moment.done  # At an episode's end, as in `final`.
+            if agent in step.terminated or agent in step.truncated or step.done:
+                if self._alive[at] or (agent in step.rewards and not self._gone[at]):
+                    (self._terminated if agent in step.terminated else self._truncated)[at] = True
+                    self._alive[at] = self._acting[at] = step.done  # At an episode's end, as in `final`.
                     self._gone[at] = True
-            elif agent in moment.obs and not self._gone[at]:
+            elif agent in step.obs and not self._gone[at]:
                 self._alive[at] = True
 
     def is_stuck(self, env: int) -> bool:
@@ -227,10 +227,10 @@ class GroupState:
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{self._locate(at)}: {error}") from None
 
-    def _write_mask(self, at: tuple[int, int], moment: Moment, agent: Hashable) -> None:
+    def _write_mask(self, at: tuple[int, int], step: GameStep, agent: Hashable) -> None:
         agreed, first = None, ""
         for name, read in self._readers.items():
-            if (raw := read(at[0], moment, agent)) is None:
+            if (raw := read(at[0], step, agent)) is None:
                 continue
             try:
                 parts = self._heads.read_masks(raw, (), np.asarray, name, inverted=self.group.raw.inverted)
@@ -238,7 +238,7 @@ class GroupState:
                 raise ValueError(f"{self._locate(at)}: {error}") from None
             if agreed is None:
                 agreed, first = parts, name
-            elif agent in moment.acting and not all(map(np.array_equal, parts, agreed)):
+            elif agent in step.acting and not all(map(np.array_equal, parts, agreed)):
                 raise ValueError(
                     f"{self._locate(at)}: the masks in {first} and {name} disagree. Choose one, such as mask={first!r}"
                 )

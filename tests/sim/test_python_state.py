@@ -75,6 +75,7 @@ CHANGES = {
     "bound method": lambda: within(lambda thing: types.MethodType(print, thing)),
     "decorated": lambda: within(lambda thing: torch.no_grad()(lambda: thing)),
     "class attribute": lambda: executed("class Base: gain = 1\nclass thing(Base): pass", "Base.gain = 2"),
+    "method": lambda: executed("class thing: f = lambda _: 1", "thing.f = lambda _: 2"),
     "global of a method": lambda: executed("gain = 1\nclass thing:\n def f(self): return gain", "gain = 2"),
     "global of a property": lambda: executed("gain = 1\nclass thing: f = property(lambda _: gain)", "gain = 2"),
     "default of a method": lambda: executed("x = []\nclass thing:\n def f(self, y=x): pass", "x.append(1)"),

@@ -74,8 +74,8 @@ class PythonState:
         self._inert[id(kind)] = kind
         for base in filter(_is_followed, kind.__mro__):
             for name, member in vars(base).items():
-                is_method = type(member) is FunctionType  # Most hold nothing that can change.
-                if {*map(type, self._follow_function(member))} - LEAVES if is_method else not name.startswith("__"):
+                held = self._follow_function(member) if type(member) is FunctionType else []
+                if not name.startswith("__") or {*map(type, held)} - LEAVES:
                     self._variables[id(base), name] = vars(base), name
 
     def _follow_function(self, function: FunctionType) -> list[Any]:
@@ -87,12 +87,8 @@ class PythonState:
         else:
             self._add_globals(code, namespace)
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-            held = [cell for name, cell in cells if name != "__class__"]
-            held += [
-                *(function.__defaults__ or ()),
-                *(function.__kwdefaults__ or {}).values(),
-                *vars(function).values(),
-            ]
+            defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            held = [*(cell for name, cell in cells if name != "__class__"), *defaults, *vars(function).values()]
         if not held:
             self._inert[id(function)] = function
         return held

@@ -3,6 +3,8 @@
 import json
 import math
 import random
+import sys
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 import covey
-from covey.api import training
+from covey.api.tracking import WandbReporter
 from covey.cli.main import main
 from covey.policy.facade import mapping_of
 from tests.support.envs import Counter
@@ -57,10 +59,12 @@ def test_training_plays_the_episodes_that_it_would_without_evaluation(keywords):
     assert tasks_of(**keywords) == tasks_of()
 
 
-def test_a_film_leaves_the_generators_as_they_were(tmp_path):
+def test_a_film_leaves_the_generators_as_they_were(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", mock.Mock())
     policy = covey.train(batch := covey.make(Draw, 2), steps=2, verbose=False)
     before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-    training._film(policy, batch, tmp_path / "film.png")
+    with WandbReporter("project", mock.Mock(env=batch, policy=policy), None) as reporter:
+        assert "video" in reporter._video()
     assert (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()) == before
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import covey
 from covey.algos import ALGORITHMS
+from covey.api.train_options import TrainOptions
 from covey.experiments import search
 from covey.training.run import Run
 from covey.util import options
@@ -111,7 +112,7 @@ def test_the_command_writes_a_config_that_trains_and_keeps_what_was_given(covey_
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_takes_both_ends_of_its_usual_space(name):
-    space = search.usual_space(ALGORITHMS[name], {}, has_box=True)
+    space = search.usual_space(ALGORITHMS[name], TrainOptions(), has_box=True)
     assert len(space) >= 5
     for end in (0, -1):
         values = {key: (each if isinstance(each, list) else [each.low, each.high])[end] for key, each in space.items()}
@@ -138,7 +139,8 @@ def test_settings_that_cannot_go_together_cost_no_trial(tmp_path, capsys):
     space = {"algo_args.minibatch_size": [8, 64, 65, 66, 67], "algo_args.rollout_steps": [4]}
     covey.tune(Peak, "ppo", space=space, steps=80, num_envs=2, trials=4, out=tmp_path)
     assert capsys.readouterr().out.count("(minibatch_size=8 rollout_steps=4)") == 3
-    varied = search.usual_space(covey.DQN, {"algo_args": {"memory": "gru", "exploration": "soft"}}, has_box=False)
+    fixed = TrainOptions(algo_args={"memory": "gru", "exploration": "soft"})
+    varied = search.usual_space(covey.DQN, fixed, has_box=False)
     assert varied.keys() & {"algo_args.n_step", "algo_args.temperature"} == {"algo_args.temperature"}
 
 
@@ -150,7 +152,8 @@ def test_without_optuna_it_says_what_to_install(covey_line, monkeypatch):
 def test_a_short_search_draws_only_sizes_that_fit_unless_it_began_with_all():
     import optuna
 
-    whole, short = (search.usual_space(covey.PPO, base, has_box=True) for base in ({}, {"steps": 64, "num_envs": 2}))
+    whole = search.usual_space(covey.PPO, TrainOptions(), has_box=True)
+    short = search.usual_space(covey.PPO, TrainOptions(steps=64, num_envs=2), has_box=True)
     assert short["algo_args.rollout_steps"] == [8, 16, 32]
     assert "algo_args.minibatch_size" not in short
     search.suggest((study := optuna.create_study()).ask(), whole, {"env": "simple"})

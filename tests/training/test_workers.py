@@ -65,7 +65,8 @@ def under_torchrun(folder):
         torch.testing.assert_close(
             (pooled.mean.float(), pooled.variance.float()), (samples.mean(0), samples.var(0, False)), atol=1e-3, rtol=0
         )
-    assert covey.cli.main.main(["train", "navigation", "--steps", "500", "--episodes", "2"]) == 0
+    need_a_folder = ["--checkpoint-seconds", "1", "--eval-every", "500", "--eval-episodes", "2", "--keep-snapshots"]
+    assert covey.cli.main.main(["train", "navigation", "--steps", "500", "--episodes", "2", *need_a_folder]) == 0
 
 
 @pytest.mark.slow

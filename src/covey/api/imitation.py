@@ -100,7 +100,7 @@ def _student(choices: Choices, env: Env, expert: Any, width: int, *, recorded: b
     """The clone, untrained; and a trainer for its weights, which plays the expert's steps back in `width` envs."""
     given, teacher = choices.given, mapping_of(expert) if isinstance(expert, Policy) else None
     first, algorithm, steps = env.reset(seed=given.seed), choices.algorithm(env), given.steps or _STEPS
-    names, opponents = _cast(teacher, env.groups) if teacher else (None, {})
+    names, opponents = _assignment(teacher, env.groups) if teacher else (None, {})
     specs = {key: spec for key, spec in choices.policies(env, algorithm, names).items() if spec.learns} | opponents
     locates = algorithm.link_range is not None
     if recorded:
@@ -126,7 +126,7 @@ def _student(choices: Choices, env: Env, expert: Any, width: int, *, recorded: b
     return clone, trainer
 
 
-def _cast(expert: PolicyMapping, groups: Mapping[str, Group]) -> tuple[dict[str, str], dict[str, PolicySpec]]:
+def _assignment(expert: PolicyMapping, groups: Mapping[str, Group]) -> tuple[dict[str, str], dict[str, PolicySpec]]:
     """Each agent's policy for `plan_policies`, with "random" in the place of an opponent; and the real opponents."""
     names, opponents = dict[str, str](), dict[str, PolicySpec]()
     for name, spec in expert.config.policies.items():

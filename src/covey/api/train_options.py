@@ -9,6 +9,7 @@ import torch
 
 from covey.algos import ALGORITHMS, ALIASES, Algorithm
 from covey.api import code
+from covey.api.env_resolution import ResolvedEnv, resolve_env
 from covey.api.evaluator_setup import evaluates
 from covey.api.presets import PresetName
 from covey.policy.facade import Policy
@@ -101,6 +102,12 @@ class TrainOptions:
         if self.curriculum is not None:
             plan["curriculum"] = references.named(self.curriculum).__name__
         return plan | ({"self_play": self.self_play, "pool_share": self.pool_share} if self.self_play else {})
+
+
+def resolve_keywords(keywords: Mapping[str, Any]) -> tuple[ResolvedEnv, TrainOptions]:
+    """The two records of a call of `covey.train`."""
+    rest = dict(keywords)
+    return resolve_env(rest.pop("env"), rest.pop("env_args", None)), TrainOptions(**rest)
 
 
 def find_algorithm(algo: Any) -> Algorithm | type[Algorithm] | None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,14 +14,14 @@ from covey.adapters.env import AdaptedEnv
 from covey.algos import Algorithm
 from covey.api import envs, opponents, trained_on
 from covey.api.choices import Choices
-from covey.api.env_resolution import ResolvedEnv, is_safe_name, resolve_env
+from covey.api.env_resolution import ResolvedEnv, is_safe_name
 from covey.api.evaluator_setup import evaluates, evaluator_for
 from covey.api.idle_options import require_effective_options, require_effective_settings
 from covey.api.inferred_sides import shown_sides
 from covey.api.progress import ProgressDisplay
 from covey.api.provenance import provenance
 from covey.api.tracking import WandbReporter
-from covey.api.train_options import TrainOptions
+from covey.api.train_options import TrainOptions, resolve_keywords
 from covey.core.env import Env, passing_illegal
 from covey.core.sides import Sides, read_sides
 from covey.parallel import cluster, launch, process_group
@@ -135,8 +135,7 @@ def train(
         checkpoint_seconds: How often to save; 0 for after every update.
         verbose: Show the settings and the progress.
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("env", "env_args")}
-    return train_with(resolve_env(env, env_args), TrainOptions(**keywords))
+    return train_with(*resolve_keywords(locals()))
 
 
 @standard_mode(gradients=True)
@@ -153,16 +152,14 @@ def train_with(env: ResolvedEnv, given: TrainOptions) -> Policy:
         choices = Choices(env, given, group.lead(lambda: run.config_to_resume() if run else None))
         env, own = choices.env.as_read_by(choices.resumed), given.envs_per_worker(group.size)
         usual = -(-choices.num_envs[0] // group.size), -(-choices.num_envs[1] // group.size)
-        batch = stack.enter_context(
-            envs.opened(env, num_envs=own, usual_num_envs=usual, seed=given.seed, device=device)
-        )
-        trainer = _trainer(stack, choices, batch, run)
+        opening = envs.opened(env, num_envs=own, usual_num_envs=usual, seed=given.seed, device=device)
+        trainer = _trainer(stack, choices, batch := stack.enter_context(opening), run)
         streams = seeds.SeparateStreams(given.seed, "making the eval env")
         with streams.in_use() if evaluates(given.plan) else contextlib.nullcontext():
             opponent = opponents.loaded(given.eval_opponent)
-            evaluator, arena = evaluator_for(stack, batch, trainer, given.eval_env, opponent)
+            evaluator, eval_batch = evaluator_for(stack, batch, trainer, given.eval_env, opponent)
         config, reporters = trainer.config, list[Reporter]()
-        sources = provenance(config, env, batch, given.eval_env, arena, opponent, given.curriculum) if run else {}
+        sources = provenance(config, env, batch, given.eval_env, eval_batch, opponent, given.curriculum) if run else {}
         devices = group.gather(f"{batch.device} of {socket.gethostname()}")
         if given.verbose and group.leads:
             display = ProgressDisplay(trainer, devices, run, choices.source, choices.notes())
@@ -193,7 +190,9 @@ def _trainer(stack: contextlib.ExitStack, choices: Choices, env: Env, run: Run |
     if not given.use_masks:
         stack.enter_context(passing_illegal(env))
     if given.deterministic_kernels:
-        stack.enter_context(_deterministic_kernels())
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS has no such kernels.
+        torch.set_deterministic_debug_mode("error")
     algorithm, num_envs = choices.algorithm(env), env.num_envs * group.size
     algorithm = choices.with_room(algorithm, num_envs, group.lead(lambda: env.steps_per_round), group.size)
     policies, has_heuristic = opponents.for_training(given.policies, env, resumed, given.out)
@@ -266,14 +265,3 @@ def _start_from(trainer: Trainer, source: Policy | str | os.PathLike[str]) -> No
         return
     weights, critics = best_weights(saved := (run := Run(source)).read_weights())
     trainer.start_from(run.config(), weights, critics or nested.under("training", saved))
-
-
-@contextlib.contextmanager
-def _deterministic_kernels() -> Iterator[None]:
-    before = torch.get_deterministic_debug_mode()
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS has no such kernels.
-    torch.set_deterministic_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)

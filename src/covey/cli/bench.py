@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", metavar="SECONDS", default=2.0, help="how long to measure for; default 2")
     parser.add_argument("--train", action="store_true", help="time a round of training, in place of the env's step")
     parser.add_argument("--algo", metavar="NAME", help="with --train: the algorithm; by default the preset's")
-    common.add_pairs(parser, "--algo-args", "with --train: its options, such as epochs=4")
+    common.add_list(parser, "--algo-args", "with --train: its options, such as epochs=4")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if arguments.algo or arguments.algo_args:
         raise ValueError("--algo and --algo-args need --train")
-    source, where = resolve_env(arguments.env, env_args), {"num_envs": arguments.num_envs, "device": arguments.device}
+    source, where = resolve_env(arguments.env, env_args), common.keywords(arguments, "num_envs", "device")
     with envs.opened(source, usual_num_envs=USUAL_NUM_ENVS, seed=0, **where) as env:
         timing.stagger(env)
         per_step = timing.seconds_per_step(env, seconds / 2)
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _time_training(arguments: argparse.Namespace, seconds: float, env_args: Mapping[str, Any]) -> None:
     given = {"env_args": env_args, "algo_args": common.key_values(arguments.algo_args)}
-    given |= {"num_envs": arguments.num_envs, "device": arguments.device}
+    given |= common.keywords(arguments, "num_envs", "device")
     found = profiling.profile_training(arguments.env, arguments.algo, seconds, **given)
     total, counts = sum(found.seconds.values()), found.counts
     print(

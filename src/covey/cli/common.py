@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -16,20 +16,17 @@ from covey.api.progress import PlainConsole
 from covey.training.evaluation import Result
 from covey.util.options import Typed, printable
 
-if TYPE_CHECKING:  # It brings SciPy and Matplotlib, which most commands do without.
-    from covey.experiments.reporting import Report
-
 ENV_HELP = "a built-in scenario (see covey list), gym:ID, pettingzoo:ID, vmas:NAME, my/file.py:Name or my.module:Name"
 OPPONENT_HELP = "a run, random or heuristic"
 
 
-def add_pairs(flags: argparse._ActionsContainer, flag: str, meaning: str, metavar: str = "KEY=VALUE") -> None:
-    """A flag whose words `key_values` reads. It may be repeated."""
+def add_list(flags: argparse._ActionsContainer, flag: str, meaning: str, metavar: str = "KEY=VALUE") -> None:
+    """A flag that takes several words, and may be repeated."""
     flags.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=meaning)
 
 
 def add_env_args(parser: argparse.ArgumentParser) -> None:
-    add_pairs(parser, "--env-args", "the env's options, such as n_agents=8")
+    add_list(parser, "--env-args", "the env's options, such as n_agents=8")
 
 
 def add_env_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,36 +36,35 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_code(parser: argparse.ArgumentParser, what: str) -> None:
-    add_pairs(parser, "--code", f"your own {what}", metavar="NAME=FILE.py:Name")
+    add_list(parser, "--code", f"your own {what}", metavar="NAME=FILE.py:Name")
 
 
 def add_sides(flags: argparse._ActionsContainer) -> None:
-    flags.add_argument(
-        "--sides",
-        nargs="+",
-        action="extend",
-        metavar="GROUP,GROUP",
-        help="for each side, the groups that cooperate; by default as the env declares",
-    )
+    meaning = "for each side, the groups that cooperate; by default as the env declares"
+    add_list(flags, "--sides", meaning, "GROUP,GROUP")
 
 
 def sides_of(arguments: argparse.Namespace) -> list[list[str]] | None:
-    return arguments.sides and [[name.strip() for name in side.split(",")] for side in arguments.sides]
+    return [[name.strip() for name in side.split(",")] for side in arguments.sides] or None
+
+
+def keywords(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those flags, for a function whose keywords have their names."""
+    return {name: getattr(arguments, name) for name in names}
 
 
 @contextlib.contextmanager
-def printing_to_stderr() -> Iterator[None]:
-    """Whatever an env prints, from Python or from native code, must stay out of the JSON."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
+def keeping_json_clean(arguments: argparse.Namespace) -> Iterator[None]:
+    """With ``--json``, whatever an env prints, from Python or from native code, goes to stderr."""
+    with contextlib.ExitStack() as stack:
+        if arguments.json:
+            sys.stdout.flush()
+            stack.callback(os.close, original := os.dup(1))
+            stack.callback(os.dup2, original, 1)
+            stack.callback(sys.stdout.flush)
+            os.dup2(2, 1)
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield
 
 
 def key_values(words: Iterable[str], flag: str = "--env-args") -> dict[str, str]:
@@ -90,6 +86,16 @@ def command_line(*words: object) -> str:
     return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
 
 
+def code_flags(places: Mapping[str, object]) -> list[str]:
+    """The words that name the user's own code, from its places by name."""
+    return [word for name, place in places.items() for word in ("--code", f"{name}={place}")]
+
+
+def say(line: str) -> None:
+    """Print a line that may hold a user's names."""
+    print(printable(line))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = False, names: int = 1) -> None:
     """With `numbers`, all but the first `names` columns are aligned to the right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
@@ -98,14 +104,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers
     for row in rows:
         table.add_row(*row)
     PlainConsole().print(table)
-
-
-def print_report(report: "Report") -> None:
-    for title, header, rows, names in report.tables:
-        print(printable(f"\n{title}"))
-        print_table(header, rows, numbers=True, names=names)
-    for note in report.notes:
-        print(printable(f"Note: {note}"))
 
 
 def print_results(results: Mapping[str, Result]) -> None:

@@ -13,7 +13,6 @@ from covey.policy.facade import Policy, mapping_of
 from covey.training import saved_paths
 from covey.training.evaluation import mean_of
 from covey.training.run import Run
-from covey.util.options import printable
 
 _EPISODES = 100
 _MUCH, _STANDARD_ERRORS = 0.1, 3  # A gap must be this share of the larger return, and beyond chance.
@@ -34,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     export(policy, arguments.out, group=arguments.group, outputs=" ".join(arguments.outputs))
     print(f"Wrote {arguments.out}")
     if remark := _remark(policy, arguments):
-        print(printable(remark))
+        common.say(remark)
 
 
 def _remark(policy: Policy, arguments: argparse.Namespace) -> str | None:

@@ -3,11 +3,8 @@
 import argparse
 
 from covey.api import envs, keyboard, opponents, players
-from covey.api.env_resolution import resolve_env
 from covey.api.recording import usual_trail
-from covey.api.trained_on import env_for
 from covey.cli import runs
-from covey.policy.facade import Policy
 from covey.util import options
 
 _USUAL_FPS = 15.0
@@ -22,10 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     steps = options.read("steps", arguments.steps, int | None, least=1)
     fps, seed = options.read("fps", arguments.fps, float | None, above=0), options.read_seed(arguments.seed)
-    policy, source, env_args = runs.open_subject("play", arguments)
+    policy, source = runs.open_subject("play", arguments)
     opponent = runs.open_opponent(arguments.opponent, arguments)
-    resolved = env_for(policy, source, env_args) if isinstance(policy, Policy) else resolve_env(source, env_args)
-    with envs.opened(resolved.drawable(), num_envs=1, seed=seed, eager=True) as env:
+    with envs.opened(source.drawable(), num_envs=1, seed=seed, eager=True) as env:
         others = keyboard.standing_by(env) if policy is None else players.actor(policy, env, seed)
         agents = [(name, i) for name, group in env.groups.items() for i in range(group.size)]
         if opponent is not None or arguments.side is not None:

@@ -3,7 +3,7 @@
 import argparse
 
 from covey.api.recording import record
-from covey.cli import runs
+from covey.cli import common, runs
 from covey.policy.specs import RANDOM
 from covey.training.evaluation import way_of
 
@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    policy, env, env_args = runs.open_subject("render", arguments, "--out", arguments.out)
-    given = {name: getattr(arguments, name) for name in ("out", "steps", "num_envs", "seed", "deterministic", "fps")}
-    given |= {"opponent": runs.open_opponent(arguments.opponent, arguments), "side": arguments.side}
-    way = record(policy or RANDOM, env, env_args=env_args, **given, **runs.shot_of(arguments)).deterministic
+    policy, env = runs.open_subject("render", arguments, "--out", arguments.out)
+    given = common.keywords(arguments, "out", "steps", "num_envs", "seed", "deterministic", "fps", "side")
+    given["opponent"] = runs.open_opponent(arguments.opponent, arguments)
+    way = record(policy or RANDOM, env, **given, **runs.shot_of(arguments)).deterministic
     print(f"Wrote {arguments.out}" + f", with {way_of(way)} actions" * (way is not None))

@@ -1,14 +1,12 @@
 """``covey report DIR``"""
 
 import argparse
-import contextlib
 import json
 from pathlib import Path
 
 from covey.api.code import load_reference
 from covey.cli import common, runs
-from covey.experiments.reporting import report
-from covey.util.options import printable
+from covey.experiments.reporting import Report, report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric", metavar="NAME", default="return_mean", help="such as success_rate or info/makespan")
     parser.add_argument("--episodes", metavar="N", default=200, help="fresh ones, for each run's score; default 200")
     runs.add_deterministic(parser)
-    parser.add_argument(
-        "--reference",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="CURVES",
-        help="to draw beside these: covey's presets or algorithms, or another report's curves.json",
-    )
+    curves = "to draw beside these: covey's presets or algorithms, or another report's curves.json"
+    common.add_list(parser, "--reference", curves, "CURVES")
     parser.add_argument("--videos", metavar="N", default=12, help="the most that the page may show; default 12")
     common.add_code(parser, "scenarios and methods, for videos and for runs that no sweep has scored")
     parser.add_argument("--json", action="store_true", help="print the rows and the notes as JSON")
@@ -33,12 +25,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     out = Path(arguments.runs[0], "report") if arguments.out is None else arguments.out
-    with common.printing_to_stderr() if arguments.json else contextlib.nullcontext():
+    with common.keeping_json_clean(arguments):
         code = {name: load_reference(place) for name, place in common.key_values(arguments.code, "--code").items()}
-        given = {key: getattr(arguments, key) for key in ("metric", "episodes", "deterministic", "reference", "videos")}
+        given = common.keywords(arguments, "metric", "episodes", "deterministic", "reference", "videos")
         found = report(arguments.runs, out=out, code=code, **given)
     if arguments.json:
         print(json.dumps({"rows": found.rows, "notes": found.notes}))
     else:
-        common.print_report(found)
-        print(printable(f"Wrote {Path(out, 'report.html')}, and the other files beside it"))
+        print_report(found)
+        common.say(f"Wrote {Path(out, 'report.html')}, and the other files beside it")
+
+
+def print_report(found: Report) -> None:
+    for title, header, rows, names in found.tables:
+        common.say(f"\n{title}")
+        common.print_table(header, rows, numbers=True, names=names)
+    for note in found.notes:
+        common.say(f"Note: {note}")

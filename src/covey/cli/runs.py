@@ -6,11 +6,11 @@ from typing import Any
 
 from covey.api import opponents, players
 from covey.api.code import load_reference
-from covey.api.env_resolution import is_safe_name
+from covey.api.env_resolution import ResolvedEnv, is_safe_name, resolve_env
 from covey.api.loading import load
 from covey.api.trained_on import env_for
 from covey.cli import common
-from covey.policy.facade import Policy, mapping_of
+from covey.policy.facade import Policy
 from covey.policy.specs import HEURISTIC, RANDOM
 from covey.scenarios import BUILT_IN
 from covey.training import saved_paths
@@ -18,9 +18,8 @@ from covey.training.run import Run
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--env", metavar="ENV", help=f"for a run: {common.ENV_HELP}; by default the one it was trained on"
-    )
+    meaning = f"for a run: {common.ENV_HELP}; by default the one it was trained on"
+    parser.add_argument("--env", metavar="ENV", help=meaning)
     add_policy_flags(parser)
 
 
@@ -34,11 +33,9 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--last", action="store_true", help="take the last weights, even if earlier ones did better")
 
 
-def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Policy, str, dict[str, Any]]:
-    """Its policy, env and env's keywords."""
+def open_run(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Policy, ResolvedEnv]:
     policy = open_policy(command, arguments, *more)
-    env = arguments.env or mapping_of(policy).config.env
-    return policy, env, dict(env_for(policy, env, common.key_values(arguments.env_args)).args)
+    return policy, env_for(policy, arguments.env or None, common.key_values(arguments.env_args))
 
 
 def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Policy:
@@ -52,8 +49,7 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
     env = (arguments.env or saved_paths.from_here(config.env, run.started_in())) if "env" in arguments else None
     flags = [] if env is None or is_safe_name(env) else ["--env", env]
     if needed.keys() - given.keys() or (flags and not arguments.env):
-        flags += [word for name, where in (needed | given).items() for word in ("--code", f"{name}={where}")]
-        line = common.command_line("covey", command, arguments.run, *more, *flags)
+        line = common.command_line("covey", command, arguments.run, *more, *flags, *common.code_flags(needed | given))
         raise ValueError(f"this run uses your own code, which is imported only if you name it: {line}")
     own = {each.name for each in config.own_code()}
     shared = getattr(arguments, "opponent", None) is not None  # Other names may be the opponent's.
@@ -66,8 +62,8 @@ def open_opponent(choice: str | None, arguments: argparse.Namespace) -> Any:
     if choice is None or not players.is_run(choice) or not Run(choice).begun:
         return opponents.loaded(choice)
     given, config = common.key_values(arguments.code, "--code"), Run(choice).config()
-    if missing := [each for each in config.own_code(needed=True) if each.name not in given]:
-        flags = common.command_line(*(word for each in missing for word in ("--code", f"{each.name}={each.code}")))
+    if missing := {each.name: each.code for each in config.own_code(needed=True) if each.name not in given}:
+        flags = common.command_line(*common.code_flags(missing))
         raise ValueError(f"{choice} uses your own code, which is imported only if you name it: add {flags}")
     code = {each.name: load_reference(given[each.name]) for each in config.own_code() if each.name in given}
     last = arguments.last and "players" in arguments  # Otherwise that flag is about the run that is being judged.
@@ -77,9 +73,8 @@ def open_opponent(choice: str | None, arguments: argparse.Namespace) -> Any:
 def add_subject(parser: argparse.ArgumentParser) -> None:
     """The arguments of a command that shows a run or an env."""
     parser.add_argument("run", metavar="RUN_OR_ENV", help=f"the folder that covey train wrote, or {common.ENV_HELP}")
-    parser.add_argument(
-        "--policy", choices=[RANDOM, HEURISTIC], metavar="PLAYER", help="for an env: random or heuristic"
-    )
+    stock = [RANDOM, HEURISTIC]
+    parser.add_argument("--policy", choices=stock, metavar="PLAYER", help=f"for an env: {' or '.join(stock)}")
     parser.add_argument("--opponent", metavar="RUN", help=f"{common.OPPONENT_HELP}, to play the other sides")
     parser.add_argument("--side", metavar="AGENT", help="a group or agent on the side that faces it")
     parser.add_argument("--seed", metavar="SEED", default=0, help="default 0")
@@ -92,24 +87,20 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fps", metavar="FPS", help="steps per second")
 
 
-def open_subject(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Any, str, dict[str, Any]]:
+def open_subject(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Any, ResolvedEnv]:
     """As `open_run`. For an env, the policy is that of ``--policy``, which may be None."""
     name = arguments.run
-    is_folder = Path(name).is_dir() and name not in BUILT_IN
-    if (
-        is_folder
-        or (Path(name) / "config.json").exists()
-        or not (":" in name or name.endswith(".py") or name.isidentifier())
-    ):
+    is_folder = (Path(name).is_dir() and name not in BUILT_IN) or (Path(name) / "config.json").exists()
+    if is_folder or not (":" in name or name.endswith(".py") or name.isidentifier()):
         if arguments.policy:
             raise ValueError("--policy is for an env: a run has its own")
         return open_run(command, arguments, *more)
     if arguments.env or (arguments.code and not arguments.opponent) or arguments.last:
         raise ValueError(f"--env, --code and --last are for a run, but there is none in {name}")
-    return arguments.policy, name, dict(common.key_values(arguments.env_args))
+    return arguments.policy, resolve_env(name, common.key_values(arguments.env_args))
 
 
 def shot_of(arguments: argparse.Namespace) -> dict[str, Any]:
     view = arguments.view and " ".join(arguments.view).replace(",", " ").split()
     view = (view[:2], view[2:]) if view and len(view) == 4 else view
-    return {"size": arguments.size, "view": view, "follow": arguments.follow, "trail": arguments.trail}
+    return common.keywords(arguments, "size", "follow", "trail") | {"view": view}

@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from covey.cli import common
+from covey.cli.report import print_report
 from covey.experiments.reporting import report
 from covey.experiments.sweeping import sweep
-from covey.util.options import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,23 +22,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        result = sweep(
-            arguments.study, out=arguments.out, jobs=arguments.jobs, shard=arguments.shard, ray=arguments.ray
-        )
+        result = sweep(arguments.study, **common.keywords(arguments, "out", "jobs", "shard", "ray"))
     except KeyboardInterrupt:
         print("Stopped. To resume, repeat the command", file=sys.stderr)
         raise
     if result.runs and arguments.shard is None:
-        common.print_report(report(result.runs))
+        print_report(report(result.runs))
     for heading, reasons in (("Skipped", result.skipped), ("Failed", result.failed)):
         for name, reason in reasons.items():
-            print(printable(f"{heading}: {name}: {reason}"))
+            common.say(f"{heading}: {name}: {reason}")
     if result.runs:
-        print(printable(f"For plots and files: {common.command_line('covey', 'report', result.runs[0].parent)}"))
+        common.say(f"For plots and files: {common.command_line('covey', 'report', result.runs[0].parent)}")
     if result.failed:
-        count = len(result.failed)
-        raise ChildProcessError(
-            f"{count} of {count + len(result.runs)} runs failed. Each one's cell.json has the details"
-        )
+        share = f"{len(result.failed)} of {len(result.failed) + len(result.runs)}"
+        raise ChildProcessError(f"{share} runs failed. Each one's cell.json has the details")
     if result.skipped and not result.runs and arguments.shard is None:
         raise ValueError("every run was skipped")

@@ -1,7 +1,6 @@
 """``covey tournament PLAYER PLAYER ...``"""
 
 import argparse
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -26,21 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with common.printing_to_stderr() if arguments.json else contextlib.nullcontext():
+    with common.keeping_json_clean(arguments):
         standings = _play(arguments)
     if arguments.json:
         print(json.dumps(dataclasses.asdict(standings)))
         return
-    counts = standings.wins, standings.draws, standings.losses
-    rows = [
-        [
-            name,
-            f"{elo:z.0f}",
-            "{:z.0f} to {:z.0f}".format(*standings.intervals[name]),
-            *(f"{c[name]:,}" for c in counts),
-        ]
-        for name, elo in standings.ratings.items()
-    ]
+    rows, counts = [], (standings.wins, standings.draws, standings.losses)
+    for name, elo in standings.ratings.items():
+        low, high = standings.intervals[name]
+        rows.append([name, f"{elo:z.0f}", f"{low:z.0f} to {high:z.0f}", *(f"{each[name]:,}" for each in counts)])
     common.print_table(["player", "Elo", "95% interval", "wins", "draws", "losses"], rows, numbers=True)
 
 
@@ -52,14 +45,12 @@ def _play(arguments: argparse.Namespace) -> Standings:
         if name in entered:
             raise ValueError(f"{name!r} is entered twice. To play it against itself, name each, as in a={player}")
         entered[name] = runs.open_opponent(player, arguments)
-    env, env_args = arguments.env, dict(common.key_values(arguments.env_args))
-    if trained := [player for player in entered.values() if isinstance(player, Policy)]:
-        env = env or mapping_of(trained[0]).config.env
-        if not arguments.env and not is_safe_name(env):
-            flag = common.command_line("--env", env)
-            raise ValueError(f"this run uses your own code, which is imported only if you name it: add {flag}")
-        env_args = dict(env_for(trained[0], env, env_args).args)
-    elif env is None:
+    trained = next((player for player in entered.values() if isinstance(player, Policy)), None)
+    if (env := arguments.env or (mapping_of(trained).config.env if trained else None)) is None:
         raise ValueError("no player is a run, so name the game with --env")
-    given = {name: getattr(arguments, name) for name in ("games", "seed", "num_envs", "deterministic")}
-    return tournament(entered, env, env_args=env_args, sides=common.sides_of(arguments), **given)
+    if not arguments.env and not is_safe_name(env):
+        flag = common.command_line("--env", env)
+        raise ValueError(f"this run uses your own code, which is imported only if you name it: add {flag}")
+    env = env_for(trained, env, common.key_values(arguments.env_args))
+    given = common.keywords(arguments, "games", "seed", "num_envs", "deterministic")
+    return tournament(entered, env, sides=common.sides_of(arguments), **given)

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import typing
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from covey.algos import ALGORITHMS
@@ -15,7 +14,7 @@ from covey.util import options
 SETTINGS = {name: field for kind in ALGORITHMS.values() for name, field in options.fields(kind).items()}
 """Of all the built-in algorithms. Each has a flag."""
 
-_BASICS = ("env", "algo", "preset", "steps", "seed", "num_envs", "device")
+_KEYWORDS = {*config.KEYWORDS} - {*config.TABLES, "sides"}  # Their flags take one word.
 _METAVARS = {bool: "BOOL", int: "N", float: "FLOAT", options.Schedule: "SCHEDULE", tuple: "N,N,..."}
 
 
@@ -29,7 +28,7 @@ def add_basics(parser: Parser) -> None:
     parser.add_argument("--steps", metavar="N", help="env steps in total, such as 500k or 5e5")
     parser.add_argument("--seed", metavar="SEED", help="default 0")
     common.add_env_flags(parser)
-    common.add_pairs(parser, "--algo-args", "the algorithm's settings, such as lr=1e-3")
+    common.add_list(parser, "--algo-args", "the algorithm's settings, such as lr=1e-3")
     unlisted = parser.add_unlisted_group()
     for name, field in SETTINGS.items():
         bare: dict[str, Any] = {"nargs": "?", "const": "true"} if field.type is bool else {}
@@ -51,7 +50,7 @@ def add_further(flags: argparse._ActionsContainer) -> None:
     add("--pool-share", metavar="SHARE", help="the share of games against snapshots; default 0.5")
     add("--keep-snapshots", action="store_true", default=None, help="save the policy at each evaluation")
     players = "for a group or agent, the name of the policy that learns it; or random, heuristic or a run's path"
-    common.add_pairs(flags, "--policies", players, metavar="AGENT=NAME")
+    common.add_list(flags, "--policies", players, metavar="AGENT=NAME")
     common.add_sides(flags)
     add("--compile", nargs="?", const="true", metavar="WHEN", help="auto (the default), true or false")
     add("--deterministic-kernels", action="store_true", default=None, help="use only deterministic GPU kernels")
@@ -74,10 +73,10 @@ def metavar_of(field: dataclasses.Field[Any]) -> str:
     return "|".join(_forms(field.type))
 
 
-def keywords(arguments: argparse.Namespace, more: Sequence[str]) -> dict[str, Any]:
-    """Those of the config file, with the flags that were given. `more` are flags that have a keyword's name."""
+def keywords(arguments: argparse.Namespace, section: str = "") -> dict[str, Any]:
+    """Those of the config file, with the flags that have a keyword's name. The file may have that `section`."""
     flagged = [f"{name}={value}" for name in SETTINGS if (value := getattr(arguments, name)) is not None]
-    given = {name: value for name in (*_BASICS, *more) if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name, value in vars(arguments).items() if name in _KEYWORDS and value is not None}
     given |= {name: None for name in ("ray", "wandb") if str(given.get(name, "")).lower() == "none"}
     tables = {
         "env_args": common.key_values(arguments.env_args),
@@ -87,6 +86,7 @@ def keywords(arguments: argparse.Namespace, more: Sequence[str]) -> dict[str, An
     found = config.overridden(saved, given | {name: table for name, table in tables.items() if table})
     if found.get("env") is None and "grid" not in found:
         raise ValueError("the following arguments are required: ENV, unless a --config file has env")
+    config.require_one_run(found, but=section)
     return found
 
 

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from covey.cli import common, runs, training_flags
 from covey.cli.main import Parser
-from covey.experiments import config
 from covey.experiments.tuning import tune
-from covey.util.options import printable
 
 
 def configure(parser: Parser) -> None:
@@ -25,13 +23,9 @@ def configure(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    keywords = training_flags.keywords(arguments, ["out"])
-    config.require_one_run(keywords, but="space")
+    keywords = training_flags.keywords(arguments, section="space")
     if arguments.out is None:
         raise ValueError("tuning needs --out, a folder for the search")
-    tune(
-        **keywords
-        | {key: getattr(arguments, key) for key in ("trials", "metric", "minimize", "seconds", "deterministic")}
-    )
+    tune(**keywords, **common.keywords(arguments, "trials", "metric", "minimize", "seconds", "deterministic"))
     line = common.command_line("covey", "train", "--config", Path(arguments.out, "best.yaml"))
-    print(printable(f"Train with the best: {line}"))
+    common.say(f"Train with the best: {line}")

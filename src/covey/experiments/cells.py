@@ -10,13 +10,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-import gymnasium
 import torch
 
 from covey.api import code
-from covey.api.env_resolution import is_safe_name, resolve_env
-from covey.api.train_options import find_algorithm
-from covey.api.training import train
+from covey.api.env_resolution import is_safe_name
+from covey.api.train_options import find_algorithm, resolve_keywords
+from covey.api.training import train_with
 from covey.experiments import scores
 from covey.experiments.config import Config, flattened, with_code
 from covey.experiments.grid import Cell, label_of
@@ -87,9 +86,8 @@ class Outcome(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-def run_cell(cell: Cell, folder: Path, specs: Mapping[str, Any]) -> Outcome:
-    """In a worker, which has not run the user's script, and so lacks any Gymnasium `specs` that it made."""
-    gymnasium.registry.update(specs)
+def run_cell(cell: Cell, folder: Path) -> Outcome:
+    """In a worker."""
     torch.set_num_threads(1)  # Eager torch rounds differently with more, and results must not depend on `jobs`.
     run = Run(folder)
     with warnings.catch_warnings(record=True) as caught:
@@ -115,7 +113,7 @@ def note_failure(cell: Cell, run: Run, reason: str, details: str | None = None) 
 
 def _train(cell: Cell, run: Run) -> Outcome:
     keywords, earlier = with_code(cell.keywords), Record.of(run)
-    settings, digest = flattened(keywords), _digest(keywords)
+    settings, digest = flattened(keywords), _digest(cell, keywords)
     given = [key for key in settings if settings[key] is not None and (key in _FROM_THE_RUN or "algo_args." in key)]
     if run.begun and (gone := [key for key in earlier.given if key not in given]):
         raise ValueError(f"{run.path} holds a different run: it was given {gone[0]}. Choose another folder")
@@ -124,20 +122,20 @@ def _train(cell: Cell, run: Run) -> Outcome:
         run.require_own_folder()
         (record := record if run.begun else replace(record, given=given)).write(run)
     if record.digest != digest:  # If it had ended, `train` refuses other settings, and warns of other code.
-        policy = train(**keywords, out=run.path, verbose=False)
+        env, train_options = resolve_keywords(keywords | {"env": cell.env, "out": run.path, "verbose": False})
+        policy = train_with(env, train_options)
         if record.steps != (steps := run.saved_steps()):
-            found = scores.score(policy, keywords["env"], keywords.get("env_args"), scores.EPISODES, "report")
-            ways = {each.deterministic: each for each in found}
+            ways = scores.score(policy, env, scores.EPISODES, "report")
             record = replace(record, scores=ways.get(True), sampled=ways.get(False))
             replace(record, steps=steps, planned=run.config().steps, digest=digest).write(run)
             return Outcome("done", scores=record.better)
     return Outcome("done before", scores=record.better)
 
 
-def _digest(keywords: Config) -> str:
+def _digest(cell: Cell, keywords: Config) -> str:
     env = keywords["env"]
     is_own = isinstance(env, str) and code.is_reference(env) and not is_safe_name(env)
-    loaded = {"env": resolve_env(env).target if is_own else env, "algo": find_algorithm(keywords.get("algo"))}
+    loaded = {"env": cell.env.target if is_own else env, "algo": find_algorithm(keywords.get("algo"))}
     parts = tuple(sorted(flattened(keywords | loaded).items()))
     weights = [files.checksum(mapping_of(each).weights()) for _, each in parts if isinstance(each, Policy)]
     return digests.summary((parts, json.dumps(label_of(parts)), *weights, *sorted(digests.digests(parts).items())))

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.api import envs, provenance, trained_on
-from covey.api.env_resolution import is_safe_name
+from covey.api.env_resolution import ResolvedEnv, is_safe_name
 from covey.api.loading import load
 from covey.experiments import scores
 from covey.experiments.cells import Record
 from covey.experiments.scores import Scores
 from covey.policy.config import RunConfig
-from covey.policy.facade import Policy, mapping_of
+from covey.policy.facade import Policy
 from covey.training.checkpointer import changes
 from covey.training.metrics import Row
 from covey.training.run import Run
@@ -81,17 +81,15 @@ def having(metric: str, runs: Sequence[Trained], notes: list[str]) -> list[Train
     return found
 
 
-def reopened(run: Run, config: RunConfig, code: Mapping[str, Any]) -> tuple[Policy, Any]:
+def reopened(run: Run, config: RunConfig, code: Mapping[str, Any]) -> tuple[Policy, ResolvedEnv]:
     """Its policy and env. Whatever is the user's own comes from `code`, since nothing that a run names is imported."""
     needed = {each.name: each.code for each in config.own_code(needed=True)}
     own_env = None if is_safe_name(config.env) else config.env.rpartition(":")[2]
-    if missing := {
-        name: place for name, place in (needed | {own_env: config.env}).items() if name and name not in code
-    }:
-        flags = " ".join(f"--code {name}={place}" for name, place in missing.items())
+    needed |= {own_env: config.env} if own_env else {}
+    if flags := " ".join(f"--code {name}={place}" for name, place in needed.items() if name not in code):
         raise ValueError(f"it uses your own code, which is imported only if you name it: {flags}, or code= in Python")
-    given = {each.name: code[each.name] for each in config.own_code() if each.name in code}
-    return load(run.path, code=given), config.env if own_env is None else code[own_env]
+    policy = load(run.path, code={each.name: code[each.name] for each in config.own_code() if each.name in code})
+    return policy, trained_on.env_for(policy, config.env if own_env is None else code[own_env])
 
 
 def _trained(run: Run, episodes: int, code: Mapping[str, Any], notes: list[str], deterministic: bool | None) -> Trained:
@@ -107,8 +105,10 @@ def _trained(run: Run, episodes: int, code: Mapping[str, Any], notes: list[str],
     ways = {way: each for way, each in record.ways.items() if way in wanted and len(each.returns) == episodes}
     if not ways:
         policy, env = reopened(run, config, code)
-        ways = {each.deterministic: each for each in scores.score(policy, env, None, episodes, "report", wanted)}
-        if changed := _changes(run, policy, env):
+        ways = scores.score(policy, env, episodes, "report", wanted)
+        with envs.opened(env, seed=seeds.derived(config.seed, "report"), eager=True) as batch:
+            now = provenance.of_env(replace(config, env_args=envs.arguments_of(batch)), env, batch)
+        if changed := changes(run.provenance(), now):  # of the env's code, version and files
             notes.append(f"{run.path} is scored on its env as that is now, but {changed[0]} has changed since")
     grid = {key: value for key, value in record.grid.items() if key != "seed"}
     return Trained(
@@ -121,14 +121,6 @@ def _trained(run: Run, episodes: int, code: Mapping[str, Any], notes: list[str],
         scores=next(iter(ways.values())),
         provenance=run.provenance(),
     )
-
-
-def _changes(run: Run, policy: Policy, env: Any) -> list[str]:
-    """What is no longer as the run had it, of the env's code, version and files."""
-    config, env = mapping_of(policy).config, trained_on.env_for(policy, env)
-    with envs.opened(env, seed=seeds.derived(config.seed, "report"), eager=True) as batch:
-        now = provenance.of_env(replace(config, env_args=envs.arguments_of(batch)), env, batch)
-    return changes(run.provenance(), now)
 
 
 def _met_target(run: Run, config: RunConfig) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -11,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from covey.algos import ALGORITHMS, Algorithm
-from covey.api.env_resolution import name_of, resolve_env
-from covey.api.presets import PresetName, preset_for
-from covey.api.train_options import find_algorithm
+from covey.api.choices import Choices
+from covey.api.env_resolution import ResolvedEnv, resolve_env
+from covey.api.train_options import TrainOptions
 from covey.connectors import Connector
 from covey.connectors.base import arguments_of
 from covey.experiments.config import Config, hint_of, overridden
@@ -33,6 +33,11 @@ class Cell:
     keywords: Config
     number: int = 0
     """In the order of the grid, which a report keeps."""
+
+    @functools.cached_property
+    def env(self) -> ResolvedEnv:
+        """Without its `env_args`. Once it is resolved, it travels to a worker with the cell."""
+        return resolve_env(self.keywords["env"])
 
 
 def cells_of(study: Config) -> list[Cell]:
@@ -66,7 +71,11 @@ def misfits(cells: Sequence[Cell]) -> dict[str, str]:
     refusals: dict[str, list[tuple[str, ValueError]]] = {}  # by option
     accepted = set()
     for cell in cells:
-        for table, (owner, known) in _options_of(cell.keywords).items():
+        kind = Choices(cell.env, TrainOptions(algo=cell.keywords.get("algo"), preset=cell.keywords.get("preset"))).kind
+        for table, owner, known in (
+            ("env_args", cell.env.name, cell.env.keywords()),  # Another library's env does not say.
+            ("algo_args", kind.__name__, list(options.fields(kind))),
+        ):
             for name in cell.keywords.get(table) or ():
                 if known is None or name in known:
                     accepted.add(f"{table}.{name}")
@@ -77,14 +86,6 @@ def misfits(cells: Sequence[Cell]) -> dict[str, str]:
         if option not in accepted:
             raise refused[0][1]
     return {cell: f"it has no option {option}" for option, refused in refusals.items() for cell, _ in refused}
-
-
-def algorithm_of(keywords: Config) -> type[Algorithm]:
-    found = find_algorithm(keywords.get("algo"))
-    preset = options.read("preset", keywords.get("preset") or "default", PresetName)
-    if found is None:
-        return ALGORITHMS[preset_for(name_of(keywords["env"]), preset).algo]
-    return found if isinstance(found, type) else type(found)
 
 
 def labels_of(keywords: Config, key: str, values: Sequence[Any]) -> list[Any]:
@@ -131,13 +132,6 @@ def _labelled(keywords: Config, grid: Mapping[str, list[Any]]) -> list[list[tupl
             raise ValueError(f"in the grid, {key} has two values called {label}")
         axes.append([(key, value, label) for value, label in zip(values, labels, strict=True)])
     return axes
-
-
-def _options_of(keywords: Config) -> dict[str, tuple[str, list[str] | None]]:
-    """For `env_args` and `algo_args`: whose they are, and which it has. Another library's env does not say."""
-    kind = algorithm_of(keywords)
-    known = {"algo_args": (kind.__name__, list(options.fields(kind)))}
-    return {"env_args": (name_of(keywords["env"]), resolve_env(keywords["env"]).keywords())} | known
 
 
 def _folder_name(values: Mapping[str, Any]) -> str:

@@ -80,8 +80,8 @@ def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
         each.method = _name({k: v for k, v in _parts_of(each.values)[1].items() if k not in task.values})
         each.method = each.method or each.config.algo_spec.label
     _drop_files_from_names(found)
-    for twins in split(found, lambda it: (it.task, it.method)):
-        for each in twins if len(twins) > 1 else ():
+    for namesakes in split(found, lambda it: (it.task, it.method)):
+        for each in namesakes if len(namesakes) > 1 else ():
             each.method += f", folder={each.values.setdefault('folder', settings[id(each)]['folder'])}"
     return found
 

@@ -10,7 +10,6 @@ import jinja2
 import numpy as np
 
 from covey.api.recording import record
-from covey.api.trained_on import env_for
 from covey.experiments import gathering
 from covey.experiments.grouping import Condition
 from covey.experiments.tables import one_line
@@ -35,21 +34,21 @@ def videos(
     tasks = split(conditions, lambda each: each.task)
     ranked = [sorted(rivals, key=lambda each: -np.median(each.scores(metric))) for rivals in tasks]
     chosen = sorted((rank, task) for task, rivals in enumerate(ranked) for rank in range(len(rivals)))[:most]
-    films, notes = {}, []
+    found, notes = {}, []
     for rank, task in sorted(chosen, key=lambda each: each[::-1]):
         condition = ranked[task][rank]
         trained = condition.runs[np.argsort(condition.scores(metric))[(len(condition.runs) - 1) // 2]]
         try:
-            films[f"{condition.task}: {condition.method}, seed {trained.config.seed}"] = _film(trained, code)
+            found[f"{condition.task}: {condition.method}, seed {trained.config.seed}"] = _video(trained, code)
         except Exception as error:  # An env may fail to draw itself in any way, and the scores stand without it.
             notes.append(f"There is no video of {condition.task}: {error}")
-    return films, list(dict.fromkeys(notes))
+    return found, list(dict.fromkeys(notes))
 
 
-def _film(trained: gathering.Trained, code: Mapping[str, Any]) -> bytes:
+def _video(trained: gathering.Trained, code: Mapping[str, Any]) -> bytes:
     policy, env = gathering.reopened(trained.run, trained.config, code)
     steps = min(trained.config.env_args.get("max_steps") or _MOST_STEPS // 3, _MOST_STEPS)
     with tempfile.TemporaryDirectory() as folder:
-        shot: dict[str, Any] = {"steps": steps, "size": _PIXELS, "opponent": RANDOM if trained.scores.contest else None}
-        shot["deterministic"] = trained.scores.deterministic
-        return record(policy, env_for(policy, env), out=Path(folder, "film.mp4"), **shot).path.read_bytes()
+        shot: dict[str, Any] = {"opponent": RANDOM if trained.scores.contest else None, "steps": steps, "size": _PIXELS}
+        video = record(policy, env, out=Path(folder, "video.mp4"), deterministic=trained.scores.deterministic, **shot)
+        return video.path.read_bytes()

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from covey.api import trained_on
+from covey.api.env_resolution import ResolvedEnv
 from covey.api.evaluation import opened_for, usual_num_envs
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
@@ -17,7 +17,7 @@ from covey.util.torch_mode import standard_mode
 EPISODES = 200
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scores:
     figures: Mapping[str, float]
     """By the names that they have in a run's metrics."""
@@ -33,39 +33,29 @@ class Scores:
 
 @standard_mode()
 def score(
-    policy: Policy,
-    env: Any,
-    env_args: Mapping[str, Any] | None,
-    episodes: int,
-    purpose: seeds.Purpose,
-    ways: Sequence[bool | None] = (True, False),
-) -> list[Scores]:
-    """On the env that it was trained on, which `env` names again if it is the user's own.
+    policy: Policy, env: ResolvedEnv, episodes: int, purpose: seeds.Purpose, ways: Sequence[bool | None] = (True, False)
+) -> dict[bool, Scores]:
+    """On the env that it was trained on, by whether they are deterministic.
 
     Each of the `ways` is a value of ``deterministic``. Of several, one whose episodes never end is left out.
     """
-    mapping, found = mapping_of(policy), []
+    mapping, found = mapping_of(policy), {}
     seed, usual = seeds.derived(mapping.config.seed, purpose), usual_num_envs(episodes)
-    given = {key: value for key, value in (env_args or {}).items() if value is not None}
-    env = trained_on.env_for(policy, mapping.config.env if env is None else env, given)
+    env = trained_on.env_for(policy, env.with_args({key: each for key, each in env.args.items() if each is not None}))
     with seeds.SeparateStreams(seed, "evaluation").in_use(), opened_for(policy, env, usual, seed) as batch:
         contest = is_contest(mapping, batch)
         game, opponent = (mapping, batch, episodes, seed), RANDOM if contest else None
         tried = {way: evaluation.trial(*game, deterministic=bool(way), opponent=opponent) for way in ways if ways[1:]}
         for way in [way for way in tried if tried[way]] or ways:
             result = evaluation.score(*game, deterministic=way, opponent=opponent, opponents_draw=True)
-            trial_return = evaluation.mean_of(tried[way]) if tried.get(way) else None
-            facts = {"contest": contest, "deterministic": bool(result.deterministic)}
-            found.append(
-                Scores(figures=_figures(result), returns=[*result.returns], trial_return=trial_return, **facts)
-            )
+            greedy, trial = bool(result.deterministic), evaluation.mean_of(tried[way]) if tried.get(way) else None
+            found[greedy] = Scores(_figures(result), [*result.returns], contest, greedy, trial)
     return found
 
 
 def _figures(result: evaluation.Result) -> dict[str, float]:
-    figures = {
-        name: getattr(result, name) for name in ("return_mean", "success_rate", "length_mean", "illegal_actions")
-    }
+    names = ("return_mean", "success_rate", "length_mean", "illegal_actions")
+    figures = {name: getattr(result, name) for name in names}
     for name, group in result.groups.items():
         figures[f"{name}/return"] = group.return_mean
         figures |= {f"{name}/reward/{term}": value for term, value in group.reward_terms.items()}

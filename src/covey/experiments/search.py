@@ -9,6 +9,7 @@ from typing import Any
 
 from covey.algos import Algorithm
 from covey.algos.idle import idle_options
+from covey.api.train_options import TrainOptions
 from covey.experiments.config import Config, hint_of
 from covey.experiments.grid import labels_of
 from covey.util import hints, options
@@ -75,16 +76,13 @@ _MODEL_BASED: Space = {
 _FOR_A_BOX = ("initial_std", "exploration_noise")
 
 
-def usual_space(kind: type[Algorithm], base: Config, *, has_box: bool) -> Space:
+def usual_space(kind: type[Algorithm], given: TrainOptions, *, has_box: bool) -> Space:
     """Of the settings that it has and that bear on this env and a run so long, those that the user has not fixed."""
-    fixed, steps = base.get("algo_args") or {}, options.read("steps", base.get("steps"), int | None) or math.inf
+    fixed, steps = given.algo_args or {}, given.steps or math.inf
     ranges, known = _MODEL_BASED if kind.models else _OFF_POLICY if kind.replays else _ON_POLICY, options.fields(kind)
     idle = {*fixed, *(() if has_box else _FOR_A_BOX), *idle_options(options.build(kind, fixed))}
     if not kind.replays:
-        most = {
-            "rollout_steps": steps / (options.read("num_envs", base.get("num_envs"), int | None) or 1),
-            "minibatch_size": steps / 2,
-        }
+        most = {"rollout_steps": steps / (given.num_envs or 1), "minibatch_size": steps / 2}
         ranges = ranges | {name: [size for size in _SIZES[name] if size <= most[name]] for name in most}
     return {f"algo_args.{name}": each for name, each in ranges.items() if each and name in known and name not in idle}
 

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from covey.adapters import makers
-from covey.api.env_resolution import name_of
-from covey.api.progress import PlainConsole
-from covey.core.env import Env
+from covey.api.progress import DESCRIPTION, PlainConsole, progress_bar
+from covey.api.train_options import TrainOptions
 from covey.experiments import config
 from covey.experiments.cells import Outcome, note_failure, run_cell
 from covey.experiments.grid import Cell, cells_of, misfits
@@ -25,7 +23,7 @@ from covey.training.evaluation import way_of
 from covey.training.run import Run
 from covey.util import options, resources
 
-_SECONDS_PER_LOOK = 1.0
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,22 +67,29 @@ def sweep(
     if jobs and ray:
         raise ValueError("jobs has no effect with ray, which runs as many as the cluster has cores")
     every = cells_of(settings)
-    if any(isinstance(cell.keywords["env"], Env) for cell in every):
+    if any(cell.env.is_ready for cell in every):
         raise ValueError("each run makes its own envs, so give the env as `covey.make` takes it, with env_args")
     refused, cells = misfits(every), every[_share(shard)]
-    outcomes = {cell.name: Outcome("skipped", refused[cell.name]) for cell in cells if cell.name in refused}
     wanted = [cell for cell in cells if cell.name not in refused]
-    cpus = max((options.read("workers", cell.keywords.get("workers") or 1, int) for cell in wanted), default=1)
+    cpus = max((TrainOptions(workers=cell.keywords.get("workers")).workers or 1 for cell in wanted), default=1)
     gpus = cpus * any(str(cell.keywords.get("device")).startswith("cuda") for cell in wanted)
     jobs = max(1, min(jobs or resources.cores() // cpus, len(wanted)))
-    with _Display(len(cells), options.read("verbose", verbose, bool)) as display:
-        where = f"on the Ray cluster at {ray}" if ray else f"{jobs} at a time"
-        display.say(f"Sweeping {len(cells)} of {len(every)} runs, {where}, into {folder.path}")
-        for name, outcome in outcomes.items():
-            display.show(name, outcome)
+    console = PlainConsole(quiet=not options.read("verbose", verbose, bool))
+    where = f"on the Ray cluster at {ray}" if ray else f"{jobs} at a time"
+    console.say(f"Sweeping {len(cells)} of {len(every)} runs, {where}, into {folder.path}")
+    with progress_bar(console, MofNCompleteColumn(), TimeElapsedColumn(), DESCRIPTION) as bar:
+        task, outcomes = bar.add_task("", total=len(cells)), dict[str, Outcome]()
+
+        def show(name: str, outcome: Outcome) -> None:
+            outcomes[name] = outcome
+            bar.advance(task)
+            console.say(f"[{len(outcomes)}/{len(cells)}] {name}: {_in_words(outcome)}")
+
+        for name in (cell.name for cell in cells if cell.name in refused):
+            show(name, Outcome("skipped", refused[name]))
         with executors.ray_tasks(ray, cpus, gpus) if ray else executors.processes(jobs) as submit:
-            for name, outcome in _run(wanted, folder.path.resolve(), submit, display):
-                display.show(name, outcomes.setdefault(name, outcome))
+            for name, outcome in _run(wanted, folder.path.resolve(), submit, bar):
+                show(name, outcome)
     ordered = {cell.name: outcomes[cell.name] for cell in cells}
     for message in dict.fromkeys(message for outcome in ordered.values() for message in outcome.warnings):
         warnings.warn(message, stacklevel=2)
@@ -95,18 +100,14 @@ def sweep(
     return Sweep(runs=runs, failed=failed, skipped=skipped)
 
 
-def _run(
-    cells: Sequence[Cell], out: Path, submit: executors.Submit, display: "_Display"
-) -> Iterator[tuple[str, Outcome]]:
-    """Each cell's name and outcome, as it ends."""
-    jobs = [
-        parcel(functools.partial(run_cell, cell, out / cell.name, makers.registered(name_of(cell.keywords["env"]))))
-        for cell in cells
-    ]
+def _run(cells: Sequence[Cell], out: Path, submit: executors.Submit, bar: Progress) -> Iterator[tuple[str, Outcome]]:
+    """Each cell's name and outcome, as it ends. The `bar` shows two of those that are under way."""
+    jobs = [parcel(functools.partial(run_cell, cell, out / cell.name)) for cell in cells]
     pending = {submit(job): cell for job, cell in zip(jobs, cells, strict=True)}
     while pending:
-        display.watch([Run(out / cell.name) for future, cell in pending.items() if future.running()])
-        for future in wait(pending, _SECONDS_PER_LOOK, FIRST_COMPLETED).done:
+        runs = [Run(out / cell.name) for future, cell in pending.items() if future.running()][:2]
+        bar.update(bar.task_ids[0], description="  ".join(f"{r.path.name}: {r.saved_steps() or 0:,}" for r in runs))
+        for future in wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done:
             cell, error = pending.pop(future), future.exception()
             yield cell.name, future.result() if error is None else note_failure(cell, Run(out / cell.name), str(error))
 
@@ -121,34 +122,8 @@ def _share(shard: Any) -> slice:
     return slice(int(found[1]) % int(found[2]), None, int(found[2]))
 
 
-class _Display(Progress):
-    """A line for each run as it ends; and on a terminal, a bar with those that are under way."""
-
-    def __init__(self, total: int, verbose: bool) -> None:
-        console = PlainConsole()
-        console.quiet = not verbose
-        columns = (
-            BarColumn(20),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.description}", markup=False),
-        )
-        super().__init__(*columns, console=console, transient=True, disable=not (verbose and console.is_terminal))
-        self._bar = self.add_task("", total=total)
-
-    def say(self, line: str) -> None:
-        self.console.print(line, soft_wrap=True)
-
-    def watch(self, runs: Sequence[Run]) -> None:
-        self.update(
-            self._bar, description="  ".join(f"{run.path.name}: {run.saved_steps() or 0:,}" for run in runs[:2])
-        )
-
-    def show(self, name: str, outcome: Outcome) -> None:
-        self.advance(self._bar)
-        figures = outcome.scores.figures if outcome.scores else {}
-        parts = [f"return {figures['return_mean']:.4g}"] if figures else [outcome.reason]
-        parts += [f"success {figures['success_rate']:.1%}"] if "success_rate" in figures else []
-        parts += [way_of(outcome.scores.deterministic)] if outcome.scores else []
-        bar = self.tasks[0]
-        self.say(f"[{bar.completed:.0f}/{bar.total:.0f}] {name}: {outcome.state}, {', '.join(parts)}")
+def _in_words(outcome: Outcome) -> str:
+    figures = outcome.scores.figures if outcome.scores else {}
+    parts = [outcome.state, f"return {figures['return_mean']:.4g}" if figures else outcome.reason]
+    parts += [f"success {figures['success_rate']:.1%}"] if "success_rate" in figures else []
+    return ", ".join(parts + ([way_of(outcome.scores.deterministic)] if outcome.scores else []))

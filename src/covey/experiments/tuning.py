@@ -6,19 +6,21 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from covey.api import envs
-from covey.api.env_resolution import resolve_env
+from covey.api.choices import Choices
+from covey.api.env_resolution import ResolvedEnv
 from covey.api.progress import PlainConsole, format_value
-from covey.api.training import train
-from covey.core.env import Env
+from covey.api.train_options import TrainOptions, resolve_keywords
+from covey.api.training import train_with
 from covey.core.step import heads_of
 from covey.experiments import config, scores, search
 from covey.experiments.config import Config
-from covey.experiments.grid import Cell, algorithm_of, label_of, labels_of, misfits
+from covey.experiments.grid import Cell, label_of, labels_of, misfits
 from covey.policy.config import differences
 from covey.policy.facade import Policy, mapping_of
 from covey.render import comparisons
@@ -73,21 +75,17 @@ def tune(
     base = config.load({"env": env, "algo": algo, **keywords, "space": space or {}})
     config.require_one_run(base, but="space")
     trials, folder = options.read("trials", trials, int, least=1), Run(out).path.absolute()
-    minimize, seconds = (
-        options.read("minimize", minimize, bool),
-        options.read("seconds", seconds, float | None, above=0),
-    )
-    if isinstance(env, Env):
+    goal, given = _Goal(metric, minimize, seconds, deterministic), base.pop("space")
+    source, fixed = resolve_keywords(config.with_code(base))
+    if source.is_ready:
         raise ValueError("each trial makes its own envs, so give the env as `covey.make` takes it, with env_args")
     if folder.is_file() or Run(out).begun:
         raise ValueError(f"{folder} is a file or a run, but a search needs a folder of its own")
-    sign = -1 if minimize else 1  # Optuna always looks for the highest.
-    ranges = _space(given := base.pop("space"), base)
-    deterministic = options.read("deterministic", deterministic, bool | None)
-    metric, console = options.read("metric", metric, str), PlainConsole()
-    console.quiet = not options.read("verbose", verbose, bool)
+    ranges, console = _space(given, base, source, fixed), PlainConsole(quiet=not options.read("verbose", verbose, bool))
     folder.mkdir(parents=True, exist_ok=True)
-    with _quiet(optuna), files.locked(folder / ".lock", f"another process is searching in {folder}"):
+    with files.locked(folder / ".lock", f"another process is searching in {folder}"), contextlib.ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
         study = optuna.create_study(
             storage=optuna.storages.JournalStorage(journal := Journal(folder / "optuna.log")),
             study_name="covey",
@@ -95,59 +93,54 @@ def tune(
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED),
             load_if_exists=True,
         )
-        asked = label_of(base | {"space": given, "metric": metric, "minimize": minimize, "seconds": seconds})
-        if _ended(study) and deterministic is None:  # It goes on as it began. An older search was greedy.
-            deterministic = study.user_attrs["asked"].get("deterministic", True)
-        asked["deterministic"] = deterministic
+        if _ended(study) and goal.deterministic is None:  # It goes on as it began. An older search was greedy.
+            goal = replace(goal, deterministic=study.user_attrs["asked"].get("deterministic", True))
+        asked = label_of(base | {"space": given} | options.values(goal))
         if _ended(study) and (changed := differences({"deterministic": True} | study.user_attrs["asked"], asked)):
             raise ValueError(f"{folder} holds a different search: {'; '.join(changed[:3])}. Choose another folder")
         study.set_user_attr("asked", asked)
-        trial_of = _Trials(base, search.as_drawn(ranges, study.trials), metric, sign, seconds, deterministic)
+        trial_of = _Trials(base, search.as_drawn(ranges, study.trials), goal)
         while len(ended := _ended(study)) < trials:
-            seed = seeds.derived(options.read_seed(base.get("seed", 0)), "search", len(study.trials))
+            seed = seeds.derived(fixed.seed, "search", len(study.trials))
             study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
             if (line := trial_of.play(study, untuned=not ended)) is None:
                 continue
             journal.save()
-            console.print(f"[{len(ended) + 1}/{trials}] {line}", soft_wrap=True)
+            console.say(f"[{len(ended) + 1}/{trials}] {line}")
     done = {number: each for number, each in enumerate(_ended(study)) if each.state.name == "COMPLETE"}
     if not done:
-        late = f" within seconds={seconds:g}: allow more, or give fewer steps" if seconds else ": every one failed"
-        raise ValueError(f"no trial finished{late}")
+        late = f" within seconds={goal.seconds:g}: allow more, or give fewer steps" if goal.seconds else None
+        raise ValueError(f"no trial finished{late or ': every one failed'}")
     front = _front(done)
-    points = {number: (each.user_attrs["seconds"], sign * each.value) for number, each in done.items()}
+    points = {number: (each.user_attrs["seconds"], goal.sign * each.value) for number, each in done.items()}
     with files.replacing(folder / "trials.png") as partial:
-        partial.write_bytes(comparisons.trade_off(points, front, metric))
+        partial.write_bytes(comparisons.trade_off(points, front, goal.metric))
     console.print("The best scores for their seconds:")
     for number in front:
-        console.print(f"  trial {number}: {metric} {points[number][1]:.4g} in {points[number][0]:.1f} s")
+        console.print(f"  trial {number}: {goal.metric} {points[number][1]:.4g} in {points[number][0]:.1f} s")
         _write(folder / f"trial-{number}.yaml", trial_of.settings(done[number]))
     _write(folder / "best.yaml", best := trial_of.settings(done[front[-1]]))
     return config.with_code(best)
 
 
-@contextlib.contextmanager
-def _quiet(optuna: Any) -> Iterator[None]:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+@dataclass(frozen=True)
+class _Goal(options.Checked):
+    """The keywords of `tune` that say how a trial is judged."""
+
+    metric: str
+    minimize: bool
+    seconds: float | None = options.option(None, "the most that a trial may train for", above=0)
+    deterministic: bool | None = None
+
+    @property
+    def sign(self) -> int:
+        """Optuna always looks for the highest."""
+        return -1 if self.minimize else 1
 
 
 class _Trials:
-    def __init__(
-        self,
-        base: Config,
-        space: search.Space,
-        metric: str,
-        sign: int,
-        seconds: float | None,
-        deterministic: bool | None,
-    ) -> None:
-        self._sign, self.deterministic, self._redraws = sign, deterministic, 0
-        self._base, self._space, self._metric, self._most_seconds = base, space, metric, seconds or math.inf
+    def __init__(self, base: Config, space: search.Space, goal: _Goal) -> None:
+        self._base, self._space, self._goal, self._redraws = base, space, goal, 0
 
     def play(self, study: Any, *, untuned: bool) -> str | None:
         """One more trial, and a line that says how it went. Only the untuned one may raise an error.
@@ -162,23 +155,22 @@ class _Trials:
         shown = " ".join(f"{key}={format_value(label)}" for key, (label,) in labels.items())
         name = f"trial {len(_ended(study))} ({shown or 'untuned'})"
         try:
-            score, seconds, share = self._train(trial, config.with_code(config.overridden(self._base, chosen)))
+            score, seconds, share = self._train(trial, config.overridden(self._base, chosen))
         except (ValueError, FloatingPointError, MemoryError) as error:
             if untuned and not isinstance(error, FloatingPointError):
                 raise
-            if isinstance(error, options.PairingError) and self._redraws < _MOST_REDRAWS:
+            if refused := isinstance(error, options.PairingError) and self._redraws < _MOST_REDRAWS:
                 self._redraws += 1
                 trial.set_user_attr("refused", True)
-                study.tell(trial, state=TrialState.FAIL)
-                return None
             study.tell(trial, state=TrialState.FAIL)
-            return f"{name}: failed, {error}"
+            return None if refused else f"{name}: failed, {error}"
         trial.set_user_attr("seconds", seconds)
         if score is None:
             study.tell(trial, state=TrialState.PRUNED)
             return f"{name}: pruned at {share:.0%}, after {seconds:.1f} s"
-        study.tell(trial, self._sign * score)
-        return f"{name}: {self._metric} {score:.4g} in {seconds:.1f} s, {way_of(trial.user_attrs['deterministic'])}"
+        study.tell(trial, self._goal.sign * score)
+        way = way_of(trial.user_attrs["deterministic"])
+        return f"{name}: {self._goal.metric} {score:.4g} in {seconds:.1f} s, {way}"
 
     def settings(self, trial: Any) -> Config:
         from optuna.trial import FixedTrial
@@ -191,62 +183,60 @@ class _Trials:
     def _train(self, trial: Any, keywords: Config) -> tuple[float | None, float, float]:
         """The score, unless it was pruned; the seconds; and the share of its steps that it took."""
         clock, looks, share, pruned = _Clock(), 0, 0.0, False
-        figure = functools.partial(self._figure, trial, keywords)
+        env, given = resolve_keywords(config.with_code(keywords))
+        figure = functools.partial(self._figure, trial, env)
 
         def watch(row: dict[str, Any], policy: Policy) -> bool:
             nonlocal looks, share, pruned
             share, start = min(row["steps"] / mapping_of(policy).config.steps, 1), time.monotonic()
             clock.read(row, is_last=share == 1)
             if (passed := sum(share >= look for look in _LOOKS)) > looks and share < 1:
-                trial.report(self._sign * figure(policy, _EPISODES_PER_LOOK), looks := passed)
+                trial.report(self._goal.sign * figure(policy, _EPISODES_PER_LOOK), looks := passed)
                 pruned = trial.should_prune()
-            clock.aside += time.monotonic() - start
-            return (pruned := pruned or clock.seconds > self._most_seconds)
+            clock.scoring_seconds += time.monotonic() - start
+            return (pruned := pruned or clock.seconds > (self._goal.seconds or math.inf))
 
-        watched: Config = {"callbacks": [*(keywords.get("callbacks") or ()), watch], "verbose": False}
-        policy = train(**keywords | watched)
+        policy = train_with(env, replace(given, callbacks=[*given.callbacks, watch], verbose=False))
         return None if pruned else figure(policy, scores.EPISODES), clock.seconds, share
 
-    def _figure(self, trial: Any, keywords: Config, policy: Policy, episodes: int) -> float:
-        env, env_args = keywords["env"], keywords.get("env_args")
-        (found,) = scores.score(policy, env, env_args, episodes, "tuning", [self.deterministic])
-        if self._metric not in found.figures:
-            raise options.unknown("metric", self._metric, found.figures)
+    def _figure(self, trial: Any, env: ResolvedEnv, policy: Policy, episodes: int) -> float:
+        (found,) = scores.score(policy, env, episodes, "tuning", [self._goal.deterministic]).values()
+        if self._goal.metric not in found.figures:
+            raise options.unknown("metric", self._goal.metric, found.figures)
         trial.set_user_attr("deterministic", found.deterministic)
-        return found.figures[self._metric]
+        return found.figures[self._goal.metric]
 
 
 class _Clock:
     """Seconds of training, without scoring or compiling: the steps before the first row count at the later rate."""
 
     def __init__(self) -> None:
-        self.seconds = self.aside = 0.0
+        self.seconds = self.scoring_seconds = 0.0
         self._first: Mapping[str, float] | None = None
 
     def read(self, row: Mapping[str, float], *, is_last: bool) -> None:
         first = self._first = self._first or row
         if row["steps"] > first["steps"]:
-            rate = max(row["seconds"] - first["seconds"] - self.aside, 0) / (row["steps"] - first["steps"])
+            rate = max(row["seconds"] - first["seconds"] - self.scoring_seconds, 0) / (row["steps"] - first["steps"])
             self.seconds = rate * row["steps"]
         elif is_last:  # There is no later rate.
             self.seconds = row["seconds"]
 
 
-def _space(given: Mapping[str, Any], base: Config) -> search.Space:
-    if base.get("ray") is not None:
+def _space(given: Mapping[str, Any], base: Config, env: ResolvedEnv, fixed: TrainOptions) -> search.Space:
+    """`env` and `fixed` are the records of `base`."""
+    if fixed.ray is not None:
         raise ValueError("a trial is scored as it trains, so it cannot use ray")
-    if not isinstance(base["algo"], str | type | None) and not given:
-        raise ValueError("give algo as a name or a class, with any fixed settings in algo_args")
     if given:
         space = search.read_space(given, base)
         first = {key: each[0] if isinstance(each, list) else each.low for key, each in space.items()}
         misfits([Cell("", {}, config.overridden(base, first))])
         return space
-    kind, base = algorithm_of(base), config.settled(base)
-    source = resolve_env(base["env"], base.get("env_args"))
-    with envs.opened(source if kind.continuous else source.preferring_discrete(), seed=0) as env:
-        has_box = any(head.box is not None for group in env.groups.values() for head in heads_of(group))
-    return search.usual_space(kind, base, has_box=has_box)
+    if not isinstance(fixed.algo, str | type | None):
+        raise ValueError("give algo as a name or a class, with any fixed settings in algo_args")
+    with envs.opened((choices := Choices(env, fixed)).env, seed=0) as batch:
+        has_box = any(head.box is not None for group in batch.groups.values() for head in heads_of(group))
+    return search.usual_space(choices.kind, fixed, has_box=has_box)
 
 
 def _ended(study: Any) -> list[Any]:

@@ -45,11 +45,11 @@ def collect(group: ProcessGroup, tensors: Tensors, job: Callable[[list[dict[str,
 
 
 def hand_out(
-    group: ProcessGroup, shares: Sequence[Mapping[str, Stream]], place: Callable[[str, Stream], Tensor]
+    group: ProcessGroup, shares: Sequence[Mapping[str, Stream]], allocate: Callable[[str, Stream], Tensor]
 ) -> Tensors:
-    """This worker's share. Only the first has the `shares`. `place` gives the contiguous tensor to read each into."""
+    """This worker's share. Only the first has the `shares`. `allocate` gives a contiguous tensor to read each into."""
     layout = group.deal(lambda: [_layout(share) for share in shares])
-    tensors = {name: place(name, each) for name, each in layout.items()}
+    tensors = {name: allocate(name, each) for name, each in layout.items()}
 
     def lead() -> None:
         with _announcing(group):
@@ -91,5 +91,6 @@ def _announced(group: ProcessGroup, tensors: Tensors) -> Iterator[Tensor]:
     """For any worker but the first: the pieces of its `tensors` that are to move, as views."""
     if not group.leads:
         flat = [bytes_of(tensor) for tensor in tensors.values()]
-        while (order := tuple(group.receive(torch.tensor(_END), 0).tolist())) != _END:
-            yield flat[order[0]][order[1] : order[2]]
+        while (header := tuple(group.receive(torch.tensor(_END), 0).tolist())) != _END:
+            index, start, stop = header
+            yield flat[index][start:stop]

@@ -6,7 +6,7 @@ from torch import nn
 
 import covey
 from covey.connectors import FrameStack, OneHot
-from covey.core.images import layout_of, with_layouts
+from covey.core.images import ImageConventions, layout_of, with_layouts
 from covey.policy.facade import mapping_of
 from tests.support.tasks import Strict
 
@@ -97,7 +97,7 @@ def first_convolution(policy):
     ],
 )
 def test_the_channels_of_known_boards_are_found(shape, channels):
-    layout = layout_of(with_layouts(pixels(*shape), axes=None))
+    layout = layout_of(with_layouts(pixels(*shape), None, None, ImageConventions()))
     assert (layout and layout.channels) == channels
 
 

@@ -11,6 +11,7 @@ from covey.core.images import ImageAxes
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, StochasticActor
 from covey.nn.communication import CommunicationKind
+from covey.nn.layers import Activation
 from covey.nn.task import Task
 from covey.util.options import Checked, Scheduled, fields, option
 
@@ -166,6 +167,26 @@ class Algorithm(Checked):
     def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
         """For `Policy.inspect`: the `value` ``[row, agent]`` in units of return, if it has a critic."""
         return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layered(Algorithm):
+    """An algorithm whose networks are those of `covey.nn`, and all have the same layers."""
+
+    lr_decay: bool = option(True, "lower lr linearly to 0 over the run, unless it has a schedule")
+    hidden: tuple[int, ...] = option((64, 64), "the widths of each network's layers", least=1)
+    activation: Activation = option("relu", "relu, tanh, elu or silu")
+    share_weights: bool = option(True, "parameter sharing: a policy's agents use one network, not one each")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.hidden:
+            raise ValueError("hidden must have at least one layer, got ()")
+
+
+def layers_of(algorithm: Layered) -> dict[str, Any]:
+    """The keywords that all of those networks take."""
+    return {"hidden": algorithm.hidden, "activation": algorithm.activation, "share_weights": algorithm.share_weights}
 
 
 def _named_after(kind: type[Algorithm]) -> str:

@@ -9,57 +9,39 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from covey.algos.action_critics import acted, q_loss
-from covey.algos.base import Networks, Phase, Terms
-from covey.algos.off_policy import OffPolicy
+from covey.algos.action_critics import ActionCritics
+from covey.algos.base import Networks, Phase, Terms, layers_of
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, DeterministicActor
-from covey.nn.critics import TwinCritic
 from covey.nn.distribution import ActionDistribution, range_of
+from covey.nn.q_values import QValues
 from covey.nn.target import Target
 from covey.nn.task import Task
 from covey.util.options import inherit, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(OffPolicy):
+class DDPG(ActionCritics):
     """Deep deterministic policy gradient (Lillicrap et al. 2016). A critic sees only what its agent sees and does."""
 
     name: ClassVar[str] = "ddpg"
-    squashes: ClassVar[bool] = True
-    centralized = property(lambda self: self.central_critic)
+    _estimates = property(lambda self: 1 + self.twin_critics)
 
-    gamma: float = inherit(OffPolicy, "gamma", 0.98)
     exploration_noise: float = option(0.2, "the deviation added to a Box, as a share of half its range", above=0)
     gumbel_temperature: float = option(1.0, "the temperature of the Gumbel-softmax, for discrete actions", above=0)
     output_penalty: float = option(
         1e-3, "weight of a penalty on the squared inputs of the actor's tanh and softmax", least=0
     )
-    central_critic: bool = option(False, "the critics also see the other agents, the teammates' actions and the state")
     twin_critics: bool = option(False, "targets use the lesser of two critics")
     policy_delay: int = option(1, "the actor takes one step for this many of the critic's", least=1)
     target_noise: float = option(0.0, "the deviation added to a Box in a target, as a share of half its range", least=0)
     target_noise_clip: float = option(0.5, "the limit of target_noise", least=0)
 
     def actor(self, task: Task) -> Actor:
-        return DeterministicActor(
-            task,
-            hidden=self.hidden,
-            activation=self.activation,
-            share_weights=self.share_weights,
-            noise=self.exploration_noise,
-        )
+        return DeterministicActor(task, **layers_of(self), noise=self.exploration_noise)
 
     def build(self, nets: Networks) -> None:
-        nets.critic = TwinCritic(
-            nets.task,
-            hidden=self.hidden,
-            activation=self.activation,
-            share_weights=self.share_weights,
-            central=self.central_critic,
-            estimates=1 + self.twin_critics,
-        )
-        nets.target_critic = Target(nets.critic, self.target_rate)
+        super().build(nets)
         actors = [nets.actor, *(nets.teammates.values() if self.central_critic else ())]
         nets.target_actors = nn.ModuleList(Target(actor, self.target_rate) for actor in actors)
 
@@ -86,10 +68,6 @@ class DDPG(OffPolicy):
         next_q = nets.target_critic(after, action).amin(0)
         return batch.replace(target=batch.reward + batch.discount * next_q.where(after.alive, 0.0))
 
-    def critic_loss(self, nets: Networks, batch: Batch) -> tuple[Terms, dict[str, Any]]:
-        """Half the squared error of each critic. The actor's phase uses the same `context`."""
-        return q_loss(nets, batch)
-
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         """Minus the first critic's value of the actor's action. The other agents are taken to act as they did."""
         policy, outputs = nets.actor.with_outputs(batch)
@@ -97,14 +75,8 @@ class DDPG(OffPolicy):
         value, _ = q.expected(policy.gumbel_softmax(nets.generator, self.gumbel_temperature))
         return {"policy_loss": -value[0], "output_loss": self.output_penalty * outputs.square().mean(-1)}
 
-    def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
-        """By the lesser critic, of every agent's deterministic action."""
-        action = (policy := nets.actor(batch)).mode()
-        if self.central_critic:
-            batch = acted(nets, batch, policy, None)
-        q = nets.critic.values(nets.critic.context(batch), nets.critic.scaled(action))
-        tables = [None if table is None else table.amin(0) for table in q.by_head(batch.mask)]
-        return {"value": q.of(action).amin(0), "q": tables}
+    def _value(self, q: QValues, policy: ActionDistribution) -> Tensor:
+        return q.of(policy.mode())
 
     def _smoothed(self, nets: Networks, task: Task, policy: ActionDistribution) -> list[Tensor]:
         """A target's action: each choice is drawn, and each Box has clipped noise (Fujimoto et al. 2018, eq. 14)."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from covey.algos.base import Networks, Terms
+from covey.algos.base import Networks, Terms, layers_of
 from covey.algos.off_policy import OffPolicy
 from covey.algos.settings import falling
 from covey.data.batch import Batch, joined
@@ -50,9 +50,7 @@ class DQN(OffPolicy):
                 )
         return QActor(
             task,
-            hidden=self.hidden,
-            activation=self.activation,
-            share_weights=self.share_weights,
+            **layers_of(self),
             memory=self.memory,
             memory_units=self.memory_units,
             dueling=self.dueling,
@@ -76,9 +74,8 @@ class DQN(OffPolicy):
 
     def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
         q = self._value_of(nets, batch, self._q(nets, batch))
-        return {"q_mean": q} | (
-            {"epsilon": q.new_zeros(()) + self._epsilon(nets)} if self.exploration == "epsilon" else {}
-        )
+        epsilon = {"epsilon": q.new_zeros(()) + self._epsilon(nets)} if self.exploration == "epsilon" else {}
+        return {"q_mean": q} | epsilon
 
     def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
         values = [(actor(part), part.mask) for actor, part in zip(nets.actors, batch.parts, strict=True)]

@@ -4,11 +4,10 @@ import inspect
 from collections.abc import Iterator, Sequence
 
 from covey.algos import ALGORITHMS
-from covey.algos.base import Algorithm
+from covey.algos.base import Algorithm, Layered
 from covey.algos.ddpg import DDPG
 from covey.algos.dqn import DQN
 from covey.algos.dreamer import Dreamer
-from covey.algos.off_policy import OffPolicy
 from covey.algos.policy_gradient import PG, PPO
 from covey.algos.sac import SAC
 from covey.nn.task import Task
@@ -41,7 +40,7 @@ def _rules(algo: Algorithm, tasks: Sequence[Task], one_step: bool) -> Iterator[t
     yield not algo.communication, "without communication='attention' or 'gnn'", "message_units"
     alone = algo.communication and tasks and all(task.agents == 1 for task in tasks)
     yield alone, "while each policy has only one agent. If their spaces are alike, group them", "communication"
-    if isinstance(algo, PG | OffPolicy):
+    if isinstance(algo, Layered):
         yield algo.lr_decay and isinstance(algo.lr, Schedule), "with a schedule for lr", "lr_decay"
     if isinstance(algo, PG | DQN):
         yield not algo.memory, "without memory='gru' or 'lstm'", "memory_units"

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -51,7 +52,7 @@ class Learner:
         self._steps = 0  # minibatches so far
         self._shown: list[str] = []  # the names of the latest update's means
         self._seed = process_group.current().lead(nets.generator.initial_seed)
-        self._common, self._aside = (torch.Generator(nets.generator.device) for _ in range(2))
+        self._common, self._diagnosing = (torch.Generator(nets.generator.device) for _ in range(2))
         self._values = functools.partial(self._call, "values")
         saved, taken = set(nets.parameters()), set[nn.Parameter]()
         for name, phase in self._phases(algorithm).items():
@@ -79,7 +80,7 @@ class Learner:
             offset = self._steps % math.lcm(*(descent.period for descent in descents))
             diagnose = report and i == len(sources) - 1
             if diagnose:  # What is logged must not change what is learned.
-                self._aside.manual_seed(self._seed ^ self._steps)
+                self._diagnosing.manual_seed(self._seed ^ self._steps)
             learn = functools.partial(self._learn, report, diagnose, offset, source, descents, algorithm)
             if process_group.current().size > 1:
                 self._compilation.rule_out(f"{self._prefix}/update", "the workers average their gradients within it")
@@ -139,7 +140,9 @@ class Learner:
         """From one batch, `offset` minibatches into the periods. It gives how many it had, and the means to report."""
         latest, stepped, steps = dict[str, tuple[Tensor, Batch]](), set[str](), 0
         schedule = self._schedule(algorithm, descents, self._prepared(algorithm, source()))
-        for steps, ((turn, minibatch), is_last) in enumerate(_marking_last(schedule), 1):
+        ahead: Iterator[Any] = itertools.pairwise(itertools.chain(schedule, [None]))
+        for (turn, minibatch), following in ahead:
+            steps += 1
             due = [descent for descent in turn if (offset + steps) % descent.period == 0]
             for descent in due:
                 differentiate = functools.partial(self._differentiate, descent)
@@ -147,7 +150,7 @@ class Learner:
                 if descent.name in self._unchecked:
                     self._warn_of(descent.name, idle)
                 if report:
-                    final = diagnose and is_last and descent is due[-1]
+                    final = diagnose and following is None and descent is due[-1]
                     shown = (self._diagnostics(algorithm, minibatch) if final else {}) | terms
                     latest |= {key: (term, minibatch) for key, term in shown.items()}
                 self._optimizers[descent.name].step(gradient, loss)
@@ -218,7 +221,7 @@ class Learner:
 
     @torch.no_grad()
     def _diagnostics(self, algorithm: Algorithm, batch: Batch) -> Terms:
-        with _drawing_from(self._aside, self.nets):
+        with _drawing_from(self._diagnosing, self.nets):
             return self._checked(algorithm.diagnostics(self.nets, batch), batch.valid, "diagnostics")
 
     def _checked(self, terms: Any, valid: Tensor, method: str) -> Terms:
@@ -288,11 +291,3 @@ def _drawing_from(generator: torch.Generator, nets: Networks) -> Iterator[None]:
 def _parameters(parts: Sequence[nn.Module | nn.Parameter]) -> list[nn.Parameter]:
     every = (p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part]))
     return [p for p in dict.fromkeys(every) if p.requires_grad and p.numel()]
-
-
-def _marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
-    rest = iter(items)
-    following = next(rest, None)
-    while (item := following) is not None:
-        following = next(rest, None)
-        yield item, following is None

@@ -6,9 +6,8 @@ from typing import ClassVar
 
 import torch
 
-from covey.algos.base import Algorithm, Networks
+from covey.algos.base import Algorithm, Layered, Networks
 from covey.data.batch import Batch, Selection
-from covey.nn.layers import Activation
 from covey.util.options import Scheduled, inherit, option
 
 
@@ -28,25 +27,16 @@ class Replaying(Algorithm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicy(Replaying):
+class OffPolicy(Replaying, Layered):
     """An `Algorithm` whose batches are transitions from a replay buffer, ``[row, agent]``.
 
     `prepare` gets up to 16 minibatches at once, since working out their targets together is quicker.
     """
 
-    lr_decay: bool = option(True, "lower lr linearly to 0 over the run, unless it has a schedule")
     n_step: int = option(3, "the n of n-step returns", least=1, most=1000)
     target_rate: float = option(
         0.02, "Polyak averaging: the target network's rate for each gradient step", above=0, most=1
     )
-    hidden: tuple[int, ...] = option((64, 64), "the widths of each network's layers", least=1)
-    activation: Activation = option("relu", "relu, tanh, elu or silu")
-    share_weights: bool = option(True, "parameter sharing: a policy's agents use one network, not one each")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.hidden:
-            raise ValueError("hidden must have at least one layer, got ()")
 
     @property
     def replayed_turns(self) -> int:
@@ -56,6 +46,6 @@ class OffPolicy(Replaying):
     def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
         rows, size = len(batch.valid), self.minibatch_size
         if (turns := self.replayed_turns) > 1:
-            places = torch.arange(rows, device=batch.valid.device).view(turns, -1)
-            return [Selection(batch, each.flatten(), rows) for each in places.split(max(1, size // turns), 1)]
+            indices = torch.arange(rows, device=batch.valid.device).view(turns, -1)
+            return [Selection(batch, each.flatten(), rows) for each in indices.split(max(1, size // turns), 1)]
         return [Selection(batch, slice(start, min(start + size, rows)), rows) for start in range(0, rows, size)]

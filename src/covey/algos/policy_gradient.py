@@ -8,12 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from covey.algos.base import Algorithm, Networks, Terms
+from covey.algos.base import Algorithm, Layered, Networks, Terms, layers_of
 from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, StochasticActor
 from covey.nn.critics import Critic, JointCritic
 from covey.nn.distribution import ActionDistribution
-from covey.nn.layers import Activation
 from covey.nn.memory import MemoryKind
 from covey.nn.task import Task
 from covey.util.moments import Moments, moments_of
@@ -21,41 +20,26 @@ from covey.util.options import Scheduled, inherit, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class PG(Algorithm):
+class PG(Layered):
     """Plain policy gradient (Williams 1992): discounted rewards to go, less their mean, and no critic."""
 
     name: ClassVar[str] = "pg"
 
     lr: Scheduled = inherit(Algorithm, "lr", 1e-2)
-    lr_decay: bool = option(True, "lower lr linearly to 0 over the run, unless it has a schedule")
     rollout_steps: int | None = inherit(Algorithm, "rollout_steps", 128)
     entropy_coef: Scheduled | None = option(
         0.01, "weight of the entropy bonus, or a schedule for it; None for 0.1, or 0 for a Box", least=0
     )
-    hidden: tuple[int, ...] = option((64, 64), "the widths of the actor's and the critic's layers", least=1)
-    activation: Activation = option("relu", "relu, tanh, elu or silu")
     initial_std: float = option(
         0.6, "the first standard deviation of a Box action, as a share of half its range", above=0
     )
-    share_weights: bool = option(True, "parameter sharing: a policy's agents use one network, not one each")
     memory: MemoryKind | None = option(None, "lstm or gru, for a policy that remembers its episode")
     memory_units: int = option(64, "the width of the recurrent memory", least=1, most=8192)
     sequence_length: int = option(32, "how many steps back the memory's gradient reaches", least=1)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.hidden:
-            raise ValueError("hidden must have at least one layer, got ()")
-
     def actor(self, task: Task) -> Actor:
         return StochasticActor(
-            task,
-            hidden=self.hidden,
-            activation=self.activation,
-            share_weights=self.share_weights,
-            memory=self.memory,
-            memory_units=self.memory_units,
-            initial_std=self.initial_std,
+            task, **layers_of(self), memory=self.memory, memory_units=self.memory_units, initial_std=self.initial_std
         )
 
     def explore(self, nets: Networks, actor: Any, batch: Batch) -> dict[str, Any]:
@@ -116,14 +100,8 @@ class A2C(PG):
 
     def build(self, nets: Networks) -> None:
         def critic(policy: int, task: Task) -> Critic:
-            return Critic(
-                task,
-                hidden=self.hidden,
-                activation=self.activation,
-                share_weights=self.share_weights,
-                central=self.central_critic,
-                memory_size=nets.actors[policy].memory_size,
-            )
+            memory_size = nets.actors[policy].memory_size
+            return Critic(task, **layers_of(self), central=self.central_critic, memory_size=memory_size)
 
         alone = len(nets.tasks) == 1
         nets.critic = critic(0, nets.task) if alone else JointCritic(nets.tasks, critic, central=self.central_critic)

@@ -7,21 +7,18 @@ exact (Christodoulou 2019). Each of the two kinds has its own temperature.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from covey.algos.action_critics import acted, q_loss
-from covey.algos.base import Networks, Phase, Terms
-from covey.algos.off_policy import OffPolicy
+from covey.algos.action_critics import ActionCritics, acted
+from covey.algos.base import Networks, Phase, Terms, layers_of
 from covey.algos.settings import falling
 from covey.data.batch import Batch
 from covey.nn.actors import Actor, SquashedActor
 from covey.nn.critics import TwinCritic
 from covey.nn.distribution import ActionDistribution, uniform
-from covey.nn.q_values import QValues
-from covey.nn.target import Target
 from covey.nn.task import Task
 from covey.util.options import Scheduled, inherit, option
 
@@ -30,14 +27,11 @@ _FIRST_SHARE = 0.95
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(OffPolicy):
+class SAC(ActionCritics):
     """Soft actor-critic (Haarnoja et al. 2018). Each agent's critics see only what that agent sees and does."""
 
     name: ClassVar[str] = "sac"
-    squashes: ClassVar[bool] = True
-    centralized = property(lambda self: self.central_critic)
 
-    gamma: float = inherit(OffPolicy, "gamma", 0.98)
     temperature: float = option(0.1, "the first weight of entropy, in units of reward", above=0)
     learn_temperature: bool = option(True, "adjust the temperature so that the entropy meets its target")
     target_entropy: Scheduled = option(-1.0, "nats for each number of a Box, scaled to -1 to 1; or a schedule for it")
@@ -47,20 +41,12 @@ class SAC(OffPolicy):
     target_entropy_decay_share: float = option(
         0.7, "the share of the run over which that target falls from 0.95", least=0, most=1
     )
-    central_critic: bool = option(False, "the critics also see the other agents, the teammates' actions and the state")
 
     def actor(self, task: Task) -> Actor:
-        return SquashedActor(task, hidden=self.hidden, activation=self.activation, share_weights=self.share_weights)
+        return SquashedActor(task, **layers_of(self))
 
     def build(self, nets: Networks) -> None:
-        nets.critic = TwinCritic(
-            nets.task,
-            hidden=self.hidden,
-            activation=self.activation,
-            share_weights=self.share_weights,
-            central=self.central_critic,
-        )
-        nets.target_critic = Target(nets.critic, self.target_rate)
+        super().build(nets)
         kinds = len({head.box is None for head in nets.task.heads})  # Boxes first, then choices.
         nets.log_temperatures = nn.Parameter(torch.full((kinds,), self.temperature).log(), self.learn_temperature)
 
@@ -88,10 +74,6 @@ class SAC(OffPolicy):
             entropies.append(share * uniform(heads, batch.mask, batch.valid).expect()[1])
         return batch.replace(target=target, noise=_noise(nets, batch), target_entropy=entropies)
 
-    def critic_loss(self, nets: Networks, batch: Batch) -> tuple[Terms, dict[str, Any]]:
-        """Half the squared errors of both critics. The actor's phase uses the same `context`."""
-        return q_loss(nets, batch)
-
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         """The actor's, and that of the temperatures (eq. 18). The other agents are taken to act as they did."""
         value, entropies = _soft_value(nets, nets.critic, batch.context, nets.actor(batch), batch.noise)
@@ -104,14 +86,6 @@ class SAC(OffPolicy):
     def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
         _, entropies = _soft_value(nets, nets.critic, batch.context, nets.actor(batch), batch.noise)
         return {"entropy": torch.stack(entropies).sum(0), "temperature": nets.log_temperatures[0].exp()}
-
-    def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
-        """By the lesser critic, with Box actions and the other agents' at their deterministic values."""
-        policy = nets.actor(batch)
-        context = nets.critic.context(acted(nets, batch, policy, None) if self.central_critic else batch)
-        q: QValues = nets.critic.values(context, nets.critic.scaled(policy.mode()))
-        tables = [None if table is None else table.amin(0) for table in q.by_head(batch.mask)]
-        return {"value": q.expected(policy)[0].amin(0), "q": tables}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -155,7 +155,7 @@ class Choices:
             masked=tuple(name for name, frame in first.items() if frame.mask is not None),
             use_masks=self.given.use_masks,
             plan=plan | ({"preset": self._record} if self._record else {}),
-            facts=env.export_metadata() if run is None else run.facts,
+            export_metadata=env.export_metadata() if run is None else run.export_metadata,
             **rest,
         )
         return resuming(config, run) if run else starting_from(config, self.parent) if self.parent else config

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -16,6 +17,14 @@ ImageAxes: TypeAlias = Literal["channels_last", "channels_first", "flat"]
 
 _SMALLEST_SIDE = 5  # pixels
 _LAYOUT = "_covey_layout"  # the attribute in which a leaf keeps its `ImageLayout`, or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageConventions:
+    image_sides: Literal["squarest", "longest"] = "squarest"
+    """Which axes are taken for an image's sides. The longest are found anew after each connector."""
+    image_stacks: Literal["cnn", "flat"] = "cnn"
+    cnn_padding: Literal["end", "none"] = "end"
 
 
 class ImageLayout(NamedTuple):
@@ -57,20 +66,12 @@ def layout_of(leaf: Leaf) -> ImageLayout | None:
     return None if rows is None else ImageLayout(leaf.shape or (), rows)
 
 
-def with_layouts(
-    space: Space,
-    made_from: Space | None = None,
-    *,
-    axes: ImageAxes | None,
-    squarest: bool = True,
-    stacks: bool = True,
-    padded: bool = True,
-) -> Space:
+def with_layouts(space: Space, made_from: Space | None, axes: ImageAxes | None, conventions: ImageConventions) -> Space:
     """`space`, in which each part with three axes or more is marked with how to read them.
 
-    With `squarest`, a part keeps the sides of an image that a connector has `made_from`, however many channels it has
-    gained. Without `stacks`, a part with more than three axes is no image.
+    A part keeps the squarest sides of an image that a connector has `made_from`, however many channels it has gained.
     """
+    squarest = conventions.image_sides == "squarest"
     earlier = spaces.leaves(made_from) if squarest and made_from is not None else ()
     sources = [layout for _, leaf in earlier if (layout := layout_of(leaf))]
 
@@ -85,8 +86,8 @@ def with_layouts(
         )
         given = {"channels_last": len(shape) - 3, "channels_first": len(shape) - 2, "flat": None}
         rows = next(kept, given[axes] if axes else _guess_rows(shape, squarest=squarest))
-        is_image = rows is not None and (stacks or len(shape) == 3)
-        vars(leaf)[_LAYOUT] = ImageLayout(shape, rows or 0, padded) if is_image else None
+        is_image = rows is not None and (conventions.image_stacks == "cnn" or len(shape) == 3)
+        vars(leaf)[_LAYOUT] = ImageLayout(shape, rows or 0, conventions.cnn_padding == "end") if is_image else None
         return leaf
 
     return spaces.rebuild(space, [marked(leaf) for _, leaf in spaces.leaves(space)])

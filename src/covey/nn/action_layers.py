@@ -1,7 +1,8 @@
 """The last layer of a network, and how its packed outputs become the parts of an `ActionDistribution`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,43 +34,47 @@ class ActionLayer(nn.Module):
         return self.linear(features), self.log_std
 
 
+class Splitter:
+    """Splits the last axis of a network's `size` outputs into parts of these shapes."""
+
+    def __init__(self, shapes: Iterable[tuple[int, ...]]) -> None:
+        self._shapes = list(shapes)
+        self._sizes = [math.prod(shape) for shape in self._shapes]
+        self.size = sum(self._sizes)
+
+    def __call__(self, outputs: Tensor) -> list[Tensor]:
+        if len(self._shapes) == 1 == len(self._shapes[0]):  # The commonest case, at every step.
+            return [outputs]
+        flat = outputs.split(self._sizes, -1) if len(self._sizes) > 1 else [outputs] * len(self._sizes)
+        pairs = zip(flat, self._shapes, strict=True)
+        return [part if len(shape) == 1 else part.reshape((*part.shape[:-1], *shape)) for part, shape in pairs]
+
+
 class Unpacker:
     """Turns an `ActionLayer`'s outputs into an `ActionDistribution`."""
 
     def __init__(self, heads: Heads, device: torch.device) -> None:
-        self._heads = heads
-        self._shapes = _shapes(heads)
-        self._sizes = [math.prod(shape) for shape in self._shapes]
-        self._std_sizes = [0 if head.box is None else math.prod(head.shape) for head in heads]
-        self._ranges = [None if head.box is None else _centre_and_half(head, device) for head in heads]
+        self._heads, self._outputs = heads, Splitter(_shapes(heads))
+        self._ranges = {i: _centre_and_half(head, device) for i, head in enumerate(heads) if not head.n}
+        self._log_stds = Splitter(head.shape for head in heads if not head.n)
 
     def __call__(self, outputs: Tensor, log_std: Tensor, mask: Nested) -> ActionDistribution:
-        parts: list[Tensor | Gaussian] = []
-        pieces = zip(_split(outputs, self._sizes), _split(log_std, self._std_sizes), strict=True)
-        for head, shape, scaling, (piece, spread) in zip(self._heads, self._shapes, self._ranges, pieces, strict=True):
-            piece = _unflatten(piece, shape)
-            if head.box is None:
-                parts.append(piece)
-            elif scaling is None:
-                parts.append(Gaussian(piece, _unflatten(spread, shape)))
+        parts: list[Any] = self._outputs(outputs)
+        for (i, scale), spread in zip(self._ranges.items(), self._log_stds(log_std), strict=True):
+            if scale is None:
+                parts[i] = Gaussian(parts[i], spread)
             else:
-                centre, half = scaling
-                parts.append(Gaussian(centre + half * piece, _unflatten(spread, shape) + half.log()))
+                centre, half = scale
+                parts[i] = Gaussian(centre + half * parts[i], spread + half.log())
         return ActionDistribution(self._heads, parts, mask)
 
 
-class Tables:
+class Tables(Splitter):
     """Splits a network's outputs into a table for each head that is a choice, shaped like that head's mask."""
 
     def __init__(self, heads: Heads) -> None:
-        self._shapes = [heads.mask_shape(head) for head in heads if head.n]
-        self._sizes = [math.prod(shape) for shape in self._shapes]
+        super().__init__(heads.mask_shape(head) for head in heads if head.n)
         self._is_choice = [head.n > 0 for head in heads]
-        self.size = sum(self._sizes)
-
-    def __call__(self, outputs: Tensor) -> list[Tensor]:
-        pieces = _split(outputs, self._sizes) if self._sizes else ()
-        return [_unflatten(piece, shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
     def pack(self, masks: Sequence[Tensor | None], batch: Sequence[int]) -> Tensor:
         """The inverse, for one mask or None per head, of which some is a mask: bool ``[*batch, size]``."""
@@ -79,32 +84,36 @@ class Tables:
         return torch.cat([true.expand(*batch, n) if mask is None else mask.reshape(*batch, n) for mask, n in pairs], -1)
 
 
+class TablesAndPairs(Splitter):
+    """For each head: a choice's table, or a pair for a Box's mean and deviation. The tables' outputs come first."""
+
+    def __init__(self, heads: Heads) -> None:
+        tables = [heads.mask_shape(head) for head in heads if head.n]
+        super().__init__([*tables, *(head.shape for head in heads if not head.n for _ in range(2))])
+        self._heads, self._tables = heads, len(tables)
+
+    def __call__(self, outputs: Tensor) -> list[Any]:
+        parts = super().__call__(outputs)
+        tables, numbers = iter(parts), iter(parts[self._tables :])
+        return [next(tables) if head.n else (next(numbers), next(numbers)) for head in self._heads]
+
+
 class SquashedLayer(nn.Module):
     """Like `ActionLayer`, but a Box gets a deviation that depends on the features. `distribution` squashes it."""
 
     def __init__(self, heads: Heads, features: int, device: torch.device) -> None:
         super().__init__()
-        self._heads, self._tables = heads, Tables(heads)
-        self._boxes = [head for head in heads if head.box is not None]
-        self._sizes = [
-            self._tables.size,
-            *(math.prod(head.shape) for head in self._boxes for _ in ("mean", "deviation")),
-        ]
-        self.linear = linear(features, sum(self._sizes), gain=0.01)
-        self._ranges = [range_of(head, device) for head in heads if head.box is not None]
+        self._heads, self._split = heads, TablesAndPairs(heads)
+        self.linear = linear(features, self._split.size, gain=0.01)
+        self._ranges = [None if head.n else range_of(head, device) for head in heads]
 
     def forward(self, features: Tensor) -> Tensor:
         outputs: Tensor = self.linear(features)
         return outputs
 
     def distribution(self, outputs: Tensor, mask: Nested) -> ActionDistribution:
-        choices, *numbers = outputs.split(self._sizes, -1)
-        tables, gaussians = self._tables(choices), []
-        for head, mean, spread, squash in zip(self._boxes, numbers[::2], numbers[1::2], self._ranges, strict=True):
-            gaussians.append(
-                Gaussian(_unflatten(mean, head.shape), _unflatten(spread.clamp(*_LOG_STD), head.shape), squash)
-            )
-        parts: list[Tensor | Gaussian] = [tables.pop(0) if head.n else gaussians.pop(0) for head in self._heads]
+        pairs = zip(self._split(outputs), self._ranges, strict=True)
+        parts = [Gaussian(part[0], part[1].clamp(*_LOG_STD), squash) if squash else part for part, squash in pairs]
         return ActionDistribution(self._heads, parts, mask)
 
 
@@ -112,9 +121,7 @@ class DeterministicLayer:
     """Turns `size` outputs into an `ActionDistribution`: a Box's mean is their tanh, scaled to its range."""
 
     def __init__(self, heads: Heads, noise: float, device: torch.device) -> None:
-        is_box = [
-            head.n == 0 for head, shape in zip(heads, _shapes(heads), strict=True) for _ in range(math.prod(shape))
-        ]
+        is_box = [not h.n for h, shape in zip(heads, _shapes(heads), strict=True) for _ in range(math.prod(shape))]
         self.size, self._unpack = len(is_box), Unpacker(heads, device)
         self._is_box = torch.tensor(is_box, device=device)
         self._log_std = torch.full((sum(is_box),), math.log(noise), device=device)
@@ -125,14 +132,6 @@ class DeterministicLayer:
 
 def _shapes(heads: Heads) -> list[tuple[int, ...]]:
     return [head.shape if head.box is not None else heads.mask_shape(head) for head in heads]
-
-
-def _split(packed: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-    return packed.split(list(sizes), -1) if len(sizes) > 1 else [packed]
-
-
-def _unflatten(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return flat if len(shape) == 1 else flat.reshape((*flat.shape[:-1], *shape))
 
 
 def _centre_and_half(head: Head, device: torch.device) -> tuple[Tensor, Tensor] | None:

@@ -1,6 +1,7 @@
 """The networks that act. An actor is all of an algorithm that is needed to play."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from covey.nn.q_values import QValues
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
 from covey.util import nested
+from covey.util.nested import Nested
 
 
 class Actor(nn.Module):
@@ -75,7 +77,7 @@ class StochasticActor(Actor):
     ) -> None:
         super().__init__(task, share_weights=share_weights)
         self.team_encoder = TeamEncoder(task, task.team_encoder)
-        self.encoder = PerAgent(lambda: self.team_encoder.encoder(hidden, activation), self.copies)
+        self.encoder = self.team_encoder.per_agent(hidden, activation, self.copies)
         features = self.encoder.first.features
         self.cell = PerAgent(lambda: MemoryCell(memory, features, memory_units), self.copies) if memory else None
         self.memory_size = self.cell.first.size if self.cell else 0
@@ -113,15 +115,9 @@ class SquashedActor(Actor):
     ) -> None:
         super().__init__(task, share_weights=share_weights)
         self.team_encoder = TeamEncoder(task, task.team_encoder)
-
-        def network() -> nn.Sequential:
-            encoder = self.team_encoder.encoder(hidden, activation)
-            return nn.Sequential(encoder, SquashedLayer(task.heads, encoder.features, task.device))
-
-        self.network = PerAgent(network, self.copies)
-        layer = self.network.first[1]
-        assert isinstance(layer, SquashedLayer)
-        self._distribution = layer.distribution
+        last = functools.partial(SquashedLayer, task.heads, device=task.device)
+        self.network = self.team_encoder.per_agent(hidden, activation, self.copies, last)
+        self._distribution: Callable[[Tensor, Nested], ActionDistribution] = self.network.first[1].distribution
 
     def forward(self, batch: Batch) -> ActionDistribution:
         return self._distribution(self.network(self.team_encoder.forward(batch)), batch.mask)
@@ -144,13 +140,9 @@ class DeterministicActor(Actor):
     ) -> None:
         super().__init__(task, share_weights=share_weights)
         self.team_encoder = TeamEncoder(task, task.team_encoder)
-        self._layer = layer = DeterministicLayer(task.heads, noise, task.device)
-
-        def network() -> nn.Module:
-            encoder = self.team_encoder.encoder(hidden, activation)
-            return nn.Sequential(encoder, linear(encoder.features, layer.size, gain=0.01))
-
-        self.network = PerAgent(network, self.copies)
+        self._layer = DeterministicLayer(task.heads, noise, task.device)
+        last = functools.partial(linear, outputs=self._layer.size, gain=0.01)
+        self.network = self.team_encoder.per_agent(hidden, activation, self.copies, last)
 
     def forward(self, batch: Batch) -> ActionDistribution:
         return self.with_outputs(batch)[0]
@@ -184,15 +176,8 @@ class QActor(Actor):
         self._dueling, self._epsilon, self._temperature = dueling, epsilon, temperature
         self._tables = Tables(task.heads)
         self.team_encoder = TeamEncoder(task, task.team_encoder)
-
-        def last(features: int) -> nn.Module:
-            return linear(features, self._tables.size + dueling, gain=0.1)
-
-        def network() -> nn.Module:
-            encoder = self.team_encoder.encoder(hidden, activation)
-            return encoder if memory else nn.Sequential(encoder, last(encoder.features))
-
-        self.network: PerAgent[Any] = PerAgent(network, self.copies)
+        last = functools.partial(linear, outputs=self._tables.size + dueling, gain=0.1)
+        self.network = self.team_encoder.per_agent(hidden, activation, self.copies, None if memory else last)
         self.cell, self._units = None, memory_units
         if memory:
             features = self.network.first.features
@@ -245,10 +230,8 @@ class QActor(Actor):
         q = self.forward(batch)
         if self._temperature:
             return {"probs": q.policy(batch.mask, self._temperature).probs(), "q": q.by_head(batch.mask)}
-        best, probs = q.best(batch.mask), []
-        for head, choice, even in zip(
-            self.heads, best, uniform(self.heads, batch.mask, batch.alive).probs(), strict=True
-        ):
+        best, evens, probs = q.best(batch.mask), uniform(self.heads, batch.mask, batch.alive).probs(), []
+        for head, choice, even in zip(self.heads, best, evens, strict=True):
             assert even is not None
             greedy = torch.arange(head.n, device=choice.device) == choice[..., None]
             if head.parent is not None:

@@ -1,7 +1,7 @@
 """Learned communication: team encoders in which each agent hears its neighbours, once in each step."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,13 @@ CommunicationKind: TypeAlias = Literal["attention", "gnn"]
 class Communication(nn.Module, ABC):
     """It gives each agent's own features, followed by `units` numbers that sum up what it hears."""
 
+    parts: ClassVar[int]
+    """How many vectors of `units` each agent speaks."""
+
     def __init__(self, encoder: Encoder, units: int) -> None:
         super().__init__()
         self.encoder, self.units = encoder, units
+        self.speak = linear(encoder.features, self.parts * units, gain=1.0)
 
     def forward(self, obs: Nested, alive: Tensor, neighbors: NeighborLists) -> Tensor:
         own = self.encoder(obs)
@@ -33,9 +37,7 @@ class Communication(nn.Module, ABC):
 class Attention(Communication):
     """Each agent weighs the others' values by how well their keys match its query (Das et al. 2019)."""
 
-    def __init__(self, encoder: Encoder, units: int) -> None:
-        super().__init__(encoder, units)
-        self.speak = linear(encoder.features, 3 * units, gain=1.0)
+    parts = 3
 
     def hear(self, features: Tensor, neighbors: NeighborLists) -> Tensor:
         query, key, value = self.speak(features).split(self.units, -1)
@@ -47,9 +49,7 @@ class Attention(Communication):
 class GraphNetwork(Communication):
     """A message is made from both ends of a link, and an agent keeps the maximum of its own (Wang et al. 2019)."""
 
-    def __init__(self, encoder: Encoder, units: int) -> None:
-        super().__init__(encoder, units)
-        self.speak = linear(encoder.features, 2 * units, gain=1.0)
+    parts = 2
 
     def hear(self, features: Tensor, neighbors: NeighborLists) -> Tensor:
         as_listener, as_speaker = self.speak(features).split(self.units, -1)

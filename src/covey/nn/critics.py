@@ -39,7 +39,7 @@ class Critic(nn.Module):
         super().__init__()
         copies, self._remembers = 1 if share_weights else task.agents, memory_size > 0
         self.team_encoder = TeamEncoder(task, task.critic_encoder or task.team_encoder)
-        self.encoder = PerAgent(lambda: self.team_encoder.encoder(hidden[:-1], activation), copies)
+        self.encoder = self.team_encoder.per_agent(hidden[:-1], activation, copies)
         features, width = self.encoder.first.features + memory_size, hidden[-1]
         gain = 1.0 if central else 2**0.5
         self.own = PerAgent(lambda: linear(features, width, gain), copies)
@@ -114,7 +114,7 @@ class TwinCritic(nn.Module):
         self.team_encoder = TeamEncoder(task, task.critic_encoder or task.team_encoder)
         # A Discrete observation is looked up, which is much quicker than multiplying its one-hot form.
         first = hidden[:1] if isinstance(self.team_encoder.space, Discrete) else ()
-        self.front = PerAgent(lambda: self.team_encoder.encoder(first, activation), copies)
+        self.front = self.team_encoder.per_agent(first, activation, copies)
         inputs, self.others = self.front.first.features, None
         if central and task.agents > 1:
             make, width, seen = ACTIVATIONS[activation], hidden[0] // 2, inputs + spaces.feature_count(task.heads.space)
@@ -173,8 +173,7 @@ class _Twins(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         values: Tensor = inputs.flatten(0, -2).expand(self._count, -1, -1)
-        for k, (weight, bias) in enumerate(
-            zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
-        ):
+        layers = zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
+        for k, (weight, bias) in enumerate(layers):
             values = torch.baddbmm(bias, self.activation(values) if k else values, weight)  # type: ignore[arg-type]
         return values.view(self._count, *inputs.shape[:-1], -1).movedim(0, -2)

@@ -72,9 +72,8 @@ class ActionDistribution:
 
     def sample(self, generator: torch.Generator | None = None) -> list[Tensor]:
         def draw(part: Gaussian) -> Tensor:
-            return part.value_of(
-                part.normal(torch.randn(part.mean.shape, generator=generator, device=part.mean.device))
-            )
+            noise = torch.randn(part.mean.shape, generator=generator, device=part.mean.device)
+            return part.value_of(part.normal(noise))
 
         return self._choose(draw, lambda logits: _perturbed(logits, generator))  # The Gumbel-max trick.
 
@@ -89,25 +88,15 @@ class ActionDistribution:
 
     def log_prob(self, values: Sequence[Tensor]) -> Tensor:
         """``[...]``: minus infinity for an illegal action. A Box gives its density, before any clamping."""
-        terms = []
-        for (head, part, mask), value in zip(self._heads, values, strict=True):
-            if isinstance(part, Gaussian):
-                term = part.log_prob(value)
-            else:
-                term = self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
-            terms.append(_total(term, head))
-        return sum(terms[1:], terms[0])
+        return self._summed(values, lambda _, part, value: part.log_prob(value))
 
     def miss(self, values: Sequence[Tensor]) -> Tensor:
         """``[...]``: the cross-entropy of the choices, plus the squared error of each Box's mean, in half ranges."""
-        terms = []
-        for (head, part, mask), value in zip(self._heads, values, strict=True):
-            if isinstance(part, Gaussian):
-                term = ((part.value_of(part.mean) - value) / range_of(head, value.device)[1].clamp_min(1e-30)).square()
-            else:
-                term = -self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
-            terms.append(_total(term, head))
-        return sum(terms[1:], terms[0])
+
+        def closeness(head: Head, part: Gaussian, value: Tensor) -> Tensor:
+            return -((part.value_of(part.mean) - value) / range_of(head, value.device)[1].clamp_min(1e-30)).square()
+
+        return -self._summed(values, closeness)
 
     def entropy(self, values: Sequence[Tensor]) -> Tensor:
         """``[...]``, over legal choices only. A conditional head's is given its parent's value in `values`."""
@@ -163,6 +152,17 @@ class ActionDistribution:
                 mean = mean + (joint * (table if legal is None else table.where(legal, 0.0))).sum(axes)
         return mean, entropy
 
+    def _summed(self, values: Sequence[Tensor], of_box: Callable[[Head, Gaussian, Tensor], Tensor]) -> Tensor:
+        """``[...]``, over the heads: the log-probability of each choice, and that term of each Box."""
+        terms = []
+        for (head, part, mask), value in zip(self._heads, values, strict=True):
+            if isinstance(part, Gaussian):
+                term = of_box(head, part, value)
+            else:
+                term = self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
+            terms.append(_total(term, head))
+        return sum(terms[1:], terms[0])
+
     def _joint_probs(self) -> Iterator[tuple[int, Head, Tensor, Tensor, Tensor | None]]:
         """For each choice head: its index, itself, its `probs`, its log-probabilities given its parent, its mask."""
         chances: dict[int, Tensor] = {}
@@ -192,7 +192,10 @@ class ActionDistribution:
                 values.append(draw(part))
             else:
                 logits, legal = _options(head, part, mask, values)
-                values.append(best_legal(score(logits), legal))
+                scores = score(logits)
+                if legal is not None:  # Even a score of minus infinity beats illegal.
+                    scores = scores.clamp_min(torch.finfo(scores.dtype).min).where(legal, -math.inf)
+                values.append(scores.argmax(-1))
         return values
 
 
@@ -217,13 +220,6 @@ def range_of(head: Head, device: torch.device) -> tuple[Tensor, Tensor]:
     """The centre and half the width, which map [-1, 1] onto a Box; or with an open end, onto a likely part of it."""
     assert head.scale is not None
     return torch.tensor(head.scale.centre, device=device), torch.tensor(head.scale.half, device=device)
-
-
-def best_legal(scores: Tensor, legal: Tensor | None) -> Tensor:
-    """The index of the highest legal score on the last axis. Even a score of minus infinity beats illegal."""
-    if legal is not None:
-        scores = scores.clamp_min(torch.finfo(scores.dtype).min).where(legal, -math.inf)
-    return scores.argmax(-1)
 
 
 def _perturbed(logits: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -70,9 +70,9 @@ def _search(position: Tensor, alive: Tensor, reach: float) -> NeighborLists:
     cells, order = cell.where(alive, width * width).sort(dim=1, stable=True)
     middles = (cell[..., None] + width * torch.arange(-1, 2, device=device)).flatten(1)  # [row, agent * 3]
     first, last = torch.searchsorted(cells, middles - 1), torch.searchsorted(cells, middles + 1, right=True)
-    places = first[..., None] + torch.arange(max(int((last - first).max()), 1), device=device)
-    index = order.gather(1, places.clamp_max(agents - 1).flatten(1)).view(rows, agents, -1)
-    found = NeighborLists((places < last[..., None]).view_as(index) & alive[..., None], index)
+    ranks = first[..., None] + torch.arange(max(int((last - first).max()), 1), device=device)
+    index = order.gather(1, ranks.clamp_max(agents - 1).flatten(1)).view(rows, agents, -1)
+    found = NeighborLists((ranks < last[..., None]).view_as(index) & alive[..., None], index)
     present = found.present & _within(position[:, :, None], found.gather(position), reach)
     kept = present.byte().topk(max(int(present.sum(-1).max()), 1)).indices
     return NeighborLists(present.gather(2, kept), index.gather(2, kept))

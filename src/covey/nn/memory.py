@@ -13,7 +13,6 @@ MemoryKind: TypeAlias = Literal["lstm", "gru"]
 class MemoryCell(nn.Module):
     def __init__(self, kind: MemoryKind, features: int, units: int) -> None:
         super().__init__()
-        self.units = units
         self.size = 2 * units if kind == "lstm" else units
         """The first `units` of the state are the cell's output."""
         self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(features, units)

@@ -1,7 +1,8 @@
 """First layers over a whole team: the user's own, or those that communicate."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from covey.core import spaces
 from covey.data.batch import Batch
 from covey.nn.encoders import Encoder
-from covey.nn.layers import Activation
+from covey.nn.layers import Activation, PerAgent
 from covey.nn.links import links_of, neighbors_of
 from covey.nn.task import MakeModule, Task
 from covey.util import nested
@@ -34,9 +35,16 @@ class TeamEncoder(nn.Module):
         if make is not None:
             self.space, self._own = Box(-np.inf, np.inf, (self._output_width(task),)), None
 
-    def encoder(self, hidden: Sequence[int], activation: Activation) -> Encoder:
-        """The layers that follow, for one agent at a time."""
-        return Encoder(self.space, hidden, activation, self._own)
+    def per_agent(
+        self, hidden: Sequence[int], activation: Activation, copies: int, last: Callable[[int], nn.Module] | None = None
+    ) -> PerAgent[Any]:
+        """The layers that follow, for one agent at a time: an `Encoder`, and any `last` one for its features."""
+
+        def network() -> nn.Module:
+            encoder = Encoder(self.space, hidden, activation, self._own)
+            return encoder if last is None else nn.Sequential(encoder, last(encoder.features))
+
+        return PerAgent(network, copies)
 
     def forward(self, batch: Batch) -> Nested:
         if self.module is None:

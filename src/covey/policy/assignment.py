@@ -156,21 +156,17 @@ def _build(spec: PolicySpec) -> tuple[Any, ...]:
 
 
 def require_alike(trained: Group, given: Group, problem: str, *, any_set_size: bool = False) -> None:
-    if any_set_size:
-        trained, given = (
-            replace(g, observation_space=sets.resized(g.observation_space, lambda _: 1)) for g in (trained, given)
-        )
-    trained, given = (replace(g, action_space=spaces.with_wide_choices(g.action_space)) for g in (trained, given))
-    trained, given = (
-        replace(g, observation_space=spaces.with_narrow_floats(g.observation_space)) for g in (trained, given)
-    )
+    def plain(group: Group) -> Group:
+        obs = sets.resized(group.observation_space, lambda _: 1) if any_set_size else group.observation_space
+        action = spaces.with_wide_choices(group.action_space)
+        return replace(group, observation_space=spaces.with_narrow_floats(obs), action_space=action)
+
+    trained, given = plain(trained), plain(given)
     if trained.raw.inverted != given.raw.inverted:
         raise ValueError(f"{problem}: only one has invert_mask=True")
     for kind in ("observation_space", "action_space", "parents"):
-        if getattr(trained, kind) != getattr(given, kind):
-            raise ValueError(
-                f"{problem}: one has the {kind} {getattr(trained, kind)}, the other {getattr(given, kind)}"
-            )
+        if (ours := getattr(trained, kind)) != (theirs := getattr(given, kind)):
+            raise ValueError(f"{problem}: one has the {kind} {ours}, the other {theirs}")
 
 
 def _stack_scaling(spec: PolicySpec) -> StackScaling:

@@ -18,6 +18,9 @@ from covey.util import options, references
 FORMAT = 3
 """The version of the files in a run directory."""
 
+_COUNTS = ("steps", "num_envs", "workers")
+_FLAGS = ("use_masks", "compiled", "critics_see_opponents", "refuses_unfit_env")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
@@ -43,7 +46,7 @@ class RunConfig:
     """The env's, if it has one."""
     plan: Mapping[str, Any] = field(default_factory=dict)
     """Options of `covey.train` that bear on how a run starts and ends, but not on what its policy is."""
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    export_metadata: Mapping[str, Any] = field(default_factory=dict)
     """What `Env.export_metadata` gave as the run began."""
     compiled: bool = False
     """Whether its training is compiled, as far as it can be. Like `steps`, it may change on resuming."""
@@ -65,39 +68,16 @@ class RunConfig:
             raise MissingCodeError(missing)
 
     def to_json(self) -> dict[str, Any]:
-        state = self.state_space
-        data = {
-            "format": FORMAT,
-            "env": self.env,
-            "env_args": self.env_args,
-            "steps": self.steps,
-            "seed": self.seed,
-            "num_envs": self.num_envs,
-            "workers": self.workers,
-            "use_masks": self.use_masks,
+        state, plain = self.state_space, {key: getattr(self, key) for key in (*_COUNTS, *_FLAGS)}
+        data = {"format": FORMAT, "env": self.env, "env_args": self.env_args, "seed": self.seed, **plain} | {
             "plan": self.plan,
-            "facts": self.facts,
-            "compiled": self.compiled,
+            "facts": self.export_metadata,
             "sides": self.sides,
-            "critics_see_opponents": self.critics_see_opponents,
-            "refuses_unfit_env": self.refuses_unfit_env,
             "state_space": state if state is None or isinstance(state, str) else saved_spaces.to_json(state),
             "policies": {name: spec.to_json() for name, spec in self.policies.items()},
-            "groups": {
-                name: {
-                    "size": group.size,
-                    "ids": group.ids,
-                    "observation_space": saved_spaces.to_json(group.observation_space),
-                    "action_space": saved_spaces.to_json(group.action_space),
-                    "parents": list(group.parents.items()),
-                    "masked": name in self.masked,
-                    "raw": group.raw.to_json(),
-                }
-                for name, group in self.groups.items()
-            },
+            "groups": {name: _group_to_json(group, name in self.masked) for name, group in self.groups.items()},
         }
-        plain: dict[str, Any] = references.to_data(data)
-        return plain
+        return dict(references.to_data(data))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], code: Mapping[str, Any]) -> "RunConfig":
@@ -108,21 +88,16 @@ class RunConfig:
         return cls(
             env=options.read("env", data["env"], str),
             env_args=dict(data["env_args"]),
-            steps=options.read("steps", data["steps"], int, least=1),
             seed=options.read_seed(data["seed"]),
-            num_envs=options.read("num_envs", data["num_envs"], int, least=1),
-            workers=options.read("workers", data["workers"], int, least=1),
+            **{key: options.read(key, data[key], int, least=1) for key in _COUNTS},
+            **{key: options.read(key, data[key], bool) for key in _FLAGS if key in data},
             groups=groups,
             masked=tuple(name for name, group in data["groups"].items() if group["masked"]),
-            use_masks=options.read("use_masks", data["use_masks"], bool),
             policies=policies,
             sides=read_sides(data["sides"], groups),
-            critics_see_opponents=options.read("critics_see_opponents", data.get("critics_see_opponents", True), bool),
-            refuses_unfit_env=options.read("refuses_unfit_env", data.get("refuses_unfit_env", True), bool),
             state_space=state if state in (None, "unknown") else saved_spaces.from_json(state),
             plan=dict(data["plan"]),
-            facts=dict(data.get("facts", {})),
-            compiled=options.read("compiled", data.get("compiled", False), bool),
+            export_metadata=dict(data.get("facts", {})),
         )
 
 
@@ -154,6 +129,12 @@ def _require_seated(groups: Mapping[str, Group], policies: Mapping[str, PolicySp
             raise ValueError(f"group {name!r} has the size {group.size}, but its policies play other agents than those")
     if not any(spec.learns for spec in policies.values()):
         raise ValueError("it has no policy that learns")
+
+
+def _group_to_json(group: Group, masked: bool) -> dict[str, Any]:
+    both = {key: saved_spaces.to_json(getattr(group, key)) for key in ("observation_space", "action_space")}
+    rest = {"parents": list(group.parents.items()), "masked": masked, "raw": group.raw.to_json()}
+    return {"size": group.size, "ids": group.ids} | both | rest
 
 
 def _group(name: str, data: Mapping[str, Any]) -> Group:

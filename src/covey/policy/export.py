@@ -137,8 +137,8 @@ def to_onnx(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -
     model = program.model_proto
     for key, space in {"observation": graph.group.observation_space, "action": graph.group.action_space}.items():
         model.metadata_props.add(key=f"{key}_space", value=json.dumps(saved_spaces.to_json(space)))
-    facts = mapping.config.facts
-    for key, value in {"dt": facts.get("dt"), "labels": facts.get("labels", {}).get(graph.group.name)}.items():
+    known = mapping.config.export_metadata
+    for key, value in {"dt": known.get("dt"), "labels": known.get("labels", {}).get(graph.group.name)}.items():
         if value:
             model.metadata_props.add(key=key, value=json.dumps(value))
     data: bytes = model.SerializeToString()
@@ -161,10 +161,10 @@ def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) ->
         names = sorted(groups[key].names[column] for key, column in distinct.values())
         raise ValueError(f"a file holds one network, so name the group or agent whose it is, such as {names}")
     (module, member), (key, _) = distinct.popitem()
-    twin = PolicyMapping(mapping.config, _CPU)  # Tracing must leave nothing behind in the user's policy.
-    twin.load_weights(mapping.weights(), {} if is_central(module) else mapping.critic_weights())
+    fresh = PolicyMapping(mapping.config, _CPU)  # Tracing must leave nothing behind in the user's policy.
+    fresh.load_weights(mapping.weights(), {} if is_central(module) else mapping.critic_weights())
     policy = next(policy for policy, each in mapping.modules.items() if each is module)
-    return ExportedModule(twin, policy, groups[key], member, extras).eval()
+    return ExportedModule(fresh, policy, groups[key], member, extras).eval()
 
 
 def _name(root: str, path: nested.Path) -> str:

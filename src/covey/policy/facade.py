@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +19,6 @@ from covey.policy.runner import PolicyRunner, View, gather
 from covey.util import nested
 from covey.util.nested import Nested, Tensors
 from covey.util.torch_mode import standard_mode
-
-
-class _Given(NamedTuple):
-    """What may come with a batch of observations."""
-
-    alive: Any
-    links: Any
-    prev_action: Nested
-    prev_reward: Any
 
 
 class Policy:
@@ -76,8 +67,7 @@ class Policy:
         told who is `alive`: bool ``[env, agent]``, and by default everyone. With a `link_range`, it needs the `links`
         too: bool ``[env, agent, agent]``, true where the first agent hears the second.
         """
-        given = _Given(alive, links, prev_action, prev_reward)
-        runners, frame, previous = self._read(group, obs, mask, given, allow_unmasked)
+        runners, frame, previous = self._read(group, obs, mask, allow_unmasked, alive, links, prev_action, prev_reward)
         parts = [self._mapping.play(r, r.share_of(frame), deterministic, r.share(previous)) for r in runners]
         return runners[0].rules.narrowed(gather(runners, parts))
 
@@ -123,8 +113,7 @@ class Policy:
             batch = self._batch_of_one(group, obs, mask, prev_action, prev_reward)
             batch["action"] = nested.apply(_lone, spaces.conform(space, action, (), self.device, "action"))
             return self.log_prob(**batch, group=group, allow_unmasked=allow_unmasked)[0, 0]
-        given = _Given(alive, links, prev_action, prev_reward)
-        runners, frame, previous = self._read(group, obs, mask, given, allow_unmasked)
+        runners, frame, previous = self._read(group, obs, mask, allow_unmasked, alive, links, prev_action, prev_reward)
         action, parts = spaces.conform(space, action, tuple(frame.acting.shape), self.device, "action"), []
         for runner in runners:
             view = _look(runner, frame, previous)
@@ -158,8 +147,7 @@ class Policy:
         if self._is_single(group, obs):
             batch = self._batch_of_one(group, obs, mask, prev_action, prev_reward)
             return each_tensor(lambda x: x[0, 0], self.inspect(**batch, group=group, allow_unmasked=allow_unmasked))
-        given = _Given(alive, links, prev_action, prev_reward)
-        runners, frame, previous = self._read(group, obs, mask, given, allow_unmasked)
+        runners, frame, previous = self._read(group, obs, mask, allow_unmasked, alive, links, prev_action, prev_reward)
         views = [_look(runner, frame, previous) for runner in runners]
         parts = [inspect_view(self._mapping, runner.module, view) for runner, view in zip(runners, views, strict=True)]
         return each_tensor(lambda *each: gather(runners, each), *parts)
@@ -186,11 +174,11 @@ class Policy:
         parts = [inspect_step(self._mapping, step, runner, allow_unmasked=allow_unmasked) for runner in runners]
         if column is None:
             return each_tensor(lambda *each: gather(runners, each), *parts)
-        place = list(runners[0].columns).index(column) if runners[0].columns else column
-        return each_tensor(lambda x: x[:, place : place + 1], *parts)
+        index = list(runners[0].columns).index(column) if runners[0].columns else column
+        return each_tensor(lambda x: x[:, index : index + 1], *parts)
 
     def _read(
-        self, name: str | None, obs: Nested, mask: Nested, given: _Given, unmasked: bool
+        self, name: str | None, obs: Nested, mask: Nested, unmasked: bool, *given: Any
     ) -> tuple[list[PolicyRunner], Frame, Tensors]:
         """The runners of a group or agent, a frame for them, and what was given of their previous step."""
         runners, (alive, links, action, reward) = self._mapping.runners_of(name), given

@@ -80,9 +80,9 @@ def inspect_step(mapping: PolicyMapping, step: Step, wanted: PolicyRunner, *, al
         for name, frame in step.items()
     }
     for runner in mapping.all_runners:
-        runners[runner] = twin = runner.copy()
+        runners[runner] = copied = runner.copy()
         if runner.group.name in frames:
-            twin.follow(twin.share_of(frames[runner.group.name]), step.first)
+            copied.follow(copied.share_of(frames[runner.group.name]), step.first)
     module, frame = wanted.module, wanted.share_of(replace(step, frames=frames)[wanted.group.name])
     wanted.require_team(frame)
     view = runners[wanted].see(frame)

@@ -152,15 +152,9 @@ class PolicyModule(nn.Module):
 
 def _pipeline(connectors: list[Connector], space: spaces.Space, actions: spaces.Space, spec: PolicySpec) -> Pipeline:
     """Its images keep their axes from one connector to the next."""
-    axes, conventions = spec.algorithm.image_axes, spec.conventions
-    mark = functools.partial(
-        images.with_layouts,
-        axes=axes,
-        squarest=conventions.image_sides == "squarest",
-        stacks=conventions.image_stacks == "cnn",
-        padded=conventions.cnn_padding == "end",
-    )
-    pipeline = Pipeline(connectors, mark(space), actions, mark)
+    axes = spec.algorithm.image_axes
+    mark = functools.partial(images.with_layouts, axes=axes, conventions=spec.conventions)
+    pipeline = Pipeline(connectors, mark(space, None), actions, mark)
     if axes and not images.readings(pipeline.observation_space):
         raise PairingError(f"image_axes needs an observation with three axes or more, got {pipeline.observation_space}")
     return pipeline

@@ -38,7 +38,7 @@ class Observer(nn.Module):
         if self.state is not None and state_space is not None:
             self.state.observation_space(state_space, state_space)
         self.runners: dict[str, list[int]] = {}
-        """For each learning policy, and then each opponent in each group: the places of its runners."""
+        """For each learning policy, and then each opponent in each group: the indices of its runners."""
         self.pipelines: dict[str, Pipeline] = {}
         self.heads: dict[str, Heads] = {}
         self.agents: dict[str, int] = {}
@@ -75,9 +75,9 @@ class Observer(nn.Module):
         if self._locates:
             locate(step)
         batches, views, state = {}, {}, self._env_state(step, samples)
-        for name, places in self.runners.items():
+        for name, indices in self.runners.items():
             parts = []
-            for runner in map(runners.__getitem__, places):
+            for runner in map(runners.__getitem__, indices):
                 frame = runner.share_of(step.frames[runner.group.name])
                 if name in self.learning:
                     view = views[runner] = runner.see(frame, samples=samples, masked=self._masked)

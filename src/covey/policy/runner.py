@@ -77,9 +77,9 @@ class PolicyRunner:
 
     def copy(self) -> "PolicyRunner":
         """One that remembers the same, and whose memory can change without disturbing this one's."""
-        twin = object.__new__(PolicyRunner)  # `copy.copy` takes five times as long.
-        twin.__dict__ = vars(self) | {"memory": dict(self.memory)}
-        return twin
+        other = object.__new__(PolicyRunner)  # `copy.copy` takes five times as long.
+        other.__dict__ = vars(self) | {"memory": dict(self.memory)}
+        return other
 
     def blank(self, batch: Sequence[int]) -> Tensors:
         """What ``[env, agent]`` remember as their episodes start."""
@@ -183,8 +183,8 @@ class PolicyRunner:
             self.require_team(frame)
             return self.reply(view, *actor.act(view.batch, draws))
         # Each agent of the group has its own weights. Those of the agents that others play get stand-in inputs.
-        places = [list(self.columns).index(i) if i in self.columns else 0 for i in range(self.group.size)]
-        return self.reply(view, *self.share(actor.act(view.batch.map(lambda x: x[:, places]), draws)))
+        sources = [list(self.columns).index(i) if i in self.columns else 0 for i in range(self.group.size)]
+        return self.reply(view, *self.share(actor.act(view.batch.map(lambda x: x[:, sources]), draws)))
 
 
 def locate_for(runners: Sequence[PolicyRunner], step: Step) -> None:

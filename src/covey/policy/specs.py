@@ -12,6 +12,7 @@ from torch import nn
 from covey.algos import ALGORITHMS, Algorithm
 from covey.connectors import STOCK, Connector
 from covey.connectors.base import arguments_of
+from covey.core.images import ImageConventions
 from covey.core.spaces import Space
 from covey.util import options, references
 from covey.util.nested import Tensors
@@ -156,13 +157,9 @@ class AlgorithmSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conventions:
+class Conventions(ImageConventions):
     """How a policy's networks meet its spaces. A new policy has the defaults, and a saved one keeps its own."""
 
-    image_sides: Literal["squarest", "longest"] = "squarest"
-    """Which axes are taken for an image's sides. The longest are found anew after each connector."""
-    image_stacks: Literal["cnn", "flat"] = "cnn"
-    cnn_padding: Literal["end", "none"] = "end"
     action_range: Literal["likely", "literal"] = "likely"
     """Which `Scale` a Box has."""
 

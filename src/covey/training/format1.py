@@ -100,27 +100,25 @@ def _merged(buffers: Sequence[Tensors], *, central: bool) -> Tensors:
     rows = max(len(buffer["rings/agents/facts"]) // buffer["cursors/0"].numel() for buffer in buffers)
     slots = torch.arange(rows)[:, None, None]
     turn = count - 1 - (count - 1 - slots) % max(rows, 1)  # [row, env, 1]: the turn that each row now holds
-    merged, facts = {}, []
+    merged, summaries = {}, []
     for i, buffer in enumerate(buffers):
         own = buffer["cursors/0"]
         old_turn = turn - (count - own)  # [row, env, agent]
         index = old_turn.clamp_min(0) % max(rows, 1) * own.numel() + torch.arange(own.numel()).view_as(own)
 
         def shifted(ring: Tensor, index: Tensor = index) -> Tensor:
-            return (
-                ring[index].flatten(0, 1)
-                if len(ring)
-                else ring.new_zeros(index[..., 0].numel(), index.shape[-1], *ring.shape[1:])
-            )
+            if not len(ring):
+                return ring.new_zeros(index[..., 0].numel(), index.shape[-1], *ring.shape[1:])
+            return ring[index].flatten(0, 1)
 
         for name, ring in nested.under("rings/agents", buffer).items():
             if name != "facts":
                 name = re.sub("^seen/1", "mask", re.sub("^seen/0", "input", name))
                 merged[f"rings/parts/{i}/{name}"] = shifted(ring)
-        facts.append(shifted(buffer["rings/agents/facts"]) * (old_turn >= 0).flatten(0, 1)[..., None])
+        summaries.append(shifted(buffer["rings/agents/facts"]) * (old_turn >= 0).flatten(0, 1)[..., None])
         if i == 0 and "rings/envs" in buffer:
             merged["rings/state"] = shifted(buffer["rings/envs"], index[..., :1] // own.shape[1])[:, 0]
-    merged["rings/facts"] = joined = torch.cat(facts, 1)
+    merged["rings/facts"] = joined = torch.cat(summaries, 1)
     joined[..., ACTED] *= joined[..., ALIVE]  # It had marked every member of a team that acted.
     if central and (apart := (counts != count).any(1)).any():
         joined.view(rows, len(count), *joined.shape[1:])[:, apart] = 0

@@ -26,6 +26,7 @@ _CONFIG = "config.json"
 _LOCK = ".lock"
 _KEPT_CHECKPOINTS = 2
 _REPLAY = re.compile(r"workers/\d+/(replay|experience)/")
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError, RecursionError)
 
 
 class Run:
@@ -40,15 +41,7 @@ class Run:
             return RunConfig.from_json(migration.config(data), code or {})
         except WrongCodeError:
             raise
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            AssertionError,
-            OverflowError,
-            RecursionError,
-        ) as error:
+        except _DAMAGE as error:
             detail = f"it lacks {error}" if type(error) is KeyError else error
             raise ValueError(f"{self.path / _CONFIG} is damaged: {detail}") from None
 
@@ -56,7 +49,7 @@ class Run:
         """`code` must have all of the user's own that the policy needs, and nothing that the run does not name."""
         config = self.config(code)
         wanted = [component.name for component in config.own_code()]
-        for name in code.keys() - {*wanted, *migration.unrecorded_code(code, self._version())}:
+        for name in code.keys() - {*wanted, *migration.unrecorded_code(code, self._saved_format())}:
             raise options.unknown("name in code:", name, wanted)
         config.require_code()
         return config
@@ -104,7 +97,7 @@ class Run:
 
     def rows(self) -> list[Row]:
         """Its metrics, in today's format."""
-        return migration.rows(read_rows(self.path), self._version(), self.config)
+        return migration.rows(read_rows(self.path), self._saved_format(), self.config)
 
     def provenance(self) -> dict[str, str]:
         """The digests of the user's code that were saved with the newest checkpoint."""
@@ -162,7 +155,7 @@ class Run:
             return
         begun = self.config()
         both = begun.to_json(), saved_paths.respelled(config.to_json(), begun.to_json(), self.started_in())
-        saved, wanted = (migration.comparable(_without_places(each), self._version(), begun) for each in both)
+        saved, wanted = (migration.comparable(_without_folders(each), self._saved_format(), begun) for each in both)
         free = {key: saved[key] for key in ("steps", "compiled", "facts")}
         if found := differences(saved, _without_new_options(wanted, saved, config) | free):
             raise ValueError(
@@ -183,10 +176,7 @@ class Run:
             with tensor_files.opened(paths[-1]) as (streams, notes):
                 if notes.get("config") != fingerprint(self._config_json()):
                     raise ValueError(f"{paths[-1]} does not belong with {_CONFIG}: one was edited, damaged or replaced")
-                if (version := options.read("its format", notes.get("format", 1), int)) > FORMAT:
-                    raise ValueError(
-                        f"{paths[-1]} has format {version}, but this covey reads up to {FORMAT}. Upgrade it"
-                    )
+                _require_known(paths[-1], version := options.read("its format", notes.get("format", 1), int))
                 yield streams, notes, version
         except tensor_files.DamageError as error:
             advice = f". Delete it to go back to {paths[-2].name}" if len(paths) > 1 else ""
@@ -205,7 +195,7 @@ class Run:
             if any(entry.name not in ours for entry in self.path.iterdir()):
                 raise ValueError(f"{self.path} is not empty, and has no {_CONFIG}. Choose a new or empty folder")
 
-    def _version(self) -> int:
+    def _saved_format(self) -> int:
         return int(self._config_json()["format"])
 
     def _config_json(self) -> dict[str, Any]:
@@ -220,8 +210,7 @@ class Run:
             raise ValueError(f"{path} is damaged: {error}") from None
         if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
             raise ValueError(f"{path} is damaged, or is not covey's: it has no format version")
-        if data["format"] > FORMAT:
-            raise ValueError(f"{path} has format {data['format']}, but this covey reads up to {FORMAT}. Upgrade it")
+        _require_known(path, data["format"])
         return data
 
 
@@ -233,17 +222,22 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
             raise ValueError(f"{top} is not a run: there is no such folder")
         seen, before = set[Path](), len(found)
         for folder, inside, names in os.walk(top, followlinks=True):
-            place = Path(folder).resolve()
+            real = Path(folder).resolve()
             # Other tools have a config.json too.
             is_run = CELL in names or (_CONFIG in names and (METRICS in names or "checkpoints" in inside))
-            inside[:] = [] if is_run or place in seen else sorted(name for name in inside if not name.startswith("."))
-            seen.add(place)
+            inside[:] = [] if is_run or real in seen else sorted(name for name in inside if not name.startswith("."))
+            seen.add(real)
             if is_run:
-                found.setdefault(place, Run(folder))
+                found.setdefault(real, Run(folder))
         if len(found) == before and not seen & found.keys():
             Run(top).config()  # It says what is wrong, unless this run has only just begun.
             found[top.resolve()] = Run(top)
     return list(found.values())
+
+
+def _require_known(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise ValueError(f"{path} has format {version}, but this covey reads up to {FORMAT}. Upgrade it")
 
 
 def _without_new_options(wanted: dict[str, Any], saved: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
@@ -257,7 +251,7 @@ def _without_new_options(wanted: dict[str, Any], saved: Mapping[str, Any], confi
     return wanted | {"policies": policies}
 
 
-def _without_places(config: dict[str, Any]) -> dict[str, Any]:
+def _without_folders(config: dict[str, Any]) -> dict[str, Any]:
     """The user's algorithm is known by its module's name and its own, wherever its file lies."""
     for policy in config["policies"].values():
         if own := policy["own_algo"]:

@@ -13,9 +13,9 @@ from covey.core import spaces
 from covey.core.heads import Heads
 from covey.core.images import layout_of
 from covey.data.batch import Batch
-from covey.nn.action_layers import Tables
+from covey.nn.action_layers import Tables, TablesAndPairs
 from covey.nn.actors import Actor
-from covey.nn.distribution import ActionDistribution, Gaussian, mix_uniform, range_of
+from covey.nn.distribution import ActionDistribution, Gaussian, mix_uniform
 from covey.nn.encoders import Encoder
 from covey.nn.layers import linear
 from covey.nn.task import Task
@@ -86,34 +86,27 @@ class ActorHead(nn.Module):
 
     def __init__(self, heads: Heads, size: Size, device: torch.device) -> None:
         super().__init__()
-        self._heads, self._tables = heads, Tables(heads)
-        boxes = [head for head in heads if head.box is not None]
-        self._ranges = [
-            (*range_of(box, device), torch.tensor(box.scale.bounded, device=device)) for box in boxes if box.scale
-        ]
-        self._sizes = [self._tables.size, *(2 * math.prod(box.shape) for box in boxes)]
-        self.head = StateMLP(size, sum(self._sizes), gain=0.01)
+        self._heads, self._split = heads, TablesAndPairs(heads)
+        self._ranges = [h.scale and [torch.tensor(part, device=device) for part in h.scale] for h in heads]
+        self.head = StateMLP(size, self._split.size, gain=0.01)
 
     def forward(self, state: ModelState, mask: Nested) -> ActionDistribution:
-        choices, *numbers = self.head(state).split(self._sizes, -1)
-        tables, ranges = iter(self._tables(choices)), zip(numbers, self._ranges, strict=True)
-        parts: list[Tensor | Gaussian] = []
-        for head, legal in zip(self._heads, self._heads.masks(mask), strict=True):
-            if head.n:
-                parts.append(mix_uniform(next(tables), legal, UNIFORM_MIX))
-                continue
-            both, (centre, half, bounded) = next(ranges)
-            mean, width = (part.reshape((*part.shape[:-1], *head.shape)) for part in both.chunk(2, -1))
-            std = _LEAST_STD + (_MOST_STD - _LEAST_STD) * (width + 2).sigmoid()
-            parts.append(Gaussian(centre + half * mean.tanh().where(bounded, mean), (half * std).log()))
+        parts = self._split(self.head(state))
+        for i, (scale, legal) in enumerate(zip(self._ranges, self._heads.masks(mask), strict=True)):
+            if scale:
+                (mean, width), (centre, half, bounded) = parts[i], scale
+                std = _LEAST_STD + (_MOST_STD - _LEAST_STD) * (width + 2).sigmoid()
+                parts[i] = Gaussian(centre + half * mean.tanh().where(bounded, mean), (half * std).log())
+            else:
+                parts[i] = mix_uniform(parts[i], legal, UNIFORM_MIX)
         return ActionDistribution(self._heads, parts, mask)
 
     def features(self, action: Sequence[Tensor]) -> Tensor:
         """``[..., feature]``: choices are one-hot, and numbers lie between -1 and 1 where they have a range."""
-        ranges, values = iter(self._ranges), []
-        for head, value in zip(self._heads, action, strict=True):
-            if head.box is not None:
-                centre, half, bounded = next(ranges)
+        values = []
+        for scale, value in zip(self._ranges, action, strict=True):
+            if scale:
+                centre, half, bounded = scale
                 value = (value - centre) / half
                 value = value.clamp(-1, 1).where(bounded, symlog(value))
             values.append(value)

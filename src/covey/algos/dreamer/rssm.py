@@ -28,7 +28,7 @@ class ModelState(NamedTuple):
     recurrent: Tensor
     """``[..., state]``: all that came before this turn."""
     latent: Tensor
-    """What this turn adds: one-hot floats ``[..., class * latent]``, or the places of their ones ``[..., latent]``."""
+    """What this turn adds: one-hot floats ``[..., class * latent]``, or the indices of their ones ``[..., latent]``."""
 
 
 class LatentLayer(nn.Module):
@@ -130,7 +130,7 @@ class RSSM(nn.Module):
         return ModelState(recurrent, latent), chances
 
     def draw(self, chances: Tensor, generator: torch.Generator | None) -> Tensor:
-        """A `ModelState.latent` of places. Without a generator, each latent takes its likeliest class."""
+        """A `ModelState.latent` of indices. Without a generator, each latent takes its likeliest class."""
         if generator is None:
             classes = chances.argmax(-2)
         else:

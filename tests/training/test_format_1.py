@@ -132,7 +132,7 @@ def test_its_replay_buffers_give_the_transitions_that_they_held(name, copied):
                     held.add(tuple(torch.cat([part.flatten().float() for part in parts]).tolist()))
         start = storage.replay.draw(storage.replay.noise(5000, torch.Generator()))
         places = [storage.replay.later(start, k) for k in (0, 1)]
-        own, (now, after) = storage.replay.columns[i], map(storage.replay.facts, places)
+        own, (now, after) = storage.replay.columns[i], map(storage.replay.summary, places)
         index, later = (each.row for each in places)
         parts = (
             storage.replay.read(index, i, "input").obs,

@@ -77,7 +77,7 @@ def evaluate(
             }
             return evaluation.score(mapping_of(policy), batch, episodes, seed, **choices)
         act = players.actor(policy, batch, seed)
-        return evaluation.summarize(batch, *evaluation.play(batch, act, episodes, seed))
+        return evaluation.score_function(batch, act, episodes, seed)
 
 
 def trials(

@@ -73,7 +73,7 @@ def evaluator_for(
         if sizes[0] != sizes[1]:
             raise ValueError("with self_play, eval_env must have groups of the same sizes as the env")
         league = League(match, config.seed)
-        trainer.collector.substitutes = SnapshotOpponents(
+        trainer.collector.overrides = SnapshotOpponents(
             mapping, league, sides, config.plan["pool_share"], batch.num_envs
         )
     every = every or max(1, config.steps // _USUAL_EVALUATIONS)

@@ -89,9 +89,11 @@ def _scores(policy: Policy, env: ResolvedEnv, episodes: int | None, seed: int) -
         if is_contest(mapping, batch):
             result = evaluation.score(mapping, batch, episodes, seed, opponent=RANDOM)
             return {f"trained, against random, {way_of(result.deterministic)}": result}
-        chance = evaluation.play(batch, lambda _: batch.sample_actions(), episodes, seed, learning_agents(mapping))
+        chance = evaluation.score_function(
+            batch, lambda _: batch.sample_actions(), episodes, seed, learning_agents(mapping)
+        )
         result = evaluation.score(mapping, batch, episodes, seed)
-        return {f"trained, {way_of(result.deterministic)}": result, "random": evaluation.summarize(batch, *chance)}
+        return {f"trained, {way_of(result.deterministic)}": result, "random": chance}
 
 
 @contextlib.contextmanager

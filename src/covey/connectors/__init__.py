@@ -1,12 +1,11 @@
 """Connectors: small batched transforms between an env and a policy. They are saved with the policy."""
 
 from covey.connectors.actions import MaskFromObs, RescaleActions
-from covey.connectors.base import Connector, Flow
+from covey.connectors.base import Connector, Experience, Flow
 from covey.connectors.history import FrameStack, Previous
 from covey.connectors.normalize import NormalizeObs, NormalizeRewards
 from covey.connectors.reshape import Flatten, OneHot
 from covey.connectors.shaping import RewardApproach, RewardRoute
-from covey.core.experience import Experience
 
 __all__ = [
     "Connector",

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self, TypeAlias
 from torch import Tensor, nn
 
 from covey.core import spaces
-from covey.core.experience import Experience
 from covey.core.images import ImageLayout, layout_of
 from covey.core.spaces import Space
 from covey.util.moments import Moments
@@ -33,7 +32,7 @@ class Flow:
     training: bool = False
     """Running statistics may take this step in. False in evaluation, and whenever a step is only looked at."""
     extras: dict[str, Nested] = field(default_factory=dict)
-    """Values put aside. They are still here on the way back, and reach the learner's batch."""
+    """Values that connectors store. They are still here on the way back, and reach the learner's batch."""
     memory: Tensors = field(default_factory=dict)
     """What this connector declared with `remember`. A new value is kept only for agents that go on to act."""
     action: Nested = None
@@ -43,6 +42,22 @@ class Flow:
     prev_reward: Tensor | None = None
     """Likewise: all that it has earned since."""
     _samples: Samples | None = field(default=None, init=False, repr=False)
+
+
+@dataclass(kw_only=True)
+class Experience:
+    """Steps that are about to be learned from, ``[time, env, agent, ...]``. A connector may replace `reward`."""
+
+    obs: Nested
+    """As the policy saw it; likewise `mask` and `action`."""
+    mask: Nested
+    action: Nested
+    extras: dict[str, Nested]
+    """What connectors have stored on the way to the policy."""
+    acting: Tensor
+    reward: Tensor
+    ended: Tensor
+    """The agent was terminated or truncated in that step."""
 
 
 def take_in(flow: Flow, moments: Moments, samples: Tensor, where: Tensor) -> None:
@@ -99,17 +114,9 @@ class Connector(nn.Module):
         """For `Policy.inspect`: from a return in the units that `to_learner` gives, to one in the env's."""
         return value
 
-    def _turns_remembered(self) -> int | None:
-        return None if vars(self)["_initial"] else 0
-
     def remember(self, name: str, initial: Tensor) -> None:
         """Declare ``flow.memory[name]``. Each agent's starts each of its episodes as `initial`."""
         vars(self)["_initial"][name] = initial
-
-
-def turns_remembered(connector: Connector) -> int | None:
-    """How many earlier turns decide what `to_policy` gives; None if there is no telling."""
-    return connector._turns_remembered()
 
 
 def initial_memory(connector: Connector) -> Tensors:

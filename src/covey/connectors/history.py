@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box, Dict, MultiBinary
 from torch import Tensor
 
-from covey.connectors.base import Connector, Flow, image_layout, map_leaves
+from covey.connectors.base import Connector, Flow, image_layout, initial_memory, map_leaves
 from covey.core import spaces
 from covey.core.spaces import Space
 from covey.util import options
@@ -55,9 +55,6 @@ class FrameStack(Connector):
 
         flow.obs = map_leaves(self._space, flow.obs, stack)
 
-    def _turns_remembered(self) -> int:
-        return self._frames - 1
-
 
 class Previous(Connector):
     """Makes the observation ``{"obs": ..., "prev_action": ..., "prev_reward": ...}``.
@@ -88,3 +85,10 @@ class Previous(Connector):
             flow.obs["prev_action"] = flow.prev_action
         if self._reward:
             flow.obs["prev_reward"] = flow.prev_reward[..., None]
+
+
+def turns_remembered(connector: Connector) -> int | None:
+    """How many earlier turns decide what its `to_policy` gives; None if there is no telling."""
+    if isinstance(connector, FrameStack):
+        return connector._frames - 1
+    return None if initial_memory(connector) else 0

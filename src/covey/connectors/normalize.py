@@ -4,9 +4,8 @@ import numpy as np
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from covey.connectors.base import Connector, Flow, image_layout, map_leaves, take_in
+from covey.connectors.base import Connector, Experience, Flow, image_layout, map_leaves, take_in
 from covey.core import sets, spaces
-from covey.core.experience import Experience
 from covey.core.spaces import Space
 from covey.util import options
 from covey.util.moments import Moments

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import gymnasium
 from torch import Tensor, nn
 
-from covey.connectors.base import Connector, Flow, initial_memory, turns_remembered
+from covey.connectors.base import Connector, Experience, Flow, initial_memory
+from covey.connectors.history import turns_remembered
 from covey.core import spaces
-from covey.core.experience import Experience
 from covey.core.spaces import Space
 from covey.util import nested
 from covey.util.nested import Nested, Tensors

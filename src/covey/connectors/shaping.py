@@ -3,9 +3,8 @@
 import torch
 from gymnasium.spaces import Box
 
-from covey.connectors.base import Connector, Flow
+from covey.connectors.base import Connector, Experience, Flow
 from covey.connectors.routes import ROUTES
-from covey.core.experience import Experience
 from covey.core.spaces import Space
 from covey.util import options
 

@@ -126,7 +126,7 @@ class Step(Mapping[str, Frame]):
     state: Nested = field(default=None, kw_only=True)
     """``[env, ...]``: the whole env as a critic may see it, or None."""
     info: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    """Facts about the step just taken. ``info["success"]``, if present, is ``[env]`` and set where `done`."""
+    """About the step just taken. ``info["success"]``, if present, is ``[env]`` and set where `done`."""
     final: "Step | None" = field(default=None, kw_only=True)
     """The full batch as it was before finished envs restarted, valid where `done`; None if none did."""
 

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,7 @@ class Stepper:
         """``[env]``: the next step ends these episodes as a time limit would, unless they end by themselves."""
         self.actions, self.now, self.outcome = (Buffers(on_allocation, x) for x in (None, seen_in(latest), None))
         """By group; what the agents see; and the rest of the latest step, with what they saw before any restart."""
-        self.numbers: list[tuple[int, Tensors]] = []
+        self.numbers: list[tuple[int, dict[str, np.ndarray]]] = []
         """For each step at which episodes ended by themselves: how many, and the numbers in their info."""
         self._form: Any = None
         self._targets, self._uncut = list[Tensor](), torch.zeros_like(self.cut)
@@ -124,10 +125,11 @@ def mean_numbers(outcome: Nested) -> Tensors:
     return {key: value.float().reshape(len(value), -1).mean(1) for key, value in outcome["numbers"].items()}
 
 
-def numbers_in(env: Env, step: Step, index: Tensor) -> Tensors:
-    """``success`` and ``info/<key>``, on the CPU, for the envs `index` whose episodes have ended."""
-    numbers = {f"info/{key}": rows for key, rows in env.episode_info(step.info, index).items()} if step.info else {}
-    return ({"success": step.info["success"][index].cpu()} if "success" in step.info else {}) | numbers
+def numbers_in(env: Env, step: Step, index: Tensor) -> dict[str, np.ndarray]:
+    """``success`` and ``info/<key>``, for the envs `index` whose episodes have ended."""
+    numbers = env.episode_info(step.info, index) if step.info else {}
+    success = {"success": step.info["success"][index].cpu().numpy()} if "success" in step.info else {}
+    return success | {f"info/{key}": rows.numpy() for key, rows in numbers.items()}
 
 
 def require_finite_step(step: Step) -> None:

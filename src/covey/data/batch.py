@@ -40,7 +40,7 @@ class Batch:
     links: Tensor | None
     """Bool ``[..., agent, agent]``, if those were given in place of positions."""
     extras: dict[str, Nested]
-    """What the connectors put aside."""
+    """What the connectors have stored."""
     action: list[Tensor]
     """One tensor for each action head, as the actor's distribution takes them. Choices are counted from 0."""
     reward: Tensor
@@ -192,12 +192,9 @@ def selection_of(batch: Batch) -> tuple[Tensor | int, int, int]:
     """For a `Selection`: its rows or the first of them, how many, and how many the whole has. Otherwise zeros."""
     if not isinstance(batch, Selection):
         return 0, 0, 0
-    rows = batch._rows
-    return (
-        (rows.start, rows.stop - rows.start, batch._length)
-        if isinstance(rows, slice)
-        else (rows, rows.shape[0], batch._length)
-    )
+    if isinstance(rows := batch._rows, slice):
+        return rows.start, rows.stop - rows.start, batch._length
+    return rows, rows.shape[0], batch._length
 
 
 def stored_column(batch: Batch, name: str, default: Any) -> tuple[Any, bool]:

@@ -21,7 +21,7 @@ from covey.util.nested import Nested, Tensors
 from covey.util.resources import require_memory
 
 REWARD, ALIVE, ACTED, AGE = range(4)
-"""Where each of the `TurnSummary` lies, on the last axis of their ring."""
+"""Where each of the `TurnSummary` lies, on the last axis of its ring. Checkpoints call that ring ``facts``."""
 
 
 class RingRows(NamedTuple):
@@ -69,8 +69,8 @@ class ReplayBuffer:
             raise ValueError(f"buffer_size must be at least {least * envs:,} for {envs:,} envs, got {size:,}")
         self.columns = [slice(end - count, end) for end, count in zip(accumulate(agents), agents, strict=True)]
         """Each policy's place among all the agents."""
-        facts = torch.zeros(*example.acting.shape, 4, device=self.device)
-        row = {"parts": example.parts, "state": example.state, "facts": facts}
+        summary = torch.zeros(*example.acting.shape, 4, device=self.device)
+        row = {"parts": example.parts, "state": example.state, "facts": summary}
         self.bytes_per_step = nested.size_in_bytes(row) // self._envs
         require_memory(size * self.bytes_per_step, f"buffer_size={size:,}", self.device)
         # One more row takes the writes of those that have nothing to store, so that no write needs a branch.
@@ -91,7 +91,7 @@ class ReplayBuffer:
         count, age, left = self._cursors.values()
         self.by_turn, self._cursors["count"] = True, count + left
         spare = nested.apply(torch.clone, self._spare)
-        self._write(self._place(count + torch.zeros_like(age), self._env, left), spare["parts"], None, spare["facts"])
+        self._write(self._row_of(count + torch.zeros_like(age), self._env, left), spare["parts"], None, spare["facts"])
         left.zero_()
 
     def add(self, row: Row, final: Row, outcome: Tensors, call: Callable[[Callable[[Batch], Any], Batch], Any]) -> None:
@@ -103,11 +103,11 @@ class ReplayBuffer:
         given = Batch(**outcome, **self._cursors, **rows, env=self._env)
         found = call(functools.partial(self._entries, self.by_turn), given)
         if self.by_turn:
-            self._facts.index_add_(0, self._places_of(REWARD, found["credited"]), outcome["reward"].flatten())
-        self._write(found["index"], found.get("parts", row.parts), row.state, found["facts"])
+            self._credit(found["credited"], outcome["reward"])
+        self._write(found["index"], found.get("parts", row.parts), row.state, found["summary"])
         if self.by_turn:
-            self._facts.index_fill_(0, self._places_of(ACTED, found["lost"]), 0)
-        self._write(found["final_index"], final.parts, final.state, found["final_facts"])
+            self._drop_turns(found["lost"])
+        self._write(found["final_index"], final.parts, final.state, found["final_summary"])
         nested.assign(self._cursors, found["cursors"])
 
     def rewarded_turn(self, acting: Tensor) -> Tensor:
@@ -118,9 +118,7 @@ class ReplayBuffer:
     def add_rewards(self, turn: Tensor, reward: Tensor) -> None:
         """To earlier turns, if they are still there. Both are ``[env, agent]``."""
         kept = (turn >= 0) & (self._cursors["count"] - turn <= self._rows)
-        self._facts.index_add_(
-            0, self._places_of(REWARD, self._place(turn, self._env, kept)), (reward * kept).flatten()
-        )
+        self._credit(self._row_of(turn, self._env, kept), reward * kept)
 
     def noise(self, count: int, generator: torch.Generator) -> Tensor:
         """For `draw`."""
@@ -137,12 +135,12 @@ class ReplayBuffer:
     def later(self, at: RingRows, turns: Tensor | int) -> RingRows:
         return self._at(at.env, at.turn + turns, at.ahead - turns)
 
-    def stored_facts(self, at: RingRows) -> Tensor:
-        """``[..., agent, fact]``, for `facts_of`."""
+    def stored_summary(self, at: RingRows) -> Tensor:
+        """``[..., agent, entry]``, for `summary_of`."""
         return _read(self._rings["facts"], at.row)
 
-    def facts(self, at: RingRows) -> TurnSummary:
-        return facts_of(self.stored_facts(at), at.ahead)
+    def summary(self, at: RingRows) -> TurnSummary:
+        return summary_of(self.stored_summary(at), at.ahead)
 
     def read(self, index: Tensor, policy: int, name: str) -> Nested:
         """``[..., agent, ...]``: what was kept under `name` for that policy."""
@@ -172,21 +170,21 @@ class ReplayBuffer:
         self._cursors = {name: saved.get(name, own).to(self.device, copy=True) for name, own in self._cursors.items()}
         if not same_episodes:  # The moment after the last turn of those that left will never be written either.
             count, age, left = self._cursors.values()
-            self._facts.index_fill_(0, self._places_of(ACTED, self._place(count - 1, self._env, (age > 0) | left)), 0)
+            self._drop_turns(self._row_of(count - 1, self._env, (age > 0) | left))
             age.zero_(), left.zero_()
 
     def _entries(self, by_turn: bool, step: Batch) -> dict[str, Any]:
         """Where a step's rows go, what they hold, and the cursors afterwards."""
         acting, count, age, env, done = step.acting, step.count, step.age, step.env, step.done[:, None]
-        facts = torch.stack([step.reward, *[acting.float()] * 2, age.float()], -1)
+        summary = torch.stack([step.reward, *[acting.float()] * 2, age.float()], -1)
         found: dict[str, Any]
         if by_turn:
-            found = {"credited": self._place(count - 1, env, ~acting & (age > 0)), "facts": facts}
-            found["index"], count = self._place(count, env, acting), count + acting
+            found = {"credited": self._row_of(count - 1, env, ~acting & (age > 0)), "summary": summary}
+            found["index"], count = self._row_of(count, env, acting), count + acting
         else:  # By now, the memories of the connectors of those that left have been cleared.
             left = step.left & ~acting
-            kept = torch.cat([facts[..., :ALIVE], step.spare["facts"][..., ALIVE:]], -1)
-            found = {"index": count % self._rows * self._envs + env, "facts": nested.select(left, kept, facts)}
+            kept = torch.cat([summary[..., :ALIVE], step.spare["facts"][..., ALIVE:]], -1)
+            found = {"index": count % self._rows * self._envs + env, "summary": nested.select(left, kept, summary)}
             found["parts"] = [
                 nested.apply(functools.partial(nested.select, left[:, columns]), last, part)
                 for last, part, columns in zip(step.spare["parts"], step.kept, self.columns, strict=True)
@@ -195,51 +193,49 @@ class ReplayBuffer:
         age, ended, nothing = age + acting, step.terminated | step.truncated | done, torch.zeros_like(step.reward)
         closing = ended & (age > 0) if by_turn else done
         if by_turn:  # It has no next turn whose value could be asked.
-            found["lost"] = self._place(count - 1, env, step.truncated & ~step.acts_next & (age > 0))
+            found["lost"] = self._row_of(count - 1, env, step.truncated & ~step.acts_next & (age > 0))
         cursors = {"count": count + closing, "age": age.masked_fill(ended, 0), "left": ended & ~closing & (age > 0)}
-        final_facts = torch.stack([nothing, step.truncated.float(), nothing, age.float()], -1)
-        return found | {"final_index": self._place(count, env, closing), "final_facts": final_facts, "cursors": cursors}
+        found["final_summary"] = torch.stack([nothing, step.truncated.float(), nothing, age.float()], -1)
+        return found | {"final_index": self._row_of(count, env, closing), "cursors": cursors}
 
     def _at(self, env: Tensor, turn: Tensor, ahead: Tensor) -> RingRows:
-        return RingRows(
-            env, turn, ahead, (turn + (ahead - 1).clamp_max(0)).clamp_min(0) % self._rows * self._envs + env
-        )
+        readable = (turn + (ahead - 1).clamp_max(0)).clamp_min(0)
+        return RingRows(env, turn, ahead, readable % self._rows * self._envs + env)
 
-    def _place(self, turn: Tensor, env: Tensor, where: Tensor) -> Tensor:
+    def _row_of(self, turn: Tensor, env: Tensor, where: Tensor) -> Tensor:
         """The row of that turn, or else the spare one."""
         return (turn % self._rows).where(where, self._rows) * self._envs + env
 
-    @property
-    def _facts(self) -> Tensor:
-        flat: Tensor = self._rings["facts"].view(-1)
-        return flat
+    def _credit(self, rows: Tensor, reward: Tensor) -> None:
+        """Add to the rewards of those rows. Both are ``[env, agent]``."""
+        self._rings["facts"].view(-1).index_add_(0, _by_agent(rows).flatten() * 4 + REWARD, reward.flatten())
 
-    def _places_of(self, fact: int, index: Tensor) -> Tensor:
-        """In `_facts`, for rows ``[env, agent]``."""
-        return _by_agent(index).flatten() * 4 + fact
+    def _drop_turns(self, rows: Tensor) -> None:
+        """Those turns ``[env, agent]`` will have no outcome, so they no longer count as played."""
+        self._rings["facts"].view(-1).index_fill_(0, _by_agent(rows).flatten() * 4 + ACTED, 0)
 
-    def _write(self, index: Tensor, parts: Sequence[Nested], state: Tensor | None, facts: Tensor) -> None:
+    def _write(self, index: Tensor, parts: Sequence[Nested], state: Tensor | None, summary: Tensor) -> None:
         if self.by_turn:  # There is no state then.
             for rings, part, columns in zip(self._rings["parts"], parts, self.columns, strict=True):
                 _write(index[:, columns], rings, part)
-            _write(index, self._rings["facts"], facts)
+            _write(index, self._rings["facts"], summary)
         else:
-            _write(index, self._rings, {"parts": parts, "state": state, "facts": facts})
+            _write(index, self._rings, {"parts": parts, "state": state, "facts": summary})
 
 
-def facts_of(stored: Tensor, ahead: Tensor) -> TurnSummary:
+def summary_of(stored: Tensor, ahead: Tensor) -> TurnSummary:
     """`ahead` is as in `RingRows`."""
     reward, alive, acted, age = (stored * (ahead > 0)[..., None]).unbind(-1)
     return TurnSummary(reward, alive > 0, acted > 0, (acted > 0) & (ahead > 1), age)
 
 
 def _by_agent(index: Tensor) -> Tensor:
-    """From rows ``[..., agent]``, to places in a ring whose first two axes are one."""
+    """From rows ``[..., agent]``, to indices in a ring whose first two axes are one."""
     return index * index.shape[-1] + torch.arange(index.shape[-1], device=index.device)
 
 
 def _rows_of(index: Tensor) -> tuple[Tensor, bool]:
-    """Places in a ring, given one row for all agents, ``[..., 1]``, or one for each; and whether it is the latter."""
+    """Indices in a ring, given one row for all agents, ``[..., 1]``, or one for each; and whether it is the latter."""
     return (index.flatten(), False) if index.shape[-1] == 1 else (_by_agent(index).flatten(), True)
 
 

@@ -30,7 +30,7 @@ class _PackedRows(NamedTuple):
 
 class Rollout:
     def __init__(self, steps: int, device: torch.device, on_allocation: Callable[[], None]) -> None:
-        self._steps, self._tables, self._on_allocation = steps, dict[str, _PackedRows](), on_allocation
+        self.steps, self._tables, self._on_allocation = steps, dict[str, _PackedRows](), on_allocation
         self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
         """The step that is being written."""
 
@@ -61,7 +61,7 @@ class Rollout:
             views = [x[:, :n].view(k[0]).view(steps, *k[1]) if isinstance(k, tuple) else k for x, n, k in parts]
             return data.view(torch.int64), views
 
-        (rows, columns), (row, targets) = laid_out(self._steps), laid_out(1)
+        (rows, columns), (row, targets) = laid_out(self.steps), laid_out(1)
         columns, earlier = structure.unflatten(columns), nested.flatten(old and old.columns)
         for name, column in nested.flatten(columns).items():
             if isinstance(column, Tensor) and getattr(earlier.get(name), "shape", None) == column.shape:

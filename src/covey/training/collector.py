@@ -9,7 +9,6 @@ from torch import Tensor
 
 from covey.algos import settings
 from covey.algos.compilation import Compilation
-from covey.algos.off_policy import Replaying
 from covey.connectors.base import Samples
 from covey.core.env import Env, locate
 from covey.core.step import Step, heads_of
@@ -27,7 +26,7 @@ from covey.training.episode_totals import learning_agents, starting_totals, tall
 from covey.training.overrides import ActionOverrides
 from covey.training.posthumous import PosthumousCredit
 from covey.training.recent_episodes import RecentEpisodes
-from covey.training.storage import ReplayStorage, RolloutStorage, Storage
+from covey.training.storage import ReplayStorage, RolloutStorage
 from covey.util import nested
 from covey.util.moments import Moments
 from covey.util.nested import Nested, Tensors
@@ -42,7 +41,7 @@ class Collector:
     ) -> None:
         """It keeps its agents' memories, for the runners of `mapping`."""
         self._env, self._mapping, self._observer, self._compilation = env, mapping, critics.observer, compilation
-        self.substitutes = ActionOverrides()
+        self.overrides = ActionOverrides()
         self._has_scripts = any(not isinstance(each.player, PolicyModule | None) for each in mapping.all_runners)
         self._explore = {
             name: functools.partial(compilation.algorithm.explore, nets, actor)
@@ -57,15 +56,9 @@ class Collector:
         self._forget = forget = functools.partial(compilation.forget, *_OF_A_STEP)
         self._rollout, self._replays = Rollout(self.horizon, env.device, compilation.forget), algorithm.replays
         common = compilation, self._observer, self._rollout, self._observer.observe(first, mapping.all_runners)[0]
-        self._posthumous = posthumous = PosthumousCredit(*common, critics.networks, per_turn)
+        self._posthumous = PosthumousCredit(*common, critics.networks, per_turn)
         self._has_team = sum(each.size for each in env.groups.values()) > 1  # A lone agent's death ends its episode.
-        self.storage: Storage
-        if isinstance(algorithm, Replaying):
-            self.storage = ReplayStorage(
-                *common, posthumous, allows_turns=not any(map(is_central, mapping.learning.values()))
-            )
-        else:
-            self.storage = RolloutStorage(*common, posthumous, self.horizon)
+        self.storage = (ReplayStorage if self._replays else RolloutStorage)(*common, self._posthumous)
         self._check_turns(first, 0)
         self.recent = RecentEpisodes(env, group.size, learning_agents(mapping))
         self._stagger = stagger.Stagger(env, self.horizon)
@@ -115,8 +108,8 @@ class Collector:
         state["posthumous"] = self._posthumous.state()
         if self._env.has_snapshots:
             state |= {"env": self._env.snapshot(), "episodes": self._totals.value, "stagger": self._stagger.state()}
-            state["memory"] = [*self._memories.value, *(runner.memory for runner in self.substitutes.runners)]
-            state["substitutes"] = self.substitutes.state()
+            state["memory"] = [*self._memories.value, *(runner.memory for runner in self.overrides.runners)]
+            state["substitutes"] = self.overrides.state()  # as checkpoints call them
         return state
 
     def restore(self, saved: Mapping[str, Tensor], seed: int | None) -> None:
@@ -132,9 +125,9 @@ class Collector:
             self._stepper = self._starting_at(self._env.restore(nested.under("env", saved)))
             self._totals.assign(self._totals.value | part("episodes"))
             self._stagger.restore(part("stagger"))
-            self.substitutes.restore(part("substitutes"))
+            self.overrides.restore(part("substitutes"))
             self._memories.assign([own | part(f"memory/{i}") for i, own in enumerate(self._memories.value)])
-            for i, runner in enumerate(self.substitutes.runners, len(self._memories.value)):
+            for i, runner in enumerate(self.overrides.runners, len(self._memories.value)):
                 runner.memory = part(f"memory/{i}")
         elif seed is not None:
             self._stepper = self._starting_at(self._env.reset(seed=seed))
@@ -163,16 +156,16 @@ class Collector:
         self._stepper.step(cutting=True)
         self._compilation.run("storing", self._store, self._owners)
 
-    def _step_in_python(self, explores: bool, place: int) -> None:
+    def _step_in_python(self, explores: bool, time: int) -> None:
         """The same, with each error raised at once."""
         compilation, act = self._compilation, self._acting(explores)
-        self._check_turns(self._stepper.latest, place)
+        self._check_turns(self._stepper.latest, time)
         act() if self._why_python() else compilation.run("acting", act, self._owners)
         compilation.check(act)
         self._stepper.step(cutting=self._stagger.is_active)
-        for runner in self.substitutes.runners:
+        for runner in self.overrides.runners:
             runner.follow(runner.share_of(self._stepper.latest[runner.group.name]), None)
-        self.substitutes.restart(self._stepper.latest.done, self._generator)
+        self.overrides.restart(self._stepper.latest.done, self._generator)
         compilation.run("storing", self._store, self._owners)
         compilation.check(self._store)
 
@@ -223,7 +216,7 @@ class Collector:
                 columns, chosen = {}, module.actor.act_at_random(batch, self._generator)
             played = []
             for runner, (values, memory) in zip(own, _split(chosen, [views[r] for r in own]), strict=True):
-                played.append(self.substitutes.choose(step, runner, views[runner], values, self._generator))
+                played.append(self.overrides.choose(step, runner, views[runner], values, self._generator))
                 replies[runner] = runner.reply(views[runner], played[-1][0], memory)
             action, opponents = side_by_side(played)
             added[name] = ({} if self._replays else columns) | {"action": list(action)}
@@ -314,17 +307,22 @@ class Collector:
 
     def _why_python(self) -> str | None:
         """Why acting cannot be a function of rows, if it cannot."""
-        if type(self.substitutes) is not ActionOverrides:
+        if type(self.overrides) is not ActionOverrides:
             return "an expert or a pool's snapshots choose some actions"
         return "a heuristic or a script plays some agents" if self._has_scripts else None
 
-    def _check_turns(self, step: Step, place: int) -> None:
+    def _check_turns(self, step: Step, time: int) -> None:
+        algorithm = self._compilation.algorithm
         for name, module in self._mapping.learning.items():
             for runner in map(self._mapping.all_runners.__getitem__, self._observer.runners[name]):
                 if someone_waits(runner.share_of(step.frames[runner.group.name])):
                     if module.teamwork:
                         raise turns_error(module.teamwork)
-                    self.storage.note_turns(place)
+                    if self._replays and any(map(is_central, self._mapping.learning.values())):
+                        advice = ". For turns, use dqn, sac, td3, ddpg, ppo, mappo, a2c, pg or dreamer"
+                        central = algorithm.centralized or algorithm.joint
+                        raise turns_error(algorithm.name if central else "a critic_encoder", advice * central)
+                    self.storage.note_turns(time)
 
 
 def _finite(final: Any) -> Any:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from covey.core.step import Step
 from covey.policy.mapping import PolicyMapping
-from covey.util import nested
 from covey.util.nested import Tensors
 
 Totals: TypeAlias = dict[str, np.ndarray]
@@ -42,8 +41,8 @@ def tally(totals: Tensors, step: Step) -> tuple[Tensors, Tensors]:
     return going_on, so_far
 
 
-def figures_of(finished: Sequence[Totals], groups: Iterable[str], counted: Mapping[str, Tensor] | None) -> Tensors:
-    """Each float64 ``[episode]`` on the CPU. `counted` is 1 for each ``[agent]`` that is scored; by default all are.
+def figures_of(finished: Sequence[Totals], groups: Iterable[str], counted: Mapping[str, Tensor] | None) -> Totals:
+    """Each float64 ``[episode]``. `counted` is 1 for each ``[agent]`` that is scored; by default all are.
 
     They are ``length``, ``success`` if the env reports it, ``return`` (the mean over the scored agents that took
     part), ``<group>/return``, ``<group>/reward/<term>``, and ``info/<key>`` for each number in the last info.
@@ -60,25 +59,13 @@ def figures_of(finished: Sequence[Totals], groups: Iterable[str], counted: Mappi
     figures: Totals = {key: numbers.pop(key) for key in ("length", "success") if key in numbers}
     figures["return"] = sum(sums[f"{name}/return"] for name in scored) / everyone
     figures |= {key: total / np.maximum(agents[key.split("/")[0]], 1) for key, total in sums.items()}
-    return {key: torch.from_numpy(rows.astype(np.float64)) for key, rows in (figures | numbers).items()}
+    return {key: rows.astype(np.float64) for key, rows in (figures | numbers).items()}
 
 
 def joined(*figures: Totals) -> Totals:
     """Of all those sets of episodes, some of which may be empty. The latest set decides the order of the keys."""
     columns = stacked([each for each in figures if each], "return")
     return {key: columns[key] for each in reversed(figures) for key in each}
-
-
-def join(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor]) -> Tensors:
-    """Likewise, for tensors."""
-    both = joined(*(nested.apply(Tensor.numpy, dict(each)) for each in (earlier, later)))
-    return {key: torch.from_numpy(rows) for key, rows in both.items()}
-
-
-def means(figures: Mapping[str, Tensor]) -> dict[str, float]:
-    """A number from info is averaged over the episodes that have it, and left out if none has."""
-    found = {key: (rows.nanmean() if key.startswith("info/") else rows.mean()).item() for key, rows in figures.items()}
-    return {key: mean for key, mean in found.items() if not (key.startswith("info/") and math.isnan(mean))}
 
 
 def learning_agents(mapping: PolicyMapping) -> dict[str, Tensor]:

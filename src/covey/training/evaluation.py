@@ -16,7 +16,7 @@ from covey.core.step import Step
 from covey.policy import assignment
 from covey.policy.mapping import PolicyMapping, pools_sets
 from covey.policy.specs import RANDOM
-from covey.training.episode_totals import join, learning_agents, means
+from covey.training.episode_totals import Totals, figures_of, joined, learning_agents
 from covey.training.evaluation_episodes import EndlessError, Variety, play_episodes, replay_episodes
 from covey.training.rival_sides import learning_sides
 from covey.util import nested, options, seeds
@@ -89,7 +89,7 @@ def score(
     if opponent is not None and policies:
         raise ValueError("opponent cannot be given beside policies")
     rounds = [assignment.assign(policy.config.groups, policies)] if opponent is None else _facing(policy, env, opponent)
-    everything, own, illegal = dict[str, torch.Tensor](), dict[str, Tensors](), 0
+    everything, own, illegal = Totals(), dict[str, Totals](), 0
     contested = opponent is not None or policies or env.steps_per_round > 1
     chance = any(choice == RANDOM for replaced in rounds for choice in replaced.values())
     variety = Variety() if notes_repeats and contested and deterministic and not chance else None
@@ -105,20 +105,20 @@ def score(
             raise ValueError("policies must leave the policy at least one agent to play")
         played = None
         if masked and variety is None and not compilation.has_kernels(env.device):  # A CPU would gain too little.
-            played = replay_episodes(env, forked(), wanted, seed, counted, deterministic=deterministic)
+            played = replay_episodes(env, forked(), wanted, seed, deterministic=deterministic)
         with contextlib.nullcontext() if masked else passing_illegal(env):
             act = functools.partial(fork, deterministic=deterministic, allow_unmasked=not masked)
-            played = played or play_episodes(env, act, wanted, seed, counted, variety=variety, patience=patience)
-        figures = played.figures(played.totals)
-        everything, illegal = join(everything, figures), illegal + played.illegal_actions
-        own |= {name: join(own.get(name, {}), figures) for name in played_by_it}
+            played = played or play_episodes(env, act, wanted, seed, variety=variety, patience=patience)
+        figures = figures_of(played.totals, env.groups, counted)
+        everything, illegal = joined(everything, figures), illegal + played.illegal_actions
+        own |= {name: joined(own.get(name, {}), figures) for name in played_by_it}
     if variety is not None:
         variety.warn()
     for name, figures in own.items():  # A group's are from the rounds in which the policy played it.
         everything |= {
             key: rows for key, rows in figures.items() if key.startswith((f"{name}/return", f"{name}/reward/"))
         }
-    return summarize(env, everything, illegal, deterministic)
+    return _summarize(env, everything, illegal, deterministic)
 
 
 def trial(
@@ -183,18 +183,21 @@ def require_fit(policy: PolicyMapping, env: Env) -> None:
         )
 
 
-def play(
+def score_function(
     env: Env, act: Callable[[Step], Mapping[str, Nested]], episodes: int, seed: int, counted: Tensors | None = None
-) -> tuple[Tensors, int]:
-    """The figures of each episode, and the number of illegal actions."""
-    played = play_episodes(env, act, episodes, seed, counted)
-    return played.figures(played.totals), played.illegal_actions
+) -> Result:
+    """Like `score`, for any function from a `Step` to actions. `counted` is as for `figures_of`."""
+    played = play_episodes(env, act, episodes, seed)
+    return _summarize(env, figures_of(played.totals, env.groups, counted), played.illegal_actions, None)
 
 
-def summarize(env: Env, figures: Tensors, illegal_actions: int, deterministic: bool | None = None) -> Result:
-    mean = means(figures)
-    for key in figures:
-        if not key.startswith("info/") and not math.isfinite(mean[key]):
+def _summarize(env: Env, columns: Totals, illegal_actions: int, deterministic: bool | None) -> Result:
+    """A number from info is averaged over the episodes that have it, and left out if none has."""
+    figures = {key: torch.from_numpy(rows) for key, rows in columns.items()}
+    info = {key: rows.nanmean().item() for key, rows in nested.under("info", figures).items()}
+    mean = {key: rows.mean().item() for key, rows in figures.items() if not key.startswith("info/")}
+    for key in mean:
+        if not math.isfinite(mean[key]):
             raise FloatingPointError(f"the {key} of an episode has overflowed. Check the env for huge rewards")
 
     def std(key: str) -> float:
@@ -205,7 +208,7 @@ def summarize(env: Env, figures: Tensors, illegal_actions: int, deterministic: b
         return_mean=mean["return"],
         return_std=std("return"),
         length_mean=mean["length"],
-        success_rate=mean["success"] if "success" in figures else None,
+        success_rate=mean.get("success"),
         illegal_actions=illegal_actions,
         groups={
             name: GroupResult(
@@ -216,6 +219,6 @@ def summarize(env: Env, figures: Tensors, illegal_actions: int, deterministic: b
             for name in env.groups
         },
         returns=tuple(figures["return"].tolist()),
-        info={key.removeprefix("info/"): value for key, value in mean.items() if key.startswith("info/")},
+        info={key: value for key, value in info.items() if not math.isnan(value)},
         deterministic=deterministic,
     )

@@ -1,6 +1,5 @@
 """Playing a fixed number of episodes, to score a policy. Training plays its rounds in `round.py`."""
 
-import functools
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from covey.algos.compilation import Compilation
 from covey.core.env import Env
@@ -18,9 +16,9 @@ from covey.data.rollout import Rollout
 from covey.policy.mapping import PolicyMapping
 from covey.policy.module import PolicyModule
 from covey.policy.runner import locate_for
-from covey.training.episode_totals import Totals, figures_of, stacked, starting_totals, tally, with_room
+from covey.training.episode_totals import Totals, stacked, starting_totals, tally, with_room
 from covey.util import nested
-from covey.util.nested import Nested, Tensors
+from covey.util.nested import Nested
 
 _MOST_STEPS = 50_000  # without a wanted episode ending
 _MOST_REPEATS = 10  # of the average game, before a warning
@@ -37,14 +35,13 @@ class EndlessError(ValueError):
 class Played(NamedTuple):
     totals: list[Totals]
     """In the order in which the episodes ended."""
-    places: np.ndarray
+    ranks: np.ndarray
     """``[episode]``: a number that depends only on its env, and on how many that has played before."""
-    figures: Callable[[list[Totals]], Tensors]
     illegal_actions: int
 
     def in_order(self) -> Totals:
         """So that two calls with one seed have the same start in each row."""
-        return {key: rows[self.places.argsort()] for key, rows in stacked(self.totals, "length").items()}
+        return {key: rows[self.ranks.argsort()] for key, rows in stacked(self.totals, "length").items()}
 
 
 class Variety:
@@ -85,7 +82,6 @@ def play_episodes(
     act: Callable[[Step], Mapping[str, Nested]],
     episodes: int,
     seed: int,
-    counted: Tensors | None = None,
     *,
     variety: Variety | None = None,
     patience: int | None = None,
@@ -114,17 +110,15 @@ def play_episodes(
                 yield None
                 continue
             done, finished = nested.read((index, {key: total[index] for key, total in so_far.items()}))
-            yield done, finished | nested.apply(Tensor.numpy, numbers_in(env, step, index))
+            yield done, finished | numbers_in(env, step, index)
 
-    played = _gathered(env, endings, episodes, counted, patience)
+    played = _gathered(env, endings, episodes, patience)
     assert played is not None
     return played
 
 
 @torch.no_grad()
-def replay_episodes(
-    env: Env, policy: PolicyMapping, episodes: int, seed: int, counted: Tensors, *, deterministic: bool
-) -> Played | None:
+def replay_episodes(env: Env, policy: PolicyMapping, episodes: int, seed: int, *, deterministic: bool) -> Played | None:
     """The same, as a graph: one step is captured, and several are taken for each read.
 
     It gives None if that cannot be done, or if a check has failed. Then `play_episodes` raises the error.
@@ -167,19 +161,15 @@ def replay_episodes(
     memories = Buffers(compilation.forget, [r.blank(r.share(first[r.group.name].alive).shape) for r in runners])
     running = Buffers(compilation.forget, with_room(starting_totals(first), stepper.latest))
     rollout = Rollout(_STEPS_PER_READ, env.device, compilation.forget)
-    return _gathered(env, endings, episodes, counted)
+    return _gathered(env, endings, episodes)
 
 
 def _gathered(
-    env: Env,
-    endings: Callable[[np.ndarray], Iterator[_Ending]],
-    episodes: int,
-    counted: Tensors | None,
-    patience: int | None = None,
+    env: Env, endings: Callable[[np.ndarray], Iterator[_Ending]], episodes: int, patience: int | None = None
 ) -> Played | None:
     """`endings` has an item for each step, given the episodes that each env owes. If they run out, this is None."""
     owed = episodes // env.num_envs + (np.arange(env.num_envs) < episodes % env.num_envs)
-    illegal_before, totals, places = env.illegal_actions, list[Totals](), list[np.ndarray]()
+    illegal_before, totals, ranks = env.illegal_actions, list[Totals](), list[np.ndarray]()
     waited, limit = 0, env.step_limit() or 0
     patience = max(_MOST_STEPS, limit) if limit else patience or _MOST_STEPS
     for ending in endings(owed):
@@ -189,11 +179,10 @@ def _gathered(
             wanted = owed[done] > 0
             waited *= not wanted.any()
             totals.append({key: rows[wanted] for key, rows in finished.items()})
-            places.append((done - owed[done] * env.num_envs)[wanted])
+            ranks.append((done - owed[done] * env.num_envs)[wanted])
             owed[done] -= 1
         if not (owed > 0).any():
-            figures = functools.partial(figures_of, groups=env.groups, counted=counted)
-            return Played(totals, np.concatenate(places), figures, env.illegal_actions - illegal_before)
+            return Played(totals, np.concatenate(ranks), env.illegal_actions - illegal_before)
         if waited >= patience:
             raise EndlessError(
                 f"an episode has not ended after {patience:,} steps: give the env a limit with max_steps"

@@ -65,7 +65,7 @@ def fit(
             row = {"steps": trainer.steps, "seconds": round(checkpointer.seconds, 3), **trainer.metrics(), **scores}
             try:
                 if callbacks:
-                    with aside.in_use():
+                    with callback_streams.in_use():
                         called_off = _call_back(callbacks, row, trainer.policy)
             finally:
                 checkpointer.write(row)
@@ -79,7 +79,7 @@ def fit(
     alone, interrupted, called_off = trainer.group.size == 1, False, False
     with watching(trainer.group), Checkpointer(trainer, evaluator, run, provenance, checkpoint_seconds) as checkpointer:
         stop.listen(alone=alone)
-        aside = seeds.SeparateStreams(trainer.config.seed, f"callbacks {trainer.steps}")
+        callback_streams = seeds.SeparateStreams(trainer.config.seed, f"callbacks {trainer.steps}")
         for reporter in reporters:
             reporter.start(trainer.steps, finished=finished())
         checkpointer.begin()

@@ -66,23 +66,23 @@ class SnapshotOpponents(ActionOverrides):
         self._slot = torch.full((envs,), _NONE, device=device)  # [env]: which plays there
         self._kept = torch.zeros(envs, dtype=torch.long, device=device)  # [env]: the policy's side
         side_of = {agent: k for k, side in enumerate(sides) for agent in side}
-        self._twins: dict[tuple[str, int], tuple[Tensor, list[PolicyRunner]]] = {}
-        for runner, *twins in zip(mapping.all_runners, *(slot.all_runners for slot in self._slots), strict=True):
+        self._copies: dict[tuple[str, int], tuple[Tensor, list[PolicyRunner]]] = {}
+        for runner, *copies in zip(mapping.all_runners, *(slot.all_runners for slot in self._slots), strict=True):
             if runner.player in mapping.learning.values():
                 own = [side_of[runner.group.name, i] for i in runner.columns or range(runner.group.size)]
-                self._twins[_key(runner)] = torch.tensor(own, device=device), twins
-        self.runners = [twin for _, twins in self._twins.values() for twin in twins]
+                self._copies[_key(runner)] = torch.tensor(own, device=device), copies
+        self.runners = [copy for _, copies in self._copies.values() for copy in copies]
 
     def choose(
         self, step: Step, runner: PolicyRunner, view: View, values: list[Tensor], generator: torch.Generator
     ) -> tuple[list[Tensor], Tensor]:
-        sides, twins = self._twins[_key(runner)]
+        sides, copies = self._copies[_key(runner)]
         frame, against = runner.share_of(step[runner.group.name]), sides != self._kept[:, None]
-        for slot, twin in enumerate(twins):
+        for slot, copy in enumerate(copies):
             if ((theirs := against & (self._slot == slot)[:, None]) & frame.acting).any():
-                seen = twin.see(frame, masked=self._slots[slot].config.use_masks)
-                chosen, memory = twin.module.actor.act(seen.batch, generator)
-                twin.reply(seen, chosen, memory)
+                seen = copy.see(frame, masked=self._slots[slot].config.use_masks)
+                chosen, memory = copy.module.actor.act(seen.batch, generator)
+                copy.reply(seen, chosen, memory)
                 values = [nested.select(theirs, new, old) for new, old in zip(chosen, values, strict=True)]
         return values, against & (self._slot != _NONE)[:, None]
 

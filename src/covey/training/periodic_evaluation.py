@@ -70,9 +70,9 @@ class Evaluator:
             load_module(mapping.all_modules, latest)
 
     def state(self) -> Tensors:
-        facts = {"best_return": torch.tensor(self._best_return, dtype=torch.float64), "either": torch.tensor(True)}
-        facts |= {"contest": torch.tensor(True)} if self._contest else {}
-        return nested.flatten({**self._best, **facts, "league": self._league and self._league.state()})
+        scores = {"best_return": torch.tensor(self._best_return, dtype=torch.float64), "either": torch.tensor(True)}
+        scores |= {"contest": torch.tensor(True)} if self._contest else {}
+        return nested.flatten({**self._best, **scores, "league": self._league and self._league.state()})
 
     def restore(self, saved: Mapping[str, Tensor]) -> bool:
         """Whether the saved score is by the same measure.

@@ -6,6 +6,7 @@ beyond a time limit, is estimated by a small critic. That is made only once a de
 An agent that waits long for its next turn is treated alike at a rollout's end, or its turns would have no outcome.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class PosthumousCredit:
         self._gamma = compilation.algorithm.gamma ** (1 / steps_per_turn)  # for each step of the envs
         self._sizes = {name: observer.agents[name] for name in observer.learning}
         one_life = compilation.algorithm.joint and isinstance(compilation.algorithm, OffPolicy)
-        self._teammates = _teammates(networks, observer.learning) if one_life else None
+        self._teammates = teammates(networks, self._sizes) if one_life else None
         nothing = joined([example[name].alive for name in observer.learning]).float() * 0  # [env, agent]
         self.tracks = False
         """Whether an agent has ever died before its episode was over, or waited long."""
@@ -213,12 +214,13 @@ class PosthumousCredit:
         return joined([policies[name][column] for name in self._sizes])
 
 
-def _teammates(networks: Sequence[Networks], names: Sequence[str]) -> Tensor:
-    """``[agent, agent]``, over those policies: 1 where both have one learner, and are on one side."""
-    sides = torch.block_diag(*(nets.teams for nets in networks))
+def teammates(networks: Sequence[Networks], agents: Mapping[str, int]) -> Tensor:
+    """``[agent, agent]``: 1 where both have one of those learners, and are on one side. `agents` counts by policy."""
+    sides = functools.reduce(torch.block_diag, (nets.teams for nets in networks))
     sizes = {name: task.agents for nets in networks for name, task in zip(nets.names, nets.tasks, strict=True)}
     rows = dict(zip(sizes, sides.split([*sizes.values()]), strict=True))
-    return (teams := torch.cat([rows[name] for name in names])) @ teams.T
+    teams = torch.cat([rows.get(name, sides.new_zeros(count, sides.shape[1])) for name, count in agents.items()])
+    return teams @ teams.T
 
 
 def _narrowed(features: Tensor) -> Tensor:

@@ -46,18 +46,18 @@ class RecentEpisodes:
 
     def latest(self, totals: Tensors, ended: Tensor) -> tuple[Tensor, Tensors]:
         """For `add`, of a rollout ``[time, env]``: how many episodes have `ended`, and each env's last ones."""
-        (steps, envs), places = ended.shape, (flat := ended.flatten()).cumsum(0)
+        (steps, envs), ranks = ended.shape, (flat := ended.flatten()).cumsum(0)
         found = {key: total.flatten(0, 1) for key, total in totals.items()}
         if steps <= self._kept:  # No env has ended more than are kept.
-            return places[-1], found | {"place": places * flat}
+            return ranks[-1], found | {"rank": ranks * flat}
         order = ended.T.contiguous().cumsum(1)
         wanted = order[:, -1:] + torch.arange(1 - self._kept, 1, device=order.device)
         index = (torch.searchsorted(order, wanted) * envs + torch.arange(envs, device=order.device)[:, None]).flatten()
         found = {key: total.index_select(0, index) for key, total in found.items()}
-        return places[-1], found | {"index": index, "place": places.index_select(0, index) * (wanted > 0).flatten()}
+        return ranks[-1], found | {"index": index, "rank": ranks.index_select(0, index) * (wanted > 0).flatten()}
 
     def add(
-        self, latest: tuple[np.ndarray, Totals], numbers: Sequence[tuple[int, Tensors]], running: Totals, steps: int
+        self, latest: tuple[np.ndarray, Totals], numbers: Sequence[tuple[int, Totals]], running: Totals, steps: int
     ) -> None:
         """After that many `steps`. `numbers` are further columns for all that ended, as a `Stepper` has them.
 
@@ -65,9 +65,9 @@ class RecentEpisodes:
         """
         count, totals = latest
         if count:
-            rows = np.flatnonzero(places := totals.pop("place"))
-            parts = [{"length": np.zeros(n)} | _arrays(columns) for n, columns in numbers]
-            found = {key: column[places[rows] - 1] for key, column in stacked(parts, "length").items()}
+            rows = np.flatnonzero(ranks := totals.pop("rank"))
+            parts = [{"length": np.zeros(n)} | columns for n, columns in numbers]
+            found = {key: column[ranks[rows] - 1] for key, column in stacked(parts, "length").items()}
             found |= {key: column[rows] for key, column in totals.items()}
             time, found["env"] = np.divmod(found.pop("index", rows), self._env.num_envs)
             self._pending.append(found | {"logged_for": found.get("logged_for", math.inf) + time + 1 + self._steps})
@@ -88,7 +88,7 @@ class RecentEpisodes:
     def _settled(self) -> Totals:
         """The figures, oldest first, with the "env" of each, and for how many more steps it is "logged_for"."""
         if self._pending:
-            both = joined(self._figures, self._figures_of(self._pending))
+            both = joined(self._figures, figures_of(self._pending, self._env.groups, self._counted))
             order = np.argsort(env := both["env"], kind="stable")
             later = np.searchsorted(env[order], env[order], "right") - np.arange(len(env))  # itself included
             kept = np.sort(order[later <= self._kept])
@@ -104,23 +104,20 @@ class RecentEpisodes:
         env, logged = ended.pop("env", np.zeros(0)).astype(np.int64), ended.pop("logged_for", np.zeros(0)) > 0
         counts = np.bincount(env[logged], minlength=self._env.num_envs)
         rest = {key: rows[counts == 0] for key, rows in self._running.items() if key != "playing"}
-        unended = self._figures_of([rest]) if len(rest.get("length", ())) else {}
+        unended = figures_of([rest], self._env.groups, self._counted) if len(rest.get("length", ())) else {}
         return ended and ended | {"share": logged / np.maximum(counts[env], 1)}, unended
-
-    def _figures_of(self, episodes: Sequence[Totals]) -> Totals:
-        return _arrays(figures_of(episodes, self._env.groups, self._counted))
 
 
 def estimate(ended: Totals, unended: Totals, limit: int | None) -> dict[str, float]:
     """The mean of each figure, from what `RecentEpisodes._sample` gives; or nothing, if it cannot be told yet."""
     weight = ended["share"]
     if unended:
-        ages, (lengths, place) = np.sort(unended["length"]), np.unique(ended["length"], return_inverse=True)
-        endings = np.bincount(place, weight)
+        ages, (lengths, inverse) = np.sort(unended["length"]), np.unique(ended["length"], return_inverse=True)
+        endings = np.bincount(inverse, weight)
         at_risk = endings[::-1].cumsum()[::-1] + len(ages) - np.searchsorted(ages, lengths)
         at_risk = at_risk.clip(min=1e-9)
         survival = np.cumprod(np.concatenate([[1], 1 - endings / at_risk]))
-        weight = weight * (survival[:-1] / at_risk)[place]
+        weight = weight * (survival[:-1] / at_risk)[inverse]
         if survival[-1] > _NEGLIGIBLE:
             return {} if limit is None else _extrapolated(ended, weight, unended, limit)
     known = {key: ~np.isnan(rows) & (weight > 0) for key, rows in ended.items() if key != "share"}  # Info may be NaN.
@@ -154,10 +151,6 @@ def _extrapolated(ended: Totals, weight: np.ndarray, unended: Totals, limit: int
         return {}
     keys = (key for key in ended if key != "share" and not key.startswith("info/"))
     return {key: float(weight @ ended[key] + (rest - early) * whole.get(key, 0)) for key in keys}
-
-
-def _arrays(columns: Tensors) -> Totals:
-    return {key: column.numpy() for key, column in columns.items()}
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> float:

@@ -2,9 +2,10 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +15,15 @@ from covey.algos.base import Networks
 from covey.algos.compilation import Compilation
 from covey.algos.learner import Source
 from covey.algos.off_policy import OffPolicy, Replaying
+from covey.connectors.base import Experience
 from covey.connectors.pipeline import Pipeline
-from covey.core.experience import Experience
 from covey.data import returns
 from covey.data.batch import Batch, bootstrapped, joined
-from covey.data.replay import ReplayBuffer, RingRows, Row, TurnSummary, facts_of
+from covey.data.replay import ReplayBuffer, RingRows, Row, TurnSummary, summary_of
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
 from covey.policy.observer import Observer
-from covey.policy.runner import turns_error
-from covey.training.posthumous import PosthumousCredit
+from covey.training.posthumous import PosthumousCredit, teammates
 from covey.util import nested
 from covey.util.nested import Nested, Tensors
 from covey.util.resources import require_memory
@@ -32,7 +32,7 @@ _BYTES_AT_ONCE = 2**22  # Small minibatches are read from the replay buffer many
 _MOST_AT_ONCE = 16  # A target is then at most this many gradient steps stale.
 
 
-class Storage(Protocol):
+class Storage(ABC):
     """It reads a `Rollout` with two parts, each with the "state", and the `columns` of the "policies" by name.
 
     Those "before" a step also have the action. The part "after" has what was seen before any env restarted; and
@@ -41,33 +41,6 @@ class Storage(Protocol):
 
     columns: Sequence[str]
 
-    @property
-    def random_steps(self) -> int:
-        """How many more steps of the envs are to have random actions."""
-
-    def note_turns(self, step: int) -> None:
-        """At that step of the rollout, a learning agent is about to wait."""
-
-    def status(self, steps: int) -> Nested:
-        """Tensors to read after a rollout of that many steps, for `close`."""
-
-    def close(self, steps: int, status: Any) -> None:
-        """Take in that rollout."""
-
-    def sources(self, nets: Networks) -> list[Source]:
-        """What one learner is then to learn from."""
-
-    def state(self) -> Tensors: ...
-
-    def restore(self, saved: Tensors, *, same_episodes: bool) -> None: ...
-
-
-class RolloutStorage:
-    """Each round's steps are one batch, ``[time, env, agent]``."""
-
-    columns: Sequence[str] = ("obs", "mask", "alive", "acting", "extras", "memory", "position")
-    random_steps = 0
-
     def __init__(
         self,
         compilation: Compilation,
@@ -75,27 +48,60 @@ class RolloutStorage:
         rollout: Rollout,
         example: Mapping[str, Batch],
         posthumous: PosthumousCredit,
-        horizon: int,
     ) -> None:
         self._compilation, self._observer, self._rollout, self._posthumous = compilation, observer, rollout, posthumous
+        self._envs = len(next(iter(example.values())).alive)
+        self._make_room(example)
+
+    @property
+    def random_steps(self) -> int:
+        """How many more steps of the envs are to have random actions."""
+        return 0
+
+    def note_turns(self, step: int) -> None:  # noqa: B027
+        """At that step of the rollout, a learning agent is about to wait."""
+
+    def status(self, steps: int) -> Nested:  # noqa: B027
+        """Tensors to read after a rollout of that many steps, for `close`."""
+
+    @abstractmethod
+    def close(self, steps: int, status: Any) -> None:
+        """Take in that rollout."""
+
+    @abstractmethod
+    def sources(self, nets: Networks) -> list[Source]:
+        """What one learner is then to learn from."""
+
+    def state(self) -> Tensors:
+        return {}
+
+    def restore(self, saved: Tensors, *, same_episodes: bool) -> None:  # noqa: B027
+        """Without `same_episodes`, those that were under way have been lost."""
+
+    @abstractmethod
+    def _make_room(self, example: Mapping[str, Batch]) -> None:
+        """For steps like that one, given by policy. It refuses what would not fit in memory."""
+
+
+class RolloutStorage(Storage):
+    """Each round's steps are one batch, ``[time, env, agent]``. It is empty between rounds."""
+
+    columns = ("obs", "mask", "alive", "acting", "extras", "memory", "position")
+
+    def _make_room(self, example: Mapping[str, Batch]) -> None:
+        steps, algorithm = self._rollout.steps, self._compilation.algorithm
         per_step = sum(
             6 * nested.size_in_bytes((each.obs, each.mask, each.memory, each.extras, each.state))
-            + 12 * each.alive.numel() * _widest_layer(compilation.algorithm)
+            + 12 * each.alive.numel() * _widest_layer(algorithm)
             for each in example.values()
         )
-        alive = next(iter(example.values())).alive
-        self._envs = len(alive)
-        require_memory(horizon * per_step, f"{horizon} steps of {len(alive):,} envs", alive.device)
-
-    def note_turns(self, step: int) -> None:
-        pass
+        require_memory(steps * per_step, f"{steps} steps of {self._envs:,} envs", self._rollout.cursor.device)
 
     def status(self, steps: int) -> Nested:
         before, after = (self._rollout.read(part, slice(steps)) for part in ("before", "after"))
         truncated = joined([after["earned"][name]["truncated"] for name in self._observer.learning])
-        return {name: before["policies"][name]["acting"].any() for name in self._observer.learning}, bootstrapped(
-            truncated
-        ).sum()
+        acted = {name: before["policies"][name]["acting"].any() for name in self._observer.learning}
+        return acted, bootstrapped(truncated).sum()
 
     def close(self, steps: int, status: Any) -> None:
         self._steps, (self._acted, bootstraps) = steps, status
@@ -110,12 +116,6 @@ class RolloutStorage:
     def sources(self, nets: Networks) -> list[Source]:
         (acted,) = process_group.current().any(any(self._acted[name] for name in nets.names))
         return [functools.partial(self._batch, self._steps, self._bootstraps, nets)] * acted
-
-    def state(self) -> Tensors:
-        return {}
-
-    def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
-        """It is empty between rounds."""
 
     def batches(self, steps: int) -> dict[str, Batch]:
         """By policy. They are copies, made at once if the user's code might keep them, and else as they are read."""
@@ -144,25 +144,14 @@ class RolloutStorage:
                 earned[name]["reward"].copy_(_reviewed(self._observer, name, batch, batch.acting, batch.reward, ended))
 
 
-class ReplayStorage:
+class ReplayStorage(Storage):
     """Batches are drawn from a replay buffer, whose observations pass through the connectors again as they are now."""
 
-    def __init__(
-        self,
-        compilation: Compilation,
-        observer: Observer,
-        rollout: Rollout,
-        example: Mapping[str, Batch],
-        posthumous: PosthumousCredit,
-        *,
-        allows_turns: bool,
-    ) -> None:
-        algorithm = compilation.algorithm
+    def _make_room(self, example: Mapping[str, Batch]) -> None:
+        algorithm, observer = self._compilation.algorithm, self._observer
         assert isinstance(algorithm, Replaying)
-        self._algorithm, self._observer, self._allows_turns = algorithm, observer, allows_turns
-        self._compilation, self._rollout, self._names = compilation, rollout, list(example)
-        self.columns: Sequence[str] = ("replay_input", "mask", "position", "acting")
-        self.columns += ("memory",) * isinstance(algorithm, OffPolicy)
+        self._algorithm, self._names = algorithm, list(example)
+        self.columns = ("replay_input", "mask", "position", "acting") + ("memory",) * isinstance(algorithm, OffPolicy)
         self._idle = {
             name: [
                 each.alive.new_zeros(*each.alive.shape, *h.shape, dtype=torch.long if h.n else torch.float)
@@ -182,8 +171,7 @@ class ReplayStorage:
         self._activation_bytes = 4 * sum(agents) * _widest_layer(algorithm)  # per row
         size, per_step = algorithm.minibatch_size, 4 * (self.replay.bytes_per_step + self._activation_bytes)
         require_memory(size * per_step, f"minibatch_size={size:,}", self.replay.device)
-        self._envs, self._first_wait = len(row.acting), -1
-        self._posthumous = posthumous
+        self._first_wait = -1
         self._last_turns = torch.full_like(row.acting, -1, dtype=torch.int64)  # before each agent's latest death
         self._steps = 0.0  # env steps so far
         self._owed = 0.0  # gradient steps
@@ -194,15 +182,8 @@ class ReplayStorage:
         return max(math.ceil((self._algorithm.warmup_steps - self._steps) / self._envs), 0)
 
     def note_turns(self, step: int) -> None:
-        if not self._allows_turns:
-            advice = ". For turns, use dqn, sac, td3, ddpg, ppo, mappo, a2c, pg or dreamer"
-            central = self._algorithm.centralized or self._algorithm.joint
-            raise turns_error(self._algorithm.name if central else "a critic_encoder", advice * central)
         if not self.replay.by_turn and self._first_wait < 0:
             self._first_wait = step
-
-    def status(self, steps: int) -> Nested:
-        return None
 
     def close(self, steps: int, status: Any) -> None:
         if self._posthumous.tracks:
@@ -238,7 +219,7 @@ class ReplayStorage:
             step = torch.arange(self._turns, device=noise.device)[:, None].expand(-1, len(noise))
             given = Batch(noise=noise.repeat(self._turns, 1), step=step.reshape(-1, 1))
         by_turn = self.replay.by_turn
-        start, window = call("places", functools.partial(self._places, by_turn), given, optional=True)
+        start, window = call("places", functools.partial(self._drawn, by_turn), given, optional=True)
         given = Batch(stored=self._reviewed(nets, window, 1), start=start)
         outcome, following, end = call(
             f"{label}/returns", functools.partial(self._returns, by_turn, nets), given, optional=True
@@ -255,8 +236,8 @@ class ReplayStorage:
         """
         start = self.replay.draw(self.replay.noise(count, nets.generator), room=self._span - 1)
         window = self.replay.later(start, torch.arange(self._span, device=self.replay.device)[:, None, None])
-        facts = facts_of(self._reviewed(nets, window, 0), window.ahead)
-        columns = {"alive": facts.alive, "acting": facts.acted, "valid": facts.taken, "reward": facts.reward}
+        summary = summary_of(self._reviewed(nets, window, 0), window.ahead)
+        columns = {"alive": summary.alive, "acting": summary.acted, "valid": summary.taken, "reward": summary.reward}
         return self._observer.view(self._seen(nets, window, columns), nets.names)
 
     def state(self) -> Tensors:
@@ -294,69 +275,61 @@ class ReplayStorage:
         ]
         return Row(parts, part["state"], joined([own["acting"] for own in part["policies"].values()]))
 
-    def _places(self, by_turn: bool, rows: Batch) -> tuple[RingRows, RingRows]:
+    def _drawn(self, by_turn: bool, rows: Batch) -> tuple[RingRows, RingRows]:
         """Where each transition starts; and ``[row, turn, ...]``, all the turns that it may span."""
         start = self.replay.later(self.replay.draw(rows.noise, room=self._turns), rows.step)
         turns = torch.arange(self._span + 1, device=self.replay.device)[:, None]
         return start, self.replay.later(RingRows(*(x[:, None] for x in start)), turns)
 
     def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Tensors, Tensors, RingRows]:
-        """From the facts of those turns: the columns of the first, those of the last, and where that is."""
+        """From the summaries of those turns: the columns of the first, those of the last, and where that is."""
         ahead = rows.start.ahead[:, None] - torch.arange(self._span + 1, device=self.replay.device)[:, None]
-        facts = TurnSummary(*(x.transpose(0, 1) for x in facts_of(rows.stored, ahead)))  # [turn, row, agent]
-        goes_on, next_alive = facts.alive[1:] & (facts.age[1:] > 0), facts.alive
+        summary = TurnSummary(*(x.transpose(0, 1) for x in summary_of(rows.stored, ahead)))  # [turn, row, agent]
+        goes_on, next_alive = summary.alive[1:] & (summary.age[1:] > 0), summary.alive
         if self._algorithm.joint:  # A side has one life, which lasts while any of its agents is there.
-            mates = self._teammates(nets)
+            mates = teammates([nets], {name: self._observer.agents[name] for name in self._names})
             own = mates.sum(0) > 0
-            goes_on = (facts.alive[1:].float() @ mates > 0).where(own, goes_on)
-            next_alive = facts.alive & (facts.acted | (facts.acted.float() @ mates == 0))  # The truncated have left.
-        taken = facts.taken[:-1]
+            goes_on = (summary.alive[1:].float() @ mates > 0).where(own, goes_on)
+            all_ended = summary.acted.float() @ mates == 0
+            next_alive = summary.alive & (summary.acted | all_ended)  # The truncated have left.
+        taken = summary.taken[:-1]
         if not by_turn:  # All stop where any must be bootstrapped.
-            stops = (facts.alive & ~facts.taken)[1:-1].any(-1, keepdim=True)
+            stops = (summary.alive & ~summary.taken)[1:-1].any(-1, keepdim=True)
             taken = taken.any(-1, keepdim=True)
             taken = torch.cat([taken[:1], taken[1:] & ~stops]) if self._span > 1 else taken
-        rewards, lasts = [facts.reward[0]], goes_on[0]
+        rewards, lasts = [summary.reward[0]], goes_on[0]
         for turn in range(1, self._span):
-            rewards.append(facts.reward[turn] * lasts)
+            rewards.append(summary.reward[turn] * lasts)
             lasts = lasts & goes_on[turn]
         total, discount, length = returns.n_step_return(torch.stack(rewards), taken, goes_on, self._algorithm.gamma)
         alive = next_alive[1 if self._turns > 1 else 0]
         for turn in range(1, self._span + 1):
             alive = next_alive[turn].where(length == turn, alive)
-        acted, first = facts.acted[0], [{"first": facts.age[k] == 0} if self._turns > 1 else {} for k in (0, 1)]
-        outcome = {"alive": acted, "acting": acted, "valid": facts.taken[0], "reward": total, "discount": discount}
+        acted, first = summary.acted[0], [{"first": summary.age[k] == 0} if self._turns > 1 else {} for k in (0, 1)]
+        outcome = {"alive": acted, "acting": acted, "valid": summary.taken[0], "reward": total, "discount": discount}
         end = self.replay.later(rows.start, 1 if self._turns > 1 else length)  # What follows a sequence is one too.
         return outcome | first[0], {"alive": alive, "acting": alive} | first[1], end
 
-    def _teammates(self, nets: Networks) -> Tensor:
-        """``[agent, agent]``, over all policies: 1 where both are this learner's, and on one side."""
-        rows = dict(zip(nets.names, nets.teams.split([task.agents for task in nets.tasks]), strict=True))
-        sides = nets.teams.shape[1]
-        teams = torch.cat([rows.get(n, nets.teams.new_zeros(self._observer.agents[n], sides)) for n in self._names])
-        return teams @ teams.T
-
     def _reviewed(self, nets: Networks, window: RingRows, time: int) -> Tensor:
-        """Its stored facts, with the learner's own rewards as its connectors make them. `time` is the axis of turns."""
-        stored = self.replay.stored_facts(window)
+        """Its summaries, with the learner's rewards as its connectors make them. `time` is the axis of turns."""
+        stored = self.replay.stored_summary(window)
         for name in nets.names:
             if self._observer.pipelines[name].reviews:
-                at, own = (
-                    RingRows(*(x.transpose(0, time) for x in window)),
-                    self.replay.columns[self._names.index(name)],
-                )
-                facts = facts_of(by_time := stored.transpose(0, time), at.ahead)
-                acting = facts.taken[..., own]
+                at = RingRows(*(x.transpose(0, time) for x in window))
+                own = self.replay.columns[self._names.index(name)]
+                summary = summary_of(by_time := stored.transpose(0, time), at.ahead)
+                acting = summary.taken[..., own]
                 if isinstance(self._algorithm, OffPolicy):  # One life. A side also earns what a later joiner does.
-                    lasting = facts.taken.any(-1, keepdim=True) if self._algorithm.joint else acting
+                    lasting = summary.taken.any(-1, keepdim=True) if self._algorithm.joint else acting
                     acting = acting & ((~lasting).cumsum(0) == 0)
                 ended, seen = acting & ~torch.cat([acting[1:], acting[-1:]]), self._seen(nets, at, {})[name]
-                by_time[..., own, 0] = _reviewed(self._observer, name, seen, acting, facts.reward[..., own], ended)
+                by_time[..., own, 0] = _reviewed(self._observer, name, seen, acting, summary.reward[..., own], ended)
         return stored
 
-    def _seen(self, nets: Networks, at: RingRows, facts: Tensors) -> dict[str, Batch]:
-        """Each policy's part of those rows, and of `facts`. In a turn-based game, the others' are other moments."""
+    def _seen(self, nets: Networks, at: RingRows, columns: Tensors) -> dict[str, Batch]:
+        """Each policy's part of those rows, and of `columns`. In a turn-based game, the others' are other moments."""
         return {
-            name: Batch(_ReplayedColumns(self.replay, i, self._observer.pipelines[name], at, facts), links=None)
+            name: Batch(_ReplayedColumns(self.replay, i, self._observer.pipelines[name], at, columns), links=None)
             for i, name in enumerate(self._names)
             if name in nets.names or not self.replay.by_turn
         }
@@ -370,13 +343,13 @@ class _ReplayedColumns:
     policy: int
     pipeline: Pipeline
     at: RingRows
-    facts: Tensors
+    given: Tensors
     """Over the agents of all policies."""
     connected: tuple[Any, Any] | None = None
 
     def __call__(self, name: str) -> Any:
-        if name in self.facts:
-            return self.facts[name][..., self.replay.columns[self.policy]].contiguous()
+        if name in self.given:
+            return self.given[name][..., self.replay.columns[self.policy]].contiguous()
         if name in ("obs", "extras"):
             self.connected = self.connected or self._connect()
             return self.connected[name == "extras"]
@@ -396,7 +369,7 @@ class _ReplayedColumns:
             return source.obs, source.extras
         shape = (index.shape[:-1].numel(), own.stop - own.start)
         turns = [(stored(index), torch.ones(shape, dtype=torch.bool, device=replay.device))]
-        age = replay.facts(self.at).age[..., own].reshape(shape) if self.pipeline.history else index
+        age = replay.summary(self.at).age[..., own].reshape(shape) if self.pipeline.history else index
         for back in range(1, self.pipeline.history + 1):
             turns.insert(0, (stored(replay.later(self.at, -back).row), age >= back))
         with torch.no_grad():

@@ -27,8 +27,6 @@ from covey.scenarios import BUILT_IN
 from covey.training.run import Run
 from covey.util import options, references
 
-_Policies = dict[str, PolicySpec]
-
 _STOCK = (*ALGORITHMS.values(), OffPolicy, Algorithm)
 _STEPS_WORTH_COMPILING = 2000  # gradient steps
 _NETWORK_SETTINGS = ("hidden", "activation", "normalize_obs", "share_weights", "communication", "message_units")
@@ -63,15 +61,13 @@ class Choices:
         steps, self.num_envs = (resumed.steps, (resumed.num_envs,) * 2) if resumed else preset.budget(self.kind)
         """The usual number of envs, for a scenario and for another library's env."""
         self.steps = given.steps or steps
-        self.env = self._with_length(env if self.kind.continuous else env.preferring_discrete())
-
-    def _with_length(self, env: ResolvedEnv) -> ResolvedEnv:
-        """With the preset's length of an episode."""
-        if env.is_ready or env.args.get("max_steps") is not None:
-            return env
-        if self.resumed is None and self._preset.max_steps:
-            self._record["max_steps"] = self._preset.max_steps
-        return resolve_env(env, {"max_steps": self._record["max_steps"]}) if "max_steps" in self._record else env
+        self.env = env if self.kind.continuous else env.preferring_discrete()
+        """With the kind of action that the algorithm needs, and the preset's length of an episode."""
+        if not env.is_ready and env.args.get("max_steps") is None:
+            if resumed is None and preset.max_steps:
+                self._record["max_steps"] = preset.max_steps
+            if "max_steps" in self._record:
+                self.env = resolve_env(self.env, {"max_steps": self._record["max_steps"]})
 
     def algorithm(self, env: Env) -> Algorithm:
         """The first choice once the env is made, since another library's env gets a preset for its kind."""
@@ -130,7 +126,7 @@ class Choices:
         is_preset = self._is_tuned_for_env and steps >= self._preset.steps
         return is_preset or settings.gradient_steps(algorithm, steps, num_envs) >= _STEPS_WORTH_COMPILING
 
-    def policies(self, env: Env, algorithm: Algorithm, players: Any, *, has_heuristic: bool = False) -> _Policies:
+    def policies(self, env: Env, algorithm: Algorithm, players: Any, has_heuristic: bool) -> dict[str, PolicySpec]:
         """`players` is as `policies` in `covey.train`, with its runs loaded."""
         connectors, encoders = self.given.connectors, {name: getattr(self.given, name) for name in ENCODERS}
         from_preset = connectors is None and self._configured is None

@@ -101,7 +101,8 @@ def _student(choices: Choices, env: Env, expert: Any, width: int, *, recorded: b
     given, teacher = choices.given, mapping_of(expert) if isinstance(expert, Policy) else None
     first, algorithm, steps = env.reset(seed=given.seed), choices.algorithm(env), given.steps or _STEPS
     names, opponents = _assignment(teacher, env.groups) if teacher else (None, {})
-    specs = {key: spec for key, spec in choices.policies(env, algorithm, names).items() if spec.learns} | opponents
+    planned = choices.policies(env, algorithm, names, has_heuristic=False)
+    specs = {key: spec for key, spec in planned.items() if spec.learns} | opponents
     locates = algorithm.link_range is not None
     if recorded:
         recording = recordings.read(env, [expert] if isinstance(expert, Mapping) else expert)

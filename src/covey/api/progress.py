@@ -3,7 +3,8 @@
 import functools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
@@ -41,7 +42,7 @@ def progress_bar(console: Console, *columns: ProgressColumn) -> Progress:
     return Progress(BarColumn(20), *columns, console=console, transient=True, refresh_per_second=5, disable=hidden)
 
 
-class ProgressDisplay:
+class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     def __init__(
         self, trainer: Trainer, devices: Sequence[str], run: Run | None, source: str | None, notes: Sequence[str]
     ) -> None:
@@ -53,9 +54,6 @@ class ProgressDisplay:
         self._evaluated = self._latest = ""  # The latter is not yet printed.
         self._printed_at = time.monotonic()
         trainer.compilation.say = functools.partial(self._console.say, style="dim")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar.live.is_started:

@@ -3,8 +3,9 @@
 import tempfile
 import uuid
 import warnings
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from covey.api.env_resolution import resolve_env
 from covey.api.recording import record
@@ -18,7 +19,7 @@ _VIDEOS = 4  # in a run, evenly spaced
 _VIDEO_STEPS, _VIDEO_PIXELS = 100, 320
 
 
-class WandbReporter:
+class WandbReporter(AbstractContextManager["WandbReporter"]):
     def __init__(self, project: str, trainer: Trainer, run: Run | None) -> None:
         with needing("wandb", "logging to Weights & Biases"):
             import wandb
@@ -28,9 +29,6 @@ class WandbReporter:
         self._scratch = tempfile.TemporaryDirectory()
         self._run: Any = None
         self._steps = self._filmed_at = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         with self._scratch:

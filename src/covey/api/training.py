@@ -195,8 +195,7 @@ def _trainer(stack: contextlib.ExitStack, choices: Choices, env: Env, run: Run |
         torch.set_deterministic_debug_mode("error")
     algorithm, num_envs = choices.algorithm(env), env.num_envs * group.size
     algorithm = choices.with_room(algorithm, num_envs, group.lead(lambda: env.steps_per_round), group.size)
-    policies, has_heuristic = opponents.for_training(given.policies, env, resumed, given.out)
-    specs = choices.policies(env, algorithm, policies, has_heuristic=has_heuristic)
+    specs = choices.policies(env, algorithm, *opponents.for_training(given.policies, env, resumed, given.out))
     compiled = choices.compiles(algorithm, num_envs, env.device)
     if not compiled and not choices.env.is_ready:
         env.prefer_eager()

@@ -30,6 +30,10 @@ class Condition:
     method: str = ""
 
     @property
+    def name(self) -> str:
+        return f"{self.method} on {self.task}"
+
+    @property
     def config(self) -> RunConfig:
         return self.runs[0].config
 

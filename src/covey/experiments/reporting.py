@@ -5,17 +5,20 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from covey.experiments import curves, fairness, gathering, page, scores, tables, ways
+from covey.experiments import curves, fairness, gathering, page, scores, tables
 from covey.experiments.curves import Curve
 from covey.experiments.estimates import interquartile_mean
+from covey.experiments.gathering import Trained
 from covey.experiments.grouping import Condition, conditions_of
 from covey.experiments.tables import one_line
 from covey.experiments.tasks import split
 from covey.render import comparisons
 from covey.render.comparisons import Series
+from covey.training.evaluation import prefers_greedy
 from covey.training.run import Run, find_runs
 from covey.util import files, options
 
@@ -152,11 +155,15 @@ def report(
         raise ValueError(f"code must map names to classes or functions, got {code!r}")
     sets, notes = [curves.read(each) for each in _several(reference)], list[str]()
     deterministic = options.read("deterministic", deterministic, bool | None)
-    trained = ways.chosen(
-        gathering.gather(find_runs(_several(runs)), episodes, code or {}, notes, deterministic), notes
-    )
-    conditions = conditions_of(gathering.having(metric, trained, notes), [])
-    notes += ways.untried(conditions) if deterministic is None else []
+    trained = gathering.gather(find_runs(_several(runs)), episodes, code or {}, notes, deterministic)
+    conditions = conditions_of(gathering.having(metric, _greedy_or_sampled(trained, notes), notes), [])
+    untried = [each.name for each in conditions if any(run.scores.trial_return is None for run in each.runs)]
+    if untried and deterministic is None:
+        names = "; ".join(untried) if len(untried) < len(conditions) else "every method"
+        notes.append(
+            f"An older sweep scored only greedy actions, for {names}. For sampled ones, which may earn more, "
+            "pass deterministic=False, or --deterministic false"
+        )
     references = [(f"{name}: {each.method}", each) for name, found in sets for each in found if each.metric == metric]
     for rivals in split(conditions, lambda each: each.task) if sets else ():
         if not any(curve.is_for(each) for _, curve in references for each in rivals):
@@ -167,14 +174,25 @@ def report(
     return result
 
 
+def _greedy_or_sampled(runs: Sequence[Trained], notes: list[str]) -> list[Trained]:
+    """Each with the scores of the way that earned more in the trials of its condition. Copies are left out."""
+    found = dict[int, Trained]()
+    for condition in conditions_of(runs, notes):
+        trials = [[each.ways[way].trial_return for each in condition.runs if way in each.ways] for way in (True, False)]
+        greedy, sampled = (
+            [each or 0.0 for each in tried] if len(tried) == len(condition.runs) else [] for tried in trials
+        )
+        way = prefers_greedy(greedy, sampled)
+        found |= {id(each): replace(each, scores=each.ways.get(way, each.scores)) for each in condition.runs}
+    return [found[id(each)] for each in runs if id(each) in found]
+
+
 def _remarks(conditions: Sequence[Condition]) -> Iterator[str]:
     for task in dict.fromkeys(each.task for each in conditions if any(run.scores.contest for run in each.runs)):
         yield f"On {task}, a policy played against itself, so it is scored against a random opponent, from each side"
     counts = [len(each.runs) for each in conditions]
     if min(counts) < max(counts):
-        fewer = [
-            f"{each.method} on {each.task} has {len(each.runs)}" for each in conditions if len(each.runs) < max(counts)
-        ]
+        fewer = [f"{each.name} has {len(each.runs)}" for each in conditions if len(each.runs) < max(counts)]
         yield f"Some have fewer than {max(counts)} seeds: {'; '.join(fewer)}"
     if min(counts) == 1:
         yield "One seed says nothing of how much runs vary, so it has no interval"

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.experiments import ways
 from covey.experiments.estimates import Estimate, interquartile_mean, probability_of_improvement
 from covey.experiments.grid import text_of
 from covey.experiments.grouping import Condition
 from covey.experiments.tasks import split
+from covey.training.evaluation import way_of
 from covey.util.options import printable
 
 _LATEX = {each: f"\\{each}" for each in "#$%&_{}"} | {each: f"{{{each}}}" for each in "[]*-'`"}
@@ -102,7 +102,10 @@ def _by_task(conditions: Sequence[Condition], metric: str) -> Table:
     counts = sorted({len(each.runs) for each in conditions})
     seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else f"{counts[0]} seed{'s' * (counts[0] > 1)}"
     title = f"{metric}: the interquartile mean over {seeds}{', with its 95% interval' * (counts[-1] > 1)}"
-    title += f". Scored with {ways.in_words(conditions)}"
+    usual = 2 * sum(each.deterministic for each in conditions) >= len(conditions)
+    title += f". Scored with {way_of(usual)} actions"
+    if others := [each.name for each in conditions if each.deterministic != usual]:
+        title += f", but {way_of(not usual)} ones for {'; '.join(others)}"
     if len(tasks) > len(methods):
         return Table(title, ["task", *methods], [[t, *(cells.get((t, m), "") for m in methods)] for t in tasks])
     return Table(title, ["method", *tasks], [[m, *(cells.get((t, m), "") for t in tasks)] for m in methods])

@@ -1,7 +1,6 @@
 """`tune`."""
 
 import contextlib
-import functools
 import math
 import os
 import time
@@ -30,8 +29,8 @@ from covey.util import files, options, references, seeds, yaml_files
 from covey.util.extras import needing
 
 _MOST_REDRAWS = 200  # in one call; a space in which nothing fits then fails, and says why
-_LOOKS = (0.2, 0.4, 0.6, 0.8)  # shares of a trial, after which it is scored and may be pruned
-_EPISODES_PER_LOOK = 50
+_CHECKS = (0.2, 0.4, 0.6, 0.8)  # shares of a trial, after which it is scored and may be pruned
+_EPISODES_PER_CHECK = 50
 _UNPRUNED, _RANDOM_TRIALS = 4, 8  # the first that many
 
 
@@ -103,10 +102,9 @@ def tune(
         while len(ended := _ended(study)) < trials:
             seed = seeds.derived(fixed.seed, "search", len(study.trials))
             study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-            if (line := trial_of.play(study, untuned=not ended)) is None:
-                continue
-            journal.save()
-            console.say(f"[{len(ended) + 1}/{trials}] {line}")
+            if (line := trial_of.play(study, untuned=not ended)) is not None:
+                journal.save()
+                console.say(f"[{len(ended) + 1}/{trials}] {line}")
     done = {number: each for number, each in enumerate(_ended(study)) if each.state.name == "COMPLETE"}
     if not done:
         late = f" within seconds={goal.seconds:g}: allow more, or give fewer steps" if goal.seconds else None
@@ -155,7 +153,10 @@ class _Trials:
         shown = " ".join(f"{key}={format_value(label)}" for key, (label,) in labels.items())
         name = f"trial {len(_ended(study))} ({shown or 'untuned'})"
         try:
-            score, seconds, share = self._train(trial, config.overridden(self._base, chosen))
+            env, given = resolve_keywords(config.with_code(config.overridden(self._base, chosen)))
+            judge = _Judge(trial, env, self._goal)
+            policy = train_with(env, replace(given, callbacks=[*given.callbacks, judge], verbose=False))
+            score = None if judge.pruned else judge.score(policy, scores.EPISODES)
         except (ValueError, FloatingPointError, MemoryError) as error:
             if untuned and not isinstance(error, FloatingPointError):
                 raise
@@ -164,10 +165,10 @@ class _Trials:
                 trial.set_user_attr("refused", True)
             study.tell(trial, state=TrialState.FAIL)
             return None if refused else f"{name}: failed, {error}"
-        trial.set_user_attr("seconds", seconds)
+        trial.set_user_attr("seconds", seconds := judge.seconds)
         if score is None:
             study.tell(trial, state=TrialState.PRUNED)
-            return f"{name}: pruned at {share:.0%}, after {seconds:.1f} s"
+            return f"{name}: pruned at {judge.share:.0%}, after {seconds:.1f} s"
         study.tell(trial, self._goal.sign * score)
         way = way_of(trial.user_attrs["deterministic"])
         return f"{name}: {self._goal.metric} {score:.4g} in {seconds:.1f} s, {way}"
@@ -180,47 +181,39 @@ class _Trials:
         settings = config.settled(config.overridden(self._base, chosen))
         return {key: value for key, value in settings.items() if value is not None}
 
-    def _train(self, trial: Any, keywords: Config) -> tuple[float | None, float, float]:
-        """The score, unless it was pruned; the seconds; and the share of its steps that it took."""
-        clock, looks, share, pruned = _Clock(), 0, 0.0, False
-        env, given = resolve_keywords(config.with_code(keywords))
-        figure = functools.partial(self._figure, trial, env)
 
-        def watch(row: dict[str, Any], policy: Policy) -> bool:
-            nonlocal looks, share, pruned
-            share, start = min(row["steps"] / mapping_of(policy).config.steps, 1), time.monotonic()
-            clock.read(row, is_last=share == 1)
-            if (passed := sum(share >= look for look in _LOOKS)) > looks and share < 1:
-                trial.report(self._goal.sign * figure(policy, _EPISODES_PER_LOOK), looks := passed)
-                pruned = trial.should_prune()
-            clock.scoring_seconds += time.monotonic() - start
-            return (pruned := pruned or clock.seconds > (self._goal.seconds or math.inf))
+class _Judge:
+    """A callback that times a trial, scores it now and then, and stops it if it is to be pruned."""
 
-        policy = train_with(env, replace(given, callbacks=[*given.callbacks, watch], verbose=False))
-        return None if pruned else figure(policy, scores.EPISODES), clock.seconds, share
+    def __init__(self, trial: Any, env: ResolvedEnv, goal: _Goal) -> None:
+        self._trial, self._env, self._goal = trial, env, goal
+        self.share, self.pruned = 0.0, False  # The share is of its steps.
+        self.seconds = 0.0
+        """Of training, without scoring or compiling: the steps before the first row count at the later rate."""
+        self._first: Mapping[str, float] | None = None
+        self._checks, self._scoring_seconds = 0, 0.0
 
-    def _figure(self, trial: Any, env: ResolvedEnv, policy: Policy, episodes: int) -> float:
-        (found,) = scores.score(policy, env, episodes, "tuning", [self._goal.deterministic]).values()
+    def __call__(self, row: dict[str, Any], policy: Policy) -> bool:
+        first = self._first = self._first or row
+        self.share, start = min(row["steps"] / mapping_of(policy).config.steps, 1), time.monotonic()
+        if row["steps"] > first["steps"]:
+            rate = max(row["seconds"] - first["seconds"] - self._scoring_seconds, 0) / (row["steps"] - first["steps"])
+            self.seconds = rate * row["steps"]
+        elif self.share == 1:  # There is no later rate.
+            self.seconds = row["seconds"]
+        if (passed := sum(self.share >= share for share in _CHECKS)) > self._checks and self.share < 1:
+            self._trial.report(self._goal.sign * self.score(policy, _EPISODES_PER_CHECK), passed)
+            self._checks, self.pruned = passed, self._trial.should_prune()
+        self._scoring_seconds += time.monotonic() - start
+        self.pruned = self.pruned or self.seconds > (self._goal.seconds or math.inf)
+        return self.pruned
+
+    def score(self, policy: Policy, episodes: int) -> float:
+        (found,) = scores.score(policy, self._env, episodes, "tuning", [self._goal.deterministic]).values()
         if self._goal.metric not in found.figures:
             raise options.unknown("metric", self._goal.metric, found.figures)
-        trial.set_user_attr("deterministic", found.deterministic)
+        self._trial.set_user_attr("deterministic", found.deterministic)
         return found.figures[self._goal.metric]
-
-
-class _Clock:
-    """Seconds of training, without scoring or compiling: the steps before the first row count at the later rate."""
-
-    def __init__(self) -> None:
-        self.seconds = self.scoring_seconds = 0.0
-        self._first: Mapping[str, float] | None = None
-
-    def read(self, row: Mapping[str, float], *, is_last: bool) -> None:
-        first = self._first = self._first or row
-        if row["steps"] > first["steps"]:
-            rate = max(row["seconds"] - first["seconds"] - self.scoring_seconds, 0) / (row["steps"] - first["steps"])
-            self.seconds = rate * row["steps"]
-        elif is_last:  # There is no later rate.
-            self.seconds = row["seconds"]
 
 
 def _space(given: Mapping[str, Any], base: Config, env: ResolvedEnv, fixed: TrainOptions) -> search.Space:

@@ -56,6 +56,8 @@ class Unpacker:
     def __init__(self, heads: Heads, device: torch.device) -> None:
         self._heads, self._outputs = heads, Splitter(_shapes(heads))
         self._ranges = {i: _centre_and_half(head, device) for i, head in enumerate(heads) if not head.n}
+        self.is_box = [not h.n for h, shape in zip(heads, _shapes(heads), strict=True) for _ in range(math.prod(shape))]
+        """For each output."""
         self._log_stds = Splitter(head.shape for head in heads if not head.n)
 
     def __call__(self, outputs: Tensor, log_std: Tensor, mask: Nested) -> ActionDistribution:
@@ -115,19 +117,6 @@ class SquashedLayer(nn.Module):
         pairs = zip(self._split(outputs), self._ranges, strict=True)
         parts = [Gaussian(part[0], part[1].clamp(*_LOG_STD), squash) if squash else part for part, squash in pairs]
         return ActionDistribution(self._heads, parts, mask)
-
-
-class DeterministicLayer:
-    """Turns `size` outputs into an `ActionDistribution`: a Box's mean is their tanh, scaled to its range."""
-
-    def __init__(self, heads: Heads, noise: float, device: torch.device) -> None:
-        is_box = [not h.n for h, shape in zip(heads, _shapes(heads), strict=True) for _ in range(math.prod(shape))]
-        self.size, self._unpack = len(is_box), Unpacker(heads, device)
-        self._is_box = torch.tensor(is_box, device=device)
-        self._log_std = torch.full((sum(is_box),), math.log(noise), device=device)
-
-    def distribution(self, outputs: Tensor, mask: Nested) -> ActionDistribution:
-        return self._unpack(outputs.tanh().where(self._is_box, outputs), self._log_std, mask)
 
 
 def _shapes(heads: Heads) -> list[tuple[int, ...]]:

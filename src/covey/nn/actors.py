@@ -1,6 +1,7 @@
 """The networks that act. An actor is all of an algorithm that is needed to play."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.data.batch import Batch
-from covey.nn.action_layers import ActionLayer, DeterministicLayer, SquashedLayer, Tables, Unpacker
+from covey.nn.action_layers import ActionLayer, SquashedLayer, Tables, Unpacker
 from covey.nn.distribution import ActionDistribution, uniform
 from covey.nn.layers import Activation, PerAgent, linear
 from covey.nn.memory import MemoryCell, MemoryKind, unroll
@@ -140,8 +141,10 @@ class DeterministicActor(Actor):
     ) -> None:
         super().__init__(task, share_weights=share_weights)
         self.team_encoder = TeamEncoder(task, task.team_encoder)
-        self._layer = DeterministicLayer(task.heads, noise, task.device)
-        last = functools.partial(linear, outputs=self._layer.size, gain=0.01)
+        self._unpack = unpack = Unpacker(task.heads, task.device)
+        self._is_box = torch.tensor(unpack.is_box, device=task.device)
+        self._log_std = torch.full((sum(unpack.is_box),), math.log(noise), device=task.device)
+        last = functools.partial(linear, outputs=len(unpack.is_box), gain=0.01)
         self.network = self.team_encoder.per_agent(hidden, activation, self.copies, last)
 
     def forward(self, batch: Batch) -> ActionDistribution:
@@ -150,7 +153,7 @@ class DeterministicActor(Actor):
     def with_outputs(self, batch: Batch) -> tuple[ActionDistribution, Tensor]:
         """The distribution, and what goes into its tanh and softmax, ``[row, agent, output]``."""
         outputs = self.network(self.team_encoder.forward(batch))
-        return self._layer.distribution(outputs, batch.mask), outputs
+        return self._unpack(outputs.tanh().where(self._is_box, outputs), self._log_std, batch.mask), outputs
 
 
 class QActor(Actor):

@@ -89,9 +89,9 @@ def as_player(choice: Any, group: Group, column: int) -> Player:
     if isinstance(choice, Policy):
         mapping = mapping_of(choice)
         own, learners = mapping.players.get(group.name, []), list(mapping.learning.values())
-        seated = [player for player in [*own[column : column + 1], *own] if isinstance(player, PolicyModule)]
+        playing = [player for player in [*own[column : column + 1], *own] if isinstance(player, PolicyModule)]
         misfits = []
-        for module in [*(each for each in seated if each in learners), *learners, *seated]:
+        for module in [*(each for each in playing if each in learners), *learners, *playing]:
             try:
                 require_alike(
                     module.group, group, f"{choice} cannot play group {group.name!r}", any_set_size=module.pools
@@ -138,9 +138,9 @@ def origin_of(name: str, spec: PolicySpec, source: RunConfig) -> str:
 
     def preference(key: str) -> tuple[bool, ...]:
         other = networks[key]
-        seated = any(set(columns) & set(other.columns.get(group, ())) for group, columns in spec.columns.items())
+        overlaps = any(set(columns) & set(other.columns.get(group, ())) for group, columns in spec.columns.items())
         chosen = key == name and name not in source.groups  # A name that the user gave says which policy is meant.
-        return chosen, seated and other.learns, seated and _build(other) == _build(spec), key == name, seated
+        return chosen, overlaps and other.learns, overlaps and _build(other) == _build(spec), key == name, overlaps
 
     best = max(networks, key=preference)
     if len(networks) > 1 and not any(preference(best)):

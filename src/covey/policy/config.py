@@ -83,7 +83,7 @@ class RunConfig:
     def from_json(cls, data: Mapping[str, Any], code: Mapping[str, Any]) -> "RunConfig":
         groups = {name: _group(name, group) for name, group in data["groups"].items()}
         policies = {name: PolicySpec.from_json(spec, code) for name, spec in data["policies"].items()}
-        _require_seated(groups, policies)
+        _require_all_played(groups, policies)
         state = data["state_space"]
         return cls(
             env=options.read("env", data["env"], str),
@@ -118,14 +118,14 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
     return [] if old == new or json.dumps(old) == json.dumps(new) else [f"{path} is {old!r} there but {new!r} here"]
 
 
-def _require_seated(groups: Mapping[str, Group], policies: Mapping[str, PolicySpec]) -> None:
-    """Each agent has one policy. The seats are listed one by one, so no group is larger than its file."""
-    seats: dict[str, list[int]] = {name: [] for name in groups}
+def _require_all_played(groups: Mapping[str, Group], policies: Mapping[str, PolicySpec]) -> None:
+    """Each agent has one policy. The agents are listed one by one, so no group is larger than its file."""
+    played: dict[str, list[int]] = {name: [] for name in groups}
     for spec in policies.values():
         for name, columns in spec.columns.items():
-            seats[name] += columns
+            played[name] += columns
     for name, group in groups.items():
-        if group.size != len(seats[name]) or sorted(seats[name]) != list(range(group.size)):
+        if group.size != len(played[name]) or sorted(played[name]) != list(range(group.size)):
             raise ValueError(f"group {name!r} has the size {group.size}, but its policies play other agents than those")
     if not any(spec.learns for spec in policies.values()):
         raise ValueError("it has no policy that learns")

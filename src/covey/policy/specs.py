@@ -39,7 +39,7 @@ class MissingCodeError(WrongCodeError):
 
 @dataclass(frozen=True)
 class ComponentSpec:
-    """A connector, an encoder, a script or an algorithm: a stock one, or the user's own."""
+    """A connector, an encoder, a scripted player or an algorithm: a stock one, or the user's own."""
 
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)

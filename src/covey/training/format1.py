@@ -43,8 +43,8 @@ def config(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def sides(data: Mapping[str, Any]) -> dict[str, Any]:
     """Each policy learned apart from the others, and no critic saw an opponent."""
-    seats = (policy["seats"].items() for policy in data["policies"].values())
-    each = [[f"{group}_{column}" for group, columns in own for column in columns] for own in seats]
+    played = (policy["seats"].items() for policy in data["policies"].values())
+    each = [[f"{group}_{column}" for group, columns in own for column in columns] for own in played]
     return {"sides": each, "critics_see_opponents": False}
 
 

@@ -42,15 +42,12 @@ def test_an_env_plays_the_same_episodes_whatever_the_batch_and_its_neighbours(na
     assert not torch.equal(play(name, 3, 3, seed=6)[1], observations)
 
 
-@pytest.mark.slow_after(7)
-@pytest.mark.parametrize("openmp", [True, False])
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_an_env_plays_the_same_episodes_whatever_the_thread_count(name, openmp, threads_used, request, monkeypatch):
+def test_an_env_plays_the_same_episodes_whatever_the_thread_count(name, threads_used, request):
     alone = play(name, 101, 101)
     assert threads_used == set()
     request.getfixturevalue("threads")(3)
-    if not openmp:
-        monkeypatch.setattr(threads, "openmp", lambda: ())
     shared = play(name, 101, 101)
     assert threads_used == {3}
     assert torch.equal(shared[0], alone[0])
@@ -62,7 +59,7 @@ def threads_used(monkeypatch):
     """Makes every launch count as large, and notes into how many parts launches are cut."""
     used = set()
     job_for = threads.job_for
-    monkeypatch.setattr(threads, "seconds_per_thread", lambda: 1e-12)
+    monkeypatch.setattr(threads, "SECONDS_PER_THREAD", 1e-12)
     monkeypatch.setattr(Threaded, "alone_until", 0)
     monkeypatch.setattr(threads, "job_for", lambda *kernel: used.add(len(kernel[-1])) or job_for(*kernel))
     return used

@@ -18,7 +18,7 @@ from covey.experiments import config
 from covey.experiments.cells import Outcome, note_failure, run_cell
 from covey.experiments.grid import Cell, cells_of, misfits
 from covey.parallel import executors
-from covey.parallel.process_group import parcel
+from covey.parallel.process_group import pickled_job
 from covey.training.evaluation import way_of
 from covey.training.run import Run
 from covey.util import options, resources
@@ -102,7 +102,7 @@ def sweep(
 
 def _run(cells: Sequence[Cell], out: Path, submit: executors.Submit, bar: Progress) -> Iterator[tuple[str, Outcome]]:
     """Each cell's name and outcome, as it ends. The `bar` shows two of those that are under way."""
-    jobs = [parcel(functools.partial(run_cell, cell, out / cell.name)) for cell in cells]
+    jobs = [pickled_job(functools.partial(run_cell, cell, out / cell.name)) for cell in cells]
     pending = {submit(job): cell for job, cell in zip(jobs, cells, strict=True)}
     while pending:
         runs = [Run(out / cell.name) for future, cell in pending.items() if future.running()][:2]

@@ -15,7 +15,7 @@ import cloudpickle
 import torch
 
 from covey.parallel.launch import backend_for
-from covey.parallel.process_group import PATIENCE, LostWorkerError, parcel, portable
+from covey.parallel.process_group import PATIENCE, LostWorkerError, pickled_job, portable
 from covey.util.extras import needing
 
 _RESTARTS = 3
@@ -31,7 +31,7 @@ def run(job: Callable[[], Any], address: str, workers: int, device: str | torch.
 
     if str(device or "cpu") not in ("cpu", "cuda"):
         raise ValueError(f"on a Ray cluster, device must be 'cpu', or 'cuda' for a GPU each; got {device!r}")
-    gpu, order = str(device) == "cuda", parcel(job)
+    gpu, order = str(device) == "cuda", pickled_job(job)
     variables = {
         name: value for name, value in os.environ.items() if name.startswith("WANDB_") and name != "WANDB_API_KEY"
     }

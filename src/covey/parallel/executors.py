@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from covey.parallel import children, cluster
 
 Submit: TypeAlias = Callable[[bytes], "Future[Any]"]
-"""It takes a job, as `process_group.parcel` gives it."""
+"""It takes a job, as `process_group.pickled_job` gives it."""
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from covey.parallel import children
-from covey.parallel.process_group import PATIENCE, LostWorkerError, parcel, portable
+from covey.parallel.process_group import PATIENCE, LostWorkerError, pickled_job, portable
 from covey.util.resources import fit_threads, require_memory
 
 _BYTES_PER_WORKER = 2**28  # torch alone takes about this
@@ -29,7 +29,7 @@ _REPORTING_SECONDS = 10  # for the helper that caused a loss to end
 def helpers(workers: int, backend: str, job: Callable[[], object]) -> Iterator[None]:
     """While it lasts, this process is rank 0 of a process group whose other ranks do `job`."""
     require_memory(workers * _BYTES_PER_WORKER, f"workers={workers:,}")
-    pickled = parcel(job)
+    pickled = pickled_job(job)
     fit_threads()
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

@@ -111,7 +111,7 @@ def working_in(group: ProcessGroup) -> Iterator[ProcessGroup]:
         _CURRENT.reset(token)
 
 
-def parcel(job: Callable[[], object]) -> bytes:
+def pickled_job(job: Callable[[], object]) -> bytes:
     """`job`, for another process to unpickle and call."""
     try:
         return cloudpickle.dumps(job)  # type: ignore[no-any-return]

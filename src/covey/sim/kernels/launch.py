@@ -13,7 +13,7 @@ import warp as wp
 from torch import Tensor
 
 from covey.compiler.native import LOADING
-from covey.compiler.threads import Threaded
+from covey.compiler.threads import Threaded, openmp
 from covey.sim.kernels import cache, threads
 
 _TIMED_CALLS = 3
@@ -76,8 +76,8 @@ class Launch(Threaded):
         self._whole()
         self._timings.append(time.perf_counter() - start)
         if len(self._timings) == _TIMED_CALLS:
-            self._most_parts = min(int(min(self._timings) / threads.seconds_per_thread()), self._num_envs)
-            self._run = self.run if self._most_parts > 1 else self._whole
+            self._most_parts = min(int(min(self._timings) / threads.SECONDS_PER_THREAD), self._num_envs)
+            self._run = self.run if self._most_parts > 1 and openmp() else self._whole
             self._shared: dict[int, Callable[[], None]] = {1: self._whole}  # by thread count
 
     def make_room(self, threads: int) -> None:
@@ -93,9 +93,7 @@ class Launch(Threaded):
         for start, stop in itertools.pairwise(self._num_envs * i // count for i in range(count + 1)):
             self._recorded.set_dim(stop - start)
             parts.append((start, self._recorded.bounds))
-        kernel = self._recorded.hooks.forward, self._packet, parts
-        if (job := threads.job_for(*kernel)) is None:
-            return functools.partial(threads.run_in_pool, *kernel)
+        job = threads.job_for(self._recorded.hooks.forward, self._packet, parts)
         (launch := Launch(threads.run_job, 1, self._device, job))._record(())
         self._kept.append((launch, parts))
         return launch._whole

@@ -1,10 +1,7 @@
 """Running the parts of a launch side by side on the CPU."""
 
 import ctypes
-import functools
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,17 +15,12 @@ wp.set_module_options(FORWARD_ONLY)
 
 Part = tuple[int, Any]
 """Its first env, and Warp's bounds for its number of envs."""
+SECONDS_PER_THREAD = 12e-6
+"""With less work than this each, waking threads costs more than it saves."""
 
 
-def seconds_per_thread() -> float:
-    """With less work than this each, waking threads costs more than it saves."""
-    return 12e-6 if openmp() else 60e-6
-
-
-def job_for(entry: Any, packet: Any, parts: Sequence[Part]) -> torch.Tensor | None:
-    """What `run_job` needs to call a kernel's `entry` on each part; or None, if that takes `run_in_pool`."""
-    if not openmp():
-        return None
+def job_for(entry: Any, packet: Any, parts: Sequence[Part]) -> torch.Tensor:
+    """What `run_job` needs to call a kernel's `entry` on each part."""
     kernel = native.address_of(entry), ctypes.addressof(packet), ctypes.sizeof(packet)
     each = [number for first, bounds in parts for number in (first, ctypes.addressof(bounds))]
     return torch.tensor([*openmp(), torch.get_num_threads(), *kernel, len(parts), *each], device="cpu")
@@ -65,22 +57,3 @@ def _in_parallel(job: wp.array[wp.int64]) -> None: ...
 @wp.kernel
 def run_job(first: int, job: wp.array[wp.int64]) -> None:
     _in_parallel(job)
-
-
-def run_in_pool(entry: Callable[[Any, Any], None], packet: Any, parts: Sequence[Part]) -> None:
-    def run(first: int, bounds: Any) -> None:
-        own = type(packet).from_buffer_copy(packet)
-        own.p0 = first
-        entry(ctypes.byref(bounds), ctypes.byref(own))
-
-    others = [_pool(os.getpid()).submit(run, *part) for part in parts[1:]]
-    try:
-        run(*parts[0])
-    finally:  # Even after Ctrl-C: the other threads are writing to the caller's tensors.
-        wait(others)
-
-
-@functools.cache
-def _pool(_process: int) -> ThreadPoolExecutor:
-    """One pool per process: a forked child does not inherit its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="covey")

@@ -108,6 +108,7 @@ def test_an_error_in_the_users_own_file_says_where(covey):
         ("eval nowhere", "nowhere is not a run"),
         ("list nav", "unknown scenario or algorithm"),
         ("bench navigation --seconds 0", "seconds must be above 0"),
+        ("bench navigation --train --algo-args lr", "--algo-args takes KEY=VALUE"),
     ],
 )
 def test_bad_input_is_one_line_and_exit_code_2_and_leaves_nothing_behind(covey, line, message):

@@ -11,11 +11,11 @@ import torch
 from covey.adapters import objections, precision
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import convert, kind_of
+from covey.adapters.game_sources import GameList, Source, owner_of
 from covey.adapters.games import MAPPINGS, SOLO, GameStep, TeamGame, TurnGame, time_limit
 from covey.adapters.groups import GroupArrays, GroupState, sort_agents
 from covey.adapters.infos import preserved
 from covey.adapters.masks import MaskOptions
-from covey.adapters.sources import GameList, Source, owner_of
 from covey.core import spaces
 from covey.core.actions import ActionRules
 from covey.core.spaces import Space

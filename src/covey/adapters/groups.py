@@ -9,9 +9,9 @@ from gymnasium import spaces as gym
 
 from covey.adapters import masks, objections, observations, precision
 from covey.adapters.foreign_spaces import convert
+from covey.adapters.game_sources import Source
 from covey.adapters.games import GameStep
 from covey.adapters.masks import MaskOptions
-from covey.adapters.sources import Source
 from covey.core import spaces
 from covey.core.actions import as_members
 from covey.core.heads import Head, require_binary

@@ -13,8 +13,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from covey.adapters.copies import Original
 from covey.adapters.foreign_spaces import kind_of
+from covey.adapters.game_sources import GameList, Source
 from covey.adapters.games import as_game
-from covey.adapters.sources import GameList, Source
 from covey.adapters.vectors import is_vector
 from covey.parallel import process_group
 from covey.util import hints, options, references

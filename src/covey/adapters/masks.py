@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from covey.adapters.game_sources import Getter, Source, arguments_needed, owner_of
 from covey.adapters.games import MAPPINGS, SOLO, GameStep, TurnGame, layers
-from covey.adapters.sources import Getter, Source, arguments_needed, owner_of
 from covey.core.heads import Heads
 from covey.core.spaces import Space
 from covey.util.nested import Path, label
@@ -52,11 +52,11 @@ def find_readers(source: Source, first: GameStep, ids: Sequence[Hashable], optio
     for holder, key in options.candidates():
         name = f"{holder}.{getattr(key, '__name__', key)}"
         if holder == "obs":
-            if key in keys_of(source.agents[ids[0]][0]) or any(_from_obs(key, 0, first, i) is not None for i in ids):
-                readers[name] = partial(_from_obs, key)
+            if key in keys_of(source.agents[ids[0]][0]) or any(_entry(first.obs.get(i), key) is not None for i in ids):
+                readers[name] = partial(_from_step, "obs", key)
         elif holder == "info":
-            if any(_from_info(key, 0, first, other) is not None for other in first.infos):
-                readers[name] = partial(_from_info, key)
+            if any(_entry(info, key) is not None for info in first.infos.values()):
+                readers[name] = partial(_from_step, "infos", key)
         elif read := in_env(source, key, explicit=options.where is not True):
             readers[name] = read
     return readers
@@ -114,12 +114,8 @@ def infer_parents(action_space: Space, mask: Any) -> dict[Path, Path]:
     return parents
 
 
-def _from_obs(key: str, _env: int, step: GameStep, agent: Hashable) -> Any:
-    return _entry(step.obs.get(agent), key)
-
-
-def _from_info(key: str, _env: int, step: GameStep, agent: Hashable) -> Any:
-    return _entry(step.infos.get(agent), key)
+def _from_step(field: str, key: str, _env: int, step: GameStep, agent: Hashable) -> Any:
+    return _entry(getattr(step, field).get(agent), key)
 
 
 def _entry(values: Any, key: str) -> Any:

@@ -11,8 +11,8 @@ import numpy as np
 
 from covey.adapters import masks
 from covey.adapters.foreign_spaces import convert, kind_of
+from covey.adapters.game_sources import Source, arguments_needed
 from covey.adapters.games import GameStep, layers, looks_like_env
-from covey.adapters.sources import Source, arguments_needed
 from covey.core.heads import Heads
 from covey.core.spaces import Space
 

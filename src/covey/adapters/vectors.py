@@ -12,9 +12,9 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import kind_of
+from covey.adapters.game_sources import GameList, Getter, Source, attribute_getter
 from covey.adapters.games import SOLO, GameStep, TeamGame, as_game, solo_step
 from covey.adapters.infos import preserved
-from covey.adapters.sources import GameList, Getter, Source, offers
 
 T = TypeVar("T")
 _MASK_NAMES = ("action_masks", "action_mask")
@@ -124,7 +124,7 @@ class Vector(Source):
     def has(self, name: str) -> bool:
         if isinstance(self._env, FromStableBaselines) and not self._env.envs:
             return self._env.has(name)
-        return self.of_single(lambda env: offers(env, name))
+        return self.of_single(lambda env: attribute_getter([env], name) is not None)
 
     def _call(self, name: str, index: int) -> Any:
         if index in self._begun and self.mode is AutoresetMode.SAME_STEP and name != "render":

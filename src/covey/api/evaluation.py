@@ -65,17 +65,13 @@ def evaluate(
         raise ValueError("only a policy that covey trained can take opponents or use_masks")
     if device is None and isinstance(policy, Policy) and not env.is_ready:
         device = policy.device
-    with envs.opened(
-        env, num_envs=num_envs, usual_num_envs=usual_num_envs(episodes), seed=seed, device=device
-    ) as batch:
+    usual = usual_num_envs(episodes)
+    with envs.opened(env, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device) as batch:
         if isinstance(policy, Policy):
-            choices = {
-                "deterministic": deterministic,
-                "policies": opponents.all_loaded(policies),
-                "opponent": opponents.loaded(opponent),
-                "use_masks": use_masks,
-            }
-            return evaluation.score(mapping_of(policy), batch, episodes, seed, **choices)
+            others = {"policies": opponents.all_loaded(policies), "opponent": opponents.loaded(opponent)}
+            return evaluation.score(
+                mapping_of(policy), batch, episodes, seed, deterministic=deterministic, use_masks=use_masks, **others
+            )
         act = players.actor(policy, batch, seed)
         return evaluation.score_function(batch, act, episodes, seed)
 

@@ -25,6 +25,7 @@ from covey.core.step import Group
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.specs import RANDOM, PolicySpec
+from covey.training.checkpointer import Checkpointer
 from covey.training.loop import fit
 from covey.training.overrides import Expert
 from covey.training.run import Run
@@ -85,7 +86,7 @@ def imitate(
             batch = stack.enter_context(opening(usual_num_envs=(whole_episodes, whole_episodes), eager=True))
         clone, trainer = _student(choices, batch, expert, width, recorded=recorded)
         require_effective_settings(choices, trainer)
-        fit(trainer, None, None, reporters=(), callbacks=(), checkpoint_seconds=0, provenance={}, stop=stop)
+        fit(Checkpointer(trainer), stop, reporters=(), callbacks=())
     if given.verbose:
         losses = ", ".join(f"{key} {value:.3g}" for key, value in trainer.metrics().items() if key.endswith("_loss"))
         label = clone.config.algo_spec.label

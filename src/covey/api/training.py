@@ -30,6 +30,7 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import PolicyMapping
 from covey.policy.sides import check_communication
 from covey.policy.specs import PolicySpec
+from covey.training.checkpointer import Checkpointer
 from covey.training.curriculum import Curriculum, Stages
 from covey.training.loop import Callback, Reporter, fit
 from covey.training.periodic_evaluation import best_weights
@@ -166,17 +167,8 @@ def train_with(env: ResolvedEnv, given: TrainOptions) -> Policy:
             reporters.append(stack.enter_context(display))
         if given.wandb is not None and group.leads:
             reporters.append(stack.enter_context(WandbReporter(given.wandb, trainer, run)))
-        fit(
-            trainer,
-            run,
-            evaluator,
-            reporters=reporters,
-            callbacks=given.callbacks if group.leads else (),
-            checkpoint_seconds=given.checkpoint_seconds,
-            provenance=sources,
-            stop=stop,
-            keep_snapshots=given.keep_snapshots,
-        )
+        checkpointer = Checkpointer(trainer, evaluator, run, sources, given.checkpoint_seconds, given.keep_snapshots)
+        fit(checkpointer, stop, reporters, given.callbacks if group.leads else ())
     if evaluator is not None and (best := best_weights(evaluator.state()))[0]:
         trainer.mapping.load_weights(*best)
     return trained_on.remember(trainer.policy, env)

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _time_training(arguments: argparse.Namespace, seconds: float, env_args: Mapping[str, Any]) -> None:
-    given = {"env_args": env_args, "algo_args": common.key_values(arguments.algo_args)}
+    given = {"env_args": env_args, "algo_args": common.key_values(arguments.algo_args, "--algo-args")}
     given |= common.keywords(arguments, "num_envs", "device")
     found = profiling.profile_training(arguments.env, arguments.algo, seconds, **given)
     total, counts = sum(found.seconds.values()), found.counts

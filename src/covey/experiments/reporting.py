@@ -16,8 +16,8 @@ from covey.experiments.gathering import Trained
 from covey.experiments.grouping import Condition, conditions_of
 from covey.experiments.tables import one_line
 from covey.experiments.tasks import split
-from covey.render import comparisons
-from covey.render.comparisons import Series
+from covey.render import plots
+from covey.render.plots import Series
 from covey.training.evaluation import prefers_greedy
 from covey.training.run import Run, find_runs
 from covey.util import files, options
@@ -109,7 +109,7 @@ class Report:
             episodes=len(self._conditions[0].runs[0].scores.returns),
             unfair=self._unfair,
             tables=self.tables,
-            scores=comparisons.intervals(panels, one_line(self._metric), "svg"),
+            scores=plots.intervals(panels, one_line(self._metric), "svg"),
             curves=self._curves("svg"),
             videos=self._videos[0],
             notes=self._remarks + self._videos[1],
@@ -122,7 +122,7 @@ class Report:
             others = [(name, curve, True) for name, curve in self._references if any(map(curve.is_for, rivals))]
             series = [Series(one_line(n), c.steps, c.iqm, c.low, c.high, flag) for n, c, flag in own + others if c]
             panels |= {one_line(rivals[0].task): series} if series else {}
-        return comparisons.curves(panels, one_line(self._metric), form) if panels else None
+        return plots.curves(panels, one_line(self._metric), form) if panels else None
 
 
 def report(

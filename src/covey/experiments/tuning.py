@@ -22,7 +22,7 @@ from covey.experiments.config import Config
 from covey.experiments.grid import Cell, label_of, labels_of, misfits
 from covey.policy.config import differences
 from covey.policy.facade import Policy, mapping_of
-from covey.render import comparisons
+from covey.render import plots
 from covey.training.evaluation import way_of
 from covey.training.run import Run
 from covey.util import files, options, references, seeds, yaml_files
@@ -112,7 +112,7 @@ def tune(
     front = _front(done)
     points = {number: (each.user_attrs["seconds"], goal.sign * each.value) for number, each in done.items()}
     with files.replacing(folder / "trials.png") as partial:
-        partial.write_bytes(comparisons.trade_off(points, front, goal.metric))
+        partial.write_bytes(plots.trade_off(points, front, goal.metric))
     console.print("The best scores for their seconds:")
     for number in front:
         console.print(f"  trial {number}: {goal.metric} {points[number][1]:.4g} in {points[number][0]:.1f} s")

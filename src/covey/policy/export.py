@@ -6,13 +6,11 @@ import json
 import logging
 import warnings
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from covey.core import saved_spaces, spaces
-from covey.core.heads import Heads
 from covey.core.step import Frame, Group, heads_of
 from covey.policy.critics import is_central
 from covey.policy.inspection import inspection_of
@@ -80,7 +78,8 @@ class ExportedModule(nn.Module):
                 flat = part.where(begun > 0, blank.flatten().float()).to(blank.dtype)
                 runner.memory[name] = flat.reshape(*alive.shape, *blank.shape)
         previous: Tensors = {name: given[name] for name in ("prev_reward", "links") if name in given}
-        view = runner.see(Frame.start(obs, _mask(self._heads, given), alive, alive), previous=previous)
+        mask = self._heads.join_masks([given.get(_name("mask", head.path)) for head in self._heads])
+        view = runner.see(Frame.start(obs, mask, alive, alive), previous=previous)
         estimate = self.critics.estimate({self._name: view.batch}, self._name) if self.critics else {}
         figures = self._extras and inspection_of(module, view, estimate)
         action = runner.rules.narrowed(runner.reply(view, *module.actor.act(view.batch, None), traced=True))
@@ -169,10 +168,6 @@ def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) ->
 
 def _name(root: str, path: nested.Path) -> str:
     return ".".join([root, *map(str, path)])
-
-
-def _mask(heads: Heads, given: Tensors) -> Any:
-    return heads.join_masks([given.get(_name("mask", head.path)) for head in heads])
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """A window that shows images and reads the keyboard."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Keys:
     leave: bool = False
 
 
-class Window:
+class Window(AbstractContextManager["Window"]):
     def __init__(self, fps: float) -> None:
         try:
             pygame.display.init()
@@ -60,9 +60,6 @@ class Window:
             restart=pygame.K_r in tapped,
             leave=pygame.K_ESCAPE in tapped or any(event.type == pygame.QUIT for event in events),
         )
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         pygame.display.quit()

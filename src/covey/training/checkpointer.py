@@ -4,7 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Self
+from dataclasses import dataclass, field
 
 import torch
 
@@ -25,42 +25,36 @@ def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return sorted(name.partition("|")[0] for name in now if name[0] != "|" and before.get(name, now[name]) != now[name])
 
 
+@dataclass
 class Checkpointer:
-    """Entering it claims the folder, and resumes from the newest checkpoint there."""
+    """Without a `run`, it only keeps the clock."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        evaluator: Evaluator | None,
-        run: Run | None,
-        provenance: Mapping[str, str],
-        checkpoint_seconds: float,
-    ) -> None:
-        """`provenance` has digests by name, which are saved."""
-        self._trainer, self._evaluator, self._run, self._interval = trainer, evaluator, run, checkpoint_seconds
-        self._group, self._provenance = trainer.group, provenance
-        self._saves = self._group.lead(lambda: run is not None)
-        self._log: MetricsLog | None = None
-        self._earlier = 0.0  # s of training before this process
+    trainer: Trainer
+    evaluator: Evaluator | None = None
+    run: Run | None = None
+    provenance: Mapping[str, str] = field(default_factory=dict)
+    """Digests by name, which are saved."""
+    interval: float = 0.0
+    """s between checkpoints."""
+    keeps_snapshots: bool = False
 
-    def __enter__(self) -> Self:
-        run, config = self._run, self._trainer.config
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder, and resume from the newest checkpoint there."""
+        run, config, lead = self.run, self.trainer.config, self.trainer.group.lead
+        self._saves, self._earlier = lead(lambda: run is not None), 0.0  # s of training before this process
         with contextlib.ExitStack() as stack:
-            if self._group.lead(lambda: run is not None and stack.enter_context(run.claim(config))):
+            if lead(lambda: run is not None and stack.enter_context(run.claim(config))):
                 self._resume()
-            self._group.lead(lambda: run.write_config(config) if run else None)
+            lead(lambda: run.write_config(config) if run else None)
             if run is not None:
-                self._log = stack.enter_context(contextlib.closing(MetricsLog(run.path, self._trainer.steps)))
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+                self._log = stack.enter_context(contextlib.closing(MetricsLog(run.path, self.trainer.steps)))
+            yield
 
     def begin(self) -> None:
         """Start the clock."""
-        self._origin, self._due = time.monotonic() - self._earlier, time.monotonic() + self._interval
-        if self._trainer.steps == 0:
+        self._origin, self._due = time.monotonic() - self._earlier, time.monotonic() + self.interval
+        if self.trainer.steps == 0:
             self.save()
 
     @property
@@ -69,75 +63,74 @@ class Checkpointer:
 
     @property
     def is_due(self) -> bool:
-        return self._run is not None and time.monotonic() >= self._due
+        return self.run is not None and time.monotonic() >= self._due
 
     def write(self, row: Row) -> None:
-        if self._log is not None:
+        if self.run is not None:
             with self._writing():
                 self._log.write(row)
 
     def keep_snapshot(self) -> None:
-        if self._run is not None:
+        if self.run is not None and self.keeps_snapshots:
             with self._writing():
-                folder = Run(self._run.path / "snapshots" / f"step-{self._trainer.steps:012d}")
-                folder.write_policy(self._trainer.mapping, self._trainer.steps)
+                folder = Run(self.run.path / "snapshots" / f"step-{self.trainer.steps:012d}")
+                folder.write_policy(self.trainer.mapping, self.trainer.steps)
 
     def save(self) -> None:
         """No worker returns before the checkpoint is on disk."""
         if not self._saves:
             return
         start = time.monotonic()
-        self._trainer.require_sound()
-        transfer.collect(self._group, self._trainer.state(), self._write_checkpoint)
-        self._due = start + (self._interval and max(self._interval, (time.monotonic() - start) / _SAVING_SHARE))
+        self.trainer.require_sound()
+        transfer.collect(self.trainer.group, self.trainer.state(), self._write_checkpoint)
+        self._due = start + (self.interval and max(self.interval, (time.monotonic() - start) / _SAVING_SHARE))
 
     def _write_checkpoint(self, states: list[dict[str, Stream]]) -> None:
-        assert self._run is not None
-        assert self._log is not None
-        shared = self._trainer.weights() | (self._evaluator.state() if self._evaluator else {})
+        assert self.run is not None
+        shared = self.trainer.weights() | (self.evaluator.state() if self.evaluator else {})
         shared["seconds"] = torch.tensor(self.seconds, dtype=torch.float64)
         streams = {name: Stream.of(tensor) for name, tensor in shared.items()}
         streams |= {f"workers/{rank}/{name}": each for rank, own in enumerate(states) for name, each in own.items()}
         with self._writing():
             self._log.sync()
-            self._run.write_checkpoint(self._trainer.steps, streams, self._provenance)
+            self.run.write_checkpoint(self.trainer.steps, streams, self.provenance)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        assert self._run is not None
+        assert self.run is not None
         try:
             yield
         except LostWorkerError:
             raise
         except OSError as error:
             kept = "".join(
-                f". Once that is mended, it can resume from {path.name}" for path in self._run.checkpoints()[-1:]
+                f". Once that is mended, it can resume from {path.name}" for path in self.run.checkpoints()[-1:]
             )
-            raise OSError(f"could not write to the run in {self._run.path}: {error.strerror or error}{kept}") from error
+            raise OSError(f"could not write to the run in {self.run.path}: {error.strerror or error}{kept}") from error
 
     def _resume(self) -> None:
         shares: list[dict[str, Stream]] = []
 
         def open_checkpoint() -> list[str]:
-            assert self._run is not None
-            streams, before = stack.enter_context(self._run.open_checkpoint())
-            for own in (f"workers/{rank}/" for rank in range(self._group.size)):
+            assert self.run is not None
+            streams, before = stack.enter_context(self.run.open_checkpoint())
+            for own in (f"workers/{rank}/" for rank in range(self.trainer.group.size)):
                 names = [name for name in streams if name.startswith(own) or not name.startswith("workers/")]
                 shares.append({name.removeprefix(own): streams[name] for name in names})
-            return changes(before, self._provenance)
+            return changes(before, self.provenance)
 
         with contextlib.ExitStack() as stack:
-            changed = self._group.lead(open_checkpoint)
-            saved = transfer.hand_out(self._group, shares, self._trainer.place_for)
-        self._trainer.restore(migration.room_for_masks(saved, self._trainer.weights() | self._trainer.state()))
+            changed = self.trainer.group.lead(open_checkpoint)
+            saved = transfer.hand_out(self.trainer.group, shares, self.trainer.place_for)
+        self.trainer.restore(migration.room_for_masks(saved, self.trainer.weights() | self.trainer.state()))
         self._earlier = saved["seconds"].item()
-        if changed and self._run is not None:
+        if changed and self.run is not None:
             what = ", ".join(changed[:3]) + f" and {len(changed) - 3} more" * (len(changed) > 3)
-            again = ", and its best weights are scored again" * (self._evaluator is not None)
+            again = ", and its best weights are scored again" * (self.evaluator is not None)
             warnings.warn(
-                f"changed since {self._run.path} was saved: {what}. The run goes on with that change{again}. "
+                f"changed since {self.run.path} was saved: {what}. The run goes on with that change{again}. "
                 "To keep the two apart, start a new run with init_from",
                 stacklevel=1,
             )
-        if self._evaluator is not None and (not self._evaluator.restore(saved) or changed):
-            self._evaluator.reassess(self._trainer.mapping)
+        if self.evaluator is not None and (not self.evaluator.restore(saved) or changed):
+            self.evaluator.reassess(self.trainer.mapping)

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -13,10 +13,7 @@ from covey.parallel.watchdog import watching
 from covey.policy.facade import Policy
 from covey.training.checkpointer import Checkpointer
 from covey.training.metrics import Row
-from covey.training.periodic_evaluation import Evaluator
-from covey.training.run import Run
 from covey.training.stopping import StopRequests
-from covey.training.trainer import Trainer
 from covey.util import seeds
 
 Callback: TypeAlias = Callable[[dict[str, Any], Policy], object]
@@ -33,22 +30,14 @@ class Reporter(Protocol):
 
 
 def fit(
-    trainer: Trainer,
-    run: Run | None,
-    evaluator: Evaluator | None,
-    *,
-    reporters: Sequence[Reporter],
-    callbacks: Sequence[Callback],
-    checkpoint_seconds: float,
-    provenance: Mapping[str, str],
-    stop: StopRequests,
-    keep_snapshots: bool = False,
+    checkpointer: Checkpointer, stop: StopRequests, reporters: Sequence[Reporter], callbacks: Sequence[Callback]
 ) -> None:
-    """Train to the end, resuming `run` if it was begun. Every worker calls this, but only the first has a `run`.
+    """Train its trainer to the end, resuming its run if that was begun. Every worker calls this.
 
     Ctrl-C or SIGTERM finishes the round in hand, saves, and raises KeyboardInterrupt. A second one stops at
     once, which costs only the steps since the last checkpoint.
     """
+    trainer, evaluator = checkpointer.trainer, checkpointer.evaluator
 
     def finished() -> bool:
         return trainer.finished or (evaluator is not None and evaluator.satisfied)
@@ -59,8 +48,7 @@ def fit(
         trainer.advance([spacing] if evaluator is None else [spacing, evaluator.every])
         if evaluator is not None and (trainer.finished or trainer.steps // evaluator.every > before // evaluator.every):
             scores = evaluator.assess(trainer.mapping)
-            if keep_snapshots:
-                checkpointer.keep_snapshot()
+            checkpointer.keep_snapshot()
         if scores or trainer.finished or trainer.steps // spacing > before // spacing:
             row = {"steps": trainer.steps, "seconds": round(checkpointer.seconds, 3), **trainer.metrics(), **scores}
             try:
@@ -77,7 +65,7 @@ def fit(
 
     spacing = min(max(trainer.config.steps // _ROWS_PER_RUN, 1), _MOST_STEPS_PER_ROW)
     alone, interrupted, called_off = trainer.group.size == 1, False, False
-    with watching(trainer.group), Checkpointer(trainer, evaluator, run, provenance, checkpoint_seconds) as checkpointer:
+    with watching(trainer.group), checkpointer.claimed():
         stop.listen(alone=alone)
         callback_streams = seeds.SeparateStreams(trainer.config.seed, f"callbacks {trainer.steps}")
         for reporter in reporters:

@@ -26,7 +26,7 @@ class MetricsLog:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        kept = _bytes_up_to(folder / FILE, steps)
+        kept = sum(size for _, size in itertools.takewhile(lambda at: at[0]["steps"] <= steps, _rows(folder / FILE)))
         self._file = (folder / FILE).open("ab")
         self._file.truncate(kept)
         # TensorBoard's own writer has a thread, in which a full disk would be a traceback and not our error.
@@ -57,10 +57,6 @@ class MetricsLog:
 
 def read_rows(folder: Path) -> list[Row]:
     return [row for row, _ in _rows(folder / FILE)]
-
-
-def _bytes_up_to(path: Path, steps: int) -> int:
-    return sum(size for _, size in itertools.takewhile(lambda each: each[0]["steps"] <= steps, _rows(path)))
 
 
 def _rows(path: Path) -> Iterator[tuple[Any, int]]:

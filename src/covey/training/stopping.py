@@ -3,12 +3,13 @@
 import signal
 import threading
 import time
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 _ECHO_SECONDS = 5.0
 
 
-class StopRequests:
+class StopRequests(AbstractContextManager["StopRequests"]):
     """From `listen` until it is left. A request that nothing has heeded by then is raised as KeyboardInterrupt.
 
     A second request stops at once. But launchers such as torchrun and timeout pass on a signal that the whole job has
@@ -19,9 +20,6 @@ class StopRequests:
         self._since: float | None = None
         self._previous: dict[int, Any] = {}
         self._alone = True
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         for number, handler in self._previous.items():

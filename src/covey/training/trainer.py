@@ -98,7 +98,7 @@ class Trainer:
     def agree(self) -> None:
         """Take the first worker's weights. A user's own module may have been drawn anew in each process."""
         if self.group.size > 1:
-            self._load_weights(self.group.lead(lambda: _on_cpu(self.weights())))
+            self._load_weights(self.group.lead(lambda: nested.apply(Tensor.cpu, self.weights())))
 
     def advance(self, intervals: Sequence[int] = ()) -> None:
         """Collect a round of steps, or as many as are left, and learn.
@@ -191,7 +191,3 @@ def _load_if_fitting(module: nn.Module, saved: Tensors, *, but: str) -> None:
     )
     if {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}:
         module.load_state_dict(theirs, strict=False)
-
-
-def _on_cpu(tensors: Tensors) -> Tensors:
-    return {name: tensor.cpu() for name, tensor in tensors.items()}

@@ -73,12 +73,7 @@ class GameList(Source):
     def getter(self, name: str | Callable[[Any], Any]) -> Getter | None:
         if callable(name):
             return lambda i: name(self.games[i].env)
-        owners = [owner_of(game.env, name) for game in self.games]
-        if owners[0] is None:
-            return None
-        if not callable(found := getattr(owners[0], name)):
-            return lambda i: getattr(owners[i], name)
-        return None if arguments_needed(found) else lambda i: getattr(owners[i], name)()
+        return attribute_getter([game.env for game in self.games], name)
 
     def of_single(self, read: Callable[[Any], T]) -> T:
         return read(self.games[0].env)
@@ -96,9 +91,13 @@ def owner_of(env: Any, name: str) -> Any:
     return next((layer for layer in layers(env) if getattr(layer, name, None) is not None), None)
 
 
-def offers(env: Any, name: str) -> bool:
-    owner = owner_of(env, name)
-    return owner is not None and not (callable(found := getattr(owner, name)) and arguments_needed(found))
+def attribute_getter(envs: Sequence[Any], name: str) -> Getter | None:
+    owners = [owner_of(env, name) for env in envs]
+    if owners[0] is None:
+        return None
+    if not callable(found := getattr(owners[0], name)):
+        return lambda i: getattr(owners[i], name)
+    return None if arguments_needed(found) else lambda i: getattr(owners[i], name)()
 
 
 def arguments_needed(function: Callable[..., Any]) -> list[str]:

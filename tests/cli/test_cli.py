@@ -196,3 +196,12 @@ def test_eval_prints_the_line_that_supplies_the_users_code(covey):
     assert "--env gym:gymnasium:CartPole-v1 --code Identity=torch.nn.modules.linear:Identity" in error
     shown = json.loads(covey(error.rpartition(": covey ")[2] + " --json"))
     assert shown["return_mean"] == evaluate(policy, "gym:CartPole-v1").return_mean
+
+
+def test_the_env_that_a_run_asks_for_is_named_from_the_current_folder(covey, monkeypatch):
+    own = Path(shutil.copy(REACH, "mine.py")).resolve()
+    covey(f"train mine.py:Reach {SMALL} --out run")
+    monkeypatch.chdir("run")
+    assert f"{own}:Reach" in covey("tournament . random", code=2)
+    with pytest.raises(ValueError, match=re.escape(repr(f"{own}:Reach"))):
+        evaluate(".")

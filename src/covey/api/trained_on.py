@@ -73,13 +73,18 @@ def env_for(policy: Any, env: Any, env_args: Any = None, *, keep_fields: bool = 
     return found.with_defaults({"max_steps": length} if length else {}).as_read_by(config)
 
 
+def name_from_here(policy: Policy) -> str:
+    """That of its env, spelled so that its file is found from the current folder."""
+    return saved_paths.from_here(mapping_of(policy).config.env, BACKGROUNDS.get(policy, Background()).folder)
+
+
 def _source_of(policy: Any) -> Any:
     if not isinstance(policy, Policy):
         raise ValueError("only a policy that covey trained can do without env")
     if is_safe_name(name := mapping_of(policy).config.env):
         return name
     if (source := BACKGROUNDS.get(policy, Background()).source) is None:
-        raise ValueError(f"this policy was trained on your own code, so give it again: env={name!r}")
+        raise ValueError(f"this policy was trained on your own code, so give it again: env={name_from_here(policy)!r}")
     return source
 
 

@@ -4,15 +4,13 @@ import argparse
 import math
 import statistics
 
-from covey.api import players
 from covey.api.env_resolution import is_safe_name
 from covey.api.evaluation import trials
 from covey.api.exporting import export
+from covey.api.trained_on import env_for, name_from_here
 from covey.cli import common, runs
-from covey.policy.facade import Policy, mapping_of
-from covey.training import saved_paths
+from covey.policy.facade import Policy
 from covey.training.evaluation import mean_of
-from covey.training.run import Run
 
 _EPISODES = 100
 _MUCH, _STANDARD_ERRORS = 0.1, 3  # A gap must be this share of the larger return, and beyond chance.
@@ -38,13 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _remark(policy: Policy, arguments: argparse.Namespace) -> str | None:
     """On what the file loses by its greedy actions."""
-    config, unchecked = mapping_of(policy).config, "Its greedy actions were not compared with sampled ones"
-    if arguments.checked_in is None and not is_safe_name(config.env):
-        flag = common.command_line("--env", saved_paths.from_here(config.env, Run(arguments.run).started_in()))
-        return f"{unchecked}, which may earn more. To compare them, add {flag}"
+    name, unchecked = name_from_here(policy), "Its greedy actions were not compared with sampled ones"
+    if arguments.checked_in is None and not is_safe_name(name):
+        return f"{unchecked}, which may earn more. To compare them, add {common.command_line('--env', name)}"
     try:
-        _, env = players.resolve(policy, arguments.checked_in, None)
-        greedy, sampled = trials(policy, env, _EPISODES)
+        greedy, sampled = trials(policy, env_for(policy, arguments.checked_in), _EPISODES)
     except (ValueError, ImportError) as error:  # The file is good without its env.
         return f"{unchecked}: {error}"
     ours, theirs = mean_of(greedy), mean_of(sampled)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from covey.api.env_resolution import is_safe_name
 from covey.api.tournaments import Standings, tournament
-from covey.api.trained_on import env_for
+from covey.api.trained_on import env_for, name_from_here
 from covey.cli import common, runs
-from covey.policy.facade import Policy, mapping_of
+from covey.policy.facade import Policy
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def _play(arguments: argparse.Namespace) -> Standings:
             raise ValueError(f"{name!r} is entered twice. To play it against itself, name each, as in a={player}")
         entered[name] = runs.open_opponent(player, arguments)
     trained = next((player for player in entered.values() if isinstance(player, Policy)), None)
-    if (env := arguments.env or (mapping_of(trained).config.env if trained else None)) is None:
+    if (env := arguments.env or (name_from_here(trained) if trained else None)) is None:
         raise ValueError("no player is a run, so name the game with --env")
     if not arguments.env and not is_safe_name(env):
         flag = common.command_line("--env", env)

@@ -25,7 +25,7 @@ class _EdgeTables(NamedTuple):
     """``[bin]``: how many edges."""
     room: np.ndarray = np.zeros((0, 0), np.int16)
     frame: Sequence[float] = (0, 0, 0, 0)
-    plate: Sequence[float] = (0, 0, 0)
+    interior: Sequence[float] = (0, 0, 0)
 
 
 def layouts_of(plan: Plan, device: torch.device) -> Any:
@@ -79,7 +79,7 @@ def _tables(shapes: tuple[Polygon | Map, ...], bin_cells: int) -> dict[str, np.n
     grids = [(cell, *part.room.shape[::-1], first) for part, cell, first in zip(parts, cells, bins, strict=True)]
     return {
         "frames": np.array([part.frame for part in parts], np.float32).reshape(-1, 4),
-        "plates": np.array([part.plate for part in parts], np.float32).reshape(-1, 3),
+        "interiors": np.array([part.interior for part in parts], np.float32).reshape(-1, 3),
         "grids": np.array(grids, np.int32).reshape(-1, 4),
         "room": np.concatenate([np.zeros(0, np.int16), *(part.room.ravel() for part in parts)]),
         "starts": np.concatenate([[0], *(part.counts for part in parts)]).cumsum(dtype=np.int32),
@@ -99,9 +99,9 @@ def _of_polygon(polygon: Polygon) -> _EdgeTables:
     previous = np.roll(directions, 1, 0)
     convex = previous[:, :1] * directions[:, 1:] > previous[:, 1:] * directions[:, :1]
     inner = outline.centroid if outline.contains(outline.centroid) else outline.representative_point()
-    plate = inner.x, inner.y, inertia_of(polygon) / bounding_radius(polygon) ** 2
+    interior = inner.x, inner.y, inertia_of(polygon) / bounding_radius(polygon) ** 2
     edges = np.c_[ring[:-1], ring[1:]]
-    return _EdgeTables(edges, edges, np.where(convex, previous, directions), np.array([len(edges)]), plate=plate)
+    return _EdgeTables(edges, edges, np.where(convex, previous, directions), np.array([len(edges)]), interior=interior)
 
 
 def _of_floor(plan: FloorPlan, bin_cells: int) -> _EdgeTables:

@@ -115,8 +115,9 @@ class PackedPlan:
             "drive": DRIVES[team.agent.dynamics.drive if team.agent else "force"],
             "limited": bool(varied or limited or constants["linear_friction"] or constants["angular_friction"]),
             "varied": varied,
+            "constants": struct(types.Constants, constants),
         }
-        return struct(types.Team, options.values(team.settings) | constants | derived)
+        return struct(types.Team, options.values(team.settings) | derived)
 
 
 def kind_of(shape: Shape) -> int:

@@ -28,7 +28,7 @@ _MOVES = ((1, 0), (0, 1), (1, 1), (1, -1), (2, 1), (2, -1), (1, 2), (1, -2))
 
 class _RoadmapTables(NamedTuple):
     room: np.ndarray
-    stand_ins: np.ndarray
+    nearest_free: np.ndarray
     waypoints: np.ndarray
     approaches: np.ndarray
     lengths: np.ndarray
@@ -48,10 +48,12 @@ def _tables(floors: Map, radius: float) -> dict[str, np.ndarray]:
     usable = starts_of([len(part.waypoints) for part in parts])
     lengths = starts_of([part.lengths.size for part in parts])
     grids = [(cell, *part.room.shape[::-1], first) for part, cell, first in zip(parts, cells, lengths, strict=True)]
-    stand_ins = [part.stand_ins + np.array([0, 0, first], np.int32) for part, first in zip(parts, usable, strict=True)]
+    nearest_free = [
+        part.nearest_free + np.array([0, 0, first], np.int32) for part, first in zip(parts, usable, strict=True)
+    ]
     flat = {name: np.concatenate([getattr(p, name).ravel() for p in parts]) for name in _RoadmapTables._fields}
     counts = flat["counts"].reshape(-1, 2)
-    return flat | {"grids": np.array(grids, np.int32), "counts": counts, "stand_ins": np.concatenate(stand_ins)}
+    return flat | {"grids": np.array(grids, np.int32), "counts": counts, "nearest_free": np.concatenate(nearest_free)}
 
 
 def _roads(blocked: np.ndarray, radius: float, most: int) -> _RoadmapTables:
@@ -80,9 +82,9 @@ def _roads(blocked: np.ndarray, radius: float, most: int) -> _RoadmapTables:
     for a, b, length in (known, bordering):
         np.minimum.at(direct, (a[a != b], b[a != b]), length[a != b])
     lengths = csgraph.dijkstra(csgraph.csgraph_from_dense(direct, null_value=np.inf), directed=False)
-    stand_ins = np.stack([columns, rows, numbers[rows, columns]], -1, dtype=np.int32).reshape(-1, 3)
+    nearest_free = np.stack([columns, rows, numbers[rows, columns]], -1, dtype=np.int32).reshape(-1, 3)
     counts = np.array([len(chosen), side], np.int32)
-    return _RoadmapTables(room_of(~usable), stand_ins, waypoints, approaches, lengths.astype(np.float32), counts)
+    return _RoadmapTables(room_of(~usable), nearest_free, waypoints, approaches, lengths.astype(np.float32), counts)
 
 
 def _moves(numbers: np.ndarray) -> tuple[np.ndarray, ...]:

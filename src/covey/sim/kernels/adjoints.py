@@ -9,7 +9,7 @@ import warp as wp
 from covey.sim.kernels import events, forces, impulses, motion, paths, pieces, rays, sweeps
 from covey.sim.kernels.contacts import touch_of
 from covey.sim.kernels.geometry import UNBOUNDED, heading, ordered, outline_of, point_outline, seen_from
-from covey.sim.kernels.types import Model, Roadmap, State, Team, bodies_of, team_of
+from covey.sim.kernels.types import Model, Roadmap, State, Team, bodies_of
 
 # Level 2 is Warp's default for the CPU. Its default for CUDA, 3, takes about three times as long to compile.
 wp.set_module_options({"fuse_fp": False, "optimization_level": 2})
@@ -52,7 +52,7 @@ def integrate(
     team = teams[i]
     new = motion.motion_of(bodies, i)
     if bodies.active[i] and (team.movable or team.rotatable):
-        new = motion.move(model, team_of(team, bodies, i), bodies, i, loads[env, i], first_substep, True)
+        new = motion.move(model, team, bodies, i, loads[env, i], first_substep, True)
     motion.store(bodies_of(out, env), i, new)
 
 

@@ -25,7 +25,7 @@ def load(kernel: Any, device: str) -> None:
     cache = wp.config.kernel_cache_dir
     entry = Path(cache, module.get_module_identifier(block))
     try:
-        if any(seal.exists() and seal.read_bytes() != digest for seal, digest in _seals(entry).items()):
+        if any(stored.exists() and stored.read_bytes() != digest for stored, digest in _digests(entry).items()):
             shutil.rmtree(entry)
         module.load(where, block)
     except Exception as error:  # Warp raises plain ones. If the cache is not to blame, the error comes again.
@@ -38,13 +38,13 @@ def load(kernel: Any, device: str) -> None:
         shutil.rmtree(entry, ignore_errors=True)
         native.warn_of_cache(cache, getattr(error, "strerror", None) or "an entry is damaged")
     with contextlib.suppress(OSError):
-        for seal, digest in _seals(entry).items():
-            if not seal.exists():
-                with files.replacing(seal) as partial:
+        for stored, digest in _digests(entry).items():
+            if not stored.exists():
+                with files.replacing(stored) as partial:
                     partial.write_bytes(digest)
 
 
-def _seals(entry: Path) -> dict[Path, bytes]:
+def _digests(entry: Path) -> dict[Path, bytes]:
     """For each file that Warp may load: where its digest is kept, and what that is now."""
     return {
         path.with_name(f"{path.name}.sha256"): hashlib.sha256(path.read_bytes()).hexdigest().encode()

@@ -24,7 +24,7 @@ def nearest_cell(grid: wp.vec4i, point: wp.vec2) -> wp.vec2:
 
 
 @wp.func
-def place_of(grid: wp.vec4i, cell: wp.vec2) -> int:
+def index_of(grid: wp.vec4i, cell: wp.vec2) -> int:
     return grid[0] + int(cell[1]) * grid[1] + int(cell[0])
 
 
@@ -32,7 +32,7 @@ def place_of(grid: wp.vec4i, cell: wp.vec2) -> int:
 def room_at(room: wp.array[wp.int16], grid: wp.vec4i, point: wp.vec2) -> float:
     """See `Layouts.room`. The outline is no nearer to the `point` than its size, less 1."""
     cell = nearest_cell(grid, point)
-    inner = float(int(room[place_of(grid, cell)]))
+    inner = float(int(room[index_of(grid, cell)]))
     return wp.sign(inner) * wp.max(wp.abs(inner), wp.max(wp.abs(floor_of(point) - cell)))
 
 

@@ -88,7 +88,7 @@ def _too_close(bodies: EnvBodies, point: wp.vec2, team: Team, gap: float) -> boo
 
 @wp.func
 def _start(bodies: EnvBodies, placement: Placement, gap: float) -> Grid:
-    """Where to look up the places in the order that are filled."""
+    """Where to look up the bodies that are placed, by their index in the order."""
     count = placement.order.shape[0]
     if count >= CROWD and not placement.polygons and gap > 0.0:
         return empty_grid(bodies, 0, count, gap)
@@ -150,7 +150,7 @@ def scatter(
     height: float,  # m
     gap: float,  # m
     stream: wp.int64,
-    chosen: wp.array2d[wp.bool],  # [env, place in order]: the bodies to place; or [env, 0] for all
+    chosen: wp.array2d[wp.bool],  # [env, index in order]: the bodies to place; or [env, 0] for all
 ) -> None:
     """Place the bodies in order, redrawing each until it is free. Flags an env that used up its `rounds`."""
     env = first + wp.tid()

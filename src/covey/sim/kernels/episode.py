@@ -9,7 +9,7 @@ from covey.sim.kernels.types import FORCE, FORWARD_ONLY, State, Team, bodies_of,
 
 wp.set_module_options(FORWARD_ONLY)
 
-# The places among the flags.
+# The indices of the flags.
 FAULT = 0  # An error is due.
 SOME_DONE = 1  # An episode has ended.
 SOME_ABSENT = 2  # An agent took no part in the step.
@@ -18,7 +18,7 @@ FLAGS = 4
 
 
 @wp.kernel
-def inspect(first: int, state: State, flags: wp.array[int], place: int) -> None:
+def inspect(first: int, state: State, flags: wp.array[int], flag: int) -> None:
     """Flags a state that physics cannot use."""
     bodies = bodies_of(state, first + wp.tid())
     sound = bool(True)
@@ -32,7 +32,7 @@ def inspect(first: int, state: State, flags: wp.array[int], place: int) -> None:
             sound = sound and bodies.layout[i] >= 0 and bodies.layout[i] < bodies.layouts.of_body[i][1]
         i += 1
     if not sound or not wp.isfinite(total):
-        flags[place] = 1
+        flags[flag] = 1
 
 
 @wp.kernel

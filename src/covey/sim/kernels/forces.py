@@ -5,9 +5,18 @@ import warp as wp
 from covey.sim.kernels.forms import SIMPLE_SHAPES, form
 from covey.sim.kernels.geometry import cross, heading, right_of, rotate
 from covey.sim.kernels.touches import MIN_DISTANCE, Touch
-from covey.sim.kernels.types import DISC, FORCE, LINE, POLYGON, EnvBodies, Model, Pin, Team
+from covey.sim.kernels.types import DISC, FORCE, LINE, POLYGON, STRIDE, Constants, EnvBodies, Model, Pin, Team
 
 _MOST_BRAKING = 0.5  # of a contact's relative velocity, in a substep. So two contacts together cannot reverse it.
+
+
+@wp.func(inline=True)
+def constants_of(team: Team, bodies: EnvBodies, i: int) -> Constants:
+    if form() < SIMPLE_SHAPES or not team.varied:
+        return team.constants
+    own = bodies.constants
+    k = STRIDE * i
+    return Constants(own[k], own[k + 1], own[k + 2], own[k + 3], own[k + 4], own[k + 5], own[k + 6], own[k + 7])
 
 
 @wp.func(inline=True)
@@ -20,7 +29,7 @@ def inertia(bodies: EnvBodies, i: int, kind: int) -> float:
     if kind == LINE:
         return mass * size[0] * size[0] / 12.0
     if kind == POLYGON:
-        return mass * size[0] * size[0] * bodies.layouts.plates[bodies.layouts.of_body[i][0]][2]
+        return mass * size[0] * size[0] * bodies.layouts.interiors[bodies.layouts.of_body[i][0]][2]
     return mass * wp.length_sq(size) / 12.0
 
 
@@ -48,23 +57,19 @@ def limit(v: wp.vec2, max_norm: float, max_axis: float) -> wp.vec2:
 
 
 @wp.func
-def own_force(team: Team, applied: wp.vec2, vel: wp.vec2, mass: float, h: float) -> wp.vec2:
+def own_force(own: Constants, applied: wp.vec2, vel: wp.vec2, mass: float, h: float) -> wp.vec2:
     """The applied force and friction. Friction can stop a body but never reverse it."""
-    if not team.limited:
-        return applied
     friction = wp.vec2(0.0, 0.0)
-    if team.linear_friction > 0.0:
-        most = wp.min(wp.vec2(team.linear_friction), wp.abs(vel) / h)
+    if own.linear_friction > 0.0:
+        most = wp.min(wp.vec2(own.linear_friction), wp.abs(vel) / h)
         friction = -mass * wp.cw_mul(wp.normalize(vel), most)
-    return limit(applied, team.max_force, team.max_axis_force) + friction
+    return limit(applied, own.max_force, own.max_axis_force) + friction
 
 
 @wp.func
-def own_torque(team: Team, applied: float, spin: float, moment: float, h: float) -> float:
-    if not team.limited:
-        return applied
-    friction = -moment * wp.clamp(spin / h, -team.angular_friction, team.angular_friction)
-    return wp.clamp(applied, -team.max_torque, team.max_torque) + friction
+def own_torque(own: Constants, applied: float, spin: float, moment: float, h: float) -> float:
+    friction = -moment * wp.clamp(spin / h, -own.angular_friction, own.angular_friction)
+    return wp.clamp(applied, -own.max_torque, own.max_torque) + friction
 
 
 @wp.func
@@ -81,11 +86,16 @@ def _velocity_at(team: Team, bodies: EnvBodies, i: int, arm: wp.vec2) -> wp.vec2
 
 
 @wp.func
+def response(a: wp.vec2, b: wp.vec2, at: wp.vec2, to: wp.vec2) -> float:
+    """1/kg: how far two bodies of `mobility` a and b part at one pair of levers, for an impulse at another."""
+    return a[0] + b[0] + a[1] * at[0] * to[0] + b[1] * at[1] * to[1]
+
+
+@wp.func
 def _braking(model: Model, a: wp.vec2, b: wp.vec2, arm_a: wp.vec2, arm_b: wp.vec2, direction: wp.vec2) -> float:
     """N s/m: the most that is stable in that direction, between two bodies of `mobility` a and b."""
-    lever_a = cross(arm_a, direction)
-    lever_b = cross(arm_b, direction)
-    return _MOST_BRAKING / (model.h * wp.max(a[0] + b[0] + a[1] * lever_a * lever_a + b[1] * lever_b * lever_b, 1.0e-9))
+    levers = wp.vec2(cross(arm_a, direction), cross(arm_b, direction))
+    return _MOST_BRAKING / (model.h * wp.max(response(a, b, levers, levers), 1.0e-9))
 
 
 @wp.func(inline=False)

@@ -10,24 +10,18 @@ from covey.sim.kernels.events import BOTH_STOPPED, FIRST_YIELDED, SECOND_YIELDED
 from covey.sim.kernels.geometry import cross, right_of
 from covey.sim.kernels.impacts import Impact, parting
 from covey.sim.kernels.motion import Motion, at_rest, cut_short, motion_of, pose_of
-from covey.sim.kernels.types import DISC, VELOCITY, EnvBodies, Model, Team, team_of
+from covey.sim.kernels.types import DISC, VELOCITY, EnvBodies, Model, Team
 
 _MOST_TURN = 0.5  # rad that one impact adds to a move. Beyond this, its levers are far from true.
-
-
-@wp.func
-def _response(a: wp.vec2, b: wp.vec2, at: wp.vec2, to: wp.vec2) -> float:
-    """1/kg: how far two bodies of `mobility` a and b part at one pair of levers, for an impulse at another."""
-    return a[0] + b[0] + a[1] * at[0] * to[0] + b[1] * at[1] * to[1]
 
 
 @wp.func
 def _pushes(a: wp.vec2, b: wp.vec2, impact: Impact, gaps: wp.vec2) -> wp.vec2:
     """The least impulses at the two points that leave neither of the `gaps` negative."""
     far = impact.levers + wp.vec2(impact.span)
-    first = wp.max(_response(a, b, impact.levers, impact.levers), 1.0e-9)
-    second = wp.max(_response(a, b, far, far), 1.0e-9)
-    mutual = _response(a, b, impact.levers, far)
+    first = wp.max(forces.response(a, b, impact.levers, impact.levers), 1.0e-9)
+    second = wp.max(forces.response(a, b, far, far), 1.0e-9)
+    mutual = forces.response(a, b, impact.levers, far)
     determinant = first * second - mutual * mutual
     if determinant > 1.0e-4 * first * second:
         both = wp.vec2(mutual * gaps[1] - second * gaps[0], mutual * gaps[0] - first * gaps[1]) / determinant
@@ -50,7 +44,7 @@ def _changes(
         way = of_b - of_a
         slip = cross(wp.vec2(way[0], way[1]), impact.normal) + of_a[2] * radii[0] + of_b[2] * radii[1]
         most = model.friction * push
-        grip = wp.clamp(-slip / wp.max(_response(a, b, radii, radii), 1.0e-9), -most, most)
+        grip = wp.clamp(-slip / wp.max(forces.response(a, b, radii, radii), 1.0e-9), -most, most)
         impulse += grip * right_of(impact.normal)
         moments += grip * wp.vec2(-radii[0], radii[1])
     to_a = -wp.vec3(a[0] * impulse[0], a[0] * impulse[1], a[1] * moments[0])
@@ -76,7 +70,7 @@ def _changed(
     pos = now.pos + wp.vec2(shift[0], shift[1])
     vel = now.vel + wp.vec2(kick[0], kick[1])
     if team.movable and team.limited:
-        own = team_of(team, bodies, i)
+        own = forces.constants_of(team, bodies, i)
         vel = forces.limit(vel, own.max_speed, own.max_axis_speed)
     if team.movable and model.bounded:
         pos = wp.min(wp.max(pos, model.low), model.high)

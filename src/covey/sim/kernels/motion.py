@@ -58,47 +58,54 @@ def cut_short(team: Team, old: Motion, new: Motion, share: float) -> Motion:
 
 
 @wp.func(inline=True)
-def _pushed(model: Model, team: Team, bodies: EnvBodies, i: int, load: wp.vec3, kept: float, turns: bool) -> Motion:
+def _pushed(model: Model, team: Team, bodies: EnvBodies, i: int, load: wp.vec3, first: bool, turns: bool) -> Motion:
     pos = bodies.pos[i]
     vel = bodies.vel[i]
     angle = bodies.angle[i]
     spin = bodies.spin[i]
     mass = bodies.mass[i]
+    own = forces.constants_of(team, bodies, i)
+    kept = wp.where(first, 1.0 - own.drag, 1.0)
     if team.movable:
-        force = forces.own_force(team, bodies.force[i], vel, mass, model.h) + mass * bodies.gravity[i]
-        vel = kept * vel + (model.h / mass) * (force + wp.vec2(load[0], load[1]))
+        force = bodies.force[i]
         if team.limited:
-            vel = forces.limit(vel, team.max_speed, team.max_axis_speed)
+            force = forces.own_force(own, force, vel, mass, model.h)
+        vel = kept * vel + (model.h / mass) * (force + mass * bodies.gravity[i] + wp.vec2(load[0], load[1]))
+        if team.limited:
+            vel = forces.limit(vel, own.max_speed, own.max_axis_speed)
         pos = pos + model.h * vel
     if turns and team.rotatable:
         moment = forces.inertia(bodies, i, team.kind)
-        torque = forces.own_torque(team, bodies.torque[i], spin, moment, model.h) + load[2]
-        spin = kept * spin + model.h * torque / moment
+        torque = bodies.torque[i]
+        if team.limited:
+            torque = forces.own_torque(own, torque, spin, moment, model.h)
+        spin = kept * spin + model.h * (torque + load[2]) / moment
         angle = angle + model.h * spin
     return Motion(pos, vel, angle, spin)
 
 
 @wp.func
-def _driven(
-    model: Model, team: Team, old: Motion, command: wp.vec3, mass: float, size: wp.vec2, load: wp.vec3
-) -> Motion:
+def _driven(model: Model, team: Team, bodies: EnvBodies, i: int, load: wp.vec3) -> Motion:
     """Its motor gives way to a load by what that would do to a free body in a step, and stalls when deep in contact.
 
     Neither closes more than half of an overlap in a substep, so two such bodies cannot overshoot together.
     """
+    old = motion_of(bodies, i)
+    own = forces.constants_of(team, bodies, i)
+    command = bodies.command[i]
+    size = bodies.size[i]
     force = wp.vec2(load[0], load[1])
     stiffness = wp.max(wp.max(model.stiffness, wp.where(model.pins.shape[0] > 0, model.joint_stiffness, 0.0)), 1.0e-6)
-    give = wp.min(model.h * float(model.substeps) / mass, 0.5 / (model.h * stiffness)) * force  # m/s
-    deepest = 0.5 * wp.where(
-        team.kind == DISC, size[0], 0.5 * wp.where(team.kind == POLYGON, size[0], wp.min(size))
-    )  # m
+    give = wp.min(model.h * float(model.substeps) / bodies.mass[i], 0.5 / (model.h * stiffness)) * force  # m/s
+    half_width = wp.where(team.kind == DISC, size[0], 0.5 * wp.where(team.kind == POLYGON, size[0], wp.min(size)))
+    deepest = 0.5 * half_width  # m
     overlap = wp.length(force) / stiffness  # m
     away = wp.normalize(force)
     allowed = wp.where(overlap > 0.6 * deepest, 0.5 * (deepest - overlap) / model.h, 1.0e9)  # m/s against the load
     if team.drive == VELOCITY:
         wanted = wp.vec2(command[0], command[1]) + give
         stalled = wanted + wp.max(-wp.dot(wanted, away) - allowed, 0.0) * away
-        vel = forces.limit(stalled, team.max_speed, team.max_axis_speed)
+        vel = forces.limit(stalled, own.max_speed, own.max_axis_speed)
         return Motion(old.pos + model.h * vel, vel, old.angle + model.h * command[2], command[2])
     course = old.angle + wp.where(team.drive == STEERING, command[1], 0.0)
     free = command[0] + wp.dot(give, heading(course))
@@ -106,7 +113,7 @@ def _driven(
     share = 1.0
     if -free * facing > wp.max(allowed, 0.0):
         share = wp.max(allowed, 0.0) / (-free * facing)
-    most = wp.min(team.max_speed, team.max_axis_speed)
+    most = wp.min(own.max_speed, own.max_axis_speed)
     speed = wp.clamp(share * free + wp.max(-allowed, 0.0) * facing, -most, most)
     spin = wp.where(team.drive == STEERING, speed * command[2], command[1])
     half = 0.5 * model.h * spin  # rad. The body follows the arc exactly, by crossing its chord.
@@ -140,9 +147,9 @@ def move(
 ) -> Motion:
     """Where a body goes if no impact stops it. `turns` may be false if nothing could turn it."""
     if form() < SIMPLE_SHAPES or team.drive == FORCE:
-        free = _pushed(model, team, bodies, i, load, wp.where(first_substep, 1.0 - team.drag, 1.0), turns)
+        free = _pushed(model, team, bodies, i, load, first_substep, turns)
     else:
-        free = _driven(model, team, motion_of(bodies, i), bodies.command[i], bodies.mass[i], bodies.size[i], load)
+        free = _driven(model, team, bodies, i, load)
     if model.bounded and team.movable:
         return _bounded(model, team, motion_of(bodies, i), free)
     return free

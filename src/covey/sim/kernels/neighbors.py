@@ -11,17 +11,17 @@ wp.set_module_options(FORWARD_ONLY)
 
 
 @wp.func(inline=True)
-def _offer(bodies: EnvBodies, i: int, j: int, square: float, ranks: wp.array[int], start: int, count: int) -> None:
+def _insert(bodies: EnvBodies, i: int, j: int, square: float, ranks: wp.array[int], start: int, count: int) -> None:
     """Insert body `j` into the ranking of the neighbours of `i`. Of two that are equally far, the earlier wins."""
     k = int(count)
     while k > 0:
-        rival = ranks[start + k - 1]
-        if rival >= 0:
-            theirs = wp.length_sq(bodies.pos[rival] - bodies.pos[i])
-            if theirs < square or (theirs == square and rival < j):
+        ranked = ranks[start + k - 1]
+        if ranked >= 0:
+            theirs = wp.length_sq(bodies.pos[ranked] - bodies.pos[i])
+            if theirs < square or (theirs == square and ranked < j):
                 break
         if k < count:
-            ranks[start + k] = rival
+            ranks[start + k] = ranked
         k -= 1
     if k < count:
         ranks[start + k] = j
@@ -55,7 +55,7 @@ def rank(
                 square = wp.length_sq(bodies.pos[j] - bodies.pos[i])
                 if square <= reach * reach and j != i and bodies.active[j]:  # noqa: SIM102 (Warp evaluates both sides)
                     if blockers.shape[0] == 0 or is_clear(bodies, blockers, i, j):
-                        _offer(bodies, i, j, square, ranks, (i - team.first) * count, count)
+                        _insert(bodies, i, j, square, ranks, (i - team.first) * count, count)
     for i in range(team.first, team.last):
         axis = heading(wp.where(body_frame, bodies.angle[i], 0.0))
         for k in range((i - team.first) * count, (i + 1 - team.first) * count):

@@ -2,7 +2,7 @@
 
 import warp as wp
 
-from covey.sim.kernels.cells import floor_of, march, nearest_cell, place_of, room_at
+from covey.sim.kernels.cells import floor_of, index_of, march, nearest_cell, room_at
 from covey.sim.kernels.geometry import Outline, in_layout, outline_of
 from covey.sim.kernels.types import FORWARD_ONLY, MAP, EnvBodies, Layouts, Roadmap, State, Team, bodies_of, row
 
@@ -33,8 +33,8 @@ def _by_waypoints(roads: Roadmap, choice: int, start: int, end: int) -> float:
 @wp.func
 def _from_cell(roads: Roadmap, choice: int, centre: wp.vec2, goal: wp.vec2) -> float:
     grid = roads.grids[choice]
-    ours = roads.stand_ins[place_of(grid, nearest_cell(grid, centre))]
-    theirs = roads.stand_ins[place_of(grid, nearest_cell(grid, goal))]
+    ours = roads.nearest_free[index_of(grid, nearest_cell(grid, centre))]
+    theirs = roads.nearest_free[index_of(grid, nearest_cell(grid, goal))]
     start = wp.vec2(float(ours[0]) + 0.5, float(ours[1]) + 0.5)
     way = wp.vec2(float(theirs[0] - ours[0]), float(theirs[1] - ours[1]))
     # Far from the goal, a lone cell that sees it would be a local minimum, as its neighbours' paths are less exact.

@@ -20,7 +20,6 @@ from covey.sim.kernels.types import (
     Work,
     bodies_of,
     row,
-    team_of,
 )
 
 wp.set_module_options(FORWARD_ONLY)
@@ -37,11 +36,7 @@ def _integrate(model: Model, bodies: EnvBodies, work: Work, team: Team, first_su
         work.start[i] = motion.pose_of(bodies, i)
         if bodies.active[i]:
             turns = wp.abs(bodies.spin[i]) + wp.abs(bodies.torque[i]) + wp.abs(contact[2]) != 0.0
-            if form() >= SIMPLE_SHAPES:
-                new = motion.move(model, team_of(team, bodies, i), bodies, i, contact, first_substep, turns)
-            else:
-                new = motion.move(model, team, bodies, i, contact, first_substep, turns)
-            motion.store(bodies, i, new)
+            motion.store(bodies, i, motion.move(model, team, bodies, i, contact, first_substep, turns))
         i += 1
 
 
@@ -58,8 +53,32 @@ def _collide(model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team
     return contacts.add(model, bodies, work, one, other, few, wp.vec2i(one.kind, other.kind))
 
 
-@wp.func(inline=True)
-def _step(model: Model, state: State, env: int, work: Work) -> None:
+@wp.kernel
+def simulate(
+    first: int,
+    state: State,
+    model: Model,
+    load: wp.array2d[wp.vec3],  # These are each env's `Work`.
+    start: wp.array2d[wp.vec3],
+    extremes: wp.array2d[wp.vec3],
+    due: wp.array2d[wp.vec2],
+    lead: wp.array2d[float],
+    support: wp.array2d[float],
+    latest: wp.array2d[float],
+    log: wp.array2d[int],
+) -> None:
+    env = first + wp.tid()
+    work = Work(
+        row(load, env),
+        row(start, env),
+        row(extremes, env),
+        row(due, env),
+        row(lead, env),
+        row(support, env),
+        row(latest, env),
+        row(log, env),
+        log.shape[1],
+    )
     bodies = bodies_of(state, env)
     closed = float(0.0)  # m: no two bodies have come nearer by more than this, since the step began
     pins = wp.where(form() >= SIMPLE_SHAPES, model.pins.shape[0], 0)
@@ -95,39 +114,10 @@ def _step(model: Model, state: State, env: int, work: Work) -> None:
                 struck = True
             k += 1
         if struck:
-            farthest = solids.hold(model, bodies_of(state, env), work, closed, farthest)
+            farthest = solids.resolve(model, bodies_of(state, env), work, closed, farthest)
         closed += 2.0 * farthest
         substep += 1
     state.steps[env] = state.steps[env] + 1
-
-
-@wp.kernel
-def simulate(
-    first: int,
-    state: State,
-    model: Model,
-    load: wp.array2d[wp.vec3],  # These are each env's `Work`.
-    start: wp.array2d[wp.vec3],
-    extremes: wp.array2d[wp.vec3],
-    due: wp.array2d[wp.vec2],
-    lead: wp.array2d[float],
-    support: wp.array2d[float],
-    unrest: wp.array2d[float],
-    log: wp.array2d[int],
-) -> None:
-    env = first + wp.tid()
-    work = Work(
-        row(load, env),
-        row(start, env),
-        row(extremes, env),
-        row(due, env),
-        row(lead, env),
-        row(support, env),
-        row(unrest, env),
-        row(log, env),
-        log.shape[1],
-    )
-    _step(model, state, env, work)
 
 
 def work_shapes(bodies: int, pairs: int) -> list[tuple[int, ...]]:

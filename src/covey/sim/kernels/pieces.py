@@ -113,8 +113,8 @@ def face(layouts: Layouts, a: Outline, k: int) -> Outline:
 def inner_point(layouts: Layouts, a: Outline) -> wp.vec2:
     """A point that is part of the body, which is not a map."""
     if is_layout(a.kind):
-        plate = layouts.plates[a.layout]
-        return from_layout(a, wp.vec2(plate[0], plate[1]))
+        interior = layouts.interiors[a.layout]
+        return from_layout(a, wp.vec2(interior[0], interior[1]))
     return wp.where(a.kind == HOLLOW_BOX, a.centre + rotate(a.half, a.axis), a.centre)
 
 

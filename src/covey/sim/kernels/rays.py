@@ -16,9 +16,9 @@ def _hit_disc(centre: wp.vec2, radius: float, direction: wp.vec2) -> float:
     beyond = wp.length_sq(centre) - radius * radius
     if beyond < 0.0:
         return 0.0
-    aside = cross(direction, centre)
-    if wp.where(along > 0.0, wp.abs(aside), radius) < radius:
-        return wp.abs(along - wp.sqrt(radius * radius - aside * aside))
+    lateral = cross(direction, centre)
+    if wp.where(along > 0.0, wp.abs(lateral), radius) < radius:
+        return wp.abs(along - wp.sqrt(radius * radius - lateral * lateral))
     return wp.inf
 
 

@@ -18,20 +18,7 @@ from covey.sim.kernels.geometry import (
     right_of,
 )
 from covey.sim.kernels.grid import candidate, grid_of, is_crowd, largest, no_grid, search
-from covey.sim.kernels.types import (
-    BOX,
-    DISC,
-    EDGE,
-    FORWARD_ONLY,
-    EnvBodies,
-    Model,
-    State,
-    Team,
-    bodies_of,
-    fill,
-    row,
-    team_of,
-)
+from covey.sim.kernels.types import BOX, DISC, EDGE, FORWARD_ONLY, EnvBodies, Model, State, Team, bodies_of, fill, row
 
 wp.set_module_options(FORWARD_ONLY)
 
@@ -46,7 +33,7 @@ class Robot:
 
 @wp.func
 def _acceleration(robot: Robot, bodies: EnvBodies, i: int, k: int, towards: wp.vec2) -> float:
-    own = team_of(robot.team, bodies, i)
+    own = forces.constants_of(robot.team, bodies, i)
     force = forces.limit(robot.moves[k], own.max_force, own.max_axis_force)
     return wp.dot(force / bodies.mass[i] + bodies.gravity[i], towards)
 
@@ -62,7 +49,7 @@ def _braking(robot: Robot, bodies: EnvBodies, i: int, towards: wp.vec2) -> float
 
 @wp.func
 def _stopping_distance(robot: Robot, bodies: EnvBodies, i: int, speed: float, braking: float) -> float:
-    left = wp.max((1.0 - team_of(robot.team, bodies, i).drag) * speed, 0.0)
+    left = wp.max((1.0 - forces.constants_of(robot.team, bodies, i).drag) * speed, 0.0)
     return 0.5 * left * left / braking
 
 
@@ -75,7 +62,7 @@ def _need(robot: Robot, bodies: EnvBodies, i: int, towards: wp.vec2) -> float:
 def _allow(robot: Robot, bodies: EnvBodies, i: int, towards: wp.vec2, distance: float, spare: wp.array[float]) -> None:
     """Robot `i` may go no more than `distance` metres in that direction."""
     braking = _braking(robot, bodies, i, towards)
-    speed = (1.0 - team_of(robot.team, bodies, i).drag) * wp.dot(bodies.vel[i], towards)
+    speed = (1.0 - forces.constants_of(robot.team, bodies, i).drag) * wp.dot(bodies.vel[i], towards)
     start = (i - robot.team.first) * robot.moves.shape[0]
     for k in range(robot.moves.shape[0]):
         gain = robot.dt * _acceleration(robot, bodies, i, k, towards)

@@ -31,7 +31,7 @@ def visible(
     state: State,
     team: Team,
     blockers: wp.array[Team],
-    targets: wp.array2d[int],  # [env, body * count]: places on the body axis
+    targets: wp.array2d[int],  # [env, body * count]: indices on the body axis
     out: wp.array2d[wp.bool],  # [env, body * count]
 ) -> None:
     env = first + wp.tid()

@@ -2,7 +2,7 @@
 
 After a substep has moved every body, its impacts are resolved in rounds, until none is left. A round surveys all pairs,
 noting each body's `lead`: by how much of the move its first impact precedes `NEVER`. Then it resolves those first ones,
-so that nothing is hit through a wall. Those are its two turns. A body's `unrest` is the turn after that of its latest
+so that nothing is hit through a wall. Those are its two turns. A body's `latest` is the turn after that of its latest
 impact, and pairs that have had none since the last turn are skipped.
 
 A body's `support` says how nearly it rests on something fixed. After a few rounds the better supported of two no longer
@@ -143,7 +143,7 @@ def _settle(
 
 
 @wp.func(inline=False)
-def _resolve(
+def _resolve_one(
     model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, i: int, j: int, meeting: Meeting, rounds: int
 ) -> None:
     ours = _support(one, work, i)
@@ -163,13 +163,13 @@ def _is_first(team: Team, work: Work, i: int, time: float, turn: int) -> bool:
         return True
     lead = work.lead[i]
     work.lead[i] = wp.max(lead, NEVER - time)
-    work.unrest[i] = float(turn + 1)
+    work.latest[i] = float(turn + 1)
     return NEVER - time + _TOGETHER >= lead
 
 
 @wp.func(inline=True)
 def _is_unsettled(team: Team, work: Work, i: int, turn: int) -> bool:
-    return not is_fixed(team) and work.unrest[i] >= float(turn)
+    return not is_fixed(team) and work.latest[i] >= float(turn)
 
 
 @wp.func(inline=True)
@@ -188,14 +188,12 @@ def _meet(model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, a
     ours = _is_first(one, work, i, meeting.impact.time, turn)
     theirs = _is_first(other, work, j, meeting.impact.time, turn)
     if turn % 2 == 1 and ((ours and theirs) or turn // 2 >= _ROUNDS):
-        _resolve(model, bodies, work, one, other, i, j, meeting, turn // 2)
+        _resolve_one(model, bodies, work, one, other, i, j, meeting, turn // 2)
     return True
 
 
 @wp.func(inline=True)
-def _go_through(
-    model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, farthest: float, turn: int
-) -> bool:
+def _meet_all(model: Model, bodies: EnvBodies, work: Work, one: Team, other: Team, farthest: float, turn: int) -> bool:
     """Whether any two of their bodies have an impact."""
     others = no_grid(bodies, other)
     if form() >= SIMPLE_SHAPES and is_crowd(one, other):
@@ -220,21 +218,21 @@ def _go_through(
 
 
 @wp.func
-def _take_stock(model: Model, bodies: EnvBodies, work: Work, finished: bool) -> float:
-    """After a round. Returns the farthest `motion.travel`."""
+def _end_round(model: Model, bodies: EnvBodies, work: Work, finished: bool) -> float:
+    """Returns the farthest `motion.travel`."""
     farthest = float(0.0)
     for k in range(model.dynamic.shape[0]):
         team = model.dynamic[k]
         for i in range(team.first, team.last):
             work.lead[i] = 0.0
             work.support[i] = wp.where(finished, 0.0, work.support[i])
-            work.unrest[i] = wp.where(finished, 0.0, work.unrest[i])
+            work.latest[i] = wp.where(finished, 0.0, work.latest[i])
         farthest = wp.max(farthest, measure(team, bodies, work))
     return farthest
 
 
 @wp.func(inline=False)
-def hold(model: Model, bodies: EnvBodies, work: Work, closed: float, free: float) -> float:
+def resolve(model: Model, bodies: EnvBodies, work: Work, closed: float, free: float) -> float:
     """`free` is the farthest `motion.travel` of any body. This returns what that is afterwards."""
     farthest = float(free)
     turn = int(0)
@@ -243,10 +241,10 @@ def hold(model: Model, bodies: EnvBodies, work: Work, closed: float, free: float
         some = bool(False)
         for pair in range(model.contacts.shape[0]):
             if may_strike(model, bodies, work, pair, closed, farthest):  # noqa: SIM102 (Warp evaluates both sides)
-                if _go_through(model, bodies, work, model.contacts[pair, 0], model.contacts[pair, 1], farthest, turn):
+                if _meet_all(model, bodies, work, model.contacts[pair, 0], model.contacts[pair, 1], farthest, turn):
                     some = True
         going = some or turn % 2 == 1
         if turn % 2 == 1 or (turn > 0 and not going):
-            farthest = _take_stock(model, bodies, work, not going)
+            farthest = _end_round(model, bodies, work, not going)
         turn += 1
     return farthest

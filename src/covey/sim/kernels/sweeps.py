@@ -149,8 +149,8 @@ def _overlaps_on_the_way(a: Outline, b: Move, reach: float) -> bool:
     end = unrotate(b.end.centre - a.centre, a.axis)
     beyond = wp.max(wp.max(wp.min(start, end), -wp.max(start, end)) - a.half)
     way = end - start
-    aside = wp.abs(cross(way, start)) - wp.dot(a.half, wp.abs(right_of(way)))
-    return beyond < reach + a.radius and aside <= (reach + a.radius) * (wp.abs(way[0]) + wp.abs(way[1]))
+    lateral = wp.abs(cross(way, start)) - wp.dot(a.half, wp.abs(right_of(way)))
+    return beyond < reach + a.radius and lateral <= (reach + a.radius) * (wp.abs(way[0]) + wp.abs(way[1]))
 
 
 @wp.func(inline=False)

@@ -20,19 +20,23 @@ VELOCITY = 1  # m/s along x and y, and rad/s
 WHEELS = 2  # m/s along its heading, and rad/s
 STEERING = 3  # m/s, the rad between its heading and its course, and rad per metre
 
-CONSTANTS = (
-    "drag",
-    "linear_friction",
-    "angular_friction",
-    "max_speed",
-    "max_axis_speed",
-    "max_force",
-    "max_axis_force",
-    "max_torque",
-    "noise",
-    "delay",
-)
-"""What `State.constants` holds for each body. The kernels read the first eight."""
+
+@wp.struct
+class Constants:
+    """A body's drag, friction and limits."""
+
+    drag: float  # share of the velocity lost per step
+    linear_friction: float  # m/s^2
+    angular_friction: float  # rad/s^2
+    max_speed: float  # m/s; this and the other limits are infinite when unset
+    max_axis_speed: float  # m/s
+    max_force: float  # N
+    max_axis_force: float  # N
+    max_torque: float  # N m
+
+
+CONSTANTS = (*Constants.vars, "noise", "delay")
+"""What `State.constants` holds for each body. Saved snapshots have them in this order."""
 STRIDE = len(CONSTANTS)
 
 
@@ -46,17 +50,10 @@ class Team:
     crowded: wp.bool  # whether it has enough bodies for a grid
     movable: wp.bool
     rotatable: wp.bool
-    drag: float  # share of the velocity lost per step
-    linear_friction: float  # m/s^2
-    angular_friction: float  # rad/s^2
     drive: int
     limited: wp.bool  # whether it has any friction or limit
-    max_speed: float  # m/s; this and the other limits are infinite when unset
-    max_axis_speed: float  # m/s
-    max_force: float  # N
-    max_axis_force: float  # N
-    max_torque: float  # N m
-    varied: wp.bool  # whether each body has its own drag, friction and limits, in `State.constants`
+    varied: wp.bool  # whether each body has its own constants, in `State.constants`
+    constants: Constants
 
 
 @wp.struct
@@ -74,7 +71,7 @@ class Layouts:
 
     of_body: wp.array[wp.vec2i]  # [body]: its first layout, and among how many an env may choose
     frames: wp.array[wp.vec4]  # [layout]: of a map, its corner's x and y (m), its angle, and its cells' side (m)
-    plates: wp.array[wp.vec3]  # [layout]: of a polygon, x and y of a point inside it, and its inertia per unit of mass
+    interiors: wp.array[wp.vec3]  # [layout]: of a polygon, x and y of a point inside it, and its inertia per unit mass
     grids: wp.array[wp.vec4i]  # [layout]: its first cell, its columns, its rows, and its first bin
     room: wp.array[wp.int16]  # [cell], row by row: king's moves to a blocked cell; in one, minus those to a free cell
     starts: wp.array[int]  # [bin + 1]: its first edge. A polygon is one bin, and a map has rows of square ones
@@ -91,7 +88,7 @@ class Roadmap:
     grids: wp.array[wp.vec4i]  # [layout]: its first cell, its columns, its rows, and its first of the `lengths`
     counts: wp.array[wp.vec2i]  # [layout]: its waypoints, and the cells along a block
     room: wp.array[wp.int16]  # [cell]: as in `Layouts`, with what is too near a wall blocked too
-    stand_ins: wp.array[wp.vec3i]  # [cell]: the column, row and number of the nearest cell that is free in `room`
+    nearest_free: wp.array[wp.vec3i]  # [cell]: the column, row and number of the nearest cell that is free in `room`
     waypoints: wp.array[wp.int16]  # [free cell * NEARBY]: some that are near it
     approaches: wp.array[float]  # [free cell * NEARBY]: the path distance to those, in cells
     lengths: wp.array[float]  # [layout, waypoint, waypoint]: the path distance between them, in cells
@@ -184,7 +181,7 @@ class Work:
     due: wp.array[wp.vec2]  # [pair of teams] m: how far bodies may have closed in before each slack is used up
     lead: wp.array[float]  # [body]: see `solids`. It starts and ends as 0
     support: wp.array[float]  # [body]: likewise
-    unrest: wp.array[float]  # [body]: likewise
+    latest: wp.array[float]  # [body]: likewise
     log: wp.array[int]  # see `events`
     log_size: int
 
@@ -234,34 +231,6 @@ def bodies_of(state: State, env: int) -> EnvBodies:
 @wp.func(inline=True)
 def is_fixed(team: Team) -> bool:
     return not team.movable and not team.rotatable
-
-
-@wp.func(inline=True)
-def team_of(team: Team, bodies: EnvBodies, i: int) -> Team:
-    """With the constants of its body `i`."""
-    if not team.varied:
-        return team
-    own = bodies.constants
-    k = STRIDE * i
-    return Team(
-        team.first,
-        team.last,
-        team.kind,
-        team.crowded,
-        team.movable,
-        team.rotatable,
-        own[k],
-        own[k + 1],
-        own[k + 2],
-        team.drive,
-        team.limited,
-        own[k + 3],
-        own[k + 4],
-        own[k + 5],
-        own[k + 6],
-        own[k + 7],
-        team.varied,
-    )
 
 
 @wp.func

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from covey.compiler.graph import Routine, Untraceable
 from covey.sim.kernels import forms, types
-from covey.sim.kernels.lowering.arrays import EnvArray, SharedArray, SharedTable
+from covey.sim.kernels.lowering.arrays import SharedTable, TensorArray
 from covey.sim.kernels.lowering.code import Code, TooLong
 from covey.sim.kernels.lowering.interpreter import Interpreter
 from covey.sim.kernels.lowering.values import Vec, kind_of_type, record_of
@@ -48,27 +48,26 @@ def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_
         tables.add(len(tensors))
         width, flat = getattr(kind.dtype, "_length_", 1), wp.to_torch(array).view(-1)
         tensors.append((flat if len(flat) else flat.new_zeros(width))[:1])  # Lanes that do not run still read.
-        return SharedArray(len(tensors) - 1, kind_of_type(kind.dtype), width, (len(array),), len(array))
+        return TensorArray(len(tensors) - 1, kind_of_type(kind.dtype), width, (len(array),), len(array), shared=True)
 
-    def known(value: Any, kind: Any, *, shared: bool = False) -> Any:
+    def known(value: Any, kind: Any, *, by_env: bool = True) -> Any:
         if kind in types.LARGE:
             return record_of(kind)(*(table(getattr(value, name), each.type) for name, each in kind.vars.items()))
         if isinstance(value, Tensor) and not value.ndim:
             tensors.append(value)
-            return SharedArray(len(tensors) - 1, np.float32, 1, (), 1)
+            return TensorArray(len(tensors) - 1, np.float32, 1, (), 1, shared=True)
         if not isinstance(value, Tensor) or len(value) != num_envs:
             return _constant(value, kind)
         tensors.append(value)
         width = getattr(kind.dtype, "_length_", 1)
-        axes = value.shape[1:] if shared else value.shape[1 : kind.ndim]
-        if not shared and value.ndim != kind.ndim + (width > 1):
-            axes = (value[0].numel() // width,)  # type: ignore[assignment]
-        return EnvArray(len(tensors) - 1, kind_of_type(kind.dtype), width, tuple(axes), by_env=not shared)
+        size = value.shape[1:].numel() // width
+        axes = tuple(value.shape[1 : kind.ndim]) if value.ndim == kind.ndim + (width > 1) else (size,)
+        return TensorArray(len(tensors) - 1, kind_of_type(kind.dtype), width, axes, size, by_env=by_env)
 
     state = {name: known(fields[name], each.type) for name, each in types.State.vars.items() if name != "scratch"}
-    state["scratch"] = EnvArray(None, np.int32, 1, (1,), by_env=True)
+    state["scratch"] = TensorArray(None, np.int32, 1, (1,), 1, by_env=True)
     rest = zip(arguments, kernel.adj.args[2:], strict=True)
-    values = [known(value, each.type, shared=each.label == "flags") for value, each in rest]
+    values = [known(value, each.type, by_env=each.label != "flags") for value, each in rest]
     form = forms.EVERYTHING if len(fields["layouts"].grids) else forms.SIMPLE_SHAPES
     routine, spans = _lowered(kernel.func, form, (np.int32(0), record_of(types.State)(**state), *values))
     return routine, [Use(tensors[number], touched, written, number in tables) for number, touched, written in spans]
@@ -79,18 +78,15 @@ def lower(kernel: Any, fields: Mapping[str, Any], arguments: Sequence[Any], num_
 def _lowered(
     function: Any, form: int, arguments: tuple[Any, ...]
 ) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
-    def written(*, compact: bool) -> tuple[Routine, list[tuple[int, slice, slice | None]]]:
-        Interpreter(code := Code(compact=compact), form).launch(function, arguments)
-        return code.routine()
-
     for compact in (False, True):
         with contextlib.suppress(TooLong):
-            return written(compact=compact)
+            Interpreter(code := Code(compact=compact), form).launch(function, arguments)
+            return code.routine()
     raise Untraceable("its kernel would be too long")
 
 
 def _constant(value: Any, kind: Any) -> Any:
-    if hasattr(kind, "vars") and hasattr(kind, "cls"):
+    if hasattr(kind, "cls"):
         return record_of(kind)(*(_constant(getattr(value, name), each.type) for name, each in kind.vars.items()))
     if hasattr(kind, "ndim"):
         shape = tuple(value.shape[: kind.ndim])

@@ -43,38 +43,23 @@ class SharedTable:
 
 
 @dataclass(frozen=True)
-class EnvArray:
+class TensorArray:
     number: int | None
     """Among the routine's tensors. None for the scratch space of a crowd's grid."""
     kind: Kind
     width: int
     """How many numbers an element has."""
     axes: tuple[int, ...]
-    by_env: bool
+    size: int
+    """How many elements it has: for each env, unless it is `shared`."""
+    shared: bool = False
+    """Whether it is a table for all envs, which is read where it lies."""
+    by_env: bool = False
     """Whether its next index is the env, which is the lane."""
     start: Scalar = _START
-    size: int = -1
-    """Elements for each env."""
-
-    def __post_init__(self) -> None:
-        if self.size < 0:
-            object.__setattr__(self, "size", math.prod(self.axes))
 
 
-@dataclass(frozen=True)
-class SharedArray:
-    """A table that is read where it lies."""
-
-    number: int
-    """Among the routine's tensors."""
-    kind: Kind
-    width: int
-    axes: tuple[int, ...]
-    size: int
-    start: Scalar = _START
-
-
-def shape_of(array: SharedTable | EnvArray | SharedArray) -> tuple[Scalar, ...]:
+def shape_of(array: SharedTable | TensorArray) -> tuple[Scalar, ...]:
     return (*[None] * getattr(array, "by_env", False), *map(np.int32, array.axes))
 
 
@@ -96,7 +81,7 @@ class Arrays:
         """The one element that it has been narrowed to."""
         if isinstance(array, SharedTable):
             return self._look_up(array)
-        if isinstance(array, SharedArray):
+        if array.shared:
             return self._read_shared(array)
         (lane, lanes), (low, count, index) = _STORED[array.kind], self._reach(array)
         parts = []
@@ -111,10 +96,9 @@ class Arrays:
             parts.append(self._code.define(array.kind, True, text, cost, access))
         return Vec(parts) if array.width > 1 else parts[0]
 
-    def store(self, array: EnvArray, value: Any, mask: Scalar) -> None:
+    def store(self, array: TensorArray, value: Any, mask: Scalar) -> None:
         """In the lanes of `mask`."""
         (_, lanes), (low, count, index) = _STORED[array.kind], self._reach(array)
-        assert array.number is not None
         for first, part in enumerate(value if array.width > 1 else [value], low * array.width):
             address, new, cost = f"a{array.number} + {first} * sizeof({lanes})", text_of(part, True), 2
             new = f"convert<I>({new})" if array.kind is np.int32 else new
@@ -128,12 +112,12 @@ class Arrays:
             access = Access(array.number, lanes, range(first, first + (count - 1) * array.width + 1), writes=True)
             self._code.add(CodeLine(f"a{array.number}", text, cost, access))
 
-    def _reach(self, array: EnvArray) -> tuple[int, int, str]:
+    def _reach(self, array: TensorArray) -> tuple[int, int, str]:
         if array.number is None:
             raise Untraceable("it searches a crowd, which takes a grid")
         return _reach(array.start, array.size)
 
-    def _read_shared(self, array: SharedArray) -> Any:
+    def _read_shared(self, array: TensorArray) -> Any:
         kind, stored = _SHARED[array.kind]
         varying, lane, count, parts = is_varying(array.start), type_name(kind, False), array.size * array.width, []
         index = f"{text_of(array.start, False)} * {array.width}"
@@ -169,7 +153,7 @@ class Arrays:
 
 
 def _reach(index: Scalar, size: int) -> tuple[int, int, str]:
-    """The first place that `index` can have, how many it can have, and C++ for which of those it has.
+    """The first value that `index` can have, how many it can have, and C++ for which of those it has.
 
     Code also runs for lanes that would not, so an index is kept within the array unless it is known to be.
     """

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from covey.compiler.graph import Routine, Untraceable
+from covey.compiler.graph import Routine
 from covey.sim.kernels.lowering.values import Kind, Scalar, Variable, text_of, type_name
 
 _NAME = re.compile(r"\b[na]\d+\b")  # of a variable or a loop, or of an array
@@ -18,7 +18,7 @@ class Access(NamedTuple):
     array: int
     lanes: str
     """The type of its elements."""
-    places: range
+    indices: range
     writes: bool
 
 
@@ -41,9 +41,8 @@ class Block(NamedTuple):
 Statement: TypeAlias = CodeLine | Block
 
 
-class TooLong(Untraceable):
-    def __init__(self) -> None:
-        super().__init__("the world has too many teams or joints")
+class TooLong(Exception):
+    """The code has outgrown its limit."""
 
 
 class Code:
@@ -105,16 +104,16 @@ class Code:
         work, spans, starts = write(self.body), [], []
         if len(lines) > self._most_lines:
             raise TooLong
-        for place, (array, found) in enumerate(sorted(accesses.items())):
+        for parameter, (array, found) in enumerate(sorted(accesses.items())):
             touched, writes = _hull(found), [access for access in found if access.writes]
             spans.append((array, touched, _hull(writes) if writes else None))
-            starts.append(f"char* a{array} = p{place} - {touched.start} * sizeof({found[0].lanes});")
+            starts.append(f"char* a{array} = p{parameter} - {touched.start} * sizeof({found[0].lanes});")
         changes = tuple(written is not None for *_, written in spans)
         return Routine("\n".join([*starts, *lines]), changes, int(work)), spans
 
 
 def _hull(accesses: Sequence[Access]) -> slice:
-    return slice(min(each.places.start for each in accesses), max(each.places.stop for each in accesses))
+    return slice(min(each.indices.start for each in accesses), max(each.indices.stop for each in accesses))
 
 
 def _needed(body: Sequence[Statement]) -> set[str]:

@@ -4,6 +4,7 @@ A mask says which lanes run. Only stores obey it: variables are computed in all 
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -70,10 +71,8 @@ class Control:
         if is_known(condition):
             (yes if condition else no)(variables)
             return
-        taken, other = (
-            self._side(variables, condition, yes),
-            self._side(variables, self._arithmetic.invert(condition), no),
-        )
+        taken = self._side(variables, condition, yes)
+        other = self._side(variables, self._arithmetic.invert(condition), no)
         for name, value in (other | taken).items():
             variables[name] = self._arithmetic.select(condition, value, other.get(name, value))
 
@@ -197,10 +196,10 @@ class Control:
 
     def _cells(self, loop: Loop, name: str, value: Any) -> Any:
         """`value`, with a variable for each scalar that the loop may change. Most floats and flags do, in each lane."""
-        places = iter(range(len(list(scalars(value)))))
+        indices = itertools.count()
 
         def cell(x: Any) -> Any:
-            key = loop.key, name, next(places)
+            key = loop.key, name, next(indices)
             if not isinstance(x, Variable | np.generic):
                 return x
             if kind_of(x) in (np.float32, np.bool_) and (name not in RUNNING or loop.leaves_early):
@@ -216,9 +215,9 @@ class Control:
 
     def _settled(self, loop: Loop, name: str, before: Any, after: Any) -> bool:
         settled = True
-        for place, (old, new) in enumerate(zip(scalars(before), scalars(after), strict=True)):
+        for index, (old, new) in enumerate(zip(scalars(before), scalars(after), strict=True)):
             if not same(old, new) if is_known(old) else is_varying(new) > is_varying(old):
-                self._carried[loop.key, name, place], settled = is_varying(new), False
+                self._carried[loop.key, name, index], settled = is_varying(new), False
         return settled
 
 

@@ -13,7 +13,7 @@ import warp as wp
 
 from covey.sim.kernels import forms, types
 from covey.sim.kernels.lowering.arithmetic import FALSE, TRUE, Arithmetic
-from covey.sim.kernels.lowering.arrays import Arrays, EnvArray, NeedsConstant, SharedArray, SharedTable, shape_of
+from covey.sim.kernels.lowering.arrays import Arrays, NeedsConstant, SharedTable, TensorArray, shape_of
 from covey.sim.kernels.lowering.code import Code
 from covey.sim.kernels.lowering.control import LEAVING, RESULT, RETURNING, RUNNING, SKIPPING, Control, Loop, Variables
 from covey.sim.kernels.lowering.library import Library, each
@@ -29,15 +29,12 @@ class Interpreter:
     def __init__(self, code: Code, form: int) -> None:
         self._form = np.int32(form)
         self._arithmetic = arithmetic = Arithmetic(code)
-        self._control, self._arrays, self._library = (
-            Control(code, arithmetic),
-            Arrays(code, arithmetic),
-            Library(arithmetic),
-        )
+        self._control, self._arrays = Control(code, arithmetic), Arrays(code, arithmetic)
+        self._library = Library(arithmetic)
 
     def launch(self, kernel: Callable[..., Any], arguments: Sequence[Any]) -> None:
         """A shared array among the arguments holds one number, which takes its place."""
-        self.call(kernel, [self._arrays.load(each) if isinstance(each, SharedArray) else each for each in arguments])
+        self.call(kernel, [self._arrays.load(each) if getattr(each, "shared", False) else each for each in arguments])
 
     def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         definition, outer = _definition(function)
@@ -83,12 +80,10 @@ class Interpreter:
                 def advance(inner: Variables) -> None:
                     inner[name] = self._arithmetic.binary("+", inner[name], np.int32(1))
 
-                self._loop(
-                    statement, ast.Compare(ast.Name(name), [ast.Lt()], [ast.Name(f"{name} ends")]), advance, variables
-                )
+                test = ast.Compare(ast.Name(name), [ast.Lt()], [ast.Name(f"{name} ends")])
+                self._loop(statement, test, advance, variables)
             case ast.Expr(value):
-                if not isinstance(value, ast.Constant):
-                    self._value(value, variables)
+                self._value(value, variables)
             case _:
                 raise _unknown(statement)
 
@@ -99,8 +94,6 @@ class Interpreter:
             case ast.Tuple(targets):
                 for part, each_value in zip(targets, value, strict=True):
                     self._assign(part, each_value, variables)
-            case ast.Attribute(ast.Name(name), field):
-                variables[name] = variables[name]._replace(**{field: value})
             case ast.Subscript(array, index):
                 element = self._narrowed(self._value(array, variables), self._value(index, variables))
                 self._arrays.store(element, value, self._control.mask)
@@ -132,14 +125,10 @@ class Interpreter:
             case ast.Name(name):
                 return variables[name] if name in variables else _constant(variables[_OUTER][name])
             case ast.Attribute(owner, name):
-                found = self._value(owner, variables)
-                if found is wp and hasattr(self._library, name):
+                held = self._value(owner, variables)
+                if held is wp and hasattr(self._library, name):
                     return getattr(self._library, name)
-                return (
-                    shape_of(found)
-                    if isinstance(found, SharedTable | EnvArray | SharedArray)
-                    else _constant(getattr(found, name))
-                )
+                return shape_of(held) if isinstance(held, SharedTable | TensorArray) else _constant(getattr(held, name))
             case ast.Call(function, arguments, []):
                 return self._apply(self._value(function, variables), [self._value(a, variables) for a in arguments])
             case ast.Subscript(owner, index):

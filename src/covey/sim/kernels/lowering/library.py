@@ -29,17 +29,12 @@ class Library:
         self.abs, self.floor, self.sqrt, self.exp, self.log, self.sin, self.cos = (
             self._on_each(arithmetic.function, name) for name in ("abs", "floor", "sqrt", "exp", "log", "sin", "cos")
         )
+        self.min, self.max = (functools.partial(self._extreme, symbol) for symbol in "<>")
         self.where = arithmetic.select
 
     def tid(self) -> Scalar:
         """An array takes any number for the env."""
         return np.int32(0)
-
-    def min(self, *given: Any) -> Any:
-        return self._extreme("<", *given)
-
-    def max(self, *given: Any) -> Any:
-        return self._extreme(">", *given)
 
     def clamp(self, x: Scalar, low: Scalar, high: Scalar) -> Scalar:
         return self.min(self.max(low, x), high)

@@ -18,7 +18,7 @@ from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics, Holonomic
 from covey.sim.joints import Members
 from covey.sim.model import kind_of
-from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan
+from covey.sim.plan import AgentPlan, Plan, TeamPlan
 from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.sim.shapes import Box, Line, Map, Shape, size_of
@@ -233,8 +233,7 @@ class Blueprint:
         axes = axes if isinstance(axes, tuple) else (axes,)
         if not isinstance(dtype, torch.dtype):
             raise ValueError(f"the dtype of memory {name!r} must be a torch.dtype, got {dtype!r}")
-        start = _broadcast(f"the initial value of memory {name!r}", initial, axes, dtype)
-        self._plan.memory[name] = MemoryPlan(axes, dtype, start)
+        self._plan.memory[name] = _broadcast(f"the initial value of memory {name!r}", initial, axes, dtype)
 
     def __getitem__(self, name: str) -> NoReturn:
         raise ValueError(f"build cannot use world[{name!r}]: pass pos= and angle=, or place bodies in reset")

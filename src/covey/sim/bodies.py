@@ -26,32 +26,25 @@ class _LiveField:
         self._name = name
 
     def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
-        return self if bodies is None else bodies._views[self._name]
+        try:
+            return self if bodies is None else bodies._views[self._name]
+        except KeyError:  # Each team has every field but `layout`.
+            raise ValueError(f"team {bodies.name!r} is not a map, so it has no {self._name}") from None
 
     def __set__(self, bodies: "Bodies", value: Any) -> None:
-        label = f"world[{bodies.name!r}].{self._name}"
-        assign(bodies._engine, bodies._views, self._name, value, label, positive=self._positive)
+        if value is (view := self.__get__(bodies)):  # `bodies.pos += x` has already done its work.
+            return
+        new = _fitted(value, view, label := f"world[{bodies.name!r}].{self._name}")
+        if self._positive and bodies._engine.finds(~(new > 0)):
+            raise ValueError(f"{label} must be positive, got {new.min().item()}")
+        bodies._engine.write(bodies._views, self._name, new)
 
 
-class _LayoutField(_LiveField):
-    def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
-        if bodies is not None and self._name not in bodies._views:
-            raise ValueError(f"team {bodies.name!r} is not a map, so it has no layout")
-        return super().__get__(bodies, owner)
-
-    def __set__(self, bodies: "Bodies", value: Any) -> None:
-        self.__get__(bodies)
-        super().__set__(bodies, value)
-
-
-class _Constant:
+class _Constant(_LiveField):
     """Likewise, for one of the constants that `build` gave to the whole team."""
 
     def __init__(self, doc: str) -> None:
-        self.__doc__ = f"``[env, body]`` {doc}. A reset keeps it."
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name, self._column = name, CONSTANTS.index(name)
+        super().__init__(f"``[env, body]`` {doc}. A reset keeps it.")
 
     def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
         if bodies is None:
@@ -62,7 +55,7 @@ class _Constant:
         if name not in _OF_DRIVEN_BODIES and agent and agent.dynamics.drive != "force":
             raise ValueError(f"{type(agent.dynamics).__name__} sets the velocity, so it has no use for {name}")
         bodies._engine.vary(bodies.name, name)
-        return bodies._views["constants"][..., self._column]
+        return bodies._views["constants"][..., CONSTANTS.index(name)]
 
     def __set__(self, bodies: "Bodies", value: Any) -> None:
         engine, label = bodies._engine, f"world[{bodies.name!r}].{self._name}"
@@ -74,7 +67,7 @@ class _Constant:
         if engine.finds(~(fits & (new >= 0))):
             raise ValueError(f"{label} must be {expected}, got {new[~(fits & (new >= 0))][0].item()}")
         constants = bodies._views["constants"].clone()
-        constants[..., self._column] = new
+        constants[..., CONSTANTS.index(self._name)] = new
         engine.write(bodies._views, "constants", constants)
 
 
@@ -105,7 +98,7 @@ class Bodies:
         "``[env, body, n]`` m: length and width, length, or (bounding) radius. A reset keeps it.", positive=True
     )
     gravity = _LiveField("``[env, body, 2]`` m/s^2: the world's and the team's together. A reset keeps it.")
-    layout = _LayoutField("``[env, 1]``: which of its floor plans a map has in this episode")
+    layout = _LiveField("``[env, 1]``: which of its floor plans a map has in this episode")
     drag = _Constant("share of velocity and spin that is lost per step")
     linear_friction = _Constant("m/s^2")
     angular_friction = _Constant("rad/s^2")
@@ -150,7 +143,7 @@ class Bodies:
         return Identity(*self._engine.prepared(_directory)[:, found.long()])
 
 
-ASSIGNABLE = tuple(name for name, member in vars(Bodies).items() if isinstance(member, _LiveField | _Constant))
+ASSIGNABLE = tuple(name for name, member in vars(Bodies).items() if isinstance(member, _LiveField))
 
 
 class Memory(Mapping[str, Tensor]):
@@ -168,26 +161,14 @@ class Memory(Mapping[str, Tensor]):
         return self._views[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if value is not self[name]:
-            assign(self._engine, self._views, name, value, f"{self._label}[{name!r}]")
+        if value is not (view := self[name]):
+            self._engine.write(self._views, name, _fitted(value, view, f"{self._label}[{name!r}]"))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._views)
 
     def __len__(self) -> int:
         return len(self._views)
-
-
-def assign(
-    engine: Engine, views: dict[str, Tensor], name: str, value: Any, label: str, *, positive: bool = False
-) -> None:
-    """Give one of `Engine.views` a new value."""
-    if value is (view := views[name]):  # `bodies.pos += x` has already done its work.
-        return
-    new = _fitted(value, view, label)
-    if positive and engine.finds(~(new > 0)):
-        raise ValueError(f"{label} must be positive, got {new.min().item()}")
-    engine.write(views, name, new)
 
 
 def _fitted(value: Any, view: Tensor, label: str) -> Tensor:

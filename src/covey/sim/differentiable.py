@@ -107,7 +107,3 @@ class DifferentiableEngine(Engine):
         if where is not None:
             for team, old, moved in zip(teams, before, where.split([*map(self.count, teams)], 1), strict=True):
                 self.views[team]["pos"] = self.views[team]["pos"].where(moved[..., None].clone(), old)
-
-    def inspect(self, *, always: bool = False) -> None:
-        self.flush()
-        super().inspect(always=always)

@@ -240,6 +240,7 @@ class Engine:
 
     def inspect(self, *, always: bool = False) -> None:
         """Refuse a state that physics cannot use. By default it is read only if torch has written to it since."""
+        self.flush()
         if always or self.buffer._version != self._inspected:  # All views of a tensor share its version.
             if self.inspections_by_torch:
                 self.inspections_by_torch -= 1

@@ -7,7 +7,7 @@ import torch
 from covey.sim.controls import Controls, per_input
 from covey.sim.dynamics import VelocityController
 from covey.sim.model import DRIVES
-from covey.sim.plan import AgentPlan, MemoryPlan, Plan, TeamPlan, as_names
+from covey.sim.plan import AgentPlan, Plan, TeamPlan, as_names
 from covey.util import options
 
 _NAMING_TEAMS = ("sees", "blocked_by")
@@ -30,7 +30,7 @@ def check(plan: Plan) -> None:
                 raise ValueError(f"team {team.name!r}: {model} is unstable with dt={plan.settings.dt}: lower its gain")
 
 
-def agent_memory(team: TeamPlan, agent: AgentPlan) -> dict[str, MemoryPlan]:
+def agent_memory(team: TeamPlan, agent: AgentPlan) -> dict[str, torch.Tensor]:
     """Check that an agent's parts fit together, and find what they remember."""
     dynamics, model = agent.dynamics, type(agent.dynamics).__name__
     ranges = options.read(f"{model}.ranges", dynamics.ranges, tuple[float, ...], above=0)
@@ -56,8 +56,8 @@ def agent_memory(team: TeamPlan, agent: AgentPlan) -> dict[str, MemoryPlan]:
         shapes["message"] = (agent.radio.channels,)
     if agent.controls.delay:
         shapes["delayed"] = (agent.controls.delay, len(ranges))
-    full = {f"{team.name}.{name}": (team.count, *shape) for name, shape in shapes.items()}
-    return {key: MemoryPlan(shape, torch.float32, torch.zeros(())) for key, shape in full.items()}
+    zero = torch.zeros((), dtype=torch.float32, device="cpu")
+    return {f"{team.name}.{name}": zero.expand(team.count, *shape) for name, shape in shapes.items()}
 
 
 def check_name(kind: str, name: str, taken: Mapping[str, object]) -> None:

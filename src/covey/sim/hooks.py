@@ -77,7 +77,8 @@ class Hooks:
             return None
         function, engine = getattr(self.scenario, hook), world._engine
         if hook in _WRITERS:
-            return self._run(hook, function, world)
+            self._run(hook, function, world)
+            return None
         marks = engine.writes()
         before = engine.copy_of_fields() if engine.rehearsing and not is_tracing() else None
         result = self._run(hook, function, world)
@@ -168,11 +169,9 @@ class Hooks:
         """What `terminated` or `success` returns: bool ``[env]``, or None."""
         if (value := self.call(hook, world)) is None:
             return None
-        if isinstance(value, Tensor) and value.dtype == torch.bool and value.device == world.device:
-            if value.shape == (world.num_envs,):
-                return world._engine.unshared(value).contiguous()
-            if value.shape == (world.num_envs, 1):
-                return value[:, 0].clone(memory_format=torch.contiguous_format)
+        fits = isinstance(value, Tensor) and value.shape in ((world.num_envs,), (world.num_envs, 1))
+        if fits and value.dtype == torch.bool and value.device == world.device:
+            return world._engine.unshared(value if value.ndim == 1 else value[:, 0]).contiguous()
         raise ValueError(
             f"{self._owner}.{hook} must return a bool tensor [env] = [{world.num_envs}] on {world.device}, "
             f"got {describe(value)}"

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.sim.bodies import assign
 from covey.sim.engine import Engine
 from covey.sim.plan import Anchor, PinPlan, Plan
 from covey.sim.shapes import Disc, Line, Polygon, Shape
@@ -51,8 +50,8 @@ def settler(engine: Engine) -> Callable[[], None]:
     """See `World.settle_joints`."""
     plan, views, device = engine.plan, engine.views, engine.device
     a, b = torch.tensor([pin[:2] for pin in plan.pins], device=device).T
-    anchors = torch.tensor([pin.on_b for pin in plan.pins], device=device)
-    fixed = torch.tensor([math.nan if pin.angle is None else pin.angle for pin in plan.pins], device=device)
+    anchors = torch.tensor([pin.on_b for pin in plan.pins], dtype=torch.float32, device=device)
+    fixed = anchors.new_tensor([math.nan if pin.angle is None else pin.angle for pin in plan.pins])
 
     def whole(field: str) -> Tensor:
         return torch.cat([views[team][field] for team in plan.teams], 1)
@@ -67,10 +66,10 @@ def settler(engine: Engine) -> Callable[[], None]:
             angle = whole("angle")[:, b[pins]]
             arms = torch.stack([x * angle.cos() - y * angle.sin(), x * angle.sin() + y * angle.cos()], -1)
             start, end = (whole("pos")[:, b[pins]] + arms).chunk(2, 1)
-            assign(engine, views[team], "pos", (start + end) / 2, team)
-            assign(engine, views[team], "angle", torch.atan2(*(end - start).flip(-1).unbind(-1)), team)
+            engine.write(views[team], "pos", (start + end) / 2)
+            engine.write(views[team], "angle", torch.atan2(*(end - start).flip(-1).unbind(-1)))
         angles = whole("angle")
-        assign(engine, views[JOINTS], "lock_angle", (angles[:, a] - angles[:, b]).where(fixed.isnan(), fixed), "locks")
+        engine.write(views[JOINTS], "lock_angle", (angles[:, a] - angles[:, b]).where(fixed.isnan(), fixed))
 
     return settle
 

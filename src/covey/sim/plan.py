@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
-import torch
 from torch import Tensor
 
 from covey.core.spaces import Space
@@ -100,13 +99,6 @@ class PinPlan(NamedTuple):
     """rad that the lock holds; None for what it is as each episode starts."""
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    initial: Tensor
-
-
 @dataclass
 class Plan:
     max_steps: int = 0
@@ -114,8 +106,8 @@ class Plan:
     settings: WorldSettings = field(default_factory=WorldSettings)
     substeps_given: bool = False
     teams: dict[str, TeamPlan] = field(default_factory=dict)
-    memory: dict[str, MemoryPlan] = field(default_factory=dict)
-    """The scenario's by their names, and each team's as ``team.name``."""
+    memory: dict[str, Tensor] = field(default_factory=dict)
+    """What an env remembers as an episode starts: the scenario's by their names, and each team's as ``team.name``."""
     pins: list[PinPlan] = field(default_factory=list)
     rods: dict[str, slice] = field(default_factory=dict)
     """For each team of rods, its pins: those at the first ends, and then those at the second ends."""

@@ -52,4 +52,4 @@ def _described(value: Any) -> Any:
         return type(value), {name: _described(getattr(value, name)) for name in known if name not in _COSMETIC}
     if isinstance(value, dict):
         return {key: _described(each) for key, each in value.items()}
-    return references.to_data(value)
+    return getattr(value, "dtype", None), references.to_data(value)

@@ -41,7 +41,7 @@ class StageFallbacks(jit.Fallbacks):
             self._refuse("it is differentiable")
         elif crowded or plan.num_bodies > _MOST_BODIES:
             self._refuse("it has so many bodies that a kernel for each query is quicker")
-        elif sum(field.size for field in fields_of(plan).values()) > _MOST_ENV_BYTES:
+        elif sum(field.nbytes for field in fields_of(plan).values()) > _MOST_ENV_BYTES:
             self._refuse("its memory is too large to trace")
         elif os.environ.get("COVEY_COMPILE") == "0":
             self.decline("COVEY_COMPILE=0")

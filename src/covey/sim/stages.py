@@ -60,9 +60,9 @@ class Stages:
         advance = self._if_defined(Stage("advance", self._advance, ("inputs",)))
         return [
             Stage("control", self._control, ("actions",)),
-            *self._if_defined(Stage("before_step", lambda world: self._call("before_step", world))),
+            *self._if_defined(Stage("before_step", lambda world: self._hooks.call("before_step", world))),
             *(advance or [Stage("physics", self._simulate)] * physics),
-            *self._if_defined(Stage("after_step", lambda world: self._call("after_step", world))),
+            *self._if_defined(Stage("after_step", lambda world: self._hooks.call("after_step", world))),
         ]
 
     def step(self, *, holding: bool, eager: Container[str]) -> list[Stage]:
@@ -92,8 +92,7 @@ class Stages:
         return [Stage("reset", self._reset), *self.look()]
 
     def positions(self, world: World) -> Values:
-        found = {name: world[name].pos.detach().clone(memory_format=torch.contiguous_format) for name in self._columns}
-        return {"positions": found}
+        return {"positions": {name: world._engine.unshared(world[name].pos.detach()) for name in self._columns}}
 
     def _if_defined(self, stage: Stage) -> list[Stage]:
         return [stage] if self._hooks.defines(stage.name) else []
@@ -105,9 +104,6 @@ class Stages:
 
     def _state(self) -> list[Stage]:
         return self._if_defined(Stage("state", lambda world: {"state": self._hooks.state(world)}))
-
-    def _call(self, hook: str, world: World) -> None:
-        self._hooks.call(hook, world)
 
     def _control(self, world: World, actions: Mapping[str, Nested]) -> Values | None:
         inputs = self._actuators.apply(world, actions)
@@ -149,9 +145,7 @@ class Stages:
         """The agents that are active now are the ones that will be asked to act."""
         world._engine.flush()
         world._engine.fields["alive"].copy_(world._engine.fields["active"])
-        return {
-            "alive": {name: world[name].active.clone(memory_format=torch.contiguous_format) for name in self._columns}
-        }
+        return {"alive": {name: world._engine.unshared(world[name].active) for name in self._columns}}
 
 
 def _finisher(engine: Engine) -> tuple[Callable[..., None], Callable[[], Tensor], Callable[[], Tensor]]:

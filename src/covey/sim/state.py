@@ -3,9 +3,9 @@
 A kernel then streams through only the fields that it needs, and one launch can still copy whole envs.
 """
 
-import copy
+import functools
 import math
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,20 +17,8 @@ from covey.util.resources import require_memory
 LASTING = ("mass", "size", "gravity", "constants", "episode", "env_id", "seed")
 """The fields that outlast an episode."""
 
-BODY_FIELDS = (
-    "pos",
-    "prev_pos",
-    "vel",
-    "angle",
-    "spin",
-    "force",
-    "torque",
-    "command",
-    "active",
-    "mass",
-    "size",
-    "gravity",
-)
+_VECTORS, _SCALARS = ("pos", "prev_pos", "vel", "force", "size", "gravity"), ("angle", "spin", "torque", "mass")
+BODY_FIELDS = (*_VECTORS, *_SCALARS, "command", "active")
 
 _WORD = 8  # bytes
 _STAGGER = 40  # words between fields, so that the same env of each does not fall in the same cache set
@@ -42,29 +30,20 @@ JOINTS = "/"
 """The owner, among `Views`, of the locks' angles."""
 
 
-class Field(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def size(self) -> int:
-        """Bytes per env."""
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def fields_of(plan: Plan) -> dict[str, Field]:
-    n = plan.num_bodies
+def fields_of(plan: Plan) -> dict[str, Tensor]:
+    """For each field, a tensor with the shape and dtype of one env's part."""
+    n, like = plan.num_bodies, functools.partial(torch.empty, dtype=torch.float32, device="meta")
     return {
-        **dict.fromkeys(("pos", "prev_pos", "vel", "force", "size", "gravity"), Field((n, 2), torch.float32)),
-        "command": Field((n, 3), torch.float32),
-        "constants": Field((n * len(CONSTANTS),), torch.float32),
-        "layout": Field((n * bool(plan.maps),), torch.int32),
-        "lock_angle": Field((len(plan.pins),), torch.float32),
-        **dict.fromkeys(("angle", "spin", "torque", "mass"), Field((n,), torch.float32)),
-        **dict.fromkeys(("active", "alive", "joined"), Field((n,), torch.bool)),
-        **dict.fromkeys(("episode", "env_id", "seed"), Field((), torch.int64)),
-        "steps": Field((), torch.int32),
-        **{f"memory/{name}": Field(memory.shape, memory.dtype) for name, memory in plan.memory.items()},
+        **dict.fromkeys(_VECTORS, like(n, 2)),
+        "command": like(n, 3),
+        "constants": like(n * len(CONSTANTS)),
+        "layout": like(n * bool(plan.maps), dtype=torch.int32),
+        "lock_angle": like(len(plan.pins)),
+        **dict.fromkeys(_SCALARS, like(n)),
+        **dict.fromkeys(("active", "alive", "joined"), like(n, dtype=torch.bool)),
+        **dict.fromkeys(("episode", "env_id", "seed"), like((), dtype=torch.int64)),
+        "steps": like((), dtype=torch.int32),
+        **{f"memory/{name}": start for name, start in plan.memory.items()},
     }
 
 
@@ -73,19 +52,19 @@ class WorldState:
 
     def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
         fields = fields_of(plan)
-        self.env_bytes = sum(field.size for field in fields.values())
+        self.env_bytes = sum(field.nbytes for field in fields.values())
         require_memory(num_envs * self.env_bytes, f"{num_envs:,} worlds of {plan.num_bodies:,} bodies", device)
-        words = [math.ceil(num_envs * field.size / _WORD) + _STAGGER for field in fields.values()]
+        words = [math.ceil(num_envs * field.nbytes / _WORD) + _STAGGER for field in fields.values()]
         self.buffer = torch.zeros(sum(words), dtype=torch.int64, device=device)
         self.fields: dict[str, Tensor] = {}
         self._spans: dict[str, tuple[int, int]] = {}
         start = 0
         for (name, field), count in zip(fields.items(), words, strict=True):
             flat = self.buffer[start : start + count].view(field.dtype)
-            self.fields[name] = flat[: num_envs * math.prod(field.shape)].view(num_envs, *field.shape)
+            self.fields[name] = flat[: num_envs * field.numel()].view(num_envs, *field.shape)
             if name.startswith("memory/"):  # Writing to it need not make the engine inspect the bodies again.
                 self.fields[name] = self.fields[name].data
-            self._spans[name] = (start * _WORD, field.size)
+            self._spans[name] = (start * _WORD, field.nbytes)
             start += count
         self.fields["size"].fill_(1.0)  # The entry that a disc or line does not use must still be positive.
         self.fields["env_id"].copy_(torch.arange(num_envs))
@@ -99,16 +78,10 @@ class WorldState:
         """The `constants` of an env, until they are changed."""
         self.fields["constants"].copy_(self.declared)
         starts = {"pos": torch.cat([t.pos for t in teams]), "angle": torch.cat([t.angle for t in teams])}
-        starts |= {f"memory/{name}": memory.initial for name, memory in plan.memory.items()}
+        starts |= {f"memory/{name}": start for name, start in plan.memory.items()}
         self._choices = [(plan.teams[name].bodies, len(each.plans)) for name, each in plan.maps.items()]
         self._starts = {name: value.to(device) for name, value in starts.items()}
         self.clear()
-
-    def with_fields(self, fields: dict[str, Tensor]) -> "WorldState":
-        """For stand-ins, which lie in no buffer."""
-        other = copy.copy(self)
-        other.fields = fields
-        return other
 
     def views(self, plan: Plan) -> Views:
         views: Views = {JOINTS: {"lock_angle": self.fields["lock_angle"]}, ".": {}}

@@ -1,6 +1,5 @@
 """A compiled step for a program that is replayed: one launch, on fixed tensors, with no flag read back."""
 
-import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -129,13 +128,10 @@ class ChainStepper(Stepper):
             rewards = earned(reward, given["acted"][name], given["joined"][name])
             truncated = given["truncated"][name] | (cut[:, None] & given["alive"][name] & ~given["terminated"][name])
             _require_finite(engine, rewards[0])
-            _require_finite(engine, nested.apply(functools.partial(_kept, truncated), given["obs"][name]))
+            for part in nested.tensors(given["obs"][name]):
+                _require_finite(engine, nested.select(truncated, part, torch.zeros_like(part)))
             ended["rewards"][name], ended["truncated"][name] = rewards, truncated
         return ended
-
-
-def _kept(where: Tensor, value: Tensor) -> Tensor:
-    return nested.select(where, value, torch.zeros_like(value))
 
 
 def _require_finite(engine: Engine, value: Nested) -> None:

@@ -1,5 +1,6 @@
 """The engine's back end for compiling. Its state is a tracer's stand-ins, and a launch becomes a node of the graph."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -23,8 +24,9 @@ class TracedEngine(Engine):
 
     def __init__(self, live: Engine, tracer: Tracer) -> None:
         self._tracer, self.rehearsing = tracer, live.rehearsing
-        fields = {name: tracer.input(field, writable=True) for name, field in live.fields.items()}
-        self._attach(live.plan, live.storage.with_fields(fields), live.model)
+        storage = copy.copy(live.storage)
+        storage.fields = {name: tracer.input(field, writable=True) for name, field in live.fields.items()}
+        self._attach(live.plan, storage, live.model)
         self.flags = self.allocator((episode.FLAGS,), torch.int32)()
         self._versions = self._current_versions()
 

@@ -93,7 +93,7 @@ class Engine:
     ) -> Callable[..., Tensor]:
         """A function of the kernel's remaining inputs that returns its output: a fresh ``[env, *shape]``.
 
-        In a differentiable world, ``slope(bridge, output, *inputs)`` gives that output its gradient.
+        In a differentiable world, ``slope(engine, output, *inputs)`` gives that output its gradient.
         """
         launch, allocate = self.launch(kernel, *fixed), self.allocator(shape, dtype)
 

@@ -8,8 +8,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from covey.sim.autograd import AutogradBridge, carried
+from covey.sim.autograd import carried
 from covey.sim.controls import ActionDecoder
+from covey.sim.differentiable import DifferentiableEngine
 from covey.sim.dynamics import Holonomic
 from covey.sim.engine import Engine
 from covey.sim.kernels import distances, draws, paths, shield, sight, surfaces, tensors
@@ -24,8 +25,8 @@ Query: TypeAlias = Callable[..., Tensor]
 def offset(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
 
-    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
-        return carried(value, _offsets(bridge, "pos", pairs).view_as(value))
+    def slope(engine: DifferentiableEngine, value: Tensor) -> Tensor:
+        return carried(value, _offsets(engine, "pos", pairs).view_as(value))
 
     return engine.query(distances.offset, (*shape, 2), pairs, slope=slope)
 
@@ -33,8 +34,8 @@ def offset(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
 def distance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
 
-    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
-        return carried(value, _offsets(bridge, "pos", pairs).norm(dim=-1).view_as(value))
+    def slope(engine: DifferentiableEngine, value: Tensor) -> Tensor:
+        return carried(value, _offsets(engine, "pos", pairs).norm(dim=-1).view_as(value))
 
     return engine.query(distances.distance, shape, pairs, slope=slope)
 
@@ -42,8 +43,8 @@ def distance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
 def progress(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     pairs, shape = _pairs(engine, a, b, all_pairs)
 
-    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
-        before, after = (_offsets(bridge, field, pairs).norm(dim=-1) for field in ("prev_pos", "pos"))
+    def slope(engine: DifferentiableEngine, value: Tensor) -> Tensor:
+        before, after = (_offsets(engine, field, pairs).norm(dim=-1) for field in ("prev_pos", "pos"))
         return carried(value, (before - after).view_as(value))
 
     return engine.query(distances.progress, shape, pairs, slope=slope)
@@ -54,8 +55,8 @@ def clearance(engine: Engine, a: str, b: str, all_pairs: bool) -> Query:
     kinds = [kind_of(engine.plan.team(name).shape) for name in (a, b)]
     _refuse_two_maps(engine, a, b)
 
-    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
-        return bridge.replayed(value, "clearance", bridge.model.kinds, pairs[0])
+    def slope(engine: DifferentiableEngine, value: Tensor) -> Tensor:
+        return engine.replayed(value, "clearance", engine.model.kinds, pairs[0])
 
     return engine.query(surfaces.clearance, shape, pairs, kinds, slope=slope)
 
@@ -65,16 +66,16 @@ def all_within(engine: Engine, a: str, b: str) -> Query:
 
 
 def clearance_at(engine: Engine, team: str, count: int) -> Query:
-    def slope(bridge: AutogradBridge, value: Tensor, points: Tensor) -> Tensor:
-        return bridge.replayed(value, "clearance_at", bridge.model.team(team), points=points.clone())
+    def slope(engine: DifferentiableEngine, value: Tensor, points: Tensor) -> Tensor:
+        return engine.replayed(value, "clearance_at", engine.model.team(team), points=points.clone())
 
     return engine.query(surfaces.clearance_at, (count, engine.count(team)), engine.model.team(team), slope=slope)
 
 
 def nearest(engine: Engine, a: str, b: str) -> Query:
-    def slope(bridge: AutogradBridge, value: Tensor) -> Tensor:
+    def slope(engine: DifferentiableEngine, value: Tensor) -> Tensor:
         pairs, shape = engine.prepared(_pairs, a, b, True)
-        lengths = _offsets(bridge, "pos", pairs).norm(dim=-1).where(bridge.whole("active")[:, pairs[0, :, 1]], math.inf)
+        lengths = _offsets(engine, "pos", pairs).norm(dim=-1).where(engine.whole("active")[:, pairs[0, :, 1]], math.inf)
         return carried(value, lengths.unflatten(1, shape).amin(-1).nan_to_num(posinf=0.0)) if shape[1] else value
 
     teams = engine.model.team(a), engine.model.team(b)
@@ -91,8 +92,8 @@ def path_distance(engine: Engine, a: str, b: str, around: str, each: int) -> Que
     roads = roadmap_of(floors, min(map(half_width, engine.plan.teams[a].shapes)), engine.device)
     fixed = roads, engine.plan.teams[around].bodies.start, engine.model.team(b), each * count // engine.count(b)
 
-    def slope(bridge: AutogradBridge, value: Tensor, points: Tensor) -> Tensor:
-        return bridge.replayed(value, "path_distance", *fixed, points=points.clone())
+    def slope(engine: DifferentiableEngine, value: Tensor, points: Tensor) -> Tensor:
+        return engine.replayed(value, "path_distance", *fixed, points=points.clone())
 
     return engine.query(paths.distance, (count * each,), *fixed, slope=slope)
 
@@ -190,7 +191,7 @@ def _refuse_two_maps(engine: Engine, a: str, b: str) -> None:
         raise ValueError(f"there is no clearance between two maps, such as {a!r} and {b!r}")
 
 
-def _offsets(bridge: AutogradBridge, field: str, pairs: Tensor) -> Tensor:
+def _offsets(engine: DifferentiableEngine, field: str, pairs: Tensor) -> Tensor:
     """``[env, pair, 2]``"""
-    points = bridge.whole(field)
+    points = engine.whole(field)
     return points.index_select(1, pairs[0, :, 1]) - points.index_select(1, pairs[0, :, 0])

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.sim import messages, queries
-from covey.sim.autograd import AutogradBridge, carried
+from covey.sim.autograd import carried
 from covey.sim.bodies import Bodies, describe
+from covey.sim.differentiable import DifferentiableEngine
 from covey.sim.engine import Engine
 from covey.sim.kernels import birds_eye, lidar, neighbors
 from covey.sim.kernels.launch import struct
@@ -90,9 +91,9 @@ class Lidar(Checked):
         beams = struct(lidar.Beams, {"directions": directions, "reach": self.range, "proximity": self.proximity})
         fixed = (engine.model.team(team), _seen(engine, self.sees), beams)
 
-        def slope(bridge: AutogradBridge, value: Tensor, hits: Tensor) -> Tensor:
+        def slope(engine: DifferentiableEngine, value: Tensor, hits: Tensor) -> Tensor:
             sign, tracked = -1.0 if self.proximity else 1.0, (engine.model.kinds, fixed[0], directions)
-            return sign * bridge.replayed(sign * value, "lidar", *tracked, hits=hits)
+            return sign * engine.replayed(sign * value, "lidar", *tracked, hits=hits)
 
         if identify or engine.differentiable:  # A gradient too needs to know what each ray hits.
             scan = engine.query(lidar.scan, shape, *fixed, slope=None if identify else slope)
@@ -131,11 +132,11 @@ class Neighbors(Checked):
     def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
         sees, shape = as_names(self.sees or team), (engine.count(team), self.count)
 
-        def slope(bridge: AutogradBridge, value: Tensor, found: Tensor) -> Tensor:
-            motion, mine = torch.cat([bridge.whole("pos"), bridge.whole("vel")], -1), engine.plan.teams[team].bodies
+        def slope(engine: DifferentiableEngine, value: Tensor, found: Tensor) -> Tensor:
+            motion, mine = torch.cat([engine.whole("pos"), engine.whole("vel")], -1), engine.plan.teams[team].bodies
             items = (messages.picked(motion, found.clamp_min(0)) - motion[:, mine, None]) * (found >= 0)[..., None]
             if self.frame == "body":
-                angle = bridge.whole("angle")[:, mine, None, None]
+                angle = engine.whole("angle")[:, mine, None, None]
                 x, y, cos, sin = items[..., ::2], items[..., 1::2], angle.cos(), angle.sin()
                 items = torch.stack([cos * x + sin * y, cos * y - sin * x], -1).flatten(-2)
             return carried(value, items)

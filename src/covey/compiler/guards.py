@@ -94,7 +94,7 @@ class Guard:
             with own_work():
                 self._note_fills()
                 self.reads.seal()
-                if changed := self.change():
+                if changed := self.reads.change():
                     self._failure = self._failure or Untraceable(f"it has a side effect on {changed}")
                     self.reads.undo()
         if self._failure is not None:
@@ -107,10 +107,6 @@ class Guard:
 
     def watches(self, tensor: Tensor) -> bool:
         return id(tensor) in self.reads.others
-
-    def change(self) -> str | None:
-        """What is no longer as it was, if anything."""
-        return self.reads.change()
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         try:

@@ -69,7 +69,7 @@ class Interceptor:
 
     def _call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """Carry out a method, whose operators then come to `_record`."""
-        name, has_numbers = self._aside(self._inspect, function, arguments, keywords)
+        name, has_numbers = self._run_paused(self._inspect, function, arguments, keywords)
         if name == "_is_all_true":  # So torch.distributions checks its arguments.
             self.require(arguments[0])
             return True
@@ -85,7 +85,7 @@ class Interceptor:
     def _rewritten(self, function: Callable[..., T]) -> Callable[..., T]:
         return function
 
-    def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _run_paused(self, work: Callable[..., T], *arguments: Any) -> T:
         """Call it `paused` and `working`. A guard would inspect each frame of those, which doubles a trace's time."""
         watcher, self.is_paused = sys.getprofile(), True
         sys.setprofile(None)
@@ -104,25 +104,25 @@ class Interceptor:
 
 
 class Operators(TorchDispatchMode):
-    def __init__(self, witness: Interceptor) -> None:
+    def __init__(self, interceptor: Interceptor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._witness = witness
+        self._interceptor = interceptor
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise torch imports its own compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (witness := self._witness).is_paused:
+        if (interceptor := self._interceptor).is_paused:
             return func(*args, **kwargs or {})
-        return witness._aside(witness._record, func, args, kwargs or {})
+        return interceptor._run_paused(interceptor._record, func, args, kwargs or {})
 
 
 class _Methods(TorchFunctionMode):
-    def __init__(self, witness: Interceptor) -> None:
-        self._witness = witness
+    def __init__(self, interceptor: Interceptor) -> None:
+        self._interceptor = interceptor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._witness.is_paused:
+        if self._interceptor.is_paused:
             return func(*args, **kwargs or {})
-        return self._witness._call(func, args, kwargs or {})
+        return self._interceptor._call(func, args, kwargs or {})

@@ -40,7 +40,7 @@ class Kernel:
         self.leaves, self.structure = optree.tree_flatten(tracer.run(function))
         """Of the result, with None for each tensor."""
         self.inputs, self.outputs = [*map(slot, tracer.inputs)], list[Output]()
-        self.draws, self.device, self._script = tracer.draws, tracer.graph.device, tracer.script
+        self.draws, self.device, self._log = tracer.draws, tracer.graph.device, tracer.log
         for place, leaf in enumerate(self.leaves):
             if isinstance(leaf, Tensor):
                 if (value := tracer.value_of(leaf)).row:
@@ -63,11 +63,11 @@ class Kernel:
 
         True if torch then also gives the same numbers to the same operators, and the result has the same form.
         """
-        rehearsal = Rehearsal(rows, self._script, [draw.generator for draw in self.draws])
+        rehearsal = Rehearsal(rows, self._log, [draw.generator for draw in self.draws])
         leaves, structure = optree.tree_flatten(rehearsal.run(function))
         self.rehearsed.add(rows)
         alike = all(isinstance(leaf, Tensor) or same(leaf, own) for leaf, own in zip(leaves, self.leaves, strict=False))
-        return alike and structure == self.structure and rehearsal.script.operands == self._script.operands
+        return alike and structure == self.structure and rehearsal.log.operands == self._log.operands
 
     def is_like(self, other: "Kernel") -> bool:
         mine, theirs = ((each.executable.source, each.structure, each.outputs, each.draws) for each in (self, other))
@@ -106,13 +106,13 @@ class Binding:
         if rows != call.header.rows:
             self._set_rows(rows)
         call.header.index, call.header.first = 0, index if isinstance(index, int) else 0
-        places = {} if isinstance(index, int) else {INDEX: index}
+        by_slot = {} if isinstance(index, int) else {INDEX: index}
         for at, (tensor, indexed) in zip(kernel.inputs, inputs):  # noqa: B905 (strict is slow)
-            places[at], call.slots[at + 1] = tensor, indexed
+            by_slot[at], call.slots[at + 1] = tensor, indexed
         for buffer, fill, shape, generator in kernel.draws:
-            places[slot(buffer)] = fill(torch.empty(rows * shape[0], *shape[1:]), generator=generator)
+            by_slot[slot(buffer)] = fill(torch.empty(rows * shape[0], *shape[1:]), generator=generator)
         leaves = self._new_leaves()
-        recording.launch(call, places | {at: leaves[place] for place, at, _ in self._outputs})
+        recording.launch(call, by_slot | {at: leaves[place] for place, at, _ in self._outputs})
         return kernel.structure.unflatten(leaves)
 
     def _set_rows(self, rows: int) -> None:

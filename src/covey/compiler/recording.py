@@ -17,6 +17,7 @@ from covey.compiler.interceptor import Interceptor
 from covey.compiler.methods import READS_A_NUMBER
 from covey.compiler.reads import Reads
 from covey.compiler.tensor_map import require_dense
+from covey.util import nested
 
 Launch: TypeAlias = NativeCall | Callable[[], object]
 
@@ -66,7 +67,7 @@ class Operator(NamedTuple):
 
 class Native(NamedTuple):
     launch: Launch
-    places: dict[int, Strided]
+    by_slot: dict[int, Strided]
     """For a `NativeCall`: the slots that are still to get their addresses."""
 
 
@@ -122,14 +123,14 @@ class Recorder(Interceptor):
         for generator, state in self.generators.items():
             generator.set_state(state)
 
-    def add(self, launches: Iterable[Launch], places: Mapping[int, Tensor], written: Iterable[Tensor]) -> None:
-        """Native code that is about to run. `places` are for the first, and it changes no more than the `written`."""
+    def add(self, launches: Iterable[Launch], by_slot: Mapping[int, Tensor], written: Iterable[Tensor]) -> None:
+        """Native code that is about to run. `by_slot` is for the first, and it changes no more than the `written`."""
         with self.working():
             for tensor in written:
                 self._note_write(tensor)
             for launch in launches:
-                self.entries.append(Native(launch, {at: self._view(tensor) for at, tensor in places.items()}))
-                places = {}
+                self.entries.append(Native(launch, {at: self._view(tensor) for at, tensor in by_slot.items()}))
+                by_slot = {}
 
     def note_scratch(self, tensors: Iterable[Tensor]) -> None:
         """What is written to those is no effect of the function."""
@@ -142,11 +143,12 @@ class Recorder(Interceptor):
         if (generator := generator or default) not in self.generators:
             self.generators[generator] = generator.get_state()
 
-    def _view(self, tensor: Tensor, *, made: bool = False) -> Strided:
+    def _view(self, tensor: Tensor, *, made: bool = False, constant: bool = False) -> Strided:
         require_dense(tensor)
         storage = tensor.untyped_storage()
         if (block := self._by_storage.get(id(storage))) is None or block.alive() is not storage:
-            block = Allocation(weakref.ref(storage), storage.nbytes(), None if made else storage, made)
+            kept = storage if constant or not made else None
+            block = Allocation(weakref.ref(storage), storage.nbytes(), kept, made, constant)
             self._by_storage[id(storage)] = block
             self.blocks.append(block)
         if tensor.device != self.flags.device and (tensor.ndim or not block.constant):
@@ -169,21 +171,17 @@ class Recorder(Interceptor):
             with as_untraceable():  # The rows may not exist.
                 self.written.append(written._replace(before=written.now()))
 
-    def _constant(self, tensor: Tensor) -> Strided:
-        require_dense(tensor)
-        storage = tensor.untyped_storage()
-        self._by_storage[id(storage)] = block = Allocation(weakref.ref(storage), storage.nbytes(), storage, True, True)
-        self.blocks.append(block)
-        return self._view(tensor)
+    def _note_constant(self, tensor: Tensor) -> Tensor:
+        """A new one. If anything goes on to write to it, each replay first refills it from a copy."""
+        views = [self._view(each, made=True, constant=True) for each in (tensor, tensor.clone())]
+        self.entries.append(Operator(torch.ops.aten.copy_.default, views, {}, [], fills=True))
+        return tensor
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         name, schema, tags = operator.overloadpacket.__name__, operator._schema, operator.tags
         require_static(operator, name, arguments)
         if name == "lift_fresh":  # As from torch.tensor. Only a copy of it is ours to keep.
-            result = arguments[0].clone()
-            filling = [self._constant(result), self._constant(result.clone())]
-            self.entries.append(Operator(torch.ops.aten.copy_.default, filling, {}, [], fills=True))
-            return result
+            return self._note_constant(arguments[0].clone())
         if torch.Tag.inplace_view in tags and not self._view(arguments[0]).block.made:
             raise Untraceable("it changes the shape of an input or a weight")
         if operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view":
@@ -196,15 +194,14 @@ class Recorder(Interceptor):
             rows = arguments[2] if name in _BY_ROWS and arguments[1] == 0 else None
             for each in schema.arguments:
                 if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_"):
-                    for tensor in _tensors(given.get(each.name)):
+                    for tensor in nested.tensors(given.get(each.name)):
                         self._note_write(tensor, rows)
         with as_untraceable():
             result = operator(*arguments, **keywords)
         if name in UNFILLED:
             self._view(result, made=True)
         elif name in _FILLED and not schema.is_mutable:
-            filling = [self._constant(result), self._constant(result.clone())]
-            self.entries.append(Operator(torch.ops.aten.copy_.default, filling, {}, [], fills=True))
+            self._note_constant(result)
         else:
             viewed = self._viewed(arguments), {key: self._viewed(each) for key, each in keywords.items()}
             made = [] if schema.is_mutable and all(each.alias_info for each in schema.returns) else leaves_of(result)
@@ -218,25 +215,21 @@ def current() -> Recorder | None:
     return None if recorder is None or recorder.is_paused else recorder
 
 
-def launch(call: NativeCall, places: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:
+def launch(call: NativeCall, by_slot: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:
     """Run `call`, with the addresses of those tensors in those slots. `written` are those that it changes in place."""
     if (recorder := current()) is None:
-        for at, tensor in places.items():
+        for at, tensor in by_slot.items():
             call.slots[at] = tensor.data_ptr()
         call.run()
         return
     with recorder.paused():
-        recorder.add(call.launches(), places, written)
-        launch(call, places)
+        recorder.add(call.launches(), by_slot, written)
+        launch(call, by_slot)
 
 
 def leaves_of(result: Any) -> list[Any]:
     """Of what an operator returns."""
     return [leaf for each in result for leaf in leaves_of(each)] if isinstance(result, list | tuple) else [result]
-
-
-def _tensors(argument: Any) -> list[Tensor]:
-    return [each for each in leaves_of(argument) if isinstance(each, Tensor)]
 
 
 def require_static(operator: Any, name: str, arguments: Sequence[Any]) -> None:
@@ -246,7 +239,7 @@ def require_static(operator: Any, name: str, arguments: Sequence[Any]) -> None:
     if torch.Tag.data_dependent_output in operator.tags or name == "is_nonzero":
         raise Untraceable(READS_A_NUMBER)
     if name in ("index", "index_put", "index_put_"):
-        masked = any(each.dtype in (torch.bool, torch.uint8) for each in _tensors(arguments[1]))
+        masked = any(each.dtype in (torch.bool, torch.uint8) for each in nested.tensors(arguments[1]))
         dynamic = masked and (name == "index" or arguments[2].ndim > 0)
     else:
         dynamic = torch.Tag.dynamic_output_shape in operator.tags or name in ("resize_", "set_")

@@ -91,7 +91,7 @@ class LaunchList(Threaded):
         collections.deque(map(operator.call, self._steps * self._times), 0)  # This loop runs no Python.
 
     def _native(self, entry: Native) -> list[Launch]:
-        for at, view in entry.places.items():
+        for at, view in entry.by_slot.items():
             assert isinstance(entry.launch, NativeCall)
             entry.launch.slots[at] = self._tensor(view).data_ptr()
         return [entry.launch]

@@ -43,7 +43,7 @@ class Tracer(Interceptor):
         """`rows` is a prime, so that an axis of rows can be told from the others."""
         super().__init__()
         self.rows, self.graph, self._guard = rows, Graph(device or torch.device("cpu")), guard
-        self.script, self.memory = CallLog(rows), TensorMap(self.graph)
+        self.log, self.tensors = CallLog(rows), TensorMap(self.graph)
         self.inputs: list[int] = []
         """The buffer of each, in the order in which they were asked for."""
         self.example_rows = 0
@@ -67,20 +67,20 @@ class Tracer(Interceptor):
 
     def watching(self, guard: Guard) -> contextlib.AbstractContextManager[None]:
         """For a part of the function that has a guard of its own."""
-        self.script.guard = guard
+        self.log.guard = guard
         return guard.watching()
 
     def run(self, function: Callable[["Tracer"], Any]) -> Any:
         watching = self.watching(self._guard) if self._guard else contextlib.nullcontext()
         with sdpa_kernel(SDPBackend.MATH), self._running(watching):  # Attention is then products and a softmax.
             result = function(self)
-        self.script.note([leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, Tensor)])
-        self.script.end(self._stand_ins)
+        self.log.note([leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, Tensor)])
+        self.log.end(self._stand_ins)
         return result
 
     def _stand_in(self, example: Tensor) -> Tensor:
         stand_in = example.detach()[torch.arange(self.rows, device=example.device) % len(example)].contiguous()
-        self.script.note(stand_in)
+        self.log.note(stand_in)
         self._stand_ins.append(stand_in)
         return stand_in
 
@@ -90,23 +90,23 @@ class Tracer(Interceptor):
             self.graph.flag(self.graph.map("bit_not", torch.bool, self.value_of(flags)), 0)
 
     def value_of(self, tensor: Tensor) -> Value:
-        if tensor not in self.memory:
+        if tensor not in self.tensors:
             if storage_of(tensor) in self._made:
                 raise Untraceable("it views a tensor in a way that cannot be followed")
             self._bind(tensor, self.graph.tensor(tensor))  # It comes from outside, as a weight does.
-        return self.memory.read(tensor)
+        return self.tensors.read(tensor)
 
     def _call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(result := super()._call(function, arguments, keywords), Tensor | list | tuple):
-            self._aside(self.script.name, result)
+            self._run_paused(self.log.name, result)
         return result
 
     def _inspect(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[str, bool]:
         name, has_numbers = super()._inspect(function, arguments, keywords)
         if name in (getattr(function, "__name__", ""), "T", "mT", "data"):  # The rest only ask about a tensor.
-            self.script.note([name, arguments, keywords])
+            self.log.note([name, arguments, keywords])
         if name == "cross" and len(arguments) < 3 and keywords.get("dim") is None:  # It takes the first axis of 3.
-            self.script.note([n == 3 for n in (arguments[0] if arguments else keywords["input"]).shape])
+            self.log.note([n == 3 for n in (arguments[0] if arguments else keywords["input"]).shape])
         return name, has_numbers
 
     def _rewritten(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,12 +118,12 @@ class Tracer(Interceptor):
         shape = tuple(n * self.rows if axis == value.row else n for axis, n in enumerate(value.shape))
         if shape != tensor.shape:
             raise Untraceable(f"the rows of a tensor of shape {list(tensor.shape)} cannot be told from its other axes")
-        if in_place and value.row != self.memory.row_of(tensor):
+        if in_place and value.row != self.tensors.row_of(tensor):
             raise Untraceable("it writes rows to a tensor that has none")
-        (self.memory.write if in_place else self.memory.bind)(tensor, value)
+        (self.tensors.write if in_place else self.tensors.bind)(tensor, value)
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        self.script.note_operator(operator, [*arguments, *keywords.values()], decomposing=bool(self._decomposing))
+        self.log.note_operator(operator, [*arguments, *keywords.values()], decomposing=bool(self._decomposing))
         name, schema = operator.overloadpacket.__name__, operator._schema
         in_place = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if in_place else name
@@ -137,7 +137,7 @@ class Tracer(Interceptor):
         if name not in OPERATORS or any(each.is_out for each in schema.arguments):
             return self._decompose(operator, name, arguments, keywords)
         values, options = [*map(self._as_value, arguments)], {k: self._as_value(v) for k, v in keywords.items()}
-        if in_place and any(isinstance(x, Tensor) and self.memory.overlap(arguments[0], x) for x in arguments[1:]):
+        if in_place and any(isinstance(x, Tensor) and self.tensors.overlap(arguments[0], x) for x in arguments[1:]):
             raise Untraceable("it writes to a tensor that overlaps its source, whose result depends on the order")
         if name in ("index", "index_put"):
             values[1] = [part for pair in zip(arguments[1], values[1], strict=True) for part in self._as_places(*pair)]
@@ -172,12 +172,8 @@ class Tracer(Interceptor):
         """An index; or for a mask that is a constant, the places along each of its axes where it is true."""
         if value is not None and index.dtype == torch.uint8:  # Bytes are an old kind of mask.
             raise Untraceable("it makes a tensor whose shape depends on values")
-        if (
-            value is None
-            or index.dtype != torch.bool
-            or value.row is not None
-            or not (value.node.constant and value.shape)
-        ):
+        is_constant = value is not None and value.row is None and value.node.constant and value.shape
+        if not is_constant or index.dtype != torch.bool:
             return [value]
         return [self.graph.table(places) for places in index.numpy(force=True).nonzero()]
 
@@ -186,8 +182,9 @@ class Tracer(Interceptor):
             raise Untraceable(READS_A_NUMBER)
         if name == "nonzero":
             raise Untraceable("it makes a tensor whose shape depends on values")
+        unknown = Untraceable(f"the compiler does not know the operator {name}")
         if operator in self._decomposing:
-            raise Untraceable(f"the compiler does not know the operator {name}")
+            raise unknown
         if operator in decomposition_table and torch.__version__ < "2.13":
             # A decomposition may import torch's own compiler. In 2.7 that runs operators, so it is done here.
             torch.compiler.disable(abs)
@@ -199,11 +196,11 @@ class Tracer(Interceptor):
                 if result is NotImplemented and operator in decomposition_table:
                     result = decomposition_table[operator](*arguments, **keywords)
         except Untraceable as error:
-            raise Untraceable(f"the compiler does not know the operator {name}") from error
+            raise unknown from error
         finally:
             self._decomposing.pop()
         if result is NotImplemented:
-            raise Untraceable(f"the compiler does not know the operator {name}")
+            raise unknown
         return result
 
     def _draw(self, fill: Callable[..., Tensor], like: Any, keywords: dict[str, Any], in_place: bool = False) -> Tensor:
@@ -223,11 +220,11 @@ class Tracer(Interceptor):
 
 
 class Rehearsal(Tracer):
-    """Runs a function that has been traced, with any number of `rows`, to see that it keeps to its `script`."""
+    """Runs a function that has been traced, with any number of `rows`, to see that it makes the `expected` calls."""
 
-    def __init__(self, rows: int, script: CallLog, generators: Sequence[torch.Generator | None]) -> None:
+    def __init__(self, rows: int, expected: CallLog, generators: Sequence[torch.Generator | None]) -> None:
         super().__init__(rows)
-        self.script, self._generators = CallLog(rows, script), {g or torch.default_generator for g in generators}
+        self.log, self._generators = CallLog(rows, expected), {g or torch.default_generator for g in generators}
 
     def input(self, example: Tensor, *, writable: bool = False) -> Tensor:
         with self.paused():
@@ -243,7 +240,7 @@ class Rehearsal(Tracer):
         pass
 
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        self.script.note_operator(operator, [*arguments, *keywords.values()])
+        self.log.note_operator(operator, [*arguments, *keywords.values()])
         with as_untraceable():
             return operator(*arguments, **keywords)
 

@@ -155,7 +155,7 @@ class BatchKernel(jit.Trace):
 
     def _traced(self, example: Batch, tracer: Tracer) -> Any:
         with tracer.watching(self._guard):
-            return self._reader.watch(self._function, example, tracer.paused, tracer.input, tracer.script.note)
+            return self._reader.watch(self._function, example, tracer.paused, tracer.input, tracer.log.note)
 
 
 class BatchGraph(jit.Trace):

@@ -102,7 +102,7 @@ class Segment(jit.Trace):
             with tracer.watching(self._guards[stage.name]):
                 run_eagerly([stage], world, values)
             with tracer.paused(), tracer.working():
-                tracer.script.note([*engine.fields.values()])  # So a stray write is laid to the stage that made it.
+                tracer.log.note([*engine.fields.values()])  # So a stray write is laid to the stage that made it.
                 added = tracer.graph.nodes[nodes:]
                 _require_suitable(tracer, added, nested.tensors([*values.values()][names:]))
                 if stage.name == "success" and any(node.op == "flag" for node in added):

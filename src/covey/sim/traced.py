@@ -37,14 +37,14 @@ class TracedEngine(Engine):
         if isinstance(self._tracer, Rehearsal):
             return
         with self._tracer.paused(), self._tracer.working():
-            graph, memory = self._tracer.graph, self._tracer.memory
+            graph, tensors = self._tracer.graph, self._tracer.tensors
             for index in range(episode.FLAGS):
-                if (flag := memory.read(self.flags, slice(index, index + 1))).node.varying:
+                if (flag := tensors.read(self.flags, slice(index, index + 1))).node.varying:
                     graph.flag(flag, index)
             for buffer, field in zip(self._tracer.inputs[-len(self.fields) :], self.fields.values(), strict=True):
-                if (part := memory.changed(field)) is not None:
+                if (part := tensors.changed(field)) is not None:
                     destination = Destination(buffer, field.dtype, field[0].numel(), part.start)
-                    graph.update(memory.read(field, part), destination)
+                    graph.update(tensors.read(field, part), destination)
 
     def prepared(self, *recipe: Any) -> Any:
         with self._tracer.paused():  # The tensors that it makes are constants.
@@ -59,25 +59,28 @@ class TracedEngine(Engine):
 
     def writes(self) -> list[Any]:
         with self._tracer.paused():
-            return [self.placements, *map(self._tracer.memory.writes_to, self.fields.values())]
+            return [self.placements, *map(self._tracer.tensors.writes_to, self.fields.values())]
 
     def vary(self, team: str, constant: str) -> None:
         if (team, constant) not in self.plan.varied:
             raise Untraceable(f"it began to use the {constant} of {team!r} only after the env was made")
 
     def hold(self, where: Tensor) -> Callable[[], None]:
-        tracer, graph, memory = self._tracer, self._tracer.graph, self._tracer.memory
+        tracer, graph, tensors = self._tracer, self._tracer.graph, self._tracer.tensors
         if isinstance(tracer, Rehearsal):
             return lambda: None
         with tracer.paused(), tracer.working():
-            held, before = memory.read(where, slice(1)), [memory.read(x, slice(0, None)) for x in self.fields.values()]
+            held, before = (
+                tensors.read(where, slice(1)),
+                [tensors.read(x, slice(0, None)) for x in self.fields.values()],
+            )
 
         def release() -> None:
             with tracer.paused(), tracer.working():
                 for field, old in zip(self.fields.values(), before, strict=True):
-                    if (part := memory.changed(field)) is not None:
-                        kept = graph.map("where", old.dtype, held, old.take(1, part), memory.read(field, part))
-                        memory.write(field, kept, part)
+                    if (part := tensors.changed(field)) is not None:
+                        kept = graph.map("where", old.dtype, held, old.take(1, part), tensors.read(field, part))
+                        tensors.write(field, kept, part)
 
         return release
 
@@ -103,7 +106,7 @@ class TracedEngine(Engine):
     def _note_launch(self, kernel: Any, fixed: Sequence[Any], *varying: Any) -> None:
         arguments = *fixed, *varying
         with (tracer := self._tracer).paused(), tracer.working():
-            tracer.script.note([kernel.key, *(repr(each) if is_plain(each) else each for each in arguments)])
+            tracer.log.note([kernel.key, *(repr(each) if is_plain(each) else each for each in arguments)])
             if isinstance(tracer, Rehearsal):
                 return
             # Floats are data, so that other values find the kernel in the cache. A zero may spare it some code.
@@ -114,13 +117,13 @@ class TracedEngine(Engine):
             for (tensor, touched, written, _), array in zip(uses, tracer.graph.call(routine, given), strict=True):
                 if written is not None:
                     index = array.index[:, written.start - touched.start : written.stop - touched.start]
-                    tracer.memory.write(tensor, Value(array.node, index), written)
+                    tracer.tensors.write(tensor, Value(array.node, index), written)
 
     def _argument(self, use: lowering.Use) -> Value:
         tracer = self._tracer
         if not use.tensor.ndim:
             return tracer.graph.cast(tracer.value_of(use.tensor), torch.float32)
-        return tracer.graph.tensor(use.tensor) if use.shared else tracer.memory.read(use.tensor, use.touched)
+        return tracer.graph.tensor(use.tensor) if use.shared else tracer.tensors.read(use.tensor, use.touched)
 
 
 def require_narrow(numbers: int) -> None:

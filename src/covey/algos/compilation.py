@@ -5,6 +5,7 @@ A part gives the same in all three ways, but for a kernel's rounding. Python def
 
 import collections
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -54,7 +55,7 @@ class Compilation(Unwatched):
         """If it is `strict`, what cannot be compiled is an error. Without `own_code`, only covey changes `networks`."""
         self.enabled, self.native, self.own_code = enabled, enabled and has_kernels(device), own_code
         self._given, self._networks = algorithm, networks
-        self.algorithm = settings.after(algorithm, 0, 1)
+        self.algorithm = copy.copy(algorithm)
         """Its settings as they are now. It is always this object, since traces refer to it."""
         self.say: Callable[[str], None] = lambda _: None
         """Is told of compiling that takes time, and of what stays eager."""

@@ -1,6 +1,5 @@
 """An algorithm's settings as one worker needs them, and as they are at one point of a run."""
 
-import copy
 import math
 from dataclasses import replace
 from typing import TypeVar
@@ -26,15 +25,8 @@ def share_of(algorithm: A, workers: int) -> A:
         raise ValueError(f"each of {workers} workers has only its share of the settings, and so: {error}") from None
 
 
-def after(algorithm: A, steps: int, total: int) -> A:
-    """With each schedule replaced by its value after `steps` of the `total`, and `lr_decay` applied."""
-    current = copy.copy(algorithm)
-    vars(current).update(values_after(algorithm, steps, total))
-    return current
-
-
 def values_after(algorithm: Algorithm, steps: int, total: int) -> dict[str, float]:
-    """Of the options that change as a run goes."""
+    """Of the options that change as a run goes, after `steps` of the `total`: by a schedule, or by `lr_decay`."""
     values = {k: v.at(steps) for k, v in vars(algorithm).items() if type(v) is options.Schedule}
     if getattr(algorithm, "lr_decay", False) and "lr" not in values:
         values["lr"] = algorithm.lr * (1 - steps / total)

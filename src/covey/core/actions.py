@@ -27,8 +27,7 @@ class ActionRules:
         self._group = group
         self._device = device
         self.heads = heads_of(group)
-        self._bounds = [None if head.box is None else Bounds(head.box, device) for head in self.heads]
-        self._pairs = list(zip(self.heads, self._bounds, strict=True))
+        self._pairs = [(head, None if head.box is None else Bounds(head.box, device)) for head in self.heads]
         self._name = f"group {group.name!r}: action"
         boxes = {head.path: bounds for head, bounds in self._pairs if bounds is not None}
         leaves = list(spaces.leaves(group.action_space))
@@ -108,7 +107,7 @@ class ActionRules:
         return self.heads.join(values)
 
     def clamp(self, values: Sequence[Tensor]) -> list[Tensor]:
-        return [v if bounds is None else bounds.clamp(v) for v, bounds in zip(values, self._bounds, strict=True)]
+        return [v if bounds is None else bounds.clamp(v) for v, (_, bounds) in zip(values, self._pairs, strict=True)]
 
     def clamped(self, action: Nested) -> Nested:
         """Like `clamp`, for an action that is nested like its space."""
@@ -131,7 +130,7 @@ class ActionRules:
         """Uniformly random legal actions. With a `key` of numbers, an env's draws do not depend on the batch."""
         values: list[Tensor] = []
         masks = self.heads.masks(frame.mask)
-        for i, (head, bounds, mask) in enumerate(zip(self.heads, self._bounds, masks, strict=True)):
+        for i, ((head, bounds), mask) in enumerate(zip(self._pairs, masks, strict=True)):
             shape = (*frame.acting.shape, *head.shape, *([head.n] if head.n else []))
             if isinstance(key, torch.Generator):
                 noise = torch.rand(shape, generator=key, device=self._device)

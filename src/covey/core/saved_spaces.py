@@ -15,7 +15,6 @@ _BYTES_PER_ENTRY = 64  # in two bounds and their flags, and the copies that are 
 
 
 def to_json(space: Space) -> dict[str, Any]:
-    kind = type(space).__name__
     if isinstance(space, Dict):
         return {"type": "Dict", "parts": [[key, to_json(part)] for key, part in parts_of(space)]}
     if isinstance(space, Tuple):
@@ -29,7 +28,7 @@ def to_json(space: Space) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist(), **_dtype(space)}
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
-    raise ValueError(f"a {kind} space cannot be saved")
+    raise ValueError(f"a {type(space).__name__} space cannot be saved")
 
 
 def from_json(data: Mapping[str, Any]) -> Space:

@@ -16,7 +16,7 @@ def paths(space: Space, path: Path = ()) -> Iterator[Path]:
     if _is_set(space):
         yield path
     elif isinstance(space, Dict | Tuple):
-        for key, part in space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces):
+        for key, part in spaces.parts_of(space):
             yield from paths(part, (*path, key))
 
 

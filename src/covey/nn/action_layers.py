@@ -9,10 +9,8 @@ from torch import Tensor, nn
 
 from covey.core.heads import Head, Heads
 from covey.nn.distribution import ActionDistribution, Gaussian, range_of
-from covey.nn.layers import linear, make_orthogonal, require_room
+from covey.nn.layers import linear
 from covey.util.nested import Nested
-
-_LOG_STD = (-10.0, 2.0)
 
 
 class ActionLayer(nn.Module):
@@ -23,9 +21,7 @@ class ActionLayer(nn.Module):
 
     def __init__(self, heads: Heads, features: int, initial_std: float) -> None:
         super().__init__()
-        require_room(features, outputs := sum(math.prod(shape) for shape in _shapes(heads)))
-        self.linear = nn.Linear(features, outputs)
-        make_orthogonal(self.linear.weight, 0.01)  # Start close to uniform.
+        self.linear = linear(features, sum(map(math.prod, _shapes(heads))), gain=0.01)  # Start close to uniform.
         nn.init.zeros_(self.linear.bias)
         continuous = sum(math.prod(head.shape) for head in heads if head.box is not None)
         self.log_std = nn.Parameter(torch.full((continuous,), math.log(initial_std)))
@@ -98,25 +94,6 @@ class TablesAndPairs(Splitter):
         parts = super().__call__(outputs)
         tables, numbers = iter(parts), iter(parts[self._tables :])
         return [next(tables) if head.n else (next(numbers), next(numbers)) for head in self._heads]
-
-
-class SquashedLayer(nn.Module):
-    """Like `ActionLayer`, but a Box gets a deviation that depends on the features. `distribution` squashes it."""
-
-    def __init__(self, heads: Heads, features: int, device: torch.device) -> None:
-        super().__init__()
-        self._heads, self._split = heads, TablesAndPairs(heads)
-        self.linear = linear(features, self._split.size, gain=0.01)
-        self._ranges = [None if head.n else range_of(head, device) for head in heads]
-
-    def forward(self, features: Tensor) -> Tensor:
-        outputs: Tensor = self.linear(features)
-        return outputs
-
-    def distribution(self, outputs: Tensor, mask: Nested) -> ActionDistribution:
-        pairs = zip(self._split(outputs), self._ranges, strict=True)
-        parts = [Gaussian(part[0], part[1].clamp(*_LOG_STD), squash) if squash else part for part, squash in pairs]
-        return ActionDistribution(self._heads, parts, mask)
 
 
 def _shapes(heads: Heads) -> list[tuple[int, ...]]:

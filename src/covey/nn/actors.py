@@ -2,22 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from covey.data.batch import Batch
-from covey.nn.action_layers import ActionLayer, SquashedLayer, Tables, Unpacker
-from covey.nn.distribution import ActionDistribution, uniform
+from covey.nn.action_layers import ActionLayer, Tables, TablesAndPairs, Unpacker
+from covey.nn.distribution import ActionDistribution, Gaussian, range_of, uniform
 from covey.nn.layers import Activation, PerAgent, linear
 from covey.nn.memory import MemoryCell, MemoryKind, unroll
 from covey.nn.q_values import QValues
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
 from covey.util import nested
-from covey.util.nested import Nested
+
+_LOG_STD = (-10.0, 2.0)
 
 
 class Actor(nn.Module):
@@ -116,12 +118,18 @@ class SquashedActor(Actor):
     ) -> None:
         super().__init__(task, share_weights=share_weights)
         self.team_encoder = TeamEncoder(task, task.team_encoder)
-        last = functools.partial(SquashedLayer, task.heads, device=task.device)
+        self._split = TablesAndPairs(task.heads)
+        self._ranges = [None if head.n else range_of(head, task.device) for head in task.heads]
+
+        def last(features: int) -> nn.Module:  # Saved weights have that name.
+            return nn.Sequential(OrderedDict(linear=linear(features, self._split.size, gain=0.01)))
+
         self.network = self.team_encoder.per_agent(hidden, activation, self.copies, last)
-        self._distribution: Callable[[Tensor, Nested], ActionDistribution] = self.network.first[1].distribution
 
     def forward(self, batch: Batch) -> ActionDistribution:
-        return self._distribution(self.network(self.team_encoder.forward(batch)), batch.mask)
+        pairs = zip(self._split(self.network(self.team_encoder.forward(batch))), self._ranges, strict=True)
+        parts = [Gaussian(part[0], part[1].clamp(*_LOG_STD), squash) if squash else part for part, squash in pairs]
+        return ActionDistribution(self.heads, parts, batch.mask)
 
 
 class DeterministicActor(Actor):

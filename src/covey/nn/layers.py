@@ -26,13 +26,9 @@ def make_orthogonal(weight: Tensor, gain: float) -> None:
     weight.detach().copy_((q.T if wide else q).reshape(weight.shape))
 
 
-def require_room(inputs: int, outputs: int) -> None:
-    """For a layer, and for the float64 copies that `make_orthogonal` works on."""
-    require_memory(24 * inputs * outputs, f"a layer from {inputs:,} to {outputs:,} units")
-
-
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    require_room(inputs, outputs)
+    # With the float64 copies that `make_orthogonal` works on.
+    require_memory(24 * inputs * outputs, f"a layer from {inputs:,} to {outputs:,} units")
     layer = nn.Linear(inputs, outputs)
     make_orthogonal(layer.weight, gain)
     nn.init.constant_(layer.bias, _BIAS * gain)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -29,7 +29,11 @@ def of(function: Any) -> Hints:
     if isinstance(function, type) and options.fields(function):
         return dict(options.hints_of(function))
     found: Hints = {}
-    for each in _callables(function):
+    callables = [function]
+    if isinstance(function, type):  # Each is bound, so that it has no `self`.
+        inits = ((vars(base).get("__init__"), base) for base in function.__mro__[:-1])
+        callables = [init.__get__(base) for init, base in inits if inspect.isfunction(init)]
+    for each in callables:
         parameters = inspect.signature(each).parameters.values()
         names = getattr(inspect.unwrap(each), "__globals__", {})
         for p in parameters:
@@ -92,12 +96,3 @@ def _like(default: Any, value: written.Written) -> Any:
         is_word = options.literal(default) is None
         return guess if is_word and options.literal(value.text) is not None else value.text
     return guess
-
-
-def _callables(function: Any) -> Iterator[Any]:
-    if not isinstance(function, type):
-        yield function
-        return
-    for base in function.__mro__[:-1]:
-        if inspect.isfunction(init := vars(base).get("__init__")):
-            yield init.__get__(base)  # without self

@@ -281,6 +281,16 @@ def test_a_backward_pass_cuts_its_own_episode_and_not_the_next(hooks):
         close(start.grad, expected)
 
 
+def test_gravity_that_a_hook_computes_allows_one_backward_pass_after_another():
+    env = covey.make("wind_flocking", 2, seed=0, differentiable=True)
+    env.reset()
+    for _ in range(2):
+        actions = torch.full((2, 2, 2), 0.1, requires_grad=True)
+        sum(env.step(actions)["agents"].reward.sum() for _ in range(3)).backward()
+        assert actions.grad.isfinite().all()
+        assert actions.grad.any()
+
+
 def test_only_a_scenario_is_differentiable():
     with pytest.raises(ValueError, match="only a covey scenario"):
         covey.make("gym:CartPole-v1", differentiable=True)

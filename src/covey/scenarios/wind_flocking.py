@@ -91,7 +91,7 @@ class WindFlocking(Scenario):
         costs = [
             (me.vel - wanted).norm(dim=-1).mean(-1),
             (world.nearest("agents")[:, 0] - WANTED_GAP).abs(),
-            me.gravity.norm(dim=-1).mean(-1),
+            me.gravity.clone().norm(dim=-1).mean(-1),  # Autograd keeps it, and `after_step` changes it in place.
             (me.pos[..., 1].amax(-1) - FINISH).abs(),
             line_angle(self.bearing(world), 0),
             me.force.norm(dim=-1).mean(-1),

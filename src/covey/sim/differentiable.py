@@ -165,7 +165,7 @@ class DifferentiableEngine(Engine):
             self._visits.clear()
             untouched = {key: copy for key, copy in self._copies() if _is(self._settled[key], copy)}
             sound: set[Any] = set()
-            self._pull([key for key, x in untouched.items() if not self._lasts(key) and is_spent(x.grad_fn, sound)])
+            self._pull([key for key, copy in untouched.items() if is_spent(copy.grad_fn, sound)])
 
     def renew(self) -> None:
         """Clone the copies, so that editing one in place cannot spoil a value that autograd has saved."""

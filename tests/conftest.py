@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ settings.load_profile("seeded")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it as it is imported.
 
-os.environ.setdefault("COVEY_COMPILE", "0")  # Each scenario would cost seconds. Tests of compiling ask for it.
+# The tests of what users call compile scenarios as a user's program would. The others make thousands of small worlds,
+# and each would cost seconds. So they step eagerly, unless they are about compiling.
+AS_FOR_A_USER = {"api", "cli", "test_docs.py"}
+os.environ.setdefault("COVEY_COMPILE", "0")
 
 # The tests' tensors are tiny, so more threads would only spin. Subprocesses inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -46,6 +50,12 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _compiling(request, monkeypatch):
+    if request.path.relative_to(Path(__file__).parent).parts[0] in AS_FOR_A_USER:
+        monkeypatch.delenv("COVEY_COMPILE")
 
 
 @pytest.fixture

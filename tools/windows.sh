@@ -15,7 +15,8 @@ if [ ! -e "$folder/.installed" ] || [ pyproject.toml -nt "$folder/.installed" ];
 fi
 
 export WINEPREFIX="$folder/wine" WINEDEBUG=-all WINEPATH="Z:$folder/python/Library/bin"
-export WINEDLLOVERRIDES="ucrtbase=n;winedbg.exe=d" # numpy needs the C library that came with Python. A crash must not wait.
+# Wine's own C library lacks functions that numpy needs, and its C++ runtime spoils the heap when torch throws.
+export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n"
 export KMP_AFFINITY=disabled # Intel's OpenMP would ask for what Wine lacks.
 unset PYTHONPATH PYTHONPYCACHEPREFIX
 [ -d "$WINEPREFIX" ] || wine winecfg -v win10

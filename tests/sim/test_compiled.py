@@ -40,7 +40,7 @@ def _as_for_a_user(monkeypatch):
     monkeypatch.delenv("COVEY_COMPILE")
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(len(BUILT_IN))
 @pytest.mark.parametrize(("name", "options"), [*((name, {}) for name in BUILT_IN), *VARIANTS])
 def test_a_built_in_scenario_steps_and_restarts_as_in_eager(name, options):
     compiled, eager = compiled_and_eager(name, compile="auto", max_steps=9, **options)

@@ -291,6 +291,16 @@ def test_gravity_that_a_hook_computes_allows_one_backward_pass_after_another():
         assert actions.grad.any()
 
 
+def test_a_mass_whose_history_was_freed_is_an_error_and_not_a_missing_gradient():
+    env, log_mass = covey.make("simple", 2, differentiable=True), torch.zeros(1, requires_grad=True)
+    env.reset()
+    env.world["agents"].mass = log_mass.exp()
+    env.step(torch.ones(2, 1, 2))["agents"].obs.sum().backward()
+    assert log_mass.grad < 0
+    with pytest.raises(RuntimeError, match="a second time"):
+        env.step(torch.ones(2, 1, 2))["agents"].obs.sum().backward()
+
+
 def test_only_a_scenario_is_differentiable():
     with pytest.raises(ValueError, match="only a covey scenario"):
         covey.make("gym:CartPole-v1", differentiable=True)

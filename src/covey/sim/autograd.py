@@ -58,3 +58,15 @@ def is_spent(start: Any, sound: set[Any]) -> bool:
         waiting += [earlier for earlier, _ in node.next_functions]
     sound |= seen
     return False
+
+
+def follows_from_steps(start: Any) -> bool:
+    """Whether a backward pass from this node would reach the simulation."""
+    seen, waiting = {None}, [start]
+    while waiting:
+        if hasattr(node := waiting.pop(), "replay"):
+            return True
+        if node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False

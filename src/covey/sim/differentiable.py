@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covey.sim.autograd import Precomputed, is_spent
+from covey.sim.autograd import Precomputed, follows_from_steps, is_spent
 from covey.sim.engine import Engine
 from covey.sim.kernels.backward import MOTION, BackwardPass
 from covey.sim.plan import Plan
@@ -165,7 +165,9 @@ class DifferentiableEngine(Engine):
             self._visits.clear()
             untouched = {key: copy for key, copy in self._copies() if _is(self._settled[key], copy)}
             sound: set[Any] = set()
-            self._pull([key for key, copy in untouched.items() if is_spent(copy.grad_fn, sound)])
+            spent = {key: copy.grad_fn for key, copy in untouched.items() if is_spent(copy.grad_fn, sound)}
+            # A mass that was worked out from a parameter stays so, and torch then says that its history is gone.
+            self._pull([key for key, node in spent.items() if not self._lasts(key) or follows_from_steps(node)])
 
     def renew(self) -> None:
         """Clone the copies, so that editing one in place cannot spoil a value that autograd has saved."""

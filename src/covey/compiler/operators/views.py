@@ -77,6 +77,8 @@ def _flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
 
 @operator("roll")
 def _roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
+    if not axes and x.row is None:
+        return Value(x.node, np.roll(x.index, shifts))
     if not axes:
         raise Untraceable("it picks or reorders rows")
     for shift, axis in zip(shifts, axes, strict=True):

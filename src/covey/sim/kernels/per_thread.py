@@ -18,7 +18,7 @@ from covey.sim.kernels.types import FORWARD_ONLY
 
 _TARGET = native.BuildTarget(lanes=1, tile=1, fused=False)
 _RUN = """{{
-    const covey::NativeCall* call = (const covey::NativeCall*)((const long long*)slots.data + {start});
+    const covey::Call* call = (const covey::Call*)((const long long*)slots.data + {start});
     if (!call->flags[0] && (!call->where || call->where[row])) covey::part{number}::run(call, row);
 }}"""
 

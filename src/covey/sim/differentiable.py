@@ -25,7 +25,7 @@ Key = tuple[str, str]
 
 
 class DifferentiableEngine(Engine):
-    differentiable = keeps_to_torch = True
+    differentiable = copies_always = True
 
     def __init__(self, plan: Plan, num_envs: int, device: torch.device) -> None:
         super().__init__(plan, num_envs, device)

@@ -29,8 +29,8 @@ class Engine:
     """Everything under a `World` that scenarios do not see."""
 
     differentiable = False
-    keeps_to_torch = False
-    """Whether tensors must be joined and summed by torch, where autograd or the tracer can see it."""
+    copies_always = False
+    """Whether `views` are tracked copies or stand-ins, which lie in no buffer that `unshared` could look for."""
     rehearsing = False
     """This world only tries the scenario out, so it refuses what might fail later."""
     surely_fits = False
@@ -113,7 +113,7 @@ class Engine:
 
     def unshared(self, value: Tensor) -> Tensor:
         """`value`, copied if it may be a view of the state."""
-        shared = self.keeps_to_torch or self.holds(value)  # Tracked copies and stand-ins lie in no buffer.
+        shared = self.copies_always or self.holds(value)
         return value.clone(memory_format=torch.contiguous_format) if shared else value
 
     def holds(self, value: Tensor) -> bool:

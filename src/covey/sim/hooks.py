@@ -16,7 +16,7 @@ from covey.core.picture import Canvas
 from covey.core.step import Group, heads_of
 from covey.sim.bodies import describe
 from covey.sim.live_options import as_float
-from covey.sim.rewards import Reward, is_shared, total_of
+from covey.sim.rewards import Reward, Terms, is_shared
 from covey.sim.scenario import Scenario
 from covey.sim.world import World
 from covey.util import nested
@@ -162,7 +162,9 @@ class Hooks:
             given = value if named else {"": value}
             terms = {name: self._term(name, term, world, shape) for name, term in given.items()}
             shared = all(is_shared(term) for _, term in terms.values())
-            result[group] = total_of(terms, shape, world._engine), terms if named else {}, shared
+            first, *rest = Terms(terms, shape).values()
+            total = sum(rest, first) if rest else first.clone(memory_format=torch.contiguous_format)
+            result[group] = total.contiguous(), terms if named else {}, shared
         return result
 
     def flags(self, hook: str, world: World) -> Tensor | None:

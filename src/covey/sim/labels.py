@@ -38,7 +38,7 @@ def labels_of(scenario: Scenario, plan: Plan) -> dict[str, dict[str, Any]]:
 class _MarkedEngine(Engine):
     """Each number that a hook reads is one of a kind, so it is known wherever it turns up unchanged."""
 
-    keeps_to_torch = True
+    copies_always = True
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, _ENVS, torch.device("cpu"))

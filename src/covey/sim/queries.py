@@ -13,7 +13,7 @@ from covey.sim.controls import ActionDecoder
 from covey.sim.differentiable import DifferentiableEngine
 from covey.sim.dynamics import Holonomic
 from covey.sim.engine import Engine
-from covey.sim.kernels import distances, draws, paths, shield, sight, surfaces, tensors
+from covey.sim.kernels import distances, draws, paths, shield, sight, surfaces
 from covey.sim.kernels.launch import struct
 from covey.sim.model import kind_of
 from covey.sim.roadmaps import roadmap_of
@@ -142,37 +142,6 @@ def noise(engine: Engine, like: Tensor, stream: str, *, gaussian: bool = True) -
     """Draws shaped `like` a tensor ``[env, ...]``, from a stream of the library's own."""
     draws: Tensor = engine.prepared(draw, tuple(like.shape[1:]), gaussian)(zlib.crc32(stream.encode()) | 1 << 62)
     return draws
-
-
-def join(engine: Engine, layout: tuple[tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device], ...]) -> Query:
-    """For parts with these shapes, strides, dtypes and devices."""
-    shapes = [shape for shape, *_ in layout]
-    agents = max((shape[1] for shape in shapes if len(shape) > 1), default=0)
-    if not shapes or any(shape[:2] not in ((engine.num_envs, 1), (engine.num_envs, agents)) for shape in shapes):
-        raise ValueError(f"join needs tensors [env, agent, ...] or [env, 1, ...], got {[list(s) for s in shapes]}")
-    widths = [math.prod(shape[2:]) for shape in shapes]
-
-    def flat(part: Tensor, width: int) -> Tensor:
-        return part.reshape(*part.shape[:2], width).expand(-1, agents, -1)
-
-    def readable(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
-        one_agent = torch.empty_strided(shape[2:], strides[2:], device="meta")
-        return one_agent.is_contiguous() and (dtype, device) == (torch.float32, engine.device)
-
-    if engine.keeps_to_torch or len(layout) > tensors.PARTS or not all(readable(*each) for each in layout):
-        return lambda *parts: torch.cat([flat(p.float(), n) for p, n in zip(parts, widths, strict=True)], -1)
-
-    launch, allocate = engine.bare_launch(tensors.join, sum(widths)), engine.allocator((agents, sum(widths)))
-    unused = [torch.empty(1, 1, 0, device=engine.device)] * (tensors.PARTS - len(layout))
-
-    def run(*parts: Tensor) -> Tensor:
-        out = allocate()
-        if not launch.recorded:  # Later calls pass only addresses, which these views share with the parts.
-            parts = tuple(map(flat, parts, widths))
-        launch(*parts, *unused, out)
-        return out
-
-    return run
 
 
 def _pairs(engine: Engine, a: str, b: str, all_pairs: bool) -> tuple[Tensor, tuple[int, ...]]:

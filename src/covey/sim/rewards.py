@@ -7,10 +7,6 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from covey.sim.engine import Engine
-from covey.sim.kernels import tensors
-from covey.sim.kernels.launch import Launch
-
 WeightedTerms: TypeAlias = dict[str, tuple[float, Tensor]]
 """Each tensor is contiguous, float32 or bool, and ``[env, agent]``, ``[env, 1]`` or ``[env]``."""
 Reward: TypeAlias = tuple[Tensor, WeightedTerms, bool]
@@ -56,16 +52,3 @@ def earned(reward: Reward, acted: Tensor, joined: Tensor) -> tuple[Tensor, dict[
     if all_shared or not shared:
         return total.where(joined if all_shared else acted, 0.0), parts
     return total.where(acted, functools.reduce(torch.add, (parts[name] for name in shared))), parts
-
-
-def total_of(terms: WeightedTerms, shape: tuple[int, int], engine: Engine) -> Tensor:
-    if engine.keeps_to_torch:
-        return engine.unshared(functools.reduce(torch.add, Terms(terms, shape).values()))
-    total: Tensor = engine.prepared(Engine.allocator, shape[1:])()
-    for k, (weight, term) in enumerate(terms.values()):
-        engine.prepared(_adder, k == 0, term.dtype, term.numel(), shape)(weight, term, total)
-    return total
-
-
-def _adder(engine: Engine, fresh: bool, dtype: torch.dtype, *_shapes: object) -> Launch:
-    return engine.bare_launch(tensors.add_flags if dtype == torch.bool else tensors.add_numbers, fresh)

@@ -20,7 +20,7 @@ _WIDEST = 1024  # numbers of an env. Beyond this, moving a tensor into the lanes
 
 
 class TracedEngine(Engine):
-    keeps_to_torch = True
+    copies_always = True
 
     def __init__(self, live: Engine, tracer: Tracer) -> None:
         self._tracer, self.rehearsing = tracer, live.rehearsing

@@ -152,12 +152,16 @@ class World:
             self._engine.prepared(joints.settler)()
 
     def join(self, *parts: Tensor) -> Tensor:
-        """``[env, agent, feature]``: like ``torch.cat(parts, -1)``, but several times faster on a large batch.
+        """``[env, agent, feature]``: like ``torch.cat(parts, -1)``, in float32.
 
         Each part is flattened after its second axis. One that is ``[env, 1, ...]`` is repeated for every agent.
         """
-        layout = tuple([(part.shape, part.stride(), part.dtype, part.device) for part in parts])
-        return self._prepared(queries.join, layout)(*parts)
+        agents = max((part.shape[1] for part in parts if part.ndim > 1), default=0)
+        if not parts or any(part.shape[:2] not in ((self.num_envs, 1), (self.num_envs, agents)) for part in parts):
+            shapes = [list(part.shape) for part in parts]
+            raise ValueError(f"join needs tensors [env, agent, ...] or [env, 1, ...], got {shapes}")
+        flat = (part if part.ndim == 3 else part.reshape(*part.shape[:2], part.shape[2:].numel()) for part in parts)
+        return torch.cat([x if x.shape[1] == agents else x.expand(-1, agents, -1) for x in map(Tensor.float, flat)], -1)
 
     def uniform(self, *shape: int, low: Any = 0.0, high: Any = 1.0, stream: str | None = None) -> Tensor:
         """``[env, *shape]``: uniform between `low` and `high`.

@@ -47,10 +47,6 @@ class Launch(Threaded):
                 slot.value = value
         self._run()
 
-    @property
-    def recorded(self) -> bool:
-        return self._recorded is not None
-
     def _record(self, varying: Sequence[Any]) -> None:
         self._tensors = [isinstance(value, Tensor) for value in varying]
         values = [0, *self._fixed, *varying]

@@ -138,7 +138,8 @@ def test_the_help_of_train_fits_a_screen_and_list_has_every_other_flag(covey, ca
     assert "--buffer-size" not in covey("list ppo")
 
 
-def test_bench_shows_where_the_time_goes(covey):
+def test_bench_shows_where_the_time_goes(monkeypatch, covey):
+    monkeypatch.setenv("COVEY_COMPILE", "0")  # A compiled step is one part.
     shown = covey("bench navigation --num-envs 200 --seconds 0.05")
     for expected in ("env-steps/s", "physics", "scenario: observe", "restarting envs"):
         assert expected in shown

@@ -127,7 +127,7 @@ SHAPED = {
         *(x.flatten(1), x.flatten(0, 1).view(-1, *x.shape[1:]), x.mT.reshape(len(x), -1), x[:, None].squeeze(1)),
         *(x.permute(1, 0, 2).transpose(0, 1), x[:, -1], x[:, ::2, 1:], x.flip(1, 2), x[:, :1].expand(-1, 3, -1)),
         *(*x.unbind(2), *x.split(2, 1), *x.split([1, x.shape[2] - 1], 2), x[:, 0].t().t(), x[:], x.repeat(1, 2, 1)),
-        *(x.roll(1, 1), x + torch.arange(x[0].numel()).view(x.shape[1:]).roll(2), x.roll((-1, 3), (2, 1))),
+        *(x.roll(1, 1), x + torch.arange(x.shape[1:].numel()).view(x.shape[1:]).roll(2), x.roll((-1, 3), (2, 1))),
     ],
     "joins": lambda x, k: [torch.cat([x, x[..., :1], 2 * x], -1), torch.stack([x, -x], 1), torch.cat([x, k], 2)],
     "sums": lambda x, k: [x.sum(1), x.sum((1, 2), keepdim=True), x.mean(-1), (x > 0).sum(1), k.sum(1), x.var(2), k % 1],

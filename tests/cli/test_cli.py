@@ -133,7 +133,7 @@ def test_the_help_of_train_fits_a_screen_and_list_has_every_other_flag(covey, ca
     released = re.findall(r"^covey train (--.*)", PINNED.read_text(), re.M)
     assert len(released) > 80
     assert set(released) - set(re.findall(r"--[\w-]+", shown + listed)) == set()
-    for flag in ("--lr FLOAT|SCHEDULE", "--hidden N,N,...", "--memory lstm|gru", "--self-play pool"):
+    for flag in ("--lr FLOAT|SCHEDULE", "--hidden N,N,...", "--memory lstm|gru|mingru", "--self-play pool"):
         assert flag in covey("list ppo")
     assert "--buffer-size" not in covey("list ppo")
 

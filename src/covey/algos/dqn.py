@@ -31,7 +31,7 @@ class DQN(OffPolicy):
     final_epsilon: float = option(0.05, "the final chance of a random legal action", least=0, most=1)
     epsilon_decay_share: float = option(0.1, "the share of the run over which epsilon falls from 1", least=0, most=1)
     temperature: float = option(1.0, "the temperature of soft exploration, in units of return", above=0)
-    memory: MemoryKind | None = option(None, "lstm or gru, for a policy that remembers its episode")
+    memory: MemoryKind | None = option(None, "gru, lstm or mingru, for a policy that remembers its episode")
     memory_units: int = option(64, "the width of the recurrent memory", least=1, most=8192)
     td_lambda: float | None = option(None, "use lambda returns; None for n_step, or 0.6 with memory", least=0, most=1)
     sequence_length: int = option(16, "with memory or td_lambda: how many turns in a row are replayed", least=2)

@@ -43,9 +43,9 @@ def _rules(algo: Algorithm, tasks: Sequence[Task], one_step: bool) -> Iterator[t
     if isinstance(algo, Layered):
         yield algo.lr_decay and isinstance(algo.lr, Schedule), "with a schedule for lr", "lr_decay"
     if isinstance(algo, PG | DQN):
-        yield not algo.memory, "without memory='gru' or 'lstm'", "memory_units"
+        yield not algo.memory, "without memory='gru', 'lstm' or 'mingru'", "memory_units"
     if isinstance(algo, PG):
-        yield not algo.memory, "without memory='gru' or 'lstm'", "sequence_length"
+        yield not algo.memory, "without memory='gru', 'lstm' or 'mingru'", "sequence_length"
         yield no_box, _BOX, "initial_std"
     if isinstance(algo, PPO):
         yield one_step, "with one gradient step on each rollout. It needs epochs=2 or more", "clip", "value_clip"

@@ -33,7 +33,7 @@ class PG(Layered):
     initial_std: float = option(
         0.6, "the first standard deviation of a Box action, as a share of half its range", above=0
     )
-    memory: MemoryKind | None = option(None, "lstm or gru, for a policy that remembers its episode")
+    memory: MemoryKind | None = option(None, "gru, lstm or mingru, for a policy that remembers its episode")
     memory_units: int = option(64, "the width of the recurrent memory", least=1, most=8192)
     sequence_length: int = option(32, "how many steps back the memory's gradient reaches", least=1)
 

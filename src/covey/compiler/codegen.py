@@ -21,7 +21,7 @@ _STORED = _LANE | {
 }
 _COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 _PER_TILE = ", const Tile& tile, char* __restrict scratch, char* __restrict sums"
-_PRODUCT = "products[i2 - n]"
+_PRODUCT = "product"
 _LEAST_SHARED_WORK = 40_000  # elements of 32 rows, or about 20 us: below this, waking threads costs more than it saves
 
 
@@ -86,6 +86,8 @@ class _Statement:
         writers: dict[str, Callable[[Node], str]] = {
             "input": self._input,
             "output": self._output,
+            "spill": self._output,
+            "across": self._across,
             "flag": self._flag,
             "call": self._call,
             "pick": self._pick,
@@ -105,14 +107,21 @@ class _Statement:
         return f"read_rows<{kinds}, {node.size}>({self._address(node)}, buffer(call, {buffer}), tile, {sizes});"
 
     def _output(self, node: Node) -> str:
-        (buffer, dtype, width, first), source = node.data, self._start(node.inputs[0])
-        lane, stored, target = _LANE[node.dtype], _STORED[dtype], f"buffer(call, {buffer})"
-        if node.varying:
-            kinds = _moved(node.dtype, dtype, node.size)
-            return f"write_rows<{kinds}, {width}>({target}, {source}, tile, {first}, {node.size});"
+        (buffer, dtype, width, first), (value,) = node.data, node.inputs
+        lane, stored, source, target = _LANE[value.dtype], _STORED[dtype], self._start(value), f"buffer(call, {buffer})"
+        if value.node.varying:
+            kinds = _moved(value.dtype, dtype, value.index.size)
+            return f"write_rows<{kinds}, {width}>({target}, {source}, tile, {first}, {value.index.size});"
         if lane == stored:
             return f"__builtin_memcpy({target}.data, {source}, {node.size * element_bytes(node.dtype)});"
         return f"{_loops([node.size])}(({stored}*){target}.data)[i0] = (({lane}*)({source}))[i0];"
+
+    def _across(self, node: Node) -> str:
+        routine, columns, results = node.data
+        addresses = [f"({_STORED[dtype]}*)buffer(call, {buffer}).data" for buffer, dtype in columns]
+        addresses += [f"(float*)({self._start(weight)})" for weight in node.inputs[len(columns) :]]
+        addresses += [f"(float*)buffer(call, {buffer}).data" for buffer in results]
+        return f"{routine}(call, {', '.join(addresses)});"
 
     def _flag(self, node: Node) -> str:
         (value,), flag = node.inputs, f"call.flags[{node.data}]"
@@ -182,18 +191,21 @@ class _Statement:
         """A layer's product, with the elementwise `node` that follows it, if any. A few outputs are made at a time."""
         layer, index = self._schedule.layers.get(node) or (node, np.arange(node.size))
         (x, weights), outputs = layer.inputs, layer.inputs[1].shape[2]
-        index = index.reshape(*x.shape[:2], outputs)
-        sizes = ", ".join(map(str, [x.shape[2], outputs, _strides(x)[2], *_strides(weights)[1:]]))
-        product = f"dense<{sizes}>((float*)products, {self._matrix(x, 2)}, {self._matrix(weights, 1)}, n)"
+        *loops, inputs = x.shape
+        index, unit = index.reshape(*loops, outputs), f"i{len(loops)}"
+        sizes = ", ".join(map(str, [inputs, outputs, _strides(x)[-1], *_strides(weights)[1:]]))
+        product = f"dense<{sizes}>((float*)products, {self._matrix(x, len(loops))}, {self._matrix(weights, 1)}, n)"
         stored = self._store(node, self._offset(index), _PRODUCT if node is layer else self._computed(node, index))
-        block = f"F products[TALLEST]; end += {product}; for (int i2 = n; i2 < end; i2++) {stored}"
-        return f"{_loops(x.shape[:2])}for (int n = 0, end = 0; n < {outputs}; n = end) {{ {block} }}"
+        each = f"for (int {unit} = n; {unit} < end; {unit}++) {{ F {_PRODUCT} = products[{unit} - n]; {stored} }}"
+        block = f"F products[TALLEST]; end += {product}; {each}"
+        return f"{_loops(loops)}for (int n = 0, end = 0; n < {outputs}; n = end) {{ {block} }}"
 
     def _outer(self, node: Node) -> str:
-        (a, b), batches = node.inputs, len(node.inputs[0].index)
-        sizes = ", ".join(map(str, [*a.shape[1:], b.shape[2], *_strides(a)[1:], *_strides(b)[1:]]))
-        sums = f"{self._floats(node)} + i0 * {node.size // batches}"
-        return f"{_loops([batches])}outer<{sizes}>({sums}, {self._matrix(a, 1)}, {self._matrix(b, 1)}, tile.count);"
+        (a, b), loops = node.inputs, node.inputs[0].shape[:-2]
+        sizes = ", ".join(map(str, [*a.shape[-2:], b.shape[-1], *_strides(a)[-2:], *_strides(b)[-2:]]))
+        sums = f"{self._floats(node)} + {_linear(Affine(0, (node.size // loops[0] * (loops[0] > 1),)))}"
+        matrices = ", ".join(self._matrix(each, len(loops)) for each in (a, b))
+        return f"{_loops(loops)}outer<{sizes}>({sums}, {matrices}, tile.count);"
 
     def _matrix(self, value: Value, axes: int) -> str:
         """The address of the part of it that the loops over its first `axes` have reached."""

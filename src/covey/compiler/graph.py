@@ -18,8 +18,8 @@ DTYPES = (torch.bool, torch.int64, torch.float32, torch.float64)
 """In which it computes. `NARROW` integers are held as int64."""
 NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
-SUMS_OVER_ROWS = ("row_sum", "outer", "scatter_rows")
-"""The operators that take a value from each row, and give one for all."""
+SUMS_OVER_ROWS = ("row_sum", "outer", "scatter_rows", "spill")
+"""The operators that take a value from each row, and give one for all. A "spill" keeps them all in a buffer."""
 
 
 class Untraceable(Exception):
@@ -111,6 +111,8 @@ class Graph:
     """Each comes after its inputs."""
     buffers: list[Tensor | None] = field(default_factory=list)
     """The tensors that it reads where they lie, such as weights; and None for each input and output."""
+    spills: dict[int, tuple[int, torch.dtype]] = field(default_factory=dict)
+    """The buffers that a call needs only while it runs, with each one's width for a row."""
     _known: dict[Any, Value] = field(default_factory=dict)
 
     def add(
@@ -186,6 +188,22 @@ class Graph:
             for (array, changes), start in zip(pairs, starts, strict=True)
         ]
 
+    def across_rows(
+        self, routine: str, columns: Sequence[Value], weights: Sequence[Value], shapes: Sequence[Sequence[int]]
+    ) -> list[Value]:
+        """Call a function of the headers between two passes, when all rows of the `columns` are known.
+
+        It gets the call, and the addresses of those, of the `weights`, and of its float32 results ``[row, *shape]``.
+        """
+        spilled, buffers = zip(*map(self._spilled, columns), strict=True)
+        results = [self._spill_buffer(math.prod(shape), torch.float32) for shape in shapes]
+        data = routine, [(buffer, self.spills[buffer][1]) for buffer in buffers], results
+        done = self.add("across", torch.float32, (), [*spilled, *map(self.stored, weights)], None, data)
+        return [
+            self.add("input", torch.float32, (1, *shape), [done], 0, (buffer, torch.float32))
+            for buffer, shape in zip(results, shapes, strict=True)
+        ]
+
     def stored(self, value: Value) -> Value:
         """As `copy` gives it, if it does not lie so already."""
         in_order = (np.diff(value.index.ravel()) == 1).all()
@@ -196,6 +214,12 @@ class Graph:
         return self.add("copy" if value.row is None else "spread", value.dtype, value.shape, [value], value.row)
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        if (node := value.node).op == "input" and (node.data[1], dtype) == (torch.uint8, torch.float32):
+            # An image is converted as it is read, which takes a third of the space.
+            if (key := ("floats", node)) not in self._known:
+                self.nodes.insert(self.nodes.index(node), floats := replace(node, dtype=dtype))
+                self._known[key] = Value(floats, value.index)
+            return replace(value, node=self._known[key].node)
         return value if value.dtype == dtype else self.add("cast", dtype, value.shape, [value], value.row)
 
     def map(self, op: str, dtype: torch.dtype, *values: Value) -> Value:
@@ -234,6 +258,21 @@ class Graph:
         places = tuple(affine(places) or tuple(places.ravel().tolist()) for places, _ in pieces)
         dtype = pieces[0][1].dtype if pieces else torch.float32
         return self.add("assemble", dtype, shape, [value for _, value in pieces], row, places)
+
+    def _spilled(self, column: Value) -> tuple[Value, int]:
+        """What has put all its rows in a buffer, and that buffer."""
+        if column.row != 0 or column.shape[0] != 1 or column.dtype not in (torch.float32, torch.bool):
+            raise Untraceable("it runs a recurrence over something else than rows of float32")
+        node = (column := self.stored(column)).node
+        if node.op == "input" and node.inputs and column.index.size == node.size:
+            return node.inputs[0], node.data[0]
+        to = Destination(self._spill_buffer(column.index.size, column.dtype), column.dtype, column.index.size)
+        return self.add("spill", torch.float32, (), [column], None, to), to.buffer
+
+    def _spill_buffer(self, width: int, dtype: torch.dtype) -> int:
+        self.spills[len(self.buffers)] = width, dtype
+        self.buffers.append(None)
+        return len(self.buffers) - 1
 
     def _fixed(self, numbers: Any, dtype: torch.dtype | None = None) -> Value:
         value = self.tensor(torch.tensor(numbers, dtype=dtype, device=self.device))

@@ -41,6 +41,7 @@ class Kernel:
         """Of the result, with None for each tensor."""
         self.inputs, self.outputs = [*map(slot, tracer.inputs)], list[Output]()
         self.draws, self.device, self._log = tracer.draws, tracer.graph.device, tracer.log
+        self.spills = tracer.graph.spills
         for place, leaf in enumerate(self.leaves):
             if isinstance(leaf, Tensor):
                 if (value := tracer.value_of(leaf)).row:
@@ -111,6 +112,8 @@ class Binding:
             by_slot[at], call.slots[at + 1] = tensor, indexed
         for buffer, fill, shape, generator in kernel.draws:
             by_slot[slot(buffer)] = fill(torch.empty(rows * shape[0], *shape[1:]), generator=generator)
+        for buffer, (width, dtype) in kernel.spills.items():
+            by_slot[slot(buffer)] = torch.empty(rows, width, dtype=dtype)
         leaves = self._new_leaves()
         recording.launch(call, by_slot | {at: leaves[place] for place, at, _ in self._outputs})
         return kernel.structure.unflatten(leaves)

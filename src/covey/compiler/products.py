@@ -13,14 +13,14 @@ def batched(graph: Graph, a: Value, b: Value) -> Value:
     """``[batch, m, k] @ [batch, k, n]``"""
     if a.dtype == torch.float32 and a.index.size and b.index.size:
         if a.row == 2 and b.row == 1:
-            return _outer(graph, a.permute([0, 2, 1]), b)
+            return outer(graph, a.permute([0, 2, 1]), b)
         if a.row is None and b.row == 2:
             return batched(graph, b.permute([0, 2, 1]), a.permute([0, 2, 1])).permute([0, 2, 1])
         if a.row == 1 and b.row is None and a.shape[2] > _THINNEST:
-            return _dense(graph, a, b)
+            return dense(graph, a, b)
         if a.row == 0 and not b.node.varying and affine(b.index) and (b.index == b.index[:1]).all():
             flat = Value(a.node, a.index.reshape(1, -1, a.shape[2]), 1)  # Each row is multiplied by the same matrix.
-            product = _dense(graph, flat, Value(b.node, b.index[:1]))
+            product = dense(graph, flat, Value(b.node, b.index[:1]))
             return Value(product.node, product.index.reshape(*a.shape[:2], -1), 0)
     return graph.reduce("sum", graph.map("mul", a.dtype, a.unsqueeze(3), b.unsqueeze(1)), [2])
 
@@ -39,22 +39,21 @@ def scatter_rows(graph: Graph, gradient: Value, index: Value, length: int) -> Va
     return graph.add("scatter_rows", gradient.dtype, (length, gradient.shape[-1]), inputs, None)
 
 
-def _dense(graph: Graph, x: Value, weights: Value) -> Value:
-    """A layer: each row's ``[batch, m, k]``, times a ``[batch, k, n]`` that all share."""
-    return graph.add(
-        "dense", x.dtype, (*x.shape[:2], weights.shape[2]), [_strided(graph, x), _strided(graph, weights)], 1
-    )
+def dense(graph: Graph, x: Value, weights: Value) -> Value:
+    """A layer: each row's ``[batch, m, ..., k]``, times a ``[batch, k, n]`` that all share."""
+    shape = (*x.shape[:-1], weights.shape[2])
+    return graph.add("dense", x.dtype, shape, [_strided(graph, x), _strided(graph, weights)], 1)
 
 
-def _outer(graph: Graph, a: Value, b: Value) -> Value:
-    """A weight's gradient: ``[batch, p, q]``, the sum over rows and m of ``[batch, m, p]`` times ``[batch, m, q]``.
+def outer(graph: Graph, a: Value, b: Value) -> Value:
+    """A weight's gradient ``[batch, p, q]``, from ``[batch, m, ..., p]`` and ``[batch, m, ..., q]`` of all rows.
 
     The rows have to leave the lanes for that, so one side is transposed, and padded to whole vectors.
     """
     lanes = vector_lanes()
-    p, q = a.shape[2], b.shape[2]
+    p, q = a.shape[-1], b.shape[-1]
     if (q + _TRANSPOSING_COST) * -(-p // lanes) < (p + _TRANSPOSING_COST) * -(-q // lanes):
-        return _outer(graph, b, a).permute([0, 2, 1])
+        return outer(graph, b, a).permute([0, 2, 1])
     padded = (len(a.index), p, -(-q // lanes) * lanes)
     return graph.add("outer", a.dtype, padded, [_strided(graph, a), _strided(graph, b)], None).take(2, slice(q))
 

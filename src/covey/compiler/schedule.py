@@ -12,7 +12,7 @@ from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable, Value
 _Uses: TypeAlias = dict[Node, list[tuple[Node, Value]]]
 REDUCTIONS = ("sum", "amax", "amin")
 _NEED_STRIDES = ("dense", "outer", "lookup", "scatter_rows")
-_NEED_MEMORY = (*_NEED_STRIDES, "pick", "call", "output")  # They take inputs by address.
+_NEED_MEMORY = (*_NEED_STRIDES, "pick", "call", "output", "spill", "across")  # They take inputs by address.
 _RESULTS = ("output", "flag")
 _NOT_ELEMENTWISE = (*_NEED_MEMORY, *REDUCTIONS, "row_sum", "assemble", "input", "tensor", "rows")
 _ALIGNMENT = 64  # bytes
@@ -58,19 +58,18 @@ class KernelSchedule:
         self.shared_bytes = 0
         ends = [node for node in nodes if node.op in SUMS_OVER_ROWS or (node.op in _RESULTS and node.varying)]
         last = max((node.passes - (node.op not in _RESULTS) for node in ends), default=-1)
-        # A sum that no row needs waits for the last pass, where what it depends on is probably computed anyway.
-        early = set(_needed_for(nodes, [value.node for node in ends for value in node.inputs]))
+        passes = _passes(nodes, ends, last)
         ready: dict[Node, int] = {}
         self.stages = [RowPass() for _ in range(last + 2)]
         for node in nodes:
             ready[node] = max((ready[value.node] for value in node.inputs), default=0)
             if node.op in SUMS_OVER_ROWS:
-                ready[node] = node.passes if node in early else last + 1
+                ready[node] = passes[node] + 1
             elif not node.varying and node not in self.fused and node.op not in ("tensor", "rows"):
                 self.stages[ready[node]].once.append(node)
                 self._share(node)
         for number, stage in enumerate(self.stages[:-1]):
-            own = [node for node in ends if (last if node.op in _RESULTS else ready[node] - 1) == number]
+            own = [node for node in ends if passes[node] == number]
             stage.per_tile = [node for node in _needed_for(nodes, own, varying=True) if node not in self.fused]
             stage.sums = self.shared_bytes
             for node in own:
@@ -85,7 +84,7 @@ class KernelSchedule:
     def multiply_adds(self, node: Node) -> int:
         """For one row, if it is a matrix product, or has one fused into it."""
         node = self.layers[node][0] if node in self.layers else node
-        return node.inputs[0].index.size * node.inputs[1].shape[2] if node.op in ("dense", "outer") else 0
+        return node.inputs[0].index.size * node.inputs[1].shape[-1] if node.op in ("dense", "outer") else 0
 
     def _fuse_product(self, node: Node, uses: _Uses) -> None:
         """A bias and an activation are then applied while the product is still in the nearest cache."""
@@ -121,6 +120,23 @@ class KernelSchedule:
         return -(-node.size * element_bytes(node.dtype) * self.tile // 8) * 8
 
 
+def _passes(nodes: Sequence[Node], ends: Sequence[Node], last: int) -> dict[Node, int]:
+    """For each result and sum. A sum that no row needs is made where most of what it depends on is computed anyway."""
+    early = set(_needed_for(nodes, [value.node for node in ends for value in node.inputs]))
+    passes = {node: last if node.op in _RESULTS else node.passes - 1 for node in ends}
+    free = [node for node in ends if node not in early and passes[node] < last]
+    fixed = [[node for node in ends if passes[node] == number and node not in free] for number in range(last + 1)]
+    computed = [set(_needed_for(nodes, each, varying=True)) for each in fixed] if free else []
+    for node in free:
+        needed = set(_needed_for(nodes, [node], varying=True))
+        costs = {
+            number: sum(each.size for each in needed - computed[number]) for number in range(passes[node], last + 1)
+        }
+        passes[node] = min(reversed(costs), key=costs.__getitem__)
+        computed[passes[node]] |= needed
+    return passes
+
+
 def _trim(nodes: Sequence[Node]) -> None:
     """Cut each node down to the box of elements that are used: of a critic's input gradient, say, only the action."""
     uses = _uses(nodes)
@@ -130,7 +146,7 @@ def _trim(nodes: Sequence[Node]) -> None:
         if not 0 < sum(map(len, read)) < node.size or any(user.op in _NEED_STRIDES for user in users):
             continue
         if node.op == "dense":
-            shape = (*node.inputs[0].shape[:2], node.inputs[1].shape[2])
+            shape = (*node.inputs[0].shape[:-1], node.inputs[1].shape[2])
         elif node.op in REDUCTIONS:
             shape = node.inputs[0].shape[: -node.data]
         elif node.op not in (*_NOT_ELEMENTWISE, "part"):
@@ -138,7 +154,7 @@ def _trim(nodes: Sequence[Node]) -> None:
         else:
             continue
         box = tuple(slice(each.min(), each.max() + 1) for each in np.unravel_index(np.concatenate(read), shape))
-        boxes = [box[:2], (box[0], slice(None), box[2])] if node.op == "dense" else [box] * len(node.inputs)
+        boxes = [box[:-1], (box[0], slice(None), box[-1])] if node.op == "dense" else [box] * len(node.inputs)
         node.inputs = [replace(value, index=value.index[own]) for value, own in zip(node.inputs, boxes, strict=True)]
         kept = np.arange(node.size).reshape(shape)[box].ravel()
         node.size = len(kept)

@@ -1,6 +1,7 @@
 """Running a function on stand-in rows, and writing down each operator that torch carries out, backward ones too."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from covey.compiler.tensor_map import TensorMap, storage_of
 
 _DRAWS = {"rand": Tensor.uniform_, "rand_like": Tensor.uniform_, "randn": Tensor.normal_, "randn_like": Tensor.normal_}
 _FILLS = {"uniform_": Tensor.uniform_, "normal_": Tensor.normal_}
+_CURRENT = contextvars.ContextVar["Tracer | None"]("tracer", default=None)
 
 
 class Draw(NamedTuple):
@@ -72,8 +74,12 @@ class Tracer(Interceptor):
 
     def run(self, function: Callable[["Tracer"], Any]) -> Any:
         watching = self.watching(self._guard) if self._guard else contextlib.nullcontext()
-        with sdpa_kernel(SDPBackend.MATH), self._running(watching):  # Attention is then products and a softmax.
-            result = function(self)
+        token = _CURRENT.set(self)
+        try:
+            with sdpa_kernel(SDPBackend.MATH), self._running(watching):  # Attention is then products and a softmax.
+                result = function(self)
+        finally:
+            _CURRENT.reset(token)
         self.log.note([leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, Tensor)])
         self.log.end(self._stand_ins)
         return result
@@ -88,6 +94,25 @@ class Tracer(Interceptor):
         """If any is false, the kernel gives no result, and eager code raises its own error."""
         with self.paused(), self.working():
             self.graph.flag(self.graph.map("bit_not", torch.bool, self.value_of(flags)), 0)
+
+    def across_rows(
+        self, routine: str, columns: Sequence[Tensor], weights: Sequence[Tensor], shapes: Sequence[Sequence[int]]
+    ) -> list[Tensor]:
+        """Stand-ins for the results of `Graph.across_rows`."""
+        with self.paused(), self.working():
+            self.log.note([routine, columns, weights])
+            results = [torch.zeros(self.rows, *shape) for shape in shapes]
+            self._bind_across(routine, columns, weights, results)
+        return results
+
+    def _bind_across(
+        self, routine: str, columns: Sequence[Tensor], weights: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> None:
+        shapes = [result.shape[1:] for result in results]
+        values = self.graph.across_rows(routine, self._as_value(columns), self._as_value(weights), shapes)
+        for result, value in zip(results, values, strict=True):
+            self._bind(result, value)
+            self._made.add(storage_of(result))
 
     def value_of(self, tensor: Tensor) -> Value:
         if tensor not in self.tensors:
@@ -156,6 +181,8 @@ class Tracer(Interceptor):
             raise Untraceable("what it does depends on the number of rows")
         is_view = reshapes or name == "_unsafe_view" or (not in_place and any(r.alias_info for r in schema.returns))
         for tensor, value in [(result, found)] if isinstance(result, Tensor) else zip(result, found, strict=True):
+            if tensor is None:  # A gradient that is not needed.
+                continue
             if tensor.dtype in NARROW and not is_view:
                 value = self.graph.add("narrow", value.dtype, value.shape, [value], value.row, tensor.dtype)
             self._bind(tensor, value, in_place=in_place and not reshapes)
@@ -239,10 +266,18 @@ class Rehearsal(Tracer):
     def require(self, flags: Tensor) -> None:
         pass
 
+    def _bind_across(self, *_: Any) -> None:
+        pass
+
     def _record(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         self.log.note_operator(operator, [*arguments, *keywords.values()])
         with as_untraceable():
             return operator(*arguments, **keywords)
+
+
+def current() -> Tracer | None:
+    tracer = _CURRENT.get()
+    return None if tracer is None or tracer.is_paused else tracer
 
 
 def _takes(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> bool:

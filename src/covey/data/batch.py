@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.compiler.native import TILE
 from covey.data import returns
+from covey.data.sequences import scan
 from covey.util import nested
 from covey.util.nested import Nested
 
@@ -155,12 +156,10 @@ class Batch:
         These are Peng and Williams's (1996) lambda returns. A trace stops at a row that is not `valid`.
         """
         target = reward + discount * value
-        steps = zip(*(column.chunk(self.time) for column in (target, discount, value, valid)), strict=True)
-        returns, ahead, known = list[Tensor](), target.new_zeros(()), valid.new_zeros(())
-        for one_step, weight, following, counts in reversed(list(steps)):
-            ahead, known = one_step + td_lambda * weight * (ahead - following).where(known, 0.0), counts
-            returns.append(ahead)
-        return torch.cat(returns[::-1])
+        follows = scan(valid.to(target.dtype), torch.zeros_like(target), self.time, reverse=True) > 0  # a valid row
+        weight = (td_lambda * discount).where(follows, 0.0)
+        target = target - weight * value
+        return target + weight * scan(target.where(valid, 0.0), weight.where(valid, 0.0), self.time, reverse=True)
 
 
 class Selection(Batch):

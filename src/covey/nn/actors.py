@@ -13,7 +13,7 @@ from covey.data.batch import Batch
 from covey.nn.action_layers import ActionLayer, Tables, TablesAndPairs, Unpacker
 from covey.nn.distribution import ActionDistribution, Gaussian, range_of, uniform
 from covey.nn.layers import Activation, PerAgent, linear
-from covey.nn.memory import MemoryCell, MemoryKind, unroll
+from covey.nn.memory import MemoryKind, make_cell, unroll
 from covey.nn.q_values import QValues
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
@@ -82,7 +82,7 @@ class StochasticActor(Actor):
         self.team_encoder = TeamEncoder(task, task.team_encoder)
         self.encoder = self.team_encoder.per_agent(hidden, activation, self.copies)
         features = self.encoder.first.features
-        self.cell = PerAgent(lambda: MemoryCell(memory, features, memory_units), self.copies) if memory else None
+        self.cell = PerAgent(lambda: make_cell(memory, features, memory_units), self.copies) if memory else None
         self.memory_size = self.cell.first.size if self.cell else 0
         self._units = memory_units if memory else 0
         self.action = PerAgent(lambda: ActionLayer(task.heads, features + self._units, initial_std), self.copies)
@@ -192,7 +192,7 @@ class QActor(Actor):
         self.cell, self._units = None, memory_units
         if memory:
             features = self.network.first.features
-            self.cell = PerAgent(lambda: MemoryCell(memory, features, memory_units), self.copies)
+            self.cell = PerAgent(lambda: make_cell(memory, features, memory_units), self.copies)
             self.values = PerAgent(lambda: last(features + memory_units), self.copies)
             self.memory_size = self.cell.first.size
 

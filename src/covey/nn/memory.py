@@ -1,16 +1,22 @@
 """Recurrent memory. Its state goes in and comes out explicitly, as one ``[..., size]`` tensor."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 
 from covey.data.batch import Batch
+from covey.data.sequences import scan
+from covey.nn import recurrence
+from covey.nn.layers import PerAgent, linear
+from covey.nn.recurrence import Turns
 
-MemoryKind: TypeAlias = Literal["lstm", "gru"]
+MemoryKind: TypeAlias = Literal["lstm", "gru", "mingru"]
 
 
 class MemoryCell(nn.Module):
+    """A GRU (Cho et al. 2014) or an LSTM (Hochreiter and Schmidhuber 1997)."""
+
     def __init__(self, kind: MemoryKind, features: int, units: int) -> None:
         super().__init__()
         self.size = 2 * units if kind == "lstm" else units
@@ -28,20 +34,64 @@ class MemoryCell(nn.Module):
             following = self.cell(features, state)
         return following.view_as(inputs[1])
 
+    def unroll(self, features: Tensor, memory: Tensor, turns: Turns) -> Tensor:
+        if recurrence.is_native(features) and not memory.requires_grad:
+            return recurrence.states_of(self.cell, features, memory, turns)
+        columns = memory, features, turns.acting[..., None], turns.clears[..., None]
+        memory, *rest = (column.unflatten(0, (turns.time, -1)) for column in columns)
+        memory, states = memory[0], []
+        for seen, acts, clears in zip(*rest, strict=True):
+            memory = memory if turns.clears_after else memory.masked_fill(clears, 0.0)
+            states.append(self.forward((seen, memory)))
+            memory = states[-1].where(acts, memory)
+            memory = memory.masked_fill(clears, 0.0) if turns.clears_after else memory
+        return torch.cat(states)
 
-def unroll(cell: nn.Module, features: Tensor, batch: Batch) -> Tensor:
+
+class MinGRU(nn.Module):
+    """A GRU whose gates do not read the state (Feng et al. 2024), so that a sequence is one linear recurrence."""
+
+    def __init__(self, features: int, units: int) -> None:
+        super().__init__()
+        self.size = units
+        self.gates = linear(features, 2 * units, gain=1.0)
+        with torch.no_grad():  # Each unit starts with another time scale, from 2 turns to about 50.
+            self.gates.bias[:units] = torch.linspace(0, 4, units)
+
+    def forward(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
+        keep, written = self._gates(inputs[0])
+        return keep * inputs[1] + written
+
+    def unroll(self, features: Tensor, memory: Tensor, turns: Turns) -> Tensor:
+        (keep, written), acts, clears = self._gates(features), turns.acting[..., None], turns.clears[..., None]
+        carried = written.where(acts & ~clears if turns.clears_after else acts, 0.0)
+        previous = scan(carried, keep.where(acts, 1.0).masked_fill(clears, 0.0), turns.time, memory)
+        return keep * (previous if turns.clears_after else previous.masked_fill(clears, 0.0)) + written
+
+    def _gates(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The share of the state that is kept, and what is added to that."""
+        keep, fresh = self.gates(features).chunk(2, -1)
+        keep = keep.sigmoid()
+        return keep, (1 - keep) * fresh
+
+
+def make_cell(kind: MemoryKind, features: int, units: int) -> MemoryCell | MinGRU:
+    return MinGRU(features, units) if kind == "mingru" else MemoryCell(kind, features, units)
+
+
+def unroll(cell: PerAgent[MemoryCell | MinGRU], features: Tensor, batch: Batch) -> Tensor:
     """The state after each row, ``[row, agent, size]``. A sequence starts from the memory stored with its first row."""
-    assert batch.memory is not None
+    memory = batch.memory
+    assert memory is not None
     if (time := getattr(batch, "time", 1)) == 1:
-        following: Tensor = cell((features, batch.memory))
+        following: Tensor = cell((features, memory))
         return following
-    memory, states = batch.memory.chunk(time)[0], []
-    if (first := getattr(batch, "first", None)) is None:  # In a rollout, a life begins after the row that ends one.
-        first = (batch.terminated | batch.truncated).roll(len(memory), 0)
-        first[: len(memory)] = False
-    columns = features, batch.acting[..., None], first[..., None]
-    for seen, acts, begins in zip(*(column.chunk(time) for column in columns), strict=True):
-        memory = memory.masked_fill(begins, 0.0)
-        states.append(cell((seen, memory)))
-        memory = states[-1].where(acts, memory)
-    return torch.cat(states)
+    first = getattr(batch, "first", None)  # In a rollout, a life begins after the row that ends one.
+    acting, clears = batch.acting, batch.terminated | batch.truncated if first is None else first
+    if len(members := cast(list[MemoryCell | MinGRU], list(cell.members))) == 1:
+        return members[0].unroll(features, memory, Turns(time, acting, clears, first is None))
+    states = [
+        own.unroll(features[:, i], memory[:, i], Turns(time, acting[:, i], clears[:, i], first is None))
+        for i, own in enumerate(members)
+    ]
+    return torch.stack(states, 1)

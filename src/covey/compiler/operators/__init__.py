@@ -3,7 +3,17 @@
 An entry takes the `Call`, and then the operator's own arguments with a `Value` for each tensor.
 """
 
-from covey.compiler.operators import activations, elementwise, indexing, products, reductions, views
+from covey.compiler.operators import activations, convolutions, elementwise, indexing, products, reductions, views
 from covey.compiler.operators.call import OPERATORS, Call
 
-__all__ = ["OPERATORS", "Call", "activations", "elementwise", "indexing", "products", "reductions", "views"]
+__all__ = [
+    "OPERATORS",
+    "Call",
+    "activations",
+    "convolutions",
+    "elementwise",
+    "indexing",
+    "products",
+    "reductions",
+    "views",
+]

@@ -8,7 +8,9 @@ import torch
 import warp as wp
 from hypothesis import settings
 
+from covey.fused import launching
 from covey.sim.kernels import adjoints
+from tests.support.interpreter import Interpreter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -47,6 +49,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report leaks at exit.
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -62,6 +68,15 @@ def _compiling(request, monkeypatch):
 def graphs(monkeypatch):
     """The learner's parts are recorded and replayed as on a GPU, with no kernels."""
     monkeypatch.setattr("covey.algos.compilation.has_kernels", lambda device: False)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Triton's kernels are used on CPU tensors, as they would be on a GPU. A run also needs `graphs`."""
+    interpreter = Interpreter(monkeypatch)
+    with launching.allowed():
+        yield interpreter
+    interpreter.finish()
 
 
 @pytest.fixture

@@ -35,6 +35,12 @@ def _is_any_autocast_enabled():
 
 
 @check
+def _are_functorch_transforms_active():
+    assert torch.vmap(lambda x: x + torch._C._are_functorch_transforms_active())(torch.zeros(1)) == 1
+    assert not torch._C._are_functorch_transforms_active()
+
+
+@check
 def _len_torch_function_stack():
     with torch.device("meta"):
         assert torch._C._len_torch_function_stack()

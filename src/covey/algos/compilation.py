@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,10 +23,12 @@ from covey.compiler.numbers import Numbers
 from covey.compiler.purity import Unwatched
 from covey.data.batch import Batch
 from covey.data.traced import BatchGraph, BatchKernel
+from covey.fused import launching
 from covey.util.nested import Tensors
 from covey.util.tracing import is_tracing
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 _MOST_SECTIONS = 16  # with one label
 _CPU = torch.device("cpu")
@@ -39,6 +41,19 @@ class _UnreadyError(Untraceable):
 
 def has_kernels(device: torch.device) -> bool:
     return device.type == "cpu"
+
+
+def _fusing(method: Callable[Concatenate["Compilation", P], T]) -> Callable[Concatenate["Compilation", P], T]:
+    """What it runs may use Triton's kernels, in a graph or not."""
+
+    @functools.wraps(method)
+    def fusing(self: "Compilation", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        if self.native:
+            return method(self, *arguments, **keywords)
+        with launching.allowed(self.enabled):
+            return method(self, *arguments, **keywords)
+
+    return fusing
 
 
 class Compilation(Unwatched):
@@ -82,6 +97,7 @@ class Compilation(Unwatched):
             self.forget()
         self.uncompiled.steps = self.uncaptured.steps = steps // num_envs
 
+    @_fusing
     def call(
         self,
         label: str,
@@ -135,6 +151,7 @@ class Compilation(Unwatched):
             self.graphs[label].append(graph)
         return result
 
+    @_fusing
     def run(self, label: str, function: Callable[[], T], owners: Sequence[Any] = (), *, times: int = 1) -> T:
         """Call a section of the round that many `times`: one that changes only tensors, and those in place.
 

@@ -71,6 +71,13 @@ class Native(NamedTuple):
     """For a `NativeCall`: the slots that are still to get their addresses."""
 
 
+class Foreign(NamedTuple):
+    """A call that torch does not see, such as a Triton kernel's, with a `Strided` for each tensor."""
+
+    function: Callable[..., object]
+    arguments: list[Any]
+
+
 class SavedWrite(NamedTuple):
     """A tensor from outside, or some rows of it, and what was there before."""
 
@@ -89,7 +96,7 @@ class Recorder(Interceptor):
     def __init__(self, flags: Tensor) -> None:
         """`flags` are as for `Program.call`, on the device of all that is recorded."""
         super().__init__()
-        self.flags, self.entries = flags, list[Operator | Native]()
+        self.flags, self.entries = flags, list[Operator | Native | Foreign]()
         self.written: list[SavedWrite] = []
         self.generators: dict[torch.Generator, Tensor] = {}
         """With the state that each had."""
@@ -131,6 +138,12 @@ class Recorder(Interceptor):
             for launch in launches:
                 self.entries.append(Native(launch, {at: self._view(tensor) for at, tensor in by_slot.items()}))
                 by_slot = {}
+
+    def add_call(self, function: Callable[..., object], arguments: Sequence[Any], written: Iterable[Tensor]) -> None:
+        """As for `call`, which is about to make it."""
+        self.add((), {}, written)
+        with self.working():
+            self.entries.append(Foreign(function, self._viewed(arguments)))
 
     def note_scratch(self, tensors: Iterable[Tensor]) -> None:
         """What is written to those is no effect of the function."""
@@ -225,6 +238,19 @@ def launch(call: NativeCall, by_slot: Mapping[int, Tensor], written: Iterable[Te
     with recorder.paused():
         recorder.add(call.launches(), by_slot, written)
         launch(call, by_slot)
+
+
+def call(function: Callable[..., object], arguments: Sequence[Any], written: Iterable[Tensor]) -> None:
+    """``function(*arguments)``, which uses no other tensors, and changes only the `written`.
+
+    A replay calls it with tensors that may lie elsewhere, and with lists for tuples.
+    """
+    if (recorder := current()) is None:
+        function(*arguments)
+        return
+    with recorder.paused():
+        recorder.add_call(function, arguments, written)
+        function(*arguments)
 
 
 def leaves_of(result: Any) -> list[Any]:

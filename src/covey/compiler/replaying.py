@@ -16,7 +16,7 @@ from covey.compiler import recording, updates
 from covey.compiler.executable import NativeCall
 from covey.compiler.graph import Untraceable
 from covey.compiler.reads import Reads
-from covey.compiler.recording import Allocation, Launch, Native, Operator, Recorder, Strided
+from covey.compiler.recording import Allocation, Foreign, Launch, Native, Operator, Recorder, Strided
 from covey.compiler.threads import Threaded
 
 _LONGEST_CHAIN = 256  # Each native call in it may take a frame of the stack.
@@ -38,7 +38,10 @@ class LaunchList(Threaded):
             elif block.storage is None:
                 ending[block.last].append(block)
         for place, entry in enumerate(recorder.entries):
-            self.launches += self._native(entry) if isinstance(entry, Native) else self._operator(entry)
+            if isinstance(entry, Foreign):
+                self.launches.append(functools.partial(entry.function, *self._placed(entry.arguments)))
+            else:
+                self.launches += self._native(entry) if isinstance(entry, Native) else self._operator(entry)
             for block in ending[place]:
                 if block.storage is not None:
                     self._free[block.storage.nbytes()].append(block.storage)

@@ -1,0 +1,135 @@
+"""Whether a Triton kernel may be used, and launching one so that a recording sees it."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from covey.compiler import recording
+from covey.util.tracing import is_tracing
+
+_ALLOWED = contextvars.ContextVar("fused", default=False)
+_OLDEST = (7, 5)
+_TENSOR_CORES = (8, 0)  # From here on they take TF32.
+verdicts: dict[Hashable, Exception | None] = {}
+"""For each specialisation that has been tried: why it is not used, or None if it is."""
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    processors: int
+
+
+class DisagreementError(Exception):
+    """A kernel's results are not those of plain torch."""
+
+
+@contextlib.contextmanager
+def allowed(allow: bool = True) -> Iterator[None]:
+    """Outside this, all is plain torch."""
+    token = _ALLOWED.set(allow)
+    try:
+        yield
+    finally:
+        _ALLOWED.reset(token)
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    """None unless Triton is there, and can build for it."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    try:
+        import triton.language  # noqa: F401
+    except Exception:  # A broken install may raise anything.
+        return None
+    card = torch.cuda.get_device_properties(device)
+    gpu = Gpu((card.major, card.minor), card.multi_processor_count)
+    return gpu if gpu.capability >= _OLDEST else None
+
+
+def usable(*tensors: Tensor) -> bool:
+    """Whether a kernel may be tried on those, here and now. If so, Triton can be imported."""
+    if not _ALLOWED.get() or gpu_of(device := tensors[0].device) is None:
+        return False
+    if (is_tracing() and recording.current() is None) or torch.compiler.is_compiling():
+        return False
+    return not torch.is_autocast_enabled(device.type) and all(_is_ordinary(each, device) for each in tensors)
+
+
+def _is_ordinary(tensor: Tensor, device: torch.device) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.device != device or tensor.layout != torch.strided:
+        return False
+    if tensor.dtype != torch.float32 and (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    return tensor.numel() > 0 and forward_ad.unpack_dual(tensor).tangent is None
+
+
+def precision(device: torch.device) -> str:
+    """The `input_precision` of a product. It is TF32 only if torch's own products may be.
+
+    Otherwise it is a sum of three TF32 products, which is about as exact as float32 and still runs on tensor cores.
+    """
+    if (gpu := gpu_of(device)) is None or gpu.capability < _TENSOR_CORES:
+        return "ieee"
+    matmul = torch.backends.cuda.matmul
+    rough = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    return "tf32" if rough else "tf32x3"
+
+
+def layout(tensor: Tensor) -> Hashable:
+    """All that Triton may specialise a kernel on."""
+    return tensor.dtype, tensor.shape, tensor.stride(), is_aligned(tensor)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.storage_offset() * tensor.element_size() % 16 == 0
+
+
+def trusted(key: Hashable, device: torch.device, check: Callable[[], object]) -> bool:
+    """Whether the specialisation that `key` names builds, launches and agrees with plain torch.
+
+    `check` finds out, once, and raises if not. It must change no tensor and no generator but its own.
+    """
+    key = key, device, precision(device)
+    if key not in verdicts:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return False
+        recorder = recording.current()
+        try:
+            with recorder.paused() if recorder else contextlib.nullcontext(), allowed(False):
+                check()
+            verdicts[key] = None
+        except Exception as error:  # Triton's errors have no common class, and its launcher needs a C compiler.
+            verdicts[key] = error.with_traceback(None)
+    return verdicts[key] is None
+
+
+def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    """For a `check`. The `tolerance` is a share of each tensor's length."""
+    for place, (a, b) in enumerate(zip(found, expected, strict=True)):
+        if a.shape != b.shape or not (a.double() - b.double()).norm() <= tolerance * b.double().norm():
+            raise DisagreementError(f"result {place} differs from torch's")
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, written: Sequence[Tensor], **constants: Any) -> None:
+    """``kernel[grid](*arguments, **constants)``, which changes no tensor but the `written`.
+
+    Every tensor that it touches must be among the `arguments`, or in a tuple there: a replay may move them, so none
+    may be reached by a stored address. Numbers are replayed as they are now.
+    """
+    recording.call(functools.partial(_start, kernel, grid, constants, written[0].device), arguments, written)
+
+
+def _start(kernel: Any, grid: Any, constants: dict[str, Any], device: torch.device, *arguments: Any) -> None:
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # Triton takes the current device and stream.
+        kernel[grid](*map(_as_tuples, arguments), enable_fp_fusion=True, **constants)
+
+
+def _as_tuples(argument: Any) -> Any:
+    return tuple(map(_as_tuples, argument)) if isinstance(argument, list | tuple) else argument

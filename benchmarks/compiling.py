@@ -17,10 +17,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
+import arithmetic
 import sac_peers
-import torch
 from common import NAVIGATION, SEEDS, Table, describe_machine, finish, median_race, speed_up, thread_counts, train_until
 from release import SIDES, elsewhere, last_line
 
@@ -45,14 +44,6 @@ TASKS = {
         {"lr": 3e-3, "gamma": 0.95, "gae_lambda": 0.9, "minibatch_size": 1024, "normalize_obs": True},
     ),
 }
-MULTIPLY_ADDS = """
-extern "C" void run(float* x) {
-    Native sums[12], factor = x[12], term = x[13];
-    UNROLL for (int i = 0; i < 12; i++) sums[i] = x[i];
-    for (int n = 0; n < 10000000; n++) UNROLL for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + term;
-    UNROLL for (int i = 0; i < 12; i++) store(x + 16 + LANES * i, sums[i]);
-}
-"""
 FIRST_ROW = """
 import time, covey
 covey.train("navigation", verbose=False, callbacks=[lambda row, policy: print(time.time()) or True])
@@ -104,38 +95,15 @@ def scores():
         table.row(name, *(", ".join(f"{each:.3g}" for each in side) for side in found))
 
 
-def arithmetic(name):
-    """Multiply-adds a second: the most that this core can do, and those of the matrix products in a gradient step."""
-    from covey.compiler import native
-    from covey.compiler.kernel import Binding
-
-    loop, numbers, times = native.load(MULTIPLY_ADDS), torch.ones(256), []
-    for _ in range(5):
-        start = time.perf_counter()
-        loop(numbers.data_ptr())
-        times.append(time.perf_counter() - start)
-    real, calls = Binding.__call__, []
-
-    def timed(binding, inputs, rows, index):
-        each_row = binding.kernel.multiply_adds
-        start = time.perf_counter()
-        result = real(binding, inputs, rows, index)
-        calls.append((each_row, each_row * rows / (time.perf_counter() - start)))
-        return result
-
-    unrecorded = mock.patch("covey.algos.compilation.Compilation._may_capture", return_value=False)
-    with unrecorded, mock.patch.object(Binding, "__call__", timed):
-        train(name, "today", seed=0, share=0.2)
-    update, _ = max(calls)
-    peak = 12e7 * native.vector_lanes() / statistics.median(times)
-    return peak, statistics.median(rate for size, rate in calls if size == update)
+def flops(name):
+    return arithmetic.peak(), arithmetic.update_rate(lambda: train(name, "today", seed=0, share=0.2))
 
 
 def peak():
     table = Table("scenario", "peak of one core, GFLOP/s", "loss and gradients", "share")
     for name in TASKS:
-        most, ours = elsewhere(arithmetic, name, threads=1)
-        table.row(name, f"{2e-9 * most:.0f}", f"{2e-9 * ours:.0f}", f"{ours / most:.0%}")
+        most, ours = elsewhere(flops, name, threads=1)
+        table.row(name, f"{1e-9 * most:.0f}", f"{1e-9 * ours:.0f}", f"{ours / most:.0%}")
 
 
 def start():

@@ -79,7 +79,7 @@ class Recall(gymnasium.Env):
 
 def memory():
     table = scores_table()
-    for kind in ("lstm", "gru", None):
+    for kind in ("lstm", "gru", "mingru", None):
         label = f"recall, {kind or 'no memory'}"
         reach(table, label, Recall, kind and 0.99, 1000, steps=100_000, algo_args={"memory": kind})
 

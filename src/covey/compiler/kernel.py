@@ -53,12 +53,6 @@ class Kernel:
         self.rehearsed: set[int] = set()
         """The numbers of rows with which the function is known to do what was traced."""
 
-    @property
-    def multiply_adds(self) -> int:
-        """In matrix products, for each row."""
-        schedule = self.executable.schedule
-        return sum(schedule.multiply_adds(node) for stage in schedule.stages for node in stage.per_tile)
-
     def rehearse(self, function: Function, rows: int) -> bool:
         """It raises `Untraceable` unless `function` makes the same calls with that many rows as when it was traced.
 

@@ -261,6 +261,8 @@ class _Statement:
             return f"buffer(call, {node.data[0]}).data"
         if node.op == "part":
             return f"{self._address(node.inputs[0].node)} + {node.data} * sizeof(F)"
+        if (start := (schedule := self._schedule).kept.get(node)) is not None:
+            return f"shared + tile.first / TILE * {schedule.kept_bytes} + {schedule.shared_bytes + start}"
         if node.varying:
             return f"scratch + {self._stage.scratch[node]}"
         if self._per_tile and node in self._stage.per_tile:

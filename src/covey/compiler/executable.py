@@ -34,7 +34,7 @@ class _Header(ctypes.Structure):
 class Program:
     """A native function of a `NativeCall`. Its calls share one work space, so one thread at a time may make them."""
 
-    shared_bytes = sum_bytes = scratch_bytes = 0
+    shared_bytes = kept_bytes = sum_bytes = scratch_bytes = 0
     function: Callable[[int], None]
 
     def __init__(self, tensors: Sequence[Tensor | None], target: native.BuildTarget) -> None:
@@ -51,7 +51,7 @@ class Executable(Program):
     def __init__(self, graph: Graph, target: native.BuildTarget) -> None:
         super().__init__(graph.buffers, target)
         self.schedule = schedule = KernelSchedule(graph, target.tile)
-        self.shared_bytes = schedule.shared_bytes
+        self.shared_bytes, self.kept_bytes = schedule.shared_bytes, schedule.kept_bytes
         self.scratch_bytes = max(stage.scratch_bytes for stage in schedule.stages)
         self.sum_bytes = max(stage.sum_bytes for stage in schedule.stages)
         too_wide = self.scratch_bytes > _MOST_SCRATCH_BYTES or schedule.shared_bytes > _MOST_SHARED_BYTES
@@ -123,11 +123,12 @@ class NativeCall(Threaded):
         for call in self.chain():
             header, program, call._threads = call.header, call.program, threads
             header.threads = threads if header.parallel else 1
-            scratch = program.shared_bytes + max(header.chunks - 1, 0) * program.sum_bytes
+            partial = program.shared_bytes + -(-header.rows // program.target.tile) * program.kept_bytes
+            scratch = partial + max(header.chunks - 1, 0) * program.sum_bytes
             if (size := scratch + header.threads * program.scratch_bytes) > len(program.space):
                 program.space = torch.zeros(size, dtype=torch.uint8)
             call._space, start = program.space, program.space.data_ptr()  # The program may move on to a larger one.
-            header.shared, header.partial, header.scratch = start, start + program.shared_bytes, start + scratch
+            header.shared, header.partial, header.scratch = start, start + partial, start + scratch
 
     def _start(self) -> None:
         self.program.function(self.address)

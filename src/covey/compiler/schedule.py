@@ -1,7 +1,7 @@
 """Deciding when each node is computed, which nodes are fused into their users, and where the others are kept."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -24,7 +24,7 @@ class RowPass:
 
     once: list[Node] = field(default_factory=list)
     per_tile: list[Node] = field(default_factory=list)
-    """A node that two passes need is computed in both."""
+    """A node that two passes need is computed in both, unless it is `kept`."""
     scratch: dict[Node, int] = field(default_factory=dict)
     """Bytes into a thread's scratch space, for those that differ from row to row."""
     scratch_bytes: int = 0
@@ -68,13 +68,22 @@ class KernelSchedule:
             elif not node.varying and node not in self.fused and node.op not in ("tensor", "rows"):
                 self.stages[ready[node]].once.append(node)
                 self._share(node)
+        self.kept: dict[Node, int] = {}
+        """For a layer that a later pass needs again: bytes into a tile's own space, which follows the shared one."""
+        self.kept_bytes, layers = 0, set[Node]()
         for number, stage in enumerate(self.stages[:-1]):
             own = [node for node in ends if passes[node] == number]
-            stage.per_tile = [node for node in _needed_for(nodes, own, varying=True) if node not in self.fused]
+            for node in _needed_for(nodes, own, varying=True, known=layers):
+                if node not in layers and node not in self.fused:
+                    stage.per_tile.append(node)
+                elif node in layers and node not in self.kept:
+                    self.kept[node], self.kept_bytes = self.kept_bytes, self.kept_bytes + self._tile_bytes(node)
+            layers.update(node for node in stage.per_tile if node.varying and self.multiply_adds(node))
             stage.sums = self.shared_bytes
             for node in own:
                 self._share(node)
             stage.sum_bytes = self.shared_bytes - stage.sums
+        for stage in self.stages:
             self._allocate(stage)
 
     def stored_inputs(self, node: Node) -> list[Node]:
@@ -107,13 +116,13 @@ class KernelSchedule:
         last_use = {each: node for node in stage.per_tile for each in self.stored_inputs(node)}
         free: dict[int, list[int]] = collections.defaultdict(list)  # by size
         for node in stage.per_tile:
-            if node.varying and node.op not in _RESULTS:
+            if node.varying and node.op not in _RESULTS and node not in self.kept:
                 if not (places := free[size := self._tile_bytes(node)]):
                     places.append(stage.scratch_bytes)
                     stage.scratch_bytes += size
                 stage.scratch[node] = places.pop()
             for each in dict.fromkeys(self.stored_inputs(node)):
-                if each.varying and last_use[each] is node:
+                if each in stage.scratch and last_use[each] is node:
                     free[self._tile_bytes(each)].append(stage.scratch[each])
 
     def _tile_bytes(self, node: Node) -> int:
@@ -172,11 +181,13 @@ def _columns(nodes: Sequence[Node]) -> dict[Node, range]:
     return {node: range(min(places), max(places) + 1) for node, places in ends.items()}
 
 
-def _needed_for(nodes: Sequence[Node], ends: Iterable[Node], *, varying: bool = False) -> list[Node]:
-    """In order. With `varying`, it does not look into what is the same for all rows."""
+def _needed_for(
+    nodes: Sequence[Node], ends: Iterable[Node], *, varying: bool = False, known: Container[Node] = ()
+) -> list[Node]:
+    """In order. It looks into none that is `known`; nor, with `varying`, into what is the same for all rows."""
     needed = set(ends)
     for node in reversed(nodes):
-        if node in needed:
+        if node in needed and node not in known:
             needed.update(value.node for value in node.inputs if value.node.varying or not varying)
     return [node for node in nodes if node in needed]
 

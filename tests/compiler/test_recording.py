@@ -26,6 +26,7 @@ STEPS = [
     lambda a, b, *_: torch.tensor([1.0, 2, 3, 4]).sub_(a[0]) * b.sin(),
     lambda a, b, *_: torch.linspace(a.min(), b.max(), 4) + torch.full_like(a, 2),
     lambda a, b, *_: a.index_select(0, b.argmax(1)),
+    lambda a, b, *_: torch.index_select(a, 0, b.argmax(1), out=torch.empty_like(a)),
     lambda a, b, *_: a.sort(0).values + b.double().mean().float(),
     lambda a, b, state, _: state["ring"].index_copy_(0, state["cursor"].add_(3).remainder_(9), a)[:4] * 0.5,
     lambda a, b, state, _: state["total"].lerp_(a, 0.5) - b,

@@ -30,6 +30,8 @@ BUSY = {"continuous_actions": False, "shield": True, "min_agents": 2, "n_agents"
 SMOOTH = {"n_agents": 2, "max_steps": 7}
 ROLLOUTS = {"hidden": (8,), "rollout_steps": 5}
 REPLAYS = ROLLOUTS | {"warmup_steps": 40, "minibatch_size": 16, "updates_per_step": 0.6, "buffer_size": 150}
+POOL = {"self_play": "pool", "eval_every": 60, "eval_episodes": 2}
+DUEL = POOL | {"sides": [["agents_0"], ["agents_1"]]}
 STATIC = [name for name, kind in ALGORITHMS.items() if not kind.models]
 
 
@@ -110,6 +112,10 @@ def test_so_does_one_with_groups_memory_messages_or_connectors(env, algo, keywor
     assert [each.reads for each in counts_of(how, env, algo, **keywords)] == [2, 2, 2]
 
 
+def test_so_does_one_against_a_pool():
+    assert [each.reads for each in counts_of("graphs", "navigation", "ppo", env_args=SMOOTH, **DUEL)] == [2, 2, 2]
+
+
 def test_each_kind_of_read_is_counted():
     x, env = torch.ones(3), covey.make("simple", 2)
     with counting() as counts:
@@ -169,6 +175,17 @@ CASES = {
     "gru": ("navigation", "vdn", {"env_args": BUSY, "algo_args": {"memory": "gru", "sequence_length": 4}}),
     "messages": ("navigation", "ppo", {"env_args": SMOOTH, "algo_args": {"communication": "gnn", "link_range": 0.5}}),
     "opponent": ("simple_tag", "mappo", {"env_args": {"max_steps": 7}, "policies": {"adversaries": "random"}}),
+    "pool": (
+        "navigation",
+        "mappo",
+        POOL
+        | {
+            "sides": [["agents_0"], ["agents_1", "agents_2"]],
+            "env_args": BUSY | {"max_steps": 3},
+            "algo_args": {"memory": "gru", "memory_units": 4},
+            "connectors": [connectors.Previous()],
+        },
+    ),
     "connectors": (
         "navigation",
         "dqn",
@@ -210,7 +227,7 @@ def test_a_replayed_run_equals_one_in_python_bit_for_bit_and_resumes(case, repla
         (Gift, "dqn", {}, ["acting", "storing", "replay"]),
         (Counter, "dreamer", {"rounds": 14}, ["acting", "agents/update"]),
         ("navigation", "happo", {"env_args": BUSY}, ["step", "agents/prepare", "agents/actor_0", "agents/critic"]),
-        (Gift, "ppo", {"self_play": "pool", "eval_every": 100, "eval_episodes": 2}, ["storing"]),
+        (Gift, "ppo", POOL, ["acting", "storing"]),
         ("navigation", "mappo", {"env_args": SMOOTH, "policies": {"agents_1": "heuristic"}}, ["agents/update"]),
     ],
 )
@@ -454,14 +471,15 @@ def test_nan_in_a_gradient_is_named_before_it_is_saved_by_a_replay_too(tmp_path)
 
 
 @pytest.mark.slow
-def test_a_check_that_fails_only_in_the_replay_costs_nothing_but_time(tmp_path):
+@pytest.mark.parametrize("keywords", [{}, DUEL])
+def test_a_check_that_fails_only_in_the_replay_costs_nothing_but_time(keywords, tmp_path):
     """A hook leaves NaN behind as each episode ends. The restart clears it, so the public step has no quarrel."""
 
     def spoil(world):
         world["agents"].vel = world["agents"].vel.where((world.steps < 8)[:, None, None], torch.nan)
 
     for name, hooks in (("clean", {}), ("spoiled", {"after_step": spoil})):
-        train("graphs", task_with(**hooks)(), "sac", env_args={"max_steps": 8}, out=tmp_path / name)
+        train("graphs", task_with(**hooks)(), "sac", env_args={"max_steps": 8}, out=tmp_path / name, **keywords)
     assert rows(tmp_path / "clean") == rows(tmp_path / "spoiled")
 
 

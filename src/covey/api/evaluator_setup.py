@@ -73,9 +73,8 @@ def evaluator_for(
         if sizes[0] != sizes[1]:
             raise ValueError("with self_play, eval_env must have groups of the same sizes as the env")
         league = League(match, config.seed)
-        trainer.collector.overrides = SnapshotOpponents(
-            mapping, league, sides, config.plan["pool_share"], batch.num_envs
-        )
+        share = config.plan["pool_share"]
+        trainer.collector.use(SnapshotOpponents(mapping, league, sides, share, batch.num_envs, trainer.compilation))
     every = every or max(1, config.steps // _USUAL_EVALUATIONS)
     return Evaluator(evaluate, every, target, league, contest=contest), arena
 

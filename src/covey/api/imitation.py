@@ -124,7 +124,7 @@ def _student(choices: Choices, env: Env, expert: Any, width: int, *, recorded: b
     unscripted = {key: replace(spec, script=None, heuristic=False) for key, spec in specs.items()}
     cloning = Cloning(**{key: getattr(algorithm, key) for key in _OF_CLONING if key in (given.algo_args or {})})
     trainer = Trainer(playback, playback.reset(), replace(config, policies=unscripted), instead=cloning)
-    trainer.collector.overrides = Expert(playback.actions)
+    trainer.collector.use(Expert(playback.actions))
     return clone, trainer
 
 

@@ -110,9 +110,10 @@ class LaunchList(Threaded):
         if name == "_foreach_copy_":
             return [*map(self._copy, *arguments[:2])] if self._flags.is_cpu else _copies_by_kind(*arguments[:2])
         if name in ("index_select", "index_copy_") and arguments[1] == 0 and arguments[2].ndim == 1:
-            to, source = (results[0], arguments[0]) if results else (arguments[0], arguments[3])
+            gathers = name == "index_select"
+            to, source = (keywords.get("out", *results), arguments[0]) if gathers else (arguments[0], arguments[3])
             if _are_plain(to, source) and _are_plain(index := arguments[2]) and index.dtype == torch.int64:
-                return [updates.moving("gather" if results else "scatter", to, source, index, self._flags)]
+                return [updates.moving("gather" if gathers else "scatter", to, source, index, self._flags)]
         if name == "add_" and _is_count(*arguments) and not keywords:
             return [updates.call_of("count", arguments[:1], arguments[1], self._flags)]
         if not results:

@@ -23,7 +23,7 @@ from covey.policy.observer import side_by_side
 from covey.policy.runner import PolicyRunner, View, gather, locate_for, someone_waits, turns_error
 from covey.training import stagger
 from covey.training.episode_totals import learning_agents, starting_totals, tally, with_room
-from covey.training.overrides import ActionOverrides
+from covey.training.overrides import ActionOverrides, Moment
 from covey.training.posthumous import PosthumousCredit
 from covey.training.recent_episodes import RecentEpisodes
 from covey.training.storage import ReplayStorage, RolloutStorage
@@ -41,7 +41,7 @@ class Collector:
     ) -> None:
         """It keeps its agents' memories, for the runners of `mapping`."""
         self._env, self._mapping, self._observer, self._compilation = env, mapping, critics.observer, compilation
-        self.overrides = ActionOverrides()
+        self._overrides = ActionOverrides()
         self._has_scripts = any(not isinstance(each.player, PolicyModule | None) for each in mapping.all_runners)
         self._explore = {
             name: functools.partial(compilation.algorithm.explore, nets, actor)
@@ -62,11 +62,19 @@ class Collector:
         self._check_turns(first, 0)
         self.recent = RecentEpisodes(env, group.size, learning_agents(mapping))
         self._stagger = stagger.Stagger(env, self.horizon)
-        shapes = (runner.share(first[runner.group.name].alive).shape for runner in mapping.all_runners)
-        self._memories = Buffers(forget, [*map(PolicyRunner.blank, mapping.all_runners, shapes)])
+        self._memories = Buffers(forget, _blank_memories(mapping.all_runners, first))
         self._totals, self._stepper = Buffers(forget, starting_totals(first)), self._starting_at(first)
         self._moments: dict[int, Moments] = {}  # that take samples, by their ids
         self._outcome: Nested = None  # the stepper's tensors, for which the totals have room
+
+    @torch.no_grad()
+    def use(self, overrides: ActionOverrides) -> None:
+        """Before any step is played or restored."""
+        self._overrides, first = overrides, self._stepper.latest
+        self._owners += [runner.module for runner in overrides.runners]
+        self._memories.assign(_blank_memories([*self._mapping.all_runners, *overrides.runners], first))
+        for runner in overrides.runners:  # Connectors are checked as they first run, which a trace must not do.
+            runner.copy().see(runner.share_of(first[runner.group.name]))
 
     @torch.no_grad()
     def collect(self, steps: int, moments: Sequence[Moments] = ()) -> None:
@@ -76,8 +84,10 @@ class Collector:
         """
         self._stepper = stepper = stepper_for(self._stepper, static=not self._why_python())
         stepper.begin()
+        self._overrides.begin()
         if stepper.is_static:  # After a fault, it plays again from here through the public step, for the error.
             rest = [self._memories.value, self._stagger.tensors, [[*each.buffers()] for each in moments]]
+            rest.append(self._overrides.tensors)
             start, drawn = nested.apply(torch.clone, [self._totals.value, rest]), self._generator.get_state()
         read = self._play(steps, gradually=bool(moments))
         if not stepper.accepts(read["env"], bool(read["flags"][0]), steps):
@@ -108,8 +118,8 @@ class Collector:
         state["posthumous"] = self._posthumous.state()
         if self._env.has_snapshots:
             state |= {"env": self._env.snapshot(), "episodes": self._totals.value, "stagger": self._stagger.state()}
-            state["memory"] = [*self._memories.value, *(runner.memory for runner in self.overrides.runners)]
-            state["substitutes"] = self.overrides.state()  # as checkpoints call them
+            state["memory"] = self._memories.value
+            state["substitutes"] = self._overrides.state()  # as checkpoints call them
         return state
 
     def restore(self, saved: Mapping[str, Tensor], seed: int | None) -> None:
@@ -125,10 +135,8 @@ class Collector:
             self._stepper = self._starting_at(self._env.restore(nested.under("env", saved)))
             self._totals.assign(self._totals.value | part("episodes"))
             self._stagger.restore(part("stagger"))
-            self.overrides.restore(part("substitutes"))
+            self._overrides.restore(part("substitutes"))
             self._memories.assign([own | part(f"memory/{i}") for i, own in enumerate(self._memories.value)])
-            for i, runner in enumerate(self.overrides.runners, len(self._memories.value)):
-                runner.memory = part(f"memory/{i}")
         elif seed is not None:
             self._stepper = self._starting_at(self._env.reset(seed=seed))
             self._totals.assign(starting_totals(self._stepper.latest))
@@ -163,9 +171,6 @@ class Collector:
         act() if self._why_python() else compilation.run("acting", act, self._owners)
         compilation.check(act)
         self._stepper.step(cutting=self._stagger.is_active)
-        for runner in self.overrides.runners:
-            runner.follow(runner.share_of(self._stepper.latest[runner.group.name]), None)
-        self.overrides.restart(self._stepper.latest.done, self._generator)
         compilation.run("storing", self._store, self._owners)
         compilation.check(self._store)
 
@@ -174,7 +179,8 @@ class Collector:
         return self._act if explores else functools.partial(self._act, explores=False)
 
     def _act(self, explores: bool = True) -> None:
-        stepper, given = self._stepper, self._carried()
+        stepper, totals = self._stepper, self._totals.value  # Those gain a key for each reward, which it need not see.
+        given = self._carried(length=totals["length"], playing=totals["playing"], episodes=self._overrides.episodes)
         if self._why_python():
             found = self._decide(explores, given, stepper.latest)
         else:
@@ -190,21 +196,24 @@ class Collector:
         if (outcome := self._stepper.outcome.value) is not self._outcome:  # It may have new terms of the reward.
             self._totals.assign(with_room(self._totals.value, as_step(self._stepper.now.value, outcome)))
             self._outcome = outcome
-        given = self._carried(outcome=outcome)
+        given = self._carried(outcome=outcome, totals=self._totals.value)
         settle = functools.partial(self._settle, not self._stepper.is_static)
         found = self._compilation.call("settle", settle, given, self._owners, optional=True)
         self._rollout.write("after", found["after"])
         nested.assign([self._memories.value, self._totals.value, given.stagger], found["carried"])
         self._rollout.cursor.add_(1)
+        self._overrides.restart(outcome["done"], self._generator)
 
     def _carried(self, **more: Nested) -> Batch:
-        carried = {"memories": self._memories.value, "totals": self._totals.value} | more
+        carried = {"memories": self._memories.value} | more
         staggers = self._stagger.is_active or self._compilation.native  # It costs a kernel less than a new trace would.
         return Batch(now=self._stepper.now.value, stagger=self._stagger.tensors if staggers else {}, **carried)
 
     def _decide(self, explores: bool, given: Batch, step: Step | None = None) -> dict[str, Any]:
         """The actions, with what is to be kept of this moment. Those who need Python get the real `step`."""
-        step, runners, samples = step or as_step(self._lent(given.now)), self._runners(given), Samples()
+        step, everyone, samples = step or as_step(self._lent(given.now)), self._runners(given), Samples()
+        runners = everyone[: len(self._mapping.all_runners)]
+        moment = Moment(step, everyone[len(runners) :], given.episodes, self._generator)
         batches, views = self._observer.observe(step, runners, samples)
         replies, added = dict[PolicyRunner, Nested](), dict[str, dict[str, Any]]()
         for name, module in self._mapping.learning.items():
@@ -216,7 +225,7 @@ class Collector:
                 columns, chosen = {}, module.actor.act_at_random(batch, self._generator)
             played = []
             for runner, (values, memory) in zip(own, _split(chosen, [views[r] for r in own]), strict=True):
-                played.append(self.overrides.choose(step, runner, views[runner], values, self._generator))
+                played.append(self._overrides.choose(moment, runner, views[runner], values))
                 replies[runner] = runner.reply(views[runner], played[-1][0], memory)
             action, opponents = side_by_side(played)
             added[name] = ({} if self._replays else columns) | {"action": list(action)}
@@ -234,10 +243,10 @@ class Collector:
             own = [runner for runner in runners if runner.group.name == name]
             actions[name] = own[0].rules.canonical(gather(own, [replies[r] for r in own]), frame.alive.shape)
         self._moments.update((id(moments), moments) for moments, _, _ in samples)
-        length = given.stagger and given.totals["length"] + given.totals["playing"]
+        length = given.stagger and given.length + given.playing
         return ({"cut": stagger.due(given.stagger, length)} if given.stagger else {}) | {
             "before": self._kept(batches, added) | {"samples": [(id(moments), *rest) for moments, *rest in samples]},
-            "memories": [runner.memory for runner in runners],
+            "memories": [runner.memory for runner in everyone],
             "actions": actions,
         }
 
@@ -265,7 +274,8 @@ class Collector:
         return {"after": after, "carried": [[runner.memory for runner in runners], totals, staggered]}
 
     def _runners(self, given: Batch) -> list[PolicyRunner]:
-        runners = [runner.copy() for runner in self._mapping.all_runners]
+        """The mapping's, and then those of the overrides."""
+        runners = [runner.copy() for runner in (*self._mapping.all_runners, *self._overrides.runners)]
         for runner, memory in zip(runners, given.memories, strict=True):
             runner.memory = dict(self._lent(memory))
         return runners
@@ -307,9 +317,7 @@ class Collector:
 
     def _why_python(self) -> str | None:
         """Why acting cannot be a function of rows, if it cannot."""
-        if type(self.overrides) is not ActionOverrides:
-            return "an expert or a pool's snapshots choose some actions"
-        return "a heuristic or a script plays some agents" if self._has_scripts else None
+        return self._overrides.reason or ("a heuristic or a script plays some agents" if self._has_scripts else None)
 
     def _check_turns(self, step: Step, time: int) -> None:
         algorithm = self._compilation.algorithm
@@ -323,6 +331,10 @@ class Collector:
                         central = algorithm.centralized or algorithm.joint
                         raise turns_error(algorithm.name if central else "a critic_encoder", advice * central)
                     self.storage.note_turns(time)
+
+
+def _blank_memories(runners: Sequence[PolicyRunner], step: Step) -> list[Tensors]:
+    return [runner.blank(runner.share(step[runner.group.name].alive).shape) for runner in runners]
 
 
 def _finite(final: Any) -> Any:

@@ -14,7 +14,7 @@ from covey.util import nested, seeds
 from covey.util.nested import Tensors
 
 _RIVALS = 6  # for each new snapshot
-_MOST_KEPT = 32
+MOST_KEPT = 32
 _LEAST_PRIORITY = 0.01  # so that no snapshot is forgotten
 
 
@@ -52,7 +52,7 @@ class League:
         if self._best == 0 or elo[new] >= elo[self._best]:
             self._best = new
         self.snapshots[new] = nested.apply(torch.clone, mapping.weights())
-        if len(self.snapshots) > _MOST_KEPT:
+        if len(self.snapshots) > MOST_KEPT:
             spare = {member: each for member, each in self.priorities().items() if member not in (new, self._best)}
             del self.snapshots[min(spare, key=spare.__getitem__)]
         return float(elo[new] - elo[0]), float(elo[self._best] - elo[0]), self._best == new

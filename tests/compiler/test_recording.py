@@ -26,7 +26,6 @@ STEPS = [
     lambda a, b, *_: torch.tensor([1.0, 2, 3, 4]).sub_(a[0]) * b.sin(),
     lambda a, b, *_: torch.linspace(a.min(), b.max(), 4) + torch.full_like(a, 2),
     lambda a, b, *_: a.index_select(0, b.argmax(1)),
-    lambda a, b, *_: torch.index_select(a, 0, b.argmax(1), out=torch.empty_like(a)),
     lambda a, b, *_: a.sort(0).values + b.double().mean().float(),
     lambda a, b, state, _: state["ring"].index_copy_(0, state["cursor"].add_(3).remainder_(9), a)[:4] * 0.5,
     lambda a, b, state, _: state["total"].lerp_(a, 0.5) - b,
@@ -175,3 +174,11 @@ def test_an_operator_that_waits_for_the_gpu_is_found_before_any_capture():
     with imitated_cuda(), mock.patch.object(torch.cuda, "graph", None), pytest.raises(Untraceable, match="waits for"):
         launches.capture(recorder.undo)
     assert torch.equal(state["total"], before)
+
+
+def test_rows_may_be_selected_into_a_given_tensor():
+    table, rows, held = torch.arange(12.0).view(4, 3), torch.tensor([0, 1]), torch.zeros(2, 3)
+    graph, _ = captured(lambda: torch.index_select(table, 0, rows, out=held))
+    rows += 2
+    graph.replay()
+    assert torch.equal(held, table[2:])

@@ -86,7 +86,7 @@ struct Lstm {
 template <class Cell, int TIME, int AGENTS, int H, bool CLEARS_AFTER> struct Recurrence {
     static constexpr int GATES = Cell::GATES, STATES = Cell::STATES, SIZE = STATES * H, VECTORS = H / LANES;
     static constexpr int HEIGHT = LANES == 8 && GATES == 4 ? 3 : 4;
-    static constexpr int BREADTH = VECTORS % 4 == 0 && LANES != 8 ? 4 : VECTORS % 3 == 0 ? 3 : VECTORS % 2 == 0 ? 2 : 1;
+    static constexpr int BREADTH = equal_part(VECTORS, LANES == 8 ? 3 : 4), REST = VECTORS % BREADTH;
 
     template <int COUNT> INLINE void get(Native* to, const float* from) { UNROLL for (int i = 0; i < COUNT; i++) to[i] = load<Native>(from + i * H); }
     template <int COUNT> INLINE void put(float* to, const Native* from) { UNROLL for (int i = 0; i < COUNT; i++) store(to + i * H, from[i]); }
@@ -130,6 +130,19 @@ template <class Cell, int TIME, int AGENTS, int H, bool CLEARS_AFTER> struct Rec
         });
     }
 
+    // Adds what passes through the weights to COUNT vectors of the gradient of h, from those of its parts of the gates.
+    template <int COUNT> INLINE void carry(float* carried, const float* gradients, const float* weight, Long first, Long end) {
+        for (Long top = first; top < end; top += HEIGHT) {
+            Native sums[HEIGHT][COUNT] = {};
+            const float* rows[HEIGHT];
+            UNROLL for (int r = 0; r < HEIGHT; r++) rows[r] = gradients + (top + r < end ? top + r : top) * 4 * H;
+            accumulate<GATES * H, H>(sums, rows, weight);
+            UNROLL for (int r = 0; r < HEIGHT; r++)
+                UNROLL for (int v = 0; v < COUNT; v++)
+                    if (float* to = carried + (top + r) * SIZE + v * LANES; top + r < end) store(to, load<Native>(to) + sums[r][v]);
+        }
+    }
+
     // `weight` is [gate * H, H]. The first time of `carried` holds the gradient of what is carried to the next step.
     OUTLINE void backward(const Call& call, const float* changes, const float* previous, const float* saved, const bool* acting, const bool* clears,
                           const float* weight, float* gradients, float* carried) {
@@ -147,16 +160,10 @@ template <class Cell, int TIME, int AGENTS, int H, bool CLEARS_AFTER> struct Rec
                         put<4>(gradients + row * 4 * H + j, gradient), put<STATES>(carried + own * SIZE + j, change);
                     }
                 }
-                for (int j = 0; j < H && t; j += BREADTH * LANES)
-                    for (Long top = first; top < end; top += HEIGHT) {
-                        Native sums[HEIGHT][BREADTH] = {};
-                        const float* rows[HEIGHT];
-                        UNROLL for (int r = 0; r < HEIGHT; r++) rows[r] = gradients + (now + (top + r < end ? top + r : top)) * 4 * H + (4 - GATES) * H;
-                        accumulate<GATES * H, H>(sums, rows, weight + j);
-                        UNROLL for (int r = 0; r < HEIGHT; r++)
-                            UNROLL for (int v = 0; v < BREADTH; v++)
-                                if (float* to = carried + (top + r) * SIZE + j + v * LANES; top + r < end) store(to, load<Native>(to) + sums[r][v]);
-                    }
+                if (!t) break;
+                const float* hidden = gradients + now * 4 * H + (4 - GATES) * H;
+                for (int j = 0; j < (VECTORS - REST) * LANES; j += BREADTH * LANES) carry<BREADTH>(carried + j, hidden, weight + j, first, end);
+                if constexpr (REST > 0) carry<REST>(carried + H - REST * LANES, hidden, weight + H - REST * LANES, first, end);
             }
         });
     }

@@ -24,7 +24,9 @@ LONG = {"sequence_length": 128, "rollout_steps": 128, "minibatch_size": 2048}
 
 
 def remembering(env, algo, steps, kind, units=64, options=DISCRETE, **settings):
-    return env, algo, steps, {"env_args": options, "algo_args": {"memory": kind, "memory_units": units} | settings}
+    sizes = {} if algo == "qmix" else {"rollout_steps": 32}  # The default differs between the sides.
+    settings = {"memory": kind, "memory_units": units} | sizes | settings
+    return env, algo, steps, {"env_args": options, "algo_args": settings}
 
 
 # The env, the algorithm, the steps and further keywords; and the least ratio.

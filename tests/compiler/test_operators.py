@@ -176,6 +176,7 @@ SHAPED = {
             *x.sort(stable=True, dim=1, descending=True),
             (x > 0).byte().argsort(stable=True),
         ),
+        *(x.topk(2).values, x.unfold(2, 2, 1)),
         *(x.cumsum(2), (x > 0).cumsum(1), x.tril(), x.triu(1), x.diagonal(0, 1, 2), x.diagonal(1, 2, 1)),
         *(functional.pad(x, (1, 2), value=3), functional.pad(x, (-1, 1, 2, 0)), functional.pad(k > 0, (0, 1))),
     ],
@@ -253,6 +254,8 @@ DIFFERENTIATED = {
     ),
     "clipping": lambda x, w: torch.minimum((x @ w).exp().clamp(0.8, 1.2) * x, x @ w).amax(1),
     "slices": lambda x, w: torch.cat([(x @ w)[:, 0, 1:3], (x * w[2]).mean(1)], 1),
+    "windows": lambda x, w: (x @ w).unfold(2, 3, 2),
+    "convolution": lambda x, w: functional.conv2d((x @ w)[:, None], w[None, None, :2, :2]),
     "twins": lambda x, w: (
         torch.baddbmm(w[:2, None], x.flatten(0, 1).expand(2, -1, -1), torch.stack([w, w.T])).amin(0).view_as(x)
     ),

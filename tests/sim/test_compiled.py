@@ -46,7 +46,7 @@ def test_a_built_in_scenario_steps_and_restarts_as_in_eager(name, options):
     compiled, eager = compiled_and_eager(name, compile="auto", max_steps=9, **options)
     # A pin that is nearly closed magnifies the last bit of a sine, as docs/physics.md says.
     assert_steps_alike(compiled, eager, 20, *((5e-4, 0.95) if compiled._plan.pins else (1e-4, 1)))
-    assert eager_stages(compiled) == ({"after_step", "observe", "reset"} if name == "sampling" else set())
+    assert eager_stages(compiled) == set()
 
 
 SHAPES = [covey.Disc(0.15), covey.Line(0.5), covey.Box(0.4, 0.2), covey.Box(1.4, 1.2, hollow=True)]
@@ -341,10 +341,11 @@ def test_only_long_training_evaluation_and_bench_pay_for_compiling(monkeypatch, 
     assert traced == []
     covey.train("simple", steps=500, compile=True, verbose=False)
     assert traced
+    monkeypatch.setattr("covey.sim.traced._WIDEST", 1024)
     assert main(["bench", "sampling", "--num-envs", "8", "--seconds", "0.05"]) == 0
     shown = " ".join(capsys.readouterr().out.split())
     assert "Compiled: control, physics, reward, terminated" in shown
-    assert "Not compiled: after_step, observe, reset, because it works on more than 1,024 numbers" in shown
+    assert "Not compiled: after_step, reset, because it works on more than 1,024 numbers" in shown
 
 
 @pytest.mark.slow
@@ -352,5 +353,7 @@ def test_only_long_training_evaluation_and_bench_pay_for_compiling(monkeypatch, 
 def test_narrower_vectors_give_the_same(capability):
     """Torch's "default" has the four lanes of NEON."""
     program = "from tests.support.stepping import *\n"
-    program += "assert_steps_alike(*compiled_and_eager('warehouse', max_steps=4), 9, 1e-4)"
+    program += "assert_steps_alike(*compiled_and_eager('warehouse', max_steps=4), 9, 1e-4)\n"
+    program += "from tests.support.grid_games import Foraging\n"
+    program += "assert_steps_alike(*compiled_and_eager(Foraging, max_steps=4), 9)"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"ATEN_CPU_CAPABILITY": capability}, check=True)

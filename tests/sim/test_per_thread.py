@@ -1,5 +1,6 @@
 """The form of a compiled step that has an env in each thread. It is for CUDA, but Warp runs it on a CPU too."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import covey
 from covey.api.profiling import counting
 from covey.sim.kernels import per_thread
 from covey.sim.kernels.launch import Launch
+from tests.support.grid_games import Foraging, Kitchen
 from tests.support.runs import rows
 from tests.support.stepping import assert_steps_alike, compiled_and_eager
 
@@ -25,6 +27,7 @@ def kernels(monkeypatch):
 def assert_compiles_for_cuda(kernel, folder):
     (ptx,) = wp.compile_aot_module(kernel.module, arch=90, module_dir=folder, use_ptx=True)
     assert ".entry run_rows" in ptx.read_text().replace("kernel_of__locals__", "")
+    return ptx.read_text()
 
 
 @pytest.mark.slow
@@ -34,6 +37,14 @@ def test_it_steps_as_eager_does_and_compiles_for_cuda(name, options, kernels, tm
     assert [*map(len, kernels)] == [1, 1, 2]  # to reset; to check the actions; and to step and restart
     for number, kernel in enumerate(kernels.values()):
         assert_compiles_for_cuda(kernel, tmp_path / f"{number}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("game", [lambda: Foraging(size=32, sight=13), Kitchen], ids=["foraging", "kitchen"])
+def test_a_grid_takes_little_of_a_threads_own_memory(game, kernels, tmp_path):
+    assert_steps_alike(*compiled_and_eager(game, max_steps=4), 10)
+    ptx = assert_compiles_for_cuda([*kernels.values()][-1], tmp_path)
+    assert max(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", ptx)), default=0) < 9000
 
 
 @pytest.mark.slow

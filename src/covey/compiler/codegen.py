@@ -22,6 +22,8 @@ _STORED = _LANE | {
 _COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 _PER_TILE = ", const Tile& tile, char* __restrict scratch, char* __restrict sums"
 _PRODUCT = "product"
+_LONG_ROW = 32  # numbers. From here on, rows enter and leave the lanes a square at a time.
+_MOST_LOCAL_BYTES = 2**13  # for a row in a thread. A GPU sets that aside for every thread that it can hold.
 _LEAST_SHARED_WORK = 40_000  # elements of 32 rows, or about 20 us: below this, waking threads costs more than it saves
 
 
@@ -35,19 +37,27 @@ def source_of(schedule: KernelSchedule) -> str:
             continue
         definitions.append(_function(f"Rows{number}", _PER_TILE, schedule.tile, schedule, stage, stage.per_tile))
         if schedule.tile == 1:
-            calls.append(f"alignas(8) char scratch[{stage.scratch_bytes + 1}];")
             calls.append(f"Rows{number}::run(*call, shared, Tile{{row}}, scratch, nullptr);")
         else:
             sizes = f"shared + {stage.sums}, {stage.sum_bytes}, {stage.scratch_bytes}"
             worth = f"rows / 32 * {sum(_work(schedule, node) for node in stage.per_tile)} > {_LEAST_SHARED_WORK}"
             calls.append(f"Pass{{call, rows, Rows{number}::run, {sizes}}}.run({worth});")
     if schedule.tile == 1:
-        head = f"INLINE void run(const Call* call, Long row) {{ alignas(8) char shared[{schedule.shared_bytes + 1}];"
+        local = f"alignas(8) char shared[{schedule.shared_bytes + 1}], scratch[{schedule.scratch_bytes + 1}];"
+        lent = f"char* shared = call->scratch + row * {lent_bytes(schedule)}; "
+        lent += f"char* scratch = shared + {schedule.shared_bytes};"
+        head = f"INLINE void run(const Call* call, Long row) {{ {lent if lent_bytes(schedule) else local}"
         return "\n".join([*definitions, head, *calls, "}\n"])
     head = 'extern "C" void run(const Call* call) { char* shared = call->shared; if (Long rows = choose_rows(call)) {'
     return "\n".join(
         [*definitions, head, *calls, "} if (call->next && !call->flags[0]) call->next->run(call->next); }\n"]
     )
+
+
+def lent_bytes(schedule: KernelSchedule) -> int:
+    """For each row, at the call's `scratch`, if a tile is one row; or 0, if its thread's own memory is enough."""
+    size = schedule.shared_bytes + schedule.scratch_bytes
+    return size if size > _MOST_LOCAL_BYTES else 0
 
 
 def _work(schedule: KernelSchedule, node: Node) -> int:
@@ -91,6 +101,9 @@ class _Statement:
             "flag": self._flag,
             "call": self._call,
             "pick": self._pick,
+            "place": self._place,
+            "sort": self._sort,
+            "cumsum": self._cumsum,
             "assemble": self._assemble,
             "row_sum": self._row_sum,
             "dense": self._dense,
@@ -144,17 +157,52 @@ class _Statement:
         return f"{' '.join(statements)} routine{self._routines.index(node.data)}({', '.join(addresses)});"
 
     def _pick(self, node: Node) -> str:
-        (source, index), lane = node.inputs, _LANE[node.dtype]
-        place, count = f"convert<B>({self._read(index.node, index.index)})", source.index.size
-        if source.node.varying:
-            found = (
-                f"{'pick' if index.node.varying else 'pick_alike'}<{lane}>({self._start(source)}, {count}, 1, {place})"
-            )
+        (starts, index, _), (length, step), lane = node.inputs, node.data, _LANE[node.dtype]
+        source, start, place = starts.node, self._offset(starts.index), self._read(index.node, index.index)
+        if source.varying:
+            first = f"{self._address(source)} + ({start}) * sizeof({_VECTOR[node.dtype]})"
+            found = f"pick{'_alike' * (not index.node.varying)}<{lane}>({first}, {length}, {step}, convert<B>({place}))"
         else:
-            stored = _stored_as(source.node)
-            table = f"(const {stored}*)({self._address(source.node)}) + {source.index.flat[0]}"
-            found = f"{'-' * (stored == 'bool')}look_up<{lane}>({table}, {count}, {place})"
+            table = f"(const {(stored := _stored_as(source))}*)({self._address(source)}) + {start}"
+            places = f"{(length - 1) * step + 1}, convert<B>({place}) * {step}"
+            found = f"{'-' * (stored == 'bool')}look_up<{lane}>({table}, {places})"
         return _loops(index.shape) + self._store(node, self._offset(np.arange(node.size).reshape(index.shape)), found)
+
+    def _place(self, node: Node) -> str:
+        (base, index, source), (starts, (length, step), combine) = node.inputs, node.data
+        kind = f"{'_alike' * (not index.node.varying)}<{_LANE[node.dtype]}>"
+        to = f"{self._address(node)} + ({_linear(starts)}) * sizeof({_VECTOR[node.dtype]}), {length}, {step}, at"
+        new = self._read(source.node, source.index)
+        new = f"{combine}(pick{kind}({to}), {new})" if combine else new
+        writes = f"{_loops(index.shape)}{{ B at = convert<B>({self._read(index.node, index.index)}); "
+        writes += f"place{kind}({to}, {new}); }}"
+        if node.varying and self._stage.scratch[node] == self._stage.scratch.get(base.node):
+            return writes
+        each = self._offset(np.arange(node.size).reshape(base.shape))
+        return f"{_loops(base.shape)}{self._store(node, each, self._read(base.node, base.index))} {writes}"
+
+    def _sort(self, node: Node) -> str:
+        (keys,), (wanted, descending, ties), kind = node.inputs, node.data, _VECTOR[node.dtype]
+        *runs, count = keys.shape
+        lane, each = "int" if node.dtype == torch.float32 else "Long", f"i{len(runs)}"
+        places = np.arange(math.prod(runs) * wanted).reshape(*runs, wanted)
+        head = f"typedef Sorting<{lane}, sizeof(F) / sizeof(float)> S; "
+        head += f"char* keys = {self._address(node)} + {places.size} * sizeof(S::K);"
+        key = f"{'~' * descending}S::ordinal({self._read(keys.node, keys.index)})"
+        fill = f"{_loop(len(runs), count)}store(keys + {each} * sizeof(S::K), {key});"
+        sort = f"S::sort<{ties}>(({lane}*)keys, {count}, {wanted});"
+        place = f"convert<{kind}>(load<S::K>(keys + ({count} + {each}) * sizeof(S::K)))"
+        stored = _loop(len(runs), wanted) + self._store(node, self._offset(places), place)
+        return f"{head} {_loops(runs)}{{ {fill} {sort} {stored} }}"
+
+    def _cumsum(self, node: Node) -> str:
+        """As on torch's CPU, the running total of floats is a double."""
+        (value,), kind = node.inputs, "D" if node.dtype.is_floating_point else "I"
+        *runs, count = value.shape
+        offset = self._offset(np.arange(node.size).reshape(value.shape))
+        step = f"total += convert<{kind}>({self._read(value.node, value.index)}); "
+        step += self._store(node, offset, f"convert<{_VECTOR[node.dtype]}>(total)")
+        return f"{_loops(runs)}{{ {kind} total = 0; {_loop(len(runs), count)}{{ {step} }} }}"
 
     def _map(self, node: Node) -> str:
         if node in self._schedule.layers:
@@ -290,7 +338,7 @@ def _stored_as(node: Node) -> str:
 def _moved(dtype: torch.dtype, stored: torch.dtype, count: int) -> str:
     """The parameters of read_rows and write_rows, for that many columns."""
     kind, sign = ("unsigned char", -1) if stored == torch.bool else (_STORED[stored], 1)
-    return f"{_LANE[dtype]}, {kind}, {sign}, {4 if count >= 4 else 2 if count >= 2 else 1}"
+    return f"{_LANE[dtype]}, {kind}, {sign}, {max(least for least in (0, 1, 2, 4, _LONG_ROW) if least <= count) or 1}"
 
 
 def _run_length(index: np.ndarray) -> int:
@@ -302,9 +350,11 @@ def _run_length(index: np.ndarray) -> int:
 def _loops(shape: Sequence[int], first: int = 0) -> str:
     if math.prod(shape) == 1 and len(shape) != 1:
         return ""
-    return "".join(
-        f"for (int i{i} = 0; i{i} < {n}; i{i}++) " for i, n in enumerate(shape, first) if n != 1 or len(shape) == 1
-    )
+    return "".join(_loop(i, n) for i, n in enumerate(shape, first) if n != 1 or len(shape) == 1)
+
+
+def _loop(axis: int, length: int) -> str:
+    return f"for (int i{axis} = 0; i{axis} < {length}; i{axis}++) "
 
 
 def _linear(places: Affine) -> str:

@@ -48,13 +48,13 @@ class Program:
 
 
 class Executable(Program):
-    def __init__(self, graph: Graph, target: native.BuildTarget) -> None:
+    def __init__(self, graph: Graph, target: native.BuildTarget, most_scratch: int = _MOST_SCRATCH_BYTES) -> None:
         super().__init__(graph.buffers, target)
         self.schedule = schedule = KernelSchedule(graph, target.tile)
         self.shared_bytes, self.kept_bytes = schedule.shared_bytes, schedule.kept_bytes
-        self.scratch_bytes = max(stage.scratch_bytes for stage in schedule.stages)
+        self.scratch_bytes = schedule.scratch_bytes
         self.sum_bytes = max(stage.sum_bytes for stage in schedule.stages)
-        too_wide = self.scratch_bytes > _MOST_SCRATCH_BYTES or schedule.shared_bytes > _MOST_SHARED_BYTES
+        too_wide = self.scratch_bytes > most_scratch or schedule.shared_bytes > _MOST_SHARED_BYTES
         if too_wide or len(graph.nodes) > MOST_NODES:
             raise Untraceable("its networks or teams are too large to gain from it")
         self.source = codegen.source_of(schedule)

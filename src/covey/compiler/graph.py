@@ -46,6 +46,22 @@ class Destination(NamedTuple):
     first: int = 0
 
 
+class Choices(NamedTuple):
+    """The elements among which an index chooses: `length` of them, `step` apart."""
+
+    length: int
+    step: int
+
+
+class Ordering(NamedTuple):
+    """Which places a "sort" node gives, for each run of keys. Its last elements are room to work in."""
+
+    wanted: int
+    descending: bool
+    ties: str
+    """One of sorting.h's `Ties`."""
+
+
 @dataclass(eq=False)
 class Node:
     op: str
@@ -83,6 +99,11 @@ class Value:
     def permute(self, order: Sequence[int]) -> "Value":
         order = [axis % len(order) for axis in order]
         return Value(self.node, self.index.transpose(order), None if self.row is None else order.index(self.row))
+
+    def move(self, axis: int, to: int) -> "Value":
+        order = list(range(self.index.ndim))
+        order.insert(to % len(order), order.pop(axis))
+        return self.permute(order)
 
     def unsqueeze(self, axis: int) -> "Value":
         axis %= self.index.ndim + 1
@@ -224,12 +245,8 @@ class Graph:
 
     def map(self, op: str, dtype: torch.dtype, *values: Value) -> Value:
         """An elementwise operator, with broadcasting."""
-        shape = np.broadcast_shapes(*(value.shape for value in values))
-        rows = {value.row + len(shape) - len(value.shape) for value in values if value.row is not None}
-        if len(rows) > 1:
-            raise Untraceable("it combines each row with every other")
-        inputs = [Value(value.node, np.broadcast_to(value.index, shape)) for value in values]
-        return self.add(op, dtype, shape, inputs, rows.pop() if rows else None)
+        inputs = broadcast(*values)
+        return self.add(op, dtype, inputs[0].shape, inputs, inputs[0].row)
 
     def reduce(self, op: str, value: Value, axes: Sequence[int], keep: bool = False) -> Value:
         """`op` is "sum", "amax" or "amin". Only a sum may run over the rows."""
@@ -284,6 +301,15 @@ class Graph:
         if not readable or tensor.device.type != self.device.type:
             raise Untraceable(f"it reads a tensor of {tensor.dtype} on {tensor.device}")
         return held_as(tensor.dtype)
+
+
+def broadcast(*values: Value) -> list[Value]:
+    """All with one shape, and one axis of rows."""
+    shape = np.broadcast_shapes(*(value.shape for value in values))
+    rows = {value.row + len(shape) - len(value.shape) for value in values if value.row is not None}
+    if len(rows) > 1:
+        raise Untraceable("it combines each row with every other")
+    return [Value(value.node, np.broadcast_to(value.index, shape), min(rows, default=None)) for value in values]
 
 
 def held_as(dtype: torch.dtype) -> torch.dtype:

@@ -6,11 +6,13 @@ typedef unsigned long long Bits;
 #ifdef __CUDACC__
 #define INLINE static __device__ __forceinline__
 #define OUTLINE static __device__ __noinline__
+#define METHOD __device__
 #define INFINITE __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fc00000)
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
+#define METHOD
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 #endif
@@ -96,14 +98,17 @@ template <int N> struct Lanes {
         return where(defined, copysign(convert<F>(rest), a), F(NOT_A_NUMBER));
     }
 
-    // Each lane's element at `index`, among `count` that are `step` apart. For a few, trying them all is quicker.
+    static constexpr int FEW = N > 1 ? 16 : 0;  // Up to this many, trying every element is quicker than moving single lanes.
+    INLINE B lane_numbers() {
+        int numbers[N];
+        UNROLL for (int lane = 0; lane < N; lane++) numbers[lane] = lane;
+        return load<B>(numbers);
+    }
+    // Each lane's element at `index`, among `count` that are `step` apart.
     template <class T> INLINE Vector<T, N> pick(const char* from, int count, int step, B index) {
+        if (count > FEW) return gather<T>((const T*)from, (index & is_within(index, count)) * (step * N) + lane_numbers());
         Vector<T, N> found = 0;
-        if (N > 1 && count <= 16)
-            for (int k = 0; k < count; k++) found = where(eq(index, B(k)), load<Vector<T, N>>(from + k * step * sizeof found), found);
-        else
-            for (int lane = 0; lane < N; lane++)
-                store((T*)&found + lane, load<T>((const T*)from + within(load<int>((int*)&index + lane), count) * step * N + lane));
+        for (int k = 0; k < count; k++) found = where(eq(index, B(k)), load<Vector<T, N>>(from + k * step * sizeof found), found);
         return found;
     }
     // The same, if all lanes have one index.
@@ -114,12 +119,24 @@ template <int N> struct Lanes {
     template <class V> INLINE void put(char* to, int count, int step, B index, B mask, V value) {
         for (int k = 0; k < count; k++, to += step * sizeof(V)) store(to, where(mask & eq(index, B(k)), value, load<V>(to)));
     }
+    // The same in all lanes.
+    template <class T> INLINE void place(char* to, int count, int step, B index, Vector<T, N> value) {
+        if (count <= FEW) return put(to, count, step, index, B(-1), value);
+        B places = (index & is_within(index, count)) * (step * N) + lane_numbers();
+        UNROLL for (int lane = 0; lane < N; lane++) store((T*)to + load<unsigned>((int*)&places + lane), load<T>((T*)&value + lane));
+    }
+    template <class T> INLINE void place_alike(char* to, int count, int step, B index, Vector<T, N> value) {
+        store(to + within(load<int>(&index), count) * step * sizeof value, value);
+    }
+    INLINE B is_within(B index, int count) { return flag(index >= 0) & flag(index < count); }
+    template <class T, class Stored> INLINE Vector<T, N> gather(const Stored* from, B places) {
+        T found[N];
+        UNROLL for (int lane = 0; lane < N; lane++) found[lane] = (T)load<Stored>(from + load<unsigned>((int*)&places + lane));
+        return load<Vector<T, N>>(found);
+    }
     // From a table that all lanes share.
     template <class T, class Stored> INLINE Vector<T, N> look_up(const Stored* table, int count, B index) {
-        T found[N];
-        index &= flag(index >= 0) & flag(index < count);
-        UNROLL for (int lane = 0; lane < N; lane++) found[lane] = (T)table[load<unsigned>((int*)&index + lane)];
-        return load<Vector<T, N>>(found);
+        return gather<T>(table, index & is_within(index, count));
     }
 
     static constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;

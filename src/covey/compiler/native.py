@@ -29,7 +29,7 @@ _QUIET = "-Wfatal-errors -Wno-psabi"  # Vectors are passed only among a kernel's
 TILE = 32
 """Rows that a learner's kernel takes together."""
 _DIGEST_BYTES = 32
-_HEADERS = ("lanes.h", "runtime.h", "products.h", "sequences.h")
+_HEADERS = ("lanes.h", "runtime.h", "sorting.h", "products.h", "sequences.h")
 
 
 class BuildError(Untraceable):

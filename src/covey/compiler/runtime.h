@@ -34,6 +34,7 @@ struct Tile {
 };
 
 // Of each row's WIDTH numbers, these move `count`, from `first` on. SIGN is -1 for flags, which are stored as 1.
+// There are at least K, which is 1, 2, 4, or more than any vector holds.
 #if LANES == 1
 template <class Lane, class T, int SIGN, int, int WIDTH> INLINE void read_rows(char* to, const Buffer& from, const Tile& tile, int first, int count) {
     for (int i = first; i < first + count; i++) store((Lane*)to + i, (Lane)SIGN * (Lane)((const T*)from.data)[tile.first * WIDTH + i]);
@@ -49,6 +50,7 @@ template <class Lane, class T, int SIGN, int, int WIDTH> INLINE void write_rows(
 template <class, int... I> struct Places {
     template <int FIRST, class V> INLINE auto from(V a, V b) { return __builtin_shufflevector(a, b, (FIRST + I)...); }
     template <int WIDTH, class V> INLINE auto interleaved(V a) { return __builtin_shufflevector(a, a, (I % WIDTH * LANES + I / WIDTH)...); }
+    template <int FIRST, class V> INLINE V zipped(V a, V b) { return __builtin_shufflevector(a, b, (FIRST + I / 2 + I % 2 * LANES)...); }
     template <int ROWS, class V> INLINE V transposed(V a) { return __builtin_shufflevector(a, a, (I % ROWS * (sizeof...(I) / ROWS) + I / ROWS)...); }
 };
 template <int COUNT> using Sequence = __make_integer_seq<Places, int, COUNT>;
@@ -66,6 +68,37 @@ template <class T, int K, int COUNT> INLINE void part(T* to, const Long* offsets
     }
 }
 constexpr Long COLUMNS[] = {0, TILE, 2 * TILE, 3 * TILE};
+
+// A square of numbers, which each round shuffles as two halves of a deck.
+template <class V> INLINE void transpose(V (&square)[LANES]) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        V next[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = Sequence<LANES>::template zipped<0>(square[i], square[i + LANES / 2]);
+            next[2 * i + 1] = Sequence<LANES>::template zipped<LANES / 2>(square[i], square[i + LANES / 2]);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
+// Long rows move a square at a time, so that each line of the cache is visited once. Narrow numbers are widened last.
+template <class Lane, class T, int SIGN> OUTLINE void read_squares(Lane* to, const T* from, const Long* rows, int count) {
+    for (int next = 0; next < count; next += LANES) {
+        int column = next + LANES > count ? count - LANES : next;
+        Vector<T, LANES> square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = load<Vector<T, LANES>>(from + rows[i] + column);
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) store(to + (column + i) * TILE, Lane(SIGN) * convert<Vector<Lane, LANES>>(square[i]));
+    }
+}
+template <class Lane, class T, int SIGN> OUTLINE void write_squares(T* to, const Lane* from, const Long* rows, int count) {
+    for (int next = 0; next < count; next += LANES) {
+        int column = next + LANES > count ? count - LANES : next;
+        Vector<T, LANES> square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = convert<Vector<T, LANES>>(Lane(SIGN) * load<Vector<Lane, LANES>>(from + (column + i) * TILE));
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) store(to + rows[i] + column, square[i]);
+    }
+}
 
 // These transpose K columns of LANES rows at a time. The last block may overlap the one before.
 template <class Lane, class T, int SIGN, int K> INLINE void read_blocks(Lane* to, const T* from, const Long* rows, int count) {
@@ -110,7 +143,8 @@ template <int WIDTH, class Move> INLINE void each_vector(const Buffer& buffer, c
 template <class Lane, class T, int SIGN, int K, int WIDTH> OUTLINE void read_rows(char* to, const Buffer& from, const Tile& tile, int first, int count) {
     const T* data = (const T*)from.data + first;
     each_vector<WIDTH>(from, tile, [=](int lane, Long offset, const Long* rows) __attribute__((always_inline)) {
-        read_blocks<Lane, T, SIGN, K>((Lane*)to + first * TILE + lane, data + offset, rows, K == WIDTH ? K : count);
+        if constexpr (K > 4) read_squares<Lane, T, SIGN>((Lane*)to + first * TILE + lane, data + offset, rows, count);
+        else read_blocks<Lane, T, SIGN, K>((Lane*)to + first * TILE + lane, data + offset, rows, K == WIDTH ? K : count);
     });
 }
 template <class Lane, class T, int SIGN, int K, int WIDTH> OUTLINE void write_rows(const Buffer& to, const char* from, const Tile& tile, int first, int count) {
@@ -118,7 +152,8 @@ template <class Lane, class T, int SIGN, int K, int WIDTH> OUTLINE void write_ro
     if (WIDTH <= 8 && count == WIDTH && tile.count == TILE && !to.indexed)
         for (int lane = 0; lane < TILE; lane += LANES) write_whole<Lane, T, SIGN, WIDTH <= 8 ? WIDTH : 1>(data + (tile.first + lane) * WIDTH, (const Lane*)from + lane);
     else each_vector<WIDTH>(to, tile, [=](int lane, Long offset, const Long* rows) __attribute__((always_inline)) {
-        write_blocks<Lane, T, SIGN, K>(data + offset, (const Lane*)from + lane, rows, K == WIDTH ? K : count);
+        if constexpr (K > 4) write_squares<Lane, T, SIGN>(data + offset, (const Lane*)from + lane, rows, count);
+        else write_blocks<Lane, T, SIGN, K>(data + offset, (const Lane*)from + lane, rows, K == WIDTH ? K : count);
     });
     constexpr Long ROW = WIDTH * sizeof(T);
     if (to.twin) __builtin_memcpy(to.twin + tile.first * ROW, to.data + tile.first * ROW, tile.count * ROW);

@@ -12,9 +12,10 @@ from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable, Value
 _Uses: TypeAlias = dict[Node, list[tuple[Node, Value]]]
 REDUCTIONS = ("sum", "amax", "amin")
 _NEED_STRIDES = ("dense", "outer", "lookup", "scatter_rows")
-_NEED_MEMORY = (*_NEED_STRIDES, "pick", "call", "output", "spill", "across")  # They take inputs by address.
+_NEED_MEMORY = (*_NEED_STRIDES, "call", "output", "spill", "across")  # They take inputs by address.
 _RESULTS = ("output", "flag")
-_NOT_ELEMENTWISE = (*_NEED_MEMORY, *REDUCTIONS, "row_sum", "assemble", "input", "tensor", "rows")
+_MOVES = ("pick", "place", "sort", "cumsum")
+_NOT_ELEMENTWISE = (*_NEED_MEMORY, *REDUCTIONS, *_MOVES, "row_sum", "assemble", "input", "tensor", "rows")
 _ALIGNMENT = 64  # bytes
 
 
@@ -85,6 +86,7 @@ class KernelSchedule:
             stage.sum_bytes = self.shared_bytes - stage.sums
         for stage in self.stages:
             self._allocate(stage)
+        self.scratch_bytes = max(stage.scratch_bytes for stage in self.stages)
 
     def stored_inputs(self, node: Node) -> list[Node]:
         inputs = (value.node for value in node.inputs)
@@ -116,14 +118,23 @@ class KernelSchedule:
         last_use = {each: node for node in stage.per_tile for each in self.stored_inputs(node)}
         free: dict[int, list[int]] = collections.defaultdict(list)  # by size
         for node in stage.per_tile:
-            if node.varying and node.op not in _RESULTS and node not in self.kept:
+            if (taken := self._overwritten(node)) and taken in stage.scratch and last_use[taken] is node:
+                stage.scratch[node] = stage.scratch[taken]
+                del last_use[taken]
+            elif node.varying and node.op not in _RESULTS and node not in self.kept:
                 if not (places := free[size := self._tile_bytes(node)]):
                     places.append(stage.scratch_bytes)
                     stage.scratch_bytes += size
                 stage.scratch[node] = places.pop()
             for each in dict.fromkeys(self.stored_inputs(node)):
-                if each in stage.scratch and last_use[each] is node:
+                if each in stage.scratch and last_use.get(each) is node:
                     free[self._tile_bytes(each)].append(stage.scratch[each])
+
+    def _overwritten(self, node: Node) -> Node | None:
+        """The input that it can change where it lies, if nothing else needs that later."""
+        if node.op != "place" or self.stored_inputs(node).count((base := node.inputs[0]).node) != 1:
+            return None
+        return base.node if np.array_equal(base.index.ravel(), np.arange(base.node.size)) else None
 
     def _tile_bytes(self, node: Node) -> int:
         return -(-node.size * element_bytes(node.dtype) * self.tile // 8) * 8

@@ -18,14 +18,14 @@ from covey.compiler.tracing import Rehearsal, Tracer
 from covey.sim.bodies import ASSIGNABLE
 from covey.sim.dynamics import Dynamics
 from covey.sim.engine import Engine
-from covey.sim.kernels.per_thread import PerThread
+from covey.sim.kernels.per_thread import MOST_SCRATCH_BYTES, PerThread
 from covey.sim.stages import Stage, Values, run_eagerly
 from covey.sim.traced import TracedEngine, require_narrow
 from covey.sim.world import World
 from covey.util import nested
 
 TRIAL_ROWS = 211  # A prime, of which few of a scenario's sizes are multiples.
-_WIDEST_SHARED = 2**14  # numbers in a tensor that is the same for all envs, unless it is only looked up
+_WORKED_ON = {"pick": slice(2), "lookup": slice(1, None)}  # of their inputs: a table may have any size
 
 
 class Segment(jit.Trace):
@@ -136,7 +136,9 @@ def _guard_for(stage: Stage, owners: Sequence[Any]) -> Guard:
 
 
 def _executable(graph: Graph) -> Executable:
-    return Executable(graph, native.for_simulating()) if graph.device.type == "cpu" else PerThread(graph)
+    if graph.device.type != "cpu":
+        return PerThread(graph)
+    return Executable(graph, target := native.for_simulating(), target.tile * MOST_SCRATCH_BYTES)
 
 
 def _require_suitable(tracer: Tracer, nodes: Sequence[Node], results: Sequence[Any]) -> None:
@@ -154,11 +156,10 @@ def _require_suitable(tracer: Tracer, nodes: Sequence[Node], results: Sequence[A
     if any(value.row != 0 for value in used):
         raise Untraceable("it gives a tensor that was not made for the envs")
     for node in nodes:
-        only_looks_up = node.op in ("pick", "lookup") and not node.inputs[0].node.varying
-        used += () if node.op == "part" else node.inputs[only_looks_up:]
+        used += () if node.op == "part" else node.inputs[_WORKED_ON.get(node.op, slice(None))]
     ops = {node.op for node in nodes if node.op != "row_number"} | {value.node.op for value in used}
     if ops & {*SUMS_OVER_ROWS, "rows", "row_number"}:
         raise Untraceable("it counts the envs, or combines one with another")
-    require_narrow(max((value.index.size for value in used if value.node.varying), default=0))
-    if any(value.index.size > _WIDEST_SHARED for value in used) or len(tracer.graph.nodes) > MOST_NODES:
-        raise Untraceable("it has too many operators, or too large a constant")
+    require_narrow(max((value.index.size for value in used), default=0))
+    if len(tracer.graph.nodes) > MOST_NODES:
+        raise Untraceable("it has too many operators")

@@ -16,7 +16,7 @@ from covey.compiler.tracing import Rehearsal, Tracer
 from covey.sim.engine import INSPECTED, Engine
 from covey.sim.kernels import episode, lowering
 
-_WIDEST = 1024  # numbers of an env. Beyond this, moving a tensor into the lanes costs more than torch's calls do.
+_WIDEST = 2**16  # numbers of an env. Beyond this, one tensor of a tile of envs is far larger than a core's cache.
 
 
 class TracedEngine(Engine):

@@ -73,11 +73,6 @@ class Call:
         """0, 1, 2 and so on along `axis`, to broadcast with `like`."""
         return self.graph.table(np.arange(length).reshape(length, *[1] * (len(like.shape) - 1 - axis)))
 
-    def lower_triangle(self, axis: int, like: Value, diagonal: int = 0) -> Value:
-        """Flags for each pair of places along `axis` of `like`: whether the second is at most `diagonal` further on."""
-        length, after = like.shape[axis], [1] * (len(like.shape) - 1 - axis)
-        return self.graph.table(np.tri(length, k=diagonal, dtype=bool).reshape(length, length, *after))
-
     def refuse(self, flags: Value) -> None:
         """Torch would raise an error if any is true."""
         self.graph.flag(flags, 0)

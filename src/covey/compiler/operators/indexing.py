@@ -1,92 +1,144 @@
-"""Indexing by tensors. Along a short axis, comparing with every place is quicker than moving single lanes."""
+"""Indexing by tensors, and sorting. An index costs the same however long its axis is."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from covey.compiler import products
-from covey.compiler.graph import Untraceable, Value
+from covey.compiler.graph import Choices, Ordering, Untraceable, Value, affine, broadcast
 from covey.compiler.operators.call import Call, operator
-from covey.compiler.operators.elementwise import add
+from covey.compiler.operators.elementwise import add, full
 from covey.compiler.operators.reductions import as_number
 
-_MOST_ASSIGNED = 64  # places in each row
+_ALWAYS_STABLE = 16  # Torch sorts up to this many by insertion.
 
 
-def _one_hot(call: Call, x: Value, dim: int, index: Value) -> Value:
-    """``[..., index's dim, x's dim, ...]``"""
-    if x.shape[:dim] + x.shape[dim + 1 :] != index.shape[:dim] + index.shape[dim + 1 :] or not index.shape:
-        raise Untraceable("it indexes a tensor with one that is smaller along another axis")
-    call.require_within(index, x.shape[dim])
-    index = index.unsqueeze(index.short_axis(dim) + 1)
-    return call.map("eq", index, call.count(x.shape[dim], dim + 1, index), dtype=torch.float32)
+class _Chosen(NamedTuple):
+    """Elements of a tensor, as its indices choose them."""
+
+    starts: Value
+    """Those that indices of 0 would choose."""
+    steps: Value
+    """How much further on each lies."""
+    choices: Choices
+
+
+def _strided(call: Call, x: Value) -> Value:
+    """In a form whose axes all lead forwards through its node's memory."""
+    found = affine(x.index)
+    if found is not None and min(found.strides, default=0) >= 0:
+        return x
+    return replace(call.graph.copy(Value(x.node, x.index)), row=x.row)
+
+
+def _in_order(x: Value) -> Value:
+    """With the places that its elements would have in a copy."""
+    return replace(x, index=np.arange(x.index.size).reshape(x.shape))
+
+
+def _steps(call: Call, x: Value, indices: Mapping[int, Value]) -> tuple[Value, Choices]:
+    """One index for those of several axes of `x`, which has strides."""
+    whole, layout = functools.partial(call.map, dtype=torch.int64), affine(x.index)
+    assert layout is not None
+    if not x.index.size:
+        raise Untraceable("it indexes an empty axis")
+    step = math.gcd(*(layout.strides[axis] for axis in indices)) or 1
+    weights = {axis: layout.strides[axis] // step for axis in indices}
+    terms = [
+        index if weights[axis] == 1 else whole("mul", index, call.graph.constant(weights[axis], torch.int64))
+        for axis, index in indices.items()
+    ]
+    length = 1 + sum((x.shape[axis] - 1) * weight for axis, weight in weights.items())
+    return functools.reduce(functools.partial(whole, "add"), terms), Choices(length, step)
+
+
+def _along(call: Call, x: Value, dim: int, index: Value) -> _Chosen:
+    """As `gather` and `scatter` choose."""
+    dim = x.short_axis(dim)
+    same_rows = index.row == x.row and (x.row is None or index.shape[x.row] == x.shape[x.row])
+    if len(index.shape) != len(x.shape) or not (same_rows or (x.row is None and index.row == dim)):
+        raise Untraceable("it picks or reorders rows")
+    corner = x.index[tuple(slice(1 if axis == dim else n) for axis, n in enumerate(index.shape))]
+    steps, choices = _steps(call, x, {dim: index})
+    starts, steps = broadcast(Value(x.node, corner), steps)
+    return _Chosen(starts, steps, choices)
+
+
+def _indexed(call: Call, x: Value, indices: Sequence[Value | None]) -> _Chosen:
+    """As ``x[indices]`` chooses."""
+    whole = functools.partial(call.map, dtype=torch.int64)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype == torch.bool for index in given.values()):
+        raise Untraceable("it makes a tensor whose shape depends on values")
+    for axis, index in given.items():
+        if axis == x.row and index.node.op == "row_number" and x.shape[axis] == 1:
+            given[axis] = call.graph.table(np.zeros(index.shape, int), index.row)
+            continue
+        length = x.shape[x.short_axis(axis)]
+        given[axis] = call.where(whole("lt", index, 0), whole("add", index, length), index, torch.int64)
+        call.require_within(given[axis], length)
+    steps, choices = _steps(call, x, given)
+    rest = [axis for axis in range(x.index.ndim) if axis not in given]
+    corner = np.asarray(x.index[tuple(0 if axis in given else slice(None) for axis in range(x.index.ndim))])
+    starts = Value(x.node, corner, rest.index(x.row) if x.row in rest else None)
+    first = min(given) if max(given) - min(given) < len(given) else 0  # As in numpy: axes that are apart come first.
+    for _ in steps.shape:
+        starts = starts.unsqueeze(first)
+    for _ in rest[first:]:
+        steps = steps.unsqueeze(-1)
+    starts, steps = broadcast(starts, steps)
+    return _Chosen(starts, steps, choices)
+
+
+def _picked(call: Call, x: Value, chosen: _Chosen) -> Value:
+    starts, index, choices = chosen
+    reach = Value(x.node, np.arange(x.index.min(), x.index.max() + 1))
+    return call.graph.add("pick", x.dtype, index.shape, [starts, index, reach], index.row, choices)
+
+
+def _placed(call: Call, x: Value, chosen: _Chosen, source: Any, accumulate: bool) -> Value:
+    """`chosen` is of `x` in order. The writes are made one after another, so of two to one place, the last stays."""
+    index, source = broadcast(chosen.steps, call.value(source))
+    if (index.row is None) != (x.row is None) or index.shape != chosen.steps.shape:
+        raise Untraceable("it writes rows to a tensor that has none")
+    combine = ("bit_or" if x.dtype == torch.bool else "add") if accumulate else None
+    data = affine(chosen.starts.index), chosen.choices, combine
+    return call.graph.add("place", x.dtype, x.shape, [x, index, source], x.row, data)
+
+
+def _taken(call: Call, x: Value, dim: int, index: Value) -> Value:
+    return _picked(call, x := _strided(call, x), _along(call, x, dim, index))
 
 
 @operator("gather")
 def _gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    dim = x.short_axis(dim)
-    picked = call.where(_one_hot(call, x, dim, index), x.unsqueeze(dim), 0, as_number(x))
-    return call.value(call.graph.reduce("sum", picked, [dim + 1]))
-
-
-@operator("scatter_add")
-def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
-    dim = x.short_axis(dim)
-    if source.shape != index.shape:
-        raise Untraceable("it scatters only part of a tensor")
-    placed = call.where(_one_hot(call, x, dim, index), source.unsqueeze(dim + 1), 0)
-    return add(call, x, call.graph.reduce("sum", placed, [dim]))
+    call.require_within(index, x.shape[x.short_axis(dim)])
+    return _taken(call, x, dim, index)
 
 
 @operator("scatter")
-def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any) -> Value:
-    dim = x.short_axis(dim)
-    hot = _one_hot(call, x, dim, index)
-    for k in range(index.shape[dim]):
-        filling = source.take(dim, slice(k, k + 1)) if isinstance(source, Value) else source
-        x = call.where(hot.take(dim, k), filling, x)
-    return x
+def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, *, reduce: str | None = None) -> Value:
+    if reduce not in (None, "add"):
+        raise Untraceable(f"it scatters with {reduce}")
+    if isinstance(source, Value):
+        if source.row != index.row or (index.row is not None and source.shape[index.row] != index.shape[index.row]):
+            raise Untraceable("it picks or reorders rows")
+        source = replace(source, index=source.index[tuple(map(slice, index.shape))])
+    call.require_within(index, x.shape[x.short_axis(dim)])
+    return _placed(call, x, _along(call, _in_order(x), dim, index), source, reduce == "add")
 
 
-def _places(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    """Where each element of ``x[indices]`` lies in its flattened row."""
-    graph, whole = call.graph, functools.partial(call.map, dtype=torch.int64)
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype == torch.bool for index in given.values()):
-        raise Untraceable("it makes a tensor whose shape depends on values")
-    if not all(x.shape[axis] for axis in given):
-        raise Untraceable("it indexes an empty axis")
-    terms = []
-    for axis, index in given.items():
-        if axis == x.row and index.node.op == "row_number" and x.shape[axis] == 1:
-            terms.append(graph.table(np.zeros(index.shape, int), index.row))
-            continue
-        length = x.shape[x.short_axis(axis)]
-        index = call.where(whole("lt", index, 0), whole("add", index, length), index, torch.int64)
-        call.require_within(index, length)
-        terms.append(whole("mul", index, math.prod(x.shape[axis + 1 :])))
-    offset = functools.reduce(functools.partial(whole, "add"), terms)
-    rest = [axis for axis in range(x.index.ndim) if axis not in given]
-    corner = np.arange(x.index.size).reshape(x.shape)[
-        tuple(0 if a in given else slice(None) for a in range(x.index.ndim))
-    ]
-    start = graph.table(np.asarray(corner), rest.index(x.row) if x.row in rest else None)
-    first = min(given) if max(given) - min(given) < len(given) else 0  # As in numpy: axes that are apart come first.
-    for _ in offset.shape:
-        start = start.unsqueeze(first)
-    for _ in rest[first:]:
-        offset = offset.unsqueeze(-1)
-    return whole("add", start, offset)
+operator("scatter_add")(functools.partial(_scatter, reduce="add"))
 
 
-@operator("index")
+@operator("index", "_unsafe_index")
 def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    places, source = _places(call, x, indices), call.graph.stored(Value(x.node, x.index))
-    return call.graph.add("pick", x.dtype, places.shape, [source, places], places.row)
+    return _picked(call, x := _strided(call, x), _indexed(call, x, indices))
 
 
 @operator("index_select")
@@ -95,7 +147,7 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     return _index(call, x, [*[None] * x.short_axis(dim), index if index.shape else index.unsqueeze(0)])
 
 
-@operator("index_put")
+@operator("index_put", "_unsafe_index_put")
 def _index_put(call: Call, x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool = False) -> Value:
     mask, *others = indices
     if (
@@ -107,38 +159,56 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], source: Va
         while len(mask.shape) < len(x.shape):
             mask = mask.unsqueeze(-1)
         return call.where(mask, source, x)
-    places = _places(call, x, indices)
-    if places.index.size > _MOST_ASSIGNED or (places.row is None) != (x.row is None):
-        raise Untraceable("it assigns to many places that a tensor picks")
-    sources = call.where(call.map("ge", places, 0, dtype=torch.int64), source, 0)  # This broadcasts it.
-    everywhere = call.graph.table(np.arange(x.index.size).reshape(x.shape))
-    for k in range(places.index.size):
-        place, new = (Value(v.node, np.full([1] * x.index.ndim, v.index.flat[k]), x.row) for v in (places, sources))
-        x = call.where(
-            call.map("eq", everywhere, place, dtype=torch.int64), add(call, x, new) if accumulate else new, x
-        )
-    return x
+    chosen = _indexed(call, _in_order(x), indices)
+    if accumulate and x.row is None and chosen.steps.row is not None and x.dtype == torch.float32:
+        return add(call, x, _summed_over_rows(call, x, chosen, source))
+    return _placed(call, x, chosen, source, accumulate)
+
+
+def _summed_over_rows(call: Call, table: Value, chosen: _Chosen, source: Value) -> Value:
+    """What all rows add to a table that they share, as in the gradient of ``weights[index]``."""
+    graph, (starts, index, choices) = call.graph, chosen
+    steps = graph.map("mul", torch.int64, index, graph.constant(choices.step, torch.int64))
+    places, source = broadcast(graph.map("add", torch.int64, steps, graph.table(starts.index)), source)
+    sums = products.scatter_rows(graph, source.unsqueeze(-1), places, table.index.size)
+    return Value(sums.node, sums.index.reshape(table.shape))
+
+
+@operator("unfold_backward")
+def _unfold_backward(call: Call, gradient: Value, _: Any, dim: int, size: int, step: int) -> Value:
+    zeros = full(call, 0)
+    dim = zeros.short_axis(dim)
+    places = call.graph.table(step * np.arange(gradient.shape[dim])[:, None] + np.arange(size))
+    return _index_put(call, zeros, [*[None] * dim, places], gradient.move(-1, dim + 1), accumulate=True)
+
+
+def _order(call: Call, x: Value, dim: int, ordering: Ordering) -> Value:
+    """The places of the first few along `dim`, as floats if `x` has those. NaN is the greatest."""
+    keys = call.value(x, as_number(x)).move(x.short_axis(dim), -1)
+    *runs, count = keys.shape
+    if not (size := math.prod(runs) * ordering.wanted):
+        raise Untraceable("it sorts an empty tensor")
+    node = call.graph.add("sort", keys.dtype, (size + 2 * count,), [keys], None, ordering).node
+    return Value(node, np.arange(size).reshape(*runs, -1), keys.row).move(-1, dim)
+
+
+def _ordered(call: Call, x: Value, dim: int, ordering: Ordering) -> list[Value]:
+    """The values and their places. To break ties as torch does is slow, and only the places show it."""
+    quickest = ordering if ordering.ties == "UNSORTED_TOP" else ordering._replace(ties="STABLE")
+    values = _taken(call, x, dim, _order(call, x, dim, quickest))
+    return [values, call.graph.cast(_order(call, x, dim, ordering), torch.int64)]
 
 
 @operator("sort")
 def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Value]:
-    """An element's rank is how many come before it. Equals keep their order, and NaN is the greatest."""
-    graph, dim, logic = call.graph, x.short_axis(dim), functools.partial(call.map, dtype=torch.bool)
-    keys, length = call.value(x, as_number(x)), x.shape[dim]
-    compare = functools.partial(call.map, dtype=keys.dtype)
-    mine, other = keys.unsqueeze(dim + 1), keys.unsqueeze(dim)
+    count = x.shape[x.short_axis(dim)]
+    ties = "STABLE" if stable or count <= _ALWAYS_STABLE else "QUICKSORT"
+    return _ordered(call, x, dim, Ordering(count, descending, ties))
 
-    def less(a: Value, b: Value) -> Value:
-        return logic("bit_or", compare("lt", a, b), logic("bit_and", compare("eq", a, a), compare("ne", b, b)))
 
-    ahead, behind = (less(mine, other), less(other, mine)) if descending else (less(other, mine), less(mine, other))
-    earlier = call.lower_triangle(dim, x, -1)
-    before = call.where(earlier, logic("bit_not", behind), ahead, torch.float32)
-    rank = graph.reduce("sum", before, [dim + 1]).unsqueeze(dim)
-    there = call.map("eq", rank, call.count(length, dim, rank), dtype=torch.float32)
-    sources = keys.unsqueeze(dim), call.value(call.count(length, dim + 1, rank), torch.float32)
-    values, order = (graph.reduce("sum", call.where(there, each, 0, each.dtype), [dim + 1]) for each in sources)
-    return [call.value(values), graph.cast(order, torch.int64)]
+@operator("topk")
+def _topk(call: Call, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
+    return _ordered(call, x, dim, Ordering(k, largest, "TOP" if sorted else "UNSORTED_TOP"))
 
 
 def _triangle(upper: bool, call: Call, x: Value, diagonal: int = 0) -> Value:

@@ -44,8 +44,8 @@ operator("var")(lambda call, *given, **keywords: _var_mean(call, *given, **keywo
 
 @operator("cumsum")
 def _cumsum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
-    dim = x.short_axis(dim)
-    return call.graph.reduce("sum", call.where(call.lower_triangle(dim, x), x.unsqueeze(dim), 0), [dim + 1])
+    runs = call.value(x).move(x.short_axis(dim), -1)
+    return call.graph.add("cumsum", runs.dtype, runs.shape, [runs], runs.row).move(-1, dim)
 
 
 @operator("linalg_vector_norm")

@@ -93,6 +93,12 @@ def _diagonal(call: Call, x: Value, offset: int = 0, first: int = 0, second: int
     return Value(x.node, np.diagonal(x.index, offset, *axes), row)
 
 
+@operator("unfold")
+def _unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
+    windows = np.lib.stride_tricks.sliding_window_view(x.index, size, x.short_axis(axis))
+    return Value(x.node, windows, x.row).take(x.short_axis(axis), slice(None, None, step))
+
+
 @operator("constant_pad_nd")
 def _pad(call: Call, x: Value, sizes: Sequence[int], value: Any = 0) -> Value:
     padded = full(call, value)

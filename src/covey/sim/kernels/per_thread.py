@@ -9,13 +9,15 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from covey.compiler import native
+from covey.compiler import codegen, native
 from covey.compiler.executable import Executable, NativeCall
 from covey.compiler.graph import Graph
 from covey.sim.kernels import cache
 from covey.sim.kernels.launch import Launch
 from covey.sim.kernels.types import FORWARD_ONLY
 
+MOST_SCRATCH_BYTES = 2**20
+"""For an env, in this form or any other."""
 _TARGET = native.BuildTarget(lanes=1, tile=1, fused=False)
 _RUN = """{{
     const covey::Call* call = (const covey::Call*)((const long long*)slots.data + {start});
@@ -25,7 +27,7 @@ _RUN = """{{
 
 class PerThread(Executable):
     def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, _TARGET)
+        super().__init__(graph, _TARGET, MOST_SCRATCH_BYTES)
         self.device = graph.device
 
     def load(self, announce: Callable[[], None] | None = None) -> None:
@@ -44,6 +46,13 @@ class _Launches(NativeCall):
         super().__init__(program, flags, mark)
         self._waits = False  # for all its rows, before the next call begins
         self._launches: list[tuple[list[Any], Launch, Tensor, list[bytes]]] = []
+
+    def set_rows(self, rows: int) -> None:
+        super().set_rows(rows)
+        program = self.program
+        if (size := rows * codegen.lent_bytes(program.schedule)) > len(program.space):
+            program.space = torch.empty(size, dtype=torch.uint8, device=program.device)
+        self._space, self.header.scratch = program.space, program.space.data_ptr()
 
     def lead(self, following: NativeCall, *, row_by_row: bool = False) -> None:
         self._following, self._waits = following, not row_by_row

@@ -56,9 +56,9 @@ def test_train_shows_its_settings_and_scores_and_eval_opens_the_run(covey):
     (run,) = Path("runs").iterdir()
     assert Run(run).config().env_args["shared_rew"] is False
     assert "return per agent" in covey(shown.splitlines()[-1].partition("covey ")[2])
-    result = json.loads(covey(f"eval {run} --episodes 5 --json"))
+    result = json.loads(covey(f"eval {run.as_posix()} --episodes 5 --json"))
     assert (result["episodes"], result["length_mean"], result["illegal_actions"]) == (5, 7, 0)
-    assert json.loads(covey(f"eval {run} --json --env-args max_steps=3"))["length_mean"] == 3
+    assert json.loads(covey(f"eval {run.as_posix()} --json --env-args max_steps=3"))["length_mean"] == 3
 
 
 def test_each_run_gets_a_new_folder_and_repeating_out_resumes(covey):
@@ -203,6 +203,6 @@ def test_the_env_that_a_run_asks_for_is_named_from_the_current_folder(covey, mon
     own = Path(shutil.copy(REACH, "mine.py")).resolve()
     covey(f"train mine.py:Reach {SMALL} --out run")
     monkeypatch.chdir("run")
-    assert f"{own}:Reach" in covey("tournament . random", code=2)
+    assert f"{own.as_posix()}:Reach" in covey("tournament . random", code=2)
     with pytest.raises(ValueError, match=re.escape(repr(f"{own}:Reach"))):
         evaluate(".")

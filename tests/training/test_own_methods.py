@@ -117,7 +117,7 @@ def test_only_the_same_class_resumes_a_run_and_one_that_changes_only_defaults_ne
 
 
 def test_an_algorithm_in_a_file_works_from_the_command_line_and_on_workers(tmp_path, capsys):
-    place, run = f"{EXAMPLES / 'smooth_actions.py'}:Smooth", str(tmp_path / "run")
+    place, run = f"{EXAMPLES.as_posix()}/smooth_actions.py:Smooth", str(tmp_path / "run")
     words = [
         "train",
         "navigation",

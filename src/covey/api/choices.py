@@ -25,7 +25,7 @@ from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import ENCODERS, PolicySpec
 from covey.scenarios import BUILT_IN
 from covey.training.run import Run
-from covey.util import options, references
+from covey.util import options, references, shell
 
 _STOCK = (*ALGORITHMS.values(), OffPolicy, Algorithm)
 _STEPS_WORTH_COMPILING = 2000  # gradient steps
@@ -54,7 +54,8 @@ class Choices:
         if algo is None and resumed is not None:
             if (own := resumed.algo_spec.own) is not None and own.code != "?":
                 raise ValueError(
-                    f"this run has its own algorithm, so name it again: algo={own.name} or --algo {own.code}"
+                    f"this run has its own algorithm, so name it again: algo={own.name} or "
+                    + shell.command_line("--algo", own.code)
                 )
             algo = ALGORITHMS[resumed.algo_spec.name]
         self.kind = algo if isinstance(algo, type) else ALGORITHMS[preset.algo] if algo is None else type(algo)

@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import os
-import shlex
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -78,17 +76,6 @@ def key_values(words: Iterable[str], flag: str = "--env-args") -> dict[str, str]
             raise ValueError(f"{flag} gives {key} twice")
         pairs[key] = Typed(value)
     return pairs
-
-
-def command_line(*words: object) -> str:
-    """A line that this system's shell would read back as `words`."""
-    texts = [str(word) for word in words]
-    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
-
-
-def code_flags(places: Mapping[str, object]) -> list[str]:
-    """The words that name the user's own code, from its places by name."""
-    return [word for name, place in places.items() for word in ("--code", f"{name}={place}")]
 
 
 def say(line: str) -> None:

@@ -11,6 +11,7 @@ from covey.api.trained_on import env_for, name_from_here
 from covey.cli import common, runs
 from covey.policy.facade import Policy
 from covey.training.evaluation import mean_of
+from covey.util import shell
 
 _EPISODES = 100
 _MUCH, _STANDARD_ERRORS = 0.1, 3  # A gap must be this share of the larger return, and beyond chance.
@@ -38,7 +39,7 @@ def _remark(policy: Policy, arguments: argparse.Namespace) -> str | None:
     """On what the file loses by its greedy actions."""
     name, unchecked = name_from_here(policy), "Its greedy actions were not compared with sampled ones"
     if arguments.checked_in is None and not is_safe_name(name):
-        return f"{unchecked}, which may earn more. To compare them, add {common.command_line('--env', name)}"
+        return f"{unchecked}, which may earn more. To compare them, add {shell.command_line('--env', name)}"
     try:
         greedy, sampled = trials(policy, env_for(policy, arguments.checked_in), _EPISODES)
     except (ValueError, ImportError) as error:  # The file is good without its env.

@@ -15,6 +15,7 @@ from covey.policy.specs import HEURISTIC, RANDOM
 from covey.scenarios import BUILT_IN
 from covey.training import saved_paths
 from covey.training.run import Run
+from covey.util import shell
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +50,7 @@ def open_policy(command: str, arguments: argparse.Namespace, *more: str) -> Poli
     env = (arguments.env or saved_paths.from_here(config.env, run.started_in())) if "env" in arguments else None
     flags = [] if env is None or is_safe_name(env) else ["--env", env]
     if needed.keys() - given.keys() or (flags and not arguments.env):
-        line = common.command_line("covey", command, arguments.run, *more, *flags, *common.code_flags(needed | given))
+        line = shell.command_line("covey", command, arguments.run, *more, *flags, *shell.code_flags(needed | given))
         raise ValueError(f"this run uses your own code, which is imported only if you name it: {line}")
     own = {each.name for each in config.own_code()}
     shared = getattr(arguments, "opponent", None) is not None  # Other names may be the opponent's.
@@ -63,7 +64,7 @@ def open_opponent(choice: str | None, arguments: argparse.Namespace) -> Any:
         return opponents.loaded(choice)
     given, config = common.key_values(arguments.code, "--code"), Run(choice).config()
     if missing := {each.name: each.code for each in config.own_code(needed=True) if each.name not in given}:
-        flags = common.command_line(*common.code_flags(missing))
+        flags = shell.command_line(*shell.code_flags(missing))
         raise ValueError(f"{choice} uses your own code, which is imported only if you name it: add {flags}")
     code = {each.name: load_reference(given[each.name]) for each in config.own_code() if each.name in given}
     last = arguments.last and "players" in arguments  # Otherwise that flag is about the run that is being judged.

@@ -7,6 +7,7 @@ from covey.cli import common
 from covey.cli.report import print_report
 from covey.experiments.reporting import report
 from covey.experiments.sweeping import sweep
+from covey.util import shell
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         for name, reason in reasons.items():
             common.say(f"{heading}: {name}: {reason}")
     if result.runs:
-        common.say(f"For plots and files: {common.command_line('covey', 'report', result.runs[0].parent)}")
+        common.say(f"For plots and files: {shell.command_line('covey', 'report', result.runs[0].parent)}")
     if result.failed:
         share = f"{len(result.failed)} of {len(result.failed) + len(result.runs)}"
         raise ChildProcessError(f"{share} runs failed. Each one's cell.json has the details")

@@ -10,6 +10,7 @@ from covey.api.tournaments import Standings, tournament
 from covey.api.trained_on import env_for, name_from_here
 from covey.cli import common, runs
 from covey.policy.facade import Policy
+from covey.util import shell
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +50,7 @@ def _play(arguments: argparse.Namespace) -> Standings:
     if (env := arguments.env or (name_from_here(trained) if trained else None)) is None:
         raise ValueError("no player is a run, so name the game with --env")
     if not arguments.env and not is_safe_name(env):
-        flag = common.command_line("--env", env)
+        flag = shell.command_line("--env", env)
         raise ValueError(f"this run uses your own code, which is imported only if you name it: add {flag}")
     env = env_for(trained, env, common.key_values(arguments.env_args))
     given = common.keywords(arguments, "games", "seed", "num_envs", "deterministic")

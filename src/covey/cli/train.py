@@ -29,7 +29,7 @@ from covey.training.episode_totals import learning_agents
 from covey.training.evaluation import way_of
 from covey.training.rival_sides import is_contest
 from covey.training.run import Run
-from covey.util import options, seeds
+from covey.util import options, seeds, shell
 
 _RUNS = Path("runs")
 _SCENARIO_EPISODES, _OTHER_EPISODES = 500, 100  # for the closing score
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
             policy = train_with(env, replace(given, out=out))
         except KeyboardInterrupt:
             if (saved := Run(out).saved_steps()) is not None:
-                again = f"To resume, repeat the command with {common.command_line('--out', out)}"
+                again = f"To resume, repeat the command with {shell.command_line('--out', out)}"
                 print(f"Stopped and saved at step {saved:,}. {again}", file=sys.stderr)
             raise
     seed = seeds.derived(given.seed, "summary")
@@ -70,8 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
         record(policy, env, out=video, seed=seed)
         print(f"Wrote {arguments.video}")
     flags = [] if is_safe_name(env.given) else ["--env", env.given]
-    flags += common.code_flags({each.name: each.code for each in mapping_of(policy).config.own_code(needed=True)})
-    print(f"Score it again with: {common.command_line('covey', 'eval', out, *flags)}")
+    flags += shell.code_flags({each.name: each.code for each in mapping_of(policy).config.own_code(needed=True)})
+    print(f"Score it again with: {shell.command_line('covey', 'eval', out, *flags)}")
 
 
 def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from covey.cli import common, runs, training_flags
 from covey.cli.main import Parser
 from covey.experiments.tuning import tune
+from covey.util import shell
 
 
 def configure(parser: Parser) -> None:
@@ -27,5 +28,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out is None:
         raise ValueError("tuning needs --out, a folder for the search")
     tune(**keywords, **common.keywords(arguments, "trials", "metric", "minimize", "seconds", "deterministic"))
-    line = common.command_line("covey", "train", "--config", Path(arguments.out, "best.yaml"))
+    line = shell.command_line("covey", "train", "--config", Path(arguments.out, "best.yaml"))
     common.say(f"Train with the best: {line}")

@@ -16,7 +16,7 @@ from covey.policy.facade import Policy
 from covey.training.checkpointer import changes
 from covey.training.metrics import Row
 from covey.training.run import Run
-from covey.util import options, seeds
+from covey.util import options, seeds, shell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ def reopened(run: Run, config: RunConfig, code: Mapping[str, Any]) -> tuple[Poli
     needed = {each.name: each.code for each in config.own_code(needed=True)}
     own_env = None if is_safe_name(config.env) else config.env.rpartition(":")[2]
     needed |= {own_env: config.env} if own_env else {}
-    if flags := " ".join(f"--code {name}={place}" for name, place in needed.items() if name not in code):
+    if flags := shell.command_line(*shell.code_flags({name: at for name, at in needed.items() if name not in code})):
         raise ValueError(f"it uses your own code, which is imported only if you name it: {flags}, or code= in Python")
     policy = load(run.path, code={each.name: code[each.name] for each in config.own_code() if each.name in code})
     return policy, trained_on.env_for(policy, config.env if own_env is None else code[own_env])

@@ -140,3 +140,9 @@ SCALARS = st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.floats(a
 def test_what_is_written_is_read_back(tmp_path_factory, data):
     yaml_files.write(path := tmp_path_factory.getbasetemp() / "written.yaml", data)
     assert {key: options.guess(value) for key, value in yaml_files.read(path).items()} == data
+
+
+def test_a_file_is_written_in_utf_8_whatever_the_systems_code_page(tmp_path, monkeypatch):
+    monkeypatch.setattr("io.text_encoding", lambda encoding, *_: encoding or "cp1252")
+    yaml_files.write(path := tmp_path / "written.yaml", data := {"out": "C:/Users/José/実験"})
+    assert yaml_files.read(path) == data

@@ -46,5 +46,5 @@ def _folders(controller: str) -> list[Path]:
 
 def _text(path: Path) -> str:
     with contextlib.suppress(OSError):
-        return path.read_text().strip()
+        return path.read_text("utf-8").strip()
     return ""

@@ -46,7 +46,8 @@ def write(path: Path, data: Any) -> None:
     """So that `read` gives it back."""
     writer = YAML()
     writer.default_flow_style = None
-    writer.dump(_quoted(data), path)
+    with path.open("w", encoding="utf-8") as file:
+        writer.dump(_quoted(data), file)
 
 
 def _quoted(value: Any) -> Any:

@@ -50,7 +50,8 @@ def test_a_search_finds_a_known_peak_prunes_the_hopeless_and_resumes(tmp_path, c
         covey.tune(Peak, **keywords | {"steps": 60})
 
 
-def test_a_search_can_minimize_go_on_past_a_bad_trial_and_limit_its_seconds(tmp_path, capsys):
+def test_a_search_can_minimize_go_on_past_a_bad_trial_and_limit_its_seconds(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)  # On Windows, it may not tick in so short a trial.
     space = {"env_args.x": [9], "algo_args.gamma": [np.float64(0.5), 2]}
     best = covey.tune(Peak, out=tmp_path / "low", trials=8, minimize=True, space=space, **QUICK)
     assert best["env_args"] == {"x": 9}

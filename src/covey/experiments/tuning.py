@@ -195,7 +195,7 @@ class _Judge:
 
     def __call__(self, row: dict[str, Any], policy: Policy) -> bool:
         first = self._first = self._first or row
-        self.share, start = min(row["steps"] / mapping_of(policy).config.steps, 1), time.monotonic()
+        self.share, start = min(row["steps"] / mapping_of(policy).config.steps, 1), time.perf_counter()
         if row["steps"] > first["steps"]:
             rate = max(row["seconds"] - first["seconds"] - self._scoring_seconds, 0) / (row["steps"] - first["steps"])
             self.seconds = rate * row["steps"]
@@ -204,7 +204,7 @@ class _Judge:
         if (passed := sum(self.share >= share for share in _CHECKS)) > self._checks and self.share < 1:
             self._trial.report(self._goal.sign * self.score(policy, _EPISODES_PER_CHECK), passed)
             self._checks, self.pruned = passed, self._trial.should_prune()
-        self._scoring_seconds += time.monotonic() - start
+        self._scoring_seconds += time.perf_counter() - start
         self.pruned = self.pruned or self.seconds > (self._goal.seconds or math.inf)
         return self.pruned
 

@@ -52,18 +52,18 @@ class Checkpointer:
             yield
 
     def begin(self) -> None:
-        """Start the clock."""
-        self._origin, self._due = time.monotonic() - self._earlier, time.monotonic() + self.interval
+        """Start the clock. `time.monotonic` would tick only every 16 ms on Windows, before Python 3.13."""
+        self._origin, self._due = time.perf_counter() - self._earlier, time.perf_counter() + self.interval
         if self.trainer.steps == 0:
             self.save()
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._origin
+        return time.perf_counter() - self._origin
 
     @property
     def is_due(self) -> bool:
-        return self.run is not None and time.monotonic() >= self._due
+        return self.run is not None and time.perf_counter() >= self._due
 
     def write(self, row: Row) -> None:
         if self.run is not None:
@@ -80,10 +80,10 @@ class Checkpointer:
         """No worker returns before the checkpoint is on disk."""
         if not self._saves:
             return
-        start = time.monotonic()
+        start = time.perf_counter()
         self.trainer.require_sound()
         transfer.collect(self.trainer.group, self.trainer.state(), self._write_checkpoint)
-        self._due = start + (self.interval and max(self.interval, (time.monotonic() - start) / _SAVING_SHARE))
+        self._due = start + (self.interval and max(self.interval, (time.perf_counter() - start) / _SAVING_SHARE))
 
     def _write_checkpoint(self, states: list[dict[str, Stream]]) -> None:
         assert self.run is not None

@@ -30,7 +30,7 @@ test-offline: $(VENV)/ray/.covey
 test-benchmarl: $(VENV)/benchmarl/.covey
 	$(VENV)/benchmarl/bin/python -m pytest tests/adapters/test_benchmarl.py tests/adapters/test_torchrl_host.py
 
-test-windows: $(VENV)/.torch
+test-windows: $(REPAIR)
 	TORCH="$(TORCH)" tools/windows.sh $(VENV)/windows -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(TESTS)
 
 lint: $(VENV)/.covey-dev

@@ -32,7 +32,7 @@ def private_names(tree):
 def test_no_file_reaches_into_anothers_private_names():
     files = {path.relative_to(SOURCE): [*private_names(ast.parse(path.read_bytes()))] for path in SOURCE.rglob("*.py")}
     ours = set().union(*(defined for defined, _ in files.values())) - set(vars(torch.nn.Module()))
-    reaching = {str(path): used & ours - defined for path, (defined, used) in files.items()}
+    reaching = {path.as_posix(): used & ours - defined for path, (defined, used) in files.items()}
     assert reaching["sim/hooks.py"]  # The simulator still does, which shows that this can tell.
     assert {path: names for path, names in reaching.items() if names and not path.startswith("sim/")} == {}
 

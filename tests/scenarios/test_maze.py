@@ -59,7 +59,11 @@ def test_the_heuristic_arrives_and_chance_does_not():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"cell": 0.1}, "for your own map"), ({"agent_radius": 0.3}, "do not fit"), ({"map": "no.yaml"}, "No such file")],
+    [
+        ({"cell": 0.1}, "for your own map"),
+        ({"agent_radius": 0.3}, "do not fit"),
+        ({"map": "no.yaml"}, r"(Errno|WinError) 2\].*no.yaml"),
+    ],
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):

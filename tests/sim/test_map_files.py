@@ -169,7 +169,7 @@ def test_a_faulty_moving_ai_map_names_its_fault(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("source", "placement", "message"),
     [
-        ("nowhere.png", PLACE, "No such file"),
+        ("nowhere.png", PLACE, r"(Errno|WinError) 2\].*nowhere.png"),
         (Image.new("L", (4, 3), 255), {}, "pass cell="),
         (255 * FLOOR, {}, "it has 255"),
         (np.zeros(5, bool), {}, "bool array"),

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.util.scans import running_sums
+from covey.data.sequences import running_sums
 from tests.support.deaths import FALL, SACRIFICE, STAY, Decoy
 from tests.support.foreign import Turns
 from tests.support.learners import replayed, trained

@@ -1,5 +1,6 @@
 """Adam with gradient clipping, over one flat vector."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from covey.compiler import recording, updates
 from covey.compiler.executable import slot
+from covey.fused import launching
 from covey.parallel import process_group
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
@@ -78,15 +80,40 @@ class Optimizer(nn.Module):
         gradient = gradient if self._local else process_group.current().average(gradient)
         if self._shared:
             self._flat.copy_(nn.utils.parameters_to_vector(self._trained).detach())
-        if self._call is None:
-            self._eager_adam(gradient, loss)
-        else:
+        if self._call is not None:
             recording.launch(self._call, {slot(7): gradient, slot(8): loss.float()}, self._state)
+        elif self._can_fuse(gradient, loss):
+            self._triton_adam(gradient, loss)
+        else:
+            self._eager_adam(gradient, loss)
         if self._shared:
-            for parameter, moved in zip(
-                self._trained, self._flat.split([p.numel() for p in self._trained]), strict=True
-            ):
-                parameter.detach().copy_(moved.view_as(parameter))
+            parts = zip(self._flat.split([p.numel() for p in self._trained]), self._trained, strict=True)
+            torch._foreach_copy_([p.detach() for p in self._trained], [moved.view_as(p) for moved, p in parts])
+
+    def _can_fuse(self, gradient: Tensor, loss: Tensor) -> bool:
+        if not launching.usable(self._flat, gradient, loss) or not loss.is_floating_point() or loss.ndim:
+            return False
+        if launching.layout(gradient) != launching.layout(self._flat):
+            return False
+        key = Optimizer, len(gradient), launching.is_aligned(loss)
+        return launching.trusted(key, gradient.device, functools.partial(self._check_fused, launching.is_aligned(loss)))
+
+    def _check_fused(self, aligned_loss: bool) -> None:
+        """On twins of this, with a step that is clipped and one that is not."""
+        generator = torch.Generator(device := self._flat.device).manual_seed(0)
+        fused, plain = (Optimizer([nn.Parameter(torch.zeros_like(self._flat))], 1.0) for _ in range(2))
+        fused.lr.fill_(0.1), plain.lr.fill_(0.1)
+        for norm in (3.0, 0.5):
+            gradient = torch.randn(self._flat.shape, generator=generator, device=device)
+            gradient, loss = gradient * (norm / gradient.norm()), gradient.new_full((2,), norm)[int(not aligned_loss)]
+            fused._triton_adam(gradient, loss)
+            plain._eager_adam(gradient, loss)
+        launching.require_close(fused._state, plain._state, 1e-3)
+
+    def _triton_adam(self, gradient: Tensor, loss: Tensor) -> None:
+        from covey.fused import adam_kernels
+
+        adam_kernels.step([*self._state, self._sound], gradient, loss, self.lr, self._constants[2], _BETAS, _EPSILON)
 
     def _eager_adam(self, gradient: Tensor, loss: Tensor) -> None:
         flat, mean, square, steps, _ = self._state

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from covey.connectors.base import Connector, Experience, Flow, image_layout, map_leaves, take_in
 from covey.core import sets, spaces
 from covey.core.spaces import Space
+from covey.data.sequences import running_sums
 from covey.util import options
 from covey.util.moments import Moments
-from covey.util.scans import running_sums
 
 
 class NormalizeObs(Connector):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covey.util.scans import discounted_sums
+from covey.data.sequences import discounted_sums
 
 
 def advantages(

@@ -37,15 +37,7 @@ class MemoryCell(nn.Module):
     def unroll(self, features: Tensor, memory: Tensor, turns: Turns) -> Tensor:
         if recurrence.is_native(features) and not memory.requires_grad:
             return recurrence.states_of(self.cell, features, memory, turns)
-        columns = memory, features, turns.acting[..., None], turns.clears[..., None]
-        memory, *rest = (column.unflatten(0, (turns.time, -1)) for column in columns)
-        memory, states = memory[0], []
-        for seen, acts, clears in zip(*rest, strict=True):
-            memory = memory if turns.clears_after else memory.masked_fill(clears, 0.0)
-            states.append(self.forward((seen, memory)))
-            memory = states[-1].where(acts, memory)
-            memory = memory.masked_fill(clears, 0.0) if turns.clears_after else memory
-        return torch.cat(states)
+        return turns.unroll(self.forward, features, memory.unflatten(0, (turns.time, -1))[0])
 
 
 class MinGRU(nn.Module):
@@ -88,10 +80,14 @@ def unroll(cell: PerAgent[MemoryCell | MinGRU], features: Tensor, batch: Batch) 
         return following
     first = getattr(batch, "first", None)  # In a rollout, a life begins after the row that ends one.
     acting, clears = batch.acting, batch.terminated | batch.truncated if first is None else first
-    if len(members := cast(list[MemoryCell | MinGRU], list(cell.members))) == 1:
-        return members[0].unroll(features, memory, Turns(time, acting, clears, first is None))
+    members, turns = cast(list[MemoryCell | MinGRU], list(cell.members)), Turns(time, acting, clears, first is None)
+    cells = [each.cell for each in members if isinstance(each, MemoryCell)]
+    if cells and (fused := recurrence.fused_states(cells, features, memory, turns)) is not None:
+        return fused
+    if len(members) == 1:
+        return members[0].unroll(features, memory, turns)
     states = [
-        own.unroll(features[:, i], memory[:, i], Turns(time, acting[:, i], clears[:, i], first is None))
+        own.unroll(features[:, i], memory[:, i], turns._replace(acting=acting[:, i], clears=clears[:, i]))
         for i, own in enumerate(members)
     ]
     return torch.stack(states, 1)

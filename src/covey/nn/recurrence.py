@@ -1,9 +1,11 @@
-"""A GRU or an LSTM over whole sequences, as one native step forwards and one backwards.
+"""A GRU or an LSTM over whole sequences, as one step forwards and one backwards: native on a CPU, or fused on a GPU.
 
 The products with the cell's inputs, and the sums for its weights' gradients, need no order in time, and stay torch's.
 Rows are ``time * sequence``, time first. A state is ``[..., unit]``; or for an LSTM, its output and then its cell.
 """
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,10 @@ from torch.nn import functional
 
 from covey.compiler import native, tracing
 from covey.compiler.graph import Untraceable
+from covey.fused import launching
+from covey.fused.operation import Operation
+
+_WIDEST_FUSED = 128  # One processor takes a sequence through time. For wider cells, all of them should share each step.
 
 
 class Turns(NamedTuple):
@@ -23,6 +29,16 @@ class Turns(NamedTuple):
     clears: Tensor
     """Likewise: the memory is cleared before this row, or if `clears_after`, after it."""
     clears_after: bool
+
+    def unroll(self, step: Callable[[tuple[Tensor, Tensor]], Tensor], features: Tensor, memory: Tensor) -> Tensor:
+        """The state after each row, in plain torch. `memory` is the first time's, and `step` takes one time on."""
+        columns, states = (features, self.acting[..., None], self.clears[..., None]), []
+        for seen, acts, clears in zip(*(column.unflatten(0, (self.time, -1)) for column in columns), strict=True):
+            memory = memory if self.clears_after else memory.masked_fill(clears, 0.0)
+            states.append(step((seen, memory)))
+            memory = states[-1].where(acts, memory)
+            memory = memory.masked_fill(clears, 0.0) if self.clears_after else memory
+        return torch.cat(states)
 
 
 def is_native(features: Tensor) -> bool:
@@ -91,3 +107,87 @@ def _routines(weight: Tensor, turns: Turns) -> str:
     """In sequences.h."""
     cell, agents = "Gru" if len(weight) == 3 * weight.shape[1] else "Lstm", turns.acting.shape[1:].numel()
     return f"Recurrence<{cell}, {turns.time}, {agents}, {weight.shape[1]}, {int(turns.clears_after)}>"
+
+
+def fused_states(
+    cells: Sequence[nn.GRUCell | nn.LSTMCell], features: Tensor, memory: Tensor, turns: Turns
+) -> Tensor | None:
+    """Like `states_of`, for ``[row, agent, ...]`` and a cell for all agents or for each. None if no kernel does it."""
+    cell, rows, flags = cells[0], features.shape[:-1], (turns.acting, turns.clears)
+    if cell.hidden_size > _WIDEST_FUSED or not launching.usable(features, memory, *flags, cell.weight_hh):
+        return None
+    size = cell.hidden_size * (1 + isinstance(cell, nn.LSTMCell))
+    fits = len(rows) == 2 and len(cells) in (1, rows[1]) and memory.shape == (*rows, size)
+    if not fits or any((each.shape, each.dtype) != (rows, torch.bool) for each in flags):
+        return None  # Plain torch broadcasts them, or raises the error.
+
+    def stacked(name: str) -> Tensor:
+        return getattr(cell, name)[None] if len(cells) == 1 else torch.stack([getattr(each, name) for each in cells])
+
+    if len(cells) == 1:
+        inputs = functional.linear(features, cell.weight_ih, cell.bias_ih)
+    else:
+        inputs = _affine(features, stacked("weight_ih"), stacked("bias_ih"))
+    given = inputs, memory.unflatten(0, (turns.time, -1))[0], stacked("weight_hh"), stacked("bias_hh"), *flags
+    states = _FusedRecurrence(turns.time, turns.clears_after).attempt(*given)
+    return None if states is None else states[0]
+
+
+@dataclass(frozen=True)
+class _FusedRecurrence(Operation):
+    """It takes the input's part of the gates, the first time's state, the state's weight and bias, and the two flags.
+
+    The weights have an axis of members: 1, or the agents. All may lead with axes of runs.
+    """
+
+    time: int
+    clears_after: bool
+    reads_outputs, takes_runs = False, True
+
+    def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
+        given, start, weight, bias, acting, clears = inputs
+        units = weight.shape[-1]
+
+        def step(now: tuple[Tensor, Tensor]) -> Tensor:
+            parts, state = now
+            hidden = _affine(state[..., :units], weight, bias)
+            if state.shape[-1] > units:
+                write, keep, fresh, show = (parts + hidden).chunk(4, -1)
+                cell = keep.sigmoid() * state[..., units:] + write.sigmoid() * fresh.tanh()
+                return torch.cat([show.sigmoid() * cell.tanh(), cell], -1)
+            reset, keep = (parts + hidden)[..., : 2 * units].sigmoid().chunk(2, -1)
+            return (parts[..., 2 * units :] + reset * hidden[..., 2 * units :]).tanh().lerp(state, keep)
+
+        turns = Turns(self.time, acting.movedim(-2, 0), clears.movedim(-2, 0), self.clears_after)
+        return [turns.unroll(step, given.movedim(-3, 0), start.movedim(-3, 0)).movedim(0, -3)]
+
+    def forward(self, inputs: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        from covey.fused import recurrence_kernels
+
+        states, *others = recurrence_kernels.forward(inputs, self.time, self.clears_after, any(needed))
+        return [states], others
+
+    def backward(
+        self, inputs: Sequence[Tensor], results: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        from covey.fused import recurrence_kernels
+
+        weight, (previous, saved) = inputs[2], results[-2:] or self.forward(inputs, needed)[1]
+        of_inputs, of_hidden, of_start = recurrence_kernels.backward(
+            inputs, previous, saved, gradients[0], self.time, self.clears_after
+        )
+        by_member = (*weight.shape[:-3], -1, weight.shape[-3])  # [run, sample, member]
+        of_hidden, previous = (each.view(*by_member, each.shape[-1]) for each in (of_hidden, previous))
+        outputs = previous[..., : weight.shape[-1]].transpose(-2, -3)
+        of_weight = of_hidden.movedim(-3, -1) @ outputs if needed[2] else None
+        return of_inputs, of_start, of_weight, of_hidden.sum(-3) if needed[3] else None, None, None
+
+    def examples(self, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Tensor]:
+        *numbers, acting, clears = super().examples(inputs, generator)
+        acting, clears = torch.rand(2, *acting.shape, generator=generator, device=acting.device)
+        return [*numbers, acting < 0.8, clears < 0.1]
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Of ``[row, ..., agent, input]``, by ``[..., member, output, input]`` and ``[..., member, output]``."""
+    return torch.einsum("n...ai,...aoi->n...ao", x, weight) + bias

@@ -20,11 +20,11 @@ from covey.algos.optimizer import Optimizer
 from covey.core import spaces
 from covey.data.batch import Batch, joined
 from covey.data.rollout import Rollout
+from covey.data.sequences import discounted_sums, running_sums
 from covey.nn.posthumous import PosthumousCritic
 from covey.policy.observer import Observer
 from covey.util import nested, seeds
 from covey.util.nested import Nested, Tensors
-from covey.util.scans import discounted_sums, running_sums
 
 _WIDEST = 256  # features of an observation, action or state. More are averaged down to so many.
 _SAMPLES, _MOST_UPDATES, _RATE, _MAX_GRAD_NORM = 256, 8, 5e-3, 1.0

@@ -1,5 +1,6 @@
 """Indexing and sorting along axes of any length."""
 
+import itertools
 import math
 import sys
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from covey.compiler import native
 from covey.compiler.kernel import trace
 from tests.support.compiling import assert_like_eager, compiled, with_gradients
 
@@ -35,7 +37,9 @@ def moved(x, k):
     before = changed.gather(2, k)
     changed.scatter_(2, k, news).scatter_add_(2, k.flip(1), before)
     changed[row, k % 3, -1 - k] = before
+    reductions = itertools.product((news, news % 3 > 0), ("sum", "prod", "amax", "amin"))
     return [
+        *(x.to(new.dtype).scatter_reduce(2, k, new, how, include_self=how < "amin") for new, how in reductions),
         *(changed, x.gather(2, k), x.flip(2).gather(2, k), x[:, :1].expand(-1, 2, -1).gather(2, k)),
         *(
             x.mT.gather(1, k.mT),
@@ -73,6 +77,17 @@ def test_an_index_out_of_range_is_flagged_though_it_lies_within_the_tensor(lengt
             indices = [k.clone() for _ in range(4)]
             indices[way][7] = index
             assert (call(x, *indices) is None) == (not lowest <= index < length)
+
+
+def test_an_input_of_which_a_few_elements_are_used_stays_in_its_buffer():
+    x, k = torch.randn(45, 2, 5000), torch.randint(3, (45, 2, 4)) * 2000
+
+    def few(x, k):
+        changed = x.scatter(2, k[..., :1], 7.0).scatter_add(2, k, k.float())
+        return changed.gather(2, k), x.gather(2, k), changed.scatter(2, k[..., 2:], 1.0).gather(2, k)
+
+    assert_exact(few, x, k)
+    assert trace(lambda tracer: few(tracer.input(x), tracer.input(k))).executable.scratch_bytes < 1000 * native.TILE
 
 
 def windows(grid, at):

@@ -152,6 +152,7 @@ SHAPED = {
         x.scatter(2, k, 7.0),
         x.scatter(2, k, x[..., :1] + 1),
         x.scatter_add(2, k, k * 1.0),
+        x.scatter_reduce(2, k, k * 1.0, "amax"),
         x.index_put([k[..., 0] > 0], torch.tensor(7.0)),
     ],
     "picking": lambda x, k: [
@@ -182,6 +183,7 @@ SHAPED = {
     ],
     "lengths": lambda x, k: [x.norm(dim=2), x.norm(1, 1), x.norm(math.inf, 2, True), torch.cdist(x, x[:, :1] + 1)],
     "integers": lambda x, k: [
+        *((k - 2) & 5, k | 2**40, k.byte() ^ 3, ~k.byte(), ~k, k.logical_and(k - 1)),
         *((k - 3) // 2, (k - 3) % -3, (k - 3).fmod(2), (9 - 7 * k).div(k + 1, rounding_mode="trunc"), (k - 2).abs()),
         *(k.int() * 2**30, k.byte() - 2, (k.to(torch.int8) * 100).long(), (10 * x).short(), k.int().sum(1), k.floor()),
     ],

@@ -1,9 +1,12 @@
 """Hooks that index, scatter and sort are compiled whole."""
 
 import pytest
+import torch
 
 import covey
-from tests.support.grid_games import Fireworks, Foraging, Kitchen
+from covey.compiler import native
+from covey.compiler.executable import Executable
+from tests.support.grid_games import Fireworks, Foraging, Kitchen, Trails
 from tests.support.stepping import assert_steps_alike, compiled_and_eager, eager_stages
 
 
@@ -12,6 +15,16 @@ def test_a_game_steps_and_restarts_as_in_eager(game):
     compiled, eager = compiled_and_eager(game, max_steps=25)
     assert_steps_alike(compiled, eager, 60, 1e-6)
     assert eager_stages(compiled) == set()
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.float32])
+def test_a_large_grid_of_which_a_step_touches_a_few_cells_is_not_copied(dtype, monkeypatch):
+    sizes, real = [], Executable.load
+    monkeypatch.setattr(Executable, "load", lambda self: (sizes.append(self.scratch_bytes), real(self)))
+    compiled, eager = compiled_and_eager(lambda: Trails(dtype=dtype), max_steps=8)
+    assert_steps_alike(compiled, eager, 12, 0)
+    assert len([size for size in sizes if size >= 100 * 100 * 4 * native.vector_lanes()]) == 1  # The restart clears it.
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import covey
 from covey.api.profiling import counting
 from covey.sim.kernels import per_thread
 from covey.sim.kernels.launch import Launch
-from tests.support.grid_games import Foraging, Kitchen
+from tests.support.grid_games import Foraging, Trails
 from tests.support.runs import rows
 from tests.support.stepping import assert_steps_alike, compiled_and_eager
 
@@ -40,7 +40,7 @@ def test_it_steps_as_eager_does_and_compiles_for_cuda(name, options, kernels, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game", [lambda: Foraging(size=32, sight=13), Kitchen], ids=["foraging", "kitchen"])
+@pytest.mark.parametrize("game", [lambda: Foraging(size=32, sight=13), Trails], ids=["foraging", "trails"])
 def test_a_grid_takes_little_of_a_threads_own_memory(game, kernels, tmp_path):
     assert_steps_alike(*compiled_and_eager(game, max_steps=4), 10)
     ptx = assert_compiles_for_cuda([*kernels.values()][-1], tmp_path)

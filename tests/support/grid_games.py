@@ -135,6 +135,35 @@ class Kitchen(covey.Scenario):
         return 20 * world.memory["served"]
 
 
+@dataclass
+class Trails(covey.Scenario):
+    """Agents wear paths into a large field, and mark them. Each sees only the cells next to it."""
+
+    size: int = 100
+    dtype: torch.dtype = torch.uint8
+
+    def build(self, world):
+        add_players(world, 3, 5)
+        world.remember("at", (3, 2), dtype=torch.int64)
+        world.remember("wear", (self.size, self.size), dtype=self.dtype)
+
+    def reset(self, world):
+        world.memory["at"] = world.integers(3, 2, below=2)
+
+    def advance(self, world, actions):
+        at, wear, env = world.memory["at"], world.memory["wear"], torch.arange(world.num_envs)[:, None]
+        wear.index_put_((env, *at.unbind(-1)), torch.tensor(100).to(self.dtype), accumulate=True)
+        at.copy_((at + MOVES[actions]) % self.size)
+        wear[env, at[..., 0], at[..., 1]] = wear[env, at[..., 1], at[..., 0]] + (actions > 2)
+
+    def observe(self, world):
+        y, x = ((world.memory["at"][:, :, None] + MOVES[:5]) % self.size).unbind(-1)
+        return world.memory["wear"].flatten(1).gather(1, (y * self.size + x).flatten(1)).view_as(x).float()
+
+    def reward(self, world):
+        return -self.observe(world)[..., 0]
+
+
 RANKS = torch.tensor([0, 0, 0, 1, 1, 2, 2, 3, 3, 4])  # of the ten cards of a colour
 
 

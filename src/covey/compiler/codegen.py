@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from covey.compiler.graph import Affine, Node, Routine, Value, affine, element_bytes, word_offsets
+from covey.compiler.graph import NARROW, Affine, Node, Routine, Value, affine, element_bytes, word_offsets
 from covey.compiler.schedule import REDUCTIONS, KernelSchedule, RowPass
 
 _VECTOR = {torch.bool: "B", torch.int64: "I", torch.float32: "F", torch.float64: "D"}
@@ -63,6 +63,10 @@ def lent_bytes(schedule: KernelSchedule) -> int:
 def _work(schedule: KernelSchedule, node: Node) -> int:
     if node.op == "call":
         return int(node.data.work)
+    if node.op == "pick":
+        return 8 * node.size
+    if node in schedule.unread or any(value.node in schedule.unread for value in node.inputs):
+        return 0
     elements = max([node.size * node.varying, *(value.index.size for value in node.inputs)])
     return schedule.multiply_adds(node) or 2 * elements
 
@@ -115,6 +119,8 @@ class _Statement:
         return f"{{ {''.join(text.replace('@', name) for text, name in self._before.items())}{body} }}"
 
     def _input(self, node: Node) -> str:
+        if node in self._schedule.unread:
+            return ""
         (buffer, stored), columns = node.data, self._schedule.columns.get(node, range(0))
         kinds, sizes = _moved(node.dtype, stored, len(columns)), f"{columns.start}, {len(columns)}"
         return f"read_rows<{kinds}, {node.size}>({self._address(node)}, buffer(call, {buffer}), tile, {sizes});"
@@ -122,6 +128,8 @@ class _Statement:
     def _output(self, node: Node) -> str:
         (buffer, dtype, width, first), (value,) = node.data, node.inputs
         lane, stored, source, target = _LANE[value.dtype], _STORED[dtype], self._start(value), f"buffer(call, {buffer})"
+        if value.node in self._schedule.unread:
+            return f"{self._in_buffer(value.node)}.commit();"
         if value.node.varying:
             kinds = _moved(value.dtype, dtype, value.index.size)
             return f"write_rows<{kinds}, {width}>({target}, {source}, tile, {first}, {value.index.size});"
@@ -159,27 +167,41 @@ class _Statement:
     def _pick(self, node: Node) -> str:
         (starts, index, _), (length, step), lane = node.inputs, node.data, _LANE[node.dtype]
         source, start, place = starts.node, self._offset(starts.index), self._read(index.node, index.index)
-        if source.varying:
+        if source in self._schedule.unread:
+            found = f"{self._in_buffer(source)}.fetch({start} + convert<B>({place}) * {step})"
+        elif source.varying:
             first = f"{self._address(source)} + ({start}) * sizeof({_VECTOR[node.dtype]})"
             found = f"pick{'_alike' * (not index.node.varying)}<{lane}>({first}, {length}, {step}, convert<B>({place}))"
         else:
             table = f"(const {(stored := _stored_as(source))}*)({self._address(source)}) + {start}"
             places = f"{(length - 1) * step + 1}, convert<B>({place}) * {step}"
             found = f"{'-' * (stored == 'bool')}look_up<{lane}>({table}, {places})"
-        return _loops(index.shape) + self._store(node, self._offset(np.arange(node.size).reshape(index.shape)), found)
+        return self._filled(node, index.shape, found)
 
     def _place(self, node: Node) -> str:
-        (base, index, source), (starts, (length, step), combine) = node.inputs, node.data
-        kind = f"{'_alike' * (not index.node.varying)}<{_LANE[node.dtype]}>"
-        to = f"{self._address(node)} + ({_linear(starts)}) * sizeof({_VECTOR[node.dtype]}), {length}, {step}, at"
-        new = self._read(source.node, source.index)
-        new = f"{combine}(pick{kind}({to}), {new})" if combine else new
-        writes = f"{_loops(index.shape)}{{ B at = convert<B>({self._read(index.node, index.index)}); "
-        writes += f"place{kind}({to}, {new}); }}"
-        if node.varying and self._stage.scratch[node] == self._stage.scratch.get(base.node):
-            return writes
-        each = self._offset(np.arange(node.size).reshape(base.shape))
-        return f"{_loops(base.shape)}{self._store(node, each, self._read(base.node, base.index))} {writes}"
+        (base, index, source), (starts, (length, step), combine, dtype) = node.inputs, node.data
+        at, new = f"convert<B>({self._read(index.node, index.index)})", self._read(source.node, source.index)
+        if node in self._schedule.unread:
+            before = f"auto noted = {self._in_buffer(base.node)}.copy_to({self._address(node)});"
+            at, old, write = f"{_linear(starts)} + {at} * {step}", "noted.fetch(at)", "noted.note(at,"
+        else:
+            kind = f"{'_alike' * (not index.node.varying)}<{_LANE[node.dtype]}>"
+            to = f"{self._address(node)} + ({_linear(starts)}) * sizeof({_VECTOR[node.dtype]}), {length}, {step}, at"
+            in_place = node.varying and self._stage.scratch[node] == self._stage.scratch.get(base.node)
+            before = "" if in_place else self._filled(node, base.shape, self._read(base.node, base.index))
+            old, write = f"pick{kind}({to})", f"place{kind}({to},"
+        new = f"{combine}({old}, {new})" if combine else new
+        new = f"narrow<{_STORED[dtype]}>({new})" if dtype in NARROW else new
+        return f"{before} {_loops(index.shape)}{{ B at = {at}; {write} {new}); }}"
+
+    def _in_buffer(self, node: Node) -> str:
+        given, writes = self._schedule.unread[node]
+        buffer, stored = given.data
+        kinds = f"{_converted(node.dtype, stored)}, {given.size}"
+        return f"Unread<{kinds}>{{buffer(call, {buffer}), tile, {self._address(node)}, {writes}}}"
+
+    def _filled(self, node: Node, shape: Sequence[int], element: str) -> str:
+        return _loops(shape) + self._store(node, self._offset(np.arange(node.size).reshape(shape)), element)
 
     def _sort(self, node: Node) -> str:
         (keys,), (wanted, descending, ties), kind = node.inputs, node.data, _VECTOR[node.dtype]
@@ -208,7 +230,7 @@ class _Statement:
         if node in self._schedule.layers:
             return self._dense(node)
         index = np.arange(node.size).reshape(node.inputs[0].shape)
-        return _loops(index.shape) + self._store(node, self._offset(index), self._computed(node, index))
+        return self._filled(node, index.shape, self._computed(node, index))
 
     def _assemble(self, node: Node) -> str:
         statements = []
@@ -335,10 +357,14 @@ def _stored_as(node: Node) -> str:
     return _STORED[node.data[1]] if node.op == "tensor" else _LANE[node.dtype]
 
 
+def _converted(dtype: torch.dtype, stored: torch.dtype) -> str:
+    """The type in the lanes, that in the buffer, and the sign between them."""
+    return f"{_LANE[dtype]}, unsigned char, -1" if stored == torch.bool else f"{_LANE[dtype]}, {_STORED[stored]}, 1"
+
+
 def _moved(dtype: torch.dtype, stored: torch.dtype, count: int) -> str:
     """The parameters of read_rows and write_rows, for that many columns."""
-    kind, sign = ("unsigned char", -1) if stored == torch.bool else (_STORED[stored], 1)
-    return f"{_LANE[dtype]}, {kind}, {sign}, {max(least for least in (0, 1, 2, 4, _LONG_ROW) if least <= count) or 1}"
+    return f"{_converted(dtype, stored)}, {max(least for least in (1, 2, 4, _LONG_ROW) if least <= max(count, 1))}"
 
 
 def _run_length(index: np.ndarray) -> int:

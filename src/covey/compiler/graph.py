@@ -53,6 +53,18 @@ class Choices(NamedTuple):
     step: int
 
 
+class Placing(NamedTuple):
+    """How a "place" node writes to a copy of its first input."""
+
+    starts: "Affine"
+    """Where indices of 0 would write."""
+    choices: Choices
+    combine: str | None
+    """The function of the old number and the new one, unless that just replaces it."""
+    dtype: torch.dtype
+    """Torch's, which may be `NARROW`."""
+
+
 class Ordering(NamedTuple):
     """Which places a "sort" node gives, for each run of keys. Its last elements are room to work in."""
 
@@ -242,6 +254,12 @@ class Graph:
                 self._known[key] = Value(floats, value.index)
             return replace(value, node=self._known[key].node)
         return value if value.dtype == dtype else self.add("cast", dtype, value.shape, [value], value.row)
+
+    def narrow(self, value: Value, dtype: torch.dtype) -> Value:
+        """Wrapped around, as integers of that `dtype` are."""
+        if value.node.op == "place" and value.node.data.dtype == dtype:
+            return value
+        return self.add("narrow", value.dtype, value.shape, [value], value.row, dtype)
 
     def map(self, op: str, dtype: torch.dtype, *values: Value) -> Value:
         """An elementwise operator, with broadcasting."""

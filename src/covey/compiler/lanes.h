@@ -6,13 +6,13 @@ typedef unsigned long long Bits;
 #ifdef __CUDACC__
 #define INLINE static __device__ __forceinline__
 #define OUTLINE static __device__ __noinline__
-#define METHOD __device__
+#define METHOD __device__ __forceinline__
 #define INFINITE __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fc00000)
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
-#define METHOD
+#define METHOD inline __attribute__((always_inline))
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 #endif
@@ -78,10 +78,10 @@ template <int N> struct Lanes {
     template <class V> INLINE V where(B c, V a, V b) { return convert<decltype(a < b)>(c) ? a : b; }
     template <class V> INLINE V maximum(V a, V b) { return ((a > b) | (a != a)) ? a : b; }
     template <class V> INLINE V minimum(V a, V b) { return ((a < b) | (a != a)) ? a : b; }
-    INLINE B bit_and(B a, B b) { return a & b; }
-    INLINE B bit_or(B a, B b) { return a | b; }
-    INLINE B bit_xor(B a, B b) { return a ^ b; }
-    INLINE B bit_not(B a) { return ~a; }
+    template <class V> INLINE V bit_and(V a, V b) { return a & b; }
+    template <class V> INLINE V bit_or(V a, V b) { return a | b; }
+    template <class V> INLINE V bit_xor(V a, V b) { return a ^ b; }
+    template <class V> INLINE V bit_not(V a) { return ~a; }
 
     // Division by 0 is flagged elsewhere. Here it must only not trap, and nor must the lowest number over -1.
     INLINE I div(I a, I b) { return b == -1 ? -a : a / (((b == 0) | (b == -1)) ? I(1) : b); }

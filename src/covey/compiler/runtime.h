@@ -33,6 +33,40 @@ struct Tile {
     Long rows[2][TILE];  // in a buffer that is not indexed, and in one that is
 };
 
+// Rows of WIDTH numbers that are not read into the lanes. Writes to them are only noted, until no check can fail.
+template <class Lane, class T, int SIGN, int WIDTH> struct Unread {
+    typedef Lanes<TILE> L;
+    typedef Vector<Lane, TILE> V;
+    const Buffer& buffer;
+    const Tile& tile;
+    char* notes;  // For each write, its place and its number.
+    int writes;
+
+    METHOD T* row(int lane) const { return (T*)buffer.data + (LANES == 1 ? tile.first : tile.rows[buffer.indexed][lane]) * WIDTH; }
+    METHOD char* note_of(int write) const { return notes + write * 2 * sizeof(V); }
+    METHOD V fetch(L::B places) const {
+        Lane numbers[TILE];
+        places &= L::is_within(places, WIDTH);
+        UNROLL for (int lane = 0; lane < TILE; lane++) numbers[lane] = (Lane)row(lane)[load<unsigned>((int*)&places + lane)];
+        V found = (Lane)SIGN * load<V>(numbers);
+        for (int i = 0; i < writes; i++) found = L::where(L::eq(places, load<L::B>(note_of(i))), load<V>(note_of(i) + sizeof(V)), found);
+        return found;
+    }
+    METHOD Unread copy_to(char* other) const {
+        for (int i = 0; i < 2 * writes; i++) store(other + i * sizeof(V), load<V>(notes + i * sizeof(V)));
+        return {buffer, tile, other, writes};
+    }
+    METHOD void note(L::B places, V numbers) {
+        store(note_of(writes), places & L::is_within(places, WIDTH));
+        store(note_of(writes++) + sizeof(V), numbers);
+    }
+    METHOD void commit() const {
+        for (int lane = 0; lane < TILE; lane++)
+            for (int i = 0; i < writes; i++)
+                row(lane)[load<int>((int*)note_of(i) + lane)] = (T)((Lane)SIGN * load<Lane>((Lane*)(note_of(i) + sizeof(V)) + lane));
+    }
+};
+
 // Of each row's WIDTH numbers, these move `count`, from `first` on. SIGN is -1 for flags, which are stored as 1.
 // There are at least K, which is 1, 2, 4, or more than any vector holds.
 #if LANES == 1

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,17 @@ _NEED_MEMORY = (*_NEED_STRIDES, "call", "output", "spill", "across")  # They tak
 _RESULTS = ("output", "flag")
 _MOVES = ("pick", "place", "sort", "cumsum")
 _NOT_ELEMENTWISE = (*_NEED_MEMORY, *REDUCTIONS, *_MOVES, "row_sum", "assemble", "input", "tensor", "rows")
+_FETCHING_COST = 8  # of an element from its buffer and not from the lanes, in comparisons with a write
+_MOVING_COST = 3  # of an element into the lanes, likewise
+_LEAST_UNREAD = 64  # elements
 _ALIGNMENT = 64  # bytes
+
+
+class Unread(NamedTuple):
+    """An input that stays in its buffer, as it is after some `writes`. Its node holds the place and number of each."""
+
+    input: Node
+    writes: int
 
 
 @dataclass
@@ -47,6 +57,10 @@ class KernelSchedule:
         self.read = {node.data[0] for node in nodes if node.op == "tensor"}
         """The buffers of the weights and constants that some output depends on."""
         uses = _uses(nodes)
+        self.unread = {
+            version: unread for node in nodes if node.op == "input" for version, unread in _unread(node, uses).items()
+        }
+        """Of a large grid, say, of which a step looks at a few cells and changes a few."""
         self.fused = _fused(uses)
         """Those that are computed within their only user, and never stored."""
         self.layers: dict[Node, tuple[Node, np.ndarray]] = {}
@@ -134,10 +148,31 @@ class KernelSchedule:
         """The input that it can change where it lies, if nothing else needs that later."""
         if node.op != "place" or self.stored_inputs(node).count((base := node.inputs[0]).node) != 1:
             return None
-        return base.node if np.array_equal(base.index.ravel(), np.arange(base.node.size)) else None
+        return base.node if _is_whole(base) and node not in self.unread else None
 
     def _tile_bytes(self, node: Node) -> int:
-        return -(-node.size * element_bytes(node.dtype) * self.tile // 8) * 8
+        size = 2 * self.unread[node].writes if node in self.unread else node.size
+        return -(-size * element_bytes(node.dtype) * self.tile // 8) * 8
+
+
+def _is_whole(value: Value) -> bool:
+    return np.array_equal(value.index.ravel(), np.arange(value.node.size))
+
+
+def _unread(given: Node, uses: _Uses) -> dict[Node, Unread]:
+    """An input and what indices make of it; or nothing, unless only indices reach it, and few enough."""
+    versions, cost = [(given, 0)], 0
+    for node, writes in versions:
+        for user, value in uses[node]:
+            if user.op == "pick" and value is not user.inputs[1]:
+                cost += user.size * (_FETCHING_COST + writes) * (value is user.inputs[0])
+            elif user.op == "place" and value is user.inputs[0] and _is_whole(value):
+                versions.append((user, total := writes + user.inputs[1].index.size))
+                cost += (total - writes) * (2 * _FETCHING_COST + total * bool(user.data.combine)) + writes
+            elif not (user.op == "output" and user.data.buffer == given.data[0] and _is_whole(value) and writes):
+                return {}
+    gains = given.size >= _LEAST_UNREAD and cost < _MOVING_COST * given.size
+    return {node: Unread(given, writes) for node, writes in versions if gains}
 
 
 def _passes(nodes: Sequence[Node], ends: Sequence[Node], last: int) -> dict[Node, int]:

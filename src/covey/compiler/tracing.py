@@ -184,7 +184,7 @@ class Tracer(Interceptor):
             if tensor is None:  # A gradient that is not needed.
                 continue
             if tensor.dtype in NARROW and not is_view:
-                value = self.graph.add("narrow", value.dtype, value.shape, [value], value.row, tensor.dtype)
+                value = self.graph.narrow(value, tensor.dtype)
             self._bind(tensor, value, in_place=in_place and not reshapes)
             if not is_view:
                 self._made.add(storage_of(tensor))

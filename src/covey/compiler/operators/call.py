@@ -73,13 +73,17 @@ class Call:
         """0, 1, 2 and so on along `axis`, to broadcast with `like`."""
         return self.graph.table(np.arange(length).reshape(length, *[1] * (len(like.shape) - 1 - axis)))
 
+    def size(self, length: int) -> Value:
+        """Of a short axis: unlike a number that torch was given, it is never taken to count the rows."""
+        return self.graph.constant(length, torch.int64)
+
     def refuse(self, flags: Value) -> None:
         """Torch would raise an error if any is true."""
         self.graph.flag(flags, 0)
 
     def require_within(self, index: Value, length: int) -> None:
         whole = functools.partial(self.map, dtype=torch.int64)
-        self.refuse(self.map("bit_or", whole("lt", index, 0), whole("gt", index, length - 1), dtype=torch.bool))
+        self.refuse(self.map("bit_or", whole("lt", index, 0), whole("ge", index, self.size(length)), dtype=torch.bool))
 
 
 def _cannot_hold(tensor: Any, number: int) -> bool:

@@ -26,8 +26,6 @@ def _comparison(name: str, call: Call, a: Any, b: Any) -> Value:
 
 
 def _logical(name: str, call: Call, *given: Any) -> Value:
-    if call.dtype != torch.bool:
-        raise Untraceable("it works on the bits of integers")
     return call.map(name, *given)
 
 

@@ -10,11 +10,17 @@ import numpy as np
 import torch
 
 from covey.compiler import products
-from covey.compiler.graph import Choices, Ordering, Untraceable, Value, affine, broadcast
+from covey.compiler.graph import Choices, Ordering, Placing, Untraceable, Value, affine, broadcast
 from covey.compiler.operators.call import Call, operator
 from covey.compiler.operators.elementwise import add, full
 from covey.compiler.operators.reductions import as_number
 
+_COMBINED = {  # by torch's name: the function for numbers, and that for flags
+    **dict.fromkeys(("add", "sum"), ("add", "bit_or")),
+    **dict.fromkeys(("multiply", "prod"), ("mul", "bit_and")),
+    "amax": ("maximum", "bit_or"),
+    "amin": ("minimum", "bit_and"),
+}
 _ALWAYS_STABLE = 16  # Torch sorts up to this many by insertion.
 
 
@@ -50,7 +56,7 @@ def _steps(call: Call, x: Value, indices: Mapping[int, Value]) -> tuple[Value, C
     step = math.gcd(*(layout.strides[axis] for axis in indices)) or 1
     weights = {axis: layout.strides[axis] // step for axis in indices}
     terms = [
-        index if weights[axis] == 1 else whole("mul", index, call.graph.constant(weights[axis], torch.int64))
+        index if weights[axis] == 1 else whole("mul", index, call.size(weights[axis]))
         for axis, index in indices.items()
     ]
     length = 1 + sum((x.shape[axis] - 1) * weight for axis, weight in weights.items())
@@ -80,7 +86,7 @@ def _indexed(call: Call, x: Value, indices: Sequence[Value | None]) -> _Chosen:
             given[axis] = call.graph.table(np.zeros(index.shape, int), index.row)
             continue
         length = x.shape[x.short_axis(axis)]
-        given[axis] = call.where(whole("lt", index, 0), whole("add", index, length), index, torch.int64)
+        given[axis] = call.where(whole("lt", index, 0), whole("add", index, call.size(length)), index, torch.int64)
         call.require_within(given[axis], length)
     steps, choices = _steps(call, x, given)
     rest = [axis for axis in range(x.index.ndim) if axis not in given]
@@ -101,13 +107,17 @@ def _picked(call: Call, x: Value, chosen: _Chosen) -> Value:
     return call.graph.add("pick", x.dtype, index.shape, [starts, index, reach], index.row, choices)
 
 
-def _placed(call: Call, x: Value, chosen: _Chosen, source: Any, accumulate: bool) -> Value:
+def _placed(call: Call, x: Value, chosen: _Chosen, source: Any, reduce: str | None) -> Value:
     """`chosen` is of `x` in order. The writes are made one after another, so of two to one place, the last stays."""
     index, source = broadcast(chosen.steps, call.value(source))
     if (index.row is None) != (x.row is None) or index.shape != chosen.steps.shape:
         raise Untraceable("it writes rows to a tensor that has none")
-    combine = ("bit_or" if x.dtype == torch.bool else "add") if accumulate else None
-    data = affine(chosen.starts.index), chosen.choices, combine
+    if reduce is not None and reduce not in _COMBINED:
+        raise Untraceable(f"it scatters with {reduce}")
+    combine = reduce and _COMBINED[reduce][x.dtype == torch.bool]
+    starts = affine(chosen.starts.index)
+    assert starts is not None
+    data = Placing(starts, chosen.choices, combine, call.result.dtype)
     return call.graph.add("place", x.dtype, x.shape, [x, index, source], x.row, data)
 
 
@@ -123,17 +133,24 @@ def _gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = Fa
 
 @operator("scatter")
 def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, *, reduce: str | None = None) -> Value:
-    if reduce not in (None, "add"):
-        raise Untraceable(f"it scatters with {reduce}")
     if isinstance(source, Value):
         if source.row != index.row or (index.row is not None and source.shape[index.row] != index.shape[index.row]):
             raise Untraceable("it picks or reorders rows")
         source = replace(source, index=source.index[tuple(map(slice, index.shape))])
     call.require_within(index, x.shape[x.short_axis(dim)])
-    return _placed(call, x, _along(call, _in_order(x), dim, index), source, reduce == "add")
+    return _placed(call, x, _along(call, _in_order(x), dim, index), source, reduce)
 
 
 operator("scatter_add")(functools.partial(_scatter, reduce="add"))
+
+
+@operator("scatter_reduce")
+def _scatter_reduce(
+    call: Call, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Value:
+    if not include_self:
+        x = _scatter(call, x, dim, index, {"sum": 0, "prod": 1}.get(reduce, source))
+    return _scatter(call, x, dim, index, source, reduce=reduce)
 
 
 @operator("index", "_unsafe_index")
@@ -162,13 +179,13 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], source: Va
     chosen = _indexed(call, _in_order(x), indices)
     if accumulate and x.row is None and chosen.steps.row is not None and x.dtype == torch.float32:
         return add(call, x, _summed_over_rows(call, x, chosen, source))
-    return _placed(call, x, chosen, source, accumulate)
+    return _placed(call, x, chosen, source, "add" if accumulate else None)
 
 
 def _summed_over_rows(call: Call, table: Value, chosen: _Chosen, source: Value) -> Value:
     """What all rows add to a table that they share, as in the gradient of ``weights[index]``."""
     graph, (starts, index, choices) = call.graph, chosen
-    steps = graph.map("mul", torch.int64, index, graph.constant(choices.step, torch.int64))
+    steps = graph.map("mul", torch.int64, index, call.size(choices.step))
     places, source = broadcast(graph.map("add", torch.int64, steps, graph.table(starts.index)), source)
     sums = products.scatter_rows(graph, source.unsqueeze(-1), places, table.index.size)
     return Value(sums.node, sums.index.reshape(table.shape))

@@ -123,7 +123,8 @@ def _student(choices: Choices, env: Env, expert: Any, width: int, *, recorded: b
     # Scripts and heuristics need the env.
     unscripted = {key: replace(spec, script=None, heuristic=False) for key, spec in specs.items()}
     cloning = Cloning(**{key: getattr(algorithm, key) for key in _OF_CLONING if key in (given.algo_args or {})})
-    trainer = Trainer(playback, playback.reset(), replace(config, policies=unscripted), instead=cloning)
+    config = replace(config, policies=unscripted, compiled=choices.compiles(cloning, width, env.device))
+    trainer = Trainer(playback, playback.reset(), config, instead=cloning)
     trainer.collector.use(Expert(playback.actions))
     return clone, trainer
 

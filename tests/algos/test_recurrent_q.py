@@ -64,7 +64,7 @@ def test_a_replayed_sequence_has_the_memories_with_which_it_was_played(env):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize(("algo", "memory"), [("dqn", "lstm"), ("qmix", "gru"), ("vdn", None)])
+@pytest.mark.parametrize(("algo", "memory"), [("dqn", "lstm"), ("qmix", "gru"), ("vdn", "mingru"), ("vdn", None)])
 def test_only_a_memory_recalls_a_cue(algo, memory):
     settings = {"sequence_length": 8, "memory": memory, "td_lambda": 0.6, "lr": 0.005}
     policy, *_ = trained(Recall, algo, 2500, algo_args=settings)

@@ -28,7 +28,8 @@ def train(env, algo="ppo", steps=6000, encoder=None, connectors=(), callbacks=()
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
-    ("algo", "memory"), [("ppo", "lstm"), ("ppo", "gru"), ("a2c", "gru"), ("pg", "lstm"), ("ppo", None)]
+    ("algo", "memory"),
+    [("ppo", "lstm"), ("ppo", "gru"), ("ppo", "mingru"), ("a2c", "gru"), ("pg", "lstm"), ("ppo", None)],
 )
 def test_a_memory_task_is_solved_with_memory_and_not_without(algo, memory):
     score = covey.evaluate(train(Recall, algo, 6000 if algo == "ppo" else 20_000, memory=memory), Recall).return_mean

@@ -29,7 +29,8 @@ from covey.data.batch import Batch
 from covey.nn.target import Target
 from covey.training.run import Run
 from covey.util import nested
-from tests.support.envs import TAXI, Bandit, Market
+from tests.support.envs import TAXI, Bandit, Market, Recall
+from tests.support.games import Nim
 from tests.support.learners import SMALL, trained
 from tests.support.runs import assert_same_run, rows
 from tests.support.tasks import any_space, random_mask
@@ -90,6 +91,7 @@ def assert_compiles_like_eager(env, algo, algo_args, **keywords):
         covey.train(env, algo, steps=90, num_envs=5, algo_args=algo_args, compile=True, verbose=False, **keywords)
     assert {"act", "settle"} <= labels
     assert "loss" in labels or {"actor_0" if algo == "happo" else "actor", "critic"} <= labels
+    return labels
 
 
 @pytest.mark.slow_after(1)
@@ -113,6 +115,51 @@ def assert_compiles_like_eager(env, algo, algo_args, **keywords):
 def test_each_family_acts_and_has_gradients_as_in_eager(algo, env, options):
     limit = {"max_steps": 5} if isinstance(env, str) else {}
     assert_compiles_like_eager(env, algo, small(algo) | options, env_args=limit, sides=[] if env is Market else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algo", "memory", "env", "options"),
+    [
+        ("pg", "lstm", Nim, {}),
+        ("a2c", "mingru", "navigation", {"share_weights": False}),
+        ("ppo", "gru", Market, {"minibatch_size": 13}),
+        ("mappo", "gru", "navigation", {"communication": "attention", "message_units": 4}),
+        ("happo", "gru", "navigation", {}),
+        ("dqn", "mingru", Nim, {}),
+        ("vdn", "lstm", Market, {}),
+        ("qmix", "gru", "navigation", {"share_weights": False}),
+        ("dqn", None, Recall, {"td_lambda": 0.7}),
+    ],
+)
+def test_so_does_each_with_a_memory_or_lambda_returns(algo, memory, env, options):
+    """Nim has turns. In a Market, agents of two groups die and join. A rollout is no whole number of sequences."""
+    options = small(algo) | options | {"sequence_length": 4} | ({"memory": memory, "memory_units": 5} if memory else {})
+    limit = {"max_steps": 5, "n_agents": 2, "continuous_actions": algo == "mappo"} if env == "navigation" else {}
+    labels = assert_compiles_like_eager(env, algo, options, env_args=limit, sides=[] if env is Market else None)
+    assert "prepare" in labels or not ALGORITHMS[algo].replays
+
+
+@pytest.mark.slow
+def test_so_does_a_cnn_with_its_snapshots_in_a_game_of_turns():
+    options = ROLLOUTS | {"image_axes": "channels_last"}
+    pool = {"self_play": "pool", "eval_every": 30, "eval_episodes": 2, "pool_share": 0.9}
+    assert_compiles_like_eager("pettingzoo:classic/tictactoe-v3", "ppo", options, connectors=[], **pool)
+
+
+@pytest.mark.slow
+def test_so_does_cloning_with_a_memory():
+    options = ROLLOUTS | {"memory": "gru", "memory_units": 5, "sequence_length": 4}
+    with compared_with_eager() as labels, mock.patch("covey.api.choices.Choices.compiles", return_value=True):
+        covey.imitate(
+            Recall,
+            lambda step: {"agents": step["agents"].obs % 2},
+            steps=90,
+            algo_args=options,
+            num_envs=5,
+            verbose=False,
+        )
+    assert "loss" in labels
 
 
 class Masked(covey.Env):
@@ -209,9 +256,10 @@ def test_nan_still_stops_a_run():
         covey.train(Bandit(gym.Discrete(2)), Poisoned(**ROLLOUTS), steps=50, num_envs=1, compile=True, verbose=False)
 
 
-def train_in_parts(algo, out, stops):
+def train_in_parts(algo, memory, out, stops):
     """Its minibatches and rollouts are large enough to be shared between threads, by torch too."""
     options = {"minibatch_size": 700} | ({"rollout_steps": 40} if algo == "mappo" else {"updates_per_step": 0.25})
+    options |= {"memory": memory, "memory_units": 8, "sequence_length": 7, "hidden": (8,)} if memory else {}
     steps = 30_000 if algo == "mappo" else 10_000
     for stop in stops:
         callbacks = [lambda row, _, stop=stop: row["steps"] >= stop * steps]
@@ -220,14 +268,14 @@ def train_in_parts(algo, out, stops):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["mappo", "masac"])
-def test_a_run_resumes_bit_for_bit_with_any_cache_and_threads(algo, tmp_path, threads, monkeypatch):
-    train_in_parts(algo, tmp_path / "whole", [1])
+@pytest.mark.parametrize(("algo", "memory"), [("mappo", None), ("masac", None), ("mappo", "gru")])
+def test_a_run_resumes_bit_for_bit_with_any_cache_and_threads(algo, memory, tmp_path, threads, monkeypatch):
+    train_in_parts(algo, memory, tmp_path / "whole", [1])
     threads(2)
-    train_in_parts(algo, tmp_path / "parts", [0.3, 0.6])
+    train_in_parts(algo, memory, tmp_path / "parts", [0.3, 0.6])
     monkeypatch.setattr(native, "cache_folder", lambda: tmp_path / "cold")
     monkeypatch.setattr(native, "_LOADED", {})
-    train_in_parts(algo, tmp_path / "parts", [1])
+    train_in_parts(algo, memory, tmp_path / "parts", [1])
     assert len(list((tmp_path / "cold").iterdir())) >= 3
     first, second = (Run(tmp_path / name).read_checkpoint() for name in ("whole", "parts"))
     assert [name for name in first if not torch.equal(first[name], second[name])] == ["seconds"]
@@ -325,9 +373,15 @@ def test_a_run_of_format_1_can_go_on_compiled(tmp_path):
     assert covey.load(run).groups.keys() == {"agents"}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Peeking(covey.PPO):
+    def loss(self, nets, batch):
+        return super().loss(nets, batch) | {"small_values": batch.reward.max().item() * nets.critic(batch).square()}
+
+
 def test_what_cannot_be_compiled_is_named_and_with_true_refused(tmp_path, capsys, monkeypatch):
-    words = ["train", "navigation", "--steps", "60", "--num-envs", "5", "--episodes", "1", "--memory", "gru"]
-    words += ["--rollout-steps", "6"]
+    words = ["train", "navigation", "--steps", "60", "--num-envs", "5", "--episodes", "1", "--rollout-steps", "6"]
+    words += ["--algo", f"{__name__}:Peeking"]
     assert main([*words, "--compile", "--out", str(tmp_path / "strict")]) != 0
     assert "cannot be compiled, because" in capsys.readouterr().err
     monkeypatch.setattr("covey.api.choices._STEPS_WORTH_COMPILING", 0)

@@ -76,6 +76,21 @@ def test_onnxruntime_gives_each_algorithms_masked_and_normalised_actions(algo, t
 
 
 @pytest.mark.slow
+def test_a_mingru_is_saved_loaded_and_exported(tmp_path):
+    settings = {"memory": "mingru", "memory_units": 5}
+    policy = covey.train("warehouse", steps=64, num_envs=4, algo_args=settings, out=tmp_path / "run", verbose=False)
+    loaded, env = covey.load(tmp_path / "run"), covey.make("warehouse", 5, max_steps=7)
+    step = env.reset()
+    for _ in range(3):
+        torch.testing.assert_close(loaded(step), actions := policy(step), atol=0, rtol=0)
+        step = env.step(actions)
+    for weight in mapping_of(loaded).all_modules.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    session = assert_same_play(loaded, env, tmp_path / "policy.onnx")
+    assert "next_memory" in [part.name for part in session.get_outputs()]
+
+
+@pytest.mark.slow
 def test_connectors_images_and_nested_spaces_go_inside(tmp_path):
     seen = gym.Dict(
         image=gym.Box(0, 255, (7, 7, 3), np.uint8), more=gym.Tuple([gym.Discrete(3), gym.Box(0, 9, (2,), np.int16)])

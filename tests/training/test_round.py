@@ -32,6 +32,7 @@ ROLLOUTS = {"hidden": (8,), "rollout_steps": 5}
 REPLAYS = ROLLOUTS | {"warmup_steps": 40, "minibatch_size": 16, "updates_per_step": 0.6, "buffer_size": 150}
 POOL = {"self_play": "pool", "eval_every": 60, "eval_episodes": 2}
 DUEL = POOL | {"sides": [["agents_0"], ["agents_1"]]}
+TRIO = POOL | {"sides": [["agents_0"], ["agents_1", "agents_2"]], "env_args": {"n_agents": 3, "max_steps": 3}}
 STATIC = [name for name, kind in ALGORITHMS.items() if not kind.models]
 
 
@@ -178,13 +179,7 @@ CASES = {
     "pool": (
         "navigation",
         "mappo",
-        POOL
-        | {
-            "sides": [["agents_0"], ["agents_1", "agents_2"]],
-            "env_args": BUSY | {"max_steps": 3},
-            "algo_args": {"memory": "gru", "memory_units": 4},
-            "connectors": [connectors.Previous()],
-        },
+        TRIO | {"env_args": BUSY | {"max_steps": 3}, "algo_args": {"memory": "gru", "memory_units": 4}},
     ),
     "connectors": (
         "navigation",
@@ -229,6 +224,7 @@ def test_a_replayed_run_equals_one_in_python_bit_for_bit_and_resumes(case, repla
         ("navigation", "happo", {"env_args": BUSY}, ["step", "agents/prepare", "agents/actor_0", "agents/critic"]),
         (Gift, "ppo", POOL, ["acting", "storing"]),
         ("navigation", "mappo", {"env_args": SMOOTH, "policies": {"agents_1": "heuristic"}}, ["agents/update"]),
+        ("navigation", "ppo", TRIO | {"policies": {"agents_1": "heuristic"}}, ["agents_0/snapshot_1", "storing"]),
     ],
 )
 def test_the_static_parts_of_any_other_run_are_captured(env, algo, keywords, captured, tmp_path):

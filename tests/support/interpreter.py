@@ -1,6 +1,7 @@
 """Triton's kernels with no GPU: run on CPU tensors by its interpreter, and built for the GPUs that they may meet."""
 
 import pytest
+import torch
 
 from covey.fused import launching
 
@@ -12,15 +13,24 @@ class Interpreter:
 
     def __init__(self, monkeypatch):
         self._triton = triton = pytest.importorskip("triton", minversion="3.7")
+        self._gpus = {}
         self.capability, self._builds = (9, 0), False
         self.launched = []
         """The name of each launch's kernel, those of the first checks too."""
         self.shared_memory = []
         """Of each kernel that was built."""
         monkeypatch.setattr(launching, "verdicts", {})
-        monkeypatch.setattr(launching, "gpu_of", lambda device: launching.Gpu(self.capability, 4))
+        monkeypatch.setattr(launching, "gpu_of", self._gpus.get)  # A recording takes a lambda for a user's code.
         monkeypatch.setattr(triton.JITFunction, "run", lambda *given, **named: self._run(*given, **named))
         monkeypatch.setattr(triton.JITFunction, "__call__", lambda kernel, *a, **k: _rewritten(kernel)(*a, **k))
+
+    @property
+    def capability(self):
+        return self._gpus[torch.device("cpu")].capability
+
+    @capability.setter
+    def capability(self, capability):
+        self._gpus[torch.device("cpu")] = launching.Gpu(capability, 4)
 
     def build_for(self, capability):
         """From now on each launch is first built for that GPU, and fails as it would there if it does not fit."""

@@ -41,6 +41,13 @@ def _are_functorch_transforms_active():
 
 
 @check
+def _current_level():
+    with torch.autograd.forward_ad.dual_level():
+        assert torch.autograd.forward_ad._current_level == 0
+    assert torch.autograd.forward_ad._current_level < 0
+
+
+@check
 def _len_torch_function_stack():
     with torch.device("meta"):
         assert torch._C._len_torch_function_stack()

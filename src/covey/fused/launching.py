@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from covey.compiler import recording
 from covey.util.tracing import is_tracing
@@ -39,6 +38,10 @@ def allowed(allow: bool = True) -> Iterator[None]:
         _ALLOWED.reset(token)
 
 
+def is_allowed() -> bool:
+    return _ALLOWED.get()
+
+
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu | None:
     """None unless Triton is there, and can build for it."""
@@ -55,11 +58,13 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 def usable(*tensors: Tensor) -> bool:
     """Whether a kernel may be tried on those, here and now. If so, Triton can be imported."""
-    if not _ALLOWED.get() or gpu_of(device := tensors[0].device) is None:
+    if not is_allowed() or gpu_of(device := tensors[0].device) is None:
         return False
     if (is_tracing() and recording.current() is None) or torch.compiler.is_compiling():
         return False
-    return not torch.is_autocast_enabled(device.type) and all(_is_ordinary(each, device) for each in tensors)
+    if torch.is_autocast_enabled(device.type) or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    return all(_is_ordinary(each, device) for each in tensors)
 
 
 def _is_ordinary(tensor: Tensor, device: torch.device) -> bool:
@@ -67,7 +72,7 @@ def _is_ordinary(tensor: Tensor, device: torch.device) -> bool:
         return False
     if tensor.dtype != torch.float32 and (tensor.is_floating_point() or tensor.is_complex()):
         return False
-    return tensor.numel() > 0 and forward_ad.unpack_dual(tensor).tangent is None
+    return tensor.numel() > 0
 
 
 def precision(device: torch.device) -> str:

@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from covey.data.batch import Batch
+from covey.fused.launching import is_allowed
 from covey.nn.action_layers import ActionLayer, Tables, TablesAndPairs, Unpacker
 from covey.nn.distribution import ActionDistribution, Gaussian, range_of, uniform
+from covey.nn.fusing import fused
 from covey.nn.layers import Activation, PerAgent, linear
 from covey.nn.memory import MemoryKind, make_cell, unroll
 from covey.nn.q_values import QValues
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
 from covey.util import nested
+from covey.util.nested import Nested
 
 _LOG_STD = (-10.0, 2.0)
 
@@ -93,12 +96,22 @@ class StochasticActor(Actor):
 
     def step(self, batch: Batch) -> tuple[ActionDistribution, Tensor | None]:
         """The distribution, and the memory of an agent that goes on to act."""
-        features, memory = self.encoder(self.team_encoder.forward(batch)), None
-        if self.cell is not None:  # The features pass beside the cell too, so reacting needs no remembering.
-            memory = unroll(self.cell, features, batch)
-            features = torch.cat([features, memory[..., : self._units]], -1)
-        outputs, log_std = self.action(features)
-        return self._unpack(outputs, log_std, batch.mask), memory
+        inputs = self.team_encoder.forward(batch)
+        if self.cell is None:
+            return self._unpack(*self._outputs(inputs, self.encoder), batch.mask), None
+        memory = unroll(self.cell, features := self.encoder(inputs), batch)
+        # The features pass beside the cell too, so reacting needs no remembering.
+        return self._unpack(*self._outputs(torch.cat([features, memory[..., : self._units]], -1)), batch.mask), memory
+
+    def _outputs(self, inputs: Nested, encoder: PerAgent[Any] | None = None) -> tuple[Tensor, Tensor]:
+        """Of the `ActionLayer`, after any `encoder`."""
+        if is_allowed() and all(type(each) is ActionLayer for each in self.action.members):
+            layers: list[Any] = list(self.action.members)
+            stages: list[Any] = [*([encoder.members] if encoder else []), [each.linear for each in layers]]
+            if (outputs := fused(stages, inputs)) is not None:
+                return outputs, torch.stack([each.log_std for each in layers]) if layers[1:] else layers[0].log_std
+        pair: tuple[Tensor, Tensor] = self.action(inputs if encoder is None else encoder(inputs))
+        return pair
 
     def act(self, batch: Batch, generator: torch.Generator | None) -> tuple[list[Tensor], Tensor | None]:
         distribution, memory = self.step(batch)

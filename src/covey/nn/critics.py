@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from covey.core import spaces
 from covey.core.heads import Heads
 from covey.data.batch import Batch
+from covey.fused.launching import is_allowed
 from covey.nn.action_layers import Tables
 from covey.nn.distribution import range_of
+from covey.nn.fusing import Linear, fused, through
 from covey.nn.layers import ACTIVATIONS, Activation, PerAgent, linear
 from covey.nn.q_values import QValues
 from covey.nn.task import Task
@@ -49,16 +51,23 @@ class Critic(nn.Module):
         self.value = PerAgent(lambda: nn.Sequential(ACTIVATIONS[activation](), linear(width, 1, gain=0.01)), copies)
 
     def forward(self, batch: Batch) -> Tensor:
-        features = self.encoder(self.team_encoder.forward(batch))  # [row, agent, feature]
+        inputs, is_chain = self.team_encoder.forward(batch), self.team is None and not self._remembers
+        if is_chain and is_allowed():
+            values = fused([self.encoder.members, self.own.members, self.value.members], inputs)
+            if values is not None:
+                return values.squeeze(-1)
+        features, context = self.encoder(inputs), None  # [row, agent, feature]
         if self._remembers:
             assert batch.memory is not None
             features = torch.cat([features, batch.memory], -1)
-        mixed = self.own(features)
         if self.team is not None:
             context = self.team((features * (batch.alive / batch.alive.shape[1])[..., None]).sum(1))
-            mixed = mixed + (context if self.state is None else context + self.state(batch.state))[:, None]
-        values: Tensor = self.value(mixed)
-        return values.squeeze(-1)
+            context = context if self.state is None else context + self.state(batch.state)
+        if is_allowed() and (values := fused([self.own.members, self.value.members], features, context)) is not None:
+            return values.squeeze(-1)
+        mixed = self.own(features)
+        outputs: Tensor = self.value(mixed if context is None else mixed + context[:, None])
+        return outputs.squeeze(-1)
 
 
 class JointCritic(nn.Module):
@@ -135,7 +144,8 @@ class TwinCritic(nn.Module):
         parts = [self.front(self.team_encoder.forward(batch))]
         agents = parts[0].shape[1]
         if self.others is not None:
-            each = self.others(torch.cat([parts[0], _features(self._heads, batch)], -1)) * batch.alive[..., None]
+            each = through(self.others, torch.cat([parts[0], _features(self._heads, batch)], -1))
+            each = each * batch.alive[..., None]
             parts.append((each.sum(1, keepdim=True) - each) / max(1, agents - 1))
         shared = [batch.state] if self._sees_state else []
         for name, heads in self._teammates.items():
@@ -177,3 +187,8 @@ class _Twins(nn.Module):
         for k, (weight, bias) in enumerate(layers):
             values = torch.baddbmm(bias, self.activation(values) if k else values, weight)  # type: ignore[arg-type]
         return values.view(self._count, *inputs.shape[:-1], -1).movedim(0, -2)
+
+    def steps(self) -> Sequence[object]:
+        """For `fused`."""
+        layers = zip(self.weights, self.biases, strict=True)
+        return [step for weight, bias in layers for step in (self.activation, Linear(weight, bias))][1:]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from covey.core import sets, spaces
 from covey.core.images import ImageLayout, layout_of
+from covey.nn.fusing import Front
 from covey.nn.layers import ACTIVATIONS, Activation, linear, make_orthogonal
 from covey.nn.task import MakeModule
 from covey.util import nested
@@ -56,10 +57,18 @@ class Encoder(nn.Module):
             for layer in self.layers:
                 values = layer.forward(values)
             return values.view(*obs.shape[:-1], self.features)
+        return self._from_front(obs, self.layers)
+
+    def steps(self) -> Sequence[object]:
+        """For `fused`."""
+        return [Front(Tensor.float if self._is_vector else self._from_front), self.layers]
+
+    def _from_front(self, obs: Nested, then: nn.Module | None = None) -> Tensor:
         first = spaces.split(self._space, obs, "obs")[0]
         batch = first.shape[: first.ndim - self._leaf_axes]
-        features: Tensor = self.layers(self.front(nested.apply(lambda part: part.flatten(0, len(batch) - 1), obs)))
-        return features.reshape(*batch, self.features)
+        features: Tensor = self.front(nested.apply(lambda part: part.flatten(0, len(batch) - 1), obs))
+        features = features if then is None else then(features)
+        return features.reshape(*batch, features.shape[-1])
 
 
 class Parts(nn.Module):

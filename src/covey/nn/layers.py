@@ -7,6 +7,8 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from covey.fused.launching import is_allowed
+from covey.nn.fusing import fused
 from covey.util import nested
 from covey.util.nested import Nested
 from covey.util.resources import require_memory
@@ -51,6 +53,8 @@ class PerAgent(nn.Module, Generic[M]):
         return cast(M, self.members[0])
 
     def forward(self, inputs: Nested) -> Any:
+        if is_allowed() and (together := fused([self.members], inputs)) is not None:
+            return together
         if self._only:
             return self._only[0].forward(inputs)
         outputs = [member(nested.apply(lambda x, i=i: x[:, i], inputs)) for i, member in enumerate(self.members)]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from covey.core import spaces
 from covey.data.batch import Batch
+from covey.nn.fusing import through
 from covey.nn.layers import linear
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
@@ -49,7 +50,7 @@ class QMixer(nn.Module):
         ]
         state, q, totals = torch.cat(seen if batch.state is None else [*seen, batch.state], -1), q * batch.alive, []
         for hyper, members, sizes in zip(self.hypers, self._members, self._sizes, strict=True):
-            w1, b1, w2, b2 = hyper(state).split(sizes, -1)
+            w1, b1, w2, b2 = through(hyper, state).split(sizes, -1)
             own = q if len(members) == q.shape[1] else torch.stack([q[:, member] for member in members], 1)
             hidden = nn.functional.elu((own[..., None] * w1.abs().unflatten(1, (len(members), -1))).sum(1) + b1)
             totals.append((hidden * w2.abs()).sum(-1, keepdim=True) + b2)

@@ -1,4 +1,4 @@
-// Sorting, and the first few of a sort. Each row has `count` keys, and after them the places that they came from.
+// Sorting, and the first few of a sort. Each row has `count` keys, then room for the places that they came from, and for a copy.
 
 // An integer that is in the order of a number. NaN is the greatest, and the two zeros are equal.
 template <class K, class V, Long MOST> INLINE K ordinal_of_float(V a) {
@@ -21,8 +21,12 @@ template <class T, int N> struct Selection {
         keys[b * N] = key, places[b * N] = place;
     }
     METHOD void insertion_sort(int first, int last) const {
-        for (int next = first + 1; next < last; next++)
-            for (int i = next; i > first && less(i, i - 1); i--) swap(i, i - 1);
+        for (int next = first + 1; next < last; next++) {
+            T key = keys[next * N], place = places[next * N];
+            int i = next;
+            for (; i > first && key < keys[(i - 1) * N]; i--) keys[i * N] = keys[(i - 1) * N], places[i * N] = places[(i - 1) * N];
+            keys[i * N] = key, places[i * N] = place;
+        }
     }
     // Around the median of three. It gives the start of the upper part.
     METHOD int partition(int first, int last) const {
@@ -82,8 +86,6 @@ template <class T, int N> struct Selection {
         }
     }
     METHOD void run(int count, int wanted, Ties ties) const {
-        for (int i = 0; i < count; i++)  // It begins from the order in which they came.
-            while (places[i * N] != i) swap(i, (int)places[i * N]);
         if (ties == QUICKSORT) return quick_sort(count);
         if (wanted * 64 <= count) return heap_sort(0, wanted, count);
         quick_select(wanted - 1, count);
@@ -125,11 +127,17 @@ template <class T, int N> struct Sorting {
     }
 
     template <Ties TIES> OUTLINE void sort(T* keys, int count, int wanted) {
-        in_lanes(keys, count, wanted + (TIES != STABLE));
-        if (TIES == STABLE) return;
+        if (TIES == STABLE) return in_lanes(keys, count, wanted);
+        T *places = keys + count * N, *given = places + count * N;
+        for (int i = 0; i < count; i++) store(given + i * N, load<K>(keys + i * N));
+        in_lanes(keys, count, wanted + 1);
         K tied = K(TIES == UNSORTED_TOP);
         for (int i = 0; i < wanted && i + 1 < count; i++) tied = load<K>(keys + i * N) == load<K>(keys + (i + 1) * N) ? K(1) : tied;
+        for (int i = 0; i < count; i++) {  // A row with a tie begins again.
+            store<K>(keys + i * N, tied != 0 ? load<K>(given + i * N) : load<K>(keys + i * N));
+            store<K>(places + i * N, tied != 0 ? K(i) : load<K>(places + i * N));
+        }
         for (int lane = 0; lane < N; lane++)
-            if (load<T>((T*)&tied + lane)) Selection<T, N>{keys + lane, keys + count * N + lane}.run(count, wanted, TIES);
+            if (load<T>((T*)&tied + lane)) Selection<T, N>{keys + lane, places + lane}.run(count, wanted, TIES);
     }
 };

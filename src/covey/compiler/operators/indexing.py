@@ -205,7 +205,7 @@ def _order(call: Call, x: Value, dim: int, ordering: Ordering) -> Value:
     *runs, count = keys.shape
     if not (size := math.prod(runs) * ordering.wanted):
         raise Untraceable("it sorts an empty tensor")
-    node = call.graph.add("sort", keys.dtype, (size + 2 * count,), [keys], None, ordering).node
+    node = call.graph.add("sort", keys.dtype, (size + 3 * count,), [keys], None, ordering).node
     return Value(node, np.arange(size).reshape(*runs, -1), keys.row).move(-1, dim)
 
 

@@ -18,11 +18,11 @@ def test_a_game_steps_and_restarts_as_in_eager(game):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.float32])
-def test_a_large_grid_of_which_a_step_touches_a_few_cells_is_not_copied(dtype, monkeypatch):
+@pytest.mark.parametrize(("dtype", "auto_reset"), [(torch.uint8, False), (torch.bool, True), (torch.float32, True)])
+def test_a_large_grid_of_which_a_step_touches_a_few_cells_is_not_copied(dtype, auto_reset, monkeypatch):
     sizes, real = [], Executable.load
     monkeypatch.setattr(Executable, "load", lambda self: (sizes.append(self.scratch_bytes), real(self)))
-    compiled, eager = compiled_and_eager(lambda: Trails(dtype=dtype), max_steps=8)
+    compiled, eager = compiled_and_eager(lambda: Trails(dtype=dtype), max_steps=8, auto_reset=auto_reset)
     assert_steps_alike(compiled, eager, 12, 0)
     assert len([size for size in sizes if size >= 100 * 100 * 4 * native.vector_lanes()]) == 1  # The restart clears it.
 

@@ -44,7 +44,7 @@ def test_it_steps_as_eager_does_and_compiles_for_cuda(name, options, kernels, tm
 def test_a_grid_takes_little_of_a_threads_own_memory(game, kernels, tmp_path):
     assert_steps_alike(*compiled_and_eager(game, max_steps=4), 10)
     ptx = assert_compiles_for_cuda([*kernels.values()][-1], tmp_path)
-    assert max(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", ptx)), default=0) < 9000
+    assert max(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", ptx)), default=0) < 2**15
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ _COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 _PER_TILE = ", const Tile& tile, char* __restrict scratch, char* __restrict sums"
 _PRODUCT = "product"
 _LONG_ROW = 32  # numbers. From here on, rows enter and leave the lanes a square at a time.
-_MOST_LOCAL_BYTES = 2**13  # for a row in a thread. A GPU sets that aside for every thread that it can hold.
+_MOST_LOCAL_BYTES = 2**15  # for a row in a thread. A GPU sets that aside for every thread that it can hold.
 _LEAST_SHARED_WORK = 40_000  # elements of 32 rows, or about 20 us: below this, waking threads costs more than it saves
 
 

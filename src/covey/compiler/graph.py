@@ -108,6 +108,11 @@ class Value:
     def dtype(self) -> torch.dtype:
         return self.node.dtype
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of its node's elements, in order."""
+        return np.array_equal(self.index.ravel(), np.arange(self.node.size))
+
     def permute(self, order: Sequence[int]) -> "Value":
         order = [axis % len(order) for axis in order]
         return Value(self.node, self.index.transpose(order), None if self.row is None else order.index(self.row))
@@ -265,6 +270,26 @@ class Graph:
         """An elementwise operator, with broadcasting."""
         inputs = broadcast(*values)
         return self.add(op, dtype, inputs[0].shape, inputs, inputs[0].row)
+
+    def put_back(self, where: Value, old: Value, new: Value) -> Value:
+        """`new`, but `old` in the rows of the flags ``[1, 1]``. If indices made the change, only theirs are touched."""
+        writes, earlier = [], new
+        while earlier.node is not old.node and earlier.node.op == "place" and earlier.is_whole:
+            writes.append(earlier.node)
+            earlier = earlier.node.inputs[0]
+        few = 8 * sum(node.inputs[1].index.size for node in writes) < new.index.size
+        if not (few and earlier.node is old.node and earlier.is_whole and old.is_whole):
+            return self.map("where", old.dtype, where, old, new)
+        for node in writes:
+            index, placing = Value(node.inputs[1].node, node.inputs[1].index), node.data._replace(combine=None)
+            starts = placing.starts.offset + strided(index.shape, placing.starts.strides)
+            before, after = (
+                self.add("pick", x.dtype, index.shape, [Value(x.node, starts), index, x], None, placing.choices)
+                for x in (old, new)
+            )
+            kept = self.map("where", old.dtype, Value(where.node, where.index.reshape(())), before, after)
+            new = self.add("place", new.dtype, new.shape, [new, index, kept], new.row, placing)
+        return new
 
     def reduce(self, op: str, value: Value, axes: Sequence[int], keep: bool = False) -> Value:
         """`op` is "sum", "amax" or "amin". Only a sum may run over the rows."""

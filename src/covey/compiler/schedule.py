@@ -148,15 +148,11 @@ class KernelSchedule:
         """The input that it can change where it lies, if nothing else needs that later."""
         if node.op != "place" or self.stored_inputs(node).count((base := node.inputs[0]).node) != 1:
             return None
-        return base.node if _is_whole(base) and node not in self.unread else None
+        return base.node if base.is_whole and node not in self.unread else None
 
     def _tile_bytes(self, node: Node) -> int:
         size = 2 * self.unread[node].writes if node in self.unread else node.size
         return -(-size * element_bytes(node.dtype) * self.tile // 8) * 8
-
-
-def _is_whole(value: Value) -> bool:
-    return np.array_equal(value.index.ravel(), np.arange(value.node.size))
 
 
 def _unread(given: Node, uses: _Uses) -> dict[Node, Unread]:
@@ -166,10 +162,10 @@ def _unread(given: Node, uses: _Uses) -> dict[Node, Unread]:
         for user, value in uses[node]:
             if user.op == "pick" and value is not user.inputs[1]:
                 cost += user.size * (_FETCHING_COST + writes) * (value is user.inputs[0])
-            elif user.op == "place" and value is user.inputs[0] and _is_whole(value):
+            elif user.op == "place" and value is user.inputs[0] and value.is_whole:
                 versions.append((user, total := writes + user.inputs[1].index.size))
                 cost += (total - writes) * (2 * _FETCHING_COST + total * bool(user.data.combine)) + writes
-            elif not (user.op == "output" and user.data.buffer == given.data[0] and _is_whole(value) and writes):
+            elif not (user.op == "output" and user.data.buffer == given.data[0] and value.is_whole and writes):
                 return {}
     gains = given.size >= _LEAST_UNREAD and cost < _MOVING_COST * given.size
     return {node: Unread(given, writes) for node, writes in versions if gains}

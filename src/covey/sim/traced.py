@@ -79,7 +79,7 @@ class TracedEngine(Engine):
             with tracer.paused(), tracer.working():
                 for field, old in zip(self.fields.values(), before, strict=True):
                     if (part := tensors.changed(field)) is not None:
-                        kept = graph.map("where", old.dtype, held, old.take(1, part), tensors.read(field, part))
+                        kept = graph.put_back(held, old.take(1, part), tensors.read(field, part))
                         tensors.write(field, kept, part)
 
         return release

@@ -89,6 +89,32 @@ def test_a_target_network_saves_nothing_and_a_restart_clears_a_nan(interpreter):
     assert states.isnan().all(-1).flatten().tolist() == [False, True] * 3
 
 
+class Remembering(torch.nn.Module):
+    def __init__(self, kind, copies):
+        super().__init__()
+        self.cell = team(kind, 4, copies)
+
+    def forward(self, *given):
+        return unrolled(self.cell, 3, True)(*given).sin().sum()
+
+
+@pytest.mark.parametrize(("kind", "copies"), [("gru", 1), ("lstm", 2)])
+def test_many_runs_with_their_own_weights_are_one_batch(interpreter, kind, copies):
+    runs = [Remembering(kind, copies) for _ in range(2)]
+    weights, _ = torch.func.stack_module_state(runs)
+    features, memory, acting, first = zip(*(columns(each.cell, 3, 2, 2) for each in runs), strict=True)
+    slopes = torch.func.grad_and_value(lambda own, *given: torch.func.functional_call(runs[0], own, given))
+    given = torch.stack(features), memory[0], torch.stack(acting, 1), torch.stack(first)
+    with torch.no_grad():
+        gradients, losses = torch.vmap(slopes, (0, 0, None, 1, 0))(weights, *given)
+    assert interpreter.launched[-2:] == ["_forward", "_backward"]
+    for i, run in enumerate(runs):
+        with launching.allowed(False):
+            loss = run(features[i], memory[0], acting[i], first[i])
+        expected = [loss, *torch.autograd.grad(loss, [*run.parameters()])]
+        torch.testing.assert_close([each[i] for each in (losses, *gradients.values())], expected, atol=1e-4, rtol=1e-4)
+
+
 def test_wide_cells_and_faulty_shapes_are_left_to_torch(interpreter):
     wide, cell = team("gru", 129), team("gru", 4)
     assert_like_acting(wide, 2, True, columns(wide, 2, 2, 1))

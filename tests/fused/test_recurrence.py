@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from covey.algos.optimizer import Optimizer
 from covey.fused import launching
 from covey.nn.layers import PerAgent
 from covey.nn.memory import make_cell
@@ -49,6 +50,7 @@ def test_kernels_have_the_states_and_gradients_of_acting_step_by_step(
     interpreter, kind, time, units, sequences, agents, shared, replayed, restarts, waits
 ):
     cell = team(kind, units, 1 if shared else agents)
+    Optimizer(cell.parameters(), None)  # The weights become views of one vector, as in a run.
     interpreter.launched.clear()
     assert_like_acting(cell, time, replayed, columns(cell, time, sequences, agents, restarts, waits))
     assert interpreter.launched[-2:] == ["_forward", "_backward"]

@@ -16,6 +16,7 @@ from covey.compiler import native, tracing
 from covey.compiler.graph import Untraceable
 from covey.fused import launching
 from covey.fused.operation import Operation
+from covey.fused.stacking import stacked
 
 _WIDEST_FUSED = 128  # One processor takes a sequence through time. For wider cells, all of them should share each step.
 
@@ -120,15 +121,13 @@ def fused_states(
     fits = len(rows) == 2 and len(cells) in (1, rows[1]) and memory.shape == (*rows, size)
     if not fits or any((each.shape, each.dtype) != (rows, torch.bool) for each in flags):
         return None  # Plain torch broadcasts them, or raises the error.
-
-    def stacked(name: str) -> Tensor:
-        return getattr(cell, name)[None] if len(cells) == 1 else torch.stack([getattr(each, name) for each in cells])
-
     if len(cells) == 1:
+        weight, bias = cell.weight_hh[None], cell.bias_hh[None]
         inputs = functional.linear(features, cell.weight_ih, cell.bias_ih)
     else:
-        inputs = _affine(features, stacked("weight_ih"), stacked("bias_ih"))
-    given = inputs, memory.unflatten(0, (turns.time, -1))[0], stacked("weight_hh"), stacked("bias_hh"), *flags
+        weight, bias, *of_inputs = stacked([(c.weight_hh, c.bias_hh, c.weight_ih, c.bias_ih) for c in cells])
+        inputs = _affine(features, *of_inputs)
+    given = inputs, memory.unflatten(0, (turns.time, -1))[0], weight, bias, *flags
     states = _FusedRecurrence(turns.time, turns.clears_after).attempt(*given)
     return None if states is None else states[0]
 

@@ -35,3 +35,8 @@ def test_so_have_layers_along_one_axis_over_bytes():
 def test_other_kinds_stay_eager(layer):
     with pytest.raises(Untraceable, match="transposed, grouped"):
         compiled(layer, torch.randn(3, 2, 4, 4))
+
+
+def test_so_does_a_large_image():
+    with pytest.raises(Untraceable, match="images are too large"):
+        compiled(nn.Conv2d(4, 2, 8, 4), torch.randn(1, 4, 84, 84))

@@ -260,10 +260,11 @@ class _Statement:
     def _dense(self, node: Node) -> str:
         """A layer's product, with the elementwise `node` that follows it, if any. A few outputs are made at a time."""
         layer, index = self._schedule.layers.get(node) or (node, np.arange(node.size))
-        (x, weights), outputs = layer.inputs, layer.inputs[1].shape[2]
-        *loops, inputs = x.shape
+        (x, weights), outputs = layer.inputs, layer.inputs[1].shape[-1]
+        loops = x.shape[: 2 - len(weights.shape)]
+        lines = [x.shape[-2], _strides(x)[-2], _strides(weights)[1]] if len(weights.shape) == 4 else []
         index, unit = index.reshape(*loops, outputs), f"i{len(loops)}"
-        sizes = ", ".join(map(str, [inputs, outputs, _strides(x)[-1], *_strides(weights)[1:]]))
+        sizes = ", ".join(map(str, [x.shape[-1], outputs, _strides(x)[-1], *_strides(weights)[-2:], *lines]))
         product = f"dense<{sizes}>((float*)products, {self._matrix(x, len(loops))}, {self._matrix(weights, 1)}, n)"
         stored = self._store(node, self._offset(index), _PRODUCT if node is layer else self._computed(node, index))
         each = f"for (int {unit} = n; {unit} < end; {unit}++) {{ F {_PRODUCT} = products[{unit} - n]; {stored} }}"

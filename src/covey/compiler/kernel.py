@@ -21,6 +21,7 @@ Function: TypeAlias = Callable[[Tracer], Any]
 """It asks the tracer for its inputs, and returns any nesting of tensors. One from elsewhere is read at each call."""
 
 _MOST_TRACES = 4  # Two may have to agree, and the others are for coincidences.
+_MOST_CONVOLVING_BYTES = 2**25  # of scratch. A convolution works on a small part of it at a time.
 
 
 class Output(NamedTuple):
@@ -130,7 +131,10 @@ class Binding:
 def for_learning(tracer: Tracer) -> Executable:
     graph = tracer.graph
     halved = tracer.example_rows <= native.TILE // 2 and not any(node.op in SUMS_OVER_ROWS for node in graph.nodes)
-    return Executable(graph, native.for_learning(native.TILE >> halved))
+    target = native.for_learning(native.TILE >> halved)
+    if any(node.op == "dense" and len(node.inputs[1].shape) == 4 for node in graph.nodes):
+        return Executable(graph, target, _MOST_CONVOLVING_BYTES)
+    return Executable(graph, target)
 
 
 def trace(

@@ -16,23 +16,27 @@ INLINE constexpr int breadth(int height) { return TILE == LANES || (NARROW && he
 typedef Vector<float, LANES> Native;
 
 // y[n] = the sum over k of x[k] w[k, n], for OUTPUTS of them and BREADTH vectors of rows, all in registers.
-template <int OUTPUTS, int BREADTH, int K, int X_K, int W_K, int W_N> INLINE void dense_block(float* y, const float* x, const float* w) {
+// For a convolution, the sum goes on over the LINES of its window.
+template <int OUTPUTS, int BREADTH, int K, int X_K, int W_K, int W_N, int LINES, int X_LINE, int W_LINE>
+INLINE void dense_block(float* y, const float* x, const float* w) {
     for (int lane = 0; lane < TILE; lane += BREADTH * LANES) {
         Native sums[OUTPUTS][BREADTH] = {};
-        for (int k = 0; k < K; k++)
-            UNROLL for (int n = 0; n < OUTPUTS; n++)
-                UNROLL for (int v = 0; v < BREADTH; v++) sums[n][v] += w[k * W_K + n * W_N] * load<Native>(x + k * X_K * TILE + lane + v * LANES);
+        for (int line = 0; line < LINES; line++)
+            for (int k = 0; k < K; k++)
+                UNROLL for (int n = 0; n < OUTPUTS; n++)
+                    UNROLL for (int v = 0; v < BREADTH; v++)
+                        sums[n][v] += w[line * W_LINE + k * W_K + n * W_N] * load<Native>(x + (line * X_LINE + k * X_K) * TILE + lane + v * LANES);
         UNROLL for (int n = 0; n < OUTPUTS; n++) UNROLL for (int v = 0; v < BREADTH; v++) store(y + n * TILE + lane + v * LANES, sums[n][v]);
     }
 }
 
 // The next few of the N outputs of a layer, from the `first` on. It returns how many. The other parameters are strides.
-template <int K, int N, int X_K, int W_K, int W_N>
+template <int K, int N, int X_K, int W_K, int W_N, int LINES = 1, int X_LINE = 0, int W_LINE = 0>
 OUTLINE int dense(float* __restrict y, const float* __restrict x, const float* __restrict w, int first) {
     constexpr int HEIGHT = height(N), REST = N % HEIGHT;
     if constexpr (REST > 0)
-        if (first == N - REST) return dense_block<REST, breadth(REST), K, X_K, W_K, W_N>(y, x, w + first * W_N), REST;
-    return dense_block<HEIGHT, breadth(HEIGHT), K, X_K, W_K, W_N>(y, x, w + first * W_N), HEIGHT;
+        if (first == N - REST) return dense_block<REST, breadth(REST), K, X_K, W_K, W_N, LINES, X_LINE, W_LINE>(y, x, w + first * W_N), REST;
+    return dense_block<HEIGHT, breadth(HEIGHT), K, X_K, W_K, W_N, LINES, X_LINE, W_LINE>(y, x, w + first * W_N), HEIGHT;
 }
 
 template <int COUNT, int LENGTH, int WIDTH, int T_ENTRY, int T_W> INLINE void lookup(float* y, const float* table, const Long* index) {

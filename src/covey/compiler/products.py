@@ -40,8 +40,8 @@ def scatter_rows(graph: Graph, gradient: Value, index: Value, length: int) -> Va
 
 
 def dense(graph: Graph, x: Value, weights: Value) -> Value:
-    """A layer: each row's ``[batch, m, ..., k]``, times a ``[batch, k, n]`` that all share."""
-    shape = (*x.shape[:-1], weights.shape[2])
+    """A layer: each row's ``[batch, m, ..., k]``, times a ``[batch, k, n]`` that all share. `k` may be two axes."""
+    shape = (*x.shape[: 2 - len(weights.shape)], weights.shape[-1])
     return graph.add("dense", x.dtype, shape, [_strided(graph, x), _strided(graph, weights)], 1)
 
 

@@ -197,7 +197,7 @@ def _trim(nodes: Sequence[Node]) -> None:
         if not 0 < sum(map(len, read)) < node.size or any(user.op in _NEED_STRIDES for user in users):
             continue
         if node.op == "dense":
-            shape = (*node.inputs[0].shape[:-1], node.inputs[1].shape[2])
+            shape = (*node.inputs[0].shape[: 2 - len(node.inputs[1].shape)], node.inputs[1].shape[-1])
         elif node.op in REDUCTIONS:
             shape = node.inputs[0].shape[: -node.data]
         elif node.op not in (*_NOT_ELEMENTWISE, "part"):
@@ -205,7 +205,7 @@ def _trim(nodes: Sequence[Node]) -> None:
         else:
             continue
         box = tuple(slice(each.min(), each.max() + 1) for each in np.unravel_index(np.concatenate(read), shape))
-        boxes = [box[:-1], (box[0], slice(None), box[-1])] if node.op == "dense" else [box] * len(node.inputs)
+        boxes = [box[:-1], (box[0], ..., box[-1])] if node.op == "dense" else [box] * len(node.inputs)
         node.inputs = [replace(value, index=value.index[own]) for value, own in zip(node.inputs, boxes, strict=True)]
         kept = np.arange(node.size).reshape(shape)[box].ravel()
         node.size = len(kept)

@@ -1,6 +1,6 @@
 """Convolutions, as matrix products over windows of the image that are not copied.
 
-With the channels last, each line of a window lies together. So a convolution is a sum of one product for each line.
+With the channels last, each line of a window lies together. So a product can walk it by two strides.
 """
 
 import functools
@@ -13,6 +13,8 @@ import torch
 from covey.compiler import products
 from covey.compiler.graph import Graph, Untraceable, Value
 from covey.compiler.operators.call import Call, operator
+
+_MOST_NUMBERS = 20_000  # in a row's input to one layer. Beyond this, a kernel gains little, and is slow to trace.
 
 
 class _Windows(NamedTuple):
@@ -56,6 +58,8 @@ def _windows(
 ) -> _Windows:
     if transposed or groups > 1 or len(x.shape) > 4 or x.row != 0 or weight.node.varying or x.dtype != torch.float32:
         raise Untraceable("it has a convolution that is transposed, grouped, in three dimensions or not of float32")
+    if x.index.size > _MOST_NUMBERS:
+        raise Untraceable("its images are too large to gain from it")
     batch, channels, *sides = _planar(x).shape
     stride, padding, dilation = (
         [neutral, *each] if len(x.shape) == 3 else [each[0], each[-1]]
@@ -77,8 +81,9 @@ def _channels_first(value: Value, like: Value) -> Value:
 @operator("convolution")
 def _convolution(call: Call, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
     graph, kernel = call.graph, _planar(weight).index.transpose(2, 3, 1, 0)
-    by_line = Value(weight.node, kernel.reshape(len(kernel), -1, kernel.shape[-1]))
-    total = graph.reduce("sum", products.dense(graph, _windows(x, weight, *options).lines(graph, x), by_line), [0])
+    by_line = Value(weight.node, kernel.reshape(1, len(kernel), -1, kernel.shape[-1]))
+    windows = _windows(x, weight, *options).lines(graph, x).permute([1, 2, 3, 0, 4])
+    total = products.dense(graph, windows.unsqueeze(0), by_line).take(0, 0)
     return _channels_first(total if bias is None else call.map("add", total, bias), x)
 
 

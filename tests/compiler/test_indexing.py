@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -25,6 +25,7 @@ def assert_exact(function, *inputs):
 def keys_with_ties(rows, count):
     """``[row, 2, count]``. Each row has another number of distinct keys, and some have the oddest floats."""
     keys = (torch.randn(rows, 2, count) * torch.logspace(-0.5, 4, rows)[:, None, None]).round()
+    keys[0] = (torch.arange(count) - count // 2).abs().neg()  # A peak in the middle is quicksort's worst case.
     return keys.where(
         torch.rand(rows, 2, count) > 0.3 * torch.rand(rows, 1, 1) - 0.2, ODD[torch.randint(8, keys.shape)]
     )
@@ -55,6 +56,7 @@ def moved(x, k):
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(rows=st.integers(1, 70), length=st.sampled_from([2, 17, 300]), count=st.integers(1, 40))
 def test_gathers_and_scatters_equal_torchs_with_repeated_indices(rows, length, count):
@@ -127,7 +129,8 @@ def test_gradients_flow_through_indexing_and_sorting():
 
 
 @breaks_ties_alike
-@settings(max_examples=3)
+@settings(max_examples=2)
+@example(count=200)
 @given(count=st.integers(1, 200))
 def test_sorting_equals_torchs_with_ties_and_nan(count):
     def ordered(x):
@@ -148,7 +151,8 @@ def test_sorting_equals_torchs_with_ties_and_nan(count):
 
 
 @breaks_ties_alike
-@pytest.mark.parametrize("count", [3, 21, 200])
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("count", [200, 21, 3])
 def test_topk_breaks_ties_as_torch_does(count):
     def tops(x):
         wanted = sorted({1, 2, 3, count // 3, count - 1, count})

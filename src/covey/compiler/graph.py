@@ -46,7 +46,7 @@ class Destination(NamedTuple):
     first: int = 0
 
 
-class Choices(NamedTuple):
+class Candidates(NamedTuple):
     """The elements among which an index chooses: `length` of them, `step` apart."""
 
     length: int
@@ -58,7 +58,7 @@ class Placing(NamedTuple):
 
     starts: "Affine"
     """Where indices of 0 would write."""
-    choices: Choices
+    candidates: Candidates
     combine: str | None
     """The function of the old number and the new one, unless that just replaces it."""
     dtype: torch.dtype
@@ -284,7 +284,7 @@ class Graph:
             index, placing = Value(node.inputs[1].node, node.inputs[1].index), node.data._replace(combine=None)
             starts = placing.starts.offset + strided(index.shape, placing.starts.strides)
             before, after = (
-                self.add("pick", x.dtype, index.shape, [Value(x.node, starts), index, x], None, placing.choices)
+                self.add("pick", x.dtype, index.shape, [Value(x.node, starts), index, x], None, placing.candidates)
                 for x in (old, new)
             )
             kept = self.map("where", old.dtype, Value(where.node, where.index.reshape(())), before, after)

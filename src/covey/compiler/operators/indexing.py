@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from covey.compiler import products
-from covey.compiler.graph import Choices, Ordering, Placing, Untraceable, Value, affine, broadcast
+from covey.compiler.graph import Candidates, Ordering, Placing, Untraceable, Value, affine, broadcast
 from covey.compiler.operators.call import Call, operator
 from covey.compiler.operators.elementwise import add, full
 from covey.compiler.operators.reductions import as_number
@@ -31,7 +31,7 @@ class _Chosen(NamedTuple):
     """Those that indices of 0 would choose."""
     steps: Value
     """How much further on each lies."""
-    choices: Choices
+    candidates: Candidates
 
 
 def _strided(call: Call, x: Value) -> Value:
@@ -47,7 +47,7 @@ def _in_order(x: Value) -> Value:
     return replace(x, index=np.arange(x.index.size).reshape(x.shape))
 
 
-def _steps(call: Call, x: Value, indices: Mapping[int, Value]) -> tuple[Value, Choices]:
+def _steps(call: Call, x: Value, indices: Mapping[int, Value]) -> tuple[Value, Candidates]:
     """One index for those of several axes of `x`, which has strides."""
     whole, layout = functools.partial(call.map, dtype=torch.int64), affine(x.index)
     assert layout is not None
@@ -60,7 +60,7 @@ def _steps(call: Call, x: Value, indices: Mapping[int, Value]) -> tuple[Value, C
         for axis, index in indices.items()
     ]
     length = 1 + sum((x.shape[axis] - 1) * weight for axis, weight in weights.items())
-    return functools.reduce(functools.partial(whole, "add"), terms), Choices(length, step)
+    return functools.reduce(functools.partial(whole, "add"), terms), Candidates(length, step)
 
 
 def _along(call: Call, x: Value, dim: int, index: Value) -> _Chosen:
@@ -70,9 +70,9 @@ def _along(call: Call, x: Value, dim: int, index: Value) -> _Chosen:
     if len(index.shape) != len(x.shape) or not (same_rows or (x.row is None and index.row == dim)):
         raise Untraceable("it picks or reorders rows")
     corner = x.index[tuple(slice(1 if axis == dim else n) for axis, n in enumerate(index.shape))]
-    steps, choices = _steps(call, x, {dim: index})
+    steps, candidates = _steps(call, x, {dim: index})
     starts, steps = broadcast(Value(x.node, corner), steps)
-    return _Chosen(starts, steps, choices)
+    return _Chosen(starts, steps, candidates)
 
 
 def _indexed(call: Call, x: Value, indices: Sequence[Value | None]) -> _Chosen:
@@ -88,7 +88,7 @@ def _indexed(call: Call, x: Value, indices: Sequence[Value | None]) -> _Chosen:
         length = x.shape[x.short_axis(axis)]
         given[axis] = call.where(whole("lt", index, 0), whole("add", index, call.size(length)), index, torch.int64)
         call.require_within(given[axis], length)
-    steps, choices = _steps(call, x, given)
+    steps, candidates = _steps(call, x, given)
     rest = [axis for axis in range(x.index.ndim) if axis not in given]
     corner = np.asarray(x.index[tuple(0 if axis in given else slice(None) for axis in range(x.index.ndim))])
     starts = Value(x.node, corner, rest.index(x.row) if x.row in rest else None)
@@ -98,13 +98,13 @@ def _indexed(call: Call, x: Value, indices: Sequence[Value | None]) -> _Chosen:
     for _ in rest[first:]:
         steps = steps.unsqueeze(-1)
     starts, steps = broadcast(starts, steps)
-    return _Chosen(starts, steps, choices)
+    return _Chosen(starts, steps, candidates)
 
 
 def _picked(call: Call, x: Value, chosen: _Chosen) -> Value:
-    starts, index, choices = chosen
+    starts, index, candidates = chosen
     reach = Value(x.node, np.arange(x.index.min(), x.index.max() + 1))
-    return call.graph.add("pick", x.dtype, index.shape, [starts, index, reach], index.row, choices)
+    return call.graph.add("pick", x.dtype, index.shape, [starts, index, reach], index.row, candidates)
 
 
 def _placed(call: Call, x: Value, chosen: _Chosen, source: Any, reduce: str | None) -> Value:
@@ -117,7 +117,7 @@ def _placed(call: Call, x: Value, chosen: _Chosen, source: Any, reduce: str | No
     combine = reduce and _COMBINED[reduce][x.dtype == torch.bool]
     starts = affine(chosen.starts.index)
     assert starts is not None
-    data = Placing(starts, chosen.choices, combine, call.result.dtype)
+    data = Placing(starts, chosen.candidates, combine, call.result.dtype)
     return call.graph.add("place", x.dtype, x.shape, [x, index, source], x.row, data)
 
 
@@ -184,8 +184,8 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], source: Va
 
 def _summed_over_rows(call: Call, table: Value, chosen: _Chosen, source: Value) -> Value:
     """What all rows add to a table that they share, as in the gradient of ``weights[index]``."""
-    graph, (starts, index, choices) = call.graph, chosen
-    steps = graph.map("mul", torch.int64, index, call.size(choices.step))
+    graph, (starts, index, candidates) = call.graph, chosen
+    steps = graph.map("mul", torch.int64, index, call.size(candidates.step))
     places, source = broadcast(graph.map("add", torch.int64, steps, graph.table(starts.index)), source)
     sums = products.scatter_rows(graph, source.unsqueeze(-1), places, table.index.size)
     return Value(sums.node, sums.index.reshape(table.shape))

@@ -103,7 +103,8 @@ def test_a_layer_works_out_only_the_outputs_that_are_used():
         return (x @ weights).tanh().sum(1)[:, 11:13]
 
     assert_like_eager(some, x)
-    assert trace(lambda tracer: some(tracer.input(x))).multiply_adds == 3 * 8 * 2
+    schedule = trace(lambda tracer: some(tracer.input(x))).executable.schedule
+    assert sum(map(schedule.multiply_adds, schedule.stages[0].per_tile)) == 3 * 8 * 2
 
 
 @pytest.mark.parametrize("name", ["sin", "cos"])

@@ -23,8 +23,9 @@ from covey.api import profiling, timing
 SMALL = "--small" in sys.argv
 DEVICE, SECONDS = ("cpu", 0.01) if SMALL else ("cuda", 1.5)
 BEFORE = "99dd35f"
-# Envs, steps in a rollout, and the env-steps a second that a minimal PPO of plain torch made in a graph, on an H100.
-SIZES = [(4, 8, 0)] if SMALL else [(16, 128, 0.16e6), (4096, 32, 6.3e6), (16384, 32, 8.1e6)]
+# Envs, steps in a rollout, and the target in env-steps a second on an H100. The first two are what a minimal PPO with a
+# fused perceptron made in a graph, and the last is twice JaxMARL's.
+SIZES = [(4, 8, 0)] if SMALL else [(16, 128, 0.21e6), (4096, 32, 13.4e6), (16384, 32, 36.6e6)]
 FAMILIES = ["mappo"] if SMALL else ["mappo", "happo", "qmix", "masac", "matd3", "dreamer"]
 
 

@@ -34,7 +34,7 @@ OTHERS = {
     "warehouse": ("warehouse", None, 300_000, {}, 0.9),
     "navigation, HAPPO": ("navigation", "happo", 100_000, {}, 0.9),
     "navigation, with a GRU": ("navigation", "mappo", 100_000, {"algo_args": {"memory": "gru"}}, 0.9),
-    "sampling, whose step is partly eager": ("sampling", None, 200_000, {}, 0.9),
+    "sampling": ("sampling", None, 200_000, {}, 0.9),
     "Taxi, PPO": ("gym:Taxi-v4", "ppo", 60_000, {}, 0.9),
     "Pendulum, SAC": ("gym:Pendulum-v1", "sac", 20_000, {}, 0.9),
     "CartPole, PPO, not compiled": ("gym:CartPole-v1", "ppo", 30_000, {"compile": False}, 0.9),

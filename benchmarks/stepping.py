@@ -1,8 +1,9 @@
 """What compiling the step gains, beside covey's own release. peers.py has the comparison with VMAS.
 
-    python benchmarks/stepping.py [plain] [one] [compiling] [demo] [training]
+    python benchmarks/stepping.py [plain] [lidar] [one] [compiling] [demo] [training]
 
 plain: the tutorial's scenario with no query but its lidar, beside the same with queries and `join`.
+lidar: a wholly compiled step with a lidar of 360 rays, beside the same with 48.
 one: a step of a single env, with resets, beside the release's.
 compiling: each built-in scenario from `make` to its second step, each in a new process, in which Warp's own kernels are
     cached. It is timed with and without the compiled step in the cache, and in the release.
@@ -10,6 +11,7 @@ demo: the command of `make demo`, with no cache at all and then with one.
 training: presets with a compiled learner, with and without a compiled step.
 """
 
+import itertools
 import shutil
 import statistics
 import subprocess
@@ -88,6 +90,18 @@ def plain():
         )
 
 
+def lidar():
+    table = Table("scenario", "envs", "us a step with 48 rays", "with 360", "times the cost", "at most")
+    for name, size in itertools.product(("navigation", "maze"), (100, 2000)):
+        envs = [covey.make(name, size, n_lidar_rays=rays, compile=True) for rays in (48, 360)]
+        for env in envs:
+            timing.stagger(env)
+        turns = [[timing.seconds_per_step(env, 0.1) for env in envs] for _ in range(5)]
+        few, many = map(statistics.median, zip(*turns, strict=True))
+        cells = f"{1e6 * few:,.0f}", f"{1e6 * many:,.0f}", f"{many / few:.1f}"
+        table.row(name, f"{size:,}", *cells, 8, ok=many <= 8 * few)
+
+
 def single_step(name):
     timing.stagger(env := covey.make(name))
     return statistics.median(timing.seconds_per_step(env, 0.2) for _ in range(7))
@@ -161,7 +175,7 @@ def training():
 
 if __name__ == "__main__":
     describe_machine()
-    parts = {part.__name__: part for part in (plain, one, compiling, demo, training)}
+    parts = {part.__name__: part for part in (plain, lidar, one, compiling, demo, training)}
     for part in sys.argv[1:] or parts:
         parts[part]()
     finish()

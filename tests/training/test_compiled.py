@@ -351,12 +351,12 @@ def is_compiled(run):
 def test_auto_compiles_presets_and_runs_of_2000_gradient_steps(env, keywords, expected):
     with mock.patch("covey.api.training.fit") as fit:
         covey.train(env, verbose=False, **keywords)
-    assert fit.call_args.args[0].compilation.enabled is expected
+    assert fit.call_args.args[0].trainer.compilation.enabled is expected
 
 
 def test_a_run_stays_as_it_was_until_its_steps_are_raised_or_it_is_told(tmp_path):
     def resumed(**keywords):
-        with mock.patch("covey.training.loop.Trainer.finished", True):
+        with mock.patch("covey.training.trainer.Trainer.finished", True):
             covey.train("navigation", out=tmp_path, verbose=False, **keywords)
         return is_compiled(tmp_path)
 

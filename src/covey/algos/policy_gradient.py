@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.algos.base import Algorithm, Layered, Networks, Terms, layers_of
 from covey.data.batch import Batch, joined
+from covey.fused.terms import with_kernel
 from covey.nn.actors import Actor, StochasticActor
 from covey.nn.critics import Critic, JointCritic
 from covey.nn.distribution import ActionDistribution
@@ -153,8 +154,7 @@ class PPO(A2C):
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """Minus the surrogate objective (eq. 7)."""
-        ratio = log_ratio.exp()
-        return -torch.minimum(ratio * advantage, ratio.clamp(1 - self.clip, 1 + self.clip) * advantage)
+        return with_kernel("clipped_surrogate", _clipped_surrogate, log_ratio, advantage, setting=self.clip)
 
     def _squared_error(self, value: Tensor, batch: Batch) -> Tensor:
         """With `value_clip`, moving further than that from the old value earns nothing."""
@@ -172,6 +172,11 @@ class MAPPO(PPO):
     name: ClassVar[str] = "mappo"
 
     central_critic: bool = inherit(A2C, "central_critic", True)
+
+
+def _clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def _played(nets: Networks, batch: Batch) -> list[tuple[ActionDistribution, list[Tensor]]]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from covey.core.heads import Head, Heads
+from covey.fused.launching import is_allowed
+from covey.fused.terms import of_choice, with_kernel
 from covey.util.nested import Nested
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -52,10 +54,8 @@ class Gaussian(NamedTuple):
 
     def log_density(self, normal: Tensor) -> Tensor:
         """Of that draw of the normal variable; or if it is squashed, of its tanh (Haarnoja et al. 2018, eq. 21)."""
-        density = -0.5 * ((normal - self.mean) * (-self.log_std).exp()).square() - (self.log_std + _HALF_LOG_2PI)
-        if self.squash is None:
-            return density
-        return density - 2 * (math.log(2) - normal - nn.functional.softplus(-2 * normal))  # log(1 - tanh^2), stably
+        formula = "log_density" if self.squash is None else "squashed_log_density"
+        return with_kernel(formula, _log_density, normal, self.mean, self.log_std, setting=self.squash is not None)
 
 
 class ActionDistribution:
@@ -104,6 +104,8 @@ class ActionDistribution:
         for head, part, mask in self._heads:
             if isinstance(part, Gaussian):
                 term = (part.log_std + (0.5 + _HALF_LOG_2PI)).expand_as(part.mean)
+            elif (fused := _by_kernel(head, part, mask)) is not None:
+                term = fused
             else:
                 log_p, legal = self._log_probs(head, part, mask, values)
                 term = -(log_p.exp() * (log_p if legal is None else log_p.where(legal, 0.0))).sum(-1)
@@ -158,6 +160,8 @@ class ActionDistribution:
         for (head, part, mask), value in zip(self._heads, values, strict=True):
             if isinstance(part, Gaussian):
                 term = of_box(head, part, value)
+            elif (fused := _by_kernel(head, part, mask, value)) is not None:
+                term = fused
             else:
                 term = self._log_probs(head, part, mask, values)[0].gather(-1, value[..., None])[..., 0]
             terms.append(_total(term, head))
@@ -220,6 +224,17 @@ def range_of(head: Head, device: torch.device) -> tuple[Tensor, Tensor]:
     """The centre and half the width, which map [-1, 1] onto a Box; or with an open end, onto a likely part of it."""
     assert head.scale is not None
     return torch.tensor(head.scale.centre, device=device), torch.tensor(head.scale.half, device=device)
+
+
+def _log_density(normal: Tensor, mean: Tensor, log_std: Tensor, is_squashed: bool) -> Tensor:
+    density = -0.5 * ((normal - mean) * (-log_std).exp()).square() - (log_std + _HALF_LOG_2PI)
+    if not is_squashed:
+        return density
+    return density - 2 * (math.log(2) - normal - nn.functional.softplus(-2 * normal))  # log(1 - tanh^2), stably
+
+
+def _by_kernel(head: Head, logits: Tensor, mask: Tensor | None, chosen: Tensor | None = None) -> Tensor | None:
+    return of_choice(logits, mask, chosen) if head.parent is None and is_allowed() else None
 
 
 def _perturbed(logits: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -11,9 +11,12 @@ import covey
 from covey import connectors
 from covey.algos import ALGORITHMS
 from covey.core.step import moved
+from covey.fused import launching
+from covey.fused.perceptron import perceptron
 from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN
 from covey.util import nested
+from tests.fused import test_perceptron
 from tests.sim.test_gradients import CASES, outcome
 from tests.support.envs import Counter, Gift, Recall
 from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained
@@ -210,6 +213,43 @@ def test_a_fault_in_a_graph_raises_its_error(fault):
     make, _, message = FAULTS[fault]
     with pytest.raises(ValueError, match=message.partition(r" at \[")[0].removeprefix("env 2: ")):
         train_rounds("kernels", make(), "ppo", env_args={"max_steps": 1000, "device": "cuda"})
+
+
+@pytest.fixture
+def verdicts(monkeypatch):
+    """Of the kernels that a test tries."""
+    if (gpu := launching.gpu_of(torch.device("cuda", 0))) is None or gpu.capability < (8, 0):
+        pytest.skip("needs Triton, and a GPU with TF32")
+    monkeypatch.setattr(launching, "verdicts", {})
+    return launching.verdicts
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("highest", 1e-4), ("high", 2e-2)])
+@pytest.mark.parametrize("members", [(), (3, 2)])
+@pytest.mark.parametrize("widths", [[18, 64, 64, 5], [50, 128, 128, 1], [300, 33, 7, 20, 200]])
+def test_the_fused_perceptron_is_right_and_repeats(verdicts, widths, members, precision, tolerance):
+    with torch.device("cuda"):
+        x = torch.randn(*members, 30_001, widths[0], requires_grad=True)
+        layers = test_perceptron.layers_of(widths, "tanh", members)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with launching.allowed():
+            found, again = (test_perceptron.outcome(perceptron, x, layers) for _ in range(2))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert {*verdicts.values()} == {None}
+    launching.require_close(found, test_perceptron.outcome(test_perceptron.by_formula, x, layers), tolerance)
+    assert all(map(torch.equal, found, again))
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("algo", ["mappo", "qmix", "masac"])
+def test_a_captured_round_uses_every_kernel_that_it_tries_and_an_eager_one_none(verdicts, algo, share):
+    options = {"env_args": BUSY | {"device": "cuda"}, "algo_args": {"hidden": (64, 64), "share_weights": share}}
+    train_rounds("eager", "navigation", algo, **options)
+    assert not verdicts
+    assert train_rounds("kernels", "navigation", algo, **options).compilation.uncaptured.reasons == {}
+    assert {*verdicts.values()} == {None}
 
 
 def test_navigation_is_learned():

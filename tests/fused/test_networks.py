@@ -18,6 +18,7 @@ from covey.nn.mixers import QMixer
 from covey.nn.task import Task
 from covey.util import nested
 from tests.support.envs import Counter
+from tests.support.runs import rows
 from tests.support.tasks import group_with
 from tests.training.test_round import contents, train
 
@@ -148,6 +149,14 @@ def test_a_recorded_run_is_like_an_eager_one(interpreter, algo, share, tmp_path)
     assert "perceptron_backward" in interpreter.launched
     assert any(graphs for label, graphs in trainer.compilation.graphs.items() if label.endswith("/update"))
     torch.testing.assert_close(contents(tmp_path / "fused"), contents(tmp_path / "eager"), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_acting_and_the_loss_agree_on_the_ratio(interpreter, tmp_path):
+    with launching.allowed(False):
+        train("graphs", Counter, "ppo", rounds=4, algo_args={"epochs": 1}, out=tmp_path)
+    assert {"perceptron_backward", "categorical", "elementwise"} <= {*interpreter.launched}
+    assert max(abs(x) for row in rows(tmp_path) for key, x in row.items() if key.endswith("/kl")) < 1e-12
 
 
 @pytest.mark.slow

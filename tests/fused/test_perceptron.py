@@ -142,9 +142,16 @@ def test_weights_are_stacked_with_no_copy_if_they_are_evenly_spaced(spacing):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [each for each in SHARED_MEMORY if each >= (8, 0)])
-def test_it_builds_within_the_shared_memory(interpreter, capability):
+@pytest.mark.parametrize(
+    ("capability", "widths", "precision"),
+    [((8, 6), [18, 64, 64, 5], "high"), ((8, 6), [40, 128, 1], "highest"), ((9, 0), [18, 64, 64, 5], "highest")],
+)
+def test_it_builds_within_the_shared_memory(interpreter, capability, widths, precision):
     interpreter.build_for(capability)
-    assert_is_like_the_formula(torch.randn(4, 18), layers_of([18, 64, 64, 5]))
-    assert not interpreter.refusals
+    torch.set_float32_matmul_precision(precision)
+    try:
+        perceptron(torch.randn(4, widths[0]), layers_of(widths))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (interpreter.launched, interpreter.refusals) == ([FORWARD, BACKWARD, FORWARD], [])
     assert 0 < max(interpreter.shared_memory) <= SHARED_MEMORY[capability]

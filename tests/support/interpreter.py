@@ -30,7 +30,7 @@ class Interpreter:
 
     @capability.setter
     def capability(self, capability):
-        self._gpus[torch.device("cpu")] = launching.Gpu(capability, 4)
+        self._gpus[torch.device("cpu")] = launching.Gpu(capability, 4, SHARED_MEMORY[capability])
 
     def build_for(self, capability):
         """From now on each launch is first built for that GPU, and fails as it would there if it does not fit."""

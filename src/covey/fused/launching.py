@@ -13,7 +13,7 @@ from covey.compiler import recording
 from covey.util.tracing import is_tracing
 
 _ALLOWED = contextvars.ContextVar("fused", default=False)
-_OLDEST = (7, 5)
+_OLDEST, _LEAST_SHARED_MEMORY = (7, 5), 64 * 1024
 _TENSOR_CORES = (8, 0)  # From here on they take TF32.
 verdicts: dict[Hashable, Exception | None] = {}
 """For each specialisation that has been tried: why it is not used, or None if it is."""
@@ -22,6 +22,8 @@ verdicts: dict[Hashable, Exception | None] = {}
 class Gpu(NamedTuple):
     capability: tuple[int, int]
     processors: int
+    shared_memory: int
+    """Bytes, for one program."""
 
 
 class DisagreementError(Exception):
@@ -52,7 +54,8 @@ def gpu_of(device: torch.device) -> Gpu | None:
     except Exception:  # A broken install may raise anything.
         return None
     card = torch.cuda.get_device_properties(device)
-    gpu = Gpu((card.major, card.minor), card.multi_processor_count)
+    shared_memory = getattr(card, "shared_memory_per_block_optin", _LEAST_SHARED_MEMORY)
+    gpu = Gpu((card.major, card.minor), card.multi_processor_count, shared_memory)
     return gpu if gpu.capability >= _OLDEST else None
 
 

@@ -19,7 +19,7 @@ _FUNCTIONS |= {"elu": functional.elu, "silu": functional.silu}
 _AXES = 3  # of members: runs, agents and twins
 # A program sums its weights' gradients in registers, which limits what one kernel takes. Sizes count their padding.
 _WIDEST, _MOST_LAYERS, _MOST_WEIGHTS = 128, 4, 64 * 128 + 128 * 128 + 128 * 16
-_MOST_HELD = 32 * 64 + 64 * 64 + 64 * 32  # weights, for a program that keeps them in shared memory
+_MOST_HELD, _BYTES_PER_HELD = 64 * 64 + 64 * 64 + 64 * 16, 14  # for a program that keeps its weights in shared memory
 
 
 class Layer(NamedTuple):
@@ -111,10 +111,11 @@ class Perceptron(Operation):
         sizes = [tensor.numel() for tensor in learned]
         sums = x.new_empty(launch.programs, sum(sizes))  # Each program has its own, which are then added in order.
         parts = [_strided(part.unflatten(1, (*members, -1)).movedim(0, -2)) for part in sums.split(sizes, 1)]
-        d_x = launch.new_rows(launch.widths[0]) if needed[0] else sums
+        to_input = needed[0] or launch.ends_at_input
+        d_x = launch.new_rows(launch.widths[0]) if to_input else sums
         d_offset = sums if offset is None else launch.new_rows(launch.widths[1])
         tensors = map(_strided, (_by_rows(gradients[0]), d_x, d_offset))
-        launch(perceptron_backward, *tensors, parts[::2], parts[1::2], written=[sums, d_x, d_offset], D_X=needed[0])
+        launch(perceptron_backward, *tensors, parts[::2], parts[1::2], written=[sums, d_x, d_offset], D_X=to_input)
         found: list[Tensor | None] = [d_x if needed[0] else None, *[None] * len(learned)]
         if any(needed[1 : len(found)]):
             totals = (sums[0] if launch.programs == 1 else sums.sum(0)).split(sizes)
@@ -141,23 +142,32 @@ class _Tiling:
         self._sizes = *(1, 1, *x.shape[:-2])[-2:], rows, self.repeat
         precision, gpu = launching.precision(x.device), launching.gpu_of(x.device)
         assert gpu is not None
-        # Three products for each one take twice the shared memory and registers.
-        hold = _size(weights) <= _MOST_HELD and max(self.widths) <= 64 and (precision == "tf32" or not backward)
-        tile = 64 if hold else 16 if backward and max(self.widths) > 64 else 32
-        at_once = gpu.processors * (2 if hold else 1) * (1 if backward else 4)
+        fits = _size(weights) <= min(_MOST_HELD, gpu.shared_memory // _BYTES_PER_HELD) and max(self.widths) <= 64
+        hold = fits and (precision == "tf32" or not backward)  # Three products for one take twice the room.
+        tile = 64 if hold else 16 if backward else 32
+        # Triton shares out a tile's rows among its warps, unless its last product is wider than it is long. Each warp
+        # then takes all the weights into its registers, which overflow unless those are held.
+        padded = [*map(_padded, self.widths)]
+        last = 0 if backward else -1
+        padded[last] = padded[last] if hold else max(padded[last], 2 * tile)
+        self.ends_at_input = not hold
+        """Whether the backward pass stores the input's gradient, needed or not. That is then its last product, and
+        Triton 3.6 would hold the weights of a loop that stored nothing."""
+        warps = 8 if not hold and (not backward or _size(weights) > _MOST_HELD) else 4
+        at_once = gpu.processors * (8 // warps) * (1 if backward else 4)
         self.programs = min(-(-rows // tile), -(-at_once // self._members))
         """For each member."""
         self._constants: dict[str, Any] = {
             "LAYERS": len(weights),
             "WIDTHS": self.widths,
-            "PADDED": tuple(map(_padded, self.widths)),
+            "PADDED": tuple(padded),
             "ACTIVATIONS": activations,
             "BY_INPUT": self.by_input,
             "OFFSET": offset is not None,
             "HOLD": hold,
             "PRECISION": precision,
             "TILE": tile,
-            "num_warps": 4 if hold else 8,
+            "num_warps": warps,
             "num_stages": 1,
         }
 

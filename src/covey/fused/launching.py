@@ -13,6 +13,7 @@ from covey.compiler import recording
 from covey.util.tracing import is_tracing
 
 _ALLOWED = contextvars.ContextVar("fused", default=False)
+is_allowed: Callable[[], bool] = _ALLOWED.get  # A CPU asks in every network's call, so it is no Python function.
 _OLDEST, _LEAST_SHARED_MEMORY = (7, 5), 64 * 1024
 _TENSOR_CORES = (8, 0)  # From here on they take TF32.
 verdicts: dict[Hashable, Exception | None] = {}
@@ -38,10 +39,6 @@ def allowed(allow: bool = True) -> Iterator[None]:
         yield
     finally:
         _ALLOWED.reset(token)
-
-
-def is_allowed() -> bool:
-    return _ALLOWED.get()
 
 
 @functools.cache

@@ -301,6 +301,18 @@ def test_the_update_follows_a_rollout_that_is_allocated_anew(how):
     assert seen == pytest.approx([1] * 4 + [101] * 4)
 
 
+@pytest.mark.slow_after(1)
+def test_code_that_is_first_met_in_diagnostics_has_no_side_effect_on_the_generator(monkeypatch):
+    def diagnostics(self, nets, batch):
+        return {"luck": torch.rand(batch.valid.shape, generator=nets.generator)}
+
+    plain = train("graphs", "navigation", "ppo", 5, SMOOTH)
+    monkeypatch.setattr(covey.PPO, "diagnostics", diagnostics)
+    curious = train("graphs", "navigation", "ppo", 5, SMOOTH)
+    assert curious.compilation.uncaptured.reasons == {}
+    torch.testing.assert_close(curious.mapping.weights(), plain.mapping.weights(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("how", ["eager", "graphs"])
 def test_explore_and_connectors_may_keep_what_they_are_shown(how):
     kept = []

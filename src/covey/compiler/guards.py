@@ -60,6 +60,7 @@ class Guard:
         self.reads, self._assignable = Reads(), assignable
         self._roots, self._live = list(roots), live
         self._unvisited, self._suspect = [*roots, *through, *_GLOBAL_HOOKS], suspect
+        self._at_start: dict[int, dict[str, Any]] = {}  # the attributes of each root
         self._importing: types.FrameType | None = None
         self._outermost: types.FrameType | None = None  # of the user's functions that are running
         self.runs_users_code = False
@@ -79,6 +80,8 @@ class Guard:
         if self._suspect:
             with own_work():
                 self._visit_roots()
+        # The user's code may first run while covey has swapped one of them for a moment.
+        self._at_start = {id(root): dict(getattr(root, "__dict__", {})) for root in self._roots}
         self._importing = self._outermost = None
         before, collecting = sys.getprofile(), gc.isenabled()
         gc.disable()  # Finalisers would run other people's code at random moments.
@@ -190,7 +193,8 @@ class Guard:
         if name not in namespace:  # A builtin, which a global would hide.
             self.reads.lacks(owner, namespace, [name])
         elif (id(owner), name) not in self.reads.entries:
-            self.reads.entries[id(owner), name] = owner, namespace, name, namespace[name]
+            value = self._at_start.get(id(owner), {}).get(name, namespace[name])
+            self.reads.entries[id(owner), name] = owner, namespace, name, value
             self._visit(namespace[name], name)
 
     def _watch_objects(self) -> None:

@@ -131,3 +131,14 @@ def test_a_scan_adds_up_a_geometric_series_both_ways():
 def test_a_kernel_has_eagers_lambda_returns(time, sequences, agents):
     given = *torch.rand(3, time * sequences, agents), torch.rand(time * sequences, agents) < 0.8
     assert_like_eager(lambda *each: Batch(time=time).lambda_return(*each, 0.7), *given)
+
+
+def test_lambda_returns_broadcast_their_flags_and_ignore_what_invalid_rows_hold():
+    valid = torch.tensor([[True], [True], [False], [True]])
+    reward, value = (torch.ones(4, 2).where(valid, odd) for odd in (torch.nan, torch.inf))
+
+    def returns(reward, value, valid):
+        return Batch(time=4).lambda_return(reward, torch.full_like(value, 0.5), value, valid, 0.5).where(valid, 0.0)
+
+    assert returns(reward, value, valid).tolist() == [[1.625] * 2, [1.5] * 2, [0] * 2, [1.5] * 2]
+    assert_like_eager(returns, reward, value, valid)

@@ -156,7 +156,8 @@ class Batch:
         These are Peng and Williams's (1996) lambda returns. A trace stops at a row that is not `valid`.
         """
         target = reward + discount * value
-        follows = scan(valid.to(target.dtype), torch.zeros_like(target), self.time, reverse=True) > 0  # a valid row
+        counts = torch.ones_like(target).where(valid, 0.0)
+        follows = scan(counts, torch.zeros_like(counts), self.time, reverse=True) > 0  # a valid row
         weight = (td_lambda * discount).where(follows, 0.0)
         target = target - weight * value
         return target + weight * scan(target.where(valid, 0.0), weight.where(valid, 0.0), self.time, reverse=True)

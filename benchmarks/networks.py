@@ -37,9 +37,7 @@ TASKS = {
     "MAPPO, CNN on 5 x 9 x 26": ((Kitchen, "mappo", 100_000, {}), 2.5),
     "PPO, LSTM of 100, one agent": (remembering("simple", "ppo", 150_000, "lstm", 100), None),
     "MAPPO, GRU of 96, 5 agents, 16 sequences of 128 steps": (
-        remembering(
-            "navigation", "mappo", 130_000, "gru", 96, {"n_agents": 5}, sequence_length=128, minibatch_size=2048
-        ),
+        remembering("navigation", "mappo", 260_000, "gru", 96, {"n_agents": 5}, **LONG),
         None,
     ),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import covey
@@ -181,6 +181,7 @@ def test_shards_cover_a_grid_once_whichever_way_they_count(first):
         st.text(max_size=4) | st.sampled_from(["..", "../x", "A", "a", "a" * 300, "report"]), min_size=1, unique=True
     )
 )
+@example(["", "run"])
 def test_every_value_gets_a_folder_of_its_own_inside_the_sweeps(values):
     names = [cell.name for cell in cells_of(config.load({"grid": {"env": values}}))]
     assert len({name.lower() for name in [*names, "report"]}) == len(values) + 1

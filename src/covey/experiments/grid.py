@@ -139,6 +139,6 @@ def _folder_name(values: Mapping[str, Any]) -> str:
     texts = {key: text_of(value) for key, value in values.items()}
     parts = [text if key in _FIRST else f"{key.rpartition('.')[2]}={text}" for key, text in texts.items()]
     safe = ",".join(re.sub(r"[^\w.=+-]+", "_", part, flags=re.ASCII).strip("._-") for part in parts)
-    if safe == ",".join(parts).lower() and len(safe) <= _LONGEST_NAME and safe != "report":
+    if safe == ",".join(parts).lower() and len(safe) <= _LONGEST_NAME and safe != "report" and all(parts):
         return safe or "run"
     return f"{safe[:_LONGEST_NAME]}-{hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:8]}".lstrip(",-")

@@ -56,7 +56,9 @@ def _windows(
     _: Any,
     groups: int,
 ) -> _Windows:
-    if transposed or groups > 1 or len(x.shape) > 4 or x.row != 0 or weight.node.varying or x.dtype != torch.float32:
+    if x.row != 0 or weight.node.varying:
+        raise Untraceable("it has a convolution whose images do not lead with the rows, or whose weights have rows")
+    if transposed or groups > 1 or len(x.shape) > 4 or x.dtype != torch.float32:
         raise Untraceable("it has a convolution that is transposed, grouped, in three dimensions or not of float32")
     if x.index.size > _MOST_NUMBERS:
         raise Untraceable("its images are too large to gain from it")

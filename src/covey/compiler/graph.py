@@ -326,8 +326,10 @@ class Graph:
         node = (column := self.stored(column)).node
         if node.op == "input" and node.inputs and column.index.size == node.size:
             return node.inputs[0], node.data[0]
-        to = Destination(self._spill_buffer(column.index.size, column.dtype), column.dtype, column.index.size)
-        return self.add("spill", torch.float32, (), [column], None, to), to.buffer
+        if (key := ("spill", node, column.index.tobytes())) not in self._known:
+            to = Destination(self._spill_buffer(column.index.size, column.dtype), column.dtype, column.index.size)
+            self._known[key] = self.add("spill", torch.float32, (), [column], None, to)
+        return self._known[key], self._known[key].node.data.buffer
 
     def _spill_buffer(self, width: int, dtype: torch.dtype) -> int:
         self.spills[len(self.buffers)] = width, dtype

@@ -84,7 +84,7 @@ class KernelSchedule:
                 self.stages[ready[node]].once.append(node)
                 self._share(node)
         self.kept: dict[Node, int] = {}
-        """For a layer that a later pass needs again: bytes into a tile's own space, which follows the shared one."""
+        """For a layer or a gate that a later pass needs again: bytes into a tile's own space, which follows the shared one."""
         self.kept_bytes, layers = 0, set[Node]()
         for number, stage in enumerate(self.stages[:-1]):
             own = [node for node in ends if passes[node] == number]
@@ -93,7 +93,8 @@ class KernelSchedule:
                     stage.per_tile.append(node)
                 elif node in layers and node not in self.kept:
                     self.kept[node], self.kept_bytes = self.kept_bytes, self.kept_bytes + self._tile_bytes(node)
-            layers.update(node for node in stage.per_tile if node.varying and self.multiply_adds(node))
+            costly = (node for node in stage.per_tile if self.multiply_adds(node) or node.op == "sigmoid")
+            layers.update(node for node in costly if node.varying)
             stage.sums = self.shared_bytes
             for node in own:
                 self._share(node)

@@ -84,7 +84,7 @@ class KernelSchedule:
                 self.stages[ready[node]].once.append(node)
                 self._share(node)
         self.kept: dict[Node, int] = {}
-        """For a layer or a gate that a later pass needs again: bytes into a tile's own space, which follows the shared one."""
+        """For a layer or gate that a later pass needs: bytes into a tile's own space, which follows the shared one."""
         self.kept_bytes, layers = 0, set[Node]()
         for number, stage in enumerate(self.stages[:-1]):
             own = [node for node in ends if passes[node] == number]

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 
 import pytest
 import torch
@@ -12,10 +11,9 @@ from torch.nn import functional
 
 from covey.compiler import native
 from covey.compiler.kernel import trace
-from tests.support.compiling import assert_like_eager, compiled, with_gradients
+from tests.support.compiling import assert_like_eager, breaks_ties_alike, compiled, with_gradients
 
 ODD = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -math.nan, 1e-40, -1e-40])
-breaks_ties_alike = pytest.mark.skipif(sys.platform != "linux", reason="torch orders ties as its C++ library does")
 
 
 def assert_exact(function, *inputs):

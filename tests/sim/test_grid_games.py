@@ -6,11 +6,12 @@ import torch
 import covey
 from covey.compiler import native
 from covey.compiler.executable import Executable
+from tests.support.compiling import breaks_ties_alike
 from tests.support.grid_games import Fireworks, Foraging, Kitchen, Trails
 from tests.support.stepping import assert_steps_alike, compiled_and_eager, eager_stages
 
 
-@pytest.mark.parametrize("game", [Foraging, Kitchen, Fireworks])
+@pytest.mark.parametrize("game", [pytest.param(Foraging, marks=breaks_ties_alike), Kitchen, Fireworks])
 def test_a_game_steps_and_restarts_as_in_eager(game):
     compiled, eager = compiled_and_eager(game, max_steps=25)
     assert_steps_alike(compiled, eager, 60, 1e-6)
@@ -28,6 +29,7 @@ def test_a_large_grid_of_which_a_step_touches_a_few_cells_is_not_copied(dtype, a
 
 
 @pytest.mark.slow
+@breaks_ties_alike
 def test_an_env_may_observe_tens_of_thousands_of_numbers():
     compiled, eager = compiled_and_eager(lambda: Foraging(size=32, agents=8, sight=15), max_steps=3)
     assert_steps_alike(compiled, eager, 5, 0)

@@ -1,8 +1,13 @@
 """Compiling a function of tensors, and comparing it with eager torch."""
 
+import sys
+
+import pytest
 import torch
 
 from covey.compiler.kernel import Binding, trace
+
+breaks_ties_alike = pytest.mark.skipif(sys.platform != "linux", reason="torch orders ties as its C++ library does")
 
 
 def compiled(function, *examples):

@@ -5,6 +5,8 @@ import time
 from unittest import mock
 
 import torch
+from common import Table
+from release import elsewhere
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -73,3 +75,11 @@ def update_rate(train):
     with unrecorded, mock.patch.object(Binding, "__call__", timed), mock.patch.object(Learner, "_call", counted):
         train()
     return statistics.median(rates)
+
+
+def print_shares(flops, names):
+    """`flops` gives `peak` and `update_rate` for a name, in a process of its own with one thread."""
+    table = Table("run", "peak of one core, GFLOP/s", "loss and gradients", "share")
+    for name in names:
+        most, ours = elsewhere(flops, name, threads=1)
+        table.row(name, f"{1e-9 * most:.0f}", f"{1e-9 * ours:.0f}", f"{ours / most:.0%}")

@@ -100,10 +100,7 @@ def flops(name):
 
 
 def peak():
-    table = Table("scenario", "peak of one core, GFLOP/s", "loss and gradients", "share")
-    for name in TASKS:
-        most, ours = elsewhere(flops, name, threads=1)
-        table.row(name, f"{1e-9 * most:.0f}", f"{1e-9 * ours:.0f}", f"{ours / most:.0%}")
+    arithmetic.print_shares(flops, TASKS)
 
 
 def start():

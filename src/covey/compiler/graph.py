@@ -324,7 +324,7 @@ class Graph:
         if column.row != 0 or column.shape[0] != 1 or column.dtype not in (torch.float32, torch.bool):
             raise Untraceable("it runs a recurrence over something else than rows of float32")
         node = (column := self.stored(column)).node
-        if node.op == "input" and node.inputs and column.index.size == node.size:
+        if node.op == "input" and node.inputs and column.is_whole:
             return node.inputs[0], node.data[0]
         if (key := ("spill", node, column.index.tobytes())) not in self._known:
             to = Destination(self._spill_buffer(column.index.size, column.dtype), column.dtype, column.index.size)

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias, cast
 import torch
 from torch import Tensor, nn
 
+from covey.compiler import tracing
 from covey.data.batch import Batch
 from covey.data.sequences import scan
 from covey.nn import recurrence
@@ -35,7 +36,7 @@ class MemoryCell(nn.Module):
         return following.view_as(inputs[1])
 
     def unroll(self, features: Tensor, memory: Tensor, turns: Turns) -> Tensor:
-        if recurrence.is_native(features) and not memory.requires_grad:
+        if tracing.current() is not None and not memory.requires_grad:
             return recurrence.states_of(self.cell, features, memory, turns)
         return turns.unroll(self.forward, features, memory.unflatten(0, (turns.time, -1))[0])
 

@@ -42,12 +42,8 @@ class Turns(NamedTuple):
         return torch.cat(states)
 
 
-def is_native(features: Tensor) -> bool:
-    return tracing.current() is not None
-
-
 def states_of(cell: nn.GRUCell | nn.LSTMCell, features: Tensor, memory: Tensor, turns: Turns) -> Tensor:
-    """The state after each row. Only the first time of `memory` is read. It needs `is_native`."""
+    """The state after each row. Only the first time of `memory` is read. It is for a function that is being traced."""
     units, lanes = cell.hidden_size, native.vector_lanes()
     width = -(-units // lanes) * lanes  # The units that are added have no weights, so they change nothing.
 

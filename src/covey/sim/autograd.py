@@ -4,7 +4,7 @@ A backward pass replays those kernels, from their saved inputs, as differentiabl
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,30 +43,29 @@ class Precomputed(torch.autograd.Function):
 
 def is_spent(start: Any, sound: set[Any]) -> bool:
     """Whether a backward pass from this node would reach one that has freed its tensors. `sound` ones do not."""
-    seen, waiting = set(), collections.deque([start])
-    while waiting:
-        node = waiting.popleft()
-        if node is None or node in sound or node in seen:
-            continue
-        seen.add(node)
+    seen = []
+    for node in _history(start, sound):
+        seen.append(node)
         try:
             for name in dir(node):
                 if name.startswith("_saved_") or name == "saved_tensors":
                     getattr(node, name)
         except RuntimeError:
             return True
-        waiting += [earlier for earlier, _ in node.next_functions]
-    sound |= seen
+    sound.update(seen)
     return False
 
 
 def follows_from_steps(start: Any) -> bool:
     """Whether a backward pass from this node would reach the simulation."""
-    seen, waiting = {None}, [start]
+    return any(hasattr(node, "replay") for node in _history(start))
+
+
+def _history(start: Any, known: Container[Any] = ()) -> Iterator[Any]:
+    """Each node that a backward pass from `start` would reach, the nearest first. It stops at `known` ones."""
+    seen, waiting = {None}, collections.deque([start])
     while waiting:
-        if hasattr(node := waiting.pop(), "replay"):
-            return True
-        if node not in seen:
+        if (node := waiting.popleft()) not in seen and node not in known:
             seen.add(node)
+            yield node
             waiting += [earlier for earlier, _ in node.next_functions]
-    return False

@@ -14,8 +14,8 @@ from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 
 import covey
 from covey.parallel import process_group
-from covey.scenarios.mpe.simple import Simple
 from covey.scenarios.navigation import Navigation
+from covey.scenarios.particles.simple import Simple
 from tests.offline import machines
 from tests.support.envs import TAXI, Bandit, Counter, Gift
 from tests.support.runs import assert_same_run

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import covey
 from covey.cli.main import main
-from covey.scenarios.mpe.simple_spread import SimpleSpread
+from covey.scenarios.particles.simple_spread import SimpleSpread
 from covey.training.run import Run
 from tests.support.envs import Counter
 from tests.support.runs import assert_same_run, rows

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import add_goals, offsets, scatter_and_choose_goals, shade
+from covey.scenarios.particles.parts import add_goals, offsets, scatter_and_choose_goals, shade
 from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Disc, Radio, Scenario, World, dynamics, option
 

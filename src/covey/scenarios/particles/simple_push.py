@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import add_goals, offsets, scatter_and_choose_goals, shade
+from covey.scenarios.particles.parts import add_goals, offsets, scatter_and_choose_goals, shade
 from covey.sim import Blueprint, Disc, Scenario, World
 
 

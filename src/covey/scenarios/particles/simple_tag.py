@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import HUNTER, PREY, of_others, offsets
+from covey.scenarios.particles.parts import HUNTER, PREY, of_others, offsets
 from covey.sim import Blueprint, Disc, Scenario, World, option
 
 CATCH_REWARD = 10.0

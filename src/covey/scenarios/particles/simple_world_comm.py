@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import HUNTER, PREY, of_others, offsets
+from covey.scenarios.particles.parts import HUNTER, PREY, of_others, offsets
 from covey.sim import Blueprint, Disc, Radio, Scenario, World, option
 
 TEAMS = ("leader", "adversaries", "agents")

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.scenarios.mpe.parts import add_goals, offsets, scatter_and_choose_goals
+from covey.scenarios.particles.parts import add_goals, offsets, scatter_and_choose_goals
 from covey.sim import Blueprint, Disc, Scenario, World, option
 
 

@@ -13,7 +13,7 @@ from covey.algos.policy_gradient import PPO
 from covey.algos.sizes import Sizes
 from covey.api import envs
 from covey.api.env_resolution import ResolvedEnv, resolve_env
-from covey.api.presets import PRESETS, other_envs, preset_for
+from covey.api.presets import other_envs, preset_for, tuned_for
 from covey.api.presets.preset import FOR_EVERY_ALGORITHM
 from covey.api.progress import format_value
 from covey.api.train_options import TrainOptions, find_algorithm
@@ -166,7 +166,7 @@ class Choices:
         """What a user should know of the preset, beside the settings."""
         found = [f"{name} is {value:,}, to suit {wanted}" for name, (value, wanted) in self._room.items()]
         if "max_steps" in self._record:
-            own = BUILT_IN[self.env.name].max_steps
+            own = self.env.target.max_steps
             found.append(f"Episodes: {self._record['max_steps']} steps, from its preset; the scenario's own have {own}")
         if (best := self._preset.best) is not None:
             changed = {key: value for key, value in best.settings.items() if key in _NETWORK_SETTINGS}
@@ -176,7 +176,7 @@ class Choices:
 
     @property
     def _is_tuned_for_env(self) -> bool:
-        return self.env.name in PRESETS and self._record.get("name") != "none"
+        return tuned_for(self.env.name) is not None and self._record.get("name") != "none"
 
     @property
     def _suits_shaping(self) -> bool:

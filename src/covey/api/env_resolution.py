@@ -21,7 +21,7 @@ from covey.api import code
 from covey.core.env import Env
 from covey.core.step import Group
 from covey.policy.config import RunConfig
-from covey.scenarios import BUILT_IN
+from covey.scenarios import BUILT_IN, FAMILIES, built_in
 from covey.sim import Scenario
 from covey.sim.env import SimEnv
 from covey.util import hints, options, references
@@ -161,12 +161,12 @@ class _CoveyScenario(ResolvedEnv):
     @staticmethod
     def accepts(found: Any) -> bool:
         if isinstance(found, str):
-            return found in BUILT_IN
+            return built_in(found) is not None
         return issubclass(found if isinstance(found, type) else type(found), Scenario)
 
     @staticmethod
     def _target_of(found: Any) -> Any:
-        return BUILT_IN[found] if isinstance(found, str) else found
+        return built_in(found) if isinstance(found, str) else found
 
     def keywords(self) -> list[str]:
         return [*options.fields(self.target), *SIM_KEYWORDS, *_COMMON_KEYWORDS, "compile"]
@@ -377,8 +377,7 @@ def resolve_env(env: Any, env_args: Mapping[str, Any] | None = None) -> Resolved
         found = _loaded(env)
         kind = _ReadyEnv if isinstance(env, Env) else _kind_of(found)
         if kind is None and isinstance(found, str):
-            hint = f". For Gymnasium's, write gym:{found}" if "-v" in found else ""
-            raise options.UnknownNameError(f"{options.unknown('scenario', found, BUILT_IN)}{hint}")
+            raise unknown_env(found)
         if kind is None:
             raise ValueError(
                 f"expected a scenario's name, a Scenario, an env, or a function that makes one; got {found!r}"
@@ -388,6 +387,17 @@ def resolve_env(env: Any, env_args: Mapping[str, Any] | None = None) -> Resolved
     return resolved.with_args({**resolved.args, **(env_args or {})})
 
 
+def unknown_env(name: str) -> options.UnknownNameError:
+    family = name.partition("/")[0]
+    if family in FAMILIES:
+        return options.unknown("task", name, (f"{family}/{task}" for task in FAMILIES[family].tasks))
+    if tasks := [f"{key}/{name}" for key, each in FAMILIES.items() if each.find(name)]:
+        return options.unknown("scenario", name, tasks)
+    hint = f". For Gymnasium's, write gym:{name}" if "-v" in name else ""
+    known = [*BUILT_IN, *(f"{key}/TASK" for key in FAMILIES)]
+    return options.UnknownNameError(f"{options.unknown('scenario', name, known)}{hint}")
+
+
 def name_of(env: Any) -> str:
     """A built-in scenario's name, or else how the command line would name `env`. It imports nothing."""
     if isinstance(env, ResolvedEnv | Env):
@@ -395,7 +405,7 @@ def name_of(env: Any) -> str:
     if isinstance(env, str):
         return f"{env}:{_VMAS_CLASS}" if env.endswith(".py") and _kind_of(env) is None else env
     kind = references.named(getattr(env, "unwrapped", env) if looks_like_env(env) else env)
-    return next((name for name, built_in in BUILT_IN.items() if kind is built_in), references.reference_to(kind))
+    return next((name for name, each in BUILT_IN.items() if kind is each), references.reference_to(kind))
 
 
 def is_safe_name(name: str) -> bool:

@@ -45,7 +45,7 @@ def make(
         seed: Env i plays the same episodes for a seed, whatever `num_envs` is; but not in a VMAS scenario.
         device: Where its tensors live.
         max_steps: Episodes are truncated after this many steps; by default the env's own limit.
-        continuous_actions: For a scenario: Box actions, the default, or discrete ones.
+        continuous_actions: For a scenario: Box actions, or discrete ones. Robots have the first by default.
         differentiable: For a scenario: let autograd through, from rewards and observations to actions and state.
         auto_reset: Restart a finished env within the same step.
         illegal: Whether an action that its mask forbids raises an error, or is passed on and counted.

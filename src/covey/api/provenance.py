@@ -16,6 +16,7 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
+from covey import scenarios
 from covey.adapters import makers
 from covey.adapters.games import looks_like_env
 from covey.adapters.vmas import library as vmas
@@ -216,10 +217,13 @@ def _defaults(maker: Any) -> dict[str, Any]:
 
 
 def _name(maker: Any) -> str:
-    """The user's own code has no place in its name. A library's function is also named by those that it wraps."""
+    """A game, or the user's own code, has no place in its name.
+
+    A library's function is also named by those that it wraps.
+    """
     if (name := name_of(maker := references.named(maker))) in BUILT_IN:
         return name
-    if digests.digests(maker):
+    if digests.digests(maker) or maker.__module__.startswith(f"{scenarios.__name__}."):
         return str(maker.__name__)
     wrapped = inspect.getclosurevars(maker).nonlocals.values() if inspect.isfunction(maker) else ()
     return " of ".join(references.reference_to(each) for each in (maker, *wrapped) if callable(each))

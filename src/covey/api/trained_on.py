@@ -16,7 +16,7 @@ from covey.adapters.games import looks_like_env
 from covey.api.env_resolution import SIM_KEYWORDS, ResolvedEnv, is_safe_name, resolve_env
 from covey.api.presets import preset_for
 from covey.policy.facade import Policy, mapping_of
-from covey.scenarios import BUILT_IN
+from covey.scenarios import built_in
 from covey.sim import Scenario
 from covey.training import saved_paths
 from covey.util import options, references
@@ -110,13 +110,13 @@ def _saved_arguments(policy: Policy, env: ResolvedEnv, keep_fields: bool) -> dic
     config, background, found = mapping_of(policy).config, BACKGROUNDS.get(policy, Background()), {}
     if "processes" in config.env_args.keys() - env.args.keys() and not env.is_simulated:  # covey never saves it.
         raise ValueError("this run's config.json is damaged: processes cannot be among its env_args")
-    is_object = isinstance(env.target, Scenario)
+    is_object = isinstance(env.target, Scenario) and not built_in(env.name)
     settled = {*env.args, *(options.fields(env.target) if keep_fields and is_object else ())}
     bound = {} if isinstance(env.target, functools.partial) else background.bound
     for name, value in {**bound, **config.env_args}.items():
         if name in settled or not env.can_set(name):
             continue
-        if config.env in BUILT_IN and env.is_simulated and not (name in SIM_KEYWORDS or env.has_option(name)):
+        if built_in(config.env) and env.is_simulated and not (name in SIM_KEYWORDS or env.has_option(name)):
             continue  # VMAS's task of the same name may have fewer options.
         if references.is_data(value):
             found[name] = saved_paths.with_files_from_here(value, background.folder)

@@ -7,11 +7,12 @@ from typing import Any
 
 from covey.algos import ALGORITHMS, ALIASES, Algorithm
 from covey.api import code
-from covey.api.presets import PRESETS
+from covey.api.env_resolution import unknown_env
+from covey.api.presets import preset_for
 from covey.api.progress import format_value
 from covey.cli import training_flags
 from covey.cli.common import print_table
-from covey.scenarios import BUILT_IN
+from covey.scenarios import BUILT_IN, FAMILIES, built_in
 from covey.sim.limits import limits_of
 from covey.util import options, references
 
@@ -20,29 +21,54 @@ _LIMITS = {"above": "above", "least": "at least", "most": "at most"}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "name", metavar="NAME", nargs="?", help="a scenario or algorithm, also as my/file.py:Name, to show its options"
+        "name", metavar="NAME", nargs="?", help="a scenario, family or algorithm, or my/file.py:Name, to show more of"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.name is None:
-        scenarios = [
-            (name, _summary(kind), PRESETS[name].algo + ", or best" * bool(PRESETS[name].best))
-            for name, kind in BUILT_IN.items()
-        ]
-        print_table(["scenario", "task", "preset"], scenarios)
-        aliases = [(name, f"Another name for {kind.name}.") for name, kind in ALIASES.items()]
-        print_table(["algorithm", ""], [(name, _summary(kind)) for name, kind in ALGORITHMS.items()] + aliases)
-        print("For the options of one: covey list NAME")
-        return
-    known: dict[str, type] = {**BUILT_IN, **ALGORITHMS, **ALIASES}
-    if arguments.name not in known and not code.is_reference(arguments.name):
-        raise options.unknown("scenario or algorithm", arguments.name, known)
-    kind = known.get(arguments.name) or references.named(code.load_reference(arguments.name))
+    if (name := arguments.name) is None:
+        _print_all()
+    elif name.removesuffix("/") in FAMILIES:
+        _print_family(name.removesuffix("/"))
+    elif (scenario := built_in(name)) is not None:
+        scenario = scenario() if isinstance(scenario, type) else scenario
+        print(inspect.getdoc(scenario))
+        print_table(["limit", "by default; a preset may set another max_steps"], limits_of(scenario))
+        print_table(["option", "default", "meaning"], option_rows(scenario))
+    elif name in (known := {**ALGORITHMS, **ALIASES}) or code.is_reference(name):
+        _print_options(known.get(name) or references.named(code.load_reference(name)))
+    elif "/" in name:
+        raise unknown_env(name)
+    else:
+        raise options.unknown("scenario or algorithm", name, [*BUILT_IN, *FAMILIES, *known])
+
+
+def _print_all() -> None:
+    print_table(
+        ["scenario", "task", "preset"], [(name, _summary(kind), _preset(name)) for name, kind in BUILT_IN.items()]
+    )
+    families = [(f"{name}/", each.summary, ", ".join(each.tasks)) for name, each in FAMILIES.items()]
+    print_table(["family", "game", "tasks"], families)
+    aliases = [(name, f"Another name for {kind.name}.") for name, kind in ALIASES.items()]
+    print_table(["algorithm", ""], [(name, _summary(kind)) for name, kind in ALGORITHMS.items()] + aliases)
+    print("For the options of one: covey list NAME")
+
+
+def _print_family(name: str) -> None:
+    print(FAMILIES[name].summary)
+    tasks = [f"{name}/{task}" for task in FAMILIES[name].tasks]
+    print_table(["task", "", "preset"], [(task, _summary(built_in(task)), _preset(task)) for task in tasks])
+    print(f"For the options of one: covey list {tasks[0]}")
+
+
+def _preset(name: str) -> str:
+    preset = preset_for(name)
+    return preset.algo + ", or best" * bool(preset.best)
+
+
+def _print_options(kind: Any) -> None:
     print(inspect.getdoc(kind))
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
-        if arguments.name in BUILT_IN:
-            print_table(["limit", "by default; a preset may set another max_steps"], limits_of(kind()))
         print_table(["option", "default", "meaning"], option_rows(kind))
         return
     print_table(
@@ -52,10 +78,10 @@ def run(arguments: argparse.Namespace) -> None:
     print_table(["more flags of covey train", "meaning"], training_flags.further())
 
 
-def option_rows(kind: type) -> list[tuple[str, str, str]]:
-    """The name, default and meaning of each, with the range outside which it is refused."""
+def option_rows(kind: Any) -> list[tuple[str, str, str]]:
+    """The name, default and meaning of each, with the range outside which it is refused. `kind` may be an object."""
     return [
-        (name, format_value(field.default), _meaning(field))
+        (name, format_value(field.default if isinstance(kind, type) else getattr(kind, name)), _meaning(field))
         for name, field in options.fields(kind).items()
         if field.default is not dataclasses.MISSING
     ]
@@ -71,5 +97,5 @@ def _with_flag(name: str) -> str:
     return name if field is None else f"{name}\n  {training_flags.flag_of(name)} {training_flags.metavar_of(field)}"
 
 
-def _summary(kind: type) -> str:
+def _summary(kind: Any) -> str:
     return (inspect.getdoc(kind) or "").partition("\n")[0]

@@ -12,7 +12,7 @@ from covey.api.trained_on import env_for
 from covey.cli import common
 from covey.policy.facade import Policy
 from covey.policy.specs import HEURISTIC, RANDOM
-from covey.scenarios import BUILT_IN
+from covey.scenarios import FAMILIES, built_in
 from covey.training import saved_paths
 from covey.training.run import Run
 from covey.util import shell
@@ -91,8 +91,9 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
 def open_subject(command: str, arguments: argparse.Namespace, *more: str) -> tuple[Any, ResolvedEnv]:
     """As `open_run`. For an env, the policy is that of ``--policy``, which may be None."""
     name = arguments.run
-    is_folder = (Path(name).is_dir() and name not in BUILT_IN) or (Path(name) / "config.json").exists()
-    if is_folder or not (":" in name or name.endswith(".py") or name.isidentifier()):
+    is_folder = (Path(name).is_dir() and not built_in(name)) or (Path(name) / "config.json").exists()
+    is_task = name.partition("/")[0] in FAMILIES
+    if is_folder or not (":" in name or name.endswith(".py") or name.isidentifier() or is_task):
         if arguments.policy:
             raise ValueError("--policy is for an env: a run has its own")
         return open_run(command, arguments, *more)

@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.experiments.estimates import interquartile_mean
 from covey.experiments.grouping import Condition
-from covey.scenarios import BUILT_IN
+from covey.scenarios import built_in
 from covey.util import options
 
 SHIPPED = Path(__file__).with_name("reference")
@@ -37,7 +37,7 @@ class Curve(options.Checked):
     def is_for(self, condition: Condition) -> bool:
         """Whether it is of that task. A scenario may have gained options since, and either kind of action will do."""
         ours, theirs = condition.config.env_args, self.env_args
-        keys = ours.keys() & theirs.keys() if self.env in BUILT_IN else ours.keys() | theirs.keys()
+        keys = ours.keys() & theirs.keys() if built_in(self.env) else ours.keys() | theirs.keys()
         same = all(ours.get(key) == theirs.get(key) for key in keys - {"continuous_actions"})
         return same and self.env == condition.config.env
 

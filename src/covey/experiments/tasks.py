@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from covey.api.env_resolution import is_safe_name
 from covey.api.provenance import NOT_THE_TASK, TASK, VERSION, comparable
 from covey.experiments.gathering import Trained
-from covey.scenarios import BUILT_IN
+from covey.scenarios import built_in
 from covey.training import saved_paths
 from covey.util import options, references
 
@@ -94,7 +94,7 @@ def _as_written(trained: Trained) -> str:
 
 def _env_args(trained: Trained) -> dict[str, Any]:
     """Those of its task, with the options that a built-in scenario has gained since."""
-    known = options.fields(BUILT_IN.get(trained.config.env))
+    known = options.fields(built_in(trained.config.env))
     given = {name: references.to_data(each.default) for name, each in known.items()} | dict(trained.config.env_args)
     return {name: value for name, value in given.items() if name not in NOT_THE_TASK}
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from covey.core.env import Env
-from covey.core.picture import Picture, View, marks_of
+from covey.core.picture import Mark, Picture, View, marks_of
 from covey.render.painting import corners_of, paint
 from covey.render.surface import Surface
 from covey.util import options
@@ -92,7 +92,8 @@ class _EpisodeTrack:
         while len(self._history) > trail + 1:
             self._history.popleft()
         self.step = picture.step
-        points = np.concatenate([self._seen, *_in_play(picture)])
+        drawn = _in_play(picture) if picture.names else [*map(_extent, marks_of(picture.canvas))]
+        points = np.concatenate([self._seen, *drawn])
         points = points[np.isfinite(points).all(1)]
         self._seen = np.stack([points.min(0), points.max(0)])  # It only grows, so a video does not pump.
 
@@ -132,6 +133,12 @@ def _in_play(picture: Picture) -> list[np.ndarray]:
     slack = _OUTSKIRTS * np.where(np.isfinite(sides), sides, 2.0).max()
     outlines = map(corners_of, picture.figures)
     return [each for each in outlines if (each.max(0) >= low - slack).all() and (each.min(0) <= high + slack).all()]
+
+
+def _extent(mark: Mark) -> np.ndarray:
+    """m, ``[point, 2]``"""
+    radius = mark.detail if mark.kind in ("disc", "ring") else 0.0
+    return np.concatenate([mark.points - radius, mark.points + radius])
 
 
 def _fit(image: np.ndarray, shot: Shot) -> np.ndarray:

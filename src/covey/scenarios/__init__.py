@@ -7,6 +7,7 @@ from covey.scenarios.buzz_wire import BuzzWire
 from covey.scenarios.discovery import Discovery
 from covey.scenarios.dispersion import Dispersion
 from covey.scenarios.dropout import Dropout
+from covey.scenarios.family import Family
 from covey.scenarios.flocking import Flocking
 from covey.scenarios.football import Football
 from covey.scenarios.give_way import GiveWay
@@ -68,3 +69,17 @@ BUILT_IN: dict[str, type[Scenario]] = {
     "wheel": Wheel,
     "wind_flocking": WindFlocking,
 }
+
+FAMILIES: dict[str, Family] = {
+    # The field's benchmarks.
+}
+
+
+def built_in(name: str) -> type[Scenario] | Scenario | None:
+    """The class of that name; or for ``family/task``, an object with the task's options."""
+    family, slash, task = name.partition("/")
+    return FAMILIES[family].find(task) if slash and family in FAMILIES else BUILT_IN.get(name)
+
+
+def usual_names() -> list[str]:
+    return [*BUILT_IN, *(f"{name}/{task}" for name, family in FAMILIES.items() for task in family.tasks)]

@@ -54,17 +54,21 @@ class Actuators:
         unnoted = trusted and bool(self._driven)
         if not unnoted:
             engine.note_positions()
+        turns = self._hooks.turns(world) if self._decoders or self._driven else {}
         for name, decode in self._decoders.items():
             given[name], message = decode(actions[name])
             if message is not None:
-                world[name].memory["message"] = message * engine.acting(name)[..., None]
+                speaks = engine.alive(name) & turns[name] if turns else engine.alive(name)
+                world[name].memory["message"] = message * speaks[..., None]
         if not trusted:
             given |= self._hooks.control(world, given)
         for name, agent in self._driven.items():
+            inputs = self._hooks.script(name, agent.script, world) if agent.script else given[name]
+            if name in turns and isinstance(inputs, Tensor) and inputs.shape[:2] == turns[name].shape:
+                inputs = given[name] = nested.select(turns[name], inputs, torch.zeros_like(inputs))
             if trusted:
-                command = given[name]
+                command = inputs
             else:
-                inputs = self._hooks.script(name, agent.script, world) if agent.script else given[name]
                 inputs, command = _command(world[name], agent, inputs, world.dt)
                 given |= {} if agent.script else {name: inputs}
             engine.command(name, command, noting=unnoted)

@@ -15,18 +15,19 @@ from torch import Tensor
 from covey.core import spaces
 from covey.sim import fitting, joints, maps
 from covey.sim.controls import Controls, Radio
-from covey.sim.dynamics import Dynamics, Holonomic
+from covey.sim.dynamics import Dynamics, Holonomic, Static
 from covey.sim.joints import Members
 from covey.sim.model import kind_of
 from covey.sim.plan import AgentPlan, Plan, TeamPlan
 from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
 from covey.sim.settings import TeamSettings, WorldSettings
-from covey.sim.shapes import Box, Line, Map, Shape, size_of
+from covey.sim.shapes import Box, Disc, Line, Map, Shape, size_of
 from covey.util import options
 from covey.util.resources import require_memory
 
 _BYTES_PER_BODY = 256  # A generous bound on the state of one body in one env.
 _FREE: dict[str, Any] = {"movable": True, "rotatable": True}
+_ABSENT: dict[str, Any] = {"movable": False, "rotatable": False, "collide": False, "color": "hidden"}
 
 
 class Blueprint:
@@ -124,7 +125,7 @@ class Blueprint:
         self,
         name: str,
         count: int,
-        shape: Shape | Sequence[Shape],
+        shape: Shape | Sequence[Shape] | None = None,
         *,
         pos: Any = 0.0,
         angle: Any = 0.0,
@@ -139,6 +140,7 @@ class Blueprint:
         """Add a group of `count` agents. See also `add_bodies`.
 
         Args:
+            shape: Without one they have no body, as in a board game, and take only an `action_space`.
             dynamics: How its inputs move it; by default they are a force.
             controls: How actions become inputs.
             action_space: One agent's own, in place of the inputs. `Scenario.control` or `advance` reads it.
@@ -154,9 +156,14 @@ class Blueprint:
             isinstance(sensor, Lidar | Neighbors | BirdsEye | Sensor) for sensor in (sensors or {}).values()
         ):
             raise ValueError(f"team {name!r}: sensors must be like {{'lidar': covey.Lidar()}}, got {sensors!r}")
+        if not (has_body := shape is not None):
+            parts = {"dynamics": dynamics, "controls": controls, "radio": radio, "script": script, "sensors": sensors}
+            _require_no_body(name, action_space, parts | settings | {"pos": _if_set(pos), "angle": _if_set(angle)})
+            dynamics, settings = Static(), _ABSENT
         agent = AgentPlan(dynamics or Holonomic(), controls or Controls(), action_space, radio, script)
-        self.add_bodies(name, count, shape, pos=pos, angle=angle, **_FREE | settings)
-        self._plan.teams[name] = team = replace(self._plan.teams[name], agent=agent, sensors=dict(sensors or {}))
+        self.add_bodies(name, count, Disc() if shape is None else shape, pos=pos, angle=angle, **_FREE | settings)
+        team = replace(self._plan.teams[name], agent=agent, sensors=dict(sensors or {}), has_body=has_body)
+        self._plan.teams[name] = team
         with _blaming(name):
             self._plan.memory |= fitting.agent_memory(team, agent)
 
@@ -254,6 +261,18 @@ def _blaming(team: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"team {team!r}: {error}") from None
+
+
+def _require_no_body(team: str, action_space: spaces.Space | None, others: Mapping[str, Any]) -> None:
+    """`others` are the rest of what `add_agents` was given."""
+    if action_space is None:
+        raise ValueError(f"team {team!r} needs a shape, such as covey.Disc(); or with no body, an action_space")
+    if given := [key for key, value in others.items() if value is not None]:
+        raise ValueError(f"team {team!r} has no shape, and so no body: give it one, or leave out {', '.join(given)}")
+
+
+def _if_set(value: Any) -> Any:
+    return None if type(value) is float and value == 0 else value
 
 
 def _shapes(given: Any, count: int) -> Sequence[Shape]:

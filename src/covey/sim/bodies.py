@@ -26,8 +26,12 @@ class _LiveField:
         self._name = name
 
     def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
+        if bodies is None:
+            return self
+        if not bodies._plan.has_body and self._name != "active":
+            bodies._engine.plan.bodies_of(bodies.name)
         try:
-            return self if bodies is None else bodies._views[self._name]
+            return bodies._views[self._name]
         except KeyError:  # Each team has every field but `layout`.
             raise ValueError(f"team {bodies.name!r} is not a map, so it has no {self._name}") from None
 
@@ -49,7 +53,7 @@ class _Constant(_LiveField):
     def __get__(self, bodies: "Bodies", owner: type | None = None) -> Tensor:
         if bodies is None:
             return self
-        agent, name = bodies._plan.agent, self._name
+        agent, name = bodies._engine.plan.bodies_of(bodies.name).agent, self._name
         if name in ("noise", "delay") and not (agent and agent.dynamics.ranges):
             raise ValueError(f"team {bodies.name!r} has no inputs, so it has no use for {name}")
         if name not in _OF_DRIVEN_BODIES and agent and agent.dynamics.drive != "force":
@@ -123,7 +127,7 @@ class Bodies:
     @property
     def shape(self) -> Shape:
         """The shape as declared. `size` has its current dimensions."""
-        return self._plan.shape
+        return self._engine.plan.bodies_of(self.name).shape
 
     @property
     def memory(self) -> "Memory":

@@ -117,7 +117,7 @@ class DifferentiableEngine(Engine):
         views, agent = self.views[team], self.plan.teams[team].agent
         assert agent is not None
         if agent.script is None:
-            commands = commands.where(self.acting(team)[..., None], 0.0)
+            commands = commands.where(self.alive(team)[..., None], 0.0)
         if agent.dynamics.drive != "force":
             self.write(views, "command", torch.nn.functional.pad(commands, (0, 3 - commands.shape[-1])))
             return

@@ -141,8 +141,8 @@ class Engine:
     def steps(self) -> Tensor:
         return self.fields["steps"]
 
-    def acting(self, team: str) -> Tensor:
-        """``[env, agent]``: those that were asked for an action."""
+    def alive(self, team: str) -> Tensor:
+        """``[env, agent]``: those that were active as they were last observed."""
         return self.fields["alive"][:, self.plan.teams[team].bodies].clone()
 
     def write(self, views: dict[str, Tensor], name: str, value: Tensor) -> None:
@@ -166,7 +166,8 @@ class Engine:
         self.storage.clear()
 
     def note_positions(self) -> None:
-        self.prepared(_noter)()
+        if self.plan.embodied:
+            self.prepared(_noter)()
 
     def command(self, team: str, commands: Tensor, *, noting: bool) -> None:
         """Give a team its `commands`, ``[env, agent, 2 or 3]``; and if `noting`, first `note_positions`."""
@@ -241,7 +242,7 @@ class Engine:
     def inspect(self, *, always: bool = False) -> None:
         """Refuse a state that physics cannot use. By default it is read only if torch has written to it since."""
         self.flush()
-        if always or self.buffer._version != self._inspected:  # All views of a tensor share its version.
+        if self.plan.embodied and (always or self.buffer._version != self._inspected):  # Views share its version.
             if self.inspections_by_torch:
                 self.inspections_by_torch -= 1
                 if fault := self._describe_fault():

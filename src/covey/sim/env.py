@@ -31,10 +31,10 @@ from covey.sim.scenario import Scenario
 from covey.sim.sensors import Sensor
 from covey.sim.stability import StabilityWatch, choose_substeps
 from covey.sim.stage_runner import StageFallbacks, StageRunner
-from covey.sim.stages import Stages, Values, frames_in
+from covey.sim.stages import Stages, Values, acting_in, frames_in
 from covey.sim.stepper import ChainStepper
 from covey.sim.world import World
-from covey.util import nested, options
+from covey.util import nested, options, seeds
 from covey.util.copying import Copyable
 from covey.util.nested import Nested
 from covey.util.resources import require_memory
@@ -44,6 +44,7 @@ _STATE_COPIES = 4  # the world, two in its reset pool, and the kernels' scratch 
 _OBSERVATION_COPIES = 5  # this step's, the last one's, the final one's, the reset pool's, a hook's temporaries
 _STEPS_PER_MASS_CHECK = 256  # A hook may set masses.
 _RARE_INSPECTIONS = 100  # A compiled env needs one only after a seed, a snapshot or an edit.
+_TURN_SAMPLES = 16  # envs
 _REPLAYING = "the step of a round"
 _NATIVE = ("world", "_engine", "_stepping", "_looking", "_restarting", "_chain", "_pool", "_picture_maker")
 """The attributes that hold kernels or addresses, which a copy makes anew."""
@@ -63,7 +64,7 @@ class SimEnv(Env, Copyable):
         seed: int,
         device: torch.device,
         max_steps: int | None = None,
-        continuous_actions: bool = True,
+        continuous_actions: bool | None = None,
         differentiable: bool = False,
         auto_reset: bool = True,
         illegal: Literal["raise", "pass"] = "raise",
@@ -74,10 +75,12 @@ class SimEnv(Env, Copyable):
         self.differentiable = options.read("differentiable", differentiable, bool)
         limit = scenario.max_steps if max_steps is None else max_steps
         self.max_steps: int = options.read("max_steps", limit, int, least=1, most=2**31 - 1)
-        self.continuous_actions: bool = options.read("continuous_actions", continuous_actions, bool)
+        continuous = scenario.continuous_actions if continuous_actions is None else continuous_actions
+        self.continuous_actions: bool = options.read("continuous_actions", continuous, bool)
         self._hooks = Hooks(scenario)
         self._plan = draw_up(scenario.build, self.max_steps, self.continuous_actions)
-        self._stability = None if self._hooks.defines("advance") else StabilityWatch(self._plan)
+        has_physics = self._plan.embodied and not self._hooks.defines("advance")
+        self._stability = StabilityWatch(self._plan) if has_physics else None
         if self._stability is not None:
             choose_substeps(self._plan)
         self.dt = self._plan.settings.dt
@@ -135,6 +138,17 @@ class SimEnv(Env, Copyable):
     def _pool(self) -> ResetPool:
         return ResetPool(self.world, self._new_world(self.num_envs, self._seed), self.scenario, self._restarting.stages)
 
+    @functools.cached_property
+    def steps_per_round(self) -> int:  # type: ignore[override]
+        """Judged by how many agents have the first turn."""
+        if not self._hooks.defines("acting"):
+            return 1
+        with torch.inference_mode(False), seeds.GLOBAL_GENERATORS, seeds.SeparateStreams(0, "turns").in_use():
+            world = self._new_world(_TURN_SAMPLES, 0)
+            seen = StageRunner(self._restarting.stages, world, self._compilation, self._owners(), self._live).run({})
+        present, acting = (sum(int(each.sum()) for each in seen[key].values()) for key in ("alive", "acting"))
+        return max(1, round(present / max(acting, 1)))
+
     def restore(self, snapshot: Mapping[str, Tensor]) -> Step:
         lacking = {  # In the first release's snapshots.
             "inner/constants": self._engine.storage.declared.expand(self.num_envs, -1),
@@ -174,7 +188,7 @@ class SimEnv(Env, Copyable):
         reasons = {stage.name: self._compilation.why_eager(stage.name) for stage in stages}
         if reasons["reset"] is None and any(reasons[stage.name] for stage in self._restarting.stages):
             reasons["reset"] = "it is compiled only together with the hooks that observe"
-        return {name: reason for name, reason in reasons.items() if name not in ("holding", "note_alive")}
+        return {name: reason for name, reason in reasons.items() if name not in ("holding", "note_alive", "counting")}
 
     def prefer_eager(self) -> None:
         self._compilation.decline("it is not worth the wait here")
@@ -190,7 +204,7 @@ class SimEnv(Env, Copyable):
     def heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         if not self._hooks.defines("heuristic"):
             raise ValueError(f"{type(self.scenario).__name__} has no heuristic")
-        if not self.continuous_actions:
+        if not self.continuous_actions and self.scenario.continuous_actions:
             raise ValueError("a heuristic gives continuous actions, but this env has continuous_actions=False")
         return standard_mode()(lambda: self._hooks.heuristic(self.world))
 
@@ -291,8 +305,9 @@ class SimEnv(Env, Copyable):
             return step
         seen = kernels.following()
         obs, masks, alive, at = seen["obs"], seen.get("masks"), seen["alive"], seen.get("positions")
+        acting = acting_in(seen)
         frames = {
-            name: seeing(frame, obs[name], masks and masks[name], alive[name], alive[name], at and at[name])
+            name: seeing(frame, obs[name], masks and masks[name], alive[name], acting[name], at and at[name])
             for name, frame in step.frames.items()
         }
         return Step(frames, step.done, state=seen.get("state"), info=step.info, final=step, first=step.done)
@@ -326,7 +341,7 @@ class SimEnv(Env, Copyable):
     def _stepped(self, values: Values, last: Step) -> tuple[Step, bool]:
         """From what the stages of a step gave. It also says whether any env is done."""
         some_done, some_absent = self._engine.take_events()
-        masks, positions, frames = values.get("masks"), values.get("positions"), {}
+        masks, positions, acting, frames = values.get("masks"), values.get("positions"), acting_in(values), {}
         for name, given in values["rewards"].items():
             reward, weighted, _ = given
             terms: Mapping[str, Tensor] = Terms(weighted, reward.shape)
@@ -335,8 +350,8 @@ class SimEnv(Env, Copyable):
             frames[name] = Frame(
                 obs=values["obs"][name],
                 mask=masks and masks[name],
-                alive=(alive := values["alive"][name]),
-                acting=alive,
+                alive=values["alive"][name],
+                acting=acting[name],
                 reward=reward,
                 terminated=values["terminated"][name],
                 truncated=values["truncated"][name],

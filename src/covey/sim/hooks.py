@@ -58,6 +58,7 @@ class Hooks:
             with paused():
                 self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
         self.masks(world)
+        self.turns(world)
         begin({name: _example(space, world, self._sizes[name]) for name, space in action_spaces.items()})
         self.rewards(world)
         self.flags("terminated", world)
@@ -153,6 +154,24 @@ class Hooks:
                 raise ValueError(f"{label} must always be a mask or always None. To allow everything, give all true")
             result[name] = nested.apply(world._engine.unshared, mask)
         return result
+
+    def turns(self, world: World) -> dict[str, Tensor]:
+        """Bool ``[env, agent]`` for each group, whether its agents are alive or not; nothing without the hook."""
+        if "acting" not in self._defined:
+            return {}
+        turns = dict(self._by_group("acting", self.call("acting", world)))
+        for name, turn in turns.items():
+            shape = (world.num_envs, self._sizes[name])
+            if not isinstance(turn, Tensor) or (turn.shape, turn.dtype, turn.device) != (
+                shape,
+                torch.bool,
+                world.device,
+            ):
+                raise ValueError(
+                    f"{self._owner}.acting must give {name!r} a bool tensor [env, agent] = {list(shape)} on "
+                    f"{world.device}, got {describe(turn)}"
+                )
+        return turns
 
     def rewards(self, world: World) -> dict[str, Reward]:
         result = {}

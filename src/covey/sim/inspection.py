@@ -8,7 +8,7 @@ from torch import Tensor
 from covey.sim import dynamics
 from covey.sim.env import SimEnv
 
-_READERS = ("observe", "reward", "terminated", "success", "action_mask", "state", "info")
+_READERS = ("observe", "reward", "terminated", "success", "acting", "action_mask", "state", "info")
 
 
 class Driving(NamedTuple):

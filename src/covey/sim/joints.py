@@ -20,7 +20,7 @@ Members: TypeAlias = str | tuple[str, int | slice | Sequence[int]]
 def members(plan: Plan, given: Members) -> list[int]:
     """Indices on the body axis."""
     name, which = given if isinstance(given, tuple) and len(given) == 2 else (given, slice(None))
-    indices = range(plan.num_bodies)[plan.team(name).bodies]
+    indices = range(plan.num_bodies)[plan.bodies_of(name).bodies]
     try:
         return list(indices[which]) if isinstance(which, slice) else [indices[i] for i in torch.tensor(which).view(-1)]
     except (IndexError, TypeError, RuntimeError):

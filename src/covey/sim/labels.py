@@ -43,7 +43,7 @@ class _MarkedEngine(Engine):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, _ENVS, torch.device("cpu"))
         self.sources: list[tuple[tuple[str, ...], str, str, Tensor]] = []  # whose, what, its unit, and [env, body, ...]
-        for (name, unit), team in itertools.product(_FIELDS.items(), plan.teams):
+        for (name, unit), team in itertools.product(_FIELDS.items(), plan.embodied):
             self.sources.append(
                 ((team,), name, unit, self.views[team][name].copy_(_marks(self.views[team][name])).clone())
             )

@@ -10,11 +10,12 @@ from covey.sim.scenario import Scenario
 
 
 def limits_of(scenario: Scenario) -> Iterator[tuple[str, str]]:
-    """What is limited, and how, with continuous actions. A `control` hook is taken to keep their meaning."""
-    plan = draw_up(scenario.build, scenario.max_steps, True)
-    yield "episode", f"at most {plan.max_steps} steps of {plan.settings.dt:g} s"
-    bounds = {"x": plan.settings.x_bounds, "y": plan.settings.y_bounds}
-    yield "bounds", ", ".join(f"{axis} from {x[0]:g} to {x[1]:g} m" for axis, x in bounds.items() if x) or "none"
+    """What is limited, and how, with its usual actions. A `control` hook is taken to keep their meaning."""
+    plan = draw_up(scenario.build, scenario.max_steps, scenario.continuous_actions)
+    yield "episode", f"at most {plan.max_steps} steps" + f" of {plan.settings.dt:g} s" * bool(plan.embodied)
+    if plan.embodied:
+        bounds = {"x": plan.settings.x_bounds, "y": plan.settings.y_bounds}
+        yield "bounds", ", ".join(f"{key} from {x[0]:g} to {x[1]:g} m" for key, x in bounds.items() if x) or "none"
     for name, team in plan.groups.items():
         yield from ((f"{name}: {what}", text) for what, text in _of_group(plan, team))
 

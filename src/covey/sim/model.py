@@ -37,14 +37,18 @@ class PackedPlan:
         self._teams = {name: self._describe(team) for name, team in plan.teams.items()}
 
     def team(self, name: str) -> Any:
-        return self._teams[self._plan.team(name).name]
+        return self._teams[self._plan.bodies_of(name).name]
 
     def teams(self, names: str | Iterable[str], *inner: int) -> Any:
         return struct_array(types.Team, [self.team(name) for name in as_names(names)], self._device, *inner)
 
+    def groups(self) -> Any:
+        """As `teams` gives them, with bodies or not."""
+        return struct_array(types.Team, [self._teams[name] for name in self._plan.groups], self._device)
+
     def indices(self, team: str) -> Tensor:
         """``[body]``: the team's indices on the body axis."""
-        bodies = self._plan.team(team).bodies
+        bodies = self._plan.bodies_of(team).bodies
         return torch.arange(bodies.start, bodies.stop, dtype=torch.int32, device=self._device)
 
     def pairs(self, a: str, b: str) -> Tensor:

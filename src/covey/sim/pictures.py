@@ -51,7 +51,7 @@ class PictureMaker:
         self._hooks.draw(world, canvas)
         return Picture(
             figures=figures,
-            names=tuple(f"{name}_{i}" for name, team in plan.teams.items() for i in range(team.count)),
+            names=tuple(f"{name}_{i}" for name, team in plan.embodied.items() for i in range(team.count)),
             episode=int(fields["episode"]),
             step=int(fields["steps"]),
             canvas=canvas,

@@ -70,6 +70,8 @@ class TeamPlan:
     """``[body, 1 or 2]`` m"""
     agent: AgentPlan | None = None
     sensors: Mapping[str, Sensing] = field(default_factory=dict)
+    has_body: bool = True
+    """If not, it has a place on the body axis only to be active or not."""
 
     @property
     def shape(self) -> Shape:
@@ -128,6 +130,11 @@ class Plan:
         return sum(team.count for team in self.teams.values())
 
     @property
+    def embodied(self) -> dict[str, TeamPlan]:
+        """The teams that have bodies."""
+        return {name: team for name, team in self.teams.items() if team.has_body}
+
+    @property
     def maps(self) -> dict[str, Map]:
         return {name: team.shape for name, team in self.teams.items() if isinstance(team.shape, Map)}
 
@@ -150,6 +157,12 @@ class Plan:
         if not isinstance(name, str) or name not in self.teams:
             raise unknown("team", name, self.teams)
         return self.teams[name]
+
+    def bodies_of(self, name: str) -> TeamPlan:
+        """That team, for something that needs it to have bodies."""
+        if not (team := self.team(name)).has_body:
+            raise ValueError(f"team {name!r} has no body: give add_agents a shape, or keep its state in world.memory")
+        return team
 
 
 def as_names(teams: str | Iterable[str]) -> tuple[str, ...]:

@@ -19,11 +19,13 @@ class Scenario:
     Hooks work on whole teams in every env they are handed, and never see an env index. Only `reset`, `control`,
     `before_step`, `advance` and `after_step` may change the world. An episode's state goes in ``world.memory``.
     With several groups of agents, actions come as a dict keyed by group, and `observe`, `reward`,
-    `action_mask` and `control` return such dicts.
+    `acting`, `action_mask` and `control` return such dicts.
     """
 
     max_steps: ClassVar[int] = 100
     """Episodes are truncated after this many steps, unless `covey.make` is told otherwise."""
+    continuous_actions: ClassVar[bool] = True
+    """The kind of action, unless `covey.make` is told otherwise."""
     version: ClassVar[int] = 1
     """It is raised when a built-in scenario changes so that scores cannot be compared with earlier ones."""
 
@@ -52,6 +54,10 @@ class Scenario:
 
     def success(self, world: World) -> Tensor | None:
         """Bool ``[env]``: an episode that ended now would count as a success."""
+        return None
+
+    def acting(self, world: World) -> Tensor | dict[str, Tensor] | None:
+        """Bool ``[env, agent]``: whose turn it is. By default, everyone's. Ignore the others' actions in your hooks."""
         return None
 
     def action_mask(self, world: World) -> Nested:
@@ -86,5 +92,5 @@ class Scenario:
         """Add to the picture, which already has the bodies. `world` holds just the env being drawn, on the CPU."""
 
     def heuristic(self, world: World) -> Nested:
-        """A hand-written policy's continuous actions, as a baseline: ``covey.evaluate("heuristic", ...)``."""
+        """A hand-written policy's actions, of the usual kind, as a baseline: ``covey.evaluate("heuristic", ...)``."""
         raise NotImplementedError

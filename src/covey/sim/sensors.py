@@ -186,4 +186,4 @@ class BirdsEye(Checked):
 
 
 def _seen(engine: Engine, sees: str | tuple[str, ...] | None) -> Any:
-    return engine.model.teams(engine.teams if sees is None else sees)
+    return engine.model.teams(engine.plan.embodied if sees is None else sees)

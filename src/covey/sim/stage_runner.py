@@ -34,12 +34,13 @@ class StageFallbacks(jit.Fallbacks):
         asked = options.read("compile", asked, bool | Literal["auto"])
         super().__init__(strict=asked is True)
         self.enabled, self._reason = True, ""
-        crowded = any(team.count >= CROWD and (team.agent or team.dynamic) for team in plan.teams.values())
+        teams = plan.embodied.values()
+        crowded = any(team.count >= CROWD and (team.agent or team.dynamic) for team in teams)
         if asked is False:
             self.decline("compile=False")
         elif differentiable:
             self._refuse("it is differentiable")
-        elif crowded or plan.num_bodies > _MOST_BODIES:
+        elif crowded or sum(team.count for team in teams) > _MOST_BODIES:
             self._refuse("it has so many bodies that a kernel for each query is quicker")
         elif sum(field.nbytes for field in fields_of(plan).values()) > _MOST_ENV_BYTES:
             self._refuse("its memory is too large to trace")

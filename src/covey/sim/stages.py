@@ -38,10 +38,16 @@ def run_eagerly(stages: Sequence[Stage], world: World, values: Values) -> Values
     return values
 
 
+def acting_in(values: Values) -> Mapping[str, Tensor]:
+    """``[env, agent]`` by group. Without turns, these are the very tensors that say who is alive."""
+    acting: Mapping[str, Tensor] = values.get("acting") or values["alive"]
+    return acting
+
+
 def frames_in(values: Values, groups: Iterable[str]) -> dict[str, Frame]:
     """What those groups see, with no reward or ending."""
-    obs, masks, alive = values["obs"], values.get("masks"), values["alive"]
-    frames = {name: Frame.start(obs[name], masks and masks[name], alive[name], alive[name]) for name in groups}
+    obs, masks, alive, acting = values["obs"], values.get("masks"), values["alive"], acting_in(values)
+    frames = {name: Frame.start(obs[name], masks and masks[name], alive[name], acting[name]) for name in groups}
     for name, position in values.get("positions", {}).items():
         frames[name].position = position
     return frames
@@ -58,10 +64,11 @@ class Stages:
     def move(self, *, physics: bool = True) -> list[Stage]:
         """From the checked "actions" to the world's next state."""
         advance = self._if_defined(Stage("advance", self._advance, ("inputs",)))
+        passing = Stage("physics", self._simulate) if self._plan.embodied else Stage("counting", _count)
         return [
             Stage("control", self._control, ("actions",)),
             *self._if_defined(Stage("before_step", lambda world: self._hooks.call("before_step", world))),
-            *(advance or [Stage("physics", self._simulate)] * physics),
+            *(advance or [passing] * physics),
             *self._if_defined(Stage("after_step", lambda world: self._hooks.call("after_step", world))),
         ]
 
@@ -94,13 +101,17 @@ class Stages:
     def positions(self, world: World) -> Values:
         return {"positions": {name: world._engine.unshared(world[name].pos.detach()) for name in self._columns}}
 
-    def _if_defined(self, stage: Stage) -> list[Stage]:
-        return [stage] if self._hooks.defines(stage.name) else []
+    def _if_defined(self, *stages: Stage) -> list[Stage]:
+        return [stage for stage in stages if self._hooks.defines(stage.name)]
 
     def _observe(self) -> list[Stage]:
         masks = Stage("action_mask", lambda world: {"masks": self._hooks.masks(world)})
         observe = Stage("observe", lambda world: {"obs": self._hooks.observe(world)})
-        return [observe, *self._if_defined(masks), *[Stage("positions", self.positions)] * self.locating]
+        turns = Stage("acting", self._acting)
+        return [observe, *self._if_defined(masks, turns), *[Stage("positions", self.positions)] * self.locating]
+
+    def _acting(self, world: World) -> Values:
+        return {"acting": {name: turn & world[name].active for name, turn in self._hooks.turns(world).items()}}
 
     def _state(self) -> list[Stage]:
         return self._if_defined(Stage("state", lambda world: {"state": self._hooks.state(world)}))
@@ -111,7 +122,7 @@ class Stages:
 
     def _advance(self, world: World, inputs: Mapping[str, Nested]) -> None:
         self._hooks.with_actions("advance", world, inputs)
-        world._engine.fields["steps"].add_(1)
+        _count(world)
 
     def _simulate(self, world: World) -> None:
         world._engine.simulate()
@@ -148,8 +159,13 @@ class Stages:
         return {"alive": {name: world._engine.unshared(world[name].active) for name in self._columns}}
 
 
+def _count(world: World) -> None:
+    """A step in which no physics runs."""
+    world._engine.fields["steps"].add_(1)
+
+
 def _finisher(engine: Engine) -> tuple[Callable[..., None], Callable[[], Tensor], Callable[[], Tensor]]:
     groups = engine.plan.groups
-    launch = engine.launch(episode.finish, engine.model.teams(groups), engine.plan.max_steps, engine.flags)
+    launch = engine.launch(episode.finish, engine.model.groups(), engine.plan.max_steps, engine.flags)
     agents = sum(team.count for team in groups.values())
     return launch, engine.allocator((), torch.bool), engine.allocator((agents,), torch.bool)

@@ -18,7 +18,8 @@ LASTING = ("mass", "size", "gravity", "constants", "episode", "env_id", "seed")
 """The fields that outlast an episode."""
 
 _VECTORS, _SCALARS = ("pos", "prev_pos", "vel", "force", "size", "gravity"), ("angle", "spin", "torque", "mass")
-BODY_FIELDS = (*_VECTORS, *_SCALARS, "command", "active")
+_PHYSICAL = (*_VECTORS, *_SCALARS, "command")
+BODY_FIELDS = (*_PHYSICAL, "active")
 
 _WORD = 8  # bytes
 _STAGGER = 40  # words between fields, so that the same env of each does not fall in the same cache set
@@ -78,6 +79,8 @@ class WorldState:
         """The `constants` of an env, until they are changed."""
         self.fields["constants"].copy_(self.declared)
         starts = {"pos": torch.cat([t.pos for t in teams]), "angle": torch.cat([t.angle for t in teams])}
+        starts = starts if plan.embodied else {}
+        self._cleared = [name for name in fields if name not in LASTING and (plan.embodied or name not in _PHYSICAL)]
         starts |= {f"memory/{name}": start for name, start in plan.memory.items()}
         self._choices = [(plan.teams[name].bodies, len(each.plans)) for name, each in plan.maps.items()]
         self._starts = {name: value.to(device) for name, value in starts.items()}
@@ -99,11 +102,11 @@ class WorldState:
 
     def clear(self) -> None:
         """Put back everything that does not outlast an episode."""
-        for name, field in self.fields.items():
+        for name in self._cleared:
             if name in self._starts:
-                field.copy_(self._starts[name])
-            elif name not in LASTING:
-                field.fill_(name == "active")
+                self.fields[name].copy_(self._starts[name])
+            else:
+                self.fields[name].fill_(name == "active")
         for body, count in self._choices:
             self.fields["layout"][:, body] = self.fields["env_id"][:, None] % count
 

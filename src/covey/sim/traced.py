@@ -32,8 +32,8 @@ class TracedEngine(Engine):
 
     def finish(self) -> None:
         """Add what the kernel does in the end: it raises its flags, and stores what has changed of the state."""
-        if self._versions != self._current_versions():  # An eager engine would look at the start of the next step.
-            self._inspect(episode.UNSOUND)
+        if self.plan.embodied and self._versions != self._current_versions():
+            self._inspect(episode.UNSOUND)  # An eager engine would look at the start of the next step.
         if isinstance(self._tracer, Rehearsal):
             return
         with self._tracer.paused(), self._tracer.working():
@@ -97,7 +97,8 @@ class TracedEngine(Engine):
         return True
 
     def inspect(self, *, always: bool = False) -> None:
-        self._inspect(episode.FAULT)
+        if self.plan.embodied:
+            self._inspect(episode.FAULT)
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:

@@ -132,6 +132,7 @@ class Blueprint:
         dynamics: Dynamics | None = None,
         controls: Controls | None = None,
         action_space: spaces.Space | None = None,
+        observation_space: spaces.Space | None = None,
         radio: Radio | None = None,
         script: Callable[[Any], Tensor] | None = None,
         sensors: Mapping[str, Lidar | Neighbors | BirdsEye | Sensor] | None = None,
@@ -144,12 +145,18 @@ class Blueprint:
             dynamics: How its inputs move it; by default they are a force.
             controls: How actions become inputs.
             action_space: One agent's own, in place of the inputs. `Scenario.control` or `advance` reads it.
+            observation_space: One agent's, with the bounds of what `Scenario.observe` gives. By default, the widest.
             radio: Lets it speak.
             script: Takes the world, and gives the inputs ``[env, agent, input]``. The team is then no group.
             sensors: By name, for `Bodies.sense`.
         """
-        kinds = {"dynamics": Dynamics, "controls": Controls, "action_space": gymnasium.Space, "radio": Radio}
-        for (key, kind), value in zip(kinds.items(), (dynamics, controls, action_space, radio), strict=True):
+        for key, kind, value in (
+            ("dynamics", Dynamics, dynamics),
+            ("controls", Controls, controls),
+            ("action_space", gymnasium.Space, action_space),
+            ("observation_space", gymnasium.Space, observation_space),
+            ("radio", Radio, radio),
+        ):
             if not isinstance(value, kind | None):
                 raise ValueError(f"team {name!r}: {key} must be a {kind.__name__} object, got {value!r}")
         if not isinstance(sensors, Mapping | None) or not all(
@@ -160,7 +167,9 @@ class Blueprint:
             parts = {"dynamics": dynamics, "controls": controls, "radio": radio, "script": script, "sensors": sensors}
             _require_no_body(name, action_space, parts | settings | {"pos": _if_set(pos), "angle": _if_set(angle)})
             dynamics, settings = Static(), _ABSENT
-        agent = AgentPlan(dynamics or Holonomic(), controls or Controls(), action_space, radio, script)
+        agent = AgentPlan(
+            dynamics or Holonomic(), controls or Controls(), action_space, radio, script, observation_space
+        )
         self.add_bodies(name, count, Disc() if shape is None else shape, pos=pos, angle=angle, **_FREE | settings)
         team = replace(self._plan.teams[name], agent=agent, sensors=dict(sensors or {}), has_body=has_body)
         self._plan.teams[name] = team

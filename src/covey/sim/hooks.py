@@ -56,7 +56,8 @@ class Hooks:
         """Learn the groups' spaces from what the hooks return, and try every hook. `begin` tries the step hooks."""
         for name, obs in self.first_observe(world, action_spaces).items():
             with paused():
-                self._groups[name] = Group(name, self._sizes[name], spaces.space_of(obs, 2), action_spaces[name])
+                space = self._observation_space(world, name, spaces.space_of(obs, 2))
+                self._groups[name] = Group(name, self._sizes[name], space, action_spaces[name])
         self.masks(world)
         self.turns(world)
         begin({name: _example(space, world, self._sizes[name]) for name, space in action_spaces.items()})
@@ -206,6 +207,22 @@ class Hooks:
             return function(world, *more)
         finally:  # The user's own draws, between steps, must not depend on which hook ran last.
             world._hook, world._draws = "", 0
+
+    def _observation_space(self, world: World, group: str, widest: spaces.Space) -> spaces.Space:
+        """The one that `build` declared, which may differ from the `widest` only in its bounds."""
+
+        def form(space: spaces.Space) -> dict[nested.Path, Any]:
+            return {path: (type(leaf), leaf.shape, leaf.dtype) for path, leaf in spaces.leaves(space)}
+
+        agent = world._engine.plan.teams[group].agent
+        if agent is None or (declared := agent.observation_space) is None:
+            return widest
+        if form(declared) != form(widest):
+            raise ValueError(
+                f"{self._owner}.observe gives {group!r} {widest}. Its observation_space may differ from that only "
+                f"in the bounds, but is {declared}"
+            )
+        return declared
 
     def _by_group(self, hook: str, value: Any) -> Mapping[str, Any]:
         if isinstance(value, dict) and value.keys() == self._sizes.keys():

@@ -50,6 +50,7 @@ class AgentPlan:
     action_space: Space | None = None
     radio: Radio | None = None
     script: Callable[[Any], Tensor] | None = None
+    observation_space: Space | None = None
 
 
 @dataclass(frozen=True)

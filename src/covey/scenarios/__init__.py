@@ -1,9 +1,11 @@
 """The built-in tasks. They use only the public scenario interface, so each is also an example."""
 
+from covey.scenarios import overcooked
 from covey.scenarios.balance import Balance
 from covey.scenarios.ball_passage import BallPassage
 from covey.scenarios.ball_trajectory import BallTrajectory
 from covey.scenarios.buzz_wire import BuzzWire
+from covey.scenarios.connect_four import ConnectFour
 from covey.scenarios.discovery import Discovery
 from covey.scenarios.dispersion import Dispersion
 from covey.scenarios.dropout import Dropout
@@ -40,6 +42,7 @@ BUILT_IN: dict[str, type[Scenario]] = {
     "ball_passage": BallPassage,
     "ball_trajectory": BallTrajectory,
     "buzz_wire": BuzzWire,
+    "connect_four": ConnectFour,
     "discovery": Discovery,
     "dispersion": Dispersion,
     "dropout": Dropout,
@@ -72,6 +75,7 @@ BUILT_IN: dict[str, type[Scenario]] = {
 
 FAMILIES: dict[str, Family] = {
     # The field's benchmarks.
+    "overcooked": overcooked.FAMILY,
 }
 
 

@@ -32,6 +32,7 @@ PRESETS = {
     "buzz_wire": Preset(
         algo="mappo", steps=1_200_000, max_steps=200, settings=_SHORT, shaping=[RewardRoute("buzz_wire", own=0.05)]
     ),
+    "connect_four": Preset(),
     "discovery": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
     # With shared weights, robots that start on one spot stay together, and tour the food.
     "dispersion": _with_best(

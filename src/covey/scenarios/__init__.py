@@ -1,6 +1,6 @@
 """The built-in tasks. They use only the public scenario interface, so each is also an example."""
 
-from covey.scenarios import overcooked
+from covey.scenarios import mpe, overcooked
 from covey.scenarios.balance import Balance
 from covey.scenarios.ball_passage import BallPassage
 from covey.scenarios.ball_trajectory import BallTrajectory
@@ -75,6 +75,7 @@ BUILT_IN: dict[str, type[Scenario]] = {
 
 FAMILIES: dict[str, Family] = {
     # The field's benchmarks.
+    "mpe": mpe.FAMILY,
     "overcooked": overcooked.FAMILY,
 }
 

@@ -1,6 +1,8 @@
 """Copying another library's env, with all that has been set on it."""
 
+import contextlib
 import copy
+import copyreg
 import inspect
 import io
 import pickle
@@ -26,6 +28,8 @@ class Original:
         self._changes: list[dict[str, bytes]] | None = None  # for each layer
 
     def __getstate__(self) -> tuple[Any, list[dict[str, bytes]]]:
+        for layer in layers(self.env):
+            _allow_copies(type(layer))
         if self._changes is None:
             self._changes = _changes(self.env)
         return self.env, self._changes
@@ -67,6 +71,22 @@ def can_duplicate(env: Any) -> bool:
             warnings.warn(f"playing one env at a time, which is slow: {error}", stacklevel=1)
         return False
     return True
+
+
+def _allow_copies(kind: type) -> None:
+    """Python asks a copy for `__setstate__` while it is empty, and SMACv2's `__getattr__` then calls itself forever."""
+    if hasattr(kind, "__getattr__") and kind not in copyreg.dispatch_table:
+        with contextlib.suppress(TypeError, LookupError):
+            try:
+                hasattr(object.__new__(kind), "__setstate__")
+            except RecursionError:
+                copyreg.pickle(kind, lambda wrapper: (_filled, (kind, vars(wrapper))))
+
+
+def _filled(kind: type, attributes: dict[str, Any]) -> Any:
+    wrapper: Any = object.__new__(kind)
+    vars(wrapper).update(attributes)
+    return wrapper
 
 
 class _WrapperPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -21,7 +21,7 @@ from covey.core.step import Frame, Step, heads_of
 from covey.util import seeds
 from covey.util.nested import Nested, label
 
-_SUCCESS_KEYS = ("is_success", "success")
+_SUCCESS_KEYS = ("is_success", "success", "battle_won")
 
 
 class UnfitEnvError(ValueError):
@@ -54,6 +54,7 @@ class AdaptedEnv(Env):
         )
         self.mask_sources = description.mask_sources
         self.steps_per_round = description.steps_per_round
+        self.repeats_seeds = description.repeats_seeds
         self._restarts_singly = description.restarts_singly
         self._limit = description.step_limit
         self._ids = {id_ for group in self.groups.values() for id_ in group.ids} - {SOLO}  # that may key an info

@@ -46,6 +46,7 @@ class Description(NamedTuple):
     steps_per_round: int
     step_limit: int | None
     restarts_singly: bool
+    repeats_seeds: bool
     objections: list[str]
     """Why results on these envs would be wrong, with what to do about it."""
 
@@ -67,8 +68,7 @@ class GameBatch:
             if isinstance(game, TurnGame):
                 game.counts = spec.turn_rewards
         self._ends_if_stuck = spec.mask.if_empty == "end"
-        # Masks can be found only in an env that has been reset.
-        first = dict(source.reset(dict.fromkeys(range(size), 0)))[0]
+        first = source.preview()
         self._steps_per_round = source.games[0].steps_per_round(first) if source.games else 1
         wide = precision.Widening(spec.saved or {}, spec.has_float64)
         self._groups = {
@@ -86,13 +86,15 @@ class GameBatch:
 
     def describe(self) -> Description:
         found = [self._source.find(objections.to_running_statistics), objections.to_unlike_copies(self._source)]
+        limits = [self._max_steps, self._source.of_single(time_limit), *(g.step_limit for g in self._source.games[:1])]
         return Description(
             groups={name: each.group for name, each in self._groups.items()},
             mask_sources={name: each.mask_source for name, each in self._groups.items() if each.mask_source},
             state_space=self._state_space,
             steps_per_round=self._steps_per_round,
-            step_limit=min(filter(None, (self._max_steps, self._source.of_single(time_limit))), default=None),
+            step_limit=min(filter(None, limits), default=None),
             restarts_singly=self._source.restarts_singly,
+            repeats_seeds=all(game.repeats_seeds for game in self._source.games),
             objections=[*filter(None, (*found, *(each.objection for each in self._groups.values())))],
         )
 

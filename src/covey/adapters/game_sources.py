@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import gymnasium
 
 from covey.adapters.entries import Entries
-from covey.adapters.games import Game, GameStep, TeamGame, layers
+from covey.adapters.foreign_spaces import kind_of
+from covey.adapters.games import Game, GameStep, SimultaneousGame, SoloGame, TeamGame, TurnGame, layers, looks_like_env
+from covey.adapters.pymarl import PyMarlGame, is_pymarl
 
 T = TypeVar("T")
 Getter = Callable[[int], Any]
@@ -46,6 +48,10 @@ class Source(ABC):
     def as_teams(self, entries: Entries) -> "Source":
         """The same envs, with an agent for each of the `entries` in place of the one."""
 
+    def preview(self) -> GameStep:
+        """The first env's, as in `Game.preview`."""
+        return dict(self.reset(dict.fromkeys(range(self.size), 0)))[0]
+
     def find(self, read: Callable[[Any], T | None]) -> T | None:
         """As `of_single`; but a vector env, with its own wrappers, is read first."""
         return self.of_single(read)
@@ -60,12 +66,16 @@ class GameList(Source):
         self.games, self.borrowed = games, borrowed
         self.size, self.agents = len(games), games[0].agents
         self.entries = games[0].entries if isinstance(games[0], TeamGame) else None
-        space = getattr(games[0].env, "state_space", None)
+        space = games[0].state_space or getattr(games[0].env, "state_space", None)
         if isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1:  # A picture would be drawn each step.
             self.state_space = space
 
     def reset(self, seeds: Mapping[int, int | None]) -> Iterator[tuple[int, GameStep]]:
         return ((i, self.games[i].reset(seed)) for i, seed in seeds.items())
+
+    def preview(self) -> GameStep:
+        first, *_ = (game.preview() for game in self.games)
+        return first
 
     def step(self, actions: Sequence[Mapping[Hashable, Any] | None]) -> Iterator[tuple[int, GameStep]]:
         return ((i, self.games[i].step(each)) for i, each in enumerate(actions) if each is not None)
@@ -73,6 +83,8 @@ class GameList(Source):
     def getter(self, name: str | Callable[[Any], Any]) -> Getter | None:
         if callable(name):
             return lambda i: name(self.games[i].env)
+        if name in self.games[0].answers:
+            return lambda i: getattr(self.games[i], name)()
         return attribute_getter([game.env for game in self.games], name)
 
     def of_single(self, read: Callable[[Any], T]) -> T:
@@ -84,6 +96,27 @@ class GameList(Source):
     def close(self) -> None:
         for game in self.games[self.borrowed :]:
             game.close()
+
+
+def as_game(env: Any) -> Game:
+    if not looks_like_env(env):
+        raise ValueError(f"expected an env with reset and step methods, got {env!r}")
+    if is_pymarl(env):
+        return PyMarlGame(env)
+    if hasattr(env, "agent_iter") and hasattr(env, "observe"):
+        return TurnGame(env)
+    # A single-agent env may well have an attribute called `agents`.
+    declares_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "get_agent_ids"))
+    if all(isinstance(getattr(env, name, None), list | tuple) for name in ("observation_space", "action_space")):
+        if (entries := Entries.of(env.observation_space, env.action_space)) is None:
+            raise ValueError(f"{type(env).__name__} must have as many observation spaces as action spaces")
+        return TeamGame(env, entries)
+    if declares_agents or "MultiAgentEnv" in kind_of(env) or hasattr(env, "_agent_ids"):
+        return SimultaneousGame(env)
+    for name in ("observation_space", "action_space"):
+        if getattr(env, name, None) is None:
+            raise ValueError(f"{type(env).__name__} has no {name}")
+    return SoloGame(env)
 
 
 def owner_of(env: Any, name: str) -> Any:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Final, Literal
+from typing import Any, ClassVar, Final, Literal
 
 from gymnasium.vector import VectorEnv
 
@@ -34,6 +34,14 @@ class GameStep:
 
 
 class Game(ABC):
+    answers: ClassVar[tuple[str, ...]] = ()
+    """Its own methods that stand in for the env's of the same name."""
+    state_space: Any = None
+    step_limit: int | None = None
+    """These two are set if the env does not give them in Gymnasium's or PettingZoo's way."""
+    repeats_seeds = True
+    """Whether its library expects a seed that is given again to give the same episode."""
+
     def __init__(self, env: Any, agents: Mapping[Hashable, tuple[Any, Any]]) -> None:
         self.env = env
         self.agents = agents
@@ -45,6 +53,10 @@ class Game(ABC):
     @abstractmethod
     def step(self, actions: Mapping[Hashable, Any]) -> GameStep:
         """`actions` has an entry for each agent that is acting."""
+
+    def preview(self) -> GameStep:
+        """An episode's start, in which to find the masks and the kinds of values. A `reset` follows it."""
+        return self.reset(0)
 
     def steps_per_round(self, first: GameStep) -> int:
         """How many steps give every agent a turn. `first` is what `reset` has just returned."""
@@ -225,25 +237,6 @@ def solo_step(obs: Any, reward: float, terminated: bool, truncated: bool, info: 
 
 def looks_like_env(thing: Any) -> bool:
     return not isinstance(thing, type) and all(callable(getattr(thing, name, None)) for name in ("reset", "step"))
-
-
-def as_game(env: Any) -> Game:
-    if not looks_like_env(env):
-        raise ValueError(f"expected an env with reset and step methods, got {env!r}")
-    if hasattr(env, "agent_iter") and hasattr(env, "observe"):
-        return TurnGame(env)
-    # A single-agent env may well have an attribute called `agents`.
-    declares_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "get_agent_ids"))
-    if all(isinstance(getattr(env, name, None), list | tuple) for name in ("observation_space", "action_space")):
-        if (entries := Entries.of(env.observation_space, env.action_space)) is None:
-            raise ValueError(f"{type(env).__name__} must have as many observation spaces as action spaces")
-        return TeamGame(env, entries)
-    if declares_agents or "MultiAgentEnv" in kind_of(env) or hasattr(env, "_agent_ids"):
-        return SimultaneousGame(env)
-    for name in ("observation_space", "action_space"):
-        if getattr(env, name, None) is None:
-            raise ValueError(f"{type(env).__name__} has no {name}")
-    return SoloGame(env)
 
 
 def layers(env: Any) -> list[Any]:

@@ -13,11 +13,11 @@ from gymnasium.envs.registration import EnvSpec
 
 from covey.adapters.copies import Original
 from covey.adapters.foreign_spaces import kind_of
-from covey.adapters.game_sources import GameList, Source
-from covey.adapters.games import as_game
+from covey.adapters.game_sources import GameList, Source, as_game
+from covey.adapters.pymarl import is_pymarl
 from covey.adapters.vectors import is_vector
 from covey.parallel import process_group
-from covey.util import hints, options, references
+from covey.util import hints, options, references, seeds
 from covey.util.extras import needing
 
 PREFIXES = ("gym:", "pettingzoo:")
@@ -41,8 +41,8 @@ def by_name(name: str, arguments: Mapping[str, Any]) -> Maker:
     return functools.partial(_make_pettingzoo, kind, spec.id, _built(name, arguments))
 
 
-def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Maker:
-    """A class or function that takes keywords, or all of them as one config dict."""
+def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any], seed: int) -> Maker:
+    """A class or function that takes keywords, or all of them as one config dict. `seed` is the batch's."""
     signature, arguments = inspect.signature(factory), _built(factory, arguments)
     named = {key: p for key, p in signature.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     first = next(iter(named.values()), None)
@@ -53,15 +53,20 @@ def by_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Mak
         group = process_group.current()
         worker = {"worker_index": group.rank, "num_workers": group.size - 1}
         return functools.partial(_configured, functools.partial(factory, **own), first.default, config, worker)
+    wants_seed = "seed" in named and (named["seed"].default is inspect.Parameter.empty or is_pymarl(factory))
+
+    def keywords(index: int) -> Mapping[str, Any]:
+        return {"seed": seeds.of_env(seed, index), **arguments} if wants_seed else arguments
+
     try:
-        signature.bind(**arguments)
+        signature.bind(**keywords(0))
     except TypeError as error:
         name = getattr(factory, "__name__", "the env")
         for key in arguments:
             if key not in signature.parameters and "unexpected" in str(error):
                 raise options.unknown(f"{name} option", key, signature.parameters) from None
         raise ValueError(f"{name}: {error}") from None
-    return lambda _: factory(**arguments)
+    return lambda index: factory(**keywords(index))
 
 
 def hints_of(source: Any) -> hints.Hints | None:

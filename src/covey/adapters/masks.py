@@ -10,6 +10,7 @@ import numpy as np
 
 from covey.adapters.game_sources import Getter, Source, arguments_needed, owner_of
 from covey.adapters.games import MAPPINGS, SOLO, GameStep, TurnGame, layers
+from covey.adapters.pymarl import MASK_METHOD, PyMarlGame
 from covey.core.heads import Heads
 from covey.core.spaces import Space
 from covey.util.nested import Path, label
@@ -48,6 +49,9 @@ def find_readers(source: Source, first: GameStep, ids: Sequence[Hashable], optio
 
     An info may come from any agent that has joined.
     """
+    is_own = options.where in (True, MASK_METHOD, f"env.{MASK_METHOD}")
+    if is_own and source.games and isinstance(source.games[0], PyMarlGame):
+        return {f"env.{MASK_METHOD}": partial(_from_step, "infos", MASK_METHOD)}
     readers: dict[str, Reader] = {}
     for holder, key in options.candidates():
         name = f"{holder}.{getattr(key, '__name__', key)}"

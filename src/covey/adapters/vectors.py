@@ -12,8 +12,8 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from covey.adapters.entries import Entries
 from covey.adapters.foreign_spaces import kind_of
-from covey.adapters.game_sources import GameList, Getter, Source, attribute_getter
-from covey.adapters.games import SOLO, GameStep, TeamGame, as_game, solo_step
+from covey.adapters.game_sources import GameList, Getter, Source, as_game, attribute_getter
+from covey.adapters.games import SOLO, GameStep, TeamGame, solo_step
 from covey.adapters.infos import preserved
 
 T = TypeVar("T")

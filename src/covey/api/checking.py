@@ -86,6 +86,8 @@ def _problems(env: Env, episodes: int, seed: int) -> Iterator[tuple[str, str]]:
                 f"an episode has not ended after {int(length.max()):,} steps: give it a limit with max_steps",
             )
             break
+    if isinstance(env, AdaptedEnv) and not env.repeats_seeds:
+        return
     if not all(map(torch.equal, _trace(env, seed), _trace(env, seed))):
         cure = "world.uniform, and keep state in world.memory" if isinstance(env, SimEnv) else "self.np_random"
         cure = f"draw random numbers from {cure}"

@@ -257,7 +257,7 @@ class _OtherLibrary(ResolvedEnv):
         if self.own_size and (batch["num_envs"] != self.own_size or processes):
             raise ValueError(f"this vector env has {self.own_size} envs: num_envs and processes cannot change that")
         spec = GameBatchSpec(
-            source=self._games(own),
+            source=self._games(own, batch["seed"]),
             mask=mask,
             groups=given["groups"],
             max_steps=max_steps,
@@ -268,8 +268,8 @@ class _OtherLibrary(ResolvedEnv):
         )
         return AdaptedEnv(spec, processes=processes, timeout=timeout, checked=self.checked, **batch)
 
-    def _games(self, own: Mapping[str, Any]) -> Callable[[range], Any]:
-        """What makes the envs of some indices, with the env's `own` keywords."""
+    def _games(self, own: Mapping[str, Any], seed: int) -> Callable[[range], Any]:
+        """What makes the envs of some indices, with the env's `own` keywords and the batch's `seed`."""
         raise NotImplementedError
 
 
@@ -288,8 +288,8 @@ class _EnvFactory(_OtherLibrary):
             return True
         return "dict" in str(next(iter(inspect.signature(self.target).parameters.values()), "")).lower()
 
-    def _games(self, own: Mapping[str, Any]) -> Callable[[range], Any]:
-        return functools.partial(makers.batch_of, makers.by_factory(self.target, own))
+    def _games(self, own: Mapping[str, Any], seed: int) -> Callable[[range], Any]:
+        return functools.partial(makers.batch_of, makers.by_factory(self.target, own, seed))
 
 
 class _RegisteredEnv(_EnvFactory):
@@ -311,7 +311,7 @@ class _RegisteredEnv(_EnvFactory):
         entries = [(spec.entry_point, *sorted(spec.kwargs.items())) for spec in makers.registered(name).values()]
         return name, *((load(entry) if isinstance(entry, str) else entry, *rest) for entry, *rest in entries)
 
-    def _games(self, own: Mapping[str, Any]) -> Callable[[range], Any]:
+    def _games(self, own: Mapping[str, Any], seed: int) -> Callable[[range], Any]:
         return functools.partial(makers.batch_of, makers.by_name(self.target, own))
 
 
@@ -334,7 +334,7 @@ class _EnvObject(_OtherLibrary):
     def batch_size(self, for_scenario: int, for_other: int) -> int:
         return self.own_size or (for_other if copies.can_duplicate(self.target) else 1)
 
-    def _games(self, own: Mapping[str, Any]) -> Callable[[range], Any]:
+    def _games(self, own: Mapping[str, Any], seed: int) -> Callable[[range], Any]:
         if own or isinstance(self.target, Env):
             raise ValueError(f"this env is already made, so it cannot take {list(own) or 'any more options'}")
         if self.own_size:

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+TEAM_RETURN = "team_return"
+"""The key of a cooperative env's total for the episode so far, as papers give it."""
+
 
 def entries(info: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The values in nested dicts, each named by its keys joined with slashes."""

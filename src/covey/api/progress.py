@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeR
 from rich.text import Text
 
 from covey.connectors.shaping import SHAPING
+from covey.core.infos import TEAM_RETURN
 from covey.training.metrics import Row
 from covey.training.rival_sides import declared_sides
 from covey.training.run import Run
@@ -78,6 +79,8 @@ class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
         parts = [f"{row['steps']:>{len(f'{self._config.steps:,}')},} steps", f"{row['seconds']:.1f} s"]
         if row["return_mean"] is not None and "self_play" not in self._config.plan:  # Its sides' returns cancel.
             parts.append(f"return {row['return_mean']:.2f}")
+        if (team := row.get(f"info/{TEAM_RETURN}")) is not None:
+            parts.append(f"team return {team:z.2f}")
         if row.get("success_rate") is not None:
             parts.append(f"success {row['success_rate']:.0%}")
         if "eval/rating" in row:

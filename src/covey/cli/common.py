@@ -11,6 +11,7 @@ from rich import box
 from rich.table import Table
 
 from covey.api.progress import PlainConsole
+from covey.core.infos import TEAM_RETURN
 from covey.training.evaluation import Result
 from covey.util.options import Typed, printable
 
@@ -103,10 +104,12 @@ def print_results(results: Mapping[str, Result]) -> None:
 
 def _figures(result: Result) -> dict[str, str]:
     figures = {} if result.success_rate is None else {"success": f"{result.success_rate:.1%}"}
+    if (team := (info := dict(result.info)).pop(TEAM_RETURN, None)) is not None:
+        figures["team return"] = f"{team:z.2f}"
     for name, group in result.groups.items():
         prefix = f"{name}: " if len(result.groups) > 1 else ""
         figures[f"{prefix}return per agent"] = f"{group.return_mean:.2f}"
         figures |= {f"  {prefix}{term}": f"{value:z.2f}" for term, value in group.reward_terms.items()}
     figures["episode length"] = f"{result.length_mean:.1f}"
-    figures |= {f"info: {name}": f"{value:z.4g}" for name, value in result.info.items()}
+    figures |= {f"info: {name}": f"{value:z.4g}" for name, value in info.items()}
     return figures | {"illegal actions": f"{result.illegal_actions:,}"}

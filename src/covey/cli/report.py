@@ -13,7 +13,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It writes report.html, table.md, table.tex, table.csv, curves.pdf, curves.json and marl-eval.json."
     parser.add_argument("runs", metavar="DIR", nargs="+", help="every finished run under it counts")
     parser.add_argument("--out", metavar="DIR", help="for the files; by default DIR/report")
-    parser.add_argument("--metric", metavar="NAME", default="return_mean", help="such as success_rate or info/makespan")
+    metric = "such as success_rate; by default info/team_return for each task that has it, or else return_mean"
+    parser.add_argument("--metric", metavar="NAME", help=metric)
     parser.add_argument("--episodes", metavar="N", default=200, help="fresh ones, for each run's score; default 200")
     runs.add_deterministic(parser)
     curves = "to draw beside these: covey's presets or algorithms, or another report's curves.json"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from covey.experiments.estimates import interquartile_mean
-from covey.experiments.grouping import Condition
+from covey.experiments.grouping import Condition, metrics_of
 from covey.scenarios import built_in
 from covey.util import options
 
@@ -70,8 +70,21 @@ def read(source: str | os.PathLike[str]) -> tuple[str, list[Curve]]:
     return f"covey's {source}" if path in shipped.values() else str(source), curves
 
 
-def for_marl_eval(conditions: Sequence[Condition], metric: str) -> dict[str, Any]:
-    """By environment, task, algorithm and run (Gorsane et al. 2022). Each run has equally many points."""
+def for_marl_eval(conditions: Sequence[Condition]) -> dict[str, Any]:
+    """By environment, task, algorithm and run (Gorsane et al. 2022). Each run has equally many points.
+
+    An environment's tasks must share their metric, so there is an environment for each.
+    """
+    metrics = metrics_of(conditions)
+    return {
+        f"covey, {metric}" if len(metrics) > 1 else "covey": _marl_eval_tasks(
+            [each for each in conditions if each.metric == metric], metric
+        )
+        for metric in metrics
+    }
+
+
+def _marl_eval_tasks(conditions: Sequence[Condition], metric: str) -> dict[str, Any]:
     name = "return" if metric.removeprefix("eval/") == "return_mean" else metric
     tasks: dict[str, dict[str, Any]] = {}
     for condition in conditions:
@@ -82,7 +95,7 @@ def for_marl_eval(conditions: Sequence[Condition], metric: str) -> dict[str, Any
             final = trained.scores.returns if name == "return" else [trained.figure(metric)]
             run: Mapping[str, Any] = {f"step_{i}": {"step_count": int(x), name: [float(y)]} for i, (x, y) in points}
             runs[f"seed_{trained.config.seed}"] = {**run, "absolute_metrics": {name: final}}
-    return {"covey": tasks}
+    return tasks
 
 
 def _sampled(condition: Condition, metric: str) -> tuple[np.ndarray, np.ndarray] | None:

@@ -10,7 +10,7 @@ from covey.api.env_resolution import ResolvedEnv, is_safe_name
 from covey.api.loading import load
 from covey.experiments import scores
 from covey.experiments.cells import Record
-from covey.experiments.scores import Scores
+from covey.experiments.scores import TEAM_METRIC, Scores
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy
 from covey.training.checkpointer import changes
@@ -40,6 +40,14 @@ class Trained:
     @functools.cached_property
     def rows(self) -> list[Row]:
         return self.run.rows()
+
+    @property
+    def has_team_return(self) -> bool:
+        """Not if its env gained one after it was trained, so that it has no curve; nor against an opponent."""
+        if TEAM_METRIC not in self.scores.figures or self.scores.contest:
+            return False
+        logged = {name for row in self.rows for name, value in row.items() if value is not None}
+        return TEAM_METRIC in logged or "return_mean" not in logged
 
     def figure(self, metric: str) -> float | None:
         """From the fresh episodes; or for a metric that they do not give, such as a loss, the last that was logged."""

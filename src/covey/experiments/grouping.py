@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from covey.api.provenance import NOT_THE_TASK
 from covey.experiments.config import TABLES
 from covey.experiments.gathering import Trained
 from covey.experiments.grid import text_of
+from covey.experiments.scores import TEAM_METRIC
 from covey.experiments.tasks import split, tasks_of
 from covey.policy.config import RunConfig
 from covey.policy.specs import ENCODERS
@@ -28,6 +29,8 @@ class Condition:
     """Its place in a grid, and as many more settings as tell it from the others."""
     task: str = ""
     method: str = ""
+    metric: str = "return_mean"
+    """What its runs are scored by. It is the same throughout a task."""
 
     @property
     def name(self) -> str:
@@ -41,8 +44,8 @@ class Condition:
     def deterministic(self) -> bool:
         return self.runs[0].scores.deterministic
 
-    def scores(self, metric: str) -> np.ndarray:
-        return np.array([each.figure(metric) for each in self.runs], float)
+    def scores(self) -> np.ndarray:
+        return np.array([each.figure(self.metric) for each in self.runs], float)
 
 
 def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
@@ -88,6 +91,18 @@ def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
         for each in namesakes if len(namesakes) > 1 else ():
             each.method += f", folder={each.values.setdefault('folder', settings[id(each)]['folder'])}"
     return found
+
+
+def with_metrics(conditions: Sequence[Condition], metric: str | None) -> list[Condition]:
+    """By default, a task is scored by its team return if all of its runs have one, and otherwise by the return."""
+    lacking = {each.task for each in conditions if not all(run.has_team_return for run in each.runs)}
+    return [
+        replace(each, metric=metric or ("return_mean" if each.task in lacking else TEAM_METRIC)) for each in conditions
+    ]
+
+
+def metrics_of(conditions: Sequence[Condition]) -> list[str]:
+    return list(dict.fromkeys(each.metric for each in conditions))
 
 
 def _drop_files_from_names(conditions: Sequence[Condition]) -> None:

@@ -27,17 +27,15 @@ def render(**parts: Any) -> str:
     return templates.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(**parts)
 
 
-def videos(
-    conditions: Sequence[Condition], metric: str, most: int, code: Mapping[str, Any]
-) -> tuple[dict[str, bytes], list[str]]:
+def videos(conditions: Sequence[Condition], most: int, code: Mapping[str, Any]) -> tuple[dict[str, bytes], list[str]]:
     """MP4s by their captions, and notes. Each task's best methods go first, and each shows its median seed."""
     tasks = split(conditions, lambda each: each.task)
-    ranked = [sorted(rivals, key=lambda each: -np.median(each.scores(metric))) for rivals in tasks]
+    ranked = [sorted(rivals, key=lambda each: -np.median(each.scores())) for rivals in tasks]
     chosen = sorted((rank, task) for task, rivals in enumerate(ranked) for rank in range(len(rivals)))[:most]
     found, notes = {}, []
     for rank, task in sorted(chosen, key=lambda each: each[::-1]):
         condition = ranked[task][rank]
-        trained = condition.runs[np.argsort(condition.scores(metric))[(len(condition.runs) - 1) // 2]]
+        trained = condition.runs[np.argsort(condition.scores())[(len(condition.runs) - 1) // 2]]
         try:
             found[f"{condition.task}: {condition.method}, seed {trained.config.seed}"] = _video(trained, code)
         except Exception as error:  # An env may fail to draw itself in any way, and the scores stand without it.

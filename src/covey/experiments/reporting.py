@@ -13,7 +13,7 @@ from covey.experiments import curves, fairness, gathering, page, scores, tables
 from covey.experiments.curves import Curve
 from covey.experiments.estimates import interquartile_mean
 from covey.experiments.gathering import Trained
-from covey.experiments.grouping import Condition, conditions_of
+from covey.experiments.grouping import Condition, conditions_of, metrics_of, with_metrics
 from covey.experiments.tables import one_line
 from covey.experiments.tasks import split
 from covey.render import plots
@@ -24,7 +24,7 @@ from covey.util import files, options
 
 Place = str | os.PathLike[str]
 
-_ALWAYS_SAVED = ("return_mean", "success_rate")  # in curves.json
+_ALWAYS_SAVED = ("return_mean", "success_rate", scores.TEAM_METRIC)  # in curves.json
 
 
 class Report:
@@ -33,23 +33,30 @@ class Report:
     def __init__(
         self,
         conditions: Sequence[Condition],
-        metric: str,
         notes: Sequence[str],
         references: Sequence[tuple[str, Curve]],
         videos: int,
         code: Mapping[str, Any],
+        *,
+        names_metrics: bool,
     ) -> None:
-        self._conditions, self._metric, self._references = conditions, metric, references
+        self._conditions, self._references, self._names_metrics = conditions, references, names_metrics
+        self._metrics = metrics_of(conditions)
+        self._y_labels = {one_line(each.task): one_line(each.metric) for each in conditions}
         self._most_videos, self._code = videos, code
         self._unfair, self._remarks = list(fairness.unfair(conditions)), [*notes, *_remarks(conditions)]
-        self.tables = tables.tables_of(conditions, metric)
+        self.tables = tables.tables_of(conditions)
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """For each method on each task: the settings that name it, `deterministic`, `seeds`, `iqm`, `low`, `high`."""
-        estimates = [interquartile_mean([each.scores(self._metric)], self._metric) for each in self._conditions]
+        """For each method on each task: the settings that name it, `deterministic`, `seeds`, `iqm`, `low`, `high`.
+
+        If a task is scored by its team return by default, every row also has its `metric`.
+        """
+        estimates = [interquartile_mean([each.scores()], each.metric) for each in self._conditions]
         return [
             each.values
+            | ({"metric": each.metric} if self._names_metrics else {})
             | {"deterministic": each.deterministic, "seeds": len(each.runs), "iqm": iqm, "low": low, "high": high}
             for each, (iqm, low, high) in zip(self._conditions, estimates, strict=True)
         ]
@@ -61,7 +68,7 @@ class Report:
 
     def save(self, out: Place) -> Path:
         """Write the page, the tables and the curves into that folder. Returns the page's path."""
-        folder, metrics = _folder(out), dict.fromkeys((self._metric, *_ALWAYS_SAVED))
+        folder, metrics = _folder(out), dict.fromkeys((*self._metrics, *_ALWAYS_SAVED))
         saved = [curves.curve_of(each, metric) for each in self._conditions for metric in metrics]
         contents = {
             "report.html": self._page(whole=True),
@@ -70,12 +77,13 @@ class Report:
             "table.csv": tables.comma_separated(self.rows),
             "curves.json": curves.to_json([each for each in saved if each]),
             "curves.pdf": self._curves("pdf"),
-            "marl-eval.json": json.dumps(curves.for_marl_eval(self._conditions, self._metric)),
+            "marl-eval.json": json.dumps(curves.for_marl_eval(self._conditions)),
         }
         missing = [*self._videos[1]]
         if contents["curves.pdf"] is None:
-            hint = ". Evaluations are logged only if a run has eval_every" * self._metric.startswith("eval/")
-            missing.append(f"There is no curves.pdf, because training did not log {self._metric}{hint}")
+            metric = " or ".join(self._metrics)
+            hint = ". Evaluations are logged only if a run has eval_every" * metric.startswith("eval/")
+            missing.append(f"There is no curves.pdf, because training did not log {metric}{hint}")
         for line in missing:
             warnings.warn(line, stacklevel=2)
         folder.mkdir(parents=True, exist_ok=True)
@@ -95,21 +103,21 @@ class Report:
 
     @functools.cached_property
     def _videos(self) -> tuple[dict[str, bytes], list[str]]:
-        return page.videos(self._conditions, self._metric, self._most_videos, self._code)
+        return page.videos(self._conditions, self._most_videos, self._code)
 
     def _page(self, *, whole: bool) -> str:
         panels: dict[str, list[Series]] = {}
         for each, row in zip(self._conditions, self.rows, strict=True):
-            seeds, estimate = each.scores(self._metric).tolist(), ([row[key]] for key in ("iqm", "low", "high"))
+            seeds, estimate = each.scores().tolist(), ([row[key]] for key in ("iqm", "low", "high"))
             panels.setdefault(one_line(each.task), []).append(Series(one_line(each.method), seeds, *estimate))  # type: ignore[arg-type]
         return page.render(
             whole=whole,
-            metric=self._metric,
+            metric=" or ".join(self._metrics),
             runs=sum(len(each.runs) for each in self._conditions),
             episodes=len(self._conditions[0].runs[0].scores.returns),
             unfair=self._unfair,
             tables=self.tables,
-            scores=plots.intervals(panels, one_line(self._metric), "svg"),
+            scores=plots.intervals(panels, self._y_labels, "svg"),
             curves=self._curves("svg"),
             videos=self._videos[0],
             notes=self._remarks + self._videos[1],
@@ -118,18 +126,18 @@ class Report:
     def _curves(self, form: str) -> bytes | None:
         panels: dict[str, list[Series]] = {}
         for rivals in split(self._conditions, lambda each: each.task):
-            own = [(each.method, curves.curve_of(each, self._metric), False) for each in rivals]
-            others = [(name, curve, True) for name, curve in self._references if any(map(curve.is_for, rivals))]
+            own = [(each.method, curves.curve_of(each, each.metric), False) for each in rivals]
+            others = [(name, curve, True) for name, curve in self._references if _fits(curve, rivals)]
             series = [Series(one_line(n), c.steps, c.iqm, c.low, c.high, flag) for n, c, flag in own + others if c]
             panels |= {one_line(rivals[0].task): series} if series else {}
-        return plots.curves(panels, one_line(self._metric), form) if panels else None
+        return plots.curves(panels, self._y_labels, form) if panels else None
 
 
 def report(
     runs: Place | Sequence[Place],
     *,
     out: Place | None = None,
-    metric: str = "return_mean",
+    metric: str | None = None,
     episodes: int = scores.EPISODES,
     deterministic: bool | None = None,
     reference: Place | Sequence[Place] = (),
@@ -141,7 +149,8 @@ def report(
     Args:
         runs: A folder, or several. Every finished run under them counts.
         out: A folder for the page, the tables and the curves. Without it, nothing is written.
-        metric: A name from the runs' metrics, such as ``"success_rate"`` or ``"info/makespan"``.
+        metric: A name from the runs' metrics, such as ``"success_rate"`` or ``"info/makespan"``. By default,
+            ``"info/team_return"`` for each task that has it, and ``"return_mean"`` for the others.
         episodes: For each run's score. A sweep has scored its runs on 200 already.
         deterministic: Whether to score greedy actions, or sampled ones. By default, each method on each task acts in
             the way that earns its seeds more on other episodes.
@@ -149,14 +158,16 @@ def report(
         videos: The most that the page may show.
         code: Your own scenarios, algorithms and so on, by the name of their class, as in `covey.load`.
     """
-    metric, episodes = options.read("metric", metric, str), options.read("episodes", episodes, int, least=1)
+    metric = options.read("metric", metric, str | None)
+    episodes = options.read("episodes", episodes, int, least=1)
     videos, folder = options.read("videos", videos, int, least=0), None if out is None else _folder(out)
     if not isinstance(code, Mapping | None):
         raise ValueError(f"code must map names to classes or functions, got {code!r}")
     sets, notes = [curves.read(each) for each in _several(reference)], list[str]()
     deterministic = options.read("deterministic", deterministic, bool | None)
     trained = gathering.gather(find_runs(_several(runs)), episodes, code or {}, notes, deterministic)
-    conditions = conditions_of(gathering.having(metric, _greedy_or_sampled(trained, notes), notes), [])
+    trained = gathering.having("return_mean" if metric is None else metric, _greedy_or_sampled(trained, notes), notes)
+    conditions = with_metrics(conditions_of(trained, []), metric)
     untried = [each.name for each in conditions if any(run.scores.trial_return is None for run in each.runs)]
     if untried and deterministic is None:
         names = "; ".join(untried) if len(untried) < len(conditions) else "every method"
@@ -164,14 +175,20 @@ def report(
             f"An older sweep scored only greedy actions, for {names}. For sampled ones, which may earn more, "
             "pass deterministic=False, or --deterministic false"
         )
-    references = [(f"{name}: {each.method}", each) for name, found in sets for each in found if each.metric == metric]
+    references = [(f"{name}: {each.method}", each) for name, found in sets for each in found]
     for rivals in split(conditions, lambda each: each.task) if sets else ():
-        if not any(curve.is_for(each) for _, curve in references for each in rivals):
-            notes.append(f"The reference has no curve of {metric} for {rivals[0].task} with these options")
-    result = Report(conditions, metric, notes, references, videos, code or {})
+        if not any(_fits(curve, rivals) for _, curve in references):
+            notes.append(f"The reference has no curve of {rivals[0].metric} for {rivals[0].task} with these options")
+    by_team = metric is None and scores.TEAM_METRIC in metrics_of(conditions)
+    result = Report(conditions, notes, references, videos, code or {}, names_metrics=by_team)
     if folder is not None:
         result.save(folder)
     return result
+
+
+def _fits(curve: Curve, rivals: Sequence[Condition]) -> bool:
+    """Whether it is of their task and their metric."""
+    return curve.metric == rivals[0].metric and any(map(curve.is_for, rivals))
 
 
 def _greedy_or_sampled(runs: Sequence[Trained], notes: list[str]) -> list[Trained]:

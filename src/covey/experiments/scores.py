@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from covey.api import trained_on
 from covey.api.env_resolution import ResolvedEnv
 from covey.api.evaluation import opened_for, usual_num_envs
+from covey.core.infos import TEAM_RETURN
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
@@ -15,6 +16,7 @@ from covey.util import seeds
 from covey.util.torch_mode import standard_mode
 
 EPISODES = 200
+TEAM_METRIC = f"info/{TEAM_RETURN}"
 
 
 @dataclass(frozen=True)

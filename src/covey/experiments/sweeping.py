@@ -17,6 +17,7 @@ from covey.api.train_options import TrainOptions
 from covey.experiments import config
 from covey.experiments.cells import Outcome, note_failure, run_cell
 from covey.experiments.grid import Cell, cells_of, misfits
+from covey.experiments.scores import TEAM_METRIC
 from covey.parallel import executors
 from covey.parallel.process_group import pickled_job
 from covey.training.evaluation import way_of
@@ -125,5 +126,6 @@ def _share(shard: Any) -> slice:
 def _in_words(outcome: Outcome) -> str:
     figures = outcome.scores.figures if outcome.scores else {}
     parts = [outcome.state, f"return {figures['return_mean']:.4g}" if figures else outcome.reason]
+    parts += [f"team return {figures[TEAM_METRIC]:.4g}"] if TEAM_METRIC in figures else []
     parts += [f"success {figures['success_rate']:.1%}"] if "success_rate" in figures else []
     return ", ".join(parts + ([way_of(outcome.scores.deterministic)] if outcome.scores else []))

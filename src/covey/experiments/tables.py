@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.experiments.estimates import Estimate, interquartile_mean, probability_of_improvement
 from covey.experiments.grid import text_of
-from covey.experiments.grouping import Condition
+from covey.experiments.grouping import Condition, metrics_of
 from covey.experiments.tasks import split
 from covey.training.evaluation import way_of
 from covey.util.options import printable
@@ -31,11 +31,11 @@ class Table(NamedTuple):
     """How many of its first columns have names, rather than numbers."""
 
 
-def tables_of(conditions: Sequence[Condition], metric: str) -> list[Table]:
+def tables_of(conditions: Sequence[Condition]) -> list[Table]:
     scores: dict[str, dict[str, np.ndarray]] = {}  # by method and task
     for each in conditions:
-        scores.setdefault(each.method, {})[each.task] = each.scores(metric)
-    tables = _by_task(conditions, metric), _overall(scores), _improvements(scores)
+        scores.setdefault(each.method, {})[each.task] = each.scores()
+    tables = _by_task(conditions), _overall(scores), _improvements(scores)
     return [table for table in tables if table.rows]
 
 
@@ -89,18 +89,20 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", r"\n")
 
 
-def _by_task(conditions: Sequence[Condition], metric: str) -> Table:
+def _by_task(conditions: Sequence[Condition]) -> Table:
     """The longer of its two axes runs down the page."""
-    cells = {}
+    cells, metrics = {}, metrics_of(conditions)
     for rivals in split(conditions, lambda each: each.task):
-        largest = max(np.abs(each.scores(metric)).max() for each in rivals)
+        largest = max(np.abs(each.scores()).max() for each in rivals)
         decimals = max(0, 3 - math.floor(math.log10(largest)) - (largest <= 1)) if largest else 0
         for each in rivals:
-            estimate = interquartile_mean([each.scores(metric)], metric)
-            cells[each.task, each.method] = _shown(estimate, decimals, len(each.runs))
+            estimate = interquartile_mean([each.scores()], each.metric)
+            task = f"{each.task} ({each.metric})" if len(metrics) > 1 else each.task
+            cells[task, each.method] = _shown(estimate, decimals, len(each.runs))
     tasks, methods = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     counts = sorted({len(each.runs) for each in conditions})
     seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else f"{counts[0]} seed{'s' * (counts[0] > 1)}"
+    metric = " or ".join(metrics)
     title = f"{metric}: the interquartile mean over {seeds}{', with its 95% interval' * (counts[-1] > 1)}"
     usual = 2 * sum(each.deterministic for each in conditions) >= len(conditions)
     title += f". Scored with {way_of(usual)} actions"

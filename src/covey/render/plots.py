@@ -68,10 +68,10 @@ def draw_curves(experiments: Mapping[str, Sequence[np.ndarray]], x_label: str, y
     return figure
 
 
-def curves(panels: Panels, y_label: str, form: str) -> bytes:
-    """Lines in bands, against env steps. `form` is svg or pdf."""
+def curves(panels: Panels, y_labels: Mapping[str, str], form: str) -> bytes:
+    """Lines in bands, against env steps. `y_labels` are by panel, and `form` is svg or pdf."""
     with _drawing(panels, form) as (each_axes, styles, file):
-        for axes, series in each_axes:
+        for title, (axes, series) in zip(panels, each_axes, strict=True):
             for each in series:
                 style = styles[each.name]
                 axes.plot(each.x, each.y, **style, marker="o" if each.x[0] == each.x[-1] else "")
@@ -80,21 +80,21 @@ def curves(panels: Panels, y_label: str, form: str) -> bytes:
             if room := (highest - lowest) / 2:  # The bands of two or three seeds would flatten the lines.
                 bottom, top = axes.get_ylim()
                 axes.set_ylim(max(bottom, lowest - room), min(top, highest + room))
-            axes.set(xlabel="env steps", ylabel=_short(y_label))
+            axes.set(xlabel="env steps", ylabel=_short(y_labels[title]))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return file.getvalue()
 
 
-def intervals(panels: Panels, y_label: str, form: str) -> bytes:
+def intervals(panels: Panels, y_labels: Mapping[str, str], form: str) -> bytes:
     """For each series, a bar for its one interval, beside a dot for each of its `x`: the scores of its seeds."""
     with _drawing(panels, form) as (each_axes, styles, file):
-        for axes, series in each_axes:
+        for title, (axes, series) in zip(panels, each_axes, strict=True):
             for i, each in enumerate(series):
                 color = styles[each.name]["color"]
                 axes.fill_between([i - 0.3, i + 0.3], each.low[0], each.high[0], color=color, alpha=0.25, linewidth=0)
                 axes.plot([i - 0.3, i + 0.3], [*each.y] * 2, **styles[each.name])
                 axes.plot([i] * len(each.x), each.x, ".", color=color)
-            axes.set(xticks=[], xlim=(-0.7, len(series) - 0.3), ylabel=_short(y_label))
+            axes.set(xticks=[], xlim=(-0.7, len(series) - 0.3), ylabel=_short(y_labels[title]))
     return file.getvalue()
 
 

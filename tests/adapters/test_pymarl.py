@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -67,6 +68,14 @@ def test_the_limit_of_an_env_that_counts_no_timeouts(over, info, expected):
     env = Matrix()
     env.step = lambda actions: (0, over, info)
     assert ending(play(covey.make(env), [[0, 0]])[-1]) == expected
+
+
+def test_a_time_limit_within_truncates_unless_the_step_says_otherwise():
+    env = Matrix()
+    env._env = gymnasium.make("CartPole-v1", max_episode_steps=1)
+    assert ending(play(covey.make(env), [[0, 0]])[-1]) == "truncated"
+    env.step = lambda actions: (None, 0, True, True, {})
+    assert ending(play(covey.make(env), [[0, 0]])[-1]) == "terminated"
 
 
 @settings(max_examples=15, derandomize=True, deadline=None)

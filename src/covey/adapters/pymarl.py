@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from covey.adapters.games import SOLO, Game, GameStep, layers
+from covey.adapters.games import SOLO, Game, GameStep, layers, time_limit
 from covey.core.infos import TEAM_RETURN
 from covey.util import options
 
@@ -89,7 +89,7 @@ class PyMarlGame(Game):
         self._steps, self._team_return = self._steps + 1, self._team_return + sum(paid)
         step = self._observed(info)
         step.rewards = {agent: paid[k % len(paid)] for k, agent in enumerate(self.agents)}
-        if ended and not self._ran_out(info, timeouts):
+        if ended and not self._ran_out(info, timeouts, tells_cuts=len(result) == 5):
             step.acting, step.terminated, step.done = (), self.agents, True
         elif ended or np.all(cut) or self._steps == self.step_limit:
             step.acting, step.truncated, step.done = (), self.agents, True
@@ -128,17 +128,20 @@ class PyMarlGame(Game):
             raise ValueError(f"{self._name}.{method}() must give a list with an entry for each of its agents")
         return dict(enumerate(map(np.asarray, rows)))
 
-    def _ran_out(self, info: Mapping[str, Any], timeouts: Any) -> bool:
+    def _ran_out(self, info: Mapping[str, Any], timeouts: Any, *, tells_cuts: bool) -> bool:
         """Whether it was the time limit that ended the episode. `timeouts` is SMAC's count before this step.
 
-        SMAC sets ``info["episode_limit"]`` only with `continuing_episode`. An env that gives no sign has really
-        ended, as in PyMARL: a matrix game does so at its limit.
+        SMAC sets ``info["episode_limit"]`` only with `continuing_episode`, and EPyMARL's three-value wrapper drops
+        what its `TimeLimit` says. An env that gives no sign has really ended, as in PyMARL: a matrix game does so at
+        its limit.
         """
         if "episode_limit" in info:
             return bool(info["episode_limit"])
         if isinstance(timeouts, int):
             return bool(self._core.timeouts > timeouts)
-        return self._steps == self.step_limit and not info.get("battle_won", True)
+        if "battle_won" in info:
+            return self._steps == self.step_limit and not info["battle_won"]
+        return not tells_cuts and self._steps == time_limit(self.env)
 
     def _seed(self, seed: int) -> None:
         if self.repeats_seeds:

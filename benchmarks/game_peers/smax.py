@@ -15,7 +15,9 @@ def _rate(env, envs: int, seconds: float) -> float:
 
     def step(carried, given):
         keys, actions = given
-        obs, state, rewards, dones, _ = jax.vmap(env.step)(keys, carried[0], dict(zip(env.agents, actions, strict=True)))
+        obs, state, rewards, dones, _ = jax.vmap(env.step)(
+            keys, carried[0], dict(zip(env.agents, actions, strict=True))
+        )
         # Without the barrier, XLA could leave out what only the last step returns.
         return jax.lax.optimization_barrier((state, obs, jax.vmap(env.get_avail_actions)(state))), (rewards, dones)
 

@@ -70,7 +70,9 @@ def memory_of(env, state):
         "pos": units.unit_positions,
         "health": units.unit_health,
         "cooldown": units.unit_weapon_cooldowns,
-        "actions": jnp.select([attack > 0, north > 0.5, east > 0.5, north < -0.5, east < -0.5], [attack, 0, 1, 2, 3], 4),
+        "actions": jnp.select(
+            [attack > 0, north > 0.5, east > 0.5, north < -0.5, east < -0.5], [attack, 0, 1, 2, 3], 4
+        ),
         "goals": jnp.where(units.step == 0, opposite, script.default_target),
         "targets": script.last_attacked_enemy,
     }

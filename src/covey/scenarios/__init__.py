@@ -1,6 +1,6 @@
 """The built-in tasks. They use only the public scenario interface, so each is also an example."""
 
-from covey.scenarios import mpe, overcooked
+from covey.scenarios import mpe, overcooked, smax
 from covey.scenarios.balance import Balance
 from covey.scenarios.ball_passage import BallPassage
 from covey.scenarios.ball_trajectory import BallTrajectory
@@ -77,6 +77,7 @@ FAMILIES: dict[str, Family] = {
     # The field's benchmarks.
     "mpe": mpe.FAMILY,
     "overcooked": overcooked.FAMILY,
+    "smax": smax.FAMILY,
 }
 
 

@@ -78,12 +78,15 @@ def test_a_shot_pays_its_share_of_the_enemys_health_and_needs_a_reload():
 def test_the_dead_can_only_stop_and_share_the_win_which_counts_once():
     env = battle([(10, 10), (12, 12)], [(13, 10)], [45, 0, 9])
     frame = env.observe()["agents"]
-    assert frame.alive.all() and not frame.obs[0, 1].any() and not frame.obs[0, 0, :13].any()
+    assert frame.alive.all()
+    assert not frame.obs[0, 1].any()
+    assert not frame.obs[0, 0, :13].any()
     assert frame.mask[0, 1].tolist() == [0, 0, 0, 0, 1, 0]
     step = play(env, 5, STOP)
     assert step["agents"].reward[0].tolist() == pytest.approx([1.2, 1.2])
     assert step.info["team_return"].item() == pytest.approx(1.2)
-    assert step.info["success"].item() and step["agents"].terminated.all()
+    assert step.info["success"].item()
+    assert step["agents"].terminated.all()
 
 
 @pytest.mark.parametrize(
@@ -92,14 +95,16 @@ def test_the_dead_can_only_stop_and_share_the_win_which_counts_once():
 def test_a_draw_or_a_defeat_is_no_success(health, self_play, reward):
     step = play(battle([(10, 10)], [(13, 10)], health, use_self_play_reward=self_play), 5)
     assert step["agents"].reward.item() == pytest.approx(reward)
-    assert step["agents"].terminated.item() and not step.info["success"].item()
+    assert step["agents"].terminated.item()
+    assert not step.info["success"].item()
 
 
 @pytest.mark.parametrize(("deadly", "health"), [(True, 0), (False, 45)])
 def test_walls(deadly, health):
     env = battle([(1, 5)], [(28, 28)], walls_cause_death=deadly)
     play(env, WEST)
-    assert kept(env, "pos")[:2] == [0, 5] and kept(env, "health")[0] == health
+    assert kept(env, "pos")[:2] == [0, 5]
+    assert kept(env, "health")[0] == health
 
 
 def test_an_enemy_shoots_the_nearest_and_then_keeps_to_it():

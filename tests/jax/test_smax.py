@@ -66,7 +66,8 @@ def test_the_maps_are_the_references():
 )
 def test_every_step_is_the_references(task, options):
     assert compare(task, player := Player(), 64, 110, **options) == 7040
-    assert player.shots > 1000 and player.deaths > 1000
+    assert player.shots > 1000
+    assert player.deaths > 1000
 
 
 def test_the_time_limit_is_the_references():

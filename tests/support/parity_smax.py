@@ -93,13 +93,12 @@ def play(env, key, state, actions):
 @functools.cache
 def _compiled(task, options):
     env = reference(task, **dict(options))
+    functions = lambda key: env.reset(key)[1], functools.partial(memory_of, env), functools.partial(play, env)
+    return [jax.jit(jax.vmap(function)) for function in functions]
 
-    def restart(key, state, done):
-        state = jax.tree.map(lambda new, old: jnp.where(done, new, old), env.reset(key)[1], state)
-        return state, memory_of(env, state)
 
-    first = jax.jit(jax.vmap(lambda key: env.reset(key)[1]))
-    return first, jax.jit(jax.vmap(restart)), jax.jit(jax.vmap(functools.partial(play, env)))
+def _restarted(state, fresh, done):
+    return jax.tree.map(lambda old, new: np.where(done, np.array(new).T, np.array(old).T).T, state, fresh)
 
 
 def _tensors(arrays):
@@ -108,7 +107,7 @@ def _tensors(arrays):
 
 def _results(env, step):
     frame, memory = step["agents"], env.world.memory
-    assert frame.alive.all() or step.done.any()
+    assert frame.alive[~step.done].all()
     found = {"obs": frame.obs, "mask": frame.mask, "reward": frame.reward, "state": step.state, "done": step.done}
     found |= {"success": step.info["success"], "terminated": frame.terminated[:, 0]}
     return {**memory, **found, "actions": memory["actions"] * (memory["health"] > 0)}
@@ -137,16 +136,16 @@ def compare(task, act, envs, steps, *, rules=GivenDice, changed=None, **options)
     reference's from positions within `NUDGE` of the same ones, and at most one in 500 may need that.
     For a control, covey's side alone takes other `rules`, or the options that are `changed`.
     """
-    first, restart, advance = _compiled(task, tuple(options.items()))
+    start, remembered, advance = _compiled(task, tuple(options.items()))
     scenario = rules(**vars(FAMILY.find(task)) | options | (changed or {}))
     env = covey.make(scenario, envs, compile=True, auto_reset=False)
     keys = np.array(jax.random.split(jax.random.PRNGKey(0), (steps + 1, 2, envs)))
-    state, done, nudged = first(keys[-1, 0]), np.ones(envs, bool), 0
+    state, done, nudged = start(keys[-1, 0]), np.ones(envs, bool), 0
     env.reset()
     for number, (reset_keys, step_keys) in enumerate(keys[:-1]):
-        state, memory = restart(reset_keys, state, done)
+        state = _restarted(state, start(reset_keys), done)
         env.reset(torch.from_numpy(done))
-        for name, value in _tensors(memory).items():
+        for name, value in _tensors(remembered(state)).items():
             env.world.memory[name] = value
         actions = act(env.observe())
         actions = actions["agents"] if isinstance(actions, dict) else actions

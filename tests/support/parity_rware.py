@@ -131,7 +131,11 @@ class Couriers:
         shape = memory["load"].shape
         moves = [[self.move(scenario.floor, memory, k, robot) for robot in range(shape[1])] for k in range(shape[0])]
         moves = np.where(self.random.random(shape) < self.noise, self.random.integers(5, size=shape), moves)
-        return np.dstack([moves, self.random.integers(2, size=(*shape, scenario.msg_bits))]) if scenario.msg_bits else moves
+        return (
+            np.dstack([moves, self.random.integers(2, size=(*shape, scenario.msg_bits))])
+            if scenario.msg_bits
+            else moves
+        )
 
     def move(self, floor, memory, k, robot):
         standing, requests = memory["standing"][k].reshape(floor.rows, -1), memory["requests"][k].tolist()

@@ -41,6 +41,15 @@ def find(task: str) -> RobotWarehouse | None:
 
 FAMILY = Family(
     "robots fetch shelves in a warehouse (RWARE)",
-    ("tiny-2ag", "tiny-4ag", "tiny-2ag-hard", "tiny-4ag-hard", "small-4ag", "small-4ag-hard", "medium-6ag", "large-8ag"),
+    (
+        "tiny-2ag",
+        "tiny-4ag",
+        "tiny-2ag-hard",
+        "tiny-4ag-hard",
+        "small-4ag",
+        "small-4ag-hard",
+        "medium-6ag",
+        "large-8ag",
+    ),
     find,
 )

@@ -69,7 +69,7 @@ def test_a_player_steps_onto_one_who_had_to_stay_and_food_is_shared_by_level():
     ("task", "changes"),
     [
         ("8x8-2p-2f-coop", {}),
-        ("5x6-4p-3f", {}),
+        ("5x5-4p-3f", {}),
         ("6x6-2p-2f", {"max_player_level": (1, 4), "min_food_level": (1, 3), "max_food_level": (2, 5)}),
     ],
 )

@@ -70,10 +70,10 @@ def test_a_changed_rule_is_noticed():
         def precedence(self, world):
             return torch.arange(self.n_agents)
 
-    small = {"layout": "gx.\n.xx", "request_queue_size": 1, "compile": False}
-    compare("tiny-3ag", pushing, 8, 40, **small)
+    small = {"layout": "gx.\n.xx", "request_queue_size": 1, "max_steps": 4, "compile": False}
+    compare("tiny-3ag", pushing, 32, 20, **small)
     with pytest.raises(AssertionError, match="observations"):
-        compare("tiny-3ag", pushing, 8, 40, rules=LaterRobotFirst, **small)
+        compare("tiny-3ag", pushing, 32, 20, rules=LaterRobotFirst, **small)
 
 
 def test_no_request_is_allowed_as_in_the_reference():

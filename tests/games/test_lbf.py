@@ -34,14 +34,14 @@ def test_random_and_competent_play_is_the_references():
     ("task", "changes"),
     [
         ("8x8-2p-2f-coop", {}),
-        ("15x15-4p-5f", {}),
+        ("15x15-4p-5f", {"compile": True}),
         ("1s-5x5-9p-4f-pen", {"observe_agent_levels": False, "normalize_reward": False}),
         ("grid-2s-6x6-6p-3f", {"min_player_level": (1, 1, 1, 2, 2, 3), "max_player_level": 4}),
         ("grid-5x7-3p-2f-ind", {"observe_agent_levels": False}),
     ],
 )
 def test_the_variants_are_the_references(task, changes):
-    compare(task, team := Foragers(noise=0.4), 12, 80, **changes)
+    compare(task, team := Foragers(noise=0.4), 12, 80, **{"compile": False} | changes)
     assert team.steps_after_a_meal > 30
 
 
@@ -69,7 +69,7 @@ def test_a_player_steps_onto_one_who_had_to_stay_and_food_is_shared_by_level():
     ("task", "changes"),
     [
         ("8x8-2p-2f-coop", {}),
-        ("5x5-4p-3f", {}),
+        ("6x6-4p-3f", {}),
         ("6x6-2p-2f", {"max_player_level": (1, 4), "min_food_level": (1, 3), "max_food_level": (2, 5)}),
     ],
 )

@@ -45,24 +45,26 @@ def test_random_and_competent_play_is_the_references():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize(
     ("task", "changes"),
     [
-        ("small-4ag-hard", {}),
-        ("2s-1x3-3h-3ag-5req-twostage", {"msg_bits": 2, "normalised_coordinates": True}),
+        ("small-4ag-hard", {"compile": True}),
+        ("2s-1x3-3h-3ag-5req-twostage", {"msg_bits": 2, "normalised_coordinates": True, "compile": True}),
         ("img-tiny-3h-4ag-easy", {"reward_type": "global", "max_inactivity_steps": 12}),
         ("imgdict-Nd-2s-tiny-3ag", {"layout": LAYOUT}),
         ("tiny-2h-2ag", {"observation_type": "dict"}),
     ],
 )
 def test_the_variants_are_the_references(task, changes):
-    compare(task, team := Couriers(), 3, 150, max_steps=100, **changes)
+    compare(task, team := Couriers(), 3, 150, max_steps=100, **{"compile": False} | changes)
     assert team.deliveries > 5
 
 
 @pytest.mark.slow
 def test_a_crowd_moves_as_in_the_reference():
-    compare("tiny-19ag", pushing, 4, 100, layout=LAYOUT + ". . . . .\n. x x . .", request_queue_size=3, max_steps=25)
+    small = {"layout": LAYOUT + ". . . . .\n. x x . .", "request_queue_size": 3, "max_steps": 25, "compile": False}
+    compare("tiny-19ag", pushing, 4, 100, **small)
 
 
 def test_a_changed_rule_is_noticed():

@@ -9,6 +9,7 @@ import torch
 from rware import warehouse
 
 import covey
+from covey.core import spaces
 from covey.scenarios import rware
 from covey.scenarios.rware.game import RobotWarehouse
 from covey.util import options
@@ -113,7 +114,7 @@ def assert_same_observations(step, seen, game):
     if isinstance(space, gymnasium.spaces.Dict):
         assert list(ours) == list(space)
         seen = [[gymnasium.spaces.flatten(space, each) for each in row] for row in seen]
-        ours = torch.cat([part.flatten(2) for part in covey.util.nested.tensors(ours)], -1)
+        ours = spaces.features(step.source().groups["agents"].observation_space, ours)
     assert np.array_equal(ours.numpy(), np.array(seen, np.float32)), "observations"
 
 

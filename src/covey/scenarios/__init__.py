@@ -1,6 +1,6 @@
 """The built-in tasks. They use only the public scenario interface, so each is also an example."""
 
-from covey.scenarios import mpe, overcooked, smax
+from covey.scenarios import lbf, mpe, overcooked, rware, smax
 from covey.scenarios.balance import Balance
 from covey.scenarios.ball_passage import BallPassage
 from covey.scenarios.ball_trajectory import BallTrajectory
@@ -76,6 +76,8 @@ BUILT_IN: dict[str, type[Scenario]] = {
 FAMILIES: dict[str, Family] = {
     # The field's benchmarks.
     "mpe": mpe.FAMILY,
+    "lbf": lbf.FAMILY,
+    "rware": rware.FAMILY,
     "overcooked": overcooked.FAMILY,
     "smax": smax.FAMILY,
 }

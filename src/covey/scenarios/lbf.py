@@ -169,7 +169,7 @@ class LevelBasedForaging(Cooperative):
             shown = values[:, None].float() * ((place >= 0) & (place < side)).all(-1)
             row, column = place.clamp(0, side - 1).unbind(-1)
             empty = torch.zeros(world.num_envs, self.players, side * side, device=world.device)
-            return empty.scatter_add(2, row * side + column, shown).unflatten(2, (side, side))
+            return torch.unflatten(empty.scatter_add(2, row * side + column, shown), 2, (side, side))
 
         numbers, span = torch.arange(self.players, device=world.device), torch.arange(side, device=world.device)
         hidden = ((steps_between(at, at) == 0) & (numbers[:, None] < numbers)).any(-1)  # by a later player on its cell

@@ -210,7 +210,8 @@ class RobotWarehouse(Cooperative):
             "goals": ((near.row[..., None] == goals[:, 0]) & (near.column[..., None] == goals[:, 1])).any(-1),
             "accessible": near.inside & ~near.occupied,
         }
-        return torch.stack([layers[name].float() for name in self.image_observation_layers], 2).unflatten(3, (side, -1))
+        chosen = [layers[name].float() for name in self.image_observation_layers]
+        return torch.unflatten(torch.stack(chosen, 2), 3, (side, side))
 
     def surroundings(self, world: World, *, turned: bool) -> Surroundings:
         """The square around each robot, row by row. If it is `turned`, its first row is the one furthest ahead."""

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Discrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -105,3 +106,21 @@ def test_a_policy_from_self_play_moves_between_the_two(home, away):
     policy = covey.train(home, self_play="pool", steps=500, num_envs=8, eval_episodes=2, compile=False, verbose=False)
     here, there = (covey.evaluate(policy, env, opponent=policy, deterministic=True, episodes=2) for env in (home, away))
     assert here.length_mean == there.length_mean >= 7
+
+
+@pytest.mark.parametrize(
+    "space", [Box(0, 1, (6, 7, 2)), Box(0, 1, (7, 6, 2), "int8"), Dict(board=Box(0, 1, (6, 7, 2), "int8")), (6, 7, 2)]
+)
+def test_a_declared_space_must_fit_what_is_observed(space):
+    class Misdeclared(covey.Scenario):
+        def build(self, world):
+            world.add_agents("agents", 2, action_space=Discrete(7), observation_space=space)
+
+        def observe(self, world):
+            return torch.zeros(world.num_envs, 2, 6, 7, 2, dtype=torch.int8)
+
+        def reset(self, world): ...
+        def reward(self, world): ...
+
+    with pytest.raises(ValueError, match="observation_space"):
+        covey.make(Misdeclared, 1)

@@ -8,6 +8,7 @@ from tests.support.worlds import scenario
 
 RIVALS = (("adversaries",), ("agents",))
 OURS = {
+    "connect_four": (("agents_0",), ("agents_1",)),
     "simple_adversary": RIVALS,
     "simple_crypto": (("eve",), ("bob", "alice")),
     "simple_push": RIVALS,
@@ -29,7 +30,7 @@ THEIRS = {
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_scenario_with_several_groups_has_sides(name):
     env = covey.make(name)
-    assert env.sides == (OURS[name] if len(env.groups) > 1 else None)
+    assert env.sides == (OURS[name] if len(env.groups) > 1 else OURS.get(name))
 
 
 def test_a_scenario_can_split_a_group_and_its_mistakes_are_named():

@@ -49,8 +49,9 @@ def test_an_option_says_what_its_refusal_does(name, option, value, needed):
 
 
 @pytest.mark.slow_after(8)
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "simple_crypto"])  # In that, nothing moves.
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("connect_four", "simple_crypto")])
 def test_every_arena_has_bounds_or_a_size_in_its_docstring(name):
+    """In those that are left out, no body moves."""
     env = covey.make(name, 500)
     env.reset()
     reaches = [env.world[team].pos.abs().max().item() for team in env.world.teams]
@@ -65,7 +66,7 @@ def test_every_arena_has_bounds_or_a_size_in_its_docstring(name):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_episode_and_the_actions_are_the_envs(name):
     env, limits = covey.make(name), dict(limits_of(BUILT_IN[name]()))
-    assert limits["episode"] == f"at most {env.max_steps} steps of {env.dt} s"
+    assert limits["episode"] == f"at most {env.max_steps} steps" + f" of {env.dt} s" * bool(env._plan.embodied)
     for key, group in env.groups.items():
         ranges = []
         for count, low, high in re.findall(r"(?:(\d+) numbers )?from (\S+) to ([\d.]+)", limits[f"{key}: action"]):

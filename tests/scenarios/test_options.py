@@ -67,7 +67,7 @@ def other_than(value):
 
 
 @pytest.mark.slow_after(4)
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name, kind in BUILT_IN.items() if options.fields(kind)])
 def test_every_option_has_an_effect(name):
     known = options.fields(BUILT_IN[name])
     assert torch.equal(trace(name), usual_trace(name))

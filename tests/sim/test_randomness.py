@@ -27,7 +27,8 @@ def play(name, num_envs, watched, disturb=False, seed=5):
             part[watched:] *= -1 if part.is_floating_point() else 1
         seen = nested.tensors([frame.obs for frame in env.step(actions).values()])
         observations.append(torch.cat([part[:watched].flatten(1).float() for part in seen], 1))
-        fields = [getattr(env.world[team], f) for team in env.world.teams for f in ("pos", "vel", "angle", "spin")]
+        fields = [getattr(env.world[team], f) for team in env._plan.embodied for f in ("pos", "vel", "angle", "spin")]
+        fields = fields or seen  # A board game shows its whole state.
         states.append(torch.cat([field[:watched].flatten(1) for field in fields], 1))
     return torch.stack(states), torch.stack(observations)
 

@@ -230,7 +230,9 @@ class RobotWarehouse(Cooperative):
         occupied, robot = found > 0, (found - 1).clamp_min(0).long()
         facing, load = (memory[key].gather(1, robot.flatten(1)).view_as(row) * occupied for key in ("facing", "load"))
         shelf = standing + load
-        requested = (shelf > 0) & (shelf[..., None] == memory["requests"][:, None, None]).any(-1)
+        by_number = torch.zeros(world.num_envs, 1 + floor.shelf_count, dtype=torch.bool, device=world.device)
+        by_number = by_number.scatter(1, memory["requests"].long(), True)
+        requested = (shelf > 0) & by_number.gather(1, shelf.flatten(1)).view_as(row)
         return Surroundings(row, column, inside, occupied, robot, facing, load > 0, shelf > 0, requested)
 
     def number(self, row: Tensor, column: Tensor) -> Tensor:

@@ -168,3 +168,8 @@ def test_compiled_self_play_finds_the_winning_moves():
     policy = covey.train(Nim, steps=60_000, num_envs=100, compile=True, verbose=False)
     for left, take in {7: 1, 5: 2, 4: 1, 2: 2}.items():
         assert policy.act_single(torch.eye(8)[left], mask=[True, True]) == take - 1
+
+
+def test_a_run_on_a_game_is_saved(tmp_path):
+    covey.train(Nim, steps=200, num_envs=10, out=tmp_path / "run", verbose=False)
+    assert covey.load(tmp_path / "run").act_single(torch.eye(8)[1], mask=[True, False]) == 0

@@ -28,6 +28,7 @@ from covey.policy.facade import Policy, mapping_of
 from covey.scenarios import BUILT_IN
 from covey.sim import Scenario, World
 from covey.sim.shapes import Map
+from covey.sim.world import maps_in
 from covey.training import saved_paths
 from covey.util import data_files, digests, files, options, references
 
@@ -113,8 +114,7 @@ def _task(config: RunConfig, batch: Env) -> dict[str, Any]:
 
 def _maps_of(env: Env) -> dict[str, Map]:
     """By their teams."""
-    shapes = {t: world[t].shape for t in world.teams} if isinstance(world := getattr(env, "world", None), World) else {}
-    return {team: shape for team, shape in shapes.items() if isinstance(shape, Map)}
+    return maps_in(world) if isinstance(world := getattr(env, "world", None), World) else {}
 
 
 def comparable(saved: Any, folder: Path | None = None) -> Any:

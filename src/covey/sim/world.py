@@ -13,6 +13,7 @@ from covey.sim.bodies import Bodies, Memory, describe
 from covey.sim.engine import Engine
 from covey.sim.live_options import as_float
 from covey.sim.plan import as_names
+from covey.sim.shapes import Map
 from covey.util import options
 
 
@@ -211,3 +212,8 @@ class World:
             return zlib.crc32(name.encode())
         self._draws += 1
         return self._draws << 32 | zlib.crc32(self._hook.encode())
+
+
+def maps_in(world: World) -> dict[str, Map]:
+    """By their teams."""
+    return world._engine.plan.maps

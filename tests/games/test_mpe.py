@@ -68,7 +68,7 @@ def test_it_has_every_task_of_mpe2():
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("task", sorted(TASKS, key=lambda task: task != "simple_spread"))
 def test_the_compiled_step_is_mpe2s(task):
-    envs = 10 if task in ("collect_treasure", "simple_world_comm") else 20
+    envs = 20 if task in ("collect_treasure", "simple_world_comm") else 40
     assert compare(task, play, envs, 52) == envs * 52
 
 

@@ -1,9 +1,11 @@
 """Tasks in which each agent takes one place of a formation, by the assignment of least total distance."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,20 +100,22 @@ def assigned_costs(costs: Tensor) -> Tensor:
 
     It finds the best way to put the first k agents in each set of k places, from the best ways for k - 1.
     """
-    count, device = costs.shape[1], costs.device
-    index: dict[tuple[int, ...], int] = {(place,): place for place in range(count)}
     totals, chosen = costs[:, 0], costs[:, 0, :, None]  # [env, set] and [env, set, agent so far]
-    for agent in range(1, count):
-        sets = list(itertools.combinations(range(count), agent + 1))
-        rest = torch.tensor(
-            [[index[each[:i] + each[i + 1 :]] for i in range(agent + 1)] for each in sets], device=device
-        )
-        own = costs[:, agent][:, torch.tensor(sets, device=device)]  # [env, set, the place that this agent takes]
+    for agent in range(1, costs.shape[1]):
+        sets, rest = torch.tensor(_sets_of_places(costs.shape[1], agent + 1), device=costs.device)
+        own = costs[:, agent][:, sets]  # [env, set, the place that this agent takes]
         totals, best = (totals[:, rest] + own).min(-1)
         before = rest.expand_as(own).gather(2, best[..., None])
         chosen = torch.cat([chosen.gather(1, before.expand(-1, -1, agent)), own.gather(2, best[..., None])], 2)
-        index = {each: number for number, each in enumerate(sets)}
     return chosen[:, 0]
+
+
+@functools.cache
+def _sets_of_places(count: int, size: int) -> np.ndarray:
+    """``[2, set, member]``: each member's place, and the number of the smaller set that is left without it."""
+    smaller = {each: number for number, each in enumerate(itertools.combinations(range(count), size - 1))}
+    sets = list(itertools.combinations(range(count), size))
+    return np.array([sets, [[smaller[each[:i] + each[i + 1 :]] for i in range(size)] for each in sets]], np.int64)
 
 
 def _directions(first: Tensor, count: int) -> Tensor:

@@ -140,3 +140,12 @@ def test_the_references_ids_have_its_arguments():
 def test_bad_options_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         covey.make("lbf/8x8-2p-2f", **changes)
+
+
+def test_a_policy_moves_between_covey_and_the_reference_but_not_to_other_bounds():
+    ours, theirs = "lbf/5x5-2p-1f", "gym:lbforaging:Foraging-5x5-2p-1f-v3"
+    for trained_on, played_in in [(ours, theirs), (theirs, ours)]:
+        policy = covey.train(trained_on, steps=64, num_envs=2, verbose=False)
+        assert covey.evaluate(policy, played_in, episodes=2).episodes == 2
+    with pytest.raises(ValueError, match="one has the observation_space"):
+        covey.evaluate(policy, "gym:lbforaging:Foraging-6x6-2p-1f-v3", episodes=2)

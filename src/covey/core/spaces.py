@@ -185,6 +185,23 @@ def with_narrow_floats(space: Space) -> Space:
     return rebuild(space, [narrowed(leaf) for _, leaf in leaves(space)])
 
 
+def bounded_like(space: Space, other: Space) -> Space:
+    """`space`, with the bounds of `other` for each float Box that has none in one of the two, as a scenario's."""
+    theirs = dict(leaves(other))
+
+    def bounded(path: Path, leaf: Leaf) -> Space:
+        twin = theirs.get(path)
+        if (
+            not isinstance(leaf, Box)
+            or not isinstance(twin, Box)
+            or (leaf.shape, leaf.dtype) != (twin.shape, twin.dtype)
+        ):
+            return leaf
+        return twin if any(np.isinf([box.low, box.high]).all() for box in (leaf, twin)) else leaf
+
+    return rebuild(space, [bounded(path, leaf) for path, leaf in leaves(space)])
+
+
 def rounded(space: Space, obs: Nested) -> Nested:
     """`obs`, with its floats as float32; but as float64 where `space` is."""
 

@@ -5,12 +5,13 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from covey.algos import compilation
+from covey.core import spaces
 from covey.core.env import Env, passing_illegal
 from covey.core.step import Step
 from covey.policy import assignment
@@ -178,9 +179,11 @@ def require_fit(policy: PolicyMapping, env: Env) -> None:
         if name not in policy.config.groups:
             raise options.unknown("group of this policy:", name, policy.config.groups)
         problem = f"group {name!r} differs between training and this env"
-        assignment.require_alike(
-            policy.config.groups[name], group, problem, any_set_size=pools_sets(policy.runners[name])
+        trained = policy.config.groups[name]
+        group = replace(
+            group, observation_space=spaces.bounded_like(group.observation_space, trained.observation_space)
         )
+        assignment.require_alike(trained, group, problem, any_set_size=pools_sets(policy.runners[name]))
 
 
 def score_function(

@@ -80,14 +80,14 @@ def compare(task, act, envs, steps, *, rules=WarehouseWithDice, max_steps=500, c
                 for key, value in state_of(games[k]).items():
                     memory[key][k] = torch.as_tensor(np.array(value))
             step = env.observe()
-            assert_same_observations(step, seen, games[0])
+            assert_same_observations(env, step, seen, games[0])
         actions = act(step)
         actions = torch.as_tensor(actions["agents"] if isinstance(actions, dict) else actions)
         played = [play(game, row) for game, row in zip(games, actions.tolist(), strict=True)]
         seen, rewards, over, dice, moved = map(list, zip(*played, strict=True))
         memory["dice"], memory["favoured"] = torch.tensor(dice), torch.tensor(moved) & (scenario.n_agents > 3)
         step, over, returns = env.step({"agents": actions}), np.array(over), returns + np.sum(rewards, 1)
-        assert_same_observations(step.final or step, seen, games[0])
+        assert_same_observations(env, step.final or step, seen, games[0])
         assert step["agents"].mask is None
         assert step["agents"].reward.tolist() == rewards, "rewards"
         assert step.info["team_return"].tolist() == returns.tolist(), "team_return"
@@ -108,13 +108,13 @@ def play(game, actions):
     return seen, rewards, over, watched.dice, moved
 
 
-def assert_same_observations(step, seen, game):
+def assert_same_observations(env, step, seen, game):
     """A nested one is compared as a policy reads it: flattened, in the order of its space."""
     space, ours = game.observation_space[0], step["agents"].obs
     if isinstance(space, gymnasium.spaces.Dict):
         assert list(ours) == list(space)
         seen = [[gymnasium.spaces.flatten(space, each) for each in row] for row in seen]
-        ours = spaces.features(step.source().groups["agents"].observation_space, ours)
+        ours = spaces.features(env.groups["agents"].observation_space, ours)
     assert np.array_equal(ours.numpy(), np.array(seen, np.float32)), "observations"
 
 

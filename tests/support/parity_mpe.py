@@ -73,6 +73,10 @@ def compare(task, act, envs, steps, *, alter=None, compile=True, **options):
         first = {}
         for i in restarting:
             first[i], returns[i] = peers[i].reset(seed=next(seeds))[0], 0
+            if task == "collect_treasure":
+                # mpe2 would reuse the numbers of its reset. Two treasures can then lie at one point, and rounding
+                # decides which is nearer.
+                peers[i].unwrapped.world.np_random = np.random.default_rng(next(seeds))
             if alter:
                 alter(peers[i].unwrapped.world)
             for name, value in memory_of(task, peers[i].unwrapped.world).items():

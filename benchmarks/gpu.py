@@ -1,8 +1,8 @@
 """Training on one NVIDIA GPU, in at most 8 minutes: python benchmarks/gpu.py
 
-`start` times the first step of `navigation` with an empty kernel cache, beside commit 99dd35f's. `sizes` and `families`
-give env-steps a second as `covey bench --train` does, so without tracing and capturing. `learning` times whole calls.
-`vmas`, which runs only if it is named, compares the public step with VMAS's, waiting for the GPU after each step.
+`start` times the first step of `navigation` with an empty kernel cache, beside commit 99dd35f's. `sizes`, `smax` and
+`families` give env-steps a second as `covey bench --train` does, so without tracing and capturing. `learning` times
+whole calls. `vmas`, which runs only if it is named, compares the public step with VMAS's, waiting after each step.
 
 With `--small`, all but `vmas` run at tiny sizes on the CPU, and have no targets. That keeps this script working.
 """
@@ -67,6 +67,20 @@ def sizes():
         table.row(f"{envs:,} x {steps}", *cells, ok=found >= target)
 
 
+def smax():
+    """Recurrent IPPO with JaxMARL's settings, at which JaxMARL makes 93,000 env-steps a second on an H100.
+
+    Its actor and critic share a layer and the GRU, and have one more layer each. Here each has all three of its own.
+    """
+    envs, steps, units, target = (4, 8, 16, 0) if SMALL else (128, 128, 128, 2 * 93_000)
+    settings = JAXMARL | {"hidden": (units, units), "activation": "relu", "memory": "gru", "memory_units": units}
+    settings |= {"rollout_steps": steps, "sequence_length": steps, "minibatch_size": envs * steps // 4}
+    settings |= {"lr": 4e-3, "clip": 0.05}
+    found, counts = rate("smax/2s3z", "ppo", DEVICE, algo_args=settings, num_envs=envs, connectors=[])
+    table = Table("recurrent IPPO", "env-steps/s", "target", "reads", "launches")
+    table.row("smax/2s3z", f"{found:,.0f}", f"{target:,}", counts.reads, f"{counts.launches:,}", ok=found >= target)
+
+
 def families():
     table = Table("navigation's preset", "env-steps/s", "on one core", "ratio")
     torch.set_num_threads(1)
@@ -101,7 +115,7 @@ def vmas():
 if __name__ == "__main__":
     describe_machine()
     print("On the CPU, to try the script" if SMALL else torch.cuda.get_device_name())
-    parts = {part.__name__: part for part in (start, sizes, families, learning, vmas)}
+    parts = {part.__name__: part for part in (start, sizes, smax, families, learning, vmas)}
     for part in [word for word in sys.argv[1:] if word != "--small"] or list(parts)[:-1]:
         parts[part]()
     finish()

@@ -13,7 +13,7 @@ pytest.importorskip("jaxmarl")
 import jax
 from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
 
-from tests.support.parity_smax import compare, reference
+from tests.support.parity_smax import ReferenceEnv, compare, reference
 
 ODD_RULES = {
     "num_allies": 4,
@@ -85,6 +85,13 @@ def test_the_time_limit_is_the_references():
 def test_a_changed_rule_is_noticed(changed):
     with pytest.raises(AssertionError, match="differs in"):
         compare("2s3z", Player(), 64, 110, changed=changed)
+
+
+def test_a_policy_scores_alike_in_the_reference():
+    policy = covey.train("smax/2s3z", steps=20_000, verbose=False)
+    ours, theirs = (covey.evaluate(policy, env, episodes=100) for env in ("smax/2s3z", lambda: ReferenceEnv("2s3z")))
+    assert ours.return_mean > 0.1
+    assert abs(ours.return_mean - theirs.return_mean) < 4 * ours.return_std * np.sqrt(2 / 100)
 
 
 def starts_differ(ours, theirs, allies):

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from gymnasium import spaces
 from jaxmarl.environments.smax import HeuristicEnemySMAX, map_name_to_scenario
 from jaxmarl.environments.smax.smax_env import Scenario
+from pettingzoo import ParallelEnv
 
 import covey
 from covey.scenarios.smax import FAMILY
@@ -78,6 +80,17 @@ def memory_of(env, state):
     }
 
 
+def _start(env, key):
+    return env.reset(key)[1]
+
+
+def _look(env, state):
+    """The observations and the masks, ``[agent, ...]``."""
+    return [
+        jnp.stack([each[name] for name in env.agents]) for each in (env.get_obs(state), env.get_avail_actions(state))
+    ]
+
+
 def play(env, key, state, actions):
     """One env's step: its next state, its dice, and all that covey must give."""
     obs, after, rewards, dones, _ = env.step_env(key, state, dict(zip(env.agents, actions, strict=True)))
@@ -93,8 +106,7 @@ def play(env, key, state, actions):
 @functools.cache
 def _compiled(task, options):
     env = reference(task, **dict(options))
-    functions = lambda key: env.reset(key)[1], functools.partial(memory_of, env), functools.partial(play, env)
-    return [jax.jit(jax.vmap(function)) for function in functions]
+    return [jax.jit(jax.vmap(functools.partial(function, env))) for function in (_start, memory_of, play, _look)]
 
 
 def _restarted(state, fresh, done):
@@ -136,7 +148,7 @@ def compare(task, act, envs, steps, *, rules=GivenDice, changed=None, **options)
     reference's from positions within `NUDGE` of the same ones, and at most one in 500 may need that.
     For a control, covey's side alone takes other `rules`, or the options that are `changed`.
     """
-    start, remembered, advance = _compiled(task, tuple(options.items()))
+    start, remembered, advance, _ = _compiled(task, tuple(options.items()))
     scenario = rules(**vars(FAMILY.find(task)) | options | (changed or {}))
     env = covey.make(scenario, envs, compile=True, auto_reset=False)
     keys = np.array(jax.random.split(jax.random.PRNGKey(0), (steps + 1, 2, envs)))
@@ -163,3 +175,41 @@ def compare(task, act, envs, steps, *, rules=GivenDice, changed=None, **options)
         state = after
     assert nudged <= 1 + envs * steps / 500, f"{nudged} steps differ by rounding"
     return envs * steps
+
+
+class ReferenceEnv(ParallelEnv):
+    """The reference for `covey.evaluate`: ``covey.evaluate(run, lambda: ReferenceEnv("2s3z"))``."""
+
+    def __init__(self, task):
+        self.metadata, self._env = {}, reference(task)
+        self._start, _, self._advance, self._look = _compiled(task, ())
+        self.possible_agents = [f"agents_{number}" for number in range(self._env.num_allies)]
+
+    def observation_space(self, agent):
+        return spaces.Box(-np.inf, np.inf, (self._env.obs_size,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(self._env.num_ally_actions)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None or not hasattr(self, "_generator"):
+            self._generator = np.random.default_rng(seed)
+        self.agents, self._state = self.possible_agents, self._start(self._key())
+        return self._seen()
+
+    def step(self, actions):
+        chosen = np.array([[actions[agent] for agent in self.agents]], np.int32)
+        self._state, _, found = self._advance(self._key(), jax.tree.map(np.array, self._state), chosen)
+        over, done, won = (bool(found[name][0]) for name in ("terminated", "done", "success"))
+        obs, infos = self._seen(is_success=won)
+        shared = (dict.fromkeys(obs, value) for value in (float(found["reward"][0, 0]), over, done and not over))
+        self.agents = [] if done else self.agents
+        return obs, *shared, infos
+
+    def _key(self):
+        return self._generator.integers(2**32, size=(1, 2), dtype=np.uint32)
+
+    def _seen(self, **info):
+        obs, masks = (np.array(each[0]) for each in self._look(jax.tree.map(np.array, self._state)))
+        infos = ({"action_mask": mask.astype(np.int8), **info} for mask in masks)
+        return dict(zip(self.agents, obs, strict=True)), dict(zip(self.agents, infos, strict=True))

@@ -104,10 +104,10 @@ class Overcooked(Cooperative):
         kitchen = [kinds == POT, kinds == COUNTER, kinds == ONION_PILE, tomato, kinds == PLATE_PILE, kinds == HATCH]
         kitchen += [(EMPTY - pots) * ~started, tomato, 3 * (started | soup), tomato, pots * started]
         kitchen += [(pots == READY) | soup, kinds == PLATE, kinds == ONION, tomato, urgent]
-        faces = [[here[:, cook] & (memory["facing"][:, cook, None] == way) for way in range(4)] for cook in range(2)]
-        views = [[here[:, me], here[:, 1 - me], *faces[me], *faces[1 - me], *kitchen] for me in range(2)]
-        planes = torch.stack([torch.stack([plane.float() for plane in view], -1) for view in views], 1)
-        return planes.view(-1, 2, layout.rows, layout.columns, planes.shape[-1])
+        faces = [here & (memory["facing"][..., None] == way) for way in range(4)]
+        cooks = [here, here.flip(1), *faces, *(plane.flip(1) for plane in faces)]
+        planes = [*cooks, *(plane[:, None].expand_as(here) for plane in kitchen)]
+        return torch.stack([plane.float() for plane in planes], -1).unflatten(2, (layout.rows, layout.columns))
 
     def reward(self, world: World) -> dict[str, Tensor | tuple[float, Tensor]]:
         return {"soups": self.team_reward(world), "shaping": (self.shaping, world.memory["bonus"])}

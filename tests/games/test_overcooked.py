@@ -123,6 +123,7 @@ def test_however_text_is_typed_it_is_the_same_kitchen(indent, end, before, strip
     ("rows", "cause"),
     [
         (["cramped"], "unknown layout 'cramped'.*cramped_room"),
+        (["kitchens/mine.txt"], "not a path"),
         ([], "3 rows or more"),
         (["\\n".join(ROOM)], "backslash"),
         (["WWPWW", "OA\tAO", *ROOM[2:]], "row 2.* a tab"),

@@ -107,7 +107,7 @@ class Overcooked(Cooperative):
         faces = [here & (memory["facing"][..., None] == way) for way in range(4)]
         cooks = [here, here.flip(1), *faces, *(plane.flip(1) for plane in faces)]
         planes = [*cooks, *(plane[:, None].expand_as(here) for plane in kitchen)]
-        return torch.stack([plane.float() for plane in planes], -1).unflatten(2, (layout.rows, layout.columns))
+        return torch.unflatten(torch.stack([plane.float() for plane in planes], -1), 2, (layout.rows, layout.columns))
 
     def reward(self, world: World) -> dict[str, Tensor | tuple[float, Tensor]]:
         return {"soups": self.team_reward(world), "shaping": (self.shaping, world.memory["bonus"])}

@@ -65,7 +65,9 @@ class KitchenLayout(NamedTuple):
 @functools.cache
 def read_layout(layout: str) -> KitchenLayout:
     """From the name of a classic kitchen, or from text with a line for each row."""
-    if layout not in CLASSIC and re.fullmatch(r"[a-z_0-9]+", layout):
+    if re.fullmatch(r".*\.[a-z]+", layout):
+        raise ValueError(f"layout is a kitchen's text, not a path: read {layout!r}, and give what it holds")
+    if layout not in CLASSIC and re.fullmatch(r"\w+", layout):
         raise options.unknown("layout", layout, CLASSIC)
     rows = _rows_of(CLASSIC.get(layout, layout))
     for number, row in enumerate(rows, 1):

@@ -13,7 +13,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 # A set-up that was interrupted can leave no pip, and an upgrade of the system no Python.
 REPAIR := $(shell { $(BIN)/python $(NEW_ENOUGH) && $(PIP) --version; } >/dev/null 2>&1 || echo venv)
 
-.PHONY: demo test test-slow test-offline test-benchmarl test-windows lint docs venv
+.PHONY: demo test test-slow test-offline test-benchmarl test-jax test-windows lint docs venv
 
 demo: $(VENV)/.covey
 	$(BIN)/python -m covey train navigation --video demo.mp4
@@ -29,6 +29,9 @@ test-offline: $(VENV)/ray/.covey
 
 test-benchmarl: $(VENV)/benchmarl/.covey
 	$(VENV)/benchmarl/bin/python -m pytest tests/adapters/test_benchmarl.py tests/adapters/test_torchrl_host.py
+
+test-jax: $(VENV)/jax/.covey
+	JAX_PLATFORMS=cpu $(VENV)/jax/bin/python -m pytest tests/jax
 
 test-windows: $(REPAIR)
 	TORCH="$(TORCH)" tools/windows.sh $(VENV)/windows -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(TESTS)
@@ -71,11 +74,12 @@ $(VENV)/.covey-dev $(VENV)/.covey-docs: $(VENV)/.covey-%: $(VENV)/.torch pyproje
 	$(PIP) install --editable ".[$*]"
 	@touch $@
 
-# RLlib pins an older Gymnasium, and BenchMARL an older TorchRL. So each gets an environment of its own on top of the
-# other, which tests covey with those releases too.
+# RLlib and JaxMARL pin an older Gymnasium, and BenchMARL an older TorchRL. So each gets an environment of its own on
+# top of the other, which tests covey with those releases too.
 $(VENV)/ray/.covey: PEER = "ray[rllib,train]>=2.61"
 $(VENV)/benchmarl/.covey: PEER = "benchmarl>=1.5.2" "$(TORCH)"
-$(VENV)/ray/.covey $(VENV)/benchmarl/.covey: $(VENV)/.covey-dev
+$(VENV)/jax/.covey: PEER = "jaxmarl==0.2.0" "pgx>=2.6"
+$(VENV)/ray/.covey $(VENV)/benchmarl/.covey $(VENV)/jax/.covey: $(VENV)/.covey-dev
 	$(BIN)/python -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" >"$$($(@D)/bin/python $(SITE))/dev.pth"
 	$(@D)/bin/python -m pip install $(PEER)

@@ -21,11 +21,11 @@ from tests.support.envs import TAXI
 from tests.support.runs import in_this_process
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = Path(os.environ.get("COVEY_TEST_MANUAL", ROOT))  # tools/released_examples.py gives an earlier commit's.
 WITH_EXAMPLES = [
     page
-    for page in (MANUAL / "README.md", *sorted((MANUAL / "docs").glob("*.md")))
+    for page in (MANUAL / "README.md", *sorted((MANUAL / "docs").rglob("*.md")))
     if re.search(r"^```(python|sh\n([^`\n]*\n)*covey )", page.read_text("utf-8"), re.M)
 ]
 

@@ -24,6 +24,7 @@ from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import ENCODERS, PolicySpec
 from covey.scenarios import BUILT_IN
+from covey.training.curriculum import Stages
 from covey.training.run import Run
 from covey.util import options, references, shell
 
@@ -141,6 +142,15 @@ class Choices:
                 specs[name] = replace(specs[name], connectors=saved.connectors)
         return specs
 
+    def curriculum(self) -> Stages | None:
+        """The user's; or else one that fades those of the preset's options that the user has not set."""
+        if self.resumed is None and self.given.curriculum is None:
+            fading = {key: value for key, value in self._preset.fading.items() if key not in self.env.origin.args}
+            self._record |= {"fading": fading} if fading else {}
+        if self.given.curriculum is not None or not (fading := self._record.get("fading", {})):
+            return self.given.curriculum
+        return lambda progress, _: {key: first * max(0.0, 1 - 2 * progress) for key, first in fading.items()}
+
     def config(self, env: Env, first: Step, plan: dict[str, Any], **rest: Any) -> RunConfig:
         """Once all is chosen. `first` is what `env` gave as it was reset, and `rest` are the other fields."""
         run, arguments = self.resumed, self._arguments
@@ -168,6 +178,8 @@ class Choices:
         if "max_steps" in self._record:
             own = self.env.target.max_steps
             found.append(f"Episodes: {self._record['max_steps']} steps, from its preset; the scenario's own have {own}")
+        for key, first in self._record.get("fading", {}).items():
+            found.append(f"{key} falls from {first:g} to 0 over the first half of training, from its preset")
         if (best := self._preset.best) is not None:
             changed = {key: value for key, value in best.settings.items() if key in _NETWORK_SETTINGS}
             how = "".join(f", {key}={format_value(value)}" for key, value in changed.items())

@@ -192,8 +192,8 @@ def _trainer(stack: contextlib.ExitStack, choices: Choices, env: Env, run: Run |
     if not compiled and not choices.env.is_ready:
         env.prefer_eager()
     curriculum = None
-    if given.curriculum is not None:
-        curriculum = stack.enter_context(contextlib.closing(Curriculum(given.curriculum, env, given.seed)))
+    if (stages := choices.curriculum()) is not None:
+        curriculum = stack.enter_context(contextlib.closing(Curriculum(stages, env, given.seed)))
         curriculum.advance(0.0, {"steps": 0, "seconds": 0.0, "episodes": 0})
     env.index_offset = group.rank * env.num_envs
     sides, plan = _sides(choices, env, specs)

@@ -18,7 +18,8 @@ def paint(surface: Surface, picture: Picture, trails: Mapping[str, np.ndarray]) 
     """`trails` has recent positions ``[step, 2]`` by name, oldest first."""
     markers, solids, agents = ([f for f in picture.figures if f.role == role] for role in ("marker", "solid", "agent"))
     detailed = agents if len(agents) <= _MOST_DETAILED else []
-    _ground(surface, picture)
+    if picture.names:  # With no bodies, nothing is to scale.
+        _ground(surface, picture)
     for figure in markers:
         _body(surface, figure, (*figure.color, 0.25), (*figure.color, 1.0))
     for mark in marks_of(picture.canvas):

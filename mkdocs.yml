@@ -46,6 +46,7 @@ nav:
           - Glossary: glossary.md
       - Guides:
           - Writing a scenario: scenarios.md
+          - Writing a game: your-own-game.md
           - Several groups: several-groups.md
           - Maps and polygons: maps.md
           - Your own method: your-own-method.md
@@ -63,6 +64,14 @@ nav:
           - Pictures: pictures.md
           - Gradients: gradients.md
           - In other trainers: other-trainers.md
+      - Games:
+          - The field's benchmarks: games.md
+          - MPE: games/mpe.md
+          - Level-based foraging: games/lbf.md
+          - RWARE: games/rware.md
+          - SMAX: games/smax.md
+          - Overcooked: games/overcooked.md
+          - Connect four: games/connect_four.md
       - Trainers:
           - Training: training.md
           - Your own env: your-own-env.md

@@ -95,7 +95,8 @@ def presets():
     _, every = study("presets")
     table, solved = Table("scenario", "steps", "seconds", "return", "success", "random", "heuristic"), 0
     for name, kind in BUILT_IN.items():
-        runs = [each for each in every if each.config.env == name]
+        if not (runs := [each for each in every if each.config.env == name]):
+            continue
         returns, successes = ([run.figure(metric) for run in runs] for metric in ("return_mean", "success_rate"))
         seconds, chance = max(run.figure("seconds") for run in runs), baseline("random", runs)
         clever = baseline("heuristic", runs) if "heuristic" in vars(kind) else None

@@ -21,7 +21,7 @@ from tests.sim.test_gradients import CASES, outcome
 from tests.support.envs import Counter, Gift, Recall
 from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained
 from tests.support.runs import assert_same_run
-from tests.support.stepping import assert_steps_alike, compiled_and_eager
+from tests.support.stepping import GAMES, assert_steps_alike, compiled_and_eager
 from tests.training.test_round import CASES as CASES_OF_ROUNDS
 from tests.training.test_round import FAULTS, contents, counts_of
 from tests.training.test_round import train as train_rounds
@@ -62,7 +62,7 @@ def test_a_compiled_step_is_like_an_eager_one(name, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [*((name, {}) for name in BUILT_IN), ("navigation", BUSY), ("navigation", CROWD)]
+    ("name", "options"), [*((name, {}) for name in (*BUILT_IN, *GAMES)), ("navigation", BUSY), ("navigation", CROWD)]
 )
 def test_a_scenario_plays_the_same_episodes(name, options):
     here, there = (covey.make(name, 200, device=device, max_steps=3, **options) for device in ("cpu", "cuda"))

@@ -14,7 +14,7 @@ import pytest
 import covey
 from covey.api.presets import PRESETS
 from covey.cli.main import main
-from covey.scenarios import BUILT_IN
+from covey.scenarios import BUILT_IN, FAMILIES
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.util import options
 from tests.support.envs import TAXI
@@ -104,7 +104,8 @@ def test_the_manual_names_the_scenarios_whose_best_preset_is_another():
 
 def test_the_gallery_shows_every_scenario_and_names_those_with_a_heuristic():
     gallery, heuristics = (ROOT / "docs" / "gallery.md").read_text("utf-8").split("## ")[:2]
-    assert set(re.findall(r"images/(\w+)\.png", gallery)) == set(BUILT_IN)
+    games = (ROOT / "docs" / "games.md").read_text("utf-8")
+    assert set(re.findall(r"images/(\w+)\.png", gallery + games)) == {*BUILT_IN, *FAMILIES}
     assert set(re.findall(r"`(\w+)`", heuristics)) == {
         name for name, kind in BUILT_IN.items() if "heuristic" in vars(kind)
     }

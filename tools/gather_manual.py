@@ -14,7 +14,7 @@ from covey.algos import ALGORITHMS, ALIASES
 from covey.cli import training_flags
 from covey.cli.list import option_rows
 from covey.cli.main import COMMANDS, Parser
-from covey.scenarios import BUILT_IN
+from covey.scenarios import BUILT_IN, FAMILIES
 from covey.sim.limits import limits_of
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.util import options
@@ -42,7 +42,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], code: int) -> st
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def options_of(kind: type) -> str:
+def options_of(kind: object) -> str:
     rows = option_rows(kind)
     return table(["Option", "Default", "Meaning"], rows, code=2) if rows else ""
 
@@ -110,6 +110,11 @@ def scenarios() -> Iterator[str]:
     for name, kind in sorted(BUILT_IN.items()):
         limits = table(["Limit", "By default"], limits_of(kind()), code=0)
         yield from (f"## {name}", f"![](../images/{name}.png)", inspect.getdoc(kind), limits, options_of(kind))
+    for name, family in FAMILIES.items():
+        yield from (f"## {name}/", f"![](../images/{name}.png)", f"{family.summary} [More](../games/{name}.md).")
+        first = {type(scenario := family.find(task)): (task, scenario) for task in reversed(family.tasks)}
+        for task, scenario in reversed(first.values()):
+            yield from (f"### {name}/{task}", inspect.getdoc(scenario), options_of(scenario))
 
 
 def commands() -> Iterator[str]:

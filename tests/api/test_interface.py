@@ -15,7 +15,7 @@ from covey.algos import Algorithm
 from covey.algos.base import Networks
 from covey.cli.main import COMMANDS, Parser
 from covey.policy.inspection import Inspection
-from covey.scenarios import BUILT_IN
+from covey.scenarios import BUILT_IN, FAMILIES
 
 PINNED = Path(__file__).with_name("interface.txt")
 MADE_BY_COVEY = ("Env", "Policy", "World", "Bodies", "Blueprint", "Canvas", "Step", "Frame", "Group", "Result")
@@ -67,6 +67,10 @@ def interface():
     lines += [*describe("Networks", Networks), *describe("Inspection", Inspection)]
     lines += [f"Batch.{column}" for column in covey.Batch.__annotations__]
     lines += [line for name, kind in BUILT_IN.items() for line in parameters(f"scenario {name}", kind)]
+    for name, family in FAMILIES.items():
+        lines += [f"task {name}/{task}" for task in family.tasks]
+        for kind in {type(family.find(task)) for task in family.tasks}:
+            lines += parameters(f"game {name}/{kind.__name__}", kind)
     for command in COMMANDS:
         importlib.import_module(f"covey.cli.{command}").configure(parser := Parser())
         words = [word for action in parser._actions for word in action.option_strings or [action.metavar]]

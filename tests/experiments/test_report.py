@@ -212,7 +212,8 @@ def test_latex_has_no_command_or_special_character_of_a_names():
 
 def test_the_shipped_curves_cover_their_studies_and_stay_small():
     presets, algorithms = (curves.read(name)[1] for name in ("presets", "algorithms"))
-    assert {(curve.env, curve.seeds) for curve in presets} == {(name, 3) for name in BUILT_IN}
+    robots = BUILT_IN.keys() - {"connect_four"}  # Its return against itself is always 0.
+    assert {(curve.env, curve.seeds) for curve in presets} == {(name, 3) for name in robots}
     assert len({(curve.env, curve.method) for curve in algorithms if curve.seeds == 5}) == 3 * 6
     assert sum(path.stat().st_size for path in curves.SHIPPED.iterdir()) < 150_000
 

@@ -12,7 +12,7 @@ from covey.sim.kernels import per_thread
 from covey.sim.kernels.launch import Launch
 from tests.support.grid_games import Foraging, Trails
 from tests.support.runs import rows
-from tests.support.stepping import assert_steps_alike, compiled_and_eager
+from tests.support.stepping import GAMES, assert_steps_alike, compiled_and_eager
 
 
 @pytest.fixture
@@ -37,6 +37,13 @@ def test_it_steps_as_eager_does_and_compiles_for_cuda(name, options, kernels, tm
     assert [*map(len, kernels)] == [1, 1, 2]  # to reset; to check the actions; and to step and restart
     for number, kernel in enumerate(kernels.values()):
         assert_compiles_for_cuda(kernel, tmp_path / f"{number}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*GAMES, "connect_four"])
+def test_so_does_each_game(name, kernels, tmp_path):
+    assert_steps_alike(*compiled_and_eager(name, max_steps=4), 10, 1e-4)
+    assert_compiles_for_cuda([*kernels.values()][-1], tmp_path)
 
 
 @pytest.mark.slow

@@ -5,6 +5,9 @@ import torch
 import covey
 from covey.util import nested
 
+GAMES = ("lbf/8x8-2p-2f-coop", "mpe/simple_spread", "overcooked/cramped_room", "rware/tiny-2ag", "smax/3m")
+"""One task of each family."""
+
 
 def everything(step):
     """All of a step's tensors, by name. Of `final`, only the envs that it is valid for."""

@@ -87,7 +87,3 @@ def built_in(name: str) -> type[Scenario] | Scenario | None:
     """The class of that name; or for ``family/task``, an object with the task's options."""
     family, slash, task = name.partition("/")
     return FAMILIES[family].find(task) if slash and family in FAMILIES else BUILT_IN.get(name)
-
-
-def usual_names() -> list[str]:
-    return [*BUILT_IN, *(f"{name}/{task}" for name, family in FAMILIES.items() for task in family.tasks)]

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from covey.core.infos import TEAM_RETURN
 from covey.sim import Blueprint, Scenario, World
 from covey.util import nested
 
@@ -21,4 +22,4 @@ class Cooperative(Scenario):
         world.memory["team_return"] += self.team_reward(world)
 
     def info(self, world: World) -> dict[str, Tensor]:
-        return {"team_return": world.memory["team_return"]}
+        return {TEAM_RETURN: world.memory["team_return"]}

@@ -41,7 +41,7 @@ class Preset:
     """Likewise, but they replace the reward and read the whole team's observations. So they are only for an on-policy
     algorithm that trains one policy on the scenario with its default options."""
     fading: Mapping[str, float] = field(default_factory=dict)
-    """Options of the scenario that training starts with, and lowers to 0 over its first half. No evaluation has them."""
+    """Options of the scenario that training starts with, and lowers to 0 over its first half. Scores lack them."""
     max_steps: int | None = None
     """The length of an episode, if the scenario's own is too short to finish the task."""
     best: "Preset | None" = None

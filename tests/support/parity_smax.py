@@ -148,6 +148,7 @@ def compare(task, act, envs, steps, *, rules=GivenDice, changed=None, **options)
     reference's from positions within `NUDGE` of the same ones, and at most one in 500 may need that.
     For a control, covey's side alone takes other `rules`, or the options that are `changed`.
     """
+    task = task.removeprefix("smax/")
     start, remembered, advance, _ = _compiled(task, tuple(options.items()))
     scenario = rules(**vars(FAMILY.find(task)) | options | (changed or {}))
     env = covey.make(scenario, envs, compile=True, auto_reset=False)

@@ -36,7 +36,8 @@ _NETWORK_SETTINGS = ("hidden", "activation", "normalize_obs", "share_weights", "
 class Choices:
     def __init__(self, env: ResolvedEnv, given: TrainOptions, resumed: RunConfig | None = None) -> None:
         self.given, self.resumed = given, resumed
-        self._record = dict(resumed.plan.get("preset", {})) if resumed else {"name": given.preset or "default"}
+        self._record: dict[str, Any] = dict(resumed.plan.get("preset", {})) if resumed else {}
+        self._record |= {} if resumed else {"name": given.preset or "default"}
         """What the run keeps of its preset. An older run has nothing."""
         name = self._record.get("name", "default")
         if given.preset not in (None, name):

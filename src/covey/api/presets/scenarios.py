@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from covey.api.presets.preset import Preset
+from covey.connectors import Flatten
 from covey.connectors.shaping import RewardApproach, RewardRoute
 
 _TEAMS = {"entropy_coef": 0, "minibatch_size": 512}
@@ -32,7 +33,15 @@ PRESETS = {
     "buzz_wire": Preset(
         algo="mappo", steps=1_200_000, max_steps=200, settings=_SHORT, shaping=[RewardRoute("buzz_wire", own=0.05)]
     ),
-    "connect_four": Preset(),
+    # A tactic pays within a few moves, and a policy that stays varied meets the positions that other players make.
+    "connect_four": Preset(
+        steps=20_000_000,
+        num_envs=500,
+        settings=_QUICK
+        | {"gamma": 0.75, "gae_lambda": 0.4, "entropy_coef": 0.2, "clip": 0.25, "max_grad_norm": 0.3}
+        | {"hidden": (256, 128), "normalize_obs": False},
+        connectors=[Flatten()],
+    ),
     "discovery": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
     # With shared weights, robots that start on one spot stay together, and tour the food.
     "dispersion": _with_best(

@@ -63,7 +63,7 @@ def test_a_sweep_goes_on_past_failures_skips_refusals_and_does_nothing_twice(cov
     found = json.loads(covey_line("report runs --json --videos 0"))  # It needs none of the user's code.
     assert found["rows"] == [
         {"algo_args.share_weights": False, "env_args.pay": pay, "deterministic": True, "seeds": 1}
-        | {"iqm": pay, "low": pay, "high": pay}
+        | {"iqm": pay, "low": pay, "high": pay, "method": "share_weights=false", "task": f"Pays, pay={pay}"}
         for pay in (2, 5)
     ]
     assert sum("is left out: it failed" in note for note in found["notes"]) == 2

@@ -37,6 +37,8 @@ class Record:
     """As in `Cell`."""
     given: Sequence[str] = ()
     """The settings that the study gave as the run began, of those that `train` would otherwise take from the run."""
+    origin: str | None = None
+    """The `digest_of` its cell as the run began, but for the steps. A cell that is renamed finds its run by this."""
     steps: int | None = None
     """Where training ended, once it has. The next four are of that checkpoint."""
     planned: int | None = None
@@ -113,14 +115,14 @@ def note_failure(cell: Cell, run: Run, reason: str, details: str | None = None) 
 
 def _train(cell: Cell, run: Run) -> Outcome:
     keywords, earlier = with_code(cell.keywords), Record.of(run)
-    settings, digest = flattened(keywords), _digest(cell, keywords)
+    settings, digest = flattened(keywords), digest_of(cell, keywords)
     given = [key for key in settings if settings[key] is not None and (key in _FROM_THE_RUN or "algo_args." in key)]
     if run.begun and (gone := [key for key in earlier.given if key not in given]):
         raise ValueError(f"{run.path} holds a different run: it was given {gone[0]}. Choose another folder")
     record = replace(earlier, grid=cell.values, number=cell.number, error=None, traceback=None)
     if record != earlier or not run.begun:
         run.require_own_folder()
-        (record := record if run.begun else replace(record, given=given)).write(run)
+        (record := record if run.begun else replace(record, given=given, origin=origin_of(cell, keywords))).write(run)
     if record.digest != digest:  # If it had ended, `train` refuses other settings, and warns of other code.
         env, train_options = resolve_keywords(keywords | {"env": cell.env, "out": run.path, "verbose": False})
         policy = train_with(env, train_options)
@@ -132,7 +134,12 @@ def _train(cell: Cell, run: Run) -> Outcome:
     return Outcome("done before", scores=record.better)
 
 
-def _digest(cell: Cell, keywords: Config) -> str:
+def origin_of(cell: Cell, keywords: Config) -> str:
+    return digest_of(cell, keywords | {"steps": None})
+
+
+def digest_of(cell: Cell, keywords: Config) -> str:
+    """Of its `keywords`, `with_code`, and of the user's code that they name."""
     env = keywords["env"]
     is_own = isinstance(env, str) and code.is_reference(env) and not is_safe_name(env)
     loaded = {"env": cell.env.target if is_own else env, "algo": find_algorithm(keywords.get("algo"))}

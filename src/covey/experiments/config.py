@@ -1,4 +1,4 @@
-"""Config files: the keywords of `covey.train`, in YAML. A study also has a ``grid``, and a search a ``space``."""
+"""Config files: the keywords of `covey.train`, in YAML. A study and a search also have sections of their own."""
 
 import contextlib
 import inspect
@@ -25,7 +25,9 @@ TABLES = ("env_args", "algo_args", "policies")
 """The keywords that are dicts. One entry of theirs may be named as ``algo_args.lr``."""
 MOST_CELLS = 100_000
 """Of a grid."""
-_SECTIONS = ("grid", "space")
+NAMED = {"tasks": "task", "methods": "method"}
+"""The sections of a study that give names to sets of keywords, and the key of such a name in a cell's place."""
+_SECTIONS = {"grid": "sweep", "methods": "sweep", "tasks": "sweep", "space": "tune"}  # with the command for each
 _TEXT = ("env", "algo", "preset", "out", "init_from", "eval_env", "eval_opponent", "device", "ray", "wandb")
 
 
@@ -63,16 +65,18 @@ def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
 
 
 def require_one_run(config: Mapping[str, Any], but: str = "") -> None:
-    for section, command in zip(_SECTIONS, ("sweep", "tune"), strict=True):
-        if section in config and section != but:
-            raise ValueError(f"a config with a {section} is for covey {command}")
+    """It may have the sections of the command that takes the section `but`."""
+    for section, command in _SECTIONS.items():
+        if section in config and command != _SECTIONS.get(but):
+            raise ValueError(f"a config with {'a ' * (section not in NAMED)}{section} is for covey {command}")
 
 
 def hints_of(config: Mapping[str, Any], table: str) -> hints.Hints | None:
     """For its `env_args` or its `algo_args`. None if it does not name their owner, or that cannot be found yet."""
     owner = "env" if table == "env_args" else "algo"
     with contextlib.suppress(ValueError):
-        if owner in config.get("grid", ()) or owner in config.get("space", ()):
+        named = [keywords for section in NAMED for keywords in config.get(section, {}).values()]
+        if any(owner in each for each in (config.get("grid", ()), config.get("space", ()), *named)):
             return None
         if owner == "env":
             return None if config.get("env") is None else resolve_env(config["env"]).hints()
@@ -117,17 +121,46 @@ def with_code(config: Mapping[str, Any]) -> Config:
 
 
 def _checked(data: Mapping[Any, Any]) -> Config:
-    config: Config = {}
-    for key, value in flattened({key: value for key, value in data.items() if key not in _SECTIONS}).items():
-        config = overridden(config, {key: _value(key, value)})
-    for section in data.keys() & _SECTIONS:
+    config = _keywords({key: value for key, value in data.items() if key not in _SECTIONS})
+    config |= {section: _named(section, data[section]) for section in NAMED if section in data}
+    for section in data.keys() & _SECTIONS.keys() - NAMED.keys():
         if not isinstance(data[section], Mapping):
             raise ValueError(f"{section} must be a dict, such as {{algo_args.lr: [1e-3, 3e-3]}}; got {data[section]!r}")
         axes = flattened(data[section])
         lists = {key: values for key, values in axes.items() if isinstance(values, list | tuple | range)}
-        _require_few(section, {key: len(values[: 10**18]) for key, values in lists.items()})
+        sizes = {key: len(values[: 10**18]) for key, values in lists.items()}
+        _require_few(section, sizes | {key: len(config[key]) for key in NAMED if key in config})
         config[section] = axes | {key: [_value(key, each) for each in values] for key, values in lists.items()}
     return config
+
+
+def _keywords(data: Mapping[Any, Any]) -> Config:
+    return overridden({}, {key: _value(key, value) for key, value in flattened(data).items()})
+
+
+def _named(section: str, data: Any) -> dict[str, Config]:
+    """The keywords of each method, or of each task. A name is text, exactly as it was written."""
+    kind, example = NAMED[section], "MAPPO: {algo: mappo}" if section == "methods" else "Easy: {env: navigation}"
+    if not isinstance(data, Mapping) or not data:
+        raise ValueError(f"{section} must give names with their keywords, such as {example}; got {data!r}")
+    found = {}
+    for key, given in data.items():
+        name = key.text if isinstance(key, written.Written) else str(key) if isinstance(key, str | int | float) else ""
+        if not name.strip():
+            raise ValueError(f"the name of a {kind} must be text that is not blank, got {key!r}")
+        if name in found:
+            raise ValueError(f"two {section} are called {name!r}")
+        if not isinstance(keywords := {} if written.meant(given) is None else given, Mapping):
+            raise ValueError(f"the {kind} {name!r} must be a dict of keywords, as in {example}; got {given!r}")
+        foreign = {"env": "tasks or the grid"} if section == "methods" else {"algo": "methods or the grid"}
+        for word, place in (foreign | dict.fromkeys((*_SECTIONS, "out", "verbose"), "the top of the study")).items():
+            if word in keywords:
+                raise ValueError(f"the {kind} {name!r} cannot set {word}: move that to {place}")
+        try:
+            found[name] = _keywords(keywords)
+        except ValueError as error:
+            raise ValueError(f"in the {kind} {name!r}: {error}") from None
+    return found
 
 
 def _require_few(section: str, sizes: Mapping[str, int]) -> None:

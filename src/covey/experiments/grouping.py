@@ -1,8 +1,7 @@
 """Sorting runs into conditions, which are one method on one task, and naming those by what sets them apart."""
 
-import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from covey.experiments.tasks import split, tasks_of
 from covey.policy.config import RunConfig
 from covey.policy.specs import ENCODERS
 
+_BARE = ("task", "env", "method", "algo")  # in a name, which has no ``env=`` before them
 _MOST_TELLING = 3  # settings in a name
 
 
@@ -71,7 +71,8 @@ def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
 
     every_key = list(dict.fromkeys(key for each in settings.values() for key in each))
     for each in found:
-        each.values = each.values or {key: settings[id(each)][key] for key in ("env", "algo")}
+        owners = [key for key, name in (("env", "task"), ("algo", "method")) if name in each.values or not each.values]
+        each.values = {key: settings[id(each)][key] for key in owners} | each.values
     add_telling(found, ["env"])
     for each in found:
         each.values |= {k: v for k, v in task_of[id(each)].values.items() if k not in _named(each.values)}
@@ -83,9 +84,8 @@ def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
             add_telling(alike, keys, _MOST_TELLING)
     for each in found:
         task = task_of[id(each)]
-        each.task = _name({"env": task.env} | task.values)
-        each.method = _name({k: v for k, v in _parts_of(each.values)[1].items() if k not in task.values})
-        each.method = each.method or each.config.algo_spec.label
+        each.task = _name(({"task": task.name} if task.name else {"env": task.env}) | task.values)
+    _name_methods(found, {id(each): task_of[id(each)].values for each in found})
     _drop_files_from_names(found)
     for namesakes in split(found, lambda it: (it.task, it.method)):
         for each in namesakes if len(namesakes) > 1 else ():
@@ -105,13 +105,27 @@ def metrics_of(conditions: Sequence[Condition]) -> list[str]:
     return list(dict.fromkeys(each.metric for each in conditions))
 
 
+def _name_methods(conditions: Sequence[Condition], of_task: Mapping[int, Mapping[str, Any]]) -> None:
+    """A study's name for a method gains only the settings that tell apart two of that name on one task."""
+    own = {id(it): {k: v for k, v in _parts_of(it.values)[1].items() if k not in of_task[id(it)]} for it in conditions}
+    for namesakes in split(conditions, lambda it: it.values.get("method")):
+        telling = {"method"}
+        for rivals in split(namesakes, lambda it: it.task):
+            keys = {key for each in rivals for key in own[id(each)]}
+            telling |= {key for key in keys if len(split(rivals, lambda it: own[id(it)].get(key))) > 1}  # noqa: B023
+        for each in namesakes:
+            shown = {k: v for k, v in own[id(each)].items() if k in telling or "method" not in each.values}
+            each.method = _name(shown) or each.config.algo_spec.label
+
+
 def _drop_files_from_names(conditions: Sequence[Condition]) -> None:
     """``my/file.py:Name`` becomes ``Name``, unless two tasks, or two methods, would then have one name."""
     for label in ("task", "method"):
         names = {getattr(each, label) for each in conditions}
         short = {name: re.sub(r"^[^,]*\.py:(?=\w)", "", name) for name in names}
         for each in conditions if len(set(short.values())) == len(names) else ():
-            setattr(each, label, short[getattr(each, label)])
+            if label not in each.values:
+                setattr(each, label, short[getattr(each, label)])
 
 
 def _named(values: Mapping[str, Any]) -> set[str]:
@@ -127,7 +141,7 @@ def _parts_of(grid: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             task[key] = {name: each for name, each in value.items() if name not in NOT_THE_TASK}
             method |= {f"env_args.{name}": each for name, each in value.items() if name in NOT_THE_TASK}
         else:
-            (task if table in ("env", "env_args") and name not in NOT_THE_TASK else method)[key] = value
+            (task if table in ("task", "env", "env_args") and name not in NOT_THE_TASK else method)[key] = value
     return task, method
 
 
@@ -180,7 +194,21 @@ def _settings(condition: Condition) -> dict[str, Any]:
     return found | {"folder": str(condition.runs[0].run.path)}
 
 
-def _name(values: dict[str, Any]) -> str:
-    first, rest = ({k: v for k, v in values.items() if (k in ("env", "algo")) is each} for each in (True, False))
-    settings = (f"{key.partition('.')[2] or key}={text_of(value)}" for key, value in rest.items())
-    return ", ".join(itertools.chain(map(text_of, first.values()), settings))
+def _name(values: Mapping[str, Any]) -> str:
+    first = [text_of(values[key]) for key in _BARE if key in values]
+    return ", ".join([*first, *_spelled({key: value for key, value in values.items() if key not in _BARE})])
+
+
+def _spelled(values: Mapping[str, Any]) -> Iterator[str]:
+    """Such as ``size=6``. A dict gives its entries, and no text has quotes."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return f"({', '.join(_spelled(value))})"
+        return f"[{', '.join(map(text, value))}]" if isinstance(value, list | tuple) else text_of(value)
+
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _spelled(value) if value else [f"default {key.rpartition('.')[2]}"]
+        else:
+            yield f"{key.partition('.')[2] or key}={text(value)}"

@@ -49,13 +49,14 @@ class Report:
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """For each method on each task: the settings that name it, `deterministic`, `seeds`, `iqm`, `low`, `high`.
+        """For each `method` on each `task`: what sets it apart, `deterministic`, `seeds`, `iqm`, `low` and `high`.
 
         If a task is scored by its team return by default, every row also has its `metric`.
         """
         estimates = [interquartile_mean([each.scores()], each.metric) for each in self._conditions]
         return [
-            each.values
+            {"method": each.method, "task": each.task}
+            | {key: value for key, value in each.values.items() if key not in ("method", "task")}
             | ({"metric": each.metric} if self._names_metrics else {})
             | {"deterministic": each.deterministic, "seeds": len(each.runs), "iqm": iqm, "low": low, "high": high}
             for each, (iqm, low, high) in zip(self._conditions, estimates, strict=True)

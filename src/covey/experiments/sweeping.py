@@ -17,6 +17,7 @@ from covey.api.train_options import TrainOptions
 from covey.experiments import config
 from covey.experiments.cells import Outcome, note_failure, run_cell
 from covey.experiments.grid import Cell, cells_of, misfits
+from covey.experiments.renaming import follow_renames
 from covey.experiments.scores import TEAM_METRIC
 from covey.parallel import executors
 from covey.parallel.process_group import pickled_job
@@ -52,6 +53,7 @@ def sweep(
 
     Args:
         study: A YAML file or a dict. It has keywords of `covey.train`, and a ``grid`` with a list of values for some.
+            Its ``methods`` and ``tasks`` give names to sets of keywords, and are crossed with the grid.
         out: A folder, which gets one for each run; by default the study's ``out``.
         jobs: How many runs train at once, each on one thread; by default, one for each core.
         shard: ``"I/N"`` or ``(I, N)``: train only every Nth cell, from the Ith. I may count from 0 or from 1.
@@ -77,6 +79,8 @@ def sweep(
     jobs = max(1, min(jobs or resources.cores() // cpus, len(wanted)))
     console = PlainConsole(quiet=not options.read("verbose", verbose, bool))
     where = f"on the Ray cluster at {ray}" if ray else f"{jobs} at a time"
+    for old, new in follow_renames(every, folder.path).items():
+        console.say(f"Renamed {old} to {new}")
     console.say(f"Sweeping {len(cells)} of {len(every)} runs, {where}, into {folder.path}")
     with progress_bar(console, MofNCompleteColumn(), TimeElapsedColumn(), DESCRIPTION) as bar:
         task, outcomes = bar.add_task("", total=len(cells)), dict[str, Outcome]()

@@ -21,7 +21,12 @@ class ReportTask:
     runs: list[Trained]
     env: str
     values: dict[str, Any] = field(default_factory=dict)
-    """As many settings as tell it from the other tasks on its env."""
+    """As many settings as tell it from the other tasks of its `name`, or without one, on its env."""
+
+    @property
+    def name(self) -> str:
+        """The one that a study gave it, if any."""
+        return next((each.grid["task"] for each in self.runs if "task" in each.grid), "")
 
 
 def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[ReportTask]:
@@ -38,7 +43,7 @@ def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[ReportTask]:
         return next(iter(candidates)) if len(candidates) == 1 else written
 
     parts = split(runs, key)
-    for trait in _TRAITS.values():
+    for trait in (*_TRAITS.values(), lambda each: ("named" * ("task" in each.grid), each.grid.get("task"))):
         parts = [part for alike in parts for part in _parted(alike, trait)]
     found, names = [], dict[Any, str]()
     for part in parts:  # The user's env has one name in all of its tasks, wherever its file lay.
@@ -53,11 +58,11 @@ def tasks_of(runs: Sequence[Trained], notes: list[str]) -> list[ReportTask]:
                 f"The code of {task.env} is taken to be the same in all of its runs. It cannot be compared, since "
                 "they were trained with different versions of Python or covey"
             )
-    labellers: list[Callable[[ReportTask], dict[str, Any]]] = [_options]
+    labellers: list[Callable[[ReportTask], dict[str, Any]]] = [lambda task: {"env": task.env}, _options]
     labellers += [lambda task, name=name: {name: _TRAITS[name](task.runs[0])[1]} for name in _TRAITS]
     labellers.append(lambda task: {"data": _digest(key(task.runs[0]))})
     for labeller in labellers:
-        for alike in split(found, lambda task: (task.env, task.values)):
+        for alike in split(found, lambda task: (task.name or [task.env], task.values)):
             known = [labeller(task) for task in alike]
             for name in dict.fromkeys(name for each in known for name in each):
                 if len(split(known, lambda each: each.get(name))) > 1:  # noqa: B023

@@ -25,7 +25,6 @@ def trained(tmp_path, monkeypatch):
     """It has an item for each run that has been scored, which it is after training."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("covey.parallel.executors.processes", in_this_process)
-    monkeypatch.setattr("covey.experiments.scores.EPISODES", 2)
     found, score = [], cells.scores.score
     monkeypatch.setattr("covey.experiments.scores.score", lambda *given: found.append(1) or score(*given))
     return found
@@ -36,11 +35,11 @@ def sweep(**study):
 
 
 def rows(*keys):
-    return [tuple(row[key] for key in keys) for row in covey.report("runs", episodes=2).rows]
+    return [tuple(row[key] for key in keys) for row in covey.report("runs").rows]
 
 
 def lr_by_name():
-    return {each.method: each.config.algo_spec.settings["lr"] for each in covey.report("runs", episodes=2)._conditions}
+    return {each.method: each.config.algo_spec.settings["lr"] for each in covey.report("runs")._conditions}
 
 
 def test_names_label_the_folders_and_the_rows_and_a_method_may_have_options_of_its_own(covey_line):
@@ -56,11 +55,11 @@ def test_names_label_the_folders_and_the_rows_and_a_method_may_have_options_of_i
         f"{task},{method},seed=0" for task in ("1.10", "Long") for method in ("A2C", "Ours_λ=0.1_a_b_5_b")
     ]
     expected = [(method, task) for task in ("1.10", "Long") for method in ("A2C", OURS)]
-    found = json.loads(covey_line("report runs --json --videos 0 --episodes 2"))["rows"]
+    found = json.loads(covey_line("report runs --json --videos 0"))["rows"]
     saved = csv.DictReader(Path("runs/report/table.csv").read_text(encoding="utf-8").splitlines())
     for each in (found, saved):
         assert [(row["method"], row["task"]) for row in each] == expected
-    last = covey.report("runs", episodes=2)._conditions[-1].config
+    last = covey.report("runs")._conditions[-1].config
     assert (last.steps, last.env_args["change"], last.algo_spec.settings["beta"]) == (16, 2, 0.1)
 
 

@@ -50,7 +50,8 @@ def evaluate(
         num_envs: How many envs share the episodes.
         deterministic: Whether a `Policy` takes its greedy actions, or samples them. By default, it acts in the way that
             earns more on other episodes, which the result gives; and opponents sample, as they do in training.
-        policies: Opponents for some groups or agents, as in `covey.train`. They do not count in the return.
+        policies: Opponents or lists of partners for some groups or agents, as in `covey.train`. They do not count in
+            the return.
         opponent: One that plays everyone else, while the policy takes each side in turn: a `Policy`, a run's folder,
             ``"random"``, the scenario's ``"heuristic"``, or a function from a `Frame` to actions.
         use_masks: Whether a `Policy` is shown the masks; by default, if it was in training.

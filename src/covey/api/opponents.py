@@ -1,7 +1,8 @@
 """Opponents in any of their forms, and putting one on the other side of a game."""
 
+import functools
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -31,18 +32,27 @@ def loaded(choice: Any) -> Any:
 
 
 def all_loaded(choices: Any) -> Any:
-    """The same for a dict. A run is loaded once, so that it plays all its agents together."""
+    """The same for a dict, and the lists in it. A run is loaded once, so that it plays all its agents together."""
     if not isinstance(choices, Mapping):
         return choices
-    runs = {choice: loaded(choice) for choice in {each for each in choices.values() if is_run(each)}}
-    return {key: runs[each] if is_run(each) else each for key, each in choices.items()}
+    load_once: Callable[[Any], Any] = functools.cache(loaded)
+
+    def one(choice: Any) -> Any:
+        return load_once(choice) if is_run(choice) else choice
+
+    return {key: [*map(one, each)] if _is_list(each) else one(each) for key, each in choices.items()}
 
 
 def for_training(policies: Any, env: Env, resumed: RunConfig | None, out: Any) -> tuple[Any, bool]:
-    """`policies` with its paths loaded, and whether "heuristic" there is the scenario's. Other text is a name."""
+    """`policies` with its paths loaded, and whether "heuristic" there is the scenario's. Other text is a name.
+
+    A list has no names, so there a path needs no slash.
+    """
     if not isinstance(policies, Mapping):
         return policies, False
-    paths = {key: choice for key, choice in policies.items() if _is_path(choice)}
+    paths = {key: choice for key, choice in policies.items() if _is_path(choice) or _is_list(choice)}
+    if any(each == HEURISTIC for listed in filter(_is_list, paths.values()) for each in listed):
+        env.heuristic()  # It raises an error if there is none.
     names = {choice for key, choice in policies.items() if isinstance(choice, str) and key not in paths} - {RANDOM}
     names -= {name for name, spec in resumed.policies.items() if spec.learns} if resumed else set()
     has_heuristic = False
@@ -110,6 +120,10 @@ def overriding(actions: Nested, where: torch.Tensor, chosen: Any) -> Nested:
         chosen,
         actions,
     )
+
+
+def _is_list(choice: Any) -> bool:
+    return isinstance(choice, list | tuple)
 
 
 def _is_path(choice: Any) -> bool:

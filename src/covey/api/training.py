@@ -100,7 +100,8 @@ def train(
         algo_args: Settings that override those of an algorithm given by name.
         policies: Maps groups or agents to the name of a policy to train, or to an opponent: ``"random"``, the
             scenario's ``"heuristic"``, a `Policy` or a run's path, which stay frozen, or a function from a `Frame` to
-            actions. By default each group has a policy of its own name.
+            actions. Or to a list of those, one of which is drawn for each episode. By default each group has a policy
+            of its own name.
         connectors: A list of `Connector`s, or a dict of lists by policy name. They replace the preset's.
         encoder: An `nn.Module` from observations to ``[batch, feature]``, or what makes one from their
             space; or a dict of those by policy name.

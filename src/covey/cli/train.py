@@ -76,9 +76,16 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     keywords = training_flags.keywords(arguments)
-    keywords = config.with_code(keywords | ({"sides": common.sides_of(arguments)} if arguments.sides else {}))
-    policies = {key: str(name) for key, name in common.key_values(arguments.policies, "--policies").items()}
-    return config.overridden(keywords, {"policies": policies})
+    keywords |= {"sides": common.sides_of(arguments)} if arguments.sides else {}
+    policies = {key: _players(str(text)) for key, text in common.key_values(arguments.policies, "--policies").items()}
+    return config.with_code(config.overridden(keywords, {"policies": policies}))
+
+
+def _players(text: str) -> str | list[str]:
+    """A list has commas, or brackets. So may a folder's name."""
+    if ("," not in text and not text.startswith("[")) or Run(text).begun:
+        return text
+    return [word.strip() for word in text.removeprefix("[").removesuffix("]").split(",") if word.strip()]
 
 
 def _scores(policy: Policy, env: ResolvedEnv, episodes: int | None, seed: int) -> dict[str, evaluation.Result]:

@@ -49,7 +49,7 @@ def add_further(flags: argparse._ActionsContainer) -> None:
     add("--self-play", metavar="pool", help="play some games against earlier snapshots, and rate them")
     add("--pool-share", metavar="SHARE", help="the share of games against snapshots; default 0.5")
     add("--keep-snapshots", action="store_true", default=None, help="save the policy at each evaluation")
-    players = "for a group or agent, the name of the policy that learns it; or random, heuristic or a run's path"
+    players = "for a group or agent, a policy to train; or random, heuristic, a run's path, or partners such as A,B"
     common.add_list(flags, "--policies", players, metavar="AGENT=NAME")
     common.add_sides(flags)
     add("--compile", nargs="?", const="true", metavar="WHEN", help="auto (the default), true or false")

@@ -110,9 +110,7 @@ def with_code(config: Mapping[str, Any]) -> Config:
     for key in result.keys() & {"curriculum", "callbacks", *ENCODERS}:
         result[key] = _each(result[key], lambda name: code.load_reference(name) if isinstance(name, str) else name)
     for key in result.keys() & {"policies", "eval_opponent"}:
-        result[key] = _each(
-            result[key], lambda it: code.load_reference(it) if isinstance(it, str) and ".py:" in it else it
-        )
+        result[key] = _with_scripts(result[key])
     if isinstance(given := result.get("connectors"), Mapping):
         result["connectors"] = {policy: _connectors(listed) for policy, listed in given.items()}
     elif given is not None:
@@ -204,6 +202,8 @@ def _value(key: str, value: Any) -> Any:
         if not isinstance(value, Mapping):
             raise ValueError(f"{key} must be a dict, with a space after each colon; got {value!r}")
         return overridden({key: {}}, {name: _value(name, each) for name, each in flattened({key: value}).items()})[key]
+    if key.startswith("policies.") and isinstance(value, list) and not any(isinstance(each, list) for each in value):
+        return [_value(key, each) for each in value]  # of partners
     if key in _TEXT or key.startswith("policies."):
         if isinstance(value, written.Written):
             if key == "preset" and value.meaning is not None:
@@ -228,6 +228,12 @@ def _each(value: Any, change: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: change(each) for key, each in value.items()}
     return [change(each) for each in value] if isinstance(value, list | tuple) else change(value)
+
+
+def _with_scripts(players: Any) -> Any:
+    if isinstance(players, Mapping | list | tuple):
+        return _each(players, _with_scripts)
+    return code.load_reference(players) if isinstance(players, str) and ".py:" in players else players
 
 
 def _connectors(listed: Any) -> Any:

@@ -12,18 +12,27 @@ from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.mapping import find_agent
 from covey.policy.module import PolicyModule
-from covey.policy.runner import Player
+from covey.policy.runner import Partners, Player
 from covey.policy.specs import HEURISTIC, RANDOM, AlgorithmSpec, ComponentSpec, PolicySpec, StackScaling
 from covey.util import files, nested, options
 
 
 def assign(groups: Mapping[str, Group], policies: Mapping[Any, Any] | None) -> dict[tuple[str, int], Any]:
-    """What was given for each (group, column). An agent's own entry beats its group's."""
+    """What was given for each (group, column). An agent's own entry beats its group's. A list becomes `Partners`."""
     if not isinstance(policies, Mapping | None):
         raise ValueError(f"policies must map groups or agents to policies, got {policies!r}")
-    entries = (policies or {}).items()
-    whole = {(name, i): choice for name, choice in entries if name in groups for i in range(groups[name].size)}
-    return whole | {find_agent(groups, name): choice for name, choice in entries if name not in groups}
+    entries = policies or {}
+    keys = {(name, i): name for name in entries if name in groups for i in range(groups[name].size)}
+    keys |= {find_agent(groups, name): name for name in entries if name not in groups}
+    chosen = {agent: entries[key] for agent, key in keys.items()}
+    for key, listed in entries.items():
+        if isinstance(listed, list | tuple):
+            if not listed:
+                raise ValueError(f"the list of partners for {key!r} is empty")
+            agents = [agent for agent in keys if keys[agent] == key]
+            lineups = [{i: as_player(each, groups[name], i) for name, i in agents} for each in listed]
+            chosen |= dict.fromkeys(agents, Partners(lineups))
+    return chosen
 
 
 def plan_policies(
@@ -37,28 +46,21 @@ def plan_policies(
 ) -> dict[str, PolicySpec]:
     """An agent that `policies` leaves out is played by a learning policy named after its group."""
     stock = (RANDOM, HEURISTIC) if has_heuristic else (RANDOM,)
-    chosen = assign(groups, policies)
-    players: dict[Any, tuple[Any, dict[str, list[int]]]] = {}
-    for name, group in groups.items():
-        for column in range(group.size):
-            choice = chosen.get((name, column), name)
-            player = choice if isinstance(choice, str) else as_player(choice, group, column)
-            _, columns = players.setdefault(player if isinstance(player, str) else id(player), (player, {}))
-            columns.setdefault(name, []).append(column)
-
-    learners = [player for player, _ in players.values() if isinstance(player, str) and player not in stock]
+    parts = _parts(groups, assign(groups, policies))
+    learners = [player for player, _, at in parts if isinstance(player, str) and player not in stock and at is None]
     if not learners:
         raise ValueError("every agent is random, scripted or frozen, so there is nothing to train")
     specs = {}
-    for player, columns in players.values():
-        first = next(iter(columns))
-        name = player if isinstance(player, str) else f"opponent of {groups[first].names[columns[first][0]]}"
+    for player, columns, partner in parts:
+        agent = groups[first := next(iter(columns))].names[columns[first][0]]
+        name = player if isinstance(player, str) else f"opponent of {agent}"
+        name = name if partner is None else f"partner {partner[1]} of {agent}"
         if isinstance(player, PolicyModule):
             weights = nested.apply(lambda x: x.clone(), dict(player.state_dict()))
             acting = {key: each for key, each in player.spec.encoders.items() if key != "critic_encoder"}
             frozen = replace(player.spec, frozen=files.checksum(weights), weights=weights)
-            specs[name] = replace(frozen, columns=columns, encoders=acting)
-        elif player in learners:
+            specs[name] = replace(frozen, columns=columns, encoders=acting, partner=partner)
+        elif player in learners and partner is None:
             if "/" in name or not name:
                 raise ValueError(f"a policy's name cannot be empty or hold a slash, got {name!r}")
             for other in columns:
@@ -77,11 +79,30 @@ def plan_policies(
             origins = origins_for(spec, groups[first])
             specs[name] = replace(spec, stack_scaling=_stack_scaling(spec), origins=origins)
         elif isinstance(player, str):
-            specs[name] = PolicySpec(columns=columns, heuristic=player == HEURISTIC)
+            specs[name] = PolicySpec(columns=columns, heuristic=player == HEURISTIC, partner=partner)
         else:
-            specs[name] = PolicySpec(columns=columns, script=ComponentSpec.of(player))
+            specs[name] = PolicySpec(columns=columns, script=ComponentSpec.of(player), partner=partner)
     _require_distinct_names([component for spec in specs.values() for component in spec.components(needed=True)])
     return specs
+
+
+def _parts(
+    groups: Mapping[str, Group], chosen: Mapping[tuple[str, int], Any]
+) -> list[tuple[Any, dict[str, list[int]], tuple[str, int] | None]]:
+    """Each distinct player or name, with its `PolicySpec.columns` and its `PolicySpec.partner`."""
+    found: dict[Any, tuple[Any, dict[str, list[int]], tuple[str, int] | None]] = {}
+    for name, group in groups.items():
+        for column in range(group.size):
+            choice = chosen.get((name, column), name)
+            players: dict[Any, Any] = {None: choice if isinstance(choice, str) else as_player(choice, group, column)}
+            if isinstance(choice, Partners):
+                first = group.names[min(choice.lineups[0])]
+                players = {(first, place): lineup[column] for place, lineup in enumerate(choice.lineups)}
+            for partner, player in players.items():
+                player = RANDOM if player is None else player
+                key = partner, player if isinstance(player, str) else id(player)
+                found.setdefault(key, (player, {}, partner))[1].setdefault(name, []).append(column)
+    return list(found.values())
 
 
 def as_player(choice: Any, group: Group, column: int) -> Player:
@@ -103,7 +124,7 @@ def as_player(choice: Any, group: Group, column: int) -> Player:
         raise misfits[0]
     if isinstance(choice, str) and choice in (RANDOM, HEURISTIC):
         return None if choice == RANDOM else HEURISTIC
-    if not callable(choice):
+    if not callable(choice) and not isinstance(choice, Partners):
         raise ValueError(
             "an opponent is 'random', 'heuristic', a covey.Policy, a run's folder, or a function from a Frame to "
             f"actions; got {choice!r}"

@@ -119,11 +119,17 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
 
 
 def _require_all_played(groups: Mapping[str, Group], policies: Mapping[str, PolicySpec]) -> None:
-    """Each agent has one policy. The agents are listed one by one, so no group is larger than its file."""
+    """Each agent has one policy, or one list. The agents are listed one by one, so no group is larger than its file."""
     played: dict[str, list[int]] = {name: [] for name in groups}
+    listed: dict[tuple[str, int], list[str]] = {}  # each partner's agents
     for spec in policies.values():
         for name, columns in spec.columns.items():
-            played[name] += columns
+            played[name] += columns if spec.partner is None or spec.partner[1] == 0 else ()
+            if spec.partner is not None:
+                listed.setdefault(spec.partner, []).extend(f"{name}_{column}" for column in columns)
+    for (first, place), agents in listed.items():
+        if sorted(agents) != sorted(listed.get((first, 0), ())):
+            raise ValueError(f"partner {place} of {first!r} plays other agents than the first of its list")
     for name, group in groups.items():
         if group.size != len(played[name]) or sorted(played[name]) != list(range(group.size)):
             raise ValueError(f"group {name!r} has the size {group.size}, but its policies play other agents than those")

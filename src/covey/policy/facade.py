@@ -159,7 +159,8 @@ class Policy:
                 runner.memory = {}
             else:
                 envs = len(next(iter(runner.memory.values())))
-                runner.forget(spaces.as_tensor(where, (envs,), self.device, "where").bool()[:, None])
+                restarted = spaces.as_tensor(where, (envs,), self.device, "where").bool()
+                runner.forget(restarted[:, None], restarted)
 
     def __repr__(self) -> str:
         config = self._mapping.config

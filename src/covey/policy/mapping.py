@@ -14,7 +14,8 @@ from covey.policy.config import RunConfig
 from covey.policy.critics import Critics
 from covey.policy.module import PolicyModule, load_module
 from covey.policy.observer import Observer
-from covey.policy.runner import Player, PolicyRunner, gather, locate_for, runners_for
+from covey.policy.partners import PartnerRunner
+from covey.policy.runner import Partners, Player, PolicyRunner, gather, locate_for, modules_of
 from covey.policy.specs import HEURISTIC
 from covey.util import nested, options, seeds
 from covey.util.nested import Nested, Tensors
@@ -28,6 +29,7 @@ class PolicyMapping:
         """Of the policies that have a network, frozen ones too."""
         self.players: dict[str, list[Player]] = {name: [None] * group.size for name, group in config.groups.items()}
         self._names = {name: [""] * group.size for name, group in config.groups.items()}  # of each agent's policy
+        lists: dict[str, dict[int, dict[int, Player]]] = {}  # of partners: by name, place and column
         with seeds.initializing(config.seed, "actors"):
             for name, spec in config.policies.items():
                 player: Player = spec.script.source if spec.script else HEURISTIC if spec.heuristic else None
@@ -38,6 +40,12 @@ class PolicyMapping:
                 for group, columns in spec.columns.items():
                     for column in columns:
                         self.players[group][column], self._names[group][column] = player, name
+                        if spec.partner is not None:
+                            lists.setdefault(spec.partner[0], {}).setdefault(spec.partner[1], {})[column] = player
+        for agent, lineups in lists.items():
+            partners, (group, _) = Partners([*lineups.values()]), find_agent(config.groups, agent)
+            for column in partners.lineups[0]:
+                self.players[group][column] = partners
         self.learning = {name: module for name, module in self.modules.items() if module.spec.learns}
         self.all_modules = nn.ModuleList(self.modules.values())
         self._critics: Critics | Tensors = {}  # Saved weights become networks when they are first needed.
@@ -133,7 +141,9 @@ class PolicyMapping:
             name = next(iter(groups))
         if name not in self.runners:
             group, column = find_agent(groups, name)
-            self.runners[name] = [PolicyRunner(groups[group], None, self.players[group][column], self.device)]
+            if isinstance(player := self.players[group][column], Partners):
+                player = Partners([{column: lineup[column]} for lineup in player.lineups])
+            self.runners[name] = runners_for(groups[group], [player], self.device)
         return self.runners[name]
 
     def read(
@@ -169,13 +179,29 @@ class PolicyMapping:
         """Those of the groups."""
 
 
+def runners_for(group: Group, players: Sequence[Player], device: torch.device) -> list[PolicyRunner]:
+    """One for each distinct player, given the player of each agent."""
+    distinct, runners = list({id(player): player for player in players}.values()), list[PolicyRunner]()
+    for player in distinct:
+        columns = [i for i, each in enumerate(players) if each is player] if len(distinct) > 1 else None
+        if isinstance(player, Partners):
+            runners.append(PartnerRunner(group, columns, player, device))
+        else:
+            runners.append(PolicyRunner(group, columns, player, device))
+    guides = [player for player in distinct if isinstance(player, PolicyModule) and player.spec.connectors]
+    for member in (member for runner in runners for member in runner.members):
+        if member.player is None and guides:
+            member.guide = PolicyRunner(group, member.columns, guides[0], device)
+    return runners
+
+
 def space_for(runners: Sequence[PolicyRunner], obs: Nested) -> spaces.Space:
     space = runners[0].group.observation_space
     return sets.fitted(space, obs, "obs") if pools_sets(runners) else space
 
 
 def pools_sets(runners: Sequence[PolicyRunner]) -> bool:
-    modules = [runner.player for runner in runners if isinstance(runner.player, PolicyModule)]
+    modules = modules_of(runners)
     return bool(modules) and all(module.pools for module in modules)
 
 

@@ -1,8 +1,8 @@
 """Playing some of a group's agents. Training, evaluation and acting all go through here, masks and connectors too."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -22,8 +22,17 @@ from covey.util.nested import Nested, Tensors
 from covey.util.options import PairingError
 from covey.util.tracing import finds
 
-Player: TypeAlias = PolicyModule | Callable[[Frame], Nested] | Literal["heuristic"] | None
-"""A network, a script, the scenario's heuristic, or None for random play."""
+
+@dataclass(frozen=True, eq=False)
+class Partners:
+    """A list for some agents of one group. One partner is drawn for each episode, and plays them all."""
+
+    lineups: Sequence[Mapping[int, "Player"]]
+    """For each partner, its player by the agent's column."""
+
+
+Player: TypeAlias = PolicyModule | Partners | Callable[[Frame], Nested] | Literal["heuristic"] | None
+"""A network, a list of partners, a script, the scenario's heuristic, or None for random play."""
 
 
 class View(NamedTuple):
@@ -57,6 +66,11 @@ class PolicyRunner:
         assert isinstance(self.player, PolicyModule)
         return self.player
 
+    @property
+    def members(self) -> list["PolicyRunner"]:
+        """Itself; or for a list, the runners of the partners."""
+        return [self]
+
     def share(self, value: Nested) -> Nested:
         """This runner's agents, of a value ``[env, agent, ...]`` for the whole group."""
         return value if self.columns is None else nested.apply(lambda part: part[:, self.columns], value)
@@ -77,7 +91,7 @@ class PolicyRunner:
 
     def copy(self) -> "PolicyRunner":
         """One that remembers the same, and whose memory can change without disturbing this one's."""
-        other = object.__new__(PolicyRunner)  # `copy.copy` takes five times as long.
+        other = object.__new__(type(self))  # `copy.copy` takes five times as long.
         other.__dict__ = vars(self) | {"memory": dict(self.memory)}
         return other
 
@@ -90,15 +104,15 @@ class PolicyRunner:
         """Take in the rewards and endings that led to this runner's share of a frame. `first` is `Step.first`."""
         if self.memory:
             self.earn(frame)
-            ended = frame.terminated | frame.truncated
-            self.forget(ended if first is None else ended | first.to(self._device)[:, None])
+            ended, first = frame.terminated | frame.truncated, None if first is None else first.to(self._device)
+            self.forget(ended if first is None else ended | first[:, None], first)
 
     def earn(self, frame: Frame) -> None:
         if "prev_reward" in self.memory and self.memory["prev_reward"].shape == frame.reward.shape:
             self.memory["prev_reward"] = self.memory["prev_reward"] + frame.reward
 
-    def forget(self, where: Tensor) -> None:
-        """`where` is ``[env, agent]`` or ``[env, 1]``."""
+    def forget(self, where: Tensor, restarted: Tensor | None) -> None:
+        """Lives have ended `where` ``[env, agent]`` or ``[env, 1]``, and episodes in the `restarted` ``[env]``."""
         for name, value in self.memory.items():
             if len(value) == len(where):
                 self.memory[name] = nested.select(where, self.module.blank[name], value)
@@ -175,6 +189,7 @@ class PolicyRunner:
                 raise ValueError(f"a heuristic plays group {self.group.name!r}, so call the policy with a Step")
             action = scenario_of(step, "a heuristic").heuristic()()[self.group.name]
             return self.share(self.rules.checked(action, step[self.group.name].acting.to(self._device)))
+        assert not isinstance(self.player, Partners)
         if not isinstance(self.player, PolicyModule):
             return self.rules.checked(self.player(frame), frame.acting)
         view = self.see(frame, masked=masked, previous=previous)
@@ -189,9 +204,12 @@ class PolicyRunner:
 
 def locate_for(runners: Sequence[PolicyRunner], step: Step) -> None:
     """Give `step` its agents' positions, if any of the `runners` acts by them."""
-    modules = (runner.player for runner in runners if isinstance(runner.player, PolicyModule))
-    if any(module.takes_links and module.task.link_range is not None for module in modules):
+    if any(module.takes_links and module.task.link_range is not None for module in modules_of(runners)):
         locate(step)
+
+
+def modules_of(runners: Sequence[PolicyRunner]) -> list[PolicyModule]:
+    return [each.player for runner in runners for each in runner.members if isinstance(each.player, PolicyModule)]
 
 
 def someone_waits(agents: Frame) -> bool:
@@ -201,21 +219,6 @@ def someone_waits(agents: Frame) -> bool:
 
 def turns_error(what: str, advice: str = "") -> PairingError:
     return PairingError(f"{what} needs agents that act at once, but these take turns{advice}")
-
-
-def runners_for(group: Group, players: Sequence[Player], device: torch.device) -> list[PolicyRunner]:
-    """One for each distinct player, given the player of each agent."""
-    distinct = list({id(player): player for player in players}.values())
-    if len(distinct) == 1:
-        return [PolicyRunner(group, None, distinct[0], device)]
-    runners = [
-        PolicyRunner(group, [i for i, p in enumerate(players) if p is player], player, device) for player in distinct
-    ]
-    guides = [player for player in distinct if isinstance(player, PolicyModule) and player.spec.connectors]
-    for runner in runners:
-        if runner.player is None and guides:
-            runner.guide = PolicyRunner(group, runner.columns, guides[0], device)
-    return runners
 
 
 def gather(runners: Sequence[PolicyRunner], parts: Sequence[Any]) -> Nested:

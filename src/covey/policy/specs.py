@@ -181,6 +181,8 @@ class PolicySpec:
     """A checksum of its weights."""
     weights: Tensors | None = None
     """Those weights. They are saved in the checkpoints, not here."""
+    partner: tuple[str, int] | None = None
+    """If it plays for one of a list of partners: the first agent that the list is for, and that partner's place."""
     conventions: Conventions = Conventions()
     stack_scaling: StackScaling = "cnn"
     """What scales a stack of images. If it is the CNN, connectors treat the stack as an image, and keep its bytes."""
@@ -211,6 +213,7 @@ class PolicySpec:
             "script": self.script and self.script.to_json(),
             "heuristic": self.heuristic,
             "frozen": self.frozen,
+            **({"partner": self.partner} if self.partner else {}),
             "conventions": options.values(self.conventions),
             "stack_scaling": self.stack_scaling,
             "origins": self.origins,
@@ -226,6 +229,7 @@ class PolicySpec:
             script=data["script"] and ComponentSpec.from_json(data["script"], code),
             heuristic=options.read("heuristic", data.get("heuristic", False), bool),
             frozen=data["frozen"],
+            partner=options.read("partner", data.get("partner"), tuple[str, int] | None),
             conventions=options.build(Conventions, data.get("conventions", {})),
             stack_scaling=options.read("stack_scaling", data.get("stack_scaling", "cnn"), StackScaling),
             origins=[each and list(each) for each in data.get("origins", ())],

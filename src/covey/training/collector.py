@@ -42,7 +42,8 @@ class Collector:
         """It keeps its agents' memories, for the runners of `mapping`."""
         self._env, self._mapping, self._observer, self._compilation = env, mapping, critics.observer, compilation
         self._overrides = ActionOverrides()
-        self._has_scripts = any(not isinstance(each.player, PolicyModule | None) for each in mapping.all_runners)
+        players = [each.player for runner in mapping.all_runners for each in runner.members]
+        self._has_scripts = any(not isinstance(player, PolicyModule | None) for player in players)
         self._explore = {
             name: functools.partial(compilation.algorithm.explore, nets, actor)
             for nets in critics.networks
@@ -261,7 +262,7 @@ class Collector:
             runner.earn(frame)
         after = self._kept(self._observer.observe(_finite(step.final), runners)[0], {})  # Before the memories clear.
         for runner, frame in zip(runners, frames, strict=True):
-            runner.forget(frame.terminated | frame.truncated) if runner.memory else None
+            runner.forget(frame.terminated | frame.truncated, step.done) if runner.memory else None
         earned = [{"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated} for f in frames]
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
         totals, so_far = tally(given.totals, step)

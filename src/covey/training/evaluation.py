@@ -16,6 +16,7 @@ from covey.core.env import Env, passing_illegal
 from covey.core.step import Step
 from covey.policy import assignment
 from covey.policy.mapping import PolicyMapping, pools_sets
+from covey.policy.runner import Partners
 from covey.policy.specs import RANDOM
 from covey.training.episode_totals import Totals, figures_of, joined, learning_agents
 from covey.training.evaluation_episodes import EndlessError, Variety, play_episodes, replay_episodes
@@ -92,7 +93,7 @@ def score(
     rounds = [assignment.assign(policy.config.groups, policies)] if opponent is None else _facing(policy, env, opponent)
     everything, own, illegal = Totals(), dict[str, Totals](), 0
     contested = opponent is not None or policies or env.steps_per_round > 1
-    chance = any(choice == RANDOM for replaced in rounds for choice in replaced.values())
+    chance = any(each == RANDOM or isinstance(each, Partners) for replaced in rounds for each in replaced.values())
     variety = Variety() if notes_repeats and contested and deterministic and not chance else None
     for turn, replaced in enumerate(rounds[:episodes]):
         forked = functools.partial(

@@ -8,7 +8,8 @@ import torch
 
 from covey.core.env import Env
 from covey.core.step import Step
-from covey.policy.runner import Player, gather, locate_for, runners_for
+from covey.policy.mapping import runners_for
+from covey.policy.runner import Player, gather, locate_for
 from covey.training.evaluation_episodes import Variety, play_episodes
 from covey.training.reward_probe import Side
 from covey.util import seeds

@@ -1,7 +1,6 @@
 """Gathers the site's pages in build/manual: docs/, the README, the notebook, and a reference made from the code."""
 
 import dataclasses
-import importlib
 import inspect
 import json
 import re
@@ -13,7 +12,7 @@ import covey
 from covey.algos import ALGORITHMS, ALIASES
 from covey.cli import training_flags
 from covey.cli.list import option_rows
-from covey.cli.main import COMMANDS, Parser
+from covey.cli.main import COMMANDS, Parser, module_for
 from covey.scenarios import BUILT_IN, FAMILIES
 from covey.sim.limits import limits_of
 from covey.sim.settings import TeamSettings, WorldSettings
@@ -120,7 +119,7 @@ def scenarios() -> Iterator[str]:
 def commands() -> Iterator[str]:
     yield "# Command line"
     for name, summary in COMMANDS.items():
-        importlib.import_module(f"covey.cli.{name}").configure(parser := Parser())
+        module_for(name).configure(parser := Parser())
         yield from (f"## covey {name}", f"{summary[0].upper()}{summary[1:]}. {parser.epilog or ''}")
         yield table(["Argument", "Meaning"], parser.described(), code=1)
     yield "## Flags of the algorithms"

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from covey.core.step import Frame, Group, Step
     from covey.data.batch import Batch
     from covey.experiments.config import read_config
+    from covey.experiments.cross_playing import CrossPlay, cross_play
     from covey.experiments.reporting import Report, report
     from covey.experiments.sweeping import Sweep, sweep
     from covey.experiments.tuning import tune
@@ -84,6 +85,7 @@ __all__ = [
     "Canvas",
     "Connector",
     "Controls",
+    "CrossPlay",
     "Disc",
     "Dreamer",
     "Dynamics",
@@ -108,6 +110,7 @@ __all__ = [
     "World",
     "check",
     "connectors",
+    "cross_play",
     "dynamics",
     "evaluate",
     "export",
@@ -153,6 +156,7 @@ _MODULES = {
     "api.recording": ("record",),
     "api.training": ("train",),
     "experiments.config": ("read_config",),
+    "experiments.cross_playing": ("CrossPlay", "cross_play"),
     "experiments.reporting": ("Report", "report"),
     "experiments.sweeping": ("Sweep", "sweep"),
     "experiments.tuning": ("tune",),

@@ -4,7 +4,6 @@ To write the file anew: python -m tests.api.test_interface
 """
 
 import dataclasses
-import importlib
 import inspect
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 import covey
 from covey.algos import Algorithm
 from covey.algos.base import Networks
-from covey.cli.main import COMMANDS, Parser
+from covey.cli.main import COMMANDS, Parser, module_for
 from covey.policy.inspection import Inspection
 from covey.scenarios import BUILT_IN, FAMILIES
 
@@ -72,7 +71,7 @@ def interface():
         for kind in {type(family.find(task)) for task in family.tasks}:
             lines += parameters(f"game {name}/{kind.__name__}", kind)
     for command in COMMANDS:
-        importlib.import_module(f"covey.cli.{command}").configure(parser := Parser())
+        module_for(command).configure(parser := Parser())
         words = [word for action in parser._actions for word in action.option_strings or [action.metavar]]
         lines += [f"covey {command} {word}" for word in words]
     return sorted({*lines} - {*INTERNAL})

@@ -1,26 +1,21 @@
 """`tournament`."""
 
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from covey.api import envs, opponents
-from covey.api.evaluation import usual_num_envs
-from covey.api.players import resolve
+from covey.api import opponents
+from covey.api.entrants import Roster
 from covey.core.env import Env
-from covey.core.sides import read_sides
-from covey.policy.facade import Policy, mapping_of
-from covey.policy.module import PolicyModule
 from covey.policy.specs import RANDOM
-from covey.training import evaluation, ratings
+from covey.training import ratings
 from covey.training.evaluation_episodes import Variety
 from covey.training.matches import Entrant, Lineup, Tally, play_match
 from covey.training.reward_probe import Rewards, Side
-from covey.training.rival_sides import declared_sides, rival_sides
+from covey.training.rival_sides import rival_sides
 from covey.util import options, seeds
 from covey.util.torch_mode import standard_mode
 
@@ -68,19 +63,14 @@ def tournament(
             or each agent of a lone group.
         deterministic: Whether a `Policy` takes its likeliest actions. In a board game, two would repeat two games.
     """
-    if not isinstance(players, Mapping) or len(players) < 2 or not all(isinstance(name, str) for name in players):
-        raise ValueError(f"players must map at least two names to players, got {players!r}")
     games, seed = options.read("games", games, int, least=2), options.read_seed(seed)
     deterministic = options.read("deterministic", deterministic, bool)
-    players = opponents.all_loaded(players)
-    trained = [player for player in players.values() if isinstance(player, Policy)]
-    _, env = resolve(trained[0] if trained else RANDOM, env, env_args)
-    if len(devices := {player.device for player in trained} | ({env.target.device} if env.is_ready else set())) > 1:
-        raise ValueError(f"the players and the env must be on one device, but are on {sorted(map(str, devices))}")
-    usual, device = usual_num_envs(-(-games // 2)), next(iter(devices), None)
-    with envs.opened(env, num_envs=num_envs, usual_num_envs=usual, seed=seed, device=device) as arena:
-        rivals = _sides(arena, sides, trained)
-        entrants = {name: _entrant(name, player, arena) for name, player in players.items()}
+    players = (roster := Roster(players)).players
+    with roster.arena(env, env_args, num_envs, -(-games // 2), seed) as arena:
+        declared = roster.sides(arena, sides)
+        if len(declared or ()) == 1 or len(rivals := rival_sides(arena.groups, declared)) < 2:
+            raise ValueError("a tournament needs several sides, but this env's agents are all on one. Pass sides")
+        entrants = roster.entrants(arena, "take every side")
         tallies: dict[tuple[str, str], Tally] = {}
         for a, b in itertools.combinations(players, 2):
             variety = Variety() if deterministic and RANDOM not in (players[a], players[b]) else None
@@ -103,31 +93,11 @@ def _require_rivals(env: Env, sides: Sequence[Side], entrants: Sequence[Entrant]
         if len(rewards.joined(sides)) == 1:
             raise ValueError(
                 "a tournament needs rivals, but this env's agents share one reward, so every game is a draw. "
-                "To compare teams, score each with covey.evaluate(player, env), or covey eval RUN"
+                "To compare teams, score each with covey.evaluate(player, env), or covey eval RUN. "
+                "To mix them, use covey.cross_play"
             )
         if any(map(rewards.vary, sides)):
             return
-
-
-def _sides(env: Env, given: Any, trained: Sequence[Policy]) -> list[Side]:
-    declared = declared_sides(mapping_of(trained[0]).config, env) if trained else env.sides
-    declared = declared if given is None else read_sides(given, env.groups)
-    if len(declared or ()) == 1 or len(found := rival_sides(env.groups, declared)) < 2:
-        raise ValueError("a tournament needs several sides, but this env's agents are all on one. Pass sides")
-    return found
-
-
-def _entrant(name: str, player: Any, env: Env) -> Entrant:
-    try:
-        if isinstance(player, Policy):
-            evaluation.require_sound(mapping_of(player))
-        entrant = opponents.entrant(player, env)
-    except ValueError as error:
-        raise ValueError(f"the player {name!r} cannot take every side: {error}") from None
-    for group, players in entrant.items():
-        if any(isinstance(each, PolicyModule) and not each.spec.learns for each in players):
-            warnings.warn(f"{name!r} did not learn to play {group!r}, so its frozen opponent does that", stacklevel=1)
-    return entrant
 
 
 def _standings(names: list[str], tallies: Mapping[tuple[str, str], Tally], seed: int) -> Standings:

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 import covey
@@ -22,6 +23,7 @@ COMMANDS = {
     "report": "compare runs: statistics, curves and videos, as a page and as tables",
     "eval": "score a saved run",
     "tournament": "play runs against each other, and rate them",
+    "cross-play": "score teams whose members come from different runs",
     "render": "write a video or picture of a run or an env",
     "play": "drive an agent from the keyboard, in a window",
     "plot": "draw learning curves, with bands over seeds",
@@ -83,6 +85,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def module_for(command: str) -> ModuleType:
+    return importlib.import_module(f"covey.cli.{command.replace('-', '_')}")
+
+
 def _complain(text: str) -> None:
     print(f"covey: {printable(text)}", file=sys.stderr)
 
@@ -100,7 +106,7 @@ def _dispatch(words: list[str]) -> None:
     name, *rest = words
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
-    command = importlib.import_module(f"covey.cli.{name}")
+    command = module_for(name)
     parser = Parser(prog=f"covey {name}", description=COMMANDS[name].capitalize() + ".", allow_abbrev=False)
     command.configure(parser)
     command.run(parser.parse(rest))

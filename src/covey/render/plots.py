@@ -80,7 +80,7 @@ def curves(panels: Panels, y_labels: Mapping[str, str], form: str) -> bytes:
             if room := (highest - lowest) / 2:  # The bands of two or three seeds would flatten the lines.
                 bottom, top = axes.get_ylim()
                 axes.set_ylim(max(bottom, lowest - room), min(top, highest + room))
-            axes.set(xlabel="env steps", ylabel=_short(y_labels[title]))
+            axes.set(xlabel="env steps", ylabel=shortened(y_labels[title]))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return file.getvalue()
 
@@ -94,13 +94,13 @@ def intervals(panels: Panels, y_labels: Mapping[str, str], form: str) -> bytes:
                 axes.fill_between([i - 0.3, i + 0.3], each.low[0], each.high[0], color=color, alpha=0.25, linewidth=0)
                 axes.plot([i - 0.3, i + 0.3], [*each.y] * 2, **styles[each.name])
                 axes.plot([i] * len(each.x), each.x, ".", color=color)
-            axes.set(xticks=[], xlim=(-0.7, len(series) - 0.3), ylabel=_short(y_labels[title]))
+            axes.set(xticks=[], xlim=(-0.7, len(series) - 0.3), ylabel=shortened(y_labels[title]))
     return file.getvalue()
 
 
 def trade_off(trials: Mapping[int, tuple[float, float]], front: Sequence[int], y_label: str) -> bytes:
     """A PNG of each trial's seconds and score, by its number. Those of the `front` are joined, in its order."""
-    with _plain_text():
+    with plain_text():
         figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
         axes = _styled(figure.subplots())
         axes.plot(*zip(*trials.values(), strict=True), "o", color=tuple(rgb("grey")[0]))
@@ -108,7 +108,7 @@ def trade_off(trials: Mapping[int, tuple[float, float]], front: Sequence[int], y
         for number in trials.keys() & {0, *front}:
             label = f"trial {number}" if number else "untuned"
             axes.annotate(label, trials[number], xytext=(5, -10), textcoords="offset points", fontsize=8)
-        axes.set(xlabel="seconds of training", ylabel=_short(y_label))
+        axes.set(xlabel="seconds of training", ylabel=shortened(y_label))
         axes.margins(0.1)
         figure.savefig(file := io.BytesIO(), format="png")
     return file.getvalue()
@@ -126,22 +126,22 @@ def _drawing(
         styles[name] = {"color": _COLORS[k % len(_COLORS)], "linestyle": dashes}
     columns = min(len(panels), _COLUMNS)
     rows, width = math.ceil(len(panels) / columns), _PANEL[0] * max(columns, 2)
-    across = max(1, min(len(styles), int(width / (0.8 + 0.075 * max(len(_short(name)) for name in styles)))))
-    with _plain_text():
+    across = max(1, min(len(styles), int(width / (0.8 + 0.075 * max(len(shortened(name)) for name in styles)))))
+    with plain_text():
         figure = Figure((width, _PANEL[1] * rows + 0.25 * math.ceil(len(styles) / across)), layout="constrained")
         each_axes = [_styled(figure.add_subplot(rows, columns, i + 1)) for i in range(len(panels))]
         for axes, title in zip(each_axes, panels, strict=True):
-            axes.set_title(_short(title, _LONGEST * 2 // 3), fontsize=10)
+            axes.set_title(shortened(title, _LONGEST * 2 // 3), fontsize=10)
         yield list(zip(each_axes, panels.values(), strict=True)), styles, (file := io.BytesIO())
         keys = [Line2D([], [], **style) for style in styles.values()]
         legend = figure.legend(keys, ["?"] * len(keys), loc="outside upper center", ncols=across, frameon=False)
         for text, name in zip(legend.get_texts(), styles, strict=True):
-            text.set_text(_short(name))  # A legend would leave out a name that starts with an underscore.
+            text.set_text(shortened(name))  # A legend would leave out a name that starts with an underscore.
         figure.savefig(file, format=form, metadata={"Creator": None, "Date" if form == "svg" else "CreationDate": None})
 
 
 @contextlib.contextmanager
-def _plain_text() -> Iterator[None]:
+def plain_text() -> Iterator[None]:
     """Names are not read as TeX. In an SVG they stay text, so that the viewer's fonts draw any alphabet."""
     settings = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "covey"}
     with matplotlib.rc_context(settings | {"font.size": 9, "pdf.fonttype": 42}), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -155,5 +155,5 @@ def _styled(axes: Axes) -> Axes:
     return axes
 
 
-def _short(name: str, most: int = _LONGEST) -> str:
+def shortened(name: str, most: int = _LONGEST) -> str:
     return name if len(name) <= most else f"{name[: most // 3]}...{name[most // 3 + 3 - most :]}"

@@ -1,10 +1,11 @@
 """Who is against whom."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from covey.core.env import Env
 from covey.core.sides import Sides, side_of
-from covey.core.step import Group
+from covey.core.step import Group, Step
 from covey.policy.config import RunConfig
 from covey.policy.mapping import PolicyMapping
 from covey.training.reward_probe import Rewards, Side
@@ -45,7 +46,12 @@ def is_contest(policy: PolicyMapping, env: Env) -> bool:
         return False
     seed = seeds.derived(policy.config.seed, "probing")
     player = policy.fork(seed)
-    rewards = Rewards.of(env, lambda step: player(step, deterministic=False, allow_unmasked=True), seed)
+    return shows_contest(env, lambda step: player(step, deterministic=False, allow_unmasked=True), seed)
+
+
+def shows_contest(env: Env, act: Callable[[Step], Any], seed: int) -> bool:
+    """Whether the rewards of some episodes do, in an env that declares no sides."""
+    rewards = Rewards.of(env, act, seed)
     if 0 < len(rewards.returns) == rewards.successes:
         return False
     return rewards.are_constant_sum or rewards.are_opposed(rival_sides(env.groups, None))

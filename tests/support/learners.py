@@ -49,7 +49,7 @@ def trained(env, algo, steps, num_envs=10, algo_args=None, **keywords):
 def updated(learner, algorithm, batches):
     """The figures of an update on those batches."""
     outcome = learner.update(algorithm, [lambda batch=batch: batch for batch in batches], report=True)
-    return learner.figures(algorithm, iter(torch.cat(outcome).tolist()))
+    return learner.figures(algorithm.lr, iter(torch.cat(outcome).tolist()))
 
 
 def replayed(trainer, learner=0):

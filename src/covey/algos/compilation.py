@@ -24,6 +24,7 @@ from covey.compiler.purity import Unwatched
 from covey.data.batch import Batch
 from covey.data.traced import BatchGraph, BatchKernel
 from covey.fused import launching
+from covey.util import members
 from covey.util.nested import Tensors
 from covey.util.tracing import is_tracing
 
@@ -82,7 +83,9 @@ class Compilation(Unwatched):
         self._met: dict[str, collections.deque[Any]] = collections.defaultdict(lambda: collections.deque(maxlen=32))
         self._capturing = True
         updates.why_unbuilt.cache_clear()  # Each run tries once.
-        self._changing = [*settings.values_after(algorithm, 0, 1), "progress"]
+        self._varied = [name for name, value in vars(algorithm).items() if isinstance(value, members.PerMember)]
+        """The settings in which the members of a batch differ. These always have stand-ins."""
+        self._changing = [*dict.fromkeys([*self._varied, *settings.values_after(algorithm, 0, 1)]), "progress"]
         self._numbers = Numbers(device)
         self.advance(0, 1)
 
@@ -95,6 +98,7 @@ class Compilation(Unwatched):
         if not self._numbers.update(now | {"progress": steps / total}):
             self.kernels.clear()
             self.forget()
+        vars(self.algorithm).update({name: self._numbers.stand_in(name, now[name]) for name in self._varied})
         self.uncompiled.steps = self.uncaptured.steps = steps // num_envs
 
     @_fusing

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -18,7 +19,7 @@ from covey.algos.optimizer import Optimizer
 from covey.data.batch import Batch
 from covey.nn.target import Target
 from covey.parallel import process_group
-from covey.util import nested
+from covey.util import members, nested
 from covey.util.nested import Tensors
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Learner:
         self._steps = 0  # minibatches so far
         self._shown: list[str] = []  # the names of the latest update's means
         self._seed = process_group.current().lead(nets.generator.initial_seed)
-        self._common, self._diagnosing = (torch.Generator(nets.generator.device) for _ in range(2))
+        self._common, self._diagnosing = (members.new_generator(nets.generator.device) for _ in range(2))
         self._values = functools.partial(self._call, "values")
         saved, taken = set(nets.parameters()), set[nn.Parameter]()
         for name, phase in self._phases(algorithm).items():
@@ -80,7 +81,7 @@ class Learner:
             offset = self._steps % math.lcm(*(descent.period for descent in descents))
             diagnose = report and i == len(sources) - 1
             if diagnose:  # What is logged must not change what is learned.
-                self._diagnosing.manual_seed(self._seed ^ self._steps)
+                self._diagnosing.manual_seed(members.mapped(operator.xor, self._seed, self._steps))
             learn = functools.partial(self._learn, report, diagnose, offset, source, descents, algorithm)
             if process_group.current().size > 1:
                 self._compilation.rule_out(f"{self._prefix}/update", "the workers average their gradients within it")
@@ -90,7 +91,7 @@ class Learner:
         self._shown = list(means)
         return [*(each.latest for each in self._optimizers.values()), *(mean[None] for mean in means.values())]
 
-    def figures(self, algorithm: Algorithm, numbers: Iterator[float]) -> dict[str, float]:
+    def figures(self, lr: float, numbers: Iterator[float]) -> dict[str, float]:
         """Of the last steps, as ``<policy>/<name>``, if a report was asked for. It refuses a gradient with NaN."""
         for _, norm, loss in zip(self._optimizers, numbers, numbers, strict=False):
             if not math.isfinite(norm):
@@ -100,7 +101,7 @@ class Learner:
                 )
         figures, means = dict[str, float](), dict(zip(self._shown, numbers, strict=False))
         for policy in self.nets.names if means else ():
-            figures |= {f"{policy}/lr": algorithm.lr} | {k: v for k, v in means.items() if k.startswith(f"{policy}/")}
+            figures |= {f"{policy}/lr": lr} | {k: v for k, v in means.items() if k.startswith(f"{policy}/")}
         return figures
 
     def rehearse(self, algorithm: Algorithm, sources: Sequence[Source]) -> None:
@@ -171,7 +172,8 @@ class Learner:
 
     def _phases(self, algorithm: Algorithm) -> dict[str, Phase]:
         """The workers average their gradients phase by phase, so all of them must draw the same order."""
-        with _drawing_from(self._common.manual_seed(self._seed ^ (self._steps + 1)), self.nets):
+        seed = members.mapped(operator.xor, self._seed, self._steps + 1)
+        with _drawing_from(self._common.manual_seed(seed), self.nets):
             phases = algorithm.phases(self.nets)
         if not isinstance(phases, dict) or not phases or not all(isinstance(p, Phase) for p in phases.values()):
             raise ValueError(f"{self._label}.phases must return a dict of covey.Phase objects by name, got {phases!r}")

@@ -12,6 +12,7 @@ from covey.compiler import recording, updates
 from covey.compiler.executable import slot
 from covey.fused import launching
 from covey.parallel import process_group
+from covey.util import members
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 _ADAM: dict[str, Any] = {"beta1": _BETAS[0], "beta2": _BETAS[1], "eps": _EPSILON}
@@ -55,10 +56,13 @@ class Optimizer(nn.Module):
         """The norm of the last gradient, and its loss. Once a norm is not finite, they stay, and no weight moves."""
         self._latest, self._sound = self.latest.unbind(), self.latest[0].isfinite()
         # An operator takes twice as long with a Python number.
-        self._constants = self._flat.new_tensor([0, 1, max_grad_norm or math.inf, math.inf]).unbind()
+        self._constants = self._flat.new_tensor([0, 1, math.inf, math.inf]).unbind()
+        limit, fill = math.inf if max_grad_norm is None else max_grad_norm, members.current().fill
+        fill(self._constants[2], limit)
         self._state, self._call = [self._flat, self.mean, self.square, self.steps, self.latest], None
         if flags is not None and updates.can_update(self._state):
-            self._settings = torch.tensor([*_BETAS, _EPSILON, max_grad_norm or math.inf], dtype=torch.float64)
+            self._settings = torch.tensor([*_BETAS, _EPSILON, math.inf], dtype=torch.float64)
+            fill(self._settings[-1], limit)
             buffers = [*self._state, self.lr, self._settings, None, None]
             self._call = updates.call_of("adam", buffers, len(self._flat), flags)
 

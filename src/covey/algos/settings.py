@@ -1,13 +1,14 @@
 """An algorithm's settings as one worker needs them, and as they are at one point of a run."""
 
 import math
+import operator
 from dataclasses import replace
 from typing import TypeVar
 
 from covey.algos.base import Algorithm
 from covey.algos.off_policy import Replaying
 from covey.compiler.numbers import of_numbers
-from covey.util import options
+from covey.util import members, options
 
 A = TypeVar("A", bound=Algorithm)
 
@@ -29,7 +30,7 @@ def values_after(algorithm: Algorithm, steps: int, total: int) -> dict[str, floa
     """Of the options that change as a run goes, after `steps` of the `total`: by a schedule, or by `lr_decay`."""
     values = {k: v.at(steps) for k, v in vars(algorithm).items() if type(v) is options.Schedule}
     if getattr(algorithm, "lr_decay", False) and "lr" not in values:
-        values["lr"] = algorithm.lr * (1 - steps / total)
+        values["lr"] = members.mapped(operator.mul, algorithm.lr, 1 - steps / total)
     return values
 
 

@@ -34,8 +34,9 @@ _NETWORK_SETTINGS = ("hidden", "activation", "normalize_obs", "share_weights", "
 
 
 class Choices:
-    def __init__(self, env: ResolvedEnv, given: TrainOptions, resumed: RunConfig | None = None) -> None:
-        self.given, self.resumed = given, resumed
+    def __init__(self, env: ResolvedEnv, given: TrainOptions, resumed: RunConfig | None = None, peers: int = 1) -> None:
+        """`peers` is how many runs, with this one, could be one batch and so share the cost of compiling."""
+        self.given, self.resumed, self._peers = given, resumed, peers
         self._record: dict[str, Any] = dict(resumed.plan.get("preset", {})) if resumed else {}
         self._record |= {} if resumed else {"name": given.preset or "default"}
         """What the run keeps of its preset. An older run has nothing."""
@@ -127,7 +128,7 @@ class Choices:
         if self.resumed is not None and steps == self.resumed.steps:
             return self.resumed.compiled
         is_preset = self._is_tuned_for_env and steps >= self._preset.steps
-        return is_preset or settings.gradient_steps(algorithm, steps, num_envs) >= _STEPS_WORTH_COMPILING
+        return is_preset or self._peers * settings.gradient_steps(algorithm, steps, num_envs) >= _STEPS_WORTH_COMPILING
 
     def policies(self, env: Env, algorithm: Algorithm, players: Any, has_heuristic: bool) -> dict[str, PolicySpec]:
         """`players` is as `policies` in `covey.train`, with its runs loaded."""

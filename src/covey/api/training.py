@@ -141,8 +141,8 @@ def train(
 
 
 @standard_mode(gradients=True)
-def train_with(env: ResolvedEnv, given: TrainOptions) -> Policy:
-    """`train`, from its two records. Each worker of a run makes this call."""
+def train_with(env: ResolvedEnv, given: TrainOptions, peers: int = 1) -> Policy:
+    """`train`, from its two records. Each worker of a run makes this call. `peers` is as for `Choices`."""
     if env.is_ready and (given.ray is not None or (given.workers or 1) > 1):
         raise ValueError("each worker makes its own envs, so give the env as `covey.make` takes it, with env_args")
     if given.ray is not None:
@@ -151,28 +151,48 @@ def train_with(env: ResolvedEnv, given: TrainOptions) -> Policy:
         again = functools.partial(_train_elsewhere, env, replace(given, callbacks=()))
         group, device = stack.enter_context(launch.joined(given.workers, given.device, again))
         run = Run(given.out) if given.out is not None and group.leads else None
-        choices = Choices(env, given, group.lead(lambda: run.config_to_resume() if run else None))
-        env, own = choices.env.as_read_by(choices.resumed), given.envs_per_worker(group.size)
-        usual = -(-choices.num_envs[0] // group.size), -(-choices.num_envs[1] // group.size)
-        opening = envs.opened(env, num_envs=own, usual_num_envs=usual, seed=given.seed, device=device)
-        trainer = _trainer(stack, choices, batch := stack.enter_context(opening), run)
-        streams = seeds.SeparateStreams(given.seed, "making the eval env")
-        with streams.in_use() if evaluates(given.plan) else contextlib.nullcontext():
-            opponent = opponents.loaded(given.eval_opponent)
-            evaluator, eval_batch = evaluator_for(stack, batch, trainer, given.eval_env, opponent)
-        config, reporters = trainer.config, list[Reporter]()
-        sources = provenance(config, env, batch, given.eval_env, eval_batch, opponent, given.curriculum) if run else {}
+        choices = Choices(env, given, group.lead(lambda: run.config_to_resume() if run else None), peers)
+        batch = stack.enter_context(opened_to_train(choices, device))
+        checkpointer, _ = prepare_run(stack, choices, batch, run)
+        trainer, reporters = checkpointer.trainer, list[Reporter]()
         devices = group.gather(f"{batch.device} of {socket.gethostname()}")
         if given.verbose and group.leads:
             display = ProgressDisplay(trainer, devices, run, choices.source, choices.notes())
             reporters.append(stack.enter_context(display))
         if given.wandb is not None and group.leads:
             reporters.append(stack.enter_context(WandbReporter(given.wandb, trainer, run)))
-        checkpointer = Checkpointer(trainer, evaluator, run, sources, given.checkpoint_seconds, given.keep_snapshots)
         fit(checkpointer, stop, reporters, given.callbacks if group.leads else ())
+    return trained_policy(checkpointer, choices)
+
+
+def opened_to_train(choices: Choices, device: Any) -> contextlib.AbstractContextManager[Env]:
+    """This worker's share of the envs."""
+    given, workers = choices.given, process_group.current().size
+    usual = -(-choices.num_envs[0] // workers), -(-choices.num_envs[1] // workers)
+    env, own = choices.env.as_read_by(choices.resumed), given.envs_per_worker(workers)
+    return envs.opened(env, num_envs=own, usual_num_envs=usual, seed=given.seed, device=device)
+
+
+def prepare_run(
+    stack: contextlib.ExitStack, choices: Choices, batch: Env, run: Run | None, arena: Env | None = None
+) -> tuple[Checkpointer, Env | None]:
+    """All that `fit` needs; and the env in which it evaluates, which is the `arena` if that is given."""
+    given, trainer = choices.given, _trainer(stack, choices, batch, run)
+    streams = seeds.SeparateStreams(given.seed, "making the eval env")
+    with streams.in_use() if evaluates(given.plan) else contextlib.nullcontext():
+        opponent = opponents.loaded(given.eval_opponent)
+        evaluator, arena = evaluator_for(stack, batch, trainer, given.eval_env if arena is None else arena, opponent)
+    env = choices.env.as_read_by(choices.resumed)
+    sources = provenance(trainer.config, env, batch, given.eval_env, arena, opponent, given.curriculum) if run else {}
+    return Checkpointer(trainer, evaluator, run, sources, given.checkpoint_seconds, given.keep_snapshots), arena
+
+
+def trained_policy(checkpointer: Checkpointer, choices: Choices) -> Policy:
+    """With its best weights, if it was evaluated."""
+    trainer, evaluator = checkpointer.trainer, checkpointer.evaluator
     if evaluator is not None and (best := best_weights(evaluator.state()))[0]:
         trainer.mapping.load_weights(*best)
-    return trained_on.remember(trainer.policy, env)
+    return trained_on.remember(trainer.policy, choices.env.as_read_by(choices.resumed))
 
 
 def _trainer(stack: contextlib.ExitStack, choices: Choices, env: Env, run: Run | None) -> Trainer:

@@ -2,10 +2,12 @@
 
 import copy
 import ctypes
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from covey.compiler import codegen, native
 from covey.compiler.graph import Graph, Untraceable
 from covey.compiler.schedule import KernelSchedule
 from covey.compiler.threads import Threaded, openmp
+from covey.util import members
 
 MOST_NODES = 3000
 """Beyond this, compiling takes too long."""
@@ -118,6 +121,18 @@ class NativeCall(Threaded):
         single.header, single.address = _Header.from_buffer(single.slots), ctypes.addressof(single.slots)
         single._following, single.header.next = None, 0
         return single
+
+    def for_members(self) -> "list[NativeCall]":
+        """What does its work in a batch of runs: a copy of its chain for each member, or one call for them all."""
+        chains = []
+        for call in self.chain():
+            chains.append(copies := [call.alone() for _ in range(members.current().count)])
+            for each, slots in zip(copies, members.current().addresses(np.array(copies[0].slots)), strict=True):
+                each.slots[:] = slots.tolist()
+        for earlier, later in itertools.pairwise(chains):
+            for call, following in zip(earlier, later, strict=True):
+                call.lead(following)
+        return [*chains[0]]
 
     def make_room(self, threads: int) -> None:
         for call in self.chain():

@@ -18,6 +18,7 @@ from covey.compiler.purity import same
 from covey.compiler.reads import Reads
 from covey.compiler.recording import Recorder
 from covey.compiler.replaying import LaunchList
+from covey.util import members
 
 _MOST_VARIANTS = 4  # of a part. One that is new at each call would be traced for ever.
 _MOST_RETRACES = 3  # in quick succession
@@ -148,27 +149,37 @@ def capture(
     `recorded` is the form to record, in that `context`, and `plain` that to run. The first replay must agree with the
     latter, from the same state.
     """
-    recorder = Recorder(flags)
+    recorder, batch = Recorder(flags), members.current()
     failure: Untraceable | None = None
-    try:
-        with own_work():
-            with context():
-                result = recorder.run(recorded, guard)
+
+    def for_all_members() -> Any:
+        """It lies above the recorder, which so sees what is really launched."""
+        with batch.resumed():
+            return recorded()
+
+    with batch.paused():
+        try:
+            with own_work():
+                with context():
+                    result = recorder.run(for_all_members, guard)
+                recorder.undo()
+                require_plain(optree.tree_leaves(result))
+                replay = LaunchList(recorder)
+                if flags.is_cuda:
+                    replay.capture(recorder.undo)
+                has_failed = batch.whole(flags)[:, 0].any()  # A kernel that fails leaves nonsense.
+                with as_untraceable() if has_failed else contextlib.nullcontext():
+                    replay()
+                found = _effects(recorder, result)
+        except Untraceable as error:
+            failure, result = error, None
+        finally:
             recorder.undo()
-            require_plain(optree.tree_leaves(result))
-            replay = LaunchList(recorder)
-            if flags.is_cuda:
-                replay.capture(recorder.undo)
-            with as_untraceable() if flags[0] else contextlib.nullcontext():  # A kernel that fails leaves nonsense.
-                replay()
-            found = _effects(recorder, result)
-    except Untraceable as error:
-        failure, result = error, None
-    finally:
-        recorder.undo()
     expected = plain()
-    if failure is None and not _agree(found, _effects(recorder, expected), [each.before for each in recorder.written]):
-        failure = Untraceable("its first replay differed from running it")
+    with batch.paused():
+        before = [each.before for each in recorder.written]
+        if failure is None and not _agree(found, _effects(recorder, expected), before):
+            failure = Untraceable("its first replay differed from running it")
     return failure or Captured(recorded, replay, result), expected
 
 
@@ -194,7 +205,8 @@ def _closure(function: types.FunctionType) -> tuple[Any, ...]:
 
 def _effects(recorder: Recorder, result: Any) -> list[Any]:
     states = [generator.get_state() for generator in recorder.generators]
-    return [*(each.now() for each in recorder.written), *states, *optree.tree_leaves(result)]
+    results = (members.current().whole(x) if isinstance(x, Tensor) else x for x in optree.tree_leaves(result))
+    return [*(each.now() for each in recorder.written), *states, *results]
 
 
 def _agree(found: Sequence[Any], expected: Sequence[Any], before: Sequence[Tensor]) -> bool:

@@ -2,6 +2,7 @@
 
 A trace is given a `Number` in the place of each. Python does all arithmetic among those, so it means what it does in
 eager code, and does it again whenever they change. Only where one meets a tensor does a kernel read it, from a tensor.
+In a batch of runs, its value may be `PerMember`.
 """
 
 import functools
@@ -18,6 +19,8 @@ from torch import Tensor
 
 from covey.compiler.graph import Untraceable
 from covey.compiler.purity import Unwatched, is_plain
+from covey.util import members
+from covey.util.members import mapped, value_for, values_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,15 +59,14 @@ class Numbers:
             raise Untraceable(_NEEDED)
         key = function, *(id(each) if is_number(each) else (type(each), repr(each)) for each in operands)
         if key not in self._derived:
-            self._derived[key] = Number(self, function(*map(_value_of, operands)), (function, *operands))
+            self._derived[key] = Number(self, mapped(function, *map(value_of, operands)), (function, *operands))
         return self._derived[key]
 
     def update(self, values: Mapping[str, Any]) -> bool:
         """If false, the code would now take another branch, compute in another type, or fail. Drop all traces then."""
         try:
             holds = all(number.become(values[name]) for name, number in self._given.items()) and all(
-                number.become(number.formula[0](*map(_value_of, number.formula[1:])))
-                for number in self._derived.values()
+                number.become(mapped(*map(value_of, number.formula))) for number in self._derived.values()
             )
         except (ArithmeticError, ValueError):
             holds = False
@@ -84,32 +86,33 @@ class Number(Unwatched):
         self._decides = False  # which way some branch goes
 
     def become(self, value: Any) -> bool:
-        if type(value) is not type(self.value) or (self._decides and bool(value) != bool(self.value)):
+        if any(type(x) is not self.__class__ or (self._decides and bool(x) != bool(self)) for x in values_in(value)):
             return False
         self.value = value
         if self._tensor is not None and _fits(value):
-            self._tensor.fill_(value)
+            members.current().fill(self._tensor, value)
         return self._tensor is None or _fits(value)
 
     def tensor(self) -> Tensor:
         """It always holds the value. No tracer may see it being made."""
         if not _fits(self.value):
-            raise Untraceable(f"it gives torch a {type(self.value).__name__} that changes during the run")
+            raise Untraceable(f"it gives torch a {self.__class__.__name__} that changes during the run")
         if self._tensor is None:
-            with torch.inference_mode(False):
-                self._tensor = torch.tensor(self.value, dtype=_HELD_AS[type(self.value)], device=self._numbers.device)
+            with torch.inference_mode(False), (batch := members.current()).paused():
+                room = torch.empty(batch.count, dtype=_HELD_AS[self.__class__], device=self._numbers.device)
+                self._tensor = batch.fill(batch.stacked(room), self.value)
         return self._tensor
 
     def __bool__(self) -> bool:
         self._decides = True
-        return bool(self.value)
+        return members.agreed(map(bool, values_in(self.value)), "a branch that a setting decides")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.value)
+        return type(value_for(0, self.value))
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise Untraceable(_NEEDED) if hasattr(self.value, name) else AttributeError(name)
+        raise Untraceable(_NEEDED) if hasattr(self.__class__, name) else AttributeError(name)
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
@@ -156,7 +159,7 @@ def call_with_numbers(
         if count > sum(map(is_number, given)) or name not in {*_ELEMENTWISE, *_FILLS, *_FACTORIES}:
             raise Untraceable(f"{_NEEDED}, for {name}")
         if name in _FACTORIES:
-            model = function(*map(_value_of, arguments), **{k: _value_of(each) for k, each in keywords.items()})
+            model = function(*map(_example, arguments), **{k: _example(each) for k, each in keywords.items()})
         dtype = model.dtype if name in _FACTORIES else arguments[0].dtype if name in _FILLS else _promoted(given)
     if name in _FACTORIES:
         (filling,) = tensors.values()
@@ -170,16 +173,20 @@ def call_with_numbers(
 def _promoted(given: Sequence[Any]) -> torch.dtype:
     """The dtype in which torch combines those, when the numbers are Python's."""
     tensors = [each for each in given if isinstance(each, Tensor)] or [torch.tensor(False)]
-    kinds = (torch.result_type(tensor, each.value) for tensor in tensors for each in given if is_number(each))
+    kinds = (torch.result_type(tensor, _example(each)) for tensor in tensors for each in given if is_number(each))
     return functools.reduce(torch.promote_types, kinds)
 
 
 def _fits(value: Any) -> bool:
-    return type(value) in _HELD_AS and (type(value) is not int or -(2**63) <= value < 2**63)
+    return all(type(x) in _HELD_AS and (type(x) is not int or -(2**63) <= x < 2**63) for x in values_in(value))
 
 
-def _value_of(operand: Any) -> Any:
+def value_of(operand: Any) -> Any:
     return operand.value if is_number(operand) else operand
+
+
+def _example(operand: Any) -> Any:
+    return value_for(0, value_of(operand))
 
 
 def _method(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:

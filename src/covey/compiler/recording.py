@@ -12,12 +12,12 @@ from torch import Tensor
 from covey.compiler.executable import NativeCall
 from covey.compiler.failures import as_untraceable
 from covey.compiler.graph import Untraceable
-from covey.compiler.guards import Guard
+from covey.compiler.guards import Guard, unwatched
 from covey.compiler.interceptor import Interceptor
 from covey.compiler.methods import READS_A_NUMBER
 from covey.compiler.reads import Reads
 from covey.compiler.tensor_map import require_dense
-from covey.util import nested
+from covey.util import members, nested
 
 Launch: TypeAlias = NativeCall | Callable[[], object]
 
@@ -230,6 +230,12 @@ def current() -> Recorder | None:
 
 def launch(call: NativeCall, by_slot: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:
     """Run `call`, with the addresses of those tensors in those slots. `written` are those that it changes in place."""
+    if (batch := members.current()).is_active:
+        with batch.paused(), unwatched():
+            wholes, written = {at: batch.whole(x) for at, x in by_slot.items()}, [*map(batch.whole, written)]
+            for member, each in enumerate(call.for_members()):
+                launch(each, {at: whole[member] for at, whole in wholes.items()}, () if member else written)
+        return
     if (recorder := current()) is None:
         for at, tensor in by_slot.items():
             call.slots[at] = tensor.data_ptr()
@@ -245,6 +251,14 @@ def call(function: Callable[..., object], arguments: Sequence[Any], written: Ite
 
     A replay calls it with tensors that may lie elsewhere, and with lists for tuples.
     """
+    if (batch := members.current()).is_active:
+        with batch.paused(), unwatched():
+            for member in range(batch.count):
+                own = nested.apply(
+                    lambda x, at=member: batch.whole(x)[at] if isinstance(x, Tensor) else x, [arguments, written]
+                )
+                call(function, *own)
+        return
     if (recorder := current()) is None:
         function(*arguments)
         return

@@ -18,6 +18,7 @@ from covey.compiler.graph import Untraceable
 from covey.compiler.reads import Reads
 from covey.compiler.recording import Allocation, Foreign, Launch, Native, Operator, Recorder, Strided
 from covey.compiler.threads import Threaded
+from covey.util import members
 
 _LONGEST_CHAIN = 256  # Each native call in it may take a frame of the stack.
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")  # A tensor that is given as `out` has settled these.
@@ -49,6 +50,9 @@ class LaunchList(Threaded):
         self._times = 1
 
     def __call__(self, times: int = 1) -> None:
+        if (batch := members.current()).is_active:  # It was recorded for them all.
+            with batch.paused():
+                return self(times)
         if (recorder := recording.current()) is not None:
             with recorder.paused():
                 copies = (each.alone() if isinstance(each, NativeCall) else each for each in self.launches * times)

@@ -22,6 +22,7 @@ from covey.compiler.methods import READS_A_NUMBER
 from covey.compiler.operators import OPERATORS, Call
 from covey.compiler.rewrites import REWRITES
 from covey.compiler.tensor_map import TensorMap, storage_of
+from covey.util import members
 
 _DRAWS = {"rand": Tensor.uniform_, "rand_like": Tensor.uniform_, "randn": Tensor.normal_, "randn_like": Tensor.normal_}
 _FILLS = {"uniform_": Tensor.uniform_, "normal_": Tensor.normal_}
@@ -76,7 +77,8 @@ class Tracer(Interceptor):
         watching = self.watching(self._guard) if self._guard else contextlib.nullcontext()
         token = _CURRENT.set(self)
         try:
-            with sdpa_kernel(SDPBackend.MATH), self._running(watching):  # Attention is then products and a softmax.
+            # Attention is then products and a softmax.
+            with members.current().paused(), sdpa_kernel(SDPBackend.MATH), self._running(watching):
                 result = function(self)
         finally:
             _CURRENT.reset(token)

@@ -51,13 +51,9 @@ static void adam_(const Call& call) {
 LINKED(adam)
 
 static void follow_(const Call& call) {
-    const struct Pair { float* trailing; const float* leading; Long size; }* pairs = at<Pair>(call, 0);
-    const float share = *at<float>(call, 1);
-    for (auto* pair = pairs; pair < pairs + call.rows; pair++) {
-        float* __restrict trailing = pair->trailing;
-        const float* __restrict leading = pair->leading;
-        for (Long i = 0, size = pair->size; i < size; i++) trailing[i] += share * (leading[i] - trailing[i]);
-    }
+    float* __restrict trailing = at<float>(call, 0);
+    const float *__restrict leading = at<float>(call, 1), share = *at<float>(call, 2);
+    for (Long i = 0, size = call.rows; i < size; i++) trailing[i] += share * (leading[i] - trailing[i]);
 }
 LINKED(follow)
 

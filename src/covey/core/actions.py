@@ -15,7 +15,7 @@ from covey.core.spaces import Leaf
 from covey.core.step import Frame, Group, heads_of
 from covey.util import nested
 from covey.util.nested import Nested
-from covey.util.tracing import finds, is_tracing
+from covey.util.tracing import avoids_reads, finds
 
 _BEYOND_TORCH = "LQg"  # uint64 and longdouble, whose bounds may lie between or past those of tensors
 
@@ -41,7 +41,7 @@ class ActionRules:
         becomes harmless. With no `acting`, all are, and `action` must be `canonical`.
         """
         batch = nested.tensors(action)[0].shape[:2] if acting is None else acting.shape
-        values, traced = self.heads.read(action, batch, self._device, self._name), is_tracing()
+        values, traced = self.heads.read(action, batch, self._device, self._name), avoids_reads()
         for i, (head, bounds) in enumerate(self._pairs):
             value = values[i]
             if bounds is None:
@@ -77,7 +77,7 @@ class ActionRules:
             if (legal := head.legal(part, values)) is None:
                 continue
             allowed = legal.gather(-1, value.unsqueeze(-1))
-            if (not is_tracing() and allowed.all()) or not finds(illegal := _among(~allowed.squeeze(-1), acting)):
+            if (not avoids_reads() and allowed.all()) or not finds(illegal := _among(~allowed.squeeze(-1), acting)):
                 continue
             if refuse:
                 self._require_choice(head, legal, acting)

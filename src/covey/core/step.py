@@ -15,7 +15,7 @@ from covey.core.raw import RawForm
 from covey.core.spaces import Space
 from covey.util import nested, options
 from covey.util.nested import Nested, Path
-from covey.util.tracing import finds, is_tracing
+from covey.util.tracing import avoids_reads, finds
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class Step(Mapping[str, Frame]):
 def require_finite(value: Nested, name: str, where: Tensor | None = None) -> None:
     """`where` is ``[env, agent]``; by default everywhere."""
     for part in nested.tensors(value):
-        if part.is_floating_point() and (is_tracing() or not math.isfinite(part.sum())):
+        if part.is_floating_point() and (avoids_reads() or not math.isfinite(part.sum())):
             bad = (0 * part).isnan()
             if finds(bad := bad if where is None else nested.select(where, bad, torch.zeros_like(bad))):
                 at = bad.nonzero()[0].tolist()

@@ -79,11 +79,17 @@ class Stepper:
         self.numbers = []
 
     def status(self) -> Nested:
-        """Tensors to read once they have been, for `accepts`."""
+        """Tensors to read once they have been, for `is_sound`."""
 
-    def accepts(self, status: Any, spoiled: bool, steps: int) -> bool:
-        """False if those `steps` were `spoiled`, or one would have raised an error. The env is then as at `begin`."""
+    def is_sound(self, status: Any) -> bool:
+        """False if one of those steps would have raised an error."""
         return True
+
+    def accept(self, steps: int) -> None:
+        """That many steps were sound."""
+
+    def undo(self) -> None:
+        """Of a static one: put the env back as it was at `begin`."""
 
 
 def stepper_for(previous: Stepper, *, static: bool) -> Stepper:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from covey.data.batch import Batch
-from covey.util import nested
+from covey.util import members, nested
 from covey.util.nested import Nested, Tensors
 from covey.util.resources import require_memory
 
@@ -152,7 +152,7 @@ class ReplayBuffer:
 
     def state(self) -> Tensors:
         """Only as much of the ring as has been reached."""
-        filled = min(int(self._cursors["count"].max()), self._rows) * self._envs
+        filled = min(int(members.current().read(self._cursors["count"]).max()), self._rows) * self._envs
         rings = nested.apply(lambda ring: ring[:filled], self._rings)
         return nested.flatten(
             {"rings": rings, "spare": self._spare, "by_turn": torch.tensor(self.by_turn)} | self._cursors

@@ -16,7 +16,7 @@ from covey.compiler.kernel import Binding, trace
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Tracer
 from covey.data.batch import Batch, added_columns, own_columns, selection_of, stored_column
-from covey.util import nested
+from covey.util import members, nested
 
 _ABSENT: Any = object()
 _Inputs: TypeAlias = tuple[list[tuple[Tensor, bool]], int, Tensor | int]
@@ -75,7 +75,8 @@ class _ColumnWatcher:
         def read(owner: int, name: str) -> Any:
             with paused():
                 note([owner, name])
-                leaves, structure = optree.tree_flatten(getattr(examples[owner], name, _ABSENT))
+                with members.current().resumed():  # The batch keeps it.
+                    leaves, structure = optree.tree_flatten(getattr(examples[owner], name, _ABSENT))
                 for leaf in () if name == "evaluate" else leaves:
                     if not (isinstance(leaf, Tensor | Batch) or is_plain(leaf) or leaf is _ABSENT):
                         raise Untraceable(f"it reads a column that holds a {type(leaf).__name__}")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.compiler import recording
+from covey.util import members
 from covey.util.tracing import is_tracing
 
 _ALLOWED = contextvars.ContextVar("fused", default=False)
@@ -108,7 +109,8 @@ def trusted(key: Hashable, device: torch.device, check: Callable[[], object]) ->
         recorder = recording.current()
         try:
             with recorder.paused() if recorder else contextlib.nullcontext(), allowed(False):
-                check()
+                with members.current().paused():
+                    check()
             verdicts[key] = None
         except Exception as error:  # Triton's errors have no common class, and its launcher needs a C compiler.
             verdicts[key] = error.with_traceback(None)

@@ -23,7 +23,7 @@ class Target(nn.Module, Generic[M]):
         self.network: M = copy.deepcopy(network).requires_grad_(False)
         self._rate, self._leader = rate, [network]  # In a list, so that its weights are not saved again.
         self._tensors: list[list[Tensor]] = []
-        self._native: tuple[NativeCall, Tensor] | None = None  # with the table of addresses that it reads
+        self._native: list[NativeCall] = []
 
     def forward(self, *inputs: Any) -> Any:
         return self.network(*inputs)
@@ -38,9 +38,10 @@ class Target(nn.Module, Generic[M]):
         trailing, leading = self._tensors
         share = 1.0 if steps is None else 1 - (1 - self._rate) ** steps
         if flags is not None and share < 1 and trailing and (self._native or updates.can_update(trailing + leading)):
-            if self._native is None:
-                pairs = [(a.data_ptr(), b.data_ptr(), a.numel()) for a, b in zip(trailing, leading, strict=True)]
-                self._native = updates.call_of("follow", [table := torch.tensor(pairs), None], len(pairs), flags), table
-            recording.launch(self._native[0], {slot(1): torch.tensor(share)}, trailing)
+            pairs = zip(trailing, leading, strict=True)
+            self._native = self._native or [updates.call_of("follow", [*x, None], x[0].numel(), flags) for x in pairs]
+            shares = {slot(2): torch.tensor(share)}
+            for call, tensor in zip(self._native, trailing, strict=True):
+                recording.launch(call, shares, [tensor])
         elif trailing:
             torch._foreach_lerp_(trailing, leading, share)

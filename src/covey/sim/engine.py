@@ -19,6 +19,7 @@ from covey.sim.kernels.launch import Launch, struct
 from covey.sim.model import PackedPlan
 from covey.sim.plan import Plan
 from covey.sim.state import WorldState
+from covey.util import members
 from covey.util.resources import allocator
 
 INSPECTED = ("mass", "size", "pos", "vel", "angle", "spin", "gravity", "layout")
@@ -48,7 +49,9 @@ class Engine:
         self._versioned = [self.buffer, *(self.fields[f"memory/{name}"] for name in plan.memory)]
         self._addresses = range(self.buffer.data_ptr(), self.buffer.data_ptr() + self.buffer.nbytes)
         self.flags = torch.zeros(episode.FLAGS, dtype=torch.int32, device=device)
-        self._flags: Any = self.flags.numpy().data if device.type == "cpu" else self.flags  # It is quicker to read.
+        self._flags: Any = self.flags
+        if device.type == "cpu" and members.current().count == 1:
+            self._flags = self.flags.numpy().data  # It is quicker to read.
         scratch = self.allocator((grid.scratch_size(plan.num_bodies),), torch.int32)().contiguous()
         self._state = struct(types.State, self.kernel_state | {"scratch": scratch})
         self._inspected = -1

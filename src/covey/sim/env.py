@@ -34,7 +34,7 @@ from covey.sim.stage_runner import StageFallbacks, StageRunner
 from covey.sim.stages import Stages, Values, acting_in, frames_in
 from covey.sim.stepper import ChainStepper
 from covey.sim.world import World
-from covey.util import nested, options, seeds
+from covey.util import members, nested, options, seeds
 from covey.util.copying import Copyable
 from covey.util.nested import Nested
 from covey.util.resources import require_memory
@@ -269,7 +269,7 @@ class SimEnv(Env, Copyable):
     def _check_masses(self) -> None:
         if self._stability is not None:
             self._engine.flush()
-            self._stability.check(self._engine.fields["mass"].detach().amin(0).numpy(force=True))
+            self._stability.check(members.current().read(self._engine.fields["mass"].detach().amin(0)).min(0))
 
     def labels(self) -> dict[str, dict[str, Any]]:
         return labels_of(self.scenario, self._plan)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.compiler import jit, native
+from covey.compiler import jit, native, recording
 from covey.compiler.executable import MOST_NODES, Executable
 from covey.compiler.failures import own_work
 from covey.compiler.graph import SUMS_OVER_ROWS, Graph, Node, Untraceable
@@ -91,7 +91,7 @@ class Segment(jit.Trace):
         binding.point(inputs)
         binding.call.header.where = 0 if where is None else where.data_ptr()
         results: Values = binding.new_results()
-        binding.call.run()
+        recording.launch(binding.call, {})
         return None if self._engine.take_fault() else results
 
     def _traced(self, tracer: Tracer, given: Values) -> Values:

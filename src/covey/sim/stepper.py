@@ -100,18 +100,24 @@ class ChainStepper(Stepper):
         ]
         return self._engine.flags, self._engine.fields["mass"].amin(0), seen
 
-    def accepts(self, status: Any, spoiled: bool, steps: int) -> bool:
-        (flags, lightest, seen), engine = status, self._engine
+    def is_sound(self, status: Any) -> bool:
+        flags, lightest, seen = status
         env: Any = self.env
-        engine.flags.zero_()
-        if spoiled or flags[episode.FAULT] or flags[episode.UNSOUND] or not np.isfinite(seen).all():
-            nested.assign(self._restored, self._start)
+        if flags[episode.FAULT] or flags[episode.UNSOUND] or not np.isfinite(seen).all():
             return False
         if env._stability is not None:
             env._stability.check(lightest)
-        env._compilation.steps += steps
-        env._stepped_at = engine._inspected = engine.buffer._version  # Only a recording has written to it since.
         return True
+
+    def accept(self, steps: int) -> None:
+        env: Any = self.env
+        self._engine.flags.zero_()
+        env._compilation.steps += steps
+        env._stepped_at = self._engine._inspected = self._engine.buffer._version  # Only a recording has written since.
+
+    def undo(self) -> None:
+        self._engine.flags.zero_()
+        nested.assign(self._restored, self._start)
 
     def _screen(self, engine: Engine, given: Mapping[str, Any]) -> Values:
         for _, obs, _ in given.values():

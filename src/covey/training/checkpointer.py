@@ -37,6 +37,8 @@ class Checkpointer:
     interval: float = 0.0
     """s between checkpoints."""
     keeps_snapshots: bool = False
+    runs: int = 1
+    """How many train as one batch with it, itself included. Its clock counts only its share of their time."""
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -53,13 +55,13 @@ class Checkpointer:
 
     def begin(self) -> None:
         """Start the clock. `time.monotonic` would tick only every 16 ms on Windows, before Python 3.13."""
-        self._origin, self._due = time.perf_counter() - self._earlier, time.perf_counter() + self.interval
+        self._origin, self._due = time.perf_counter(), time.perf_counter() + self.interval
         if self.trainer.steps == 0:
             self.save()
 
     @property
     def seconds(self) -> float:
-        return time.perf_counter() - self._origin
+        return self._earlier + (time.perf_counter() - self._origin) / self.runs
 
     @property
     def is_due(self) -> bool:
@@ -83,7 +85,8 @@ class Checkpointer:
         start = time.perf_counter()
         self.trainer.require_sound()
         transfer.collect(self.trainer.group, self.trainer.state(), self._write_checkpoint)
-        self._due = start + (self.interval and max(self.interval, (time.perf_counter() - start) / _SAVING_SHARE))
+        spent = (time.perf_counter() - start) * self.runs
+        self._due = start + (self.interval and max(self.interval, spent / _SAVING_SHARE))
 
     def _write_checkpoint(self, states: list[dict[str, Stream]]) -> None:
         assert self.run is not None

@@ -27,7 +27,7 @@ from covey.training.overrides import ActionOverrides, Moment
 from covey.training.posthumous import PosthumousCredit
 from covey.training.recent_episodes import RecentEpisodes
 from covey.training.storage import ReplayStorage, RolloutStorage
-from covey.util import nested
+from covey.util import members, nested
 from covey.util.moments import Moments
 from covey.util.nested import Nested, Tensors
 from covey.util.tracing import is_tracing
@@ -61,7 +61,10 @@ class Collector:
         self._has_team = sum(each.size for each in env.groups.values()) > 1  # A lone agent's death ends its episode.
         self.storage = (ReplayStorage if self._replays else RolloutStorage)(*common, self._posthumous)
         self._check_turns(first, 0)
-        self.recent = RecentEpisodes(env, group.size, learning_agents(mapping))
+        with members.current().paused():
+            self.recent = RecentEpisodes(env, group.size, learning_agents(mapping))
+        self.recents = [self.recent]
+        """In a batch of runs, these are set to its members' own."""
         self._stagger = stagger.Stagger(env, self.horizon)
         self._memories = Buffers(forget, _blank_memories(mapping.all_runners, first))
         self._totals, self._stepper = Buffers(forget, starting_totals(first)), self._starting_at(first)
@@ -90,33 +93,39 @@ class Collector:
             rest = [self._memories.value, self._stagger.tensors, [[*each.buffers()] for each in moments]]
             rest.append(self._overrides.tensors)
             start, drawn = nested.apply(torch.clone, [self._totals.value, rest]), self._generator.get_state()
-        read = self._play(steps, gradually=bool(moments))
-        if not stepper.accepts(read["env"], bool(read["flags"][0]), steps):
+        elif members.current().count > 1:
+            raise RuntimeError(self._why_python() or stepper.reason or "the env's step is not static")
+        reads = self._play(steps, gradually=bool(moments))  # for each member of a batch of runs
+        members.require_sound(faulty := [bool(read["flags"][0]) or not stepper.is_sound(read["env"]) for read in reads])
+        if stepper.is_static and any(faulty):
+            stepper.undo()
             self._totals.assign(start[0])
             nested.assign(rest, start[1])
             self._generator.set_state(drawn)
             self._compilation.flags.zero_()
             self._stepper = stepper = self._starting_at(stepper.latest)
-            read = self._play(steps, gradually=bool(moments))
-        self.recent.add(read["episodes"], stepper.numbers, read["running"], steps)
-        if self._stagger.is_active and not self._stagger.review(read["stagger"]) and not self._compilation.native:
+            reads = self._play(steps, gradually=bool(moments))
+        stepper.accept(steps)
+        for recent, read in zip(self.recents, reads, strict=True):
+            recent.add(read["episodes"], stepper.numbers, read["running"], steps)
+        staggers = self._stagger.is_active
+        if staggers and not self._stagger.review([read["stagger"] for read in reads]) and not self._compilation.native:
             stepper.cut.zero_()
             self._forget()
         if self._has_team:
-            self._posthumous.review(read["posthumous"])
-        self._steps, self._status, self._is_taken_in = steps, read["storage"], bool(moments)
+            self._posthumous.review([read["posthumous"] for read in reads])
+        self._steps, self._statuses, self._is_taken_in = steps, [read["storage"] for read in reads], bool(moments)
 
     @torch.no_grad()
     def close(self) -> None:
         """Hand the rollout on, to the running moments and the storage."""
         if self._moments and not self._is_taken_in:
             self._compilation.run("moments", functools.partial(self._take_in, 0, self._steps))
-        self.storage.close(self._steps, self._status)
+        self.storage.close(self._steps, self._statuses)
 
     def state(self) -> dict[str, Nested]:
-        """With it, the run continues bit for bit, if the env can take snapshots."""
-        state: dict[str, Nested] = {"replay": self.storage.state(), "recent": self.recent.state()}
-        state["posthumous"] = self._posthumous.state()
+        """With it and the state of `recent`, the run continues bit for bit, if the env can take snapshots."""
+        state: dict[str, Nested] = {"replay": self.storage.state(), "posthumous": self._posthumous.state()}
         if self._env.has_snapshots:
             state |= {"env": self._env.snapshot(), "episodes": self._totals.value, "stagger": self._stagger.state()}
             state["memory"] = self._memories.value
@@ -143,8 +152,8 @@ class Collector:
             self._totals.assign(starting_totals(self._stepper.latest))
         self._compilation.forget()
 
-    def _play(self, steps: int, *, gradually: bool) -> Any:
-        """It gives the `_summary`, as arrays."""
+    def _play(self, steps: int, *, gradually: bool) -> list[Any]:
+        """It gives each member's `_summary`, as arrays."""
         stepper, done, at_random = self._stepper, 0, min(self.storage.random_steps, steps)
         if reason := self._why_python() or stepper.reason:
             self._compilation.rule_out("step", reason)

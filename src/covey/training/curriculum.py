@@ -18,13 +18,14 @@ Stages: TypeAlias = Callable[[float, dict[str, Any]], Mapping[str, Any] | None]
 class Curriculum:
     def __init__(self, stages: Stages, env: Env, seed: int) -> None:
         self._stages, self._env, self._seed = stages, env, seed
-        self._options: dict[str, Any] = {}  # all that it has set so far
+        self.options: dict[str, Any] = {}
+        """All that it has set so far."""
         self.original: dict[str, Any] = {}
         """What those were at first."""
 
     def figures(self) -> dict[str, float]:
         """For a row of metrics."""
-        return {f"curriculum/{k}": float(v) for k, v in self._options.items() if isinstance(v, numbers.Real)}
+        return {f"curriculum/{k}": float(v) for k, v in self.options.items() if isinstance(v, numbers.Real)}
 
     def advance(self, progress: float, row: Mapping[str, Any]) -> None:
         """The first worker asks for the next stage, and all take it."""
@@ -40,7 +41,7 @@ class Curriculum:
         self._apply(process_group.current().lead(ask))
 
     def state(self) -> Tensor:
-        return torch.tensor(list(json.dumps(self._options).encode()), dtype=torch.uint8)
+        return torch.tensor(list(json.dumps(self.options).encode()), dtype=torch.uint8)
 
     def restore(self, saved: Tensor) -> None:
         self.close()
@@ -50,8 +51,8 @@ class Curriculum:
         """Put the options back."""
         if self.original:
             self._env.set_options(self.original)
-        self._options = {}
+        self.options = {}
 
     def _apply(self, stage: dict[str, Any]) -> None:
         self.original = self._env.set_options(stage) | self.original
-        self._options |= stage
+        self.options |= stage

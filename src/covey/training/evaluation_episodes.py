@@ -146,8 +146,10 @@ def replay_episodes(env: Env, policy: PolicyMapping, episodes: int, seed: int, *
             (done, totals), status, flags = nested.read(
                 [rollout.read("totals", slice(None)), stepper.status(), compilation.flags]
             )
-            if not stepper.accepts(status, bool(flags[0]), _STEPS_PER_READ):
+            if flags[0] or not stepper.is_sound(status):
+                stepper.undo()
                 return
+            stepper.accept(_STEPS_PER_READ)
             for t, index in enumerate(map(np.flatnonzero, done)):
                 yield (index, {key: total[t, index] for key, total in totals.items()}) if len(index) else None
 

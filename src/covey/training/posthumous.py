@@ -23,7 +23,7 @@ from covey.data.rollout import Rollout
 from covey.data.sequences import discounted_sums, running_sums
 from covey.nn.posthumous import PosthumousCritic
 from covey.policy.observer import Observer
-from covey.util import nested, seeds
+from covey.util import members, nested, seeds
 from covey.util.nested import Nested, Tensors
 
 _WIDEST = 256  # features of an observation, action or state. More are averaged down to so many.
@@ -69,12 +69,18 @@ class PosthumousCredit:
             waits = self._waiting(seen).all(0).any()
         return self._carried["paid"] if self.tracks else self.deaths(slice(steps)).any(), waits
 
-    def review(self, status: Any) -> None:
-        (news, waits), before = status, (self.tracks, self._waits, len(self._critics))
-        if (waits or (news and self.tracks)) and not self._critics:
-            self._build()
-        self.tracks, self._waits = bool(self.tracks or news or waits), bool(self._waits or waits)
-        if before != (self.tracks, self._waits, len(self._critics)):
+    def review(self, statuses: Sequence[Any]) -> None:
+        """Each member's `status`."""
+
+        def needs(news: Any, waits: Any) -> tuple[bool, bool, bool]:
+            estimates = self._critics or waits or (news and self.tracks)
+            return bool(self.tracks or news or waits), bool(self._waits or waits), bool(estimates)
+
+        after = members.agreed((needs(*status) for status in statuses), "when agents first die, or are paid after that")
+        if after != (self.tracks, self._waits, bool(self._critics)):
+            self.tracks, self._waits, estimates = after
+            if estimates and not self._critics:
+                self._build()
             self._compilation.forget()
 
     def deaths(self, steps: slice | int) -> Tensor:
@@ -138,7 +144,7 @@ class PosthumousCredit:
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         self.tracks, self._waits = bool(saved), bool(saved.get("waits"))
-        if nested.under("critics", saved):
+        if nested.under("critics", saved) and not self._critics:
             self._build()
         for name, tensor in self.state().items():
             tensor.copy_(saved[name])

@@ -7,14 +7,16 @@ one after playing, and one after learning. So `Compilation` can record each sect
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from covey.algos.compilation import Compilation
 from covey.algos.learner import Learner, Source
+from covey.compiler.numbers import value_of
 from covey.training.collector import Collector
+from covey.util import members
 from covey.util.moments import Moments
 
 
@@ -32,8 +34,8 @@ class Round:
 
     def learn(
         self, seeded: Callable[[str], contextlib.AbstractContextManager[None]], *, report: bool
-    ) -> dict[str, float]:
-        """With `report`, it gives the update's figures. `seeded` lends torch's global generator to a part, by name."""
+    ) -> list[dict[str, float]]:
+        """With `report`, it gives each member's figures. `seeded` lends torch's global generator to a part, by name."""
         algorithm, flags, storage = self.compilation.algorithm, self.compilation.flags, self.collector.storage
         with seeded("rollout"):
             self.collector.close()  # Moments take it in. Connectors review its rewards, or a replay buffer keeps it.
@@ -44,16 +46,23 @@ class Round:
                 with seeded(f"learner {i}"):
                     outcomes += learner.update(algorithm, sources[i], report=report)  # Draw, prepare, descend.
         except Exception:
-            if not flags.item():  # Otherwise Python has met the leavings of a kernel that failed.
+            if (
+                not members.current().read(flags).any()
+            ):  # Otherwise Python has met the leavings of a kernel that failed.
                 raise
         variances = [each.variance.sum().float().to(flags.device)[None] for each in self.moments]
-        numbers = iter(torch.cat([flags, *variances, *outcomes]).tolist())
-        if next(numbers):
+        rows = members.current().read(torch.cat([flags, *variances, *outcomes])).tolist()
+        members.require_sound([bool(row[0]) for row in rows])
+        if rows[0][0]:
             generator.set_state(drawn)
             self.compilation.explain(functools.partial(self._rehearse, sources))
-        if not all(math.isfinite(next(numbers)) for _ in variances):
+        return members.for_each(lambda member: self._figures(member, iter(rows[member][1:])), range(len(rows)))
+
+    def _figures(self, member: int, numbers: Iterator[float]) -> dict[str, float]:
+        if not all(math.isfinite(next(numbers)) for _ in self.moments):
             raise FloatingPointError("a variance has overflowed. Check the env for huge observations and rewards")
-        return {name: value for each in self.learners for name, value in each.figures(algorithm, numbers).items()}
+        lr = members.value_for(member, value_of(self.compilation.algorithm.lr))
+        return {name: value for each in self.learners for name, value in each.figures(lr, numbers).items()}
 
     def _rehearse(self, sources: Sequence[Sequence[Source]]) -> None:
         """In Python, and with no step, to raise the error that a kernel has only flagged."""

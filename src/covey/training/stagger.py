@@ -1,13 +1,14 @@
 """Keeping envs from ending their episodes all at once, which would make a staircase of every learning curve."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from covey.core.env import Env, can_cut_short
+from covey.util import members
 from covey.util.nested import Tensors
 
 _CROWD = 0.25  # If more than this share of the envs end their first episodes together, they are spread out.
@@ -29,16 +30,17 @@ class Stagger:
         }
         self.is_active = True
         """False only if no episode will be cut from now on."""
-        self._spread(np.arange(env.num_envs * can_cut_short(env)), self._limit or 0)
+        self._spread(slice(None), np.arange(env.num_envs * can_cut_short(env)), self._limit or 0)
 
-    def review(self, read: Mapping[str, np.ndarray]) -> bool:
-        """After a rollout, given the `tensors`. It says whether it `is_active`."""
-        self.is_active = bool(read["cut_at"].any() or read["first"].any())
-        if (lasted := read["lasted"]).any():
+    def review(self, reads: Sequence[Mapping[str, np.ndarray]]) -> bool:
+        """After a rollout, given each member's `tensors`. It says whether it `is_active`."""
+        self.is_active = any(read["cut_at"].any() or read["first"].any() for read in reads)
+        if any(read["lasted"].any() for read in reads):
             self.tensors["lasted"].zero_()
-            lengths, counts = np.unique(lasted[lasted > 0], return_counts=True)
-            for period in lengths[(counts > max(_CROWD * len(lasted), 1)) & (lengths != self._limit)]:
-                self._spread(np.flatnonzero(lasted == period), int(period))
+            for member, lasted in enumerate(read["lasted"] for read in reads):
+                lengths, counts = np.unique(lasted[lasted > 0], return_counts=True)
+                for period in lengths[(counts > max(_CROWD * len(lasted), 1)) & (lengths != self._limit)]:
+                    self._spread(member, np.flatnonzero(lasted == period), int(period))
         return self.is_active
 
     def state(self) -> Tensors:
@@ -48,11 +50,12 @@ class Stagger:
         for name, tensor in saved.items():
             self.tensors[name].copy_(tensor)
 
-    def _spread(self, envs: np.ndarray, period: int) -> None:
+    def _spread(self, member: int | slice, envs: np.ndarray, period: int) -> None:
         """Over that many steps, if it is longer than a rollout."""
         if (cohorts := min(len(envs), -(-period // self._spacing))) > 1:
-            cut_at, self.is_active = self.tensors["cut_at"], True
-            cut_at[envs.tolist()] = cut_at.new_tensor(np.arange(len(envs)) % cohorts * period // cohorts)
+            with (batch := members.current()).paused():
+                cut_at, self.is_active = batch.whole(self.tensors["cut_at"]), True
+                cut_at[member, envs.tolist()] = cut_at.new_tensor(np.arange(len(envs)) % cohorts * period // cohorts)
 
 
 def due(stagger: Tensors, length: Tensor) -> Tensor:

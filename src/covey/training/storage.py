@@ -24,7 +24,7 @@ from covey.data.rollout import Rollout
 from covey.parallel import process_group
 from covey.policy.observer import Observer
 from covey.training.posthumous import PosthumousCredit, teammates
-from covey.util import nested
+from covey.util import members, nested
 from covey.util.nested import Nested, Tensors
 from covey.util.resources import require_memory
 
@@ -65,8 +65,8 @@ class Storage(ABC):
         """Tensors to read after a rollout of that many steps, for `close`."""
 
     @abstractmethod
-    def close(self, steps: int, status: Any) -> None:
-        """Take in that rollout."""
+    def close(self, steps: int, statuses: Sequence[Any]) -> None:
+        """Take in that rollout, given each member's `status`."""
 
     @abstractmethod
     def sources(self, nets: Networks) -> list[Source]:
@@ -103,8 +103,10 @@ class RolloutStorage(Storage):
         acted = {name: before["policies"][name]["acting"].any() for name in self._observer.learning}
         return acted, bootstrapped(truncated).sum()
 
-    def close(self, steps: int, status: Any) -> None:
-        self._steps, (self._acted, bootstraps) = steps, status
+    def close(self, steps: int, statuses: Sequence[Any]) -> None:
+        acted = (tuple(name for name, flag in each.items() if flag) for each, _ in statuses)
+        self._steps, self._acted = steps, members.agreed(acted, "which policies had a turn")
+        bootstraps = max(count for _, count in statuses)
         # The bounds are far apart, since an update is recorded for each. The user's code may truncate other rows.
         bound = 2 * 4 ** math.ceil(math.log(max(bootstraps / self._envs / 2, 1), 4))
         self._bootstraps = self._envs * (steps if self._compilation.own_code else min(steps, bound))
@@ -114,7 +116,7 @@ class RolloutStorage(Storage):
             self._compilation.run("crediting", functools.partial(self._posthumous.credit, steps))
 
     def sources(self, nets: Networks) -> list[Source]:
-        (acted,) = process_group.current().any(any(self._acted[name] for name in nets.names))
+        (acted,) = process_group.current().any(any(name in self._acted for name in nets.names))
         return [functools.partial(self._batch, self._steps, self._bootstraps, nets)] * acted
 
     def batches(self, steps: int) -> dict[str, Batch]:
@@ -185,7 +187,7 @@ class ReplayStorage(Storage):
         if not self.replay.by_turn and self._first_wait < 0:
             self._first_wait = step
 
-    def close(self, steps: int, status: Any) -> None:
+    def close(self, steps: int, statuses: Sequence[Any]) -> None:
         if self._posthumous.tracks:
             self._compilation.run("crediting", functools.partial(self._credit, steps))
         start, self._first_wait = self._first_wait, -1

@@ -24,7 +24,7 @@ from covey.training.collector import Collector
 from covey.training.curriculum import Curriculum
 from covey.training.round import Round
 from covey.training.storage import ReplayStorage
-from covey.util import nested, seeds
+from covey.util import members, nested, seeds
 from covey.util.moments import Moments
 from covey.util.nested import Tensors
 from covey.util.resources import checking_tensors
@@ -65,7 +65,8 @@ class Trainer:
         self.collector = Collector(env, first, playing, self.critics, self.compilation)
         owners = [observer.pipelines]
         self.learners = [Learner(self.algorithm, nets, self.compilation, owners) for nets in self.critics.networks]
-        self._figures: dict[str, float] = {}
+        self.figures: list[dict[str, float]] = [{}]
+        """Of the latest update, for each member of a batch of runs."""
         self.can_save = True
         """False in the middle of a round, unless it is only playing episodes that resuming would drop anyway."""
         trained = [part for owner in (*mapping.learning.values(), self.critics) for part in owner.modules()]
@@ -98,7 +99,7 @@ class Trainer:
     def agree(self) -> None:
         """Take the first worker's weights. A user's own module may have been drawn anew in each process."""
         if self.group.size > 1:
-            self._load_weights(self.group.lead(lambda: nested.apply(Tensor.cpu, self.weights())))
+            self.load_weights(self.group.lead(lambda: nested.apply(Tensor.cpu, self.weights())))
 
     def advance(self, intervals: Sequence[int] = ()) -> None:
         """Collect a round of steps, or as many as are left, and learn.
@@ -114,13 +115,13 @@ class Trainer:
             self.can_save = False
             self.steps += turns * config.num_envs
             report = self.finished or any(self.steps // each > before // each for each in intervals)
-            self._figures = self.round.learn(self._seeded, report=report)
+            self.figures = self.round.learn(self._seeded, report=report)
         self.can_save = True
 
     def metrics(self) -> dict[str, float | None]:
         """Means over the recent episodes (None before the first one ends), and the latest update's figures."""
         stage = {} if self.curriculum is None else self.curriculum.figures()
-        return self.collector.recent.metrics(self.group) | self._figures | stage
+        return self.collector.recent.metrics(self.group) | self.figures[0] | stage
 
     def weights(self) -> Tensors:
         """What `restore` needs that every worker has alike."""
@@ -136,12 +137,14 @@ class Trainer:
 
     def state(self) -> Tensors:
         """The rest, which is this worker's own. The replay buffer is not copied."""
+        own = {"generator": self._generator.get_state()} | self.compilation.state(self.steps // self.config.num_envs)
+        return nested.flatten(self.collector.state() | own) | self.host_state()
+
+    def host_state(self) -> Tensors:
+        """The part of its `state` that does not lie in tensors."""
         counters = torch.tensor([self.steps, self.collector.recent.count, self.env.illegal_actions])
-        own = {"counters": counters, "generator": self._generator.get_state()} | self.compilation.state(
-            self.steps // self.config.num_envs
-        )
-        own |= {} if self.curriculum is None else {"curriculum": self.curriculum.state()}
-        return nested.flatten(self.collector.state() | own)
+        own = {"counters": counters, "recent": self.collector.recent.state()}
+        return nested.flatten(own | ({} if self.curriculum is None else {"curriculum": self.curriculum.state()}))
 
     def place_for(self, name: str, saved: Stream) -> Tensor:
         """Where to read a part of what `restore` takes. The replay buffer goes straight to where it belongs."""
@@ -154,18 +157,21 @@ class Trainer:
         return rows if rows.dtype == saved.dtype and rows.is_contiguous() else saved.empty()
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        self._load_weights(saved)
+        self.load_weights(saved)
         self.steps, self.collector.recent.count, self.env.illegal_actions = saved["counters"].tolist()
         self.compilation.restore(nested.under("eager", saved), nested.under("retraces", saved))
         if self.curriculum is not None:
             self.curriculum.restore(saved["curriculum"])
-        self.collector.restore(saved, seeds.derived(self.config.seed, "resuming", self.steps) if self.steps else None)
-        if saved["generator"].shape == self._generator.get_state().shape:
-            self._generator.set_state(saved["generator"].clone())
+        seed = members.mapped(seeds.derived, self.config.seed, "resuming", self.steps)
+        self.collector.restore(saved, seed if self.steps else None)
+        if members.value_for(0, saved["generator"]).shape == members.value_for(0, self._generator.get_state()).shape:
+            with members.current().paused():
+                self._generator.set_state(members.mapped(torch.clone, saved["generator"]))
         else:  # It was saved on another kind of device.
             self._generator.manual_seed(self._generator.initial_seed() ^ self.steps)
 
-    def _load_weights(self, saved: Mapping[str, Tensor]) -> None:
+    def load_weights(self, saved: Mapping[str, Tensor]) -> None:
+        """What `weights` gave."""
         load_module(self.mapping.all_modules, nested.under("policy", saved))
         self.critics.load_weights(nested.under("training", saved))
         for i, learner in enumerate(self.learners):

@@ -9,6 +9,8 @@ import optree
 import torch
 from torch import Tensor
 
+from covey.util import members
+
 Nested: TypeAlias = Any
 Path: TypeAlias = tuple[str | int, ...]
 Tensors: TypeAlias = dict[str, Tensor]
@@ -51,15 +53,16 @@ def pack(value: Nested) -> tuple[Tensor, Nested]:
     return torch.cat([each.view(torch.uint8) for each in flat]), structure.unflatten(kinds)
 
 
-def unpack(data: Tensor, kinds: Nested) -> Nested:
-    """With numpy arrays in place of the tensors. It waits for their device just once."""
+def unpack(data: Tensor, kinds: Nested) -> list[Nested]:
+    """For each member of a batch of runs, with numpy arrays in place of the tensors. It waits for their device once."""
     leaves, structure = optree.tree_flatten(kinds)
-    buffer, starts = data.numpy(force=True).copy(), itertools.accumulate((kind.itemsize for kind in leaves), initial=0)
-    return structure.unflatten(np.ndarray((), kind, buffer, start) for kind, start in zip(leaves, starts, strict=False))
+    places = [*zip(leaves, itertools.accumulate((kind.itemsize for kind in leaves), initial=0), strict=False)]
+    rows = members.current().read(data).copy()
+    return [structure.unflatten(np.ndarray((), kind, row, start) for kind, start in places) for row in rows]
 
 
 def read(value: Nested) -> Nested:
-    return unpack(*pack(value))
+    return unpack(*pack(value))[0]
 
 
 def size_in_bytes(value: Nested) -> int:

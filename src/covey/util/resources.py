@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from covey.util import cgroups
+from covey.util import cgroups, members
 
 _CPU = torch.device("cpu")
 _ALWAYS_FITS = 2**24  # bytes
@@ -53,10 +53,15 @@ def fit_threads() -> None:
         torch.set_num_threads(max(1, int(quota)))
 
 
+class TooLargeError(ValueError):
+    """It would not fit in memory."""
+
+
 def require_memory(size: int, what: str, device: torch.device = _CPU) -> None:
     """Refuse an allocation of `size` bytes that cannot fit, before the system kills the process for it."""
+    size *= members.current().count
     if size > _ALWAYS_FITS and size > (free := _free_memory(device)):
-        raise ValueError(
+        raise TooLargeError(
             f"{what} would need about {min(size, 2**99) / 2**30:,.1f} GiB of memory, "
             f"but {free / 2**30:,.1f} GiB is free on {device}"
         )

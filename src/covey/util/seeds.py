@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
+from covey.util import members
+
 GLOBAL_GENERATORS = threading.RLock()
 """Held by whoever has borrowed the global generators, which all threads share."""
 
@@ -55,15 +57,19 @@ def unseen(run_seed: int = 0) -> int:
 
 
 def generator(seed: int, purpose: str, device: torch.device) -> torch.Generator:
-    return torch.Generator(device).manual_seed(_derive(seed, purpose))
+    return members.new_generator(device).manual_seed(members.mapped(_derive, seed, purpose))
 
 
 @contextlib.contextmanager
 def initializing(seed: int, purpose: str) -> Iterator[None]:
     """Modules draw their first weights from torch's global generator: lend it, seeded, then put it back."""
-    with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(_derive(seed, purpose))
-        yield
+    with GLOBAL_GENERATORS:
+        before = (lent := members.current().default_generator).get_state()
+        lent.manual_seed(members.mapped(_derive, seed, purpose))
+        try:
+            yield
+        finally:
+            lent.set_state(before)
 
 
 class SeparateStreams:

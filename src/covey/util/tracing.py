@@ -7,11 +7,18 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.compiler import is_exporting
 
+from covey.util import members
+
 _COMPILING = contextvars.ContextVar("compiling", default=False)
 
 
 def is_tracing() -> bool:
     return _COMPILING.get() or is_exporting()
+
+
+def avoids_reads() -> bool:
+    """Whether a check must go straight to `finds`, with no quick look at a sum or a range."""
+    return is_tracing() or members.current().is_active
 
 
 def finds(faults: Tensor) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from covey.compiler.native import LOADING
 from covey.compiler.threads import Threaded, openmp
 from covey.sim.kernels import cache, threads
+from covey.util import members
 
 _TIMED_CALLS = 3
 
@@ -48,6 +49,8 @@ class Launch(Threaded):
         self._run()
 
     def _record(self, varying: Sequence[Any]) -> None:
+        if members.current().is_active:
+            raise RuntimeError("a part of the env's step is not compiled")
         self._tensors = [isinstance(value, Tensor) for value in varying]
         values = [0, *self._fixed, *varying]
         inputs = [as_array(v, arg.type) for v, arg in zip(values, self._kernel.adj.args, strict=True)]

@@ -1,0 +1,171 @@
+"""Training several runs as one batch. One more `Trainer` plays and learns for them all, on a `MemberAxis`.
+
+Each member keeps its own trainer, which plays no round. It gives the batch its state at the start, and is handed that
+back to be evaluated and saved. So its files are those of an ordinary run.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from covey.algos import compilation
+from covey.compiler.member_axis import MemberAxis
+from covey.core.env import Env
+from covey.policy.config import RunConfig, differences
+from covey.training.loop import RoundWatcher
+from covey.training.stopping import StopRequests
+from covey.training.trainer import Trainer
+from covey.util import members, options
+from covey.util.members import PartingError, PerMember
+from covey.util.nested import Tensors
+
+_ON_HOST = ("recent/", "counters", "env/counters", "curriculum")
+"""The parts of a trainer's state that Python holds, and so each member keeps for itself."""
+
+
+def fit_together(
+    watchers: Sequence[RoundWatcher],
+    states: list[Tensors],
+    open_env: Callable[[], AbstractContextManager[Env]],
+    stop: StopRequests,
+) -> None:
+    """As `fit`. `states` has each trainer's `state`, and is emptied. It raises `PartingError`, or any error."""
+    members.agreed(((each.trainer.steps, each.is_over) for each in watchers), "how far they have come")
+    if watchers[0].is_over:
+        return
+    with ExitStack() as stack:
+        batch, running = (
+            _TrainerBatch([each.trainer for each in watchers], states, stack, open_env),
+            dict(enumerate(watchers)),
+        )
+        while running and not stop.made:
+            before = batch.advance(watchers[0].intervals)
+            for member, watcher in running.items():
+                batch.hand_progress(member)
+                if watcher.needs_weights(before):
+                    batch.hand_weights(member)
+            members.for_each(lambda member: member in running and running[member].take_in(before), range(len(watchers)))  # noqa: B023
+            due = stop.made or any(watcher.checkpointer.is_due for watcher in running.values())
+            for member, watcher in [*running.items()]:
+                if due or watcher.is_over:
+                    batch.hand_state(member)
+                    watcher.checkpointer.save()
+                if watcher.is_over:
+                    del running[member]
+            batch.follow_curricula(running)
+    if stop.made:
+        raise KeyboardInterrupt
+
+
+class _TrainerBatch:
+    def __init__(
+        self,
+        trainers: Sequence[Trainer],
+        states: list[Tensors],
+        stack: ExitStack,
+        open_env: Callable[[], AbstractContextManager[Env]],
+    ) -> None:
+        self._trainers, config, device = trainers, _combined([each.config for each in trainers]), trainers[0].env.device
+        self._axis = MemberAxis(len(trainers), exact=compilation.has_kernels(device))
+        self._own = [{name: x for name, x in state.items() if name.startswith(_ON_HOST)} for state in states]
+        self._options: Mapping[str, Any] = {}
+        self._found: dict[str, Tensors] = {}  # the batch's weights and state, since its latest round
+        with members.using(self._axis):
+            self._env = stack.enter_context(open_env())
+        self.follow_curricula(dict.fromkeys(range(len(trainers))))
+        weights = [each.weights() for each in trainers]
+        saved = self._stacked([weights.pop() | states.pop() for _ in trainers][::-1], device)
+        with members.using(self._axis):
+            self._batch = Trainer(self._env, self._env.reset(), config)
+            self._batch.restore(saved)
+        self._batch.collector.recents = [each.collector.recent for each in trainers]
+
+    def advance(self, intervals: Sequence[int]) -> int:
+        """One round. It gives the steps before that."""
+        before, self._found = self._batch.steps, {}
+        try:
+            with members.using(self._axis):
+                self._batch.advance(intervals)
+        except Exception:
+            members.require_sound(self._axis.read(self._batch.compilation.flags)[:, 0].astype(bool).tolist())
+            raise
+        return before
+
+    def follow_curricula(self, running: Mapping[int, Any]) -> None:
+        """Give the envs the options that the curricula of those members have set."""
+        stages = [
+            each.curriculum.options for at, each in enumerate(self._trainers) if at in running and each.curriculum
+        ]
+        if any(stage != stages[0] for stage in stages):
+            raise PartingError("their curricula differ", range(len(self._trainers)))
+        if stages and stages[0] != self._options:
+            self._options = dict(stages[0])
+            with members.using(self._axis):
+                self._env.set_options(self._options)
+
+    def hand_progress(self, member: int) -> None:
+        trainer = self._trainers[member]
+        trainer.steps, trainer.figures = self._batch.steps, [self._batch.figures[member]]
+
+    def hand_weights(self, member: int) -> None:
+        self._trainers[member].load_weights(self._share(self._batch.weights, member))
+
+    def hand_state(self, member: int) -> None:
+        trainer = self._trainers[member]
+        own = {"env/counters": self._own[member]["env/counters"]} | trainer.host_state()
+        shared = self._share(self._batch.weights, member) | self._share(self._batch.state, member)
+        trainer.restore({name: x for name, x in shared.items() if not name.startswith(_ON_HOST)} | own)
+
+    def _share(self, source: Callable[[], Tensors], member: int) -> Tensors:
+        if source.__name__ not in self._found:
+            with members.using(self._axis):
+                self._found[source.__name__] = source()
+        return {
+            name: x.values[member] if isinstance(x, PerMember) else self._axis.whole(x)[member]
+            for name, x in self._found[source.__name__].items()
+        }
+
+    def _stacked(self, saved: list[Tensors], device: torch.device) -> dict[str, Any]:
+        """For `Trainer.restore`. A replay buffer that is less full than another is padded."""
+        names = (tuple(sorted(name for name in each if not name.startswith(_ON_HOST))) for each in saved)
+        found: dict[str, Any] = {name: saved[0][name] for name in ("counters", "env/counters")}
+        for name in members.agreed(names, "what their checkpoints hold"):
+            parts = [each.pop(name) for each in saved]
+            if name == "generator":
+                found[name] = PerMember(parts)
+            else:
+                whole = (
+                    torch.nn.utils.rnn.pad_sequence(parts, batch_first=True) if parts[0].ndim else torch.stack(parts)
+                )
+                found[name] = self._axis.stacked(whole)
+        return found
+
+
+def _combined(configs: Sequence[RunConfig]) -> RunConfig:
+    """The first, with its seed and the float settings that differ `PerMember`."""
+    first, settings = configs[0], [options.values(each.algo) for each in configs]
+    floats = [name for name in settings[0] if all(type(each.get(name)) is float for each in settings)]
+    varied = [name for name in floats if any(each[name] != settings[0][name] for each in settings)]
+
+    def rest(config: RunConfig) -> tuple[str, ...]:
+        found = differences(first.to_json(), config.to_json())
+        return tuple(
+            each for each in found if each.partition(" ")[0] != "seed" and not is_varied(each.partition(" ")[0])
+        )
+
+    def is_varied(path: str) -> bool:
+        return any(path.startswith("policies.") and path.endswith(f".algo.{name}") for name in varied)
+
+    members.agreed(map(rest, configs), "more than their seeds and floats")
+    algorithm = copy.copy(first.algo)
+    vars(algorithm).update({name: PerMember(each[name] for each in settings) for name in varied})
+    policies = {
+        name: replace(spec, algo=replace(spec.algo, algorithm=algorithm)) if spec.algo and spec.learns else spec
+        for name, spec in first.policies.items()
+    }
+    seeds: Any = PerMember(each.seed for each in configs)
+    return replace(first, seed=seeds, policies=policies)

@@ -16,14 +16,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("study", metavar="STUDY", help="a YAML file with keywords of covey.train, and a grid")
     parser.add_argument("--out", metavar="DIR", help="it gets a folder for each run; by default the file's out")
-    parser.add_argument("--jobs", metavar="N", help="how many runs train at once; by default, one for each core")
+    parser.add_argument("--jobs", metavar="N", help="how many processes train at once; by default, one for each core")
+    parser.add_argument("--together", metavar="N", help="the most runs that train as one batch; by default, what suits")
     parser.add_argument("--shard", metavar="I/N", help="train only every Nth run, from the Ith, as in a SLURM array")
     parser.add_argument("--ray", metavar="ADDRESS", help="train each run as a task on this Ray cluster, such as auto")
 
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        result = sweep(arguments.study, **common.keywords(arguments, "out", "jobs", "shard", "ray"))
+        result = sweep(arguments.study, **common.keywords(arguments, "out", "jobs", "together", "shard", "ray"))
     except KeyboardInterrupt:
         print("Stopped. To resume, repeat the command", file=sys.stderr)
         raise

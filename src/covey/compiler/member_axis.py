@@ -2,7 +2,7 @@
 
 Each new storage has room for all the members, and the tensor that the code sees lies in the first one's part. So views
 need no help, autograd works as it is, and a tracer sees one run. Every other operator is carried out for all members:
-at once, by `torch.vmap`, or else one by one. A recording sees those operators, and native code gets each one's addresses.
+at once, by `torch.vmap`, or else one by one. A recording sees those operators. Native code gets each one's addresses.
 """
 
 import contextlib
@@ -16,13 +16,12 @@ import numpy as np
 import optree
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from covey.compiler import recording
 from covey.compiler.numbers import call_with_numbers, is_number
-from covey.util import members
+from covey.util import members, nested
 from covey.util.members import Generators, Members
 
 _CONSTANTS = {"lift_fresh", "arange", "eye", "scalar_tensor"}
@@ -31,6 +30,7 @@ _BY_ROWS = {"index_select", "index_copy_", "index_add_", "index_fill_"}
 # However a CPU lays these out in vectors, they round alike.
 _EXACT = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "sqrt", "where", "clamp", "clamp_min", "clamp_max", "full"}
 _EXACT |= {"clone", "_to_copy", "cat", "stack", "index", "gather", "masked_fill", "fill", "zero", "amin", "amax"}
+_functorch: Any = torch._C._functorch
 _READS = {"tolist", "numpy", "__array__"}
 
 
@@ -41,14 +41,15 @@ class MemberAxis(Members):
         self.default_generator = Generators(torch.device("cpu"), count)
         self._stacked = weakref.WeakSet[torch.UntypedStorage]()
         """Any other storage is shared by the members."""
-        self._modes: list[tuple[_StackedOperators, _StackedMethods]] = []
+        self._modes: list[tuple[Any, Any]] = []
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
         before, self.is_active = self.is_active, True
         self._modes.append(modes := (_StackedOperators(self), _StackedMethods(self)))
         try:
-            with modes[0], modes[1]:
+            # A GPU's backward pass would otherwise run in a thread that knows nothing of the members.
+            with modes[0], modes[1], torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             self.is_active = before
@@ -57,7 +58,7 @@ class MemberAxis(Members):
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         before, self.is_active = self.is_active, False
-        tops = _get_current_dispatch_mode(), torch.overrides._get_current_function_mode()
+        tops: Any = _get_current_dispatch_mode(), torch.overrides._get_current_function_mode()
         left = [mode for mode, top in zip(self._modes[-1], tops, strict=True) if mode is top] if self._modes else []
         for mode in left:  # Passing through them would slow a replay.
             mode.__exit__(None, None, None)
@@ -112,14 +113,8 @@ class MemberAxis(Members):
             return optree.tree_map(self._repeated, operator(*arguments, **keywords))
         if draws and generator is not None and not isinstance(generator, Generators):
             raise RuntimeError(f"{name} draws from a generator that was not made for the runs")
-        if (
-            name == "searchsorted"
-            and len(arguments) == 2
-            and isinstance(arguments[1], Tensor)
-            and "sorter" not in keywords
-        ):
-            if arguments[0].ndim == arguments[1].ndim:  # Under `vmap` it would warn.
-                return self._adopted(operator(*(self._whole(x).contiguous() for x in arguments), **keywords))
+        if name == "searchsorted" and _are_alike(*arguments) and keywords.get("sorter") is None:  # `vmap` would warn.
+            return self._adopted(operator(*(self._whole(x).contiguous() for x in arguments), **keywords))
         if name in ("copy_", "_foreach_copy_"):
             self._copy(*(each if isinstance(each, list) else [each] for each in arguments[:2]))
             return arguments[0] if name == "copy_" else None
@@ -170,15 +165,14 @@ class MemberAxis(Members):
 
     def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor | float]) -> None:
         """A CPU's replay moves contiguous bytes in native code."""
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for target, source in zip(targets, sources, strict=True):
             source = source if isinstance(source, Tensor) else target.new_full((), source)
             to, origin = self._whole(target), self._whole(source.expand(target.shape))
             apart = self.exact and target.is_contiguous() and source.is_contiguous() and target.ndim > 0
             apart = apart and source.dtype == target.dtype and not (to.is_contiguous() and origin.is_contiguous())
             pairs += zip(to, origin, strict=True) if apart else [(to, origin)]
-        if pairs:
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        nested.copy_leaves([to for to, _ in pairs], [origin for _, origin in pairs])
 
     def _by_rows(self, operator: Any, table: Tensor, axis: int, index: Tensor, *rest: Any, **keywords: Any) -> Any:
         """The members' tables as one. Under `vmap`, these would be loops. It gives the result in a list, or None."""
@@ -201,7 +195,7 @@ class _OperatorCall:
         self.is_stacked = [*map(axis.is_stacked, self.leaves)]
         named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | keywords
         writes = (each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write)
-        self.written: list[Tensor] = optree.tree_leaves([named.get(name) for name in writes])
+        self.written = nested.tensors([named.get(name) for name in writes])
         devices = (each.device for each in self.leaves if isinstance(each, Tensor))
         self.device = torch.device(keywords.get("device") or next(devices, "cpu"))
 
@@ -249,8 +243,13 @@ class _OperatorCall:
         )
 
     def _with(self, operator: Any, *leaves: Any, **more: Any) -> Any:
-        arguments, keywords = self._structure.unflatten(leaves)
+        given: Any = self._structure.unflatten(leaves)
+        arguments, keywords = given
         return operator(*arguments, **keywords | more)
+
+
+def _are_alike(sequence: Tensor, values: Any) -> bool:
+    return isinstance(values, Tensor) and values.ndim == sequence.ndim
 
 
 def _may_round(call: _OperatorCall, name: str) -> bool:
@@ -292,7 +291,7 @@ class _StackedMethods(TorchFunctionMode):
         axis, kwargs, name = self._axis, kwargs or {}, getattr(func, "__name__", "")
         if not axis.is_active or recording.current() is not None:  # A recorder sees to them.
             return func(*args, **kwargs)
-        if any(map(is_number, optree.tree_leaves([args, kwargs]))):
+        if any(map(is_number, nested.tensors([args, kwargs]))):
             return call_with_numbers(func, args, kwargs, contextlib.nullcontext)
         if name == "__deepcopy__":
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)

@@ -1,11 +1,12 @@
 """Training one cell of a sweep, and the record that it leaves in its run's folder."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -13,9 +14,9 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 
 from covey.api import code
-from covey.api.env_resolution import is_safe_name
-from covey.api.train_options import find_algorithm, resolve_keywords
-from covey.api.training import train_with
+from covey.api.env_resolution import ResolvedEnv, is_safe_name, resolve_env
+from covey.api.together import train_together
+from covey.api.train_options import TrainOptions, find_algorithm, resolve_keywords
 from covey.experiments import scores
 from covey.experiments.config import Config, flattened, with_code
 from covey.experiments.grid import Cell, label_of
@@ -86,23 +87,43 @@ class Outcome(NamedTuple):
     reason: str = ""
     scores: Scores | None = None
     warnings: Sequence[str] = ()
+    together: int = 1
+    """How many runs were in its batch. If it is done, the `reason` says why there were not more."""
 
 
-def run_cell(cell: Cell, folder: Path) -> Outcome:
-    """In a worker."""
+def run_cells(cells: Sequence[Cell], out: Path, peers: int) -> dict[str, Outcome]:
+    """In a worker: as one batch, if they can be. `peers` is as for `Choices`."""
     torch.set_num_threads(1)  # Eager torch rounds differently with more, and results must not depend on `jobs`.
-    run = Run(folder)
-    with warnings.catch_warnings(record=True) as caught:
+    outcomes, begun, arena = dict[str, Outcome](), list[_BegunCell](), None
+
+    @contextlib.contextmanager
+    def failing_alone(cell: Cell) -> Iterator[None]:
         try:
-            outcome = _train(cell, run)
+            yield
         except PairingError as error:
-            if not run.saved_steps():
-                shutil.rmtree(folder, ignore_errors=True)
-            outcome = Outcome("skipped", str(error))
+            if not Run(out / cell.name).saved_steps():
+                shutil.rmtree(out / cell.name, ignore_errors=True)
+            outcomes[cell.name] = Outcome("skipped", str(error))
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-            outcome = note_failure(cell, run, reason, traceback.format_exc())
-    return outcome._replace(warnings=[str(each.message) for each in caught])
+            outcomes[cell.name] = note_failure(cell, Run(out / cell.name), reason, traceback.format_exc())
+
+    with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
+        for cell in cells:
+            with failing_alone(cell):
+                if isinstance(found := _begin(cell, Run(out / cell.name)), Outcome):
+                    outcomes[cell.name] = found
+                else:
+                    begun.append(found)
+        for ending in train_together(begun[0].env, [each.options for each in begun], peers) if begun else ():
+            with failing_alone((own := begun[ending.place]).cell):
+                if isinstance(ending.outcome, Exception):
+                    raise ending.outcome
+                if ending.together > 1 and arena is None:
+                    arena = resolve_env(stack.enter_context(scores.opened(ending.outcome, own.env, scores.EPISODES)))
+                outcome = _score(own, ending.outcome, arena or own.env)
+                outcomes[own.cell.name] = outcome._replace(together=ending.together, reason=ending.reason or "")
+    return {name: each._replace(warnings=[str(x.message) for x in caught]) for name, each in outcomes.items()}
 
 
 def note_failure(cell: Cell, run: Run, reason: str, details: str | None = None) -> Outcome:
@@ -113,7 +134,17 @@ def note_failure(cell: Cell, run: Run, reason: str, details: str | None = None) 
     return Outcome("failed", reason)
 
 
-def _train(cell: Cell, run: Run) -> Outcome:
+class _BegunCell(NamedTuple):
+    cell: Cell
+    run: Run
+    record: Record
+    digest: str
+    env: ResolvedEnv
+    options: TrainOptions
+
+
+def _begin(cell: Cell, run: Run) -> _BegunCell | Outcome:
+    """Write its record; and unless it is done, say how to train it."""
     keywords, earlier = with_code(cell.keywords), Record.of(run)
     settings, digest = flattened(keywords), digest_of(cell, keywords)
     given = [key for key in settings if settings[key] is not None and (key in _FROM_THE_RUN or "algo_args." in key)]
@@ -123,15 +154,21 @@ def _train(cell: Cell, run: Run) -> Outcome:
     if record != earlier or not run.begun:
         run.require_own_folder()
         (record := record if run.begun else replace(record, given=given, origin=origin_of(cell, keywords))).write(run)
-    if record.digest != digest:  # If it had ended, `train` refuses other settings, and warns of other code.
-        env, train_options = resolve_keywords(keywords | {"env": cell.env, "out": run.path, "verbose": False})
-        policy = train_with(env, train_options)
-        if record.steps != (steps := run.saved_steps()):
-            ways = scores.score(policy, env, scores.EPISODES, "report")
-            record = replace(record, scores=ways.get(True), sampled=ways.get(False))
-            replace(record, steps=steps, planned=run.config().steps, digest=digest).write(run)
-            return Outcome("done", scores=record.better)
-    return Outcome("done before", scores=record.better)
+    if record.digest == digest:
+        return Outcome("done before", scores=record.better)
+    # If it had ended, `train` refuses other settings, and warns of other code.
+    records = resolve_keywords(keywords | {"env": cell.env, "out": run.path, "verbose": False})
+    return _BegunCell(cell, run, record, digest, *records)
+
+
+def _score(begun: _BegunCell, policy: Policy, env: ResolvedEnv) -> Outcome:
+    _, run, record, digest, *_ = begun
+    if record.steps == (steps := run.saved_steps()):
+        return Outcome("done before", scores=record.better)
+    ways = scores.score(policy, env, scores.EPISODES, "report")
+    record = replace(record, scores=ways.get(True), sampled=ways.get(False))
+    replace(record, steps=steps, planned=run.config().steps, digest=digest).write(run)
+    return Outcome("done", scores=record.better)
 
 
 def origin_of(cell: Cell, keywords: Config) -> str:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from covey.api import trained_on
 from covey.api.env_resolution import ResolvedEnv
 from covey.api.evaluation import opened_for, usual_num_envs
+from covey.core.env import Env
 from covey.core.infos import TEAM_RETURN
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
@@ -42,9 +44,8 @@ def score(
     Each of the `ways` is a value of ``deterministic``. Of several, one whose episodes never end is left out.
     """
     mapping, found = mapping_of(policy), {}
-    seed, usual = seeds.derived(mapping.config.seed, purpose), usual_num_envs(episodes)
-    env = trained_on.env_for(policy, env.with_args({key: each for key, each in env.args.items() if each is not None}))
-    with seeds.SeparateStreams(seed, "evaluation").in_use(), opened_for(policy, env, usual, seed) as batch:
+    seed = seeds.derived(mapping.config.seed, purpose)
+    with seeds.SeparateStreams(seed, "evaluation").in_use(), opened(policy, env, episodes, seed) as batch:
         contest = is_contest(mapping, batch)
         game, opponent = (mapping, batch, episodes, seed), RANDOM if contest else None
         tried = {way: evaluation.trial(*game, deterministic=bool(way), opponent=opponent) for way in ways if ways[1:]}
@@ -53,6 +54,12 @@ def score(
             greedy, trial = bool(result.deterministic), evaluation.mean_of(tried[way]) if tried.get(way) else None
             found[greedy] = Scores(_figures(result), [*result.returns], contest, greedy, trial)
     return found
+
+
+def opened(policy: Policy, env: ResolvedEnv, episodes: int, seed: int = 0) -> AbstractContextManager[Env]:
+    """Where `score` plays. Giving it this env spares the runs of a batch making one each."""
+    env = trained_on.env_for(policy, env.with_args({key: each for key, each in env.args.items() if each is not None}))
+    return opened_for(policy, env, usual_num_envs(episodes), seed)
 
 
 def _figures(result: evaluation.Result) -> dict[str, float]:

@@ -15,8 +15,9 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from covey.api.progress import DESCRIPTION, PlainConsole, progress_bar
 from covey.api.train_options import TrainOptions
 from covey.experiments import config
-from covey.experiments.cells import Outcome, note_failure, run_cell
-from covey.experiments.grid import Cell, cells_of, misfits
+from covey.experiments.batching import CellBatch, batches_of
+from covey.experiments.cells import Outcome, note_failure, run_cells
+from covey.experiments.grid import cells_of, misfits
 from covey.experiments.renaming import follow_renames
 from covey.experiments.scores import TEAM_METRIC
 from covey.parallel import executors
@@ -45,6 +46,7 @@ def sweep(
     *,
     out: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
+    together: int | None = None,
     shard: str | tuple[int, int] | None = None,
     ray: str | None = None,
     verbose: bool = True,
@@ -55,9 +57,11 @@ def sweep(
         study: A YAML file or a dict. It has keywords of `covey.train`, and a ``grid`` with a list of values for some.
             Its ``methods`` and ``tasks`` give names to sets of keywords, and are crossed with the grid.
         out: A folder, which gets one for each run; by default the study's ``out``.
-        jobs: How many runs train at once, each on one thread; by default, one for each core.
+        jobs: How many processes train at once, each on one thread; by default, one for each core.
+        together: The most runs that train as one batch, of those that differ only in their seeds and in float
+            settings. By default a GPU takes as many as fit, and a CPU what is quickest.
         shard: ``"I/N"`` or ``(I, N)``: train only every Nth cell, from the Ith. I may count from 0 or from 1.
-        ray: The address of a Ray cluster, or ``"auto"``, on which each run is a task. Its machines must reach `out`.
+        ray: The address of a Ray cluster, or ``"auto"``, on which each batch is a task. Its machines must reach `out`.
         verbose: Show the progress.
     """
     settings = config.load(study)
@@ -67,6 +71,7 @@ def sweep(
     if (folder := Run(out)).begun or folder.path.is_file():
         raise ValueError(f"{folder.path} is a file or a run, but a sweep needs a folder for its runs")
     jobs, ray = options.read("jobs", jobs, int | None, least=1), options.read("ray", ray, str | None)
+    together = options.read("together", together, int | None, least=1)
     if jobs and ray:
         raise ValueError("jobs has no effect with ray, which runs as many as the cluster has cores")
     every = cells_of(settings)
@@ -77,6 +82,7 @@ def sweep(
     cpus = max((TrainOptions(workers=cell.keywords.get("workers")).workers or 1 for cell in wanted), default=1)
     gpus = cpus * any(str(cell.keywords.get("device")).startswith("cuda") for cell in wanted)
     jobs = max(1, min(jobs or resources.cores() // cpus, len(wanted)))
+    batches = [*batches_of(every, wanted, together, len(wanted) if ray else jobs)]
     console = PlainConsole(quiet=not options.read("verbose", verbose, bool))
     where = f"on the Ray cluster at {ray}" if ray else f"{jobs} at a time"
     for old, new in follow_renames(every, folder.path).items():
@@ -93,7 +99,7 @@ def sweep(
         for name in (cell.name for cell in cells if cell.name in refused):
             show(name, Outcome("skipped", refused[name]))
         with executors.ray_tasks(ray, cpus, gpus) if ray else executors.processes(jobs) as submit:
-            for name, outcome in _run(wanted, folder.path.resolve(), submit, bar):
+            for name, outcome in _run(batches, folder.path.resolve(), submit, bar):
                 show(name, outcome)
     ordered = {cell.name: outcomes[cell.name] for cell in cells}
     for message in dict.fromkeys(message for outcome in ordered.values() for message in outcome.warnings):
@@ -105,16 +111,26 @@ def sweep(
     return Sweep(runs=runs, failed=failed, skipped=skipped)
 
 
-def _run(cells: Sequence[Cell], out: Path, submit: executors.Submit, bar: Progress) -> Iterator[tuple[str, Outcome]]:
-    """Each cell's name and outcome, as it ends. The `bar` shows two of those that are under way."""
-    jobs = [pickled_job(functools.partial(run_cell, cell, out / cell.name)) for cell in cells]
-    pending = {submit(job): cell for job, cell in zip(jobs, cells, strict=True)}
+def _run(
+    batches: Sequence[CellBatch], out: Path, submit: executors.Submit, bar: Progress
+) -> Iterator[tuple[str, Outcome]]:
+    """Each cell's name and outcome, as its batch ends. The `bar` shows two of those that are under way."""
+
+    def job_of(batch: CellBatch) -> bytes:
+        return pickled_job(functools.partial(run_cells, batch.cells, out, batch.peers))
+
+    pending = {submit(job): batch for job, batch in zip([*map(job_of, batches)], batches, strict=True)}
     while pending:
-        runs = [Run(out / cell.name) for future, cell in pending.items() if future.running()][:2]
+        runs = [Run(out / batch.cells[0].name) for future, batch in pending.items() if future.running()][:2]
         bar.update(bar.task_ids[0], description="  ".join(f"{r.path.name}: {r.saved_steps() or 0:,}" for r in runs))
         for future in wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done:
-            cell, error = pending.pop(future), future.exception()
-            yield cell.name, future.result() if error is None else note_failure(cell, Run(out / cell.name), str(error))
+            (cells, peers), error = pending.pop(future), future.exception()
+            if error is None:
+                yield from future.result().items()
+            elif len(cells) == 1:
+                yield cells[0].name, note_failure(cells[0], Run(out / cells[0].name), str(error))
+            else:  # One of them may have ended the process.
+                pending |= {submit(job_of(lone)): lone for lone in (CellBatch([cell], peers) for cell in cells)}
 
 
 def _share(shard: Any) -> slice:
@@ -132,4 +148,6 @@ def _in_words(outcome: Outcome) -> str:
     parts = [outcome.state, f"return {figures['return_mean']:.4g}" if figures else outcome.reason]
     parts += [f"team return {figures[TEAM_METRIC]:.4g}"] if TEAM_METRIC in figures else []
     parts += [f"success {figures['success_rate']:.1%}"] if "success_rate" in figures else []
-    return ", ".join(parts + ([way_of(outcome.scores.deterministic)] if outcome.scores else []))
+    parts += [way_of(outcome.scores.deterministic)] if outcome.scores else []
+    parts += [f"in a batch of {outcome.together}"] * (outcome.together > 1)
+    return ", ".join(parts) + f". Its batch parted: {outcome.reason}" * bool(figures and outcome.reason)

@@ -108,9 +108,12 @@ def trusted(key: Hashable, device: torch.device, check: Callable[[], object]) ->
             return False
         recorder = recording.current()
         try:
-            with recorder.paused() if recorder else contextlib.nullcontext(), allowed(False):
-                with members.current().paused():
-                    check()
+            with (
+                recorder.paused() if recorder else contextlib.nullcontext(),
+                members.current().paused(),
+                allowed(False),
+            ):
+                check()
             verdicts[key] = None
         except Exception as error:  # Triton's errors have no common class, and its launcher needs a C compiler.
             verdicts[key] = error.with_traceback(None)

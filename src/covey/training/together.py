@@ -5,6 +5,7 @@ back to be evaluated and saved. So its files are those of an ordinary run.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -37,18 +38,20 @@ def fit_together(
     members.agreed(((each.trainer.steps, each.is_over) for each in watchers), "how far they have come")
     if watchers[0].is_over:
         return
+    running = dict(enumerate(watchers))
+
+    def take_in(before: int, member: int) -> None:
+        if member in running:
+            batch.hand_progress(member)
+            if running[member].needs_weights(before):
+                batch.hand_weights(member)
+            running[member].take_in(before)
+
     with ExitStack() as stack:
-        batch, running = (
-            _TrainerBatch([each.trainer for each in watchers], states, stack, open_env),
-            dict(enumerate(watchers)),
-        )
+        batch = _TrainerBatch([each.trainer for each in watchers], states, stack, open_env)
         while running and not stop.made:
             before = batch.advance(watchers[0].intervals)
-            for member, watcher in running.items():
-                batch.hand_progress(member)
-                if watcher.needs_weights(before):
-                    batch.hand_weights(member)
-            members.for_each(lambda member: member in running and running[member].take_in(before), range(len(watchers)))  # noqa: B023
+            members.for_each(functools.partial(take_in, before), range(len(watchers)))
             due = stop.made or any(watcher.checkpointer.is_due for watcher in running.values())
             for member, watcher in [*running.items()]:
                 if due or watcher.is_over:

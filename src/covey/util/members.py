@@ -9,7 +9,7 @@ import contextvars
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
@@ -101,7 +101,7 @@ def using(members: Members) -> Iterator[None]:
 class Generators(torch.Generator):
     """In place of a generator: `each` member draws from its own."""
 
-    _known = weakref.WeakValueDictionary[int, torch.Generator]()
+    _known: ClassVar = weakref.WeakValueDictionary[int, torch.Generator]()
 
     def __new__(cls, device: torch.device, count: int) -> Self:
         return super().__new__(cls, device)  # type: ignore[call-arg]

@@ -108,12 +108,12 @@ class Generators(torch.Generator):
 
     def __init__(self, device: torch.device, count: int) -> None:
         self.each = [torch.Generator(device) for _ in range(count)]
-        self._known[self._cdata] = self  # type: ignore[attr-defined]
+        self._known[_identity(self)] = self
 
     @classmethod
     def of(cls, generator: torch.Generator) -> torch.Generator:
         """An operator is given a new Python object for its generator."""
-        return cls._known.get(generator._cdata, generator)  # type: ignore[attr-defined]
+        return cls._known.get(_identity(generator), generator)
 
     def manual_seed(self, seed: Any) -> Self:
         mapped(torch.Generator.manual_seed, PerMember(self.each), seed)
@@ -129,6 +129,10 @@ class Generators(torch.Generator):
     def set_state(self, state: Any) -> Self:
         mapped(torch.Generator.set_state, PerMember(self.each), state)
         return self
+
+
+def _identity(generator: Any) -> int:
+    return int(generator._cdata)
 
 
 def new_generator(device: torch.device) -> torch.Generator:

@@ -119,6 +119,20 @@ def test_a_groups_list_draws_one_partner_for_all_its_agents_and_each_agents_list
     assert pairs({"agents_1": listed, "agents_2": listed}) == {(1, 2), (1, 3), (3, 2), (3, 3)}
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_partner_whose_agents_have_their_own_weights_plays_a_seat_with_that_seats(tmp_path, is_listed):
+    apart = untrained(algo_args={"share_weights": False}, env_args={"n_agents": 3})
+    with torch.no_grad():
+        for name, weight in mapping_of(apart).learning["agents"].actor.action.named_parameters():
+            if name.endswith("bias"):
+                weight[int(name.split(".")[1]) + 1] += 100
+    policies = {"agents_2": [apart] if is_listed else apart}
+    untrained(policies=policies, env_args={"n_agents": 3}, out=tmp_path)
+    assert (acted(covey.load(tmp_path), covey.make(Meeting, 8, n_agents=3), 2)[0][..., 2] == 3).all()
+    scores = covey.cross_play({"apart": apart, "one": naming(1)}, env_args={"tip": 1}, seats=["agents_0"]).scores
+    assert scores == {("apart", "apart"): 4, ("apart", "one"): 8, ("one", "apart"): 4, ("one", "one"): 8}
+
+
 def test_a_partner_is_kept_when_its_agent_begins_a_new_life_and_drawn_again_on_a_reset():
     policy = untrained(policies={"agents_1": [untrained(connectors=[Walk(0, 1)]), naming(3)]})
     step = (env := covey.make(Meeting, 64)).reset()

@@ -56,10 +56,7 @@ def plan_policies(
         name = player if isinstance(player, str) else f"opponent of {agent}"
         name = name if partner is None else f"partner {partner[1]} of {agent}"
         if isinstance(player, PolicyModule):
-            weights = nested.apply(lambda x: x.clone(), dict(player.state_dict()))
-            acting = {key: each for key, each in player.spec.encoders.items() if key != "critic_encoder"}
-            frozen = replace(player.spec, frozen=files.checksum(weights), weights=weights)
-            specs[name] = replace(frozen, columns=columns, encoders=acting, partner=partner)
+            specs[name] = replace(_frozen(player, columns, groups[first]), partner=partner)
         elif player in learners and partner is None:
             if "/" in name or not name:
                 raise ValueError(f"a policy's name cannot be empty or hold a slash, got {name!r}")
@@ -84,6 +81,19 @@ def plan_policies(
             specs[name] = PolicySpec(columns=columns, script=ComponentSpec.of(player), partner=partner)
     _require_distinct_names([component for spec in specs.values() for component in spec.components(needed=True)])
     return specs
+
+
+def _frozen(module: PolicyModule, columns: Mapping[str, list[int]], group: Group) -> PolicySpec:
+    """A copy of it, for those `columns`. `group` is the first of theirs."""
+    copies, agents = module.actor.copies, sum(map(len, columns.values()))
+    if copies not in (1, agents, group.size):
+        raise ValueError(
+            f"a frozen policy with separate weights for {copies} agents cannot play {agents} of {group.name!r}"
+        )
+    weights = nested.apply(lambda x: x.clone(), dict(module.state_dict()))
+    acting = {key: each for key, each in module.spec.encoders.items() if key != "critic_encoder"}
+    frozen = replace(module.spec, frozen=files.checksum(weights), weights=weights)
+    return replace(frozen, columns=columns, encoders=acting, whole_group=copies not in (1, agents))
 
 
 def _parts(

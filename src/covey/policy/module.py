@@ -47,7 +47,7 @@ class PolicyModule(nn.Module):
         own = list(sets.paths(group.observation_space))
         self.pools = bool(own) and own == list(sets.paths(pipeline.observation_space)) and not pipeline.initial
         """Its sets reach the network as sets, so they may be of any size."""
-        agents = sum(map(len, spec.columns.values()))
+        agents = group.size if spec.whole_group else sum(map(len, spec.columns.values()))
         literal = spec.conventions.action_range == "literal"
         self.fit = ActionFit(pipeline.action_space, algorithm, device, literal=literal)
         inner = Group(group.name, agents, pipeline.observation_space, self.fit.space, parents=group.parents)

@@ -181,6 +181,8 @@ class PolicySpec:
     """A checksum of its weights."""
     weights: Tensors | None = None
     """Those weights. They are saved in the checkpoints, not here."""
+    whole_group: bool = False
+    """It is frozen, and has separate weights for each agent of a group, of which it plays only some."""
     partner: tuple[str, int] | None = None
     """If it plays for one of a list of partners: the first agent that the list is for, and that partner's place."""
     conventions: Conventions = Conventions()
@@ -213,7 +215,7 @@ class PolicySpec:
             "script": self.script and self.script.to_json(),
             "heuristic": self.heuristic,
             "frozen": self.frozen,
-            **({"partner": self.partner} if self.partner else {}),
+            **{key: value for key in ("whole_group", "partner") if (value := getattr(self, key))},
             "conventions": options.values(self.conventions),
             "stack_scaling": self.stack_scaling,
             "origins": self.origins,
@@ -229,6 +231,7 @@ class PolicySpec:
             script=data["script"] and ComponentSpec.from_json(data["script"], code),
             heuristic=options.read("heuristic", data.get("heuristic", False), bool),
             frozen=data["frozen"],
+            whole_group=options.read("whole_group", data.get("whole_group", False), bool),
             partner=options.read("partner", data.get("partner"), tuple[str, int] | None),
             conventions=options.build(Conventions, data.get("conventions", {})),
             stack_scaling=options.read("stack_scaling", data.get("stack_scaling", "cnn"), StackScaling),

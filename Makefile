@@ -13,7 +13,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 # A set-up that was interrupted can leave no pip, and an upgrade of the system no Python.
 REPAIR := $(shell { $(BIN)/python $(NEW_ENOUGH) && $(PIP) --version; } >/dev/null 2>&1 || echo venv)
 
-.PHONY: demo test test-slow test-offline test-benchmarl test-jax test-windows lint docs venv
+.PHONY: demo test test-slow test-offline test-benchmarl test-jax test-paper test-windows lint docs venv
 
 demo: $(VENV)/.covey
 	$(BIN)/python -m covey train navigation --video demo.mp4
@@ -32,6 +32,11 @@ test-benchmarl: $(VENV)/benchmarl/.covey
 
 test-jax: $(VENV)/jax/.covey
 	JAX_PLATFORMS=cpu $(VENV)/jax/bin/python -m pytest tests/jax
+
+test-paper: $(VENV)/marl-eval/.covey
+	@pdflatex --version >/dev/null || { echo "This needs pdflatex and booktabs, as in texlive-latex-recommended" >&2; exit 1; }
+	$(VENV)/marl-eval/bin/python -c "import marl_eval.plotting_tools.plotting"
+	$(VENV)/marl-eval/bin/python -m pytest tests/paper
 
 test-windows: $(REPAIR)
 	TORCH="$(TORCH)" tools/windows.sh $(VENV)/windows -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(TESTS)
@@ -79,8 +84,12 @@ $(VENV)/.covey-dev $(VENV)/.covey-docs: $(VENV)/.covey-%: $(VENV)/.torch pyproje
 $(VENV)/ray/.covey: PEER = "ray[rllib,train]>=2.61"
 $(VENV)/benchmarl/.covey: PEER = "benchmarl>=1.5.2" "$(TORCH)"
 $(VENV)/jax/.covey: PEER = "jaxmarl==0.2.0" "pgx>=2.6"
-$(VENV)/ray/.covey $(VENV)/benchmarl/.covey $(VENV)/jax/.covey: $(VENV)/.covey-dev
+# marl-eval pins a pandas that has no wheel for these Pythons, so it is installed without what it asks for.
+$(VENV)/marl-eval/.covey: PEER = "rliable==1.2.0" "pandas<3" colorama colorcet
+$(VENV)/marl-eval/.covey: BARE = "id-marl-eval==0.0.4"
+$(VENV)/ray/.covey $(VENV)/benchmarl/.covey $(VENV)/jax/.covey $(VENV)/marl-eval/.covey: $(VENV)/.covey-dev
 	$(BIN)/python -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" >"$$($(@D)/bin/python $(SITE))/dev.pth"
 	$(@D)/bin/python -m pip install $(PEER)
+	$(if $(BARE),$(@D)/bin/python -m pip install --no-deps $(BARE))
 	@touch $@

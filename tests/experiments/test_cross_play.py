@@ -172,7 +172,7 @@ def test_the_command_prints_the_matrix_and_writes_it_with_names_as_text(tmp_path
     assert all(each in shown for each in ("$\\x_[b]|", "16.0 ±0.0", "Rows play agents_1"))
     assert "16.0 [16.0, 16.0]" in (out / "cross-play.md").read_text()
     assert r"\$\\x\_\[b\]\|" in (out / "cross-play.md").read_text()
-    assert r"\$\textbackslash{}x" in (out / "cross-play.tex").read_text()
+    assert r"\${\textbackslash}x" in (out / "cross-play.tex").read_text()
     assert (out / "cross-play.pdf").read_bytes().startswith(b"%PDF")
     assert Image.open(out / "cross-play.png").width > 500
 

@@ -2,11 +2,16 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from covey.experiments.estimates import interquartile_mean, probability_of_improvement
+from covey.experiments.estimates import (
+    among_the_best,
+    interquartile_mean,
+    performance_profile,
+    probability_of_improvement,
+)
 
 OURS = np.array([[0.2, 3.1, 9.0], [0.9, 2.2, 7.5], [0.4, 4.0, 8.1], [0.7, 2.9, 9.9], [0.1, 3.3, 6.0], [1.4, 2.0, 8.8]])
 THEIRS = np.array([[0.4, 2.0, 7.0], [0.3, 2.5, 9.0], [0.8, 1.1, 5.2], [0.0, 3.0, 6.6], [0.5, 2.4, 8.0]])
@@ -79,3 +84,29 @@ def test_the_probability_of_improvement_is_mann_and_whitneys(x, y):
     assert value == pytest.approx(stats.mannwhitneyu(x, y, method="asymptotic").statistic / (len(x) * len(y)))
     assert -1e-9 <= low <= value + 1e-9 <= high + 2e-9 <= 1 + 3e-9
     assert probability_of_improvement([x[::-1]], [y[::-1]]) == (value, low, high)
+
+
+def test_a_profile_counts_each_task_alike_and_has_the_interval_of_a_share():
+    found = performance_profile([np.array([0.0, 1.0]), np.array([0.5, 1, 1, 1])], np.array([-1, 0, 0.5, 1]))
+    assert found.value == [1, 0.75, 0.625, 0]
+    _, (low,), (high,) = performance_profile([np.ones(3)], np.zeros(1))
+    assert (low, high) == pytest.approx(stats.binomtest(3, 3).proportion_ci(1 - 0.05 * 3 / 4, "wilson"))
+
+
+@settings(derandomize=True)
+@given(st.lists(SAMPLES.filter(lambda each: each.std() > 0), min_size=2, max_size=4))
+def test_a_method_is_told_from_the_best_by_welchs_test(methods):
+    best = max(methods, key=lambda each: stats.trim_mean(each, 0.25))
+    tests = [stats.ttest_ind(best, each, equal_var=False, alternative="greater") for each in methods]
+    assert among_the_best(methods) == [each.pvalue >= 0.05 / len(methods) for each in tests]
+
+
+@pytest.mark.parametrize(("methods", "seeds"), [(2, 3), (4, 5), (10, 5)])
+def test_a_method_that_is_as_good_as_any_is_seldom_told_from_the_best_and_a_poor_one_is(methods, seeds):
+    studies = np.random.default_rng(0).normal(size=(200, methods, seeds))
+    assert np.mean([among_the_best([*each]) for each in studies]) >= 0.95
+    assert np.mean([among_the_best([first - 8, *rest])[0] for first, *rest in studies]) <= 0.05
+
+
+def test_scores_that_never_vary_are_told_apart_only_if_they_differ_and_one_run_from_nothing():
+    assert among_the_best([np.full(3, 0.1), np.full(7, 0.1), np.zeros(2), np.zeros(1)]) == [True, True, False, True]

@@ -126,7 +126,7 @@ def test_a_clash_stops_a_study_before_anything_is_trained(study, message, covey_
 
 def test_a_study_is_not_one_run_and_each_task_needs_an_env(covey_line):
     Path("study.yaml").write_text("tasks: {S: {env: simple}, T: {}}")
-    assert "a config with tasks is for covey sweep" in covey_line("train simple --config study.yaml", code=2)
+    assert "a config with tasks is for covey sweep" in covey_line("train --config study.yaml", code=2)
     assert "the task 'T' has none" in covey_line("sweep study.yaml --out runs", code=2)
 
 

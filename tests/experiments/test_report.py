@@ -18,7 +18,7 @@ from markdown_it import MarkdownIt
 
 import covey
 from covey.api import plotting
-from covey.experiments import curves, tables
+from covey.experiments import curves, latex, tables
 from covey.experiments.cells import Record
 from covey.experiments.scores import Scores
 from covey.policy.config import RunConfig
@@ -85,7 +85,7 @@ def test_the_tables_have_the_known_statistics_of_any_tree_of_runs(tmp_path):
     run = json.loads((tmp_path / "report/marl-eval.json").read_text())["covey"]["simple"]["ppo"]["seed_2"]
     last = json.loads((tmp_path / "ppo/deep/simple2/metrics.jsonl").read_text().splitlines()[-1])
     assert run["absolute_metrics"] == {"return": [4] * 200}
-    assert run[f"step_{len(run) - 1}"] == {"step_count": 40, "return": [last["return_mean"]]}
+    assert run[f"step_{len(run) - 2}"] == {"step_count": 40, "return": [last["return_mean"]]}
 
     again = covey.report(tmp_path / "ppo", reference=tmp_path / "report/curves.json", videos=0)
     words = Page(again._repr_html_()).plots()[1]
@@ -206,8 +206,9 @@ def test_names_stay_text_in_every_format(tmp_path):
 
 
 def test_latex_has_no_command_or_special_character_of_a_names():
-    text = tables.latex([tables.Table("t", ["m", "x"], [[r"\input{x} $^~#", "-1 [-2, 0]"]])], [])
-    assert r"\textbackslash{}input\{x\} \$\textasciicircum{}\textasciitilde{}\# & $-1\;[-2,\;0]$ \\" in text
+    text = latex.document([tables.Table("t", ["m", "x"], [[r"\input{x} $^~#", "-1 [-2, 0]"]])], [])
+    assert r"{\textbackslash}input\{x\} \${\textasciicircum}{\textasciitilde}\# & $-1$ {\scriptsize$[-2, 0]$}" in text
+    assert latex.text("λ=1 e\u0301 語") == r"\ensuremath{\lambda}=1 {\'e} {U+8A9E}"
 
 
 def test_the_shipped_curves_cover_their_studies_and_stay_small():

@@ -1,6 +1,7 @@
 """A report goes by the team's return, for each task that has one."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -34,11 +35,14 @@ def test_each_task_has_its_own_metric_and_says_which(runs, tmp_path):
     found = report(runs, out=tmp_path / "out")
     assert [(row["metric"], row["iqm"]) for row in found.rows] == [(TEAM, 5), ("return_mean", 7)]
     assert [(task.rpartition(":")[2], float(score)) for task, score in found.tables[0].rows] == [
-        (f"Pair ({TEAM})", 5),
-        ("simple (return_mean)", 7),
+        ("Pair", 5),
+        ("simple", 7),
     ]
+    assert found.tables[0].title.startswith("Team return (return per agent on simple): ")
     plots = Page((tmp_path / "out/report.html").read_text(encoding="utf-8")).plots()
-    assert [[word for word in each if word in (TEAM, "return_mean")] for each in plots] == [[TEAM, "return_mean"]] * 2
+    assert [[word for word in each if word.startswith(("Team", "Return"))] for each in plots] == [
+        [f"Team return{source}", f"Return per agent{source}"] for source in ("", " in training")
+    ]
     curves = json.loads((tmp_path / "out/curves.json").read_text())
     assert {c["metric"]: c["iqm"][-1] for c in curves if "Pair" in c["env"]} == {TEAM: 5, "return_mean": 2.5}
     assert [*json.loads((tmp_path / "out/marl-eval.json").read_text())] == [f"covey, {TEAM}", "covey, return_mean"]
@@ -58,7 +62,7 @@ def test_a_task_keeps_the_return_if_a_run_never_logged_the_teams(runs):
     (runs / "older/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     found = report(runs)
     assert [(row.get("metric"), row["seeds"], row["iqm"]) for row in found.rows] == [(None, 2, 2.5), (None, 1, 7)]
-    assert found.tables[0].title.startswith("return_mean: ")
+    assert found.tables[0].title.startswith("Return per agent: ")
 
 
 def test_the_commands_show_it(covey_line):
@@ -67,7 +71,9 @@ def test_the_commands_show_it(covey_line):
     assert "return 2.50  team return 5.00" in trained
     for shown in (trained, covey_line(f"eval run --env {name} --episodes 4")):
         assert ["team", "return", "5.00"] in [line.split()[:3] for line in shown.splitlines()]
-    assert f"{TEAM}: the interquartile mean" in covey_line(f"report run --episodes 4 --videos 0 --code Pair={name}")
+    assert "Team return: the interquartile mean" in covey_line(f"report run --episodes 4 --videos 0 --code Pair={name}")
+    covey_line("plot run --out plot.svg")
+    assert ">Team return<" in Path("plot.svg").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -76,4 +82,4 @@ def test_a_sweep_shows_it(covey_line, tmp_path):
     (tmp_path / "study.yaml").write_text(json.dumps(study))
     shown = covey_line("sweep study.yaml --out runs")
     assert "return 2.5, team return 5" in shown
-    assert f"{TEAM}: the interquartile mean" in shown
+    assert "Team return: the interquartile mean" in shown

@@ -84,7 +84,7 @@ def keywords(arguments: argparse.Namespace, section: str = "") -> dict[str, Any]
     }
     saved = {} if arguments.config is None else config.load(arguments.config)
     found = config.overridden(saved, given | {name: table for name, table in tables.items() if table})
-    if found.get("env") is None and "grid" not in found:
+    if found.get("env") is None and not found.keys() & {"grid", "tasks"}:
         raise ValueError("the following arguments are required: ENV, unless a --config file has env")
     config.require_one_run(found, but=section)
     return found

@@ -18,7 +18,7 @@ from covey.api.evaluation import usual_seed
 from covey.core.env import Env
 from covey.core.infos import TEAM_RETURN
 from covey.core.sides import Sides
-from covey.experiments import tables
+from covey.experiments import latex, tables
 from covey.policy.assignment import assign
 from covey.policy.facade import mapping_of
 from covey.policy.specs import RANDOM
@@ -219,7 +219,7 @@ def _folder(out: Any) -> Path | None:
 def _write(result: CrossPlay, folder: Path) -> None:
     found, (metric, shown) = tables_for(result), next(iter(_by_metric(result).items()))
     names = _names(shown)
-    files = {"md": tables.markdown(found, []).encode(), "tex": tables.latex(found, []).encode()}
+    files = {"md": tables.markdown(found, []).encode(), "tex": latex.document(found, []).encode()}
     labels = {"rows": f"plays {_label(shown.seats)}", "columns": f"plays {_label(shown.teammates)}", "unit": metric}
     matrix = np.array([[shown.scores[a, b] for b in names] for a in names])
     for form in ("png", "pdf"):

@@ -1,9 +1,9 @@
-"""Learning curves over seeds: for a report's plots, as a file that another report can draw, and for marl-eval."""
+"""Learning curves over seeds: for a report's plots, and as a file that another report can draw."""
 
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 
 from covey.experiments.estimates import interquartile_mean
-from covey.experiments.grouping import Condition, metrics_of
+from covey.experiments.gathering import Trained
+from covey.experiments.grouping import Condition
 from covey.scenarios import built_in
 from covey.util import options
 
 SHIPPED = Path(__file__).with_name("reference")
+POINTS = 40
 
-_POINTS = 40
+_MOST_EVALUATIONS = 200  # in a curve
 
 
 @dataclass(frozen=True, kw_only=True)
 class Curve(options.Checked):
-    """Of one metric as training logged it: the interquartile mean over the seeds, with its 95% interval."""
+    """Of one metric: the interquartile mean over the seeds, with its 95% interval."""
 
     env: str
     env_args: dict[str, Any]
@@ -33,8 +35,16 @@ class Curve(options.Checked):
     iqm: list[float]
     low: list[float]
     high: list[float]
+    evaluated: bool = False
+    """Whether it is from evaluations, rather than from the episodes that were trained on."""
 
-    def is_for(self, condition: Condition) -> bool:
+    def fits(self, rivals: Sequence[Condition]) -> bool:
+        """Whether it is of their task and their metric."""
+        return self.metric.removeprefix("eval/") == rivals[0].metric.removeprefix("eval/") and any(
+            map(self._is_for, rivals)
+        )
+
+    def _is_for(self, condition: Condition) -> bool:
         """Whether it is of that task. A scenario may have gained options since, and either kind of action will do."""
         ours, theirs = condition.config.env_args, self.env_args
         keys = ours.keys() & theirs.keys() if built_in(self.env) else ours.keys() | theirs.keys()
@@ -42,13 +52,23 @@ class Curve(options.Checked):
         return same and self.env == condition.config.env
 
 
-def curve_of(condition: Condition, metric: str) -> Curve | None:
-    if (sampled := _sampled(condition, metric)) is None:
-        return None
-    iqm, low, high = ([float(f"{x:.4g}") for x in each] for each in interquartile_mean([sampled[1]], metric))
-    config, steps = condition.config, sampled[0].tolist()
-    names = {"env": config.env, "env_args": dict(config.env_args), "method": condition.method, "metric": metric}
-    return Curve(**names, seeds=len(condition.runs), steps=steps, iqm=iqm, low=low, high=high)  # type: ignore[arg-type]
+def column_of(rivals: Sequence[Condition], metric: str | None = None) -> str:
+    """The logged figure that a task's curves show: the evaluations of its metric, if each of its runs had several."""
+    metric = metric or rivals[0].metric
+    is_evaluated = all(len(logged(run, f"eval/{metric}")) > 1 for each in rivals for run in each.runs)
+    return f"eval/{metric}" if is_evaluated else metric
+
+
+def curves_of(rivals: Sequence[Condition], metric: str) -> list[Curve]:
+    """For those methods on one task that have one."""
+    column, found = column_of(rivals, metric), []
+    for each in rivals:
+        if points := sampled(each, column):
+            iqm, low, high = ([float(f"{x:.4g}") for x in line] for line in interquartile_mean([points[1]], metric))
+            parts: dict[str, Any] = {"env": each.config.env, "env_args": dict(each.config.env_args)}
+            parts |= {"method": each.method, "metric": metric, "seeds": len(each.runs), "steps": points[0].tolist()}
+            found.append(Curve(**parts, iqm=iqm, low=low, high=high, evaluated=column.startswith("eval/")))
+    return found
 
 
 def to_json(curves: Sequence[Curve]) -> str:
@@ -70,43 +90,23 @@ def read(source: str | os.PathLike[str]) -> tuple[str, list[Curve]]:
     return f"covey's {source}" if path in shipped.values() else str(source), curves
 
 
-def for_marl_eval(conditions: Sequence[Condition]) -> dict[str, Any]:
-    """By environment, task, algorithm and run (Gorsane et al. 2022). Each run has equally many points.
+def logged(run: Trained, column: str) -> np.ndarray:
+    """``[point, 2]``: the steps, and the value."""
+    points = [(row["steps"], row[column]) for row in run.rows if row.get(column) is not None]
+    return np.array(points, float).reshape(-1, 2)
 
-    An environment's tasks must share their metric, so there is an environment for each.
+
+def sampled(condition: Condition, column: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Steps ``[point]`` in the stretch in which every run logged it, and its values ``[run, point]``.
+
+    Evaluations keep their own steps. Anything else is interpolated at even ones.
     """
-    metrics = metrics_of(conditions)
-    return {
-        f"covey, {metric}" if len(metrics) > 1 else "covey": _marl_eval_tasks(
-            [each for each in conditions if each.metric == metric], metric
-        )
-        for metric in metrics
-    }
-
-
-def _marl_eval_tasks(conditions: Sequence[Condition], metric: str) -> dict[str, Any]:
-    name = "return" if metric.removeprefix("eval/") == "return_mean" else metric
-    tasks: dict[str, dict[str, Any]] = {}
-    for condition in conditions:
-        steps, values = _sampled(condition, metric) or ((), [()] * len(condition.runs))
-        runs = tasks.setdefault(condition.task, {})[condition.method] = {}
-        for trained, logged in zip(condition.runs, values, strict=True):
-            points = enumerate(zip(steps, logged, strict=True), 1)
-            final = trained.scores.returns if name == "return" else [trained.figure(metric)]
-            run: Mapping[str, Any] = {f"step_{i}": {"step_count": int(x), name: [float(y)]} for i, (x, y) in points}
-            runs[f"seed_{trained.config.seed}"] = {**run, "absolute_metrics": {name: final}}
-    return tasks
-
-
-def _sampled(condition: Condition, metric: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """Steps ``[point]``, evenly over the stretch in which every run logged it, and its values ``[run, point]``."""
-    logs = [
-        [(row["steps"], row[metric]) for row in each.rows if row.get(metric) is not None] for each in condition.runs
-    ]
-    if not all(logs):
+    logs = [logged(each, column) for each in condition.runs]
+    if not all(map(len, logs)):
         return None
-    points = [np.array(log, float) for log in logs]
-    if (start := max(each[0, 0] for each in points)) > (end := min(each[-1, 0] for each in points)):
+    if (start := max(each[0, 0] for each in logs)) > (end := min(each[-1, 0] for each in logs)):
         return None
-    steps = np.linspace(start, end, _POINTS).round().astype(int)
-    return steps, np.array([np.interp(steps, *each.T) for each in points])
+    steps = np.unique(np.concatenate(logs)[:, 0].clip(start, end)).astype(int)
+    if not column.startswith("eval/") or len(steps) > _MOST_EVALUATIONS:
+        steps = np.linspace(start, end, POINTS).round().astype(int)
+    return steps, np.array([np.interp(steps, *each.T) for each in logs])

@@ -43,25 +43,56 @@ def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.n
     """That a run of ours scores higher than one of theirs, on a task drawn at random. A tie counts as a half.
 
     Whatever the scores' distributions, it varies no more than the share of wins in as many duels as the side with
-    fewer runs has (Birnbaum and Klose 1957). The interval spans Wilson's and Jeffreys's for that share.
+    fewer runs has (Birnbaum and Klose 1957).
     """
     tasks = list(zip(ours, theirs, strict=True))
     value = np.mean([((np.sign(x[:, None] - y) + 1) / 2).mean() for x, y in tasks])
-    duels = len(tasks) ** 2 / sum(1 / min(len(x), len(y)) for x, y in tasks)
-    wins, losses, tails = value * duels, (1 - value) * duels, np.array([_tail(duels + 1), 1 - _tail(duels + 1)])
-    z = special.ndtri(tails)
-    wilson = (wins + z**2 / 2 + z * np.sqrt(wins * losses / duels + z**2 / 4)) / (duels + z**2)
-    ends = np.clip([value, *wilson, *special.betaincinv(wins + 0.5, losses + 0.5, tails)], 0, 1)
-    return Estimate(float(value), float(ends.min()), float(ends.max()))
+    return _share(np.asarray(value), [min(len(x), len(y)) for x, y in tasks])
 
 
-def _margin(sample: Sequence[np.ndarray]) -> np.ndarray:
-    """Half the width of Welch's t interval for the sum of all the scores."""
+def performance_profile(sample: Sequence[np.ndarray], thresholds: np.ndarray) -> Estimate:
+    """For each threshold, the chance that a run scores above it, on a task drawn at random."""
+    shares = np.mean([(scores[:, None] > thresholds).mean(0) for scores in sample], 0)
+    found = _share(shares, [*map(len, sample)])
+    return found if min(map(len, sample)) > 1 else Estimate(found.value, found.value, found.value)
+
+
+def among_the_best(methods: Sequence[np.ndarray]) -> list[bool]:
+    """For each method's scores ``[run]`` on one task, whether it is the best or cannot be told from it.
+
+    The best has the highest interquartile mean. Another is told from it by a one-sided Welch's t test, at 5% divided
+    by the number of methods, since any of them might have come first by luck. One run can be told from nothing.
+    """
+    best = max(methods, key=lambda scores: interquartile_mean([scores]).value)
+
+    def is_worse(scores: np.ndarray) -> bool:
+        if min(len(best), len(scores)) < 2:
+            return False
+        means = [each / len(each) for each in (best, scores)]  # Each adds up to its mean.
+        return bool(means[0].sum() - means[1].sum() > _margin(means, 0.05 / len(methods)) + 1e-12 * abs(best.mean()))
+
+    return [not is_worse(scores) for scores in methods]
+
+
+def _share(value: np.ndarray, counts: Sequence[int]) -> Estimate:
+    """For the mean over tasks of a share of so many trials on each. The interval spans Wilson's and Jeffreys's."""
+    trials = len(counts) ** 2 / sum(1 / count for count in counts)
+    wins, losses = value[..., None] * trials, (1 - value[..., None]) * trials
+    z = special.ndtri(tails := np.array([_tail(trials + 1), 1 - _tail(trials + 1)]))
+    wilson = (wins + z**2 / 2 + z * np.sqrt(wins * losses / trials + z**2 / 4)) / (trials + z**2)
+    ends = np.concatenate([value[..., None], wilson, special.betaincinv(wins + 0.5, losses + 0.5, tails)], -1).clip(
+        0, 1
+    )
+    return Estimate(value.tolist(), ends.min(-1).tolist(), ends.max(-1).tolist())
+
+
+def _margin(sample: Sequence[np.ndarray], tail: float | None = None) -> np.ndarray:
+    """Half the width of Welch's t interval for the sum of all the scores, with that `tail` on each side."""
     variances = np.array([len(scores) * np.sort(scores, 0).var(0, float, ddof=1) for scores in sample])  # [task, ...]
     total, runs = variances.sum(0), sum(map(len, sample))
     shares = np.divide(variances, total, out=np.ones_like(variances), where=total > 0)
     freedom = 1 / sum(share**2 / (len(scores) - 1) for share, scores in zip(shares, sample, strict=True))
-    return np.asarray(special.stdtrit(freedom, 1 - _tail(runs)) * np.sqrt(total))
+    return np.asarray(special.stdtrit(freedom, 1 - (tail or _tail(runs))) * np.sqrt(total))
 
 
 def _tail(count: float) -> float:

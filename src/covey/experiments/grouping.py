@@ -31,6 +31,8 @@ class Condition:
     method: str = ""
     metric: str = "return_mean"
     """What its runs are scored by. It is the same throughout a task."""
+    sign: int = 1
+    """-1 if a lower score is better."""
 
     @property
     def name(self) -> str:
@@ -46,6 +48,10 @@ class Condition:
 
     def scores(self) -> np.ndarray:
         return np.array([each.figure(self.metric) for each in self.runs], float)
+
+    def merits(self) -> np.ndarray:
+        """Its scores, turned so that higher is better."""
+        return np.asarray(self.sign * self.scores())
 
 
 def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
@@ -93,12 +99,11 @@ def conditions_of(runs: Sequence[Trained], notes: list[str]) -> list[Condition]:
     return found
 
 
-def with_metrics(conditions: Sequence[Condition], metric: str | None) -> list[Condition]:
+def with_metrics(conditions: Sequence[Condition], metric: str | None, *, minimize: bool) -> list[Condition]:
     """By default, a task is scored by its team return if all of its runs have one, and otherwise by the return."""
     lacking = {each.task for each in conditions if not all(run.has_team_return for run in each.runs)}
-    return [
-        replace(each, metric=metric or ("return_mean" if each.task in lacking else TEAM_METRIC)) for each in conditions
-    ]
+    usual = {each.task: "return_mean" if each.task in lacking else TEAM_METRIC for each in conditions}
+    return [replace(each, metric=metric or usual[each.task], sign=-1 if minimize else 1) for each in conditions]
 
 
 def metrics_of(conditions: Sequence[Condition]) -> list[str]:

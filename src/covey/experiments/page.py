@@ -30,7 +30,7 @@ def render(**parts: Any) -> str:
 def videos(conditions: Sequence[Condition], most: int, code: Mapping[str, Any]) -> tuple[dict[str, bytes], list[str]]:
     """MP4s by their captions, and notes. Each task's best methods go first, and each shows its median seed."""
     tasks = split(conditions, lambda each: each.task)
-    ranked = [sorted(rivals, key=lambda each: -np.median(each.scores())) for rivals in tasks]
+    ranked = [sorted(rivals, key=lambda each: -np.median(each.merits())) for rivals in tasks]
     chosen = sorted((rank, task) for task, rivals in enumerate(ranked) for rank in range(len(rivals)))[:most]
     found, notes = {}, []
     for rank, task in sorted(chosen, key=lambda each: each[::-1]):

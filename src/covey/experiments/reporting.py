@@ -9,15 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from covey.experiments import curves, fairness, gathering, page, scores, tables
+from covey.experiments import curves, fairness, figures, gathering, latex, marl_eval, page, scores, tables
 from covey.experiments.curves import Curve
 from covey.experiments.estimates import interquartile_mean
 from covey.experiments.gathering import Trained
 from covey.experiments.grouping import Condition, conditions_of, metrics_of, with_metrics
-from covey.experiments.tables import one_line
 from covey.experiments.tasks import split
 from covey.render import plots
-from covey.render.plots import Series
+from covey.render.plots import Panel
 from covey.training.evaluation import prefers_greedy
 from covey.training.run import Run, find_runs
 from covey.util import files, options
@@ -42,7 +41,6 @@ class Report:
     ) -> None:
         self._conditions, self._references, self._names_metrics = conditions, references, names_metrics
         self._metrics = metrics_of(conditions)
-        self._y_labels = {one_line(each.task): one_line(each.metric) for each in conditions}
         self._most_videos, self._code = videos, code
         self._unfair, self._remarks = list(fairness.unfair(conditions)), [*notes, *_remarks(conditions)]
         self.tables = tables.tables_of(conditions)
@@ -68,17 +66,19 @@ class Report:
         return [*(f"This may be unfair. {line}" for line in self._unfair), *self._remarks]
 
     def save(self, out: Place) -> Path:
-        """Write the page, the tables and the curves into that folder. Returns the page's path."""
+        """Write the page, the tables and the figures into that folder. Returns the page's path."""
         folder, metrics = _folder(out), dict.fromkeys((*self._metrics, *_ALWAYS_SAVED))
-        saved = [curves.curve_of(each, metric) for each in self._conditions for metric in metrics]
+        tasks = split(self._conditions, lambda each: each.task)
+        saved = [curve for rivals in tasks for metric in metrics for curve in curves.curves_of(rivals, metric)]
+        drawn = self._drawn("svg", "pdf", "png")
         contents = {
-            "report.html": self._page(whole=True),
+            "report.html": self._page(drawn, whole=True),
             "table.md": str(self),
-            "table.tex": tables.latex(self.tables, self.notes),
+            "table.tex": latex.document(self.tables, self.notes),
             "table.csv": tables.comma_separated(self.rows),
-            "curves.json": curves.to_json([each for each in saved if each]),
-            "curves.pdf": self._curves("pdf"),
-            "marl-eval.json": json.dumps(curves.for_marl_eval(self._conditions)),
+            "curves.json": curves.to_json(saved),
+            "marl-eval.json": json.dumps(marl_eval.data_of(self._conditions)),
+            **{f"{name}.{form}": each.get(form) for name, each in drawn.items() for form in ("pdf", "png")},
         }
         missing = [*self._videos[1]]
         if contents["curves.pdf"] is None:
@@ -100,17 +100,23 @@ class Report:
         return tables.markdown(self.tables, self.notes)
 
     def _repr_html_(self) -> str:
-        return self._page(whole=False)
+        return self._page(self._drawn("svg"), whole=False)
 
     @functools.cached_property
     def _videos(self) -> tuple[dict[str, bytes], list[str]]:
         return page.videos(self._conditions, self._most_videos, self._code)
 
-    def _page(self, *, whole: bool) -> str:
-        panels: dict[str, list[Series]] = {}
-        for each, row in zip(self._conditions, self.rows, strict=True):
-            seeds, estimate = each.scores().tolist(), ([row[key]] for key in ("iqm", "low", "high"))
-            panels.setdefault(one_line(each.task), []).append(Series(one_line(each.method), seeds, *estimate))  # type: ignore[arg-type]
+    def _drawn(self, *forms: str) -> dict[str, dict[str, bytes]]:
+        """Each figure in each of those forms; or in none, if it would be empty."""
+        panels: dict[str, list[Panel]] = {
+            "scores": figures.scores(self._conditions),
+            "curves": figures.learning_curves(self._conditions, self._references),
+            "aggregate": figures.aggregate(self._conditions),
+        }
+        methods = list(dict.fromkeys(tables.one_line(each.method) for each in self._conditions))
+        return {name: plots.draw_panels(each, methods, forms) if each else {} for name, each in panels.items()}
+
+    def _page(self, drawn: Mapping[str, Mapping[str, bytes]], *, whole: bool) -> str:
         return page.render(
             whole=whole,
             metric=" or ".join(self._metrics),
@@ -118,20 +124,10 @@ class Report:
             episodes=len(self._conditions[0].runs[0].scores.returns),
             unfair=self._unfair,
             tables=self.tables,
-            scores=plots.intervals(panels, self._y_labels, "svg"),
-            curves=self._curves("svg"),
             videos=self._videos[0],
             notes=self._remarks + self._videos[1],
+            **{name: each.get("svg") for name, each in drawn.items()},
         )
-
-    def _curves(self, form: str) -> bytes | None:
-        panels: dict[str, list[Series]] = {}
-        for rivals in split(self._conditions, lambda each: each.task):
-            own = [(each.method, curves.curve_of(each, each.metric), False) for each in rivals]
-            others = [(name, curve, True) for name, curve in self._references if _fits(curve, rivals)]
-            series = [Series(one_line(n), c.steps, c.iqm, c.low, c.high, flag) for n, c, flag in own + others if c]
-            panels |= {one_line(rivals[0].task): series} if series else {}
-        return plots.curves(panels, self._y_labels, form) if panels else None
 
 
 def report(
@@ -139,6 +135,7 @@ def report(
     *,
     out: Place | None = None,
     metric: str | None = None,
+    minimize: bool = False,
     episodes: int = scores.EPISODES,
     deterministic: bool | None = None,
     reference: Place | Sequence[Place] = (),
@@ -152,6 +149,7 @@ def report(
         out: A folder for the page, the tables and the curves. Without it, nothing is written.
         metric: A name from the runs' metrics, such as ``"success_rate"`` or ``"info/makespan"``. By default,
             ``"info/team_return"`` for each task that has it, and ``"return_mean"`` for the others.
+        minimize: Whether a lower score is better, as with a time or a count of collisions.
         episodes: For each run's score. A sweep has scored its runs on 200 already.
         deterministic: Whether to score greedy actions, or sampled ones. By default, each method on each task acts in
             the way that earns its seeds more on other episodes.
@@ -160,6 +158,8 @@ def report(
         code: Your own scenarios, algorithms and so on, by the name of their class, as in `covey.load`.
     """
     metric = options.read("metric", metric, str | None)
+    if (minimize := options.read("minimize", minimize, bool)) and metric is None:
+        raise ValueError("minimize needs metric, since a higher return is always better")
     episodes = options.read("episodes", episodes, int, least=1)
     videos, folder = options.read("videos", videos, int, least=0), None if out is None else _folder(out)
     if not isinstance(code, Mapping | None):
@@ -168,7 +168,7 @@ def report(
     deterministic = options.read("deterministic", deterministic, bool | None)
     trained = gathering.gather(find_runs(_several(runs)), episodes, code or {}, notes, deterministic)
     trained = gathering.having("return_mean" if metric is None else metric, _greedy_or_sampled(trained, notes), notes)
-    conditions = with_metrics(conditions_of(trained, []), metric)
+    conditions = with_metrics(conditions_of(trained, []), metric, minimize=minimize)
     untried = [each.name for each in conditions if any(run.scores.trial_return is None for run in each.runs)]
     if untried and deterministic is None:
         names = "; ".join(untried) if len(untried) < len(conditions) else "every method"
@@ -178,18 +178,13 @@ def report(
         )
     references = [(f"{name}: {each.method}", each) for name, found in sets for each in found]
     for rivals in split(conditions, lambda each: each.task) if sets else ():
-        if not any(_fits(curve, rivals) for _, curve in references):
+        if not any(curve.fits(rivals) for _, curve in references):
             notes.append(f"The reference has no curve of {rivals[0].metric} for {rivals[0].task} with these options")
     by_team = metric is None and scores.TEAM_METRIC in metrics_of(conditions)
     result = Report(conditions, notes, references, videos, code or {}, names_metrics=by_team)
     if folder is not None:
         result.save(folder)
     return result
-
-
-def _fits(curve: Curve, rivals: Sequence[Condition]) -> bool:
-    """Whether it is of their task and their metric."""
-    return curve.metric == rivals[0].metric and any(map(curve.is_for, rivals))
 
 
 def _greedy_or_sampled(runs: Sequence[Trained], notes: list[str]) -> list[Trained]:
@@ -208,10 +203,16 @@ def _greedy_or_sampled(runs: Sequence[Trained], notes: list[str]) -> list[Traine
 def _remarks(conditions: Sequence[Condition]) -> Iterator[str]:
     for task in dict.fromkeys(each.task for each in conditions if any(run.scores.contest for run in each.runs)):
         yield f"On {task}, a policy played against itself, so it is scored against a random opponent, from each side"
+    for rivals in split(conditions, lambda each: each.task):
+        some = any(curves.column_of([each]) != each.metric for each in rivals)
+        if some and curves.column_of(rivals) == rivals[0].metric:
+            yield f"On {rivals[0].task}, only some methods had evaluations, so all the curves show training episodes"
     counts = [len(each.runs) for each in conditions]
     if min(counts) < max(counts):
         fewer = [f"{each.name} has {len(each.runs)}" for each in conditions if len(each.runs) < max(counts)]
         yield f"Some have fewer than {max(counts)} seeds: {'; '.join(fewer)}"
+    if count := marl_eval.left_out(conditions):
+        yield f"marl-eval needs equally many seeds of each method, so its file lacks {count} of the runs"
     if min(counts) == 1:
         yield "One seed says nothing of how much runs vary, so it has no interval"
 

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from covey.api import trained_on
+from covey.api import plotting, trained_on
 from covey.api.env_resolution import ResolvedEnv
 from covey.api.evaluation import opened_for, usual_num_envs
 from covey.core.env import Env
-from covey.core.infos import TEAM_RETURN
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import RANDOM
 from covey.training import evaluation
@@ -18,7 +17,7 @@ from covey.util import seeds
 from covey.util.torch_mode import standard_mode
 
 EPISODES = 200
-TEAM_METRIC = f"info/{TEAM_RETURN}"
+TEAM_METRIC = plotting.TEAM_METRIC
 
 
 @dataclass(frozen=True)

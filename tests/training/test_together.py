@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import psutil
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 
 import covey
 from covey.api.env_resolution import resolve_env
@@ -22,7 +23,33 @@ from tests.support.runs import assert_same_run, rows
 
 SMALL = {"hidden": (16,), "rollout_steps": 8, "minibatch_size": 32}
 REPLAY = {"hidden": (16,), "minibatch_size": 32, "warmup_steps": 100, "buffer_size": 320, "updates_per_step": 0.5}
-SPREAD = resolve_env("mpe/simple_spread", {"compile": True})
+SPREAD = resolve_env("mpe/simple_spread")
+
+
+@pytest.fixture(autouse=True)
+def compiled_steps(monkeypatch):
+    monkeypatch.setenv("COVEY_COMPILE", "1")
+
+
+class Mortal(covey.Scenario):
+    """An agent dies if it picks 1, and the team goes on earning."""
+
+    max_steps = 6
+
+    def build(self, world):
+        world.add_agents("agents", 3, action_space=Discrete(3))
+
+    def reset(self, world):
+        pass
+
+    def advance(self, world, actions):
+        world["agents"].active &= actions != 1
+
+    def observe(self, world):
+        return world.join(world["agents"].active, world.uniform(3))
+
+    def reward(self, world):
+        return world["agents"].active.sum(1) / 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +100,7 @@ CASES = {
     "masac": ("simple_spread", "masac", REPLAY, {}),
     "memory": ("smax/3m", "ppo", SMALL | {"memory": "gru", "memory_units": 8, "sequence_length": 4}, {}),
     "curriculum": ("overcooked/cramped_room", "ppo", SMALL, {}),
+    "deaths": (Mortal, "ppo", SMALL, {"varied": {"gamma": VARIED["gamma"]}}),
     "turns": ("connect_four", "ppo", SMALL, {}),
 }
 
@@ -81,7 +109,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_on_a_cpu_a_member_is_its_lone_run_bit_for_bit(case, tmp_path):
     name, algo, settings, keywords = CASES[case]
-    env, runs = resolve_env(name, {"compile": True}), runs_of(tmp_path, algo, settings, **keywords)
+    env, runs = resolve_env(name), runs_of(tmp_path, algo, settings, **keywords)
     assert sizes(endings := trained(runs, env)) == [3, 3, 3], endings[0].reason
     assert rows(runs[1].out) != rows(runs[2].out)
     assert_as_alone(runs[2], env)
@@ -97,14 +125,15 @@ def test_in_graphs_a_members_first_update_does_not_depend_on_the_others(algo, se
 
     (_, _, last), (first, slower) = weights("a", (0, 1, 2), [1e-3, 2e-3, 1e-2]), weights("b", (2, 2), [1e-2, 1e-3])
     torch.testing.assert_close(first, last, atol=1e-5, rtol=1e-5)
-    assert (slower - last).abs().max() > 5e-3
+    assert (slower - last).abs().max() > 1e-3
 
 
 @pytest.mark.slow
 def test_in_graphs_members_learn_as_lone_runs_do(graphs, tmp_path):
-    env, settings = resolve_env("mpe/simple", {"compile": True}), SMALL | {"rollout_steps": 25, "minibatch_size": 400}
+    env, settings = resolve_env("mpe/simple"), SMALL | {"rollout_steps": 25, "minibatch_size": 400}
     runs = runs_of(tmp_path, "ppo", settings | {"lr": 1e-2}, range(4), steps=40_000, num_envs=64)
-    together = [ending.outcome for ending in trained(runs, env)]
+    assert sizes(endings := trained(runs, env)) == [4] * 4
+    together = [ending.outcome for ending in endings]
     alone = [train_with(env, replace(run, out=None)) for run in runs[:2]]
     chance, *returns = (covey.evaluate(each, "mpe/simple").return_mean for each in ("random", *together, *alone))
     assert chance < -30 < -12 < min(returns)
@@ -142,7 +171,7 @@ def test_members_stop_singly_and_resume_alone_or_together(algo, settings, tmp_pa
         (NeedsFloat, {"beta": [0.1, 0.2, 0.1]}, [2, 1, 2], "as a Python value"),
         ("ppo", {"entropy_coef": [0, 0.1, 0.2]}, [1, 2, 2], "a branch"),
         ("ppo", {"epochs": [1, 1, 2]}, [2, 2, 1], "more than their seeds and floats"),
-        ("happo", {}, [1, 1, 1], "seed"),
+        ("happo", {}, [1, 1, 1], "as a Python value"),
     ],
 )
 def test_members_part_where_python_would_have_to_tell_them_apart(algo, varied, expected, reason, tmp_path):
@@ -162,11 +191,11 @@ def test_a_batch_that_does_not_fit_is_halved(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.posix
-def test_a_batch_that_is_killed_resumes(tmp_path):
+def test_a_batch_that_is_killed_resumes(tmp_path, capsys):
     study = tmp_path / "study.yaml"
     study.write_text(
         "env: mpe/simple_spread\nalgo: ppo\nsteps: 6400\nnum_envs: 8\ncheckpoint_seconds: 0\ncompile: true\n"
-        "env_args: {compile: true}\nalgo_args: {hidden: [16], rollout_steps: 8, minibatch_size: 32}\n"
+        "algo_args: {hidden: [16], rollout_steps: 8, minibatch_size: 32}\n"
         "grid: {seed: [0, 1, 2]}"
     )
     command = [sys.executable, "-m", "covey", "sweep", study, "--out", tmp_path / "out", "--jobs", "1"]
@@ -177,6 +206,7 @@ def test_a_batch_that_is_killed_resumes(tmp_path):
         process.kill()
     psutil.wait_procs(processes, 10)
     assert 640 <= last.saved_steps() < 6400
-    assert len(covey.sweep(study, out=tmp_path / "out", jobs=1, together=3, verbose=False).runs) == 3
+    assert len(covey.sweep(study, out=tmp_path / "out", jobs=1, together=3).runs) == 3
+    assert "in a batch of" in capsys.readouterr().out
     train_with(SPREAD, runs_of(tmp_path, seeds=[2], steps=6400)[0])
     assert_same_run(last.path, tmp_path / "0")

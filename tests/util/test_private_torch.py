@@ -142,7 +142,26 @@ def _version():
 
 
 @check
+def _functorch():
+    assert torch._C._functorch._is_vmap_fallback_enabled()
+    torch._C._functorch._set_vmap_fallback_enabled(True)
+
+
+@check
+def _get_current_function_mode():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert torch.overrides._get_current_function_mode() is mode
+
+
+@check
+def _get_current_dispatch_mode():
+    with torch.utils._python_dispatch.BaseTorchDispatchMode() as mode:
+        assert torch.utils._python_dispatch._get_current_dispatch_mode() is mode
+
+
+@check
 def _cdata():
+    assert torch.Generator()._cdata != torch.default_generator._cdata
     whole, other = torch.zeros(3), torch.zeros(3)
     assert whole[1:].untyped_storage()._cdata == whole.untyped_storage()._cdata != other.untyped_storage()._cdata
 

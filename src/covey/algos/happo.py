@@ -37,7 +37,9 @@ class HAPPO(MAPPO):
         """What agents have in common all the same, such as the layers that communicate, is trained after them."""
         used = [actor.parameters_of(agent) for actor in nets.actors for agent in range(actor.copies)]
         users = collections.Counter(weight for weights in used for weight in weights)
-        order = random.Random(nets.generator.initial_seed()).sample(range(len(used)), len(used))  # It is new each time.
+        order = random.Random(int(nets.generator.initial_seed())).sample(
+            range(len(used)), len(used)
+        )  # It is new each time.
         phases = {f"actor_{i}": Phase(self.loss, [weight for weight in used[i] if users[weight] == 1]) for i in order}
         if common := [weight for weight, count in users.items() if count > 1 and weight.requires_grad]:
             phases["common"] = Phase(self.loss, common)

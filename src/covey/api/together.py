@@ -110,11 +110,12 @@ def _as_one(env: ResolvedEnv, runs: Sequence[TrainOptions], peers: int) -> list[
 
         watchers = members.for_each(begin, choices)
         stop.listen(alone=True)
-        fit_together(watchers, states, functools.partial(_another, lone), stop)
+        fit_together(watchers, states, functools.partial(_another, lone, env.args.get("compile", "auto")), stop)
     return [trained_policy(watcher.checkpointer, own) for watcher, own in zip(watchers, choices, strict=True)]
 
 
-def _another(env: Any) -> contextlib.AbstractContextManager[Env]:
+def _another(env: Any, compile: Any) -> contextlib.AbstractContextManager[Env]:
     """With a scenario of its own, since a curriculum changes that."""
     source = resolve_env(copy.copy(env.scenario), {name: getattr(env, name) for name in SIM_KEYWORDS})
+    source = resolve_env(source, {} if source.has_option("compile") else {"compile": compile})
     return envs.opened(source, num_envs=env.num_envs, seed=0, device=env.device)

@@ -74,17 +74,19 @@ class _TrainerBatch:
     ) -> None:
         self._trainers, config, device = trainers, _combined([each.config for each in trainers]), trainers[0].env.device
         self._axis = MemberAxis(len(trainers), exact=compilation.has_kernels(device))
-        self._own = [{name: x for name, x in state.items() if name.startswith(_ON_HOST)} for state in states]
+        self._counters = [state["env/counters"] for state in states]
         self._options: Mapping[str, Any] = {}
         self._found: dict[str, Tensors] = {}  # the batch's weights and state, since its latest round
         with members.using(self._axis):
             self._env = stack.enter_context(open_env())
         self.follow_curricula(dict.fromkeys(range(len(trainers))))
-        weights = [each.weights() for each in trainers]
-        saved = self._stacked([weights.pop() | states.pop() for _ in trainers][::-1], device)
+        saved = self._stacked([each.weights() | states.pop(0) for each in trainers])
+        strict = trainers[0].compilation.uncompiled.strict
         with members.using(self._axis):
-            self._batch = Trainer(self._env, self._env.reset(), config)
+            self._batch = Trainer(self._env, self._env.reset(), config, must_compile=strict)
             self._batch.restore(saved)
+            if lost := saved.keys() - self._batch.weights().keys() - self._batch.state().keys():
+                raise RuntimeError(f"a batch has no place for {min(lost)}")
         self._batch.collector.recents = [each.collector.recent for each in trainers]
 
     def advance(self, intervals: Sequence[int]) -> int:
@@ -119,7 +121,7 @@ class _TrainerBatch:
 
     def hand_state(self, member: int) -> None:
         trainer = self._trainers[member]
-        own = {"env/counters": self._own[member]["env/counters"]} | trainer.host_state()
+        own = {"env/counters": self._counters[member]} | trainer.host_state()
         shared = self._share(self._batch.weights, member) | self._share(self._batch.state, member)
         trainer.restore({name: x for name, x in shared.items() if not name.startswith(_ON_HOST)} | own)
 
@@ -132,7 +134,7 @@ class _TrainerBatch:
             for name, x in self._found[source.__name__].items()
         }
 
-    def _stacked(self, saved: list[Tensors], device: torch.device) -> dict[str, Any]:
+    def _stacked(self, saved: list[Tensors]) -> dict[str, Any]:
         """For `Trainer.restore`. A replay buffer that is less full than another is padded."""
         names = (tuple(sorted(name for name in each if not name.startswith(_ON_HOST))) for each in saved)
         found: dict[str, Any] = {name: saved[0][name] for name in ("counters", "env/counters")}

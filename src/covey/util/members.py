@@ -36,7 +36,7 @@ class PerMember:
         self.values = tuple(values)
 
     def _refuse(self, *_: Any) -> NoReturn:
-        raise PartingError("a setting in which they differ is needed as a Python value", self.values)
+        raise PartingError("a seed or setting in which they differ is needed as a Python value", self.values)
 
     __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __float__ = __index__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _refuse

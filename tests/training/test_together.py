@@ -110,7 +110,8 @@ CASES = {
 def test_on_a_cpu_a_member_is_its_lone_run_bit_for_bit(case, tmp_path):
     name, algo, settings, keywords = CASES[case]
     env, runs = resolve_env(name), runs_of(tmp_path, algo, settings, **keywords)
-    assert sizes(endings := trained(runs, env)) == [3, 3, 3], endings[0].reason
+    endings = trained(runs, env)
+    assert sizes(endings) == [3, 3, 3], endings[0].reason
     assert rows(runs[1].out) != rows(runs[2].out)
     assert_as_alone(runs[2], env)
 
@@ -132,8 +133,8 @@ def test_in_graphs_a_members_first_update_does_not_depend_on_the_others(algo, se
 def test_in_graphs_members_learn_as_lone_runs_do(graphs, tmp_path):
     env, settings = resolve_env("mpe/simple"), SMALL | {"rollout_steps": 25, "minibatch_size": 400}
     runs = runs_of(tmp_path, "ppo", settings | {"lr": 1e-2}, range(4), steps=40_000, num_envs=64)
-    assert sizes(endings := trained(runs, env)) == [4] * 4
-    together = [ending.outcome for ending in endings]
+    together = [ending.outcome for ending in trained(runs, env) if ending.together == 4]
+    assert len(together) == 4
     alone = [train_with(env, replace(run, out=None)) for run in runs[:2]]
     chance, *returns = (covey.evaluate(each, "mpe/simple").return_mean for each in ("random", *together, *alone))
     assert chance < -30 < -12 < min(returns)
@@ -176,7 +177,8 @@ def test_members_stop_singly_and_resume_alone_or_together(algo, settings, tmp_pa
 )
 def test_members_part_where_python_would_have_to_tell_them_apart(algo, varied, expected, reason, tmp_path):
     runs = runs_of(tmp_path, algo, varied=varied, steps=192)
-    assert sizes(endings := trained(runs)) == expected
+    endings = trained(runs)
+    assert sizes(endings) == expected
     assert reason in endings[0].reason
     assert_as_alone(runs[1])
 

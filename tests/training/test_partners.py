@@ -203,7 +203,7 @@ def test_a_run_with_partners_can_be_a_partner_a_start_and_an_expert(learner):
 
 
 def test_lists_come_from_the_command_line_and_from_a_study(tmp_path, capsys):
-    keeping(1, out=(old := tmp_path / "old"))
+    keeping(1, out=(old := tmp_path / "ppo,seed=0"))
     (script := tmp_path / "mine.py").write_text("def stay(frame):\n    return frame.acting.long()\n")
 
     def listed(run):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import os
 import re
 import sys
 import time
@@ -82,10 +83,16 @@ def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _players(text: str) -> str | list[str]:
-    """A list has commas, or brackets. So may a folder's name."""
-    if ("," not in text and not text.startswith("[")) or Run(text).begun:
+    """A list has commas, or brackets. So may a run's folder, as a sweep names it."""
+    is_folder = os.path.isdir  # `Path.is_dir` raises an error for a name that is too long.
+    if ("," not in text and not text.startswith("[")) or is_folder(text):
         return text
-    return [word.strip() for word in text.removeprefix("[").removesuffix("]").split(",") if word.strip()]
+    words, found = text.removeprefix("[").removesuffix("]").split(","), list[str]()
+    while words:
+        joined = [each.strip() for each in itertools.accumulate(words, "{},{}".format)]
+        last = max((i for i, each in enumerate(joined) if i and is_folder(each)), default=0)
+        found, words = [*found, joined[last]], words[last + 1 :]
+    return [each for each in found if each]
 
 
 def _scores(policy: Policy, env: ResolvedEnv, episodes: int | None, seed: int) -> dict[str, evaluation.Result]:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import covey
 from covey.api import plotting
@@ -118,6 +120,23 @@ def test_marl_eval_gets_the_evaluations_that_all_methods_share_under_names_that_
     }
     assert methods["extra (2)"]["run_0"]["step_2"]["return"] == [pytest.approx(41)]
     assert any("its file lacks 1 of the runs" in note for note in found.notes)
+
+
+@settings(derandomize=True)
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=3), st.integers(5, 50), st.integers(150, 400))
+@example([62], 50, 200)
+@example([39], 40, 200)
+def test_marl_eval_gets_no_evaluation_twice_and_each_within_a_round_of_its_place(rounds, every, end):
+    def evaluations(length):
+        ends = np.append(np.arange(0, end, length), end)
+        return ends[1:][(np.diff(ends // every) > 0) | (ends[1:] == end)]
+
+    targets = marl_eval.shared_steps(logs := [*map(evaluations, rounds)], every)
+    assert len(targets) >= end // (2 * max(every, *rounds))
+    for steps in logs:
+        distances = np.abs(steps[::-1, None] - targets)
+        assert len({*distances.argmin(0)}) == len(targets)
+        assert distances.min(0).max() <= max(rounds) + (every / 2 if max(rounds) > every else 0) + 0.01 * targets[0]
 
 
 def test_a_dict_in_a_grid_is_named_by_its_entries(tmp_path):

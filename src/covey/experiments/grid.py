@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -161,7 +162,8 @@ def _folder_name(values: Mapping[str, Any]) -> str:
     """Readable where it can be. Any value that a file system might change or mistake is made unique by a hash."""
     texts = {key: text_of(value) for key, value in values.items()}
     parts = [text if key in _FIRST else f"{key.rpartition('.')[2]}={text}" for key, text in texts.items()]
-    alphabet = re.UNICODE if texts.keys() & NAMED.values() else re.ASCII  # A name keeps its letters.
+    keeps_letters = texts.keys() & NAMED.values() and sys.getfilesystemencoding() == "utf-8"
+    alphabet = re.UNICODE if keeps_letters else re.ASCII
     safe = ",".join(re.sub(r"[^\w.=+-]+", "_", part, flags=alphabet).strip("._-") for part in parts)
     short = safe.encode()[:_LONGEST_NAME].decode(errors="ignore")
     if short == ",".join(parts).lower() and safe.isascii() and safe != "report" and all(parts):

@@ -5,6 +5,7 @@ gap between the step counts of its whole environment. It also takes an environme
 first task, puts every name in lower case, and refuses a comma in the name of a method.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -77,20 +78,31 @@ def _targets(runs: Sequence[Trained], column: str) -> np.ndarray:
     logs = [curves.logged(run, column)[:, 0] for run in runs]
     if not all(map(len, logs)):
         return np.zeros(0)
+    if column.startswith("eval/"):
+        return shared_steps(logs, max(run.config.plan.get("eval_every") or 0 for run in runs))
     end = min(steps[-1] for steps in logs)
-    if not column.startswith("eval/"):
-        count = min(curves.POINTS, end // max(np.diff(steps, prepend=0).max() for steps in logs))
-        return np.linspace(0, end, max(int(count), 1) + 1)[1:]
-    # An evaluation follows the round that passes a multiple of eval_every, so a longer round sets the gap.
-    gap = max(_gap(run.config.plan.get("eval_every"), steps) for run, steps in zip(runs, logs, strict=True))
-    return np.asarray(gap * np.arange(1, max(int(end / gap + 0.01), 1) + 1))
+    count = min(curves.POINTS, end // max(np.diff(steps, prepend=0).max() for steps in logs))
+    return np.linspace(0, end, max(int(count), 1) + 1)[1:]
 
 
-def _gap(every: int | None, steps: np.ndarray) -> float:
-    """Between the evaluations at those `steps`. The last may have come early, as training ended."""
-    if every and len(steps) >= steps[-1] // every:
-        return every
-    return float(steps[-2] / (len(steps) - 1) if len(steps) > 1 else steps[0])
+def shared_steps(logs: Sequence[np.ndarray], every: int) -> np.ndarray:
+    """Even steps ``[point]``, to each of which every run has another evaluation as its nearest. `logs` are their steps.
+
+    An evaluation follows the round that passes a multiple of `every`, so a longer round sets the gap. A run's last
+    one may have come early, as training ended.
+    """
+    end = min(steps[-1] for steps in logs)
+    gap = max(every, *(np.diff(steps[: max(len(steps) - 1, 1)], prepend=0).min() for steps in logs))
+    for multiple in itertools.count(1):
+        targets = np.arange(1, max(int(end / (gap * multiple) + 0.01), 1) + 1) * float(gap * multiple)
+        if all(np.diff(_nearest(steps, targets)).all() for steps in logs):
+            break
+    return targets
+
+
+def _nearest(steps: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """For each target, the index of the nearest of the `steps`; the later of two."""
+    return np.searchsorted((steps[:-1] + steps[1:]) / 2, targets, "right")
 
 
 def _entries(run: Trained, metric: str, column: str, targets: np.ndarray) -> dict[str, Any]:
@@ -100,7 +112,7 @@ def _entries(run: Trained, metric: str, column: str, targets: np.ndarray) -> dic
     plain = metric.removeprefix("eval/")
     name = "return" if plain in ("return_mean", TEAM_METRIC) else metric  # One call normalises every environment.
     log, score = curves.logged(run, column), run.figure(metric)
-    points = log[np.abs(log[:, :1] - targets).argmin(0)].tolist() if len(targets) else [(run.steps, score)]
+    points = log[_nearest(log[:, 0], targets)].tolist() if len(targets) else [(run.steps, score)]
     early = [] if run.scores.contest else [y for x, y in curves.logged(run, plain).tolist() if x <= points[0][0]]
     return {
         "start": {name: [early[0] if early else points[0][1]]},

@@ -17,14 +17,14 @@ import covey
 TARGETS = {"mpe/simple_spread": 200, "mpe/simple_tag": 200, "lbf/8x8-2p-2f-coop": 200, "lbf/15x15-4p-3f": 200}
 TARGETS |= {"rware/tiny-2ag": 200, "rware/small-4ag": 200, "smax/2s3z": 10, "smax/smacv2_5_units": 10}
 TARGETS |= {"overcooked/cramped_room": 2, "overcooked/asymm_advantages": 2, "connect_four": 2}
-BATCHES, STEPS, SECONDS = (64, 256, 1024, 4096), 50, 3.0
+BATCHES, LEAST_STEPS, SECONDS = (64, 256, 1024, 4096), 50, 3.0
 
 
 def steps_per_second(task, envs):
     env = covey.make(task, envs, compile=True)
     env.reset()
     start, actions = env.snapshot(), []
-    for _ in range(STEPS):
+    for _ in range(max(LEAST_STEPS, env.max_steps)):  # Every env restarts.
         actions.append(env.sample_actions())
         env.step(actions[-1])
     steps, spent = 0, 0.0
@@ -33,7 +33,7 @@ def steps_per_second(task, envs):
         begun = time.process_time()
         for each in actions:
             env.step(each)
-        steps, spent = steps + STEPS * envs, spent + time.process_time() - begun
+        steps, spent = steps + len(actions) * envs, spent + time.process_time() - begun
     return steps / spent
 
 

@@ -9,7 +9,7 @@ from covey.api.presets import tuned_for
 from covey.cli.main import main
 from covey.policy.facade import mapping_of
 from covey.scenarios import FAMILIES, built_in
-from tests.support.stepping import GAMES, assert_steps_alike, compiled_and_eager, eager_stages
+from tests.support.stepping import GAMES, assert_steps_alike, compiled_and_eager, eager_stages, everything
 
 FORAGING = "lbf/8x8-2p-2f-coop"
 
@@ -28,6 +28,20 @@ def test_a_game_steps_and_restarts_as_in_eager_and_draws(name):
     assert_steps_alike(compiled, eager, 20, 1e-4, 1)
     assert eager_stages(compiled) == set()
     assert np.ptp(compiled.render(size=128).astype(int), axis=-1).max() > 100
+
+
+def test_a_restart_after_many_steps_without_one_is_as_in_eager():
+    envs = compiled, eager = compiled_and_eager("overcooked/cramped_room", max_steps=40)
+    for env in envs:
+        env.reset(seed=3)
+        env.world.steps[::2] = 5  # These restart first.
+    restarts = []
+    for _ in range(120):
+        actions = eager.sample_actions()
+        ours, theirs = compiled.step(actions), eager.step(actions)
+        torch.testing.assert_close(everything(ours), everything(theirs))
+        restarts += [int(ours.done.sum())] * (ours.final is not None)
+    assert restarts == [11, 10] * 3
 
 
 @pytest.mark.slow
@@ -56,6 +70,20 @@ def test_list_shows_the_families_their_tasks_and_a_tasks_own_options(capsys):
         assert expected in capsys.readouterr().out
     main(["list", "lbf/10x10-3p-3f"])
     assert ["players", "3"] in [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_list_refuses_a_task_that_make_would_and_repeats_nothing(capsys):
+    assert main(["list", "lbf/2x2-2p-1f"]) == 2
+    assert "field_size" in capsys.readouterr().err
+    assert main(["list", "lbf"]) == 0
+    assert capsys.readouterr().out.count("collect") == 1
+
+
+@pytest.mark.parametrize("name", [FORAGING, "connect_four"])
+def test_a_game_with_only_discrete_actions_says_so(name):
+    assert covey.make(name).continuous_actions is False
+    with pytest.raises(ValueError, match="has only discrete actions"):
+        covey.make(name, continuous_actions=True)
 
 
 def test_a_tasks_name_is_an_env_in_a_command_unless_a_run_lies_there(tmp_path, monkeypatch, capsys):

@@ -187,6 +187,8 @@ def test_the_floor_is_the_references(size):
         ({"layout": "gx\nx"}, "equally long"),
         ({"layout": "gxxx#"}, "may hold only"),
         ({"layout": "xxx."}, "needs a goal"),
+        ({"layout": ""}, "needs a goal"),
+        ({"layout": "floor.txt"}, "not a path"),
         ({"request_queue_size": 32}, "less than the 32 shelves"),
         ({"n_agents": 111}, "do not fit"),
         ({"image_observation_layers": ()}, "at least one layer"),
@@ -195,3 +197,9 @@ def test_the_floor_is_the_references(size):
 def test_bad_options_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         covey.make("rware/tiny-2ag", **changes)
+
+
+@pytest.mark.parametrize("text", ["\ufeffgx.\r\n.xx\r\n", "\tgx.\n\n\t.xx", "g\tx\t.\n.\xa0X\xa0X"])
+def test_a_layout_may_come_from_an_editor_or_a_spreadsheet(text):
+    floor = covey.make("rware/tiny-2ag", layout=text, compile=False).scenario.floor
+    assert (floor.shelves.tolist(), floor.goals) == ([[0, 1, 0], [0, 2, 3]], ((0, 0),))

@@ -83,10 +83,10 @@ def test_every_option_has_an_effect(name):
 
 
 @pytest.mark.slow_after(11)
-@pytest.mark.parametrize("continuous", [True, False])
+@pytest.mark.parametrize("actions", [{}, {"continuous_actions": False}], ids=["usual", "discrete"])
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_scenario_passes_the_checker(name, continuous):
-    assert covey.check(name, episodes=2, env_args={"continuous_actions": continuous, "max_steps": 15}) == []
+def test_every_scenario_passes_the_checker(name, actions):
+    assert covey.check(name, episodes=2, env_args=actions | {"max_steps": 15}) == []
 
 
 @pytest.mark.slow_after(11)

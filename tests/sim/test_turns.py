@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 import covey
+from covey.core.env import locate
 from covey.sim.kernels import launch
 
 
@@ -173,3 +174,18 @@ def test_compiled_self_play_finds_the_winning_moves():
 def test_a_run_on_a_game_is_saved(tmp_path):
     covey.train(Nim, steps=200, num_envs=10, out=tmp_path / "run", verbose=False)
     assert covey.load(tmp_path / "run").act_single(torch.eye(8)[1], mask=[True, False]) == 0
+
+
+def test_a_games_heuristic_plays_whether_or_not_discrete_actions_are_asked_for():
+    class Solved(Nim):
+        def heuristic(self, world):
+            return (world.memory["left"] % 3 - 1).clamp_min(0)[:, None].expand(-1, 2)
+
+    for env_args in ({}, {"continuous_actions": False}):
+        assert covey.evaluate("heuristic", Solved, episodes=2, env_args=env_args).length_mean == 5
+
+
+def test_a_link_range_needs_bodies():
+    env = covey.make(Mixed)
+    with pytest.raises(ValueError, match=r"link_range needs positions, but the agents of \['dispatcher'\]"):
+        locate(env.reset())

@@ -32,9 +32,12 @@ def run(arguments: argparse.Namespace) -> None:
         _print_family(name.removesuffix("/"))
     elif (scenario := built_in(name)) is not None:
         scenario = scenario() if isinstance(scenario, type) else scenario
+        options.validate(scenario)
+        limits = [*limits_of(scenario)]
         print(inspect.getdoc(scenario))
-        print_table(["limit", "by default; a preset may set another max_steps"], limits_of(scenario))
-        print_table(["option", "default", "meaning"], option_rows(scenario))
+        print_table(["limit", "by default; a preset may set another max_steps"], limits)
+        if rows := option_rows(scenario):
+            print_table(["option", "default", "meaning"], rows)
     elif name in (known := {**ALGORITHMS, **ALIASES}) or code.is_reference(name):
         _print_options(known.get(name) or references.named(code.load_reference(name)))
     elif "/" in name:
@@ -57,7 +60,11 @@ def _print_all() -> None:
 def _print_family(name: str) -> None:
     print(FAMILIES[name].summary)
     tasks = [f"{name}/{task}" for task in FAMILIES[name].tasks]
-    print_table(["task", "", "preset"], [(task, _summary(built_in(task)), _preset(task)) for task in tasks])
+    summaries = {task: _summary(built_in(task)) for task in tasks}
+    if len(set(summaries.values())) > 1:
+        print_table(["task", "", "preset"], [(task, summary, _preset(task)) for task, summary in summaries.items()])
+    else:
+        print_table(["task", "preset"], [(task, _preset(task)) for task in tasks])
     print(f"For the options of one: covey list {tasks[0]}")
 
 

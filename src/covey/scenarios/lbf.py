@@ -254,7 +254,7 @@ def find(task: str) -> LevelBasedForaging | None:
 
 
 FAMILY = Family(
-    "level-based foraging: players join forces to collect food",
+    "Level-based foraging: players join forces to collect food.",
     (
         "8x8-2p-2f-coop",
         "2s-8x8-2p-2f-coop",

@@ -1,6 +1,7 @@
 """A whole step in one native call: check the actions, step every env, and restart those that have finished."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,10 +20,14 @@ from covey.util.nested import Nested
 
 REFUSED, STEP_FAILED, RESTART_FAILED = 1, 2, 3
 """What the engine's first flag then holds."""
+_QUIET_STEPS = 32  # After so many in which no env has restarted, none is expected to.
 
 
 class Chain:
-    """The step writes what the agents see twice: for `Step.final`, and for the restart to write over."""
+    """The step writes what the agents see twice: for `Step.final`, and for the restart to write over.
+
+    While restarts are rare it writes once, and `following` makes up for that.
+    """
 
     def __init__(
         self,
@@ -62,6 +67,7 @@ class Chain:
         self._paired_slots = [(stepped[path] + SECOND_ADDRESS, at) for path, at in restarted.items()]
         self._following: Values = {}  # If no env restarts, it is not handed out, and serves the next step.
         self._in_inference_mode = False
+        self._quiet_steps = 0  # since `_following` was made
 
     @staticmethod
     def fits(step: Segment, restart: Segment) -> bool:
@@ -87,7 +93,12 @@ class Chain:
         if not self._following or self._in_inference_mode != torch.is_inference_mode_enabled():
             self._following = restart.new_results()
             self._in_inference_mode = torch.is_inference_mode_enabled()
+            self._quiet_steps = 0
             self.write_twice(step, restart)
+        elif self._quiet_steps == _QUIET_STEPS:
+            for second, _ in self._paired_slots:
+                step.call.slots[second] = 0
+        self._quiet_steps += 1
         restart.call.header.where = results["done"].data_ptr()
         self.launch()
         return results
@@ -97,10 +108,13 @@ class Chain:
         for second, at in self._paired_slots:
             step.call.slots[second] = restart.call.slots[at]
 
-    def following(self) -> Values:
-        """What the agents see after the restart."""
+    def following(self, results: Values, merge: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Values:
+        """What the agents see after the restart, from the `results` of `run` and the env's way to `merge` rows."""
         following, self._following = self._following, {}
-        return following
+        if self._quiet_steps <= _QUIET_STEPS or len(index := results["done"].nonzero()[:, 0]) == len(results["done"]):
+            return following
+        merged: Values = nested.apply(functools.partial(merge, index), following, {k: results[k] for k in following})
+        return merged
 
     def _leaves(self, name: str, action: Nested, frame: Frame) -> list[Any]:
         return nested.tensors(with_limits(self._rules[name].canonical(action, frame.acting.shape), frame))

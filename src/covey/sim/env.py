@@ -79,6 +79,10 @@ class SimEnv(Env, Copyable):
         self.continuous_actions: bool = options.read("continuous_actions", continuous, bool)
         self._hooks = Hooks(scenario)
         self._plan = draw_up(scenario.build, self.max_steps, self.continuous_actions)
+        if self.continuous_actions and self._plan.is_discrete_game:
+            if continuous_actions is not None:
+                raise ValueError(f"{type(scenario).__name__} has only discrete actions: leave out continuous_actions")
+            self.continuous_actions = False
         has_physics = self._plan.embodied and not self._hooks.defines("advance")
         self._stability = StabilityWatch(self._plan) if has_physics else None
         if self._stability is not None:
@@ -204,12 +208,15 @@ class SimEnv(Env, Copyable):
     def heuristic(self) -> Callable[[], Mapping[str, Nested]]:
         if not self._hooks.defines("heuristic"):
             raise ValueError(f"{type(self.scenario).__name__} has no heuristic")
-        if not self.continuous_actions and self.scenario.continuous_actions:
+        differs = self.scenario.continuous_actions and not self.continuous_actions
+        if differs and not draw_up(self.scenario.build, self.max_steps, True).is_discrete_game:
             raise ValueError("a heuristic gives continuous actions, but this env has continuous_actions=False")
         return standard_mode()(lambda: self._hooks.heuristic(self.world))
 
     def _locate(self, step: Step) -> None:
         if not self._stages.locating:
+            if bodiless := [name for name in self.groups if name not in self._plan.embodied]:
+                raise ValueError(f"link_range needs positions, but the agents of {bodiless} have no body")
             self._stages.locating = True
             self._start_runners()
         for name, position in self._stages.positions(self.world)["positions"].items():
@@ -303,7 +310,7 @@ class SimEnv(Env, Copyable):
         step, some_done = self._stepped(values, last)
         if not some_done:
             return step
-        seen = kernels.following()
+        seen = kernels.following(values, self._merge)
         obs, masks, alive, at = seen["obs"], seen.get("masks"), seen["alive"], seen.get("positions")
         acting = acting_in(seen)
         frames = {

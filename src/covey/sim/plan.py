@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
+from gymnasium.spaces import Box
 from torch import Tensor
 
-from covey.core.spaces import Space
+from covey.core.spaces import Space, leaves
 from covey.sim.controls import Controls, Radio
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.settings import TeamSettings, WorldSettings
@@ -134,6 +135,14 @@ class Plan:
     def embodied(self) -> dict[str, TeamPlan]:
         """The teams that have bodies."""
         return {name: team for name, team in self.teams.items() if team.has_body}
+
+    @property
+    def is_discrete_game(self) -> bool:
+        """Whether no agent has a body, and no action is a Box."""
+        if self.embodied.keys() & self.groups.keys():
+            return False
+        spaces: list[Any] = [team.agent.action_space for team in self.groups.values() if team.agent]
+        return not any(isinstance(leaf, Box) for space in spaces for _, leaf in leaves(space))
 
     @property
     def maps(self) -> dict[str, Map]:

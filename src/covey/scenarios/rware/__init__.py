@@ -40,7 +40,7 @@ def find(task: str) -> RobotWarehouse | None:
 
 
 FAMILY = Family(
-    "robots fetch shelves in a warehouse (RWARE)",
+    "RWARE: robots fetch shelves in a warehouse.",
     (
         "tiny-2ag",
         "tiny-4ag",

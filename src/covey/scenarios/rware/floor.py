@@ -31,8 +31,11 @@ def standard_layout(shelf_rows: int, shelf_columns: int, column_height: int) -> 
 @functools.lru_cache(maxsize=64)
 def read_floor(layout: str) -> Floor:
     """From a line of text for each row: ``x`` is a shelf, ``.`` a highway and ``g`` a goal. Spaces are skipped."""
-    lines = layout.strip().replace(" ", "").lower().splitlines()
-    if len({len(line) for line in lines}) != 1:
+    if layout.endswith(".txt"):
+        raise ValueError(f"layout is a floor's text, not a path: read {layout!r}, and give what it holds")
+    text = layout.lstrip("\N{BYTE ORDER MARK}").lower()
+    lines = ["".join(line.split()) for line in text.splitlines() if line.strip()]
+    if len({len(line) for line in lines}) > 1:
         raise ValueError(f"the rows of layout must be equally long, got {[len(line) for line in lines]} cells")
     if strange := set("".join(lines)) - set("x.g"):
         raise ValueError(f"layout may hold only x (a shelf), . (a highway) and g (a goal), got {sorted(strange)}")

@@ -69,7 +69,9 @@ class RobotWarehouse(Cooperative):
 
     @property
     def floor(self) -> Floor:
-        return read_floor(self.layout or standard_layout(self.shelf_rows, self.shelf_columns, self.column_height))
+        if self.layout is not None:
+            return read_floor(self.layout)
+        return read_floor(standard_layout(self.shelf_rows, self.shelf_columns, self.column_height))
 
     def build(self, world: Blueprint) -> None:
         super().build(world)

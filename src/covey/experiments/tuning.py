@@ -1,37 +1,31 @@
 """`tune`."""
 
 import contextlib
-import math
 import os
-import time
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from covey.api import envs
 from covey.api.choices import Choices
 from covey.api.env_resolution import ResolvedEnv
-from covey.api.progress import PlainConsole, format_value
+from covey.api.progress import PlainConsole
 from covey.api.train_options import TrainOptions, resolve_keywords
-from covey.api.training import train_with
 from covey.core.step import heads_of
-from covey.experiments import config, scores, search
+from covey.experiments import config, search
 from covey.experiments.config import Config
-from covey.experiments.grid import Cell, label_of, labels_of, misfits
+from covey.experiments.grid import Cell, label_of, misfits
+from covey.experiments.judging import SearchGoal, metric_of
+from covey.experiments.trials import Trials, ended
 from covey.policy.config import differences
-from covey.policy.facade import Policy, mapping_of
 from covey.render import plots
-from covey.training.evaluation import way_of
 from covey.training.run import Run
-from covey.util import files, options, references, seeds, yaml_files
+from covey.util import files, options, references, yaml_files
 from covey.util.extras import needing
 
-_MOST_REDRAWS = 200  # in one call; a space in which nothing fits then fails, and says why
-_CHECKS = (0.2, 0.4, 0.6, 0.8)  # shares of a trial, after which it is scored and may be pruned
-_EPISODES_PER_CHECK = 50
-_UNPRUNED, _RANDOM_TRIALS = 4, 8  # the first that many
+_UNPRUNED = 4  # the first that many trials
 
 
 def tune(
@@ -41,7 +35,9 @@ def tune(
     out: str | os.PathLike[str],
     trials: int = 30,
     space: Mapping[str, Any] | None = None,
-    metric: str = "return_mean",
+    seeds: int = 1,
+    together: int | None = None,
+    metric: str | None = None,
     minimize: bool = False,
     seconds: float | None = None,
     deterministic: bool | None = None,
@@ -59,9 +55,13 @@ def tune(
         trials: How many in all, with those of earlier calls.
         space: What to vary, such as ``{"algo_args.lr": {"low": 1e-4, "high": 1e-2, "log": True}, "num_envs": [50,
             250]}``; by default, the algorithm's usual settings, but for those in `algo_args`.
-        metric: The figure of an evaluation to raise, as in `covey.report`.
+        seeds: How many runs a trial has, with the seeds from `seed` up. It is scored and pruned by their mean.
+        together: The most runs that train as one batch, as in `covey.sweep`. By default a trial's seeds do; and if
+            the space has only float settings, so do up to four trials.
+        metric: The figure of an evaluation to raise. By default, as in `covey.report`, it is the team return if the
+            env gives one, and otherwise ``return_mean``.
         minimize: Lower it instead.
-        seconds: Prune any trial that trains for longer.
+        seconds: Prune any trial that trains for longer, with all its seeds.
         deterministic: Whether trials are scored with greedy actions, or sampled ones. By default, as in
             `covey.evaluate`, each in the way that suits it.
         verbose: Show each trial, and the best.
@@ -74,7 +74,8 @@ def tune(
     base = config.load({"env": env, "algo": algo, **keywords, "space": space or {}})
     config.require_one_run(base, but="space")
     trials, folder = options.read("trials", trials, int, least=1), Run(out).path.absolute()
-    goal, given = _Goal(metric, minimize, seconds, deterministic), base.pop("space")
+    together = options.read("together", together, int | None, least=1)
+    goal, given = SearchGoal(metric, minimize, seconds, deterministic, seeds), base.pop("space")
     source, fixed = resolve_keywords(config.with_code(base))
     if source.is_ready:
         raise ValueError("each trial makes its own envs, so give the env as `covey.make` takes it, with env_args")
@@ -92,128 +93,37 @@ def tune(
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED),
             load_if_exists=True,
         )
-        if _ended(study) and goal.deterministic is None:  # It goes on as it began. An older search was greedy.
-            goal = replace(goal, deterministic=study.user_attrs["asked"].get("deterministic", True))
-        asked = label_of(base | {"space": given} | options.values(goal))
-        if _ended(study) and (changed := differences({"deterministic": True} | study.user_attrs["asked"], asked)):
-            raise ValueError(f"{folder} holds a different search: {'; '.join(changed[:3])}. Choose another folder")
-        study.set_user_attr("asked", asked)
-        trial_of = _Trials(base, search.as_drawn(ranges, study.trials), goal)
-        while len(ended := _ended(study)) < trials:
-            seed = seeds.derived(fixed.seed, "search", len(study.trials))
-            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-            if (line := trial_of.play(study, untuned=not ended)) is not None:
+        goal = _agreed(study, base | {"space": given}, goal, folder)
+        trial_of = Trials(study, base, search.as_drawn(ranges, study.trials), goal, fixed.seed)
+        while (left := trials - len(ended(study))) > 0:
+            for line in trial_of.play(left, together):
                 journal.save()
-                console.say(f"[{len(ended) + 1}/{trials}] {line}")
-    done = {number: each for number, each in enumerate(_ended(study)) if each.state.name == "COMPLETE"}
+                console.say(f"[{len(ended(study))}/{trials}] {line}")
+    done = {number: each for number, each in enumerate(ended(study)) if each.state.name == "COMPLETE"}
     if not done:
         late = f" within seconds={goal.seconds:g}: allow more, or give fewer steps" if goal.seconds else None
         raise ValueError(f"no trial finished{late or ': every one failed'}")
     front = _front(done)
     points = {number: (each.user_attrs["seconds"], goal.sign * each.value) for number, each in done.items()}
     with files.replacing(folder / "trials.png") as partial:
-        partial.write_bytes(plots.trade_off(points, front, goal.metric))
+        partial.write_bytes(plots.trade_off(points, front, metric_of(study)))
     console.print("The best scores for their seconds:")
     for number in front:
-        console.print(f"  trial {number}: {goal.metric} {points[number][1]:.4g} in {points[number][0]:.1f} s")
+        console.print(f"  trial {number}: {metric_of(study)} {points[number][1]:.4g} in {points[number][0]:.1f} s")
         _write(folder / f"trial-{number}.yaml", trial_of.settings(done[number]))
     _write(folder / "best.yaml", best := trial_of.settings(done[front[-1]]))
     return config.with_code(best)
 
 
-@dataclass(frozen=True)
-class _Goal(options.Checked):
-    """The keywords of `tune` that say how a trial is judged."""
-
-    metric: str
-    minimize: bool
-    seconds: float | None = options.option(None, "the most that a trial may train for", above=0)
-    deterministic: bool | None = None
-
-    @property
-    def sign(self) -> int:
-        """Optuna always looks for the highest."""
-        return -1 if self.minimize else 1
-
-
-class _Trials:
-    def __init__(self, base: Config, space: search.Space, goal: _Goal) -> None:
-        self._base, self._space, self._goal, self._redraws = base, space, goal, 0
-
-    def play(self, study: Any, *, untuned: bool) -> str | None:
-        """One more trial, and a line that says how it went. Only the untuned one may raise an error.
-
-        Settings that cannot go together, such as a minibatch larger than the rollout, give None and do not count.
-        """
-        from optuna.trial import TrialState
-
-        trial = study.ask()
-        chosen = {} if untuned else search.suggest(trial, self._space, self._base)
-        labels = {key.removeprefix("algo_args."): labels_of(self._base, key, [each]) for key, each in chosen.items()}
-        shown = " ".join(f"{key}={format_value(label)}" for key, (label,) in labels.items())
-        name = f"trial {len(_ended(study))} ({shown or 'untuned'})"
-        try:
-            env, given = resolve_keywords(config.with_code(config.overridden(self._base, chosen)))
-            judge = _Judge(trial, env, self._goal)
-            policy = train_with(env, replace(given, callbacks=[*given.callbacks, judge], verbose=False))
-            score = None if judge.pruned else judge.score(policy, scores.EPISODES)
-        except (ValueError, FloatingPointError, MemoryError) as error:
-            if untuned and not isinstance(error, FloatingPointError):
-                raise
-            if refused := isinstance(error, options.PairingError) and self._redraws < _MOST_REDRAWS:
-                self._redraws += 1
-                trial.set_user_attr("refused", True)
-            study.tell(trial, state=TrialState.FAIL)
-            return None if refused else f"{name}: failed, {error}"
-        trial.set_user_attr("seconds", seconds := judge.seconds)
-        if score is None:
-            study.tell(trial, state=TrialState.PRUNED)
-            return f"{name}: pruned at {judge.share:.0%}, after {seconds:.1f} s"
-        study.tell(trial, self._goal.sign * score)
-        way = way_of(trial.user_attrs["deterministic"])
-        return f"{name}: {self._goal.metric} {score:.4g} in {seconds:.1f} s, {way}"
-
-    def settings(self, trial: Any) -> Config:
-        from optuna.trial import FixedTrial
-
-        varied = {key: each for key, each in self._space.items() if key in trial.params}
-        chosen = search.suggest(FixedTrial(trial.params), varied, self._base)
-        settings = config.settled(config.overridden(self._base, chosen))
-        return {key: value for key, value in settings.items() if value is not None}
-
-
-class _Judge:
-    """A callback that times a trial, scores it now and then, and stops it if it is to be pruned."""
-
-    def __init__(self, trial: Any, env: ResolvedEnv, goal: _Goal) -> None:
-        self._trial, self._env, self._goal = trial, env, goal
-        self.share, self.pruned = 0.0, False  # The share is of its steps.
-        self.seconds = 0.0
-        """Of training, without scoring or compiling: the steps before the first row count at the later rate."""
-        self._first: Mapping[str, float] | None = None
-        self._checks, self._scoring_seconds = 0, 0.0
-
-    def __call__(self, row: dict[str, Any], policy: Policy) -> bool:
-        first = self._first = self._first or row
-        self.share, start = min(row["steps"] / mapping_of(policy).config.steps, 1), time.perf_counter()
-        if row["steps"] > first["steps"]:
-            rate = max(row["seconds"] - first["seconds"] - self._scoring_seconds, 0) / (row["steps"] - first["steps"])
-            self.seconds = rate * row["steps"]
-        elif self.share == 1:  # There is no later rate.
-            self.seconds = row["seconds"]
-        if (passed := sum(self.share >= share for share in _CHECKS)) > self._checks and self.share < 1:
-            self._trial.report(self._goal.sign * self.score(policy, _EPISODES_PER_CHECK), passed)
-            self._checks, self.pruned = passed, self._trial.should_prune()
-        self._scoring_seconds += time.perf_counter() - start
-        self.pruned = self.pruned or self.seconds > (self._goal.seconds or math.inf)
-        return self.pruned
-
-    def score(self, policy: Policy, episodes: int) -> float:
-        (found,) = scores.score(policy, self._env, episodes, "tuning", [self._goal.deterministic]).values()
-        if self._goal.metric not in found.figures:
-            raise options.unknown("metric", self._goal.metric, found.figures)
-        self._trial.set_user_attr("deterministic", found.deterministic)
-        return found.figures[self._goal.metric]
+def _agreed(study: Any, keywords: Config, goal: SearchGoal, folder: Path) -> SearchGoal:
+    """Record what is asked. A search goes on as it began, and what it leaves out of its `goal` comes from then."""
+    if ended(study):
+        earlier = {"deterministic": True, "seeds": 1} | study.user_attrs["asked"]  # as an older search was
+        goal = replace(goal, **{key: earlier[key] for key in ("metric", "deterministic") if getattr(goal, key) is None})
+        if changed := differences(earlier, label_of(keywords | options.values(goal))):
+            raise ValueError(f"{folder} holds a different search: {'; '.join(changed[:3])}. Choose another folder")
+    study.set_user_attr("asked", label_of(keywords | options.values(goal)))
+    return goal
 
 
 def _space(given: Mapping[str, Any], base: Config, env: ResolvedEnv, fixed: TrainOptions) -> search.Space:
@@ -232,16 +142,10 @@ def _space(given: Mapping[str, Any], base: Config, env: ResolvedEnv, fixed: Trai
     return search.usual_space(choices.kind, fixed, has_box=has_box)
 
 
-def _ended(study: Any) -> list[Any]:
-    """An older search may have saved one that a kill cut short."""
-    trials = study.get_trials(deepcopy=False)
-    return [each for each in trials if each.state.is_finished() and "refused" not in each.user_attrs]
-
-
 def _front(trials: Mapping[int, Any]) -> list[int]:
     """The numbers of those that no quicker trial equals, from the quickest to the best."""
     front: list[int] = []
-    for number in sorted(trials, key=lambda each: trials[each].user_attrs["seconds"]):
+    for number in sorted(trials, key=lambda each: (trials[each].user_attrs["seconds"], -trials[each].value)):
         if not front or trials[number].value > trials[front[-1]].value:
             front.append(number)
     return front

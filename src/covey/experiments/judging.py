@@ -44,8 +44,9 @@ class TrialJudge:
         self._trial, self._goal = trial, goal
         self._clocks = [_TrainingClock() for _ in range(goal.seeds)]
         self._checks = [dict[int, float]() for _ in _CHECKS]  # each run's score
-        self.share, self.stopped = 0.0, False
-        """The share is of a run's steps. Once the trial is stopped, each run ends at its next row."""
+        self._shares = [0.0] * goal.seeds  # of each run's steps
+        self.stopped = False
+        """Once it is, each run ends at its next row."""
         self.ways = set[bool]()
         """Whether the actions were greedy, in the final scores."""
         self.finals: list[float] = []
@@ -55,14 +56,19 @@ class TrialJudge:
         """Of training all its runs."""
         return sum(clock.seconds for clock in self._clocks)
 
+    @property
+    def share(self) -> float:
+        """Of all its runs' steps, how much has been trained."""
+        return statistics.fmean(self._shares)
+
     def watch(self, place: int, env: ResolvedEnv, row: dict[str, Any], policy: Policy) -> bool:
         """A run's callback. If its batch parts, a run starts again, and keeps the scores that it had."""
         if self.stopped:
             return True
-        self.share, clock = min(row["steps"] / mapping_of(policy).config.steps, 1), self._clocks[place]
-        passed = sum(self.share >= share for share in _CHECKS)
-        is_check = passed > 0 and self.share < 1 and place not in self._checks[passed - 1]
-        clock.read(row, is_check=is_check, is_last=self.share == 1)
+        share = self._shares[place] = min(row["steps"] / mapping_of(policy).config.steps, 1)
+        passed, clock = sum(share >= check for check in _CHECKS), self._clocks[place]
+        is_check = passed > 0 and share < 1 and place not in self._checks[passed - 1]
+        clock.read(row, is_check=is_check, is_last=share == 1)
         if is_check:
             start, found = time.perf_counter(), self._checks[passed - 1]
             found[place], _ = self._score(policy, env, _EPISODES_PER_CHECK)

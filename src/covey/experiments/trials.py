@@ -43,12 +43,12 @@ class Trials:
 
     def __init__(self, study: Any, base: Config, space: search.Space, goal: SearchGoal, seed: int) -> None:
         self._study, self._base, self._space, self._goal, self._seed = study, base, space, goal, seed
-        self._redraws, self._timings = 0, dict[Any, float]()  # s, by work
+        self._redraws, self._timings = 0, dict[Any, float]()  # s for all the steps, by work
         for trial in study.get_trials(deepcopy=False):
             if trial.state.name == "RUNNING":  # A kill cut it short.
                 _discard(study, trial.number)
-            elif trial.user_attrs.get("is_timing") and (work := self._work_of(self._chosen(trial))):
-                self._timings.setdefault(work, trial.user_attrs["seconds"])
+            elif "timing" in trial.user_attrs and (work := self._work_of(self._chosen(trial))):
+                self._timings.setdefault(work, trial.user_attrs["timing"])
         if not ended(study):
             study.set_user_attr("at_once", self._usual_count())
         self._usual = study.user_attrs.get("at_once", 1)  # An older search goes on one trial at a time.
@@ -150,13 +150,13 @@ class Trials:
             return f"{self._tell(own, 'FAIL')}: failed, {error}"
         if not judge.stopped and len(judge.finals) < goal.seeds:
             return None
-        seconds = self._timings[own.work] * (judge.share if judge.stopped else 1) if own.has_company else judge.seconds
+        seconds = self._timings[own.work] * judge.share if own.has_company else judge.seconds
         own.trial.set_user_attr("seconds", seconds)
         if judge.stopped:
             return f"{self._tell(own, 'PRUNED')}: pruned at {judge.share:.0%}, after {seconds:.1f} s"
         if own.work and own.work not in self._timings and mapping_of(outcome).config.compiled:  # as a batch must be
-            self._timings[own.work] = seconds
-            own.trial.set_user_attr("is_timing", True)
+            self._timings[own.work] = seconds / judge.share  # A target or a callback may have ended it early.
+            own.trial.set_user_attr("timing", self._timings[own.work])
         name = self._tell(own, "COMPLETE", goal.sign * (score := statistics.fmean(judge.finals)))
         spread = f" (seeds from {min(judge.finals):.4g} to {max(judge.finals):.4g})" * (goal.seeds > 1)
         ways = " or ".join(map(way_of, sorted(judge.ways)))

@@ -17,6 +17,7 @@ from covey.experiments.grid import Cell, labels_of
 from covey.experiments.judging import SearchGoal, TrialJudge, metric_of
 from covey.policy.facade import Policy, mapping_of
 from covey.training.evaluation import way_of
+from covey.training.loop import Callback
 from covey.util import options, seeds
 
 _MOST_REDRAWS = 200  # in one call; a space in which nothing fits then fails, and says why
@@ -115,7 +116,7 @@ class Trials:
                 keywords = config.overridden(self._base, own.chosen)
                 env, given = resolve_keywords(config.with_code(keywords))
                 for place in range(self._goal.seeds):
-                    callbacks = [*given.callbacks, functools.partial(own.judge.watch, place, env)]
+                    callbacks: list[Callback] = [*given.callbacks, functools.partial(own.judge.watch, place, env)]
                     runs.append((own, env, replace(given, seed=self._seed + place, callbacks=callbacks, verbose=False)))
                     cells.append(Cell(str(len(cells)), {}, keywords, len(cells)))
             except ValueError as error:

@@ -51,6 +51,7 @@ nav:
           - Maps and polygons: maps.md
           - Your own method: your-own-method.md
           - Experiments: experiments.md
+          - Runs as one batch: together.md
           - Self-play: self-play.md
           - Deploying: deploying.md
       - Coming from:

@@ -104,6 +104,7 @@ class Algorithm(Checked):
     """Whether it learns a model of the env, and so needs few steps and much time for each."""
 
     normalize_obs: bool = option(True, "scale observations by their running mean and deviation")
+    agent_ids: bool = option(False, "each agent's networks also see a one-hot of its place in its group")
     image_axes: ImageAxes | None = option(None, "channels_last, channels_first, or flat for no CNN; None by the shape")
     lr: Scheduled = option(3e-3, "Adam's learning rate, or a schedule for it", above=0)
     gamma: float = option(0.99, "the discount factor, for each of an agent's turns", least=0, most=1)

@@ -30,7 +30,15 @@ from covey.util import options, references, shell
 
 _STOCK = (*ALGORITHMS.values(), OffPolicy, Algorithm)
 _STEPS_WORTH_COMPILING = 2000  # gradient steps
-_NETWORK_SETTINGS = ("hidden", "activation", "normalize_obs", "share_weights", "communication", "message_units")
+_NETWORK_SETTINGS = (
+    "hidden",
+    "activation",
+    "normalize_obs",
+    "share_weights",
+    "agent_ids",
+    "communication",
+    "message_units",
+)
 
 
 class Choices:
@@ -111,6 +119,8 @@ class Choices:
     def _tuned_settings(self) -> dict[str, Any]:
         """Weights that are started from keep their networks, even if the preset has others by now."""
         tuned = self._preset.settings_for(self.kind, self._arguments)
+        if any(getattr(self.given, name) is not None for name in ENCODERS):  # It may be built for the env's space.
+            tuned.pop("agent_ids", None)
         theirs = self.parent.algo_spec.settings if self.parent else {}
         return tuned | {key: theirs[key] for key in _NETWORK_SETTINGS if key in tuned and key in theirs}
 

@@ -70,6 +70,7 @@ def plan_policies(
                 algo=AlgorithmSpec.of(algo),
                 connectors=[ComponentSpec.of(connector) for connector in listed or ()],
                 encoders=_encoders_for(name, encoders, learners),
+                ids=max(groups[group].size for group in columns) if algo.agent_ids else 0,
             )
             if algo.communication and "team_encoder" in spec.encoders:
                 raise ValueError("communication is a team_encoder of covey's, so give only one of the two")
@@ -130,6 +131,7 @@ def as_player(choice: Any, group: Group, column: int) -> Player:
             except ValueError as error:
                 misfits.append(error)
             else:
+                module.require_ids(column, group)
                 return module
         raise misfits[0]
     if isinstance(choice, str) and choice in (RANDOM, HEURISTIC):
@@ -148,18 +150,22 @@ def resuming(config: RunConfig, saved: RunConfig) -> RunConfig:
     policies = dict(config.policies)
     for name in policies.keys() & saved.policies.keys():
         kept = {key: getattr(saved.policies[name], key) for key in ("conventions", "stack_scaling", "origins")}
+        kept |= {"ids": saved.policies[name].ids} if policies[name].ids else {}
         policies[name] = replace(policies[name], **kept)
     kept = {key: getattr(saved, key) for key in ("critics_see_opponents", "refuses_unfit_env")}
     return replace(config, policies=policies, **kept)
 
 
 def starting_from(config: RunConfig, source: RunConfig) -> RunConfig:
-    """`config`, with observations scaled and centred as the weights of `source` expect. It keeps its conventions."""
+    """`config`, with observations scaled, centred and given ids as the weights of `source` expect."""
     policies = dict(config.policies)
     for name, spec in config.policies.items():
         if spec.learns:
             theirs = source.policies[origin_of(name, spec, source)]
-            policies[name] = replace(spec, stack_scaling=theirs.stack_scaling, origins=theirs.origins or spec.origins)
+            if bool(spec.ids) != bool(theirs.ids):
+                raise ValueError(f"init_from was trained with agent_ids={bool(theirs.ids)}, so this run needs that too")
+            kept: dict[str, Any] = {"stack_scaling": theirs.stack_scaling, "origins": theirs.origins or spec.origins}
+            policies[name] = replace(spec, **kept, ids=theirs.ids)
     return replace(config, policies=policies)
 
 
@@ -182,7 +188,7 @@ def origin_of(name: str, spec: PolicySpec, source: RunConfig) -> str:
 def _build(spec: PolicySpec) -> tuple[Any, ...]:
     """What decides the shape of its actor, as far as is known without building it."""
     assert spec.algo is not None
-    shaping = ("hidden", "share_weights", "memory", "communication", "normalize_obs")
+    shaping = ("hidden", "share_weights", "memory", "communication", "normalize_obs", "agent_ids")
     return spec.algo.name, [spec.algo.settings.get(key) for key in shaping], [each.name for each in spec.connectors]
 
 

@@ -31,15 +31,16 @@ class ExportedModule(nn.Module):
     Each is ``[batch, ...]`` for that many agents; or with a team encoder, ``[batch, agent, ...]`` for that many teams.
     """
 
-    def __init__(self, mapping: PolicyMapping, name: str, group: Group, member: int, extras: Collection[str]) -> None:
-        """`member` is which of the policy's networks to use, if its agents do not share one."""
+    def __init__(self, mapping: PolicyMapping, name: str, group: Group, column: int, extras: Collection[str]) -> None:
+        """`column` is the agent's whose network and id it has, unless it is for a whole team."""
         super().__init__()
         self.module = module = mapping.modules[name]
         self.critics = mapping.critics() if "value" in extras and module.spec.learns else None
         self.group, self._heads = group, heads_of(group)
-        self._name, self._member, self._extras = name, member, extras
+        self._name, self._member, self._extras = name, module.member_for(group, column), extras
         self._runner = PolicyRunner(group, None, module, _CPU)
         self._whole_team = module.task.team_encoder is not None
+        self._runner.stand_for(module.spec.columns[group.name] if self._whole_team else [column], named=True)
         batch = (2, module.task.agents) if self._whole_team else (2,)
         example = spaces.rounded(group.observation_space, spaces.example(group.observation_space, 1))
         parts = spaces.split(group.observation_space, example, "obs")
@@ -149,8 +150,8 @@ def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) ->
     for key, players in mapping.players.items():
         for column, player in enumerate(players):
             if isinstance(player, PolicyModule) and (player.spec.learns or name is not None):
-                apart = player.actor.copies > 1 and player.task.team_encoder is None
-                networks[key, column] = player, players[:column].count(player) if apart else 0
+                apart = (player.actor.copies > 1 or player.spec.ids) and player.task.team_encoder is None
+                networks[key, column] = player, column if apart else 0
     if name is not None:
         wanted = None if name in groups else find_agent(groups, name)
         networks = {agent: network for agent, network in networks.items() if agent == wanted or agent[0] == name}
@@ -159,11 +160,11 @@ def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) ->
     if len(distinct := {network: agent for agent, network in reversed(networks.items())}) > 1:
         names = sorted(groups[key].names[column] for key, column in distinct.values())
         raise ValueError(f"a file holds one network, so name the group or agent whose it is, such as {names}")
-    (module, member), (key, _) = distinct.popitem()
+    (module, _), (key, column) = distinct.popitem()
     fresh = PolicyMapping(mapping.config, _CPU)  # Tracing must leave nothing behind in the user's policy.
     fresh.load_weights(mapping.weights(), {} if is_central(module) else mapping.critic_weights())
     policy = next(policy for policy, each in mapping.modules.items() if each is module)
-    return ExportedModule(fresh, policy, groups[key], member, extras).eval()
+    return ExportedModule(fresh, policy, groups[key], column, extras).eval()
 
 
 def _name(root: str, path: nested.Path) -> str:

@@ -144,6 +144,8 @@ class PolicyMapping:
             if isinstance(player := self.players[group][column], Partners):
                 player = Partners([{column: lineup[column]} for lineup in player.lineups])
             self.runners[name] = runners_for(groups[group], [player], self.device)
+            for member in self.runners[name][0].members:
+                member.stand_for([column], named=True)
         return self.runners[name]
 
     def read(

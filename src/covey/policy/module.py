@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from covey.connectors import Connector, NormalizeObs
 from covey.connectors.base import ignore_stacks
+from covey.connectors.identity import AgentIds
 from covey.connectors.pipeline import Pipeline
 from covey.connectors.shaping import SHAPING
 from covey.core import images, sets, spaces
@@ -40,11 +41,14 @@ class PolicyModule(nn.Module):
         connectors = [component.connector() for component in spec.connectors]
         if algorithm.normalize_obs and not any(isinstance(connector, NormalizeObs) for connector in connectors):
             connectors.append(NormalizeObs())
+        if spec.ids:
+            self.require_ids(max(map(max, spec.columns.values())), group)
+            connectors.append(AgentIds(spec.ids))
         for connector in connectors if spec.stack_scaling == "connectors" else ():
             ignore_stacks(connector)
         self.centering = Centering(group.observation_space, spec.origins)
         self.pipeline = pipeline = _pipeline(connectors, self.centering.space, group.action_space, spec)
-        own = list(sets.paths(group.observation_space))
+        own = [("obs",) * bool(spec.ids) + path for path in sets.paths(group.observation_space)]
         self.pools = bool(own) and own == list(sets.paths(pipeline.observation_space)) and not pipeline.initial
         """Its sets reach the network as sets, so they may be of any size."""
         agents = group.size if spec.whole_group else sum(map(len, spec.columns.values()))
@@ -91,6 +95,19 @@ class PolicyModule(nn.Module):
         for key in self._unused.intersection(encoders):
             what = self.teamwork if key == "team_encoder" else f"a {key}"
             raise PairingError(f"{type(self.spec.algorithm).__name__} has no network that could take {what}")
+
+    def require_ids(self, column: int, group: Group) -> None:
+        """Refuse to play that agent, if it has no id for it."""
+        if column >= self.spec.ids > 0:
+            raise ValueError(
+                f"a policy with agent_ids for {self.spec.ids} agents cannot play {column + 1} or more of {group.name!r}"
+            )
+
+    def member_for(self, group: Group, column: int) -> int:
+        """Which of its actor's `copies` is that agent's."""
+        if self.actor.copies == 1:
+            return 0
+        return column if self.spec.whole_group else list(self.spec.columns[group.name]).index(column)
 
     def readings(self) -> list[str]:
         """For the user: what covey has decided about its observations."""

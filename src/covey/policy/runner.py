@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.connectors import Flow
 from covey.connectors.base import Samples, flow_of
+from covey.connectors.identity import AGENT_ID
 from covey.connectors.pipeline import ReplayInput
 from covey.core import spaces
 from covey.core.actions import ActionRules
@@ -60,6 +61,11 @@ class PolicyRunner:
         """For random play: a runner whose connectors may know a mask that the env does not."""
         self.rules = ActionRules(group, device)
         self._device = device
+        self.stand_for(columns or range(group.size))
+
+    def stand_for(self, columns: Sequence[int], *, named: bool = False) -> None:
+        """Say which of the group's agents its frames hold. If one was `named`, every agent in them is that one."""
+        self._places, self._named = torch.tensor(columns, device=self._device), named
 
     @property
     def module(self) -> PolicyModule:
@@ -131,6 +137,8 @@ class PolicyRunner:
         links = memory.pop("links", None)
         flow = flow_of(module.centering.forward(frame.obs), frame.mask, frame.acting, samples)
         flow.prev_action, flow.prev_reward = memory.get("prev_action"), memory.get("prev_reward")
+        if module.spec.ids:
+            flow.extras[AGENT_ID] = self._places_in(frame)
         source = module.pipeline.to_policy(flow, memory)
         if not masked:
             flow.mask = None
@@ -143,6 +151,15 @@ class PolicyRunner:
         elif module.task.link_range is not None:
             seen.position = frame.position
         return View(flow, memory, masked and flow.mask is not frame.mask, seen, source)
+
+    def _places_in(self, frame: Frame) -> Tensor:
+        """``[env, agent]``: each agent's place in its group."""
+        if not self._named and (agents := frame.acting.shape[1]) != len(self._places):
+            raise ValueError(
+                f"group {self.group.name!r} has agent_ids for {len(self._places)} agents, got {agents}. "
+                f"For one agent, name it: group={self.group.names[0]!r}"
+            )
+        return self._places.expand(frame.acting.shape)
 
     def reply(
         self, view: View, values: Sequence[Tensor], actor_memory: Tensor | None, *, traced: bool = False
@@ -194,6 +211,10 @@ class PolicyRunner:
             return self.rules.checked(self.player(frame), frame.acting)
         view = self.see(frame, masked=masked, previous=previous)
         actor, draws = self.module.actor, None if deterministic else generator
+        if self._named and actor.copies > 1 and frame.acting.shape[1] == 1:  # The other networks get the same inputs.
+            member = self.module.member_for(self.group, int(self._places[0]))
+            chosen = actor.act(view.batch.map(lambda x: x[:, [0] * actor.copies]), draws)
+            return self.reply(view, *nested.apply(lambda x: x[:, member : member + 1], chosen))
         if self.columns is None or actor.copies != self.group.size or self.module.teamwork:
             self.require_team(frame)
             return self.reply(view, *actor.act(view.batch, draws))

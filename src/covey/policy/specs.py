@@ -183,6 +183,8 @@ class PolicySpec:
     """Those weights. They are saved in the checkpoints, not here."""
     whole_group: bool = False
     """It is frozen, and has separate weights for each agent of a group, of which it plays only some."""
+    ids: int = 0
+    """With `agent_ids`, the length of the one-hot: the size of the largest group that it was trained for."""
     partner: tuple[str, int] | None = None
     """If it plays for one of a list of partners: the first agent that the list is for, and that partner's place."""
     conventions: Conventions = Conventions()
@@ -215,7 +217,7 @@ class PolicySpec:
             "script": self.script and self.script.to_json(),
             "heuristic": self.heuristic,
             "frozen": self.frozen,
-            **{key: value for key in ("whole_group", "partner") if (value := getattr(self, key))},
+            **{key: value for key in ("whole_group", "ids", "partner") if (value := getattr(self, key))},
             "conventions": options.values(self.conventions),
             "stack_scaling": self.stack_scaling,
             "origins": self.origins,
@@ -232,6 +234,7 @@ class PolicySpec:
             heuristic=options.read("heuristic", data.get("heuristic", False), bool),
             frozen=data["frozen"],
             whole_group=options.read("whole_group", data.get("whole_group", False), bool),
+            ids=options.read("ids", data.get("ids", 0), int, least=0),
             partner=options.read("partner", data.get("partner"), tuple[str, int] | None),
             conventions=options.build(Conventions, data.get("conventions", {})),
             stack_scaling=options.read("stack_scaling", data.get("stack_scaling", "cnn"), StackScaling),

@@ -13,7 +13,7 @@ from covey.util import options
 Settings = Mapping[str, Any]
 PresetName = Literal["default", "best", "none"]
 
-FOR_EVERY_ALGORITHM = ("gamma", "share_weights")
+FOR_EVERY_ALGORITHM = ("gamma", "share_weights", "agent_ids")
 """The settings that follow from the task, rather than from tuning one algorithm for it."""
 
 _ADAPTED_NUM_ENVS = 50  # Each of another library's envs costs Python time.

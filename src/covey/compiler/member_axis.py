@@ -10,7 +10,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import optree
@@ -24,6 +24,9 @@ from covey.compiler.numbers import call_with_numbers, is_number
 from covey.util import members, nested
 from covey.util.members import Generators, Members
 
+Noise: TypeAlias = Callable[[str, dict[str, Any], Generators], Tensor | None]
+"""From an operator's name and its arguments by name: its draw for all the members at once, if that can be had."""
+
 _CONSTANTS = {"lift_fresh", "arange", "eye", "scalar_tensor"}
 _FILLINGS = {form.format(name): x for name, x in (("zeros", 0), ("ones", 1)) for form in ("{}", "{}_like", "new_{}")}
 _BY_ROWS = {"index_select", "index_copy_", "index_add_", "index_fill_"}
@@ -35,9 +38,9 @@ _READS = {"tolist", "numpy", "__array__"}
 
 
 class MemberAxis(Members):
-    def __init__(self, count: int, *, exact: bool) -> None:
+    def __init__(self, count: int, *, exact: bool, noise: Noise = lambda *_: None) -> None:
         """If it is `exact`, each member rounds as it would alone. That suits a CPU, on which a launch costs little."""
-        self.count, self.exact = count, exact
+        self.count, self.exact, self._noise = count, exact, noise
         self.default_generator = Generators(torch.device("cpu"), count)
         self._stacked = weakref.WeakSet[torch.UntypedStorage]()
         """Any other storage is shared by the members."""
@@ -78,7 +81,8 @@ class MemberAxis(Members):
             return self._adopted(whole.clone(memory_format=torch.contiguous_format))
 
     def addresses(self, first: np.ndarray) -> np.ndarray:
-        spans = sorted((each.data_ptr(), each.nbytes() // self.count) for each in self._stacked if each.nbytes())
+        real = (each for each in self._stacked if each.nbytes() and each.device.type != "meta")
+        spans = sorted((each.data_ptr(), each.nbytes() // self.count) for each in real)
         starts, sizes = np.array([(0, 0), *spans]).T
         found = np.searchsorted(starts, first.clip(0), "right") - 1
         strides = sizes[found] * (first < starts[found] + sizes[found])
@@ -113,6 +117,9 @@ class MemberAxis(Members):
             return optree.tree_map(self._repeated, operator(*arguments, **keywords))
         if draws and generator is not None and not isinstance(generator, Generators):
             raise RuntimeError(f"{name} draws from a generator that was not made for the runs")
+        is_own = isinstance(generator, Generators) and generator is not self.default_generator
+        if is_own and (drawn := self._noise(name, call.named, generator)) is not None:
+            return call.deliver(drawn)
         if name == "searchsorted" and _are_alike(*arguments) and keywords.get("sorter") is None:  # `vmap` would warn.
             return self._adopted(operator(*(self._whole(x).contiguous() for x in arguments), **keywords))
         if name in ("copy_", "_foreach_copy_"):
@@ -193,11 +200,18 @@ class _OperatorCall:
         given: Any = [*arguments], keywords
         self.leaves, self._structure = optree.tree_flatten(given)
         self.is_stacked = [*map(axis.is_stacked, self.leaves)]
-        named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | keywords
+        self.named = named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | keywords
         writes = (each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write)
         self.written = nested.tensors([named.get(name) for name in writes])
         devices = (each.device for each in self.leaves if isinstance(each, Tensor))
         self.device = torch.device(keywords.get("device") or next(devices, "cpu"))
+
+    def deliver(self, whole: Tensor) -> Tensor:
+        """As its one result."""
+        if not self.written:
+            return self._axis._adopted(whole)
+        self._axis._whole(self.written[0]).copy_(whole)
+        return self.written[0]
 
     def at_once(self) -> list[Any] | None:
         """The result in a list; or None, if `vmap` cannot do it."""
@@ -220,7 +234,8 @@ class _OperatorCall:
         try:
             with torch.overrides.enable_reentrant_dispatch(), torch.no_grad():
                 return [torch.vmap(functools.partial(self._with, operator), axes)(*wholes)]
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError) as error:
+            members.require_room(error)
             return None
         finally:
             _functorch._set_vmap_fallback_enabled(loops)

@@ -1,5 +1,6 @@
 """Running a function on real tensors, and writing down all that it launches, so that it can be undone and replayed."""
 
+import contextlib
 import contextvars
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -226,6 +227,10 @@ class Recorder(Interceptor):
 def current() -> Recorder | None:
     recorder = _CURRENT.get()
     return None if recorder is None or recorder.is_paused else recorder
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if (recorder := current()) is None else recorder.paused()
 
 
 def launch(call: NativeCall, by_slot: Mapping[int, Tensor], written: Iterable[Tensor] = ()) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from covey.compiler import recording
-from covey.util import members
+from covey.compiler.guards import unwatched
+from covey.util import members, nested
 from covey.util.tracing import is_tracing
 
 _ALLOWED = contextvars.ContextVar("fused", default=False)
@@ -106,16 +107,12 @@ def trusted(key: Hashable, device: torch.device, check: Callable[[], object]) ->
     if key not in verdicts:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
-        recorder = recording.current()
         try:
-            with (
-                recorder.paused() if recorder else contextlib.nullcontext(),
-                members.current().paused(),
-                allowed(False),
-            ):
+            with recording.unrecorded(), members.current().paused(), allowed(False):
                 check()
             verdicts[key] = None
         except Exception as error:  # Triton's errors have no common class, and its launcher needs a C compiler.
+            members.require_room(error)
             verdicts[key] = error.with_traceback(None)
     return verdicts[key] is None
 
@@ -131,9 +128,42 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, written: Sequenc
     """``kernel[grid](*arguments, **constants)``, which changes no tensor but the `written`.
 
     Every tensor that it touches must be among the `arguments`, or in a tuple there: a replay may move them, so none
-    may be reached by a stored address. Numbers are replayed as they are now.
+    may be reached by a stored address. Numbers are replayed as they are now. The `grid` has at most two axes, since
+    the members of a batch of runs take the third.
     """
-    recording.call(functools.partial(_start, kernel, grid, constants, written[0].device), arguments, written)
+    start = functools.partial(_start, kernel, grid, constants, written[0].device)
+    if (batch := members.current()).is_active:
+        with batch.paused(), unwatched():
+            from covey.fused.member_launches import for_members
+
+            wholes, changed = _on_tensors(batch.whole, [arguments, written])
+            wrapper, given = for_members(kernel, wholes)
+            start_all = functools.partial(_start, wrapper, (*(*grid, 1)[:2], batch.count), *start.args[2:])
+            key = wrapper, *constants.items(), *(layout(x) if isinstance(x, Tensor) else x for x in nested.tensors(given))
+            check = functools.partial(_check_members, start, start_all, given, changed)
+            if trusted(key, written[0].device, check):
+                recording.call(start_all, given, changed)
+                return
+    recording.call(start, arguments, written)
+
+
+def _check_members(start: Any, start_all: Any, given: Sequence[Any], written: Sequence[Tensor]) -> None:
+    """The last member must get what the kernel gives it alone, which has been checked against plain torch."""
+    before = [each.clone() for each in written]
+
+    def outcome(function: Any, arguments: Sequence[Any]) -> list[Tensor]:
+        try:
+            function(*arguments)
+            return [each[-1].double().nan_to_num(0, 0, 0) for each in written]
+        finally:
+            for each, old in zip(written, before, strict=True):
+                each.data.copy_(old)
+
+    require_close(outcome(start_all, given), outcome(start, _on_tensors(lambda x: x[-1], given[:-1])), 1e-4)
+
+
+def _on_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+    return nested.apply(lambda x: function(x) if isinstance(x, Tensor) else x, arguments)
 
 
 def _start(kernel: Any, grid: Any, constants: dict[str, Any], device: torch.device, *arguments: Any) -> None:

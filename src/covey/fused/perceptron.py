@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from covey.fused import launching
 from covey.fused.operation import Operation
+from covey.util.members import current
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu, "tanh": torch.tanh, "none": lambda z: z}
 _FUNCTIONS |= {"elu": functional.elu, "silu": functional.silu}
@@ -155,7 +156,7 @@ class _Tiling:
         Triton 3.6 would hold the weights of a loop that stored nothing."""
         warps = 8 if not hold and (not backward or _size(weights) > _MOST_HELD) else 4
         at_once = gpu.processors * (8 // warps) * (1 if backward else 4)
-        self.programs = min(-(-rows // tile), -(-at_once // self._members))
+        self.programs = min(-(-rows // tile), -(-at_once // (self._members * current().count)))
         """For each member."""
         self._constants: dict[str, Any] = {
             "LAYERS": len(weights),

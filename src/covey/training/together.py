@@ -16,6 +16,7 @@ import torch
 from covey.algos import compilation
 from covey.compiler.member_axis import MemberAxis
 from covey.core.env import Env
+from covey.fused.noise import MemberNoise
 from covey.policy.config import RunConfig, differences
 from covey.training.loop import RoundWatcher
 from covey.training.stopping import StopRequests
@@ -73,7 +74,8 @@ class _TrainerBatch:
         open_env: Callable[[], AbstractContextManager[Env]],
     ) -> None:
         self._trainers, config, device = trainers, _combined([each.config for each in trainers]), trainers[0].env.device
-        self._axis = MemberAxis(len(trainers), exact=compilation.has_kernels(device))
+        self._noise = MemberNoise()
+        self._axis = MemberAxis(len(trainers), exact=compilation.has_kernels(device), noise=self._noise)
         self._counters = [state["env/counters"] for state in states]
         self._options: Mapping[str, Any] = {}
         self._found: dict[str, Tensors] = {}  # the batch's weights and state, since its latest round
@@ -92,6 +94,7 @@ class _TrainerBatch:
     def advance(self, intervals: Sequence[int]) -> int:
         """One round. It gives the steps before that."""
         before, self._found = self._batch.steps, {}
+        self._noise.begin_round(before)
         try:
             with members.using(self._axis):
                 self._batch.advance(intervals)

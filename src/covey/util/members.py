@@ -18,6 +18,8 @@ from torch import Tensor
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 
+_NO_MEMORY = ("out of memory", "_ALLOC_FAILED", "Failed to allocate", "can't allocate memory")
+
 
 class PartingError(Exception):
     """The members cannot go on as one batch. Those with equal `labels` may try to, as a smaller one."""
@@ -80,7 +82,10 @@ class Members:
         if self.count == 1:
             return tensor.fill_(value)
         with self.paused():
-            self.whole(tensor).copy_(torch.tensor(values_in(value), dtype=tensor.dtype).view(-1, *[1] * tensor.ndim))
+            if isinstance(value, PerMember):
+                self.whole(tensor).copy_(torch.tensor(value.values, dtype=tensor.dtype).view(-1, *[1] * tensor.ndim))
+            else:  # It needs no transfer, for which a GPU would wait.
+                self.whole(tensor).fill_(value)
         return tensor
 
 
@@ -108,6 +113,8 @@ class Generators(torch.Generator):
 
     def __init__(self, device: torch.device, count: int) -> None:
         self.each = [torch.Generator(device) for _ in range(count)]
+        self.on_seeding: Callable[[], None] | None = None
+        """Set by whatever has taken to drawing for them all from their seeds. Their states then no longer tell all."""
         self._known[_identity(self)] = self
 
     @classmethod
@@ -117,6 +124,9 @@ class Generators(torch.Generator):
 
     def manual_seed(self, seed: Any) -> Self:
         mapped(torch.Generator.manual_seed, PerMember(self.each), seed)
+        if self.on_seeding is not None:
+            with current().paused():
+                self.on_seeding()
         return self
 
     def initial_seed(self) -> Any:
@@ -127,6 +137,8 @@ class Generators(torch.Generator):
             return PerMember(each.get_state() for each in self.each)
 
     def set_state(self, state: Any) -> Self:
+        if self.on_seeding is not None:
+            raise RuntimeError("a generator is set back to an earlier state")
         mapped(torch.Generator.set_state, PerMember(self.each), state)
         return self
 
@@ -144,7 +156,7 @@ def mapped(function: Callable[..., Any], *operands: Any) -> Any:
     counts = [len(each.values) for each in operands if isinstance(each, PerMember)]
     if not counts:
         return function(*operands)
-    return PerMember(function(*(value_for(member, each) for each in operands)) for member in range(counts[0]))
+    return PerMember(map(function, *(x.values if isinstance(x, PerMember) else [x] * counts[0] for x in operands)))
 
 
 def value_for(member: int, value: Any) -> Any:
@@ -168,6 +180,21 @@ def require_sound(faulty: Sequence[bool]) -> None:
         raise PartingError("one has a fault", [member if bad else None for member, bad in enumerate(faulty)])
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether it, or an error that led to it, says so. CUDA's libraries and a CPU's allocator say it only in words."""
+    if error is None:
+        return False
+    in_words = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    is_so = in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_so or is_out_of_memory(error.__cause__ or error.__context__)
+
+
+def require_room(error: BaseException) -> None:
+    """For whoever would fall back after that error. A batch that lacks memory is to be halved instead."""
+    if current().count > 1 and is_out_of_memory(error):
+        raise MemoryError("the batch does not fit") from error
+
+
 def for_each(function: Callable[[T], Any], items: Sequence[T]) -> list[Any]:
     """Its result for each member's item. One for which it raises an error is faulty."""
     if len(items) == 1:
@@ -178,7 +205,9 @@ def for_each(function: Callable[[T], Any], items: Sequence[T]) -> list[Any]:
             results.append(function(item))
         except PartingError:
             raise
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             faulty[member] = True
     require_sound(faulty)
     return results

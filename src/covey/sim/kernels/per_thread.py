@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import warp as wp
 from torch import Tensor
@@ -15,12 +16,15 @@ from covey.compiler.graph import Graph
 from covey.sim.kernels import cache
 from covey.sim.kernels.launch import Launch
 from covey.sim.kernels.types import FORWARD_ONLY
+from covey.util import members
 
 MOST_SCRATCH_BYTES = 2**20
 """For an env, in this form or any other."""
 _TARGET = native.BuildTarget(lanes=1, tile=1, fused=False)
+_FIND_ROW = """const int rows = (int)((const covey::Call*)slots.data)->rows, row = thread % rows;
+const long long* own = (const long long*)slots.data + thread / rows * {width};"""
 _RUN = """{{
-    const covey::Call* call = (const covey::Call*)((const long long*)slots.data + {start});
+    const covey::Call* call = (const covey::Call*)(own + {start});
     if (!call->flags[0] && (!call->where || call->where[row])) covey::part{number}::run(call, row);
 }}"""
 
@@ -38,13 +42,14 @@ class PerThread(Executable):
 
 
 class _Launches(NativeCall):
-    """Calls that follow each other row by row are one launch."""
+    """Calls that follow each other row by row are one launch, also for a batch of runs: each member has its slots."""
 
     program: PerThread
 
     def __init__(self, program: PerThread, flags: Tensor, mark: int) -> None:
         super().__init__(program, flags, mark)
         self._waits = False  # for all its rows, before the next call begins
+        self._members = members.Members()
         self._launches: list[tuple[list[Any], Launch, Tensor, list[bytes]]] = []
 
     def set_rows(self, rows: int) -> None:
@@ -62,13 +67,18 @@ class _Launches(NativeCall):
             with native.LOADING, native.building():
                 cache.load(kernel, str(self.program.device))
 
+    def for_members(self) -> list[NativeCall]:
+        if self._members is not members.current():
+            self._members, self._launches = members.current(), []
+        return [self]
+
     def launches(self) -> list[NativeCall | Callable[[], None]]:
-        return [_launch_of(calls)[0] for calls in self._groups()]
+        return [self._launch_of(calls)[0] for calls in self._groups()]
 
     def run(self) -> None:
-        self._launches = self._launches or [(calls, *_launch_of(calls), [b""]) for calls in self._groups()]
+        self._launches = self._launches or [(calls, *self._launch_of(calls), [b""]) for calls in self._groups()]
         for calls, launch, addresses, uploaded in self._launches:
-            if (slots := _slots_of(calls)) != uploaded[0]:  # Those that hold still cost no transfer.
+            if (slots := self._slots_of(calls)) != uploaded[0]:  # Those that hold still cost no transfer.
                 addresses.copy_(torch.frombuffer(bytearray(slots), dtype=torch.int64))
                 uploaded[0] = slots
             launch()
@@ -78,15 +88,15 @@ class _Launches(NativeCall):
         edges = [0, *(place for place, call in enumerate(calls, 1) if call._waits), len(calls)]
         return [calls[start:stop] for start, stop in itertools.pairwise(edges)]
 
+    def _slots_of(self, calls: Sequence[NativeCall]) -> bytes:
+        first = np.frombuffer(b"".join(bytes(call.slots) for call in calls), np.int64)
+        return self._members.addresses(first).tobytes()
 
-def _slots_of(calls: Sequence[NativeCall]) -> bytes:
-    return b"".join(bytes(call.slots) for call in calls)
-
-
-def _launch_of(calls: Sequence[_Launches]) -> tuple[Launch, Tensor]:
-    """With the addresses that it reads, which begin as those that the `calls` have now."""
-    addresses = torch.frombuffer(bytearray(_slots_of(calls)), dtype=torch.int64).to(calls[0].program.device)
-    return Launch(_kernel_for(calls), calls[0].header.rows, addresses.device, addresses), addresses
+    def _launch_of(self, calls: Sequence[Any]) -> tuple[Launch, Tensor]:
+        """With the addresses that it reads, which begin as those that the `calls` have now."""
+        addresses = torch.frombuffer(bytearray(self._slots_of(calls)), dtype=torch.int64).to(self.program.device)
+        threads = self._members.count * calls[0].header.rows
+        return Launch(_kernel_for(calls), threads, addresses.device, addresses), addresses
 
 
 def _kernel_for(calls: Sequence[_Launches]) -> Any:
@@ -99,10 +109,11 @@ def kernel_of(parts: Sequence[tuple[str, int]]) -> Any:
     sources = (f"namespace part{number} {{\n{source}\n}}" for number, (source, _) in enumerate(parts))
     source = "\n".join(["namespace covey {", _TARGET.preamble(), *sources, "}"])
     options = wp.ModuleBuildOptions(extra_cuda_preamble=source, extra_cpu_preamble=source)
-    starts = itertools.accumulate((size for _, size in parts[:-1]), initial=0)
+    *starts, width = itertools.accumulate((size for _, size in parts), initial=0)
+    runs = (_RUN.format(start=start, number=number) for number, start in enumerate(starts))
 
-    @wp.func_native("\n".join(_RUN.format(start=start, number=number) for number, start in enumerate(starts)))
-    def run_row(slots: wp.array[wp.int64], row: int) -> None: ...
+    @wp.func_native("\n".join([_FIND_ROW.format(width=width), *runs]))
+    def run_row(slots: wp.array[wp.int64], thread: int) -> None: ...
 
     def run_rows(first: int, slots: wp.array[wp.int64]) -> None:
         run_row(slots, first + wp.tid())

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from covey.compiler import recording
+from covey.compiler.member_rules import BY_ROWS, by_rule
 from covey.compiler.numbers import call_with_numbers, is_number
 from covey.util import members, nested
 from covey.util.members import Generators, Members
@@ -29,7 +30,6 @@ Noise: TypeAlias = Callable[[str, dict[str, Any], Generators], Tensor | None]
 
 _CONSTANTS = {"lift_fresh", "arange", "eye", "scalar_tensor"}
 _FILLINGS = {form.format(name): x for name, x in (("zeros", 0), ("ones", 1)) for form in ("{}", "{}_like", "new_{}")}
-_BY_ROWS = {"index_select", "index_copy_", "index_add_", "index_fill_"}
 # However a CPU lays these out in vectors, they round alike.
 _EXACT = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "sqrt", "where", "clamp", "clamp_min", "clamp_max", "full"}
 _EXACT |= {"clone", "_to_copy", "cat", "stack", "index", "gather", "masked_fill", "fill", "zero", "amin", "amax"}
@@ -120,13 +120,12 @@ class MemberAxis(Members):
         is_own = isinstance(generator, Generators) and generator is not self.default_generator
         if is_own and (drawn := self._noise(name, call.named, generator)) is not None:
             return call.deliver(drawn)
-        if name == "searchsorted" and _are_alike(*arguments) and keywords.get("sorter") is None:  # `vmap` would warn.
-            return self._adopted(operator(*(self._whole(x).contiguous() for x in arguments), **keywords))
         if name in ("copy_", "_foreach_copy_"):
             self._copy(*(each if isinstance(each, list) else [each] for each in arguments[:2]))
             return arguments[0] if name == "copy_" else None
-        if not self.exact and name in _BY_ROWS and (found := self._by_rows(operator, *arguments, **keywords)):
-            return found[0]
+        has_rules = not self.exact or name == "searchsorted"  # `vmap` would warn of that.
+        if has_rules and (found := by_rule(operator, arguments, keywords, self._whole)) is not None:
+            return self._adopted(*found) if found else arguments[0] if operator._schema.returns else None
         if not draws and not (self.exact and _may_round(call, name)) and (found := call.at_once()):
             return found[0]
         return call.one_by_one(generator)
@@ -181,18 +180,6 @@ class MemberAxis(Members):
             pairs += zip(to, origin, strict=True) if apart else [(to, origin)]
         nested.copy_leaves([to for to, _ in pairs], [origin for _, origin in pairs])
 
-    def _by_rows(self, operator: Any, table: Tensor, axis: int, index: Tensor, *rest: Any, **keywords: Any) -> Any:
-        """The members' tables as one. Under `vmap`, these would be loops. It gives the result in a list, or None."""
-        whole = self._whole(table)
-        if axis or not table.ndim or index.ndim != 1 or "out" in keywords or not whole.is_contiguous():
-            return None
-        if any(isinstance(each, Tensor) and not each.ndim for each in rest):
-            return None
-        starts = torch.arange(self.count, device=index.device)[:, None] * len(table)
-        sources = (self._whole(each).flatten(0, 1) if isinstance(each, Tensor) else each for each in rest)
-        found = operator(whole.flatten(0, 1), 0, (self._whole(index) + starts).flatten(), *sources, **keywords)
-        return [table if rest else self._adopted(found.view(self.count, len(index), *table.shape[1:]))]
-
 
 class _OperatorCall:
     def __init__(self, axis: MemberAxis, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
@@ -215,6 +202,8 @@ class _OperatorCall:
 
     def at_once(self) -> list[Any] | None:
         """The result in a list; or None, if `vmap` cannot do it."""
+        if len(self.written) == 1 and self.written[0] is self.keywords.get("out"):
+            return self._into_out()
         if self.written and (len(self.written) > 1 or self.written[0] is not self.leaves[0]):
             return None
         wholes = [self._axis._whole(x) if own else x for x, own in zip(self.leaves, self.is_stacked, strict=True)]
@@ -228,11 +217,22 @@ class _OperatorCall:
             return self.written
         return None
 
+    def _into_out(self) -> list[Any] | None:
+        arguments, keywords = self._structure.unflatten(self.leaves)
+        rest = {key: each for key, each in keywords.items() if key != "out"}
+        pure = _OperatorCall(self._axis, self.operator, arguments, rest)
+        pure.operator = self.operator.overloadpacket
+        if not any(pure.is_stacked) or not (found := pure.at_once()) or found[0].shape != self.written[0].shape:
+            return None
+        return [self.deliver(self._axis._whole(found[0]))]
+
     def _mapped(self, operator: Any, wholes: Sequence[Any], axes: tuple[int | None, ...]) -> list[Any] | None:
         loops = _functorch._is_vmap_fallback_enabled()
         _functorch._set_vmap_fallback_enabled(False)  # It would warn.
+        # The keys that come back include that of Python's modes. With none left, an operator that vmap splits fails.
+        unseen = contextlib.nullcontext if _get_current_dispatch_mode() else torch._C._DisableTorchDispatch
         try:
-            with torch.overrides.enable_reentrant_dispatch(), torch.no_grad():
+            with torch.overrides.enable_reentrant_dispatch(), unseen(), torch.no_grad():
                 return [torch.vmap(functools.partial(self._with, operator), axes)(*wholes)]
         except (RuntimeError, ValueError) as error:
             members.require_room(error)
@@ -263,15 +263,11 @@ class _OperatorCall:
         return operator(*arguments, **keywords | more)
 
 
-def _are_alike(sequence: Tensor, values: Any) -> bool:
-    return isinstance(values, Tensor) and values.ndim == sequence.ndim
-
-
 def _may_round(call: _OperatorCall, name: str) -> bool:
     """Differently, if it is done for all the members at once. One that moves rows is quicker for each alone."""
     has_floats = any(each.is_floating_point() for each in call.leaves if isinstance(each, Tensor))
     is_exact = name.removesuffix("_") in _EXACT and "alpha" not in call.keywords
-    return name in _BY_ROWS or (has_floats and not is_exact)
+    return name in BY_ROWS or (has_floats and not is_exact)
 
 
 class _StackedOperators(TorchDispatchMode):

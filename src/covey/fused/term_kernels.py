@@ -42,6 +42,8 @@ def elementwise(
     live = at < size
     first, second = tl.load(a + at, live, 0.0), tl.load(b + (at % PERIOD_B if PERIOD_B else at), live, 0.0)
     if FORMULA == "clipped_surrogate":
+        if c is not None:
+            setting = tl.load(c)
         value, by_a, by_b = _clipped_surrogate(first, second, setting)
     else:
         third = tl.load(c + (at % PERIOD_C if PERIOD_C else at), live, 0.0)

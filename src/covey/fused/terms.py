@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.compiler.numbers import is_number
 from covey.core.heads import Head
 from covey.fused import launching
 from covey.fused.operation import Operation
@@ -18,9 +19,12 @@ _MOST_CHOICES = 2048
 
 def with_kernel(formula: str, function: Callable[..., Tensor], *tensors: Tensor, setting: Any) -> Tensor:
     """``function(*tensors, setting)``, which works on each number alone, and has that `formula` in `term_kernels`."""
-    if launching.is_allowed() and type(setting) in (bool, float) and launching.usable(*tensors):
+    changes = is_number(setting) and len(tensors) < 3 and isinstance(setting, float)
+    if launching.is_allowed() and (changes or type(setting) in (bool, float)) and launching.usable(*tensors):
         fits = all(x.is_floating_point() and _ends(tensors[0].shape, x.shape) for x in tensors)
-        if fits and (outputs := Elementwise(formula, function, setting).attempt(*tensors)) is not None:
+        inputs = (*tensors, tensors[0].new_full((), setting)) if changes else tensors
+        operation = Elementwise(formula, function, None if changes else setting)
+        if fits and (outputs := operation.attempt(*inputs)) is not None:
             return outputs[0]
     return function(*tensors, setting)
 
@@ -51,18 +55,20 @@ class Elementwise(Operation):
 
     formula: str
     function: Callable[..., Tensor]
-    setting: float
+    setting: float | None
+    """If it is None, it is the third input."""
     reads_outputs = False
 
     def plain(self, *inputs: Tensor) -> list[Tensor]:
-        return [self.function(*inputs, self.setting)]
+        return [self.function(*inputs) if self.setting is None else self.function(*inputs, self.setting)]
 
     def specialisation(self, inputs: Sequence[Tensor]) -> Hashable:
         """A loss that is not recorded may have another number of rows each time."""
         return *_periods(inputs), *map(launching.is_aligned, inputs), *(x.is_contiguous() for x in inputs)
 
     def examples(self, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Tensor]:
-        return [0.5 * torch.randn(x.shape, generator=generator, device=x.device) for x in inputs]
+        found = [0.5 * torch.randn(x.shape, generator=generator, device=x.device) for x in inputs]
+        return [*found[:2], found[2].new_full((), 0.2)] if self.setting is None else found
 
     def forward(self, inputs: Sequence[Tensor], needed: Sequence[bool]) -> tuple[list[Tensor], list[Tensor]]:
         self._launch(inputs, None, [values := inputs[0].new_empty(inputs[0].shape)])
@@ -81,7 +87,7 @@ class Elementwise(Operation):
         tensors = *(*(x.contiguous() for x in inputs), None)[:3], gradient, *(*outputs, None, None)[:3]
         constants: dict[str, Any] = {"FORMULA": self.formula, "PERIOD_B": period_b, "PERIOD_C": period_c}
         grid, written = (math.ceil(size / _BLOCK),), [each for each in outputs if each is not None]
-        arguments = *tensors, size, float(self.setting)
+        arguments = *tensors, size, float(self.setting or 0)
         launching.launch(elementwise, grid, *arguments, written=written, BLOCK=_BLOCK, **constants)
 
 

@@ -129,6 +129,16 @@ def _python_dispatch():
 
 
 @check
+def _DisableTorchDispatch():
+    class Refusing(torch.utils._python_dispatch.BaseTorchDispatchMode):
+        def __torch_dispatch__(self, *_, **__):
+            raise AssertionError("it no longer hides operators from a mode")
+
+    with Refusing(), torch._C._DisableTorchDispatch():
+        torch.zeros(1)
+
+
+@check
 def _schema():
     first, second, _ = torch.ops.aten.add_.Tensor._schema.arguments
     assert (first.alias_info.is_write, second.name, second.alias_info) == (True, "other", None)

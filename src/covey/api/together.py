@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import json
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,8 +23,8 @@ from covey.training.run import Run
 from covey.training.stopping import StopRequests
 from covey.training.together import fit_together
 from covey.util import members, references
+from covey.util.exhaustion import is_out_of_memory
 from covey.util.members import PartingError
-from covey.util.resources import TooLargeError
 from covey.util.torch_mode import standard_mode
 
 
@@ -51,6 +52,9 @@ def train_together(env: ResolvedEnv, runs: Sequence[TrainOptions], peers: int) -
     pending: list[tuple[list[int], str | None]] = [([*range(len(runs))], None)]
     while pending:
         places, reason = pending.pop()
+        if len(places) < len(runs):  # The batch before it has cycles. Warp and graphs cannot use torch's cache.
+            gc.collect()
+            torch.cuda.empty_cache()
         try:
             policies = _as_one(env, [runs[place] for place in places], peers)
         except Exception as error:
@@ -60,7 +64,7 @@ def train_together(env: ResolvedEnv, runs: Sequence[TrainOptions], peers: int) -
             groups: dict[Hashable, list[int]] = {}
             for place, label in zip(places, _labels(error, [runs[place] for place in places]), strict=True):
                 groups.setdefault(label, []).append(place)
-            news = None if isinstance(error, TooLargeError | torch.OutOfMemoryError | _EagerError) else str(error)
+            news = None if is_out_of_memory(error) or isinstance(error, _EagerError) else str(error)
             pending += [(group, reason or news) for group in reversed(groups.values())]
         else:
             yield from (Ending(place, each, len(places), reason) for place, each in zip(places, policies, strict=True))
@@ -75,7 +79,7 @@ def _labels(error: Exception, runs: Sequence[TrainOptions]) -> Sequence[Hashable
     """Equal for those that are to try again together. They are never all equal."""
     if isinstance(error, PartingError) and len(error.labels) == len(runs) and len(set(error.labels)) > 1:
         return error.labels
-    if isinstance(error, TooLargeError | torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return [2 * place // len(runs) for place in range(len(runs))]
     settings = [json.dumps(references.to_data(dict(each.algo_args or {}))) for each in runs]
     return settings if len(set(settings)) > 1 and not isinstance(error, _EagerError) else range(len(runs))

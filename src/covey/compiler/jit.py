@@ -172,6 +172,7 @@ def capture(
                     replay()
                 found = _effects(recorder, result)
         except Untraceable as error:
+            members.require_room(error)
             failure, result = error, None
         finally:
             recorder.undo()

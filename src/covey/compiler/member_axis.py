@@ -117,8 +117,8 @@ class MemberAxis(Members):
             return optree.tree_map(self._repeated, operator(*arguments, **keywords))
         if draws and generator is not None and not isinstance(generator, Generators):
             raise RuntimeError(f"{name} draws from a generator that was not made for the runs")
-        is_own = isinstance(generator, Generators) and generator is not self.default_generator
-        if is_own and (drawn := self._noise(name, call.named, generator)) is not None:
+        own = generator if isinstance(generator, Generators) and generator is not self.default_generator else None
+        if own is not None and (drawn := self._noise(name, call.named, own)) is not None:
             return call.deliver(drawn)
         if name in ("copy_", "_foreach_copy_"):
             self._copy(*(each if isinstance(each, list) else [each] for each in arguments[:2]))
@@ -183,13 +183,13 @@ class MemberAxis(Members):
 
 class _OperatorCall:
     def __init__(self, axis: MemberAxis, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        self._axis, self.operator, self.keywords = axis, operator, keywords
+        self._axis, self.operator, self._arguments, self.keywords = axis, operator, arguments, keywords
         given: Any = [*arguments], keywords
         self.leaves, self._structure = optree.tree_flatten(given)
         self.is_stacked = [*map(axis.is_stacked, self.leaves)]
-        self.named = named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | keywords
+        self.named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | keywords
         writes = (each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write)
-        self.written = nested.tensors([named.get(name) for name in writes])
+        self.written = nested.tensors([self.named.get(name) for name in writes])
         devices = (each.device for each in self.leaves if isinstance(each, Tensor))
         self.device = torch.device(keywords.get("device") or next(devices, "cpu"))
 
@@ -218,9 +218,8 @@ class _OperatorCall:
         return None
 
     def _into_out(self) -> list[Any] | None:
-        arguments, keywords = self._structure.unflatten(self.leaves)
-        rest = {key: each for key, each in keywords.items() if key != "out"}
-        pure = _OperatorCall(self._axis, self.operator, arguments, rest)
+        rest = {key: each for key, each in self.keywords.items() if key != "out"}
+        pure = _OperatorCall(self._axis, self.operator, self._arguments, rest)
         pure.operator = self.operator.overloadpacket
         if not any(pure.is_stacked) or not (found := pure.at_once()) or found[0].shape != self.written[0].shape:
             return None

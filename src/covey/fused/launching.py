@@ -139,7 +139,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, written: Sequenc
             wholes, changed = _on_tensors(batch.whole, [arguments, written])
             wrapper, given = for_members(kernel, wholes)
             start_all = functools.partial(_start, wrapper, (*(*grid, 1)[:2], batch.count), *start.args[2:])
-            key = wrapper, *constants.items(), *(layout(x) if isinstance(x, Tensor) else x for x in nested.tensors(given))
+            key = wrapper, *constants.items(), *nested.tensors(_on_tensors(layout, given))
             check = functools.partial(_check_members, start, start_all, given, changed)
             if trusted(key, written[0].device, check):
                 recording.call(start_all, given, changed)
@@ -162,7 +162,7 @@ def _check_members(start: Any, start_all: Any, given: Sequence[Any], written: Se
     require_close(outcome(start_all, given), outcome(start, _on_tensors(lambda x: x[-1], given[:-1])), 1e-4)
 
 
-def _on_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+def _on_tensors(function: Callable[[Tensor], Any], arguments: Any) -> Any:
     return nested.apply(lambda x: function(x) if isinstance(x, Tensor) else x, arguments)
 
 

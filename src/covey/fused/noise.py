@@ -22,7 +22,9 @@ _DRAWS_PER_STEP = 2**20  # of an env, at most
 _SALT = 0x6A09E667F3BCC908  # With the bare seed, it would repeat what torch's own Philox gives a lone run.
 _MOST_NUMBERS = 2**30  # for a member in one draw
 _KINDS = dict.fromkeys(["rand", "rand_like", "uniform_"], "uniform")
-_KINDS |= dict.fromkeys(["randn", "randn_like", "normal_"], "normal") | dict.fromkeys(["randint", "randperm"], "integer")
+_KINDS |= dict.fromkeys(["randn", "randn_like", "normal_"], "normal") | dict.fromkeys(
+    ["randint", "randperm"], "integer"
+)
 
 
 class MemberNoise:
@@ -45,8 +47,8 @@ class MemberNoise:
             dtype, device = torch.int64 if kind == "integer" else torch.get_default_dtype(), torch.device("cpu")
         else:
             shape, dtype, device = like.shape, like.dtype, like.device
-        where = {"dtype": given.get("dtype") or dtype, "device": given.get("device") or device}
-        out = torch.empty(len(generator.each), *shape, **where)
+        dtype, device = given.get("dtype") or dtype, given.get("device") or device
+        out = torch.empty(len(generator.each), *shape, dtype=dtype, device=device)
         start = given.get("low", given.get("from", given.get("mean", 0 if kind == "integer" else 0.0)))
         stop = given.get("high", given.get("to", 2**62 if kind == "integer" else 1.0))
         width = given.get("std", 1.0) if kind == "normal" else stop - start

@@ -27,7 +27,7 @@ def draw(keys, counters, out, size, start, width, KIND: tl.constexpr, COUNTERS: 
             value = (a >> 8).to(tl.float32) * _UNIT24
             if KIND == "normal":  # By Box and Muller.
                 square = -2 * tl.log((b.to(tl.float32) + 1) * _UNIT32)
-                value = tl.sqrt(tl.maximum(square, 0.0)) * tl.cos(_TURN * value)
+                value = tl.sqrt(tl.maximum(square, 0.0)) * tl.cos(value * _TURN)
             value *= width
         tl.store(out + member * size + at, start + value, at < size)
     tl.debug_barrier()  # All its threads have read the counter.

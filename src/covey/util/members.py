@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covey.util.exhaustion import is_out_of_memory
+
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
-
-_NO_MEMORY = ("out of memory", "_ALLOC_FAILED", "Failed to allocate", "can't allocate memory")
 
 
 class PartingError(Exception):
@@ -178,15 +178,6 @@ def require_sound(faulty: Sequence[bool]) -> None:
     """In a batch, each member that is `faulty` is to go on alone, which raises its own error."""
     if len(faulty) > 1 and any(faulty):
         raise PartingError("one has a fault", [member if bad else None for member, bad in enumerate(faulty)])
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether it, or an error that led to it, says so. CUDA's libraries and a CPU's allocator say it only in words."""
-    if error is None:
-        return False
-    in_words = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
-    is_so = in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_so or is_out_of_memory(error.__cause__ or error.__context__)
 
 
 def require_room(error: BaseException) -> None:

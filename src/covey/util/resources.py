@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from covey.util import cgroups, members
+from covey.util.exhaustion import TooLargeError
 
 _CPU = torch.device("cpu")
 _ALWAYS_FITS = 2**24  # bytes
@@ -51,10 +52,6 @@ def fit_threads() -> None:
     is_chosen = os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
     if not is_chosen and torch.get_num_threads() > (quota := cgroups.cpu_quota()):
         torch.set_num_threads(max(1, int(quota)))
-
-
-class TooLargeError(ValueError):
-    """It would not fit in memory."""
 
 
 def require_memory(size: int, what: str, device: torch.device = _CPU) -> None:

@@ -1,5 +1,6 @@
 """Scoring, timing and pruning one trial of a search, over its seeds."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -7,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from covey.api.env_resolution import ResolvedEnv
+from covey.api.env_resolution import ResolvedEnv, resolve_env
 from covey.experiments import scores
 from covey.policy.facade import Policy, mapping_of
 from covey.util import options
@@ -37,6 +38,19 @@ def metric_of(study: Any) -> Any:
     return study.user_attrs["asked"]["metric"]
 
 
+class ScoringEnvs(contextlib.ExitStack):
+    """Runs that could be one batch are scored in the same envs, since making one can take longer than the score."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made = dict[int, ResolvedEnv]()  # by the number of episodes
+
+    def like(self, env: ResolvedEnv, policy: Policy, episodes: int) -> ResolvedEnv:
+        if episodes not in self._made:
+            self._made[episodes] = resolve_env(self.enter_context(scores.opened(policy, env, episodes)))
+        return self._made[episodes]
+
+
 class TrialJudge:
     """A trial's runs are known by their places among its seeds. They may train as one batch, or one after another."""
 
@@ -50,6 +64,8 @@ class TrialJudge:
         self.ways = set[bool]()
         """Whether the actions were greedy, in the final scores."""
         self.finals: list[float] = []
+        self.envs: ScoringEnvs | None = None
+        """Without them, each score makes its own."""
 
     @property
     def seconds(self) -> float:
@@ -87,6 +103,7 @@ class TrialJudge:
 
     def _score(self, policy: Policy, env: ResolvedEnv, episodes: int) -> tuple[float, bool]:
         """The figure, and whether the actions were greedy. A search's first score settles its default metric."""
+        env = env if self.envs is None else self.envs.like(env, policy, episodes)
         (found,) = scores.score(policy, env, episodes, "tuning", [self._goal.deterministic]).values()
         if (metric := metric_of(study := self._trial.study)) is None:
             metric = scores.TEAM_METRIC if scores.TEAM_METRIC in found.figures and not found.contest else "return_mean"

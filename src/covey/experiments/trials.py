@@ -14,7 +14,7 @@ from covey.api.train_options import TrainOptions, resolve_keywords
 from covey.experiments import batching, config, search
 from covey.experiments.config import Config
 from covey.experiments.grid import Cell, labels_of
-from covey.experiments.judging import SearchGoal, TrialJudge, metric_of
+from covey.experiments.judging import ScoringEnvs, SearchGoal, TrialJudge, metric_of
 from covey.policy.facade import Policy, mapping_of
 from covey.training.evaluation import way_of
 from covey.training.loop import Callback
@@ -65,9 +65,12 @@ class Trials:
             work = waiting[0].work
             group = [each for each in waiting if each.work == work] if work in self._timings else waiting[:1]
             waiting = [each for each in waiting if each not in group]
-            for own, env, outcome in self._train(group, together):
-                if not own.is_over and (line := self._take(own, env, outcome)) is not None:
-                    yield line
+            with ScoringEnvs() as envs:
+                for own in group if work else ():
+                    own.judge.envs = envs
+                for own, env, outcome in self._train(group, together):
+                    if not own.is_over and (line := self._take(own, env, outcome)) is not None:
+                        yield line
 
     def settings(self, trial: Any) -> Config:
         settings = config.settled(config.overridden(self._base, self._chosen(trial)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.algos.base import Algorithm, Layered, Networks, Terms, layers_of
+from covey.algos.novelty import VisitCounts, novelty
 from covey.data.batch import Batch, joined
 from covey.fused.terms import with_kernel
 from covey.nn.actors import Actor, StochasticActor
@@ -31,6 +32,12 @@ class PG(Layered):
     entropy_coef: Scheduled | None = option(
         0.01, "weight of the entropy bonus, or a schedule for it; None for 0.1, or 0 for a Box", least=0
     )
+    negative_advantages: float = option(
+        1.0, "a factor on negative advantages: below 1, agents hope for the best from their teammates", least=0, most=1
+    )
+    novelty_coef: Scheduled | None = option(
+        None, "reward for reaching an observation that is new, or a schedule for it; None for no bonus", least=0
+    )
     initial_std: float = option(
         0.6, "the first standard deviation of a Box action, as a share of half its range", above=0
     )
@@ -43,17 +50,22 @@ class PG(Layered):
             task, **layers_of(self), memory=self.memory, memory_units=self.memory_units, initial_std=self.initial_std
         )
 
+    def build(self, nets: Networks) -> None:
+        if self.novelty_coef is not None:
+            nets.visits = torch.nn.ModuleList(map(VisitCounts, nets.tasks))
+
     def explore(self, nets: Networks, actor: Any, batch: Batch) -> dict[str, Any]:
         policy, memory = actor.step(batch)
         action = policy.sample(nets.generator)
         return {"action": action, "next_memory": memory, "log_prob": policy.log_prob(action)}
 
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
+        batch = self._with_novelty(nets, batch)
         batch = batch.with_advantages(lambda rows: torch.zeros_like(rows.alive, dtype=torch.float32), self.gamma, 1.0)
         # Rewards to go shrink towards a rollout's end, so each time has its own baseline.
         total, count = torch.stack([batch.advantage, batch.valid.float()]).flatten(2).sum(-1)[..., None, None]
         baseline = total / count.clamp_min(1) * (count > 1)
-        return batch.replace(advantage=_standardized(batch.advantage - baseline, batch.valid))
+        return batch.replace(advantage=_standardized(self._shrunk(batch.advantage - baseline), batch.valid))
 
     def minibatches(self, nets: Networks, batch: Batch) -> Iterable[Batch]:
         return batch.minibatches(None, nets.generator, sequence_length=self.sequence_length)
@@ -84,6 +96,17 @@ class PG(Layered):
         # The old log-probability in the ratio is a constant, so this has the gradient of -log_prob * advantage.
         return -log_ratio * advantage
 
+    def _with_novelty(self, nets: Networks, batch: Batch) -> Batch:
+        if self.novelty_coef is None:
+            return batch
+        return batch.replace(reward=batch.reward + self.novelty_coef * novelty(nets.visits, batch))
+
+    def _shrunk(self, advantage: Tensor) -> Tensor:
+        """As in Zhao et al. (2024). It comes before standardising, which keeps the scale beside the entropy bonus."""
+        if self.negative_advantages == 1:
+            return advantage
+        return torch.maximum(advantage, self.negative_advantages * advantage)
+
 
 @dataclass(frozen=True, kw_only=True)
 class A2C(PG):
@@ -107,14 +130,16 @@ class A2C(PG):
         alone = len(nets.tasks) == 1
         nets.critic = critic(0, nets.task) if alone else JointCritic(nets.tasks, critic, central=self.central_critic)
         nets.return_moments = Moments()
+        super().build(nets)
 
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
         """Adds `advantage`; and in the critic's units, the `value` so far and its `target`, the lambda return."""
+        batch = self._with_novelty(nets, batch)
         batch = batch.with_advantages(functools.partial(_value, nets), self.gamma, self.gae_lambda)
         target, moments = batch.value + batch.advantage, nets.return_moments
         if self.normalize_values:
             moments.update(target, batch.valid)
-        advantage = _standardized(batch.advantage, batch.valid)
+        advantage = _standardized(self._shrunk(batch.advantage), batch.valid)
         return batch.replace(
             advantage=advantage, value=moments.normalize(batch.value), target=moments.normalize(target)
         )

@@ -90,7 +90,8 @@ class Trainer:
         theirs = [plan.policies for plan in plan_learners(source, joint=self.algorithm.joint)]
         for nets in self.critics.networks:
             if (origin := [origins[name] for name in nets.names]) in theirs:
-                _load_if_fitting(nets, nested.under(f"learners.{theirs.index(origin)}", critics, "."), but="actors.")
+                saved = nested.under(f"learners.{theirs.index(origin)}", critics, ".")
+                _load_if_fitting(nets, saved, but=("actors.", "visits."))  # To a new run, all is novel.
         # The opponents' moments belong to the run that met them.
         _load_if_fitting(self.critics.observer, nested.under("observer", critics, "."), but="opponents.")
         for learner in self.learners:
@@ -188,7 +189,7 @@ class Trainer:
         return purpose if self.group.leads else f"{purpose} {self.group.rank}"
 
 
-def _load_if_fitting(module: nn.Module, saved: Tensors, *, but: str) -> None:
+def _load_if_fitting(module: nn.Module, saved: Tensors, *, but: str | tuple[str, ...]) -> None:
     """All of its trained weights and its buffers, or none."""
     fixed = {name for name, weight in module.named_parameters() if not weight.requires_grad}
     ours, theirs = (

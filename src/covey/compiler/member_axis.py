@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from covey.compiler import recording
-from covey.compiler.member_rules import BY_ROWS, by_rule
+from covey.compiler.member_rules import BY_ROWS, RULES, by_rule
 from covey.compiler.numbers import call_with_numbers, is_number
 from covey.util import members, nested
 from covey.util.members import Generators, Members
@@ -123,9 +123,11 @@ class MemberAxis(Members):
         if name in ("copy_", "_foreach_copy_"):
             self._copy(*(each if isinstance(each, list) else [each] for each in arguments[:2]))
             return arguments[0] if name == "copy_" else None
-        has_rules = not self.exact or name == "searchsorted"  # `vmap` would warn of that.
-        if has_rules and (found := by_rule(operator, arguments, keywords, self._whole)) is not None:
-            return self._adopted(*found) if found else arguments[0] if operator._schema.returns else None
+        if name in RULES and (not self.exact or name == "searchsorted"):  # `vmap` would warn of that.
+            with _from_the_top():
+                found = by_rule(operator, arguments, keywords, self._whole)
+            if found is not None:
+                return self._adopted(*found) if found else arguments[0] if operator._schema.returns else None
         if not draws and not (self.exact and _may_round(call, name)) and (found := call.at_once()):
             return found[0]
         return call.one_by_one(generator)
@@ -228,10 +230,8 @@ class _OperatorCall:
     def _mapped(self, operator: Any, wholes: Sequence[Any], axes: tuple[int | None, ...]) -> list[Any] | None:
         loops = _functorch._is_vmap_fallback_enabled()
         _functorch._set_vmap_fallback_enabled(False)  # It would warn.
-        # The keys that come back include that of Python's modes. With none left, an operator that vmap splits fails.
-        unseen = contextlib.nullcontext if _get_current_dispatch_mode() else torch._C._DisableTorchDispatch
         try:
-            with torch.overrides.enable_reentrant_dispatch(), unseen(), torch.no_grad():
+            with _from_the_top():
                 return [torch.vmap(functools.partial(self._with, operator), axes)(*wholes)]
         except (RuntimeError, ValueError) as error:
             members.require_room(error)
@@ -260,6 +260,15 @@ class _OperatorCall:
         given: Any = self._structure.unflatten(leaves)
         arguments, keywords = given
         return operator(*arguments, **keywords | more)
+
+
+@contextlib.contextmanager
+def _from_the_top() -> Iterator[None]:
+    """Within a mode, operators again pass through all of torch's dispatcher, which vmap needs."""
+    # That includes the key of Python's modes. With none left, an operator that vmap splits into others would fail.
+    unseen = contextlib.nullcontext if _get_current_dispatch_mode() else torch._C._DisableTorchDispatch
+    with torch.overrides.enable_reentrant_dispatch(), unseen(), torch.no_grad():
+        yield
 
 
 def _may_round(call: _OperatorCall, name: str) -> bool:

@@ -54,13 +54,12 @@ def _adam(_: Any, *lists: Sequence[Tensor], lr: Any, beta1: float, beta2: float,
 
 
 BY_ROWS = {"index_select", "index_copy_", "index_add_", "index_fill_"}
-_RULES: dict[str, Callable[..., Any]] = dict.fromkeys(BY_ROWS, _by_rows)
-_RULES |= {"searchsorted": _search, "_foreach_lerp_": _lerp_each, "_fused_adam_": _adam}
+RULES: dict[str, Callable[..., Any]] = dict.fromkeys(BY_ROWS, _by_rows)
+RULES |= {"searchsorted": _search, "_foreach_lerp_": _lerp_each, "_fused_adam_": _adam}
 
 
 def by_rule(operator: Any, arguments: Any, keywords: Any, whole: Callable[[Tensor], Tensor]) -> list[Tensor] | None:
-    if (rule := _RULES.get(operator.overloadpacket.__name__)) is None:
-        return None
+    rule = RULES[operator.overloadpacket.__name__]
     arguments, keywords = nested.apply(lambda x: whole(x) if isinstance(x, Tensor) else x, [[*arguments], keywords])
     found: list[Tensor] | None = rule(operator, *arguments, **keywords)
     return found

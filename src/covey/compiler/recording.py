@@ -200,7 +200,10 @@ class Recorder(Interceptor):
             raise Untraceable("it changes the shape of an input or a weight")
         if operator.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view":
             with as_untraceable():
-                return operator(*arguments, **keywords)
+                result = operator(*arguments, **keywords)
+            # Below autograd, `reshape`, `to` and their like arrive whole, and count as views though they may copy.
+            if not isinstance(result, Tensor) or result.untyped_storage() is arguments[0].untyped_storage():
+                return result
         if torch.Tag.nondeterministic_seeded in tags:
             self.note_draw(keywords.get("generator"))
         if schema.is_mutable or "batch_norm" in name:  # That changes its running statistics, and does not say so.

@@ -1,8 +1,9 @@
 """Training on one NVIDIA GPU, in at most 8 minutes: python benchmarks/gpu.py
 
 `start` times the first step of `navigation` with an empty kernel cache, beside commit 99dd35f's. `sizes`, `smax` and
-`families` give env-steps a second as `covey bench --train` does, so without tracing and capturing. `learning` times
-whole calls. `vmas`, which runs only if it is named, compares the public step with VMAS's, waiting after each step.
+`families` give env-steps a second as `covey bench --train` does, so without tracing and capturing. So does `seeds`,
+for runs as one batch, with the share of that time in which the device waits for the host. `learning` times whole calls.
+`vmas`, which runs only if it is named, compares the public step with VMAS's, waiting after each step.
 
 With `--small`, all but `vmas` run at tiny sizes on the CPU, and have no targets. That keeps this script working.
 """
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 from common import JAXMARL, Table, describe_machine, finish, speed_up, timed_training
@@ -19,6 +21,11 @@ from release import elsewhere
 
 import covey
 from covey.api import profiling, timing
+from covey.api.env_resolution import resolve_env
+from covey.api.together import train_together
+from covey.api.train_options import TrainOptions
+from covey.compiler.replaying import LaunchList
+from covey.training.trainer import Trainer
 
 SMALL = "--small" in sys.argv
 DEVICE, SECONDS = ("cpu", 0.01) if SMALL else ("cuda", 1.5)
@@ -26,6 +33,9 @@ BEFORE = "99dd35f"
 # Envs, steps in a rollout, and the target in env-steps a second on an H100. The first two are what a minimal PPO with a
 # fused perceptron made in a graph, and the last is twice JaxMARL's.
 SIZES = [(4, 8, 0)] if SMALL else [(16, 128, 0.21e6), (4096, 32, 13.4e6), (16384, 32, 36.6e6)]
+# Seeds, the target, and what JaxMARL makes, in env-steps a second on an H100.
+BATCHES = [(3, 0, 5.5e6)] if SMALL else [(32, 3.3e6, 5.5e6), (256, 17.4e6, 15.6e6)]
+SETTLING = 22  # rounds. By then one with a row of metrics, and one without, have each been captured.
 FAMILIES = ["mappo"] if SMALL else ["mappo", "happo", "qmix", "masac", "matd3", "dreamer"]
 
 
@@ -65,6 +75,55 @@ def sizes():
         found, counts = rate("simple_spread", "ppo", DEVICE, algo_args=settings, **task)
         cells = f"{found / 1e6:.3f}M", f"{target / 1e6:.2f}M", counts.reads, f"{counts.launches:,}"
         table.row(f"{envs:,} x {steps}", *cells, ok=found >= target)
+
+
+def seconds_of_rounds(count, envs, steps, rounds):
+    """Of a batch of that many seeds: the mean seconds of a round, and those of its replays, measured in later rounds.
+
+    A round includes all that the host does until the next one, such as each member's row of metrics.
+    """
+    settings = JAXMARL | {"rollout_steps": steps, "minibatch_size": envs * steps // 4}
+    task = {"num_envs": envs, "connectors": [], "device": DEVICE, "compile": True, "verbose": False}
+    starts, replays, advance, run = [], [], Trainer.advance, LaunchList.run
+
+    def timed_round(trainer, intervals):
+        starts.append(time.perf_counter())
+        advance(trainer, intervals)
+        if len(starts) > SETTLING + 2 * rounds:
+            trainer.steps = trainer.config.steps
+            for label, why in trainer.compilation.uncaptured.reasons.items():
+                print(f"Not captured: {label}, because {why}")
+
+    def timed_replay(launches):
+        if not SETTLING + rounds < len(starts) <= SETTLING + 2 * rounds:
+            return run(launches)
+        start = time.perf_counter()
+        run(launches)
+        SMALL or torch.cuda.synchronize()
+        return replays.append(time.perf_counter() - start)
+
+    with (
+        tempfile.TemporaryDirectory() as out,
+        mock.patch.object(Trainer, "advance", timed_round),
+        mock.patch.object(LaunchList, "run", timed_replay),
+    ):
+        task |= {"algo": "ppo", "algo_args": settings, "steps": 500 * envs * steps if SMALL else 10_000_000}
+        runs = [TrainOptions(seed=seed, out=f"{out}/{seed}", **task) for seed in range(count)]
+        for ending in train_together(resolve_env("mpe/simple_spread"), runs, count):
+            if ending.together != count:
+                raise RuntimeError(f"the runs did not stay one batch: {ending.reason or ending.outcome}")
+    return (starts[SETTLING + rounds] - starts[SETTLING]) / rounds, sum(replays) / rounds
+
+
+def seeds():
+    """IPPO with JaxMARL's settings. Its figures leave out logging, and these do not."""
+    envs, steps, rounds = (4, 8, 5) if SMALL else (16, 128, 50)
+    table = Table(f"seeds of {envs} x {steps}", "env-steps/s", "target", "ratio to JaxMARL", "on the host")
+    for count, target, theirs in BATCHES:
+        whole, replaying = seconds_of_rounds(count, envs, steps, rounds)
+        found, host = count * envs * steps / whole, max(1 - replaying / whole, 0)
+        cells = f"{found / 1e6:.3f}M", f"{target / 1e6:.1f}M", speed_up(found / theirs), f"{host:.0%}"
+        table.row(count, *cells, ok=found >= target)
 
 
 def smax():
@@ -115,7 +174,7 @@ def vmas():
 if __name__ == "__main__":
     describe_machine()
     print("On the CPU, to try the script" if SMALL else torch.cuda.get_device_name())
-    parts = {part.__name__: part for part in (start, sizes, smax, families, learning, vmas)}
+    parts = {part.__name__: part for part in (start, sizes, seeds, smax, families, learning, vmas)}
     for part in [word for word in sys.argv[1:] if word != "--small"] or list(parts)[:-1]:
         parts[part]()
     finish()

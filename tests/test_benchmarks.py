@@ -14,6 +14,6 @@ def test_the_gpu_benchmark_runs():
     shown = subprocess.run(
         [sys.executable, script, "--small"], env=variables, check=True, capture_output=True, text=True
     )
-    assert shown.stdout.count("|---|\n") == 5
+    assert shown.stdout.count("|---|\n") == 6
     assert "| 4 x 8 |" in shown.stdout
     assert "Not captured" not in shown.stdout

@@ -10,13 +10,17 @@ import torch
 import covey
 from covey import connectors
 from covey.algos import ALGORITHMS
+from covey.api.env_resolution import resolve_env
+from covey.api.together import train_together
+from covey.api.train_options import TrainOptions
 from covey.core.step import moved
 from covey.fused import launching
 from covey.fused.perceptron import perceptron
 from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN
+from covey.training.trainer import Trainer
 from covey.util import nested
-from tests.fused import test_perceptron
+from tests.fused import test_members, test_perceptron
 from tests.sim.test_gradients import CASES, outcome
 from tests.support.envs import Counter, Gift, Recall
 from tests.support.learners import SMALL, SMALL_DREAMS, Jackpot, trained
@@ -250,6 +254,47 @@ def test_a_captured_round_uses_every_kernel_that_it_tries_and_an_eager_one_none(
     assert not verdicts
     assert train_rounds("kernels", "navigation", algo, **options).compilation.uncaptured.reasons == {}
     assert {*verdicts.values()} == {None}
+
+
+@pytest.mark.parametrize("case", test_members.CASES)
+def test_neither_the_launches_of_a_batch_nor_a_members_result_depend_on_the_others(verdicts, case, monkeypatch):
+    monkeypatch.delenv("COVEY_COMPILE")
+    (few, weights), (more, expected) = (test_members.last_round(case, x, device="cuda") for x in ([0, 2], [1, 0, 2]))
+    assert few == more
+    assert {*verdicts.values()} == {None}
+    torch.testing.assert_close(weights, expected, atol=2e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize(("algo", "settings"), [("ppo", {}), ("qmix", {"warmup_steps": 2000})])
+def test_a_batch_learns_resumes_and_opens_on_the_cpu(algo, settings, triton, tmp_path, monkeypatch):
+    def train(**keywords):
+        keywords |= {"algo": algo, "algo_args": settings, "steps": 200_000, "device": "cuda", "verbose": False}
+        runs = [TrainOptions(seed=seed, out=tmp_path / f"{seed}", **keywords) for seed in range(4)]
+        assert [(each.together, each.reason) for each in train_together(env, runs, 4)] == [(4, None)] * 4
+        return [covey.evaluate(covey.load(each.out), episodes=200).return_mean for each in runs]
+
+    monkeypatch.delenv("COVEY_COMPILE")
+    if not triton:
+        monkeypatch.setattr(launching, "gpu_of", {}.get)
+    env = resolve_env("mpe/simple_spread")
+    early, late = train(callbacks=[lambda *_: True]), train()
+    assert len({*late}) == 4
+    assert sum(late) > sum(early)
+
+
+def test_a_batch_that_fills_the_gpu_is_halved(monkeypatch):
+    def greedy(trainer, intervals):
+        """Each member takes a third of what was free."""
+        if not trainer.steps:
+            trainer.ballast = torch.empty(free // 3, dtype=torch.uint8, device="cuda")
+        advance(trainer, intervals)
+
+    monkeypatch.delenv("COVEY_COMPILE")
+    free, advance = torch.cuda.mem_get_info()[0], Trainer.advance
+    monkeypatch.setattr(Trainer, "advance", greedy)
+    endings = test_members.endings_of("mappo", range(4), device="cuda")
+    assert [(each.together, each.reason) for each in endings] == [(2, None)] * 4
 
 
 def test_navigation_is_learned():

@@ -103,7 +103,7 @@ class RecentEpisodes:
         ended = dict(self._settled())
         env, logged = ended.pop("env", np.zeros(0)).astype(np.int64), ended.pop("logged_for", np.zeros(0)) > 0
         counts = np.bincount(env[logged], minlength=self._env.num_envs)
-        rest = {key: rows[counts == 0] for key, rows in self._running.items() if key != "playing"}
+        rest = {} if counts.all() else {k: rows[counts == 0] for k, rows in self._running.items() if k != "playing"}
         unended = figures_of([rest], self._env.groups, self._counted) if len(rest.get("length", ())) else {}
         return ended and ended | {"share": logged / np.maximum(counts[env], 1)}, unended
 
@@ -120,7 +120,8 @@ def estimate(ended: Totals, unended: Totals, limit: int | None) -> dict[str, flo
         weight = weight * (survival[:-1] / at_risk)[inverse]
         if survival[-1] > _NEGLIGIBLE:
             return {} if limit is None else _extrapolated(ended, weight, unended, limit)
-    known = {key: ~np.isnan(rows) & (weight > 0) for key, rows in ended.items() if key != "share"}  # Info may be NaN.
+    counts = weight > 0
+    known = {key: ~np.isnan(rows) & counts for key, rows in ended.items() if key != "share"}  # Info may be NaN.
     return {key: _mean(ended[key][where], weight[where]) for key, where in known.items() if where.any()}
 
 

@@ -58,7 +58,10 @@ def unpack(data: Tensor, kinds: Nested) -> list[Nested]:
     leaves, structure = optree.tree_flatten(kinds)
     places = [*zip(leaves, itertools.accumulate((kind.itemsize for kind in leaves), initial=0), strict=False)]
     rows = members.current().read(data).copy()
-    return [structure.unflatten(np.ndarray((), kind, row, start) for kind, start in places) for row in rows]
+    columns = [
+        rows[:, start : start + kind.itemsize].view(kind.base).reshape(len(rows), *kind.shape) for kind, start in places
+    ]
+    return [structure.unflatten([column[member, ...] for column in columns]) for member in range(len(rows))]
 
 
 def read(value: Nested) -> Nested:

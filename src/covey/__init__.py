@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from covey.algos.happo import HAPPO
     from covey.algos.off_policy import OffPolicy
     from covey.algos.policy_gradient import A2C, MAPPO, PG, PPO
+    from covey.algos.pqn import PQN
     from covey.algos.sac import MASAC, SAC
     from covey.api.checking import check
     from covey.api.envs import make
@@ -72,6 +73,7 @@ __all__ = [
     "MATD3",
     "PG",
     "PPO",
+    "PQN",
     "QMIX",
     "SAC",
     "TD3",
@@ -141,6 +143,7 @@ _MODULES = {
     "algos.policy_gradient": ("A2C", "MAPPO", "PG", "PPO"),
     "algos.dqn": ("DQN", "QMIX", "VDN"),
     "algos.ddpg": ("DDPG", "MADDPG", "MATD3", "TD3"),
+    "algos.pqn": ("PQN",),
     "algos.happo": ("HAPPO",),
     "algos.dreamer": ("Dreamer",),
     "algos.sac": ("MASAC", "SAC"),

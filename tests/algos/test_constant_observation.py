@@ -20,13 +20,15 @@ class Levers(gymnasium.Env):
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "elu", "silu"])
-def test_zeros_give_every_layer_a_gradient(activation):
-    encoder = Encoder(Levers.observation_space, (16, 16), activation, None)
-    encoder(torch.zeros(1, 1)).sum().backward()
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_zeros_give_every_layer_a_gradient(activation, layer_norm):
+    encoder = Encoder(Levers.observation_space, (16, 16), activation, None, layer_norm=layer_norm)
+    (encoder(torch.zeros(1, 1)) * torch.arange(16)).sum().backward()
     assert all(weight.grad.any() for name, weight in encoder.named_parameters() if name.endswith("bias"))
 
 
 @pytest.mark.slow
-def test_q_learning_finds_the_payoffs():
-    policy = covey.train(Levers, "dqn", steps=4000, compile=False, verbose=False)
+@pytest.mark.parametrize(("algo", "steps"), [("dqn", 4000), ("pqn", 20_000)])
+def test_q_learning_finds_the_payoffs(algo, steps):
+    policy = covey.train(Levers, algo, steps=steps, compile=False, verbose=False)
     assert policy.inspect(np.ones(1, np.float32)).q.tolist() == pytest.approx([10, 11, 12], abs=0.3)

@@ -28,8 +28,9 @@ FAMILIES = {
     "happo": covey.HAPPO(hidden=(8, 8), rollout_steps=10, communication="attention", message_units=4),
     "matd3": covey.MATD3(hidden=(8, 8), communication="gnn", message_units=4, **_REPLAY),
     "vdn": covey.VDN(hidden=(8,), memory="gru", memory_units=4, sequence_length=4, **_REPLAY),
+    "pqn": covey.PQN(hidden=(8, 8), rollout_steps=10),
 }
-SINCE_FORMAT = {"happo": 2, "matd3": 2, "vdn": 2}
+SINCE_FORMAT = {"happo": 2, "matd3": 2, "vdn": 2, "pqn": 3}
 POOL = {"self_play": "pool", "sides": [["agents_0"], ["agents_1"]], "eval_every": 40, "eval_episodes": 2}
 """The "vdn" run has these."""
 

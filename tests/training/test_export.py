@@ -65,7 +65,7 @@ def assert_same_play(policy, env, path, group="agents", agent=None):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_onnxruntime_gives_each_algorithms_masked_and_normalised_actions(algo, tmp_path):
     name, options = (
-        ("navigation", SHIELDED) if algo in ("dqn", "vdn", "qmix", "a2c") else ("warehouse", {"max_steps": 7})
+        ("navigation", SHIELDED) if algo in ("dqn", "vdn", "qmix", "pqn", "a2c") else ("warehouse", {"max_steps": 7})
     )
     settings = {"normalize_obs": True} | {"ppo": {"memory": "lstm"}, "a2c": {"memory": "gru"}}.get(algo, {})
     policy = jumbled(name, algo, env_args=options, algo_args=settings)

@@ -42,14 +42,14 @@ def test_probabilities_are_those_of_log_prob_for_one_observation_or_a_batch(name
     assert (one.probs[2], one.probs.argmax(), one.mean, one.std) == (0, policy.act_single(raw), None, None)
     batch = policy.inspect(torch.ones(3, 2, 1), torch.tensor(raw["action_mask"]).expand(3, 2, 4))
     torch.testing.assert_close(batch.probs, one.probs.expand(3, 2, 4))
-    assert (one.value is None) == (name in ("pg", "mappo", "happo", "vdn", "qmix", "masac", "maddpg", "matd3"))
+    assert (one.value is None) == (name in ("pg", "mappo", "happo", "vdn", "qmix", "pqn", "masac", "maddpg", "matd3"))
     assert (policy.inspect(covey.make(InObs, 3).reset()).value is None) == (name == "pg")
-    assert (one.q is None) == (name not in ("dqn", "vdn", "qmix", "sac", "ddpg", "td3"))
+    assert (one.q is None) == (name not in ("dqn", "vdn", "qmix", "pqn", "sac", "ddpg", "td3"))
     assert one.q is None or one.q.isfinite().tolist() == [True, True, False, True]
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("name", ["a2c", "ppo", "mappo", "dqn", "vdn", "qmix", "sac", "masac", "matd3"])
+@pytest.mark.parametrize("name", ["a2c", "ppo", "mappo", "dqn", "vdn", "qmix", "pqn", "sac", "masac", "matd3"])
 @pytest.mark.parametrize("connectors", [[], [NormalizeRewards(gamma=0)]])
 def test_values_are_in_units_of_reward_and_survive_loading(name, connectors, tmp_path):
     task = scenario(

@@ -83,7 +83,7 @@ def test_an_extra_term_is_descended_and_logged_in_every_family(name):
         beta: float = 0.0
 
         def loss(self, nets, batch):
-            if name in ("dqn", "vdn", "qmix"):
+            if name in ("dqn", "vdn", "qmix", "pqn"):
                 bias = (nets.actor(batch).of([torch.zeros_like(batch.action[0])]) - 1).square()
             elif name == "dreamer":
                 bias = nets.actor.policy(batch.model_state, None).probs()[0][:, 1].view_as(batch.valid)
@@ -97,6 +97,8 @@ def test_an_extra_term_is_descended_and_logged_in_every_family(name):
         "algo_args": small(name) | {"beta": 100, "normalize_obs": False, "lr": 0.03},
         "callbacks": [lambda row, _: seen.append(row)],
     }
+    if name == "pqn":  # The term's 1 is far beyond the scale of the returns.
+        keywords["algo_args"] |= {"normalize_values": False}
     policy = covey.train(env, Biased, **keywords, **QUICK)
     assert policy.inspect(np.float32([0.5])).probs[0] > 0.8
     biases = [row["agents/bias"] for row in seen if "agents/bias" in row]

@@ -97,6 +97,7 @@ CASES = {
     "mappo": ("mpe/simple_spread", "mappo", SMALL, {"varied": VARIED, "eval_every": 256, "eval_episodes": 4}),
     "own loss": ("mpe/simple_spread", Noisy, SMALL, {"varied": {"beta": [0.1, 1, 5], "entropy_coef": [0.1, 0.2, 0.3]}}),
     "qmix": ("lbf/8x8-2p-2f-coop", "qmix", REPLAY, {"varied": {"lr": VARIED["lr"], "gamma": VARIED["gamma"]}}),
+    "pqn": ("smax/3m", "pqn", SMALL, {"varied": {"gamma": VARIED["gamma"], "td_lambda": [0.2, 0.5, 0.9]}}),
     "masac": ("simple_spread", "masac", REPLAY, {}),
     "memory": ("smax/3m", "ppo", SMALL | {"memory": "gru", "memory_units": 8, "sequence_length": 4}, {}),
     "curriculum": ("overcooked/cramped_room", "ppo", SMALL, {}),

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from covey.algos.base import Networks, Terms, layers_of
+from covey.algos.base import Layered, Networks, Terms, layers_of
 from covey.algos.off_policy import OffPolicy
 from covey.algos.settings import falling
 from covey.data.batch import Batch, joined
@@ -18,14 +18,13 @@ from covey.util.options import PairingError, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(OffPolicy):
-    """Deep Q-learning (Mnih et al. 2015), for discrete actions. Each agent learns from its own rewards."""
+class QLearning(Layered):
+    """What does not depend on where the targets come from: the network, exploration and the error."""
 
-    name: ClassVar[str] = "dqn"
     continuous: ClassVar[bool] = False
 
-    double: bool = option(True, "double Q-learning")
     dueling: bool = option(True, "a dueling network, with a state value and advantages")
+    layer_norm: bool = option(False, "layer normalisation before the activation of each hidden layer")
     huber_delta: float | None = option(None, "the Huber loss's threshold; None for the squared error", above=0)
     exploration: Literal["epsilon", "soft"] = option("epsilon", "epsilon-greedy, or soft-Q's Boltzmann distribution")
     final_epsilon: float = option(0.05, "the final chance of a random legal action", least=0, most=1)
@@ -33,14 +32,11 @@ class DQN(OffPolicy):
     temperature: float = option(1.0, "the temperature of soft exploration, in units of return", above=0)
     memory: MemoryKind | None = option(None, "gru, lstm or mingru, for a policy that remembers its episode")
     memory_units: int = option(64, "the width of the recurrent memory", least=1, most=8192)
-    td_lambda: float | None = option(None, "use lambda returns; None for n_step, or 0.6 with memory", least=0, most=1)
-    sequence_length: int = option(16, "with memory or td_lambda: how many turns in a row are replayed", least=2)
-
-    @property
-    def replayed_turns(self) -> int:
-        return self.sequence_length if self.memory or self.td_lambda is not None else 1
 
     def actor(self, task: Task) -> Actor:
+        return self._actor(task, scaled=False)
+
+    def _actor(self, task: Task, *, scaled: bool) -> Actor:
         for head in task.heads:
             if head.box is not None:
                 raise PairingError(
@@ -54,9 +50,55 @@ class DQN(OffPolicy):
             memory=self.memory,
             memory_units=self.memory_units,
             dueling=self.dueling,
+            layer_norm=self.layer_norm,
+            scaled=scaled,
             epsilon=self.final_epsilon,
             temperature=self.temperature if self.exploration == "soft" else None,
         )
+
+    def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
+        q = self._value_of(nets, batch, self._q(nets, batch))
+        epsilon = {"epsilon": q.new_zeros(()) + self._epsilon(nets)} if self.exploration == "epsilon" else {}
+        return {"q_mean": q} | epsilon
+
+    def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
+        return {"value": self._value_of(nets, batch, self._highest_q(nets, batch))}
+
+    def _q(self, nets: Networks, batch: Batch) -> Tensor:
+        """``[row, agent]``: of the actions that were taken."""
+        return joined([actor(part).of(part.action) for actor, part in zip(nets.actors, batch.parts, strict=True)])
+
+    def _highest_q(self, nets: Networks, batch: Batch) -> Tensor:
+        """``[row, agent]``: of the best legal actions."""
+        return joined([actor(part).highest(part.mask) for actor, part in zip(nets.actors, batch.parts, strict=True)])
+
+    def _td_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Half the squared error, which grows only linearly beyond `huber_delta`."""
+        if self.huber_delta is None:
+            return 0.5 * (q - target).square()
+        return nn.functional.huber_loss(q, target, reduction="none", delta=self.huber_delta)
+
+    def _value_of(self, nets: Networks, batch: Batch, q: Tensor) -> Tensor:
+        """``[row, agent]``: the return that each agent expects, given its `q`."""
+        return q
+
+    def _epsilon(self, nets: Networks) -> Any:
+        return falling(1, self.final_epsilon, self.epsilon_decay_share, nets.progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(OffPolicy, QLearning):
+    """Deep Q-learning (Mnih et al. 2015), for discrete actions. Each agent learns from its own rewards."""
+
+    name: ClassVar[str] = "dqn"
+
+    double: bool = option(True, "double Q-learning")
+    td_lambda: float | None = option(None, "use lambda returns; None for n_step, or 0.6 with memory", least=0, most=1)
+    sequence_length: int = option(16, "with memory or td_lambda: how many turns in a row are replayed", least=2)
+
+    @property
+    def replayed_turns(self) -> int:
+        return self.sequence_length if self.memory or self.td_lambda is not None else 1
 
     def build(self, nets: Networks) -> None:
         nets.target_actors = nn.ModuleList(Target(actor, self.target_rate) for actor in nets.actors)
@@ -72,23 +114,10 @@ class DQN(OffPolicy):
     def loss(self, nets: Networks, batch: Batch) -> Terms:
         return {"q_loss": self._td_loss(self._q(nets, batch), batch.target)}
 
-    def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
-        q = self._value_of(nets, batch, self._q(nets, batch))
-        epsilon = {"epsilon": q.new_zeros(()) + self._epsilon(nets)} if self.exploration == "epsilon" else {}
-        return {"q_mean": q} | epsilon
-
-    def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
-        values = [(actor(part), part.mask) for actor, part in zip(nets.actors, batch.parts, strict=True)]
-        return {"value": self._value_of(nets, batch, joined([q.of(q.best(mask)) for q, mask in values]))}
-
     def _return(self, batch: Batch, reward: Tensor, discount: Tensor, next_q: Tensor, valid: Tensor) -> Tensor:
         if self.replayed_turns == 1:
             return reward + discount * next_q
         return batch.lambda_return(reward, discount, next_q, valid, 0.6 if self.td_lambda is None else self.td_lambda)
-
-    def _q(self, nets: Networks, batch: Batch) -> Tensor:
-        """``[row, agent]``: of the actions that were taken."""
-        return joined([actor(part).of(part.action) for actor, part in zip(nets.actors, batch.parts, strict=True)])
 
     def _next_q(self, nets: Networks, batch: Batch) -> Tensor:
         """``[row, agent]``: of the best legal actions, by the target networks."""
@@ -97,19 +126,6 @@ class DQN(OffPolicy):
             q = target_actor(part)
             values.append(q.of((actor(part) if self.double else q).best(part.mask)))
         return joined(values).where(batch.alive, 0.0)
-
-    def _td_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        """Half the squared error, which grows only linearly beyond `huber_delta`."""
-        if self.huber_delta is None:
-            return 0.5 * (q - target).square()
-        return nn.functional.huber_loss(q, target, reduction="none", delta=self.huber_delta)
-
-    def _value_of(self, nets: Networks, batch: Batch, q: Tensor) -> Tensor:
-        """``[row, agent]``: the return that each agent expects, given its `q`."""
-        return q
-
-    def _epsilon(self, nets: Networks) -> Any:
-        return falling(1, self.final_epsilon, self.epsilon_decay_share, nets.progress)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from covey.algos import ALGORITHMS
 from covey.algos.base import Algorithm, Layered
 from covey.algos.ddpg import DDPG
-from covey.algos.dqn import DQN
+from covey.algos.dqn import DQN, QLearning
 from covey.algos.dreamer import Dreamer
 from covey.algos.policy_gradient import PG, PPO
+from covey.algos.pqn import PQN
 from covey.algos.sac import SAC
 from covey.nn.task import Task
 from covey.util.options import Schedule
@@ -42,16 +43,18 @@ def _rules(algo: Algorithm, tasks: Sequence[Task], one_step: bool) -> Iterator[t
     yield alone, "while each policy has only one agent. If their spaces are alike, group them", "communication"
     if isinstance(algo, Layered):
         yield algo.lr_decay and isinstance(algo.lr, Schedule), "with a schedule for lr", "lr_decay"
-    if isinstance(algo, PG | DQN):
+    if isinstance(algo, PG | QLearning):
         yield not algo.memory, "without memory='gru', 'lstm' or 'mingru'", "memory_units"
-    if isinstance(algo, PG):
+    if isinstance(algo, PG | PQN):
         yield not algo.memory, "without memory='gru', 'lstm' or 'mingru'", "sequence_length"
+    if isinstance(algo, PG):
         yield no_box, _BOX, "initial_std"
     if isinstance(algo, PPO):
         yield one_step, "with one gradient step on each rollout. It needs epochs=2 or more", "clip", "value_clip"
     if isinstance(algo, DQN):
         yield algo.replayed_turns == 1, "without memory or td_lambda", "sequence_length"
         yield algo.replayed_turns > 1, "with memory or td_lambda, whose targets td_lambda sets", "n_step"
+    if isinstance(algo, QLearning):
         yield algo.exploration != "soft", "without exploration='soft'", "temperature"
         yield algo.final_epsilon == 1, "with final_epsilon=1", "epsilon_decay_share"
         yield algo.exploration != "epsilon", "without exploration='epsilon'", "final_epsilon", "epsilon_decay_share"

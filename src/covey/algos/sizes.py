@@ -12,6 +12,7 @@ from covey.algos.base import Algorithm
 from covey.algos.ddpg import DDPG
 from covey.algos.off_policy import OffPolicy, Replaying
 from covey.algos.policy_gradient import PG, PPO
+from covey.algos.pqn import PQN
 from covey.algos.settings import rollout_turns
 from covey.util import options
 from covey.util.options import PairingError
@@ -39,10 +40,10 @@ class Sizes:
         """Works out the `changes`."""
         if self._whole_steps >= _TRIAL_STEPS * self.num_envs:
             self._require_within_run("rollout_steps", self.steps_per_turn * self.num_envs)
-        if isinstance(self.algorithm, PG):
+        if isinstance(self.algorithm, PG | PQN):
             if self.algorithm.memory:
                 self._fit_rollout_to_sequences()
-            if isinstance(self.algorithm, PPO):
+            if isinstance(self.algorithm, PPO | PQN):
                 self._fit_rollout_to_minibatches()
         elif isinstance(self.algorithm, Replaying):
             if not isinstance(self.algorithm, OffPolicy) or self.algorithm.replayed_turns > 1:
@@ -54,7 +55,7 @@ class Sizes:
 
     def _fit_rollout_to_sequences(self) -> None:
         self._require_within_run("sequence_length", self.num_envs)
-        if isinstance(self.algorithm, PPO):
+        if isinstance(self.algorithm, PPO | PQN):
             self._fit_minibatch_to_sequences(shortest=1)
         turns = math.ceil(self["sequence_length"] / self.steps_per_turn)
         if turns <= self._turns:

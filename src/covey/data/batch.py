@@ -50,6 +50,8 @@ class Batch:
     """In a rollout: the agent's episode really ended in this step, so no value is bootstrapped."""
     truncated: Tensor
     """In a rollout: the agent's episode was cut short in this step."""
+    done: Tensor
+    """In a rollout: the env's episode ended in this step. It is the same for all agents, living or not."""
     discount: Tensor
     """From a replay buffer: the weight of the value of `next`. It is 0 if the agent was terminated."""
     valid: Tensor
@@ -129,14 +131,7 @@ class Batch:
         """
         evaluate: Callable[..., Tensor] = getattr(self, "evaluate", operator.call)
         values = evaluate(value, self.map(_join_time)).view_as(self.reward)
-        order = bootstrapped(self.truncated).flatten().cumsum(0)
-        most = getattr(self, "bootstraps", len(order))  # The storage may know that fewer rows are bootstrapped.
-        wanted = torch.arange(1, 1 + most, device=order.device)
-        rows = torch.searchsorted(order, wanted).clamp_max(len(order) - 1)
-        next_values = evaluate(value, Selection(self.next.map(_join_time), rows, len(order)))
-        end_value = (
-            next_values.index_select(0, (order - 1).clamp_min(0)).view_as(values).masked_fill(self.terminated, 0)
-        )
+        end_value = self.end_values(value)
         advantage, valid = returns.advantages(
             value=values,
             reward=self.reward,
@@ -149,6 +144,19 @@ class Batch:
             gae_lambda=gae_lambda,
         )
         return self.replace(value=values, advantage=advantage, valid=valid)
+
+    def end_values(self, value: Callable[["Batch"], Tensor]) -> Tensor:
+        """``[time, env, agent]``: the `value` of a rollout's `next`, and 0 after a termination.
+
+        It is worked out only in the last step, and in those that truncate an agent. Elsewhere it is undefined.
+        """
+        evaluate: Callable[..., Tensor] = getattr(self, "evaluate", operator.call)
+        order = bootstrapped(self.truncated).flatten().cumsum(0)
+        most = getattr(self, "bootstraps", len(order))  # The storage may know that fewer rows are bootstrapped.
+        wanted = torch.arange(1, 1 + most, device=order.device)
+        rows = torch.searchsorted(order, wanted).clamp_max(len(order) - 1)
+        values = evaluate(value, Selection(self.next.map(_join_time), rows, len(order)))
+        return values.index_select(0, (order - 1).clamp_min(0)).view_as(self.reward).masked_fill(self.terminated, 0)
 
     def lambda_return(self, reward: Tensor, discount: Tensor, value: Tensor, valid: Tensor, td_lambda: float) -> Tensor:
         """For replayed sequences, given the `value` of each row's `next`. All four tensors are ``[row, ...]``.

@@ -45,6 +45,7 @@ Space = dict[str, Interval | list[Any]]
 
 _SHARED: Space = {"gamma": [0.9, 0.95, 0.98, 0.99, 0.995], "hidden": [[32, 32], [64, 64], [128, 128]]}
 _SIZES = {"rollout_steps": [8, 16, 32, 64, 128], "minibatch_size": [128, 256, 512, 1024, 2048]}
+_EPSILON: Space = {"final_epsilon": Interval(0.01, 0.2, log=True), "epsilon_decay_share": Interval(0.05, 0.6)}
 _ON_POLICY: Space = _SHARED | {
     "lr": Interval(3e-4, 2e-2, log=True),
     "gae_lambda": Interval(0.5, 1.0),
@@ -54,6 +55,8 @@ _ON_POLICY: Space = _SHARED | {
     "epochs": Interval(1, 6),
     "minibatch_size": _SIZES["minibatch_size"],
     "clip": Interval(0.1, 0.4),
+    "td_lambda": Interval(0.2, 0.95),
+    **_EPSILON,
 }
 _OFF_POLICY: Space = _SHARED | {
     "lr": Interval(2e-4, 5e-3, log=True),
@@ -61,8 +64,7 @@ _OFF_POLICY: Space = _SHARED | {
     "minibatch_size": [64, 128, 256],
     "n_step": Interval(1, 8),
     "target_rate": Interval(0.005, 0.1, log=True),
-    "final_epsilon": Interval(0.01, 0.2, log=True),
-    "epsilon_decay_share": Interval(0.05, 0.6),
+    **_EPSILON,
     "temperature": Interval(0.003, 0.3, log=True),
     "exploration_noise": Interval(0.05, 0.6),
 }

@@ -16,7 +16,7 @@ from covey.nn.distribution import ActionDistribution, Gaussian, range_of, unifor
 from covey.nn.fusing import fused
 from covey.nn.layers import Activation, PerAgent, linear
 from covey.nn.memory import MemoryKind, make_cell, unroll
-from covey.nn.q_values import QValues
+from covey.nn.q_values import QValues, ValueScale
 from covey.nn.task import Task
 from covey.nn.team_encoder import TeamEncoder
 from covey.util import nested
@@ -195,13 +195,17 @@ class QActor(Actor):
         dueling: bool = True,
         epsilon: float = 0.05,
         temperature: float | None = None,
+        layer_norm: bool = False,
+        scaled: bool = False,
     ) -> None:
         super().__init__(task, share_weights=share_weights)
         self._dueling, self._epsilon, self._temperature = dueling, epsilon, temperature
-        self._tables = Tables(task.heads)
+        self._tables, self.scale = Tables(task.heads), ValueScale() if scaled else None
         self.team_encoder = TeamEncoder(task, task.team_encoder)
         last = functools.partial(linear, outputs=self._tables.size + dueling, gain=0.1)
-        self.network = self.team_encoder.per_agent(hidden, activation, self.copies, None if memory else last)
+        self.network = self.team_encoder.per_agent(
+            hidden, activation, self.copies, None if memory else last, layer_norm=layer_norm
+        )
         self.cell, self._units = None, memory_units
         if memory:
             features = self.network.first.features
@@ -218,6 +222,7 @@ class QActor(Actor):
         if self.cell is not None:
             memory = unroll(self.cell, outputs, batch)
             outputs = self.values(torch.cat([outputs, memory[..., : self._units]], -1))
+        outputs = outputs if self.scale is None else outputs * self.scale().to(outputs.device)
         if not self._dueling:
             return QValues(self.heads, self._tables(outputs)), memory
         # The mean is over all choices, legal or not, so that a value does not depend on the mask.
@@ -229,15 +234,21 @@ class QActor(Actor):
         self, batch: Batch, generator: torch.Generator | None, epsilon: float | None = None
     ) -> tuple[list[Tensor], Tensor | None]:
         q, memory = self.step(batch)
+        return self.choose(q, batch, generator, epsilon), memory
+
+    def choose(
+        self, q: QValues, batch: Batch, generator: torch.Generator | None, epsilon: float | None = None
+    ) -> list[Tensor]:
+        """The action that `act` gives, from the batch's values `q`."""
         if generator is not None and self._temperature:
-            return q.policy(batch.mask, self._temperature).sample(generator), memory
+            return q.policy(batch.mask, self._temperature).sample(generator)
         greedy = q.best(batch.mask)
         if generator is None:
-            return greedy, memory
+            return greedy
         draws = torch.rand(batch.alive.shape, generator=generator, device=batch.alive.device)
         astray = draws < (self._epsilon if epsilon is None else epsilon)
         random, _ = super().act_at_random(batch, generator)
-        return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)], memory
+        return [nested.select(astray, a, b) for a, b in zip(random, greedy, strict=True)]
 
     def act_at_random(self, batch: Batch, generator: torch.Generator) -> tuple[list[Tensor], Tensor | None]:
         return super().act_at_random(batch, generator)[0], None if self.cell is None else self.step(batch)[1]

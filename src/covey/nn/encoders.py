@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from covey.core import sets, spaces
 from covey.core.images import ImageLayout, layout_of
 from covey.nn.fusing import Front
-from covey.nn.layers import ACTIVATIONS, Activation, linear, make_orthogonal
+from covey.nn.layers import Activation, after_linear, linear, make_orthogonal
 from covey.nn.task import MakeModule
 from covey.util import nested
 from covey.util.nested import Nested
@@ -27,7 +27,13 @@ class Encoder(nn.Module):
     """The user's own module if there is one, or else a default for each part of the space; then `hidden` layers."""
 
     def __init__(
-        self, space: spaces.Space, hidden: Sequence[int], activation: Activation, own: MakeModule | None = None
+        self,
+        space: spaces.Space,
+        hidden: Sequence[int],
+        activation: Activation,
+        own: MakeModule | None = None,
+        *,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self._space = space
@@ -38,7 +44,7 @@ class Encoder(nn.Module):
             self.front = own(space)
             widths = [_output_width(self.front, space), *hidden]
         elif isinstance(space, Discrete) and hidden:
-            self.front = Lookup(space, hidden[0], activation)
+            self.front = Lookup(space, hidden[0], activation, layer_norm=layer_norm)
             widths = list(hidden)
         else:
             self.front = Parts(space)
@@ -48,7 +54,7 @@ class Encoder(nn.Module):
         self.features = widths[-1]
         self.layers = nn.Sequential()
         for inputs, outputs in itertools.pairwise(widths):
-            self.layers.extend([linear(inputs, outputs), ACTIVATIONS[activation]()])
+            self.layers.extend([linear(inputs, outputs), *after_linear(outputs, activation, layer_norm=layer_norm)])
 
     def forward(self, obs: Nested) -> Tensor:
         """``[..., features]``. The modules within see the leading axes as one."""
@@ -157,12 +163,14 @@ def pixel_scale(space: spaces.Leaf) -> float:
 class Lookup(nn.Module):
     """A layer over a one-hot choice is a table, which is far quicker to read than to multiply."""
 
-    def __init__(self, space: "Discrete[np.int64]", width: int, activation: Activation) -> None:
+    def __init__(
+        self, space: "Discrete[np.int64]", width: int, activation: Activation, *, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         require_memory(_BYTES_PER_WEIGHT * int(space.n) * width, f"networks over {space}")
         self._start = int(space.start)
         self.table = nn.Embedding(int(space.n), width)
-        self.activation = ACTIVATIONS[activation]()
+        self.activation = nn.Sequential(*after_linear(width, activation, layer_norm=layer_norm))
         nn.init.normal_(self.table.weight, std=1 / math.sqrt(width))
 
     def forward(self, choice: Tensor) -> Tensor:

@@ -37,6 +37,15 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
+def after_linear(width: int, activation: Activation, *, layer_norm: bool) -> list[nn.Module]:
+    """What follows the weights of a hidden layer."""
+    if not layer_norm:
+        return [ACTIVATIONS[activation]()]
+    norm = nn.LayerNorm(width)
+    nn.init.constant_(norm.bias, _BIAS)
+    return [norm, ACTIVATIONS[activation]()]
+
+
 class PerAgent(nn.Module, Generic[M]):
     """A network for a team: one that all share, or one for each agent. Inputs lead with ``[batch, agent]``.
 

@@ -4,11 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.core.heads import Head, Heads
 from covey.nn.distribution import ActionDistribution
+from covey.util.moments import Moments
 from covey.util.nested import Nested
+
+
+class ValueScale(nn.Module):
+    """The return that a network's output of 1 stands for: the root mean square of the `returns` seen so far."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.returns = Moments()
+
+    def forward(self) -> Tensor:
+        return (self.returns.std.square() + self.returns.mean.float().square()).sqrt()
 
 
 class QValues:
@@ -31,6 +43,10 @@ class QValues:
     def best(self, mask: Nested) -> list[Tensor]:
         """The legal action of the highest value."""
         return self.policy(mask).mode()
+
+    def highest(self, mask: Nested) -> Tensor:
+        """``[...]``: the value of the best legal action."""
+        return self.of(self.best(mask))
 
     def policy(self, mask: Nested, temperature: float | None = None) -> ActionDistribution:
         """Its `mode` is the best legal action. With a `temperature`, it is instead the Boltzmann distribution."""

@@ -36,12 +36,18 @@ class TeamEncoder(nn.Module):
             self.space, self._own = Box(-np.inf, np.inf, (self._output_width(task),)), None
 
     def per_agent(
-        self, hidden: Sequence[int], activation: Activation, copies: int, last: Callable[[int], nn.Module] | None = None
+        self,
+        hidden: Sequence[int],
+        activation: Activation,
+        copies: int,
+        last: Callable[[int], nn.Module] | None = None,
+        *,
+        layer_norm: bool = False,
     ) -> PerAgent[Any]:
         """The layers that follow, for one agent at a time: an `Encoder`, and any `last` one for its features."""
 
         def network() -> nn.Module:
-            encoder = Encoder(self.space, hidden, activation, self._own)
+            encoder = Encoder(self.space, hidden, activation, self._own, layer_norm=layer_norm)
             return encoder if last is None else nn.Sequential(encoder, last(encoder.features))
 
         return PerAgent(network, copies)

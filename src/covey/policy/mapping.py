@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.algos.pqn import PQN
 from covey.core import sets, spaces
 from covey.core.step import Frame, Group, Step, heads_of, require_finite
 from covey.policy.config import RunConfig
@@ -70,7 +71,8 @@ class PolicyMapping:
 
     def critics(self, state: Nested = None) -> Critics | None:
         """`state` is a `Step.state`, for a run that did not record its space."""
-        if not isinstance(self._critics, Critics) and (saved := self._critics):
+        # PQN's values come from its actors, so it saves nothing here.
+        if not isinstance(saved := self._critics, Critics) and (saved or isinstance(self.config.algo, PQN)):
             space = self.config.state_space
             if unrecorded := isinstance(space, str):
                 space = None if state is None else spaces.space_of(state, 1)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from covey.algos.base import Networks
 from covey.algos.compilation import Compilation
+from covey.algos.dqn import QLearning
 from covey.algos.off_policy import OffPolicy
 from covey.algos.optimizer import Optimizer
 from covey.core import spaces
@@ -47,7 +48,7 @@ class PosthumousCredit:
         self._steps_per_turn = steps_per_turn
         self._gamma = compilation.algorithm.gamma ** (1 / steps_per_turn)  # for each step of the envs
         self._sizes = {name: observer.agents[name] for name in observer.learning}
-        one_life = compilation.algorithm.joint and isinstance(compilation.algorithm, OffPolicy)
+        one_life = compilation.algorithm.joint and isinstance(compilation.algorithm, OffPolicy | QLearning)
         self._teammates = teammates(networks, self._sizes) if one_life else None
         nothing = joined([example[name].alive for name in observer.learning]).float() * 0  # [env, agent]
         self.tracks = False
@@ -91,8 +92,8 @@ class PosthumousCredit:
         if self._teammates is None:
             died = died | truncated & ~done
         else:  # A side that has one value has one life, which lasts while any of it does.
-            lives = self._joined(after["policies"], "acting") & ~done | truncated
-            died = (died.float() @ self._teammates > 0) & (lives.float() @ self._teammates == 0)
+            lives = self._joined(after["policies"], "acting" if self._replays else "alive") & ~done | truncated
+            died = self._by_side(died) & ~self._by_side(lives)
         found: Tensor = died & (~done | after["timed_out"][..., None])
         return found
 
@@ -104,7 +105,7 @@ class PosthumousCredit:
         # These have a moment before each step, and one after the last.
         goes_on = torch.cat([torch.ones_like(done[:1]), ~done])
         dead = running_sums(carried["dead"], died.float(), goes_on[:-1]) * goes_on
-        absent = ~(died | self._joined(before["policies"], "acting") if self._waits else died)
+        absent = ~(died | self._has_turn(before["policies"]) if self._waits else died)
         since = running_sums(carried["since"], absent.float(), absent)
         inputs, value = self._estimate(before, after, since) if self._critics else ([], torch.zeros_like(reward))
 
@@ -122,7 +123,8 @@ class PosthumousCredit:
             counted = counted | self._waiting(before["policies"])
             open_turns[-1] = self._waiting(after["policies"])[-1] & ~done[-1]
         # Where those that have left are paid, that takes the place of the value of going on after a truncation.
-        columns = returns, counted, died | open_turns, died & paid | open_turns
+        ending = open_turns if self._teammates is not None else died & paid | open_turns
+        columns = returns, counted, died | open_turns, ending
         for i, name in enumerate(self._sizes):
             own, rows, credited, ends = (x.split([*self._sizes.values()], -1)[i] for x in columns)
             if inputs:
@@ -130,9 +132,8 @@ class PosthumousCredit:
                 self._inputs[i].copy_(inputs[i][-1])
             earned = after["earned"][name]
             earned["reward"].copy_(own.where(credited, earned["reward"]))
-            if self._teammates is None:
-                earned["terminated"].logical_or_(ends)
-                earned["truncated"].logical_and_(~ends)
+            earned["terminated"].logical_or_(ends)
+            earned["truncated"].logical_and_(~ends)
         return owed
 
     def state(self) -> Tensors:
@@ -214,7 +215,14 @@ class PosthumousCredit:
         return _narrowed(spaces.features(self._space(name), obs))
 
     def _waiting(self, policies: Nested) -> Tensor:
-        return self._joined(policies, "alive") & ~self._joined(policies, "acting")
+        return self._by_side(self._joined(policies, "alive")) & ~self._has_turn(policies)
+
+    def _has_turn(self, policies: Nested) -> Tensor:
+        return self._by_side(self._joined(policies, "acting"))
+
+    def _by_side(self, flags: Tensor) -> Tensor:
+        """In a side that has one value, what holds for any agent holds for all."""
+        return flags if self._teammates is None else flags.float() @ self._teammates > 0
 
     def _joined(self, policies: Nested, column: str) -> Tensor:
         return joined([policies[name][column] for name in self._sizes])

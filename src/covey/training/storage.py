@@ -124,9 +124,10 @@ class RolloutStorage(Storage):
         parts, batches = [self._rollout.read(part, slice(steps)) for part in ("before", "after")], {}
         before, after = nested.apply(_copied, parts) if self._compilation.own_code else parts
         for name, columns in before["policies"].items():
+            outcome = after["earned"][name] | {"done": after["done"][..., None].expand_as(columns["alive"])}
             now, following = (
                 Batch(functools.partial(self._column, own | {"state": part["state"]}), links=None)
-                for own, part in ((columns | after["earned"][name], before), (after["policies"][name], after))
+                for own, part in ((columns | outcome, before), (after["policies"][name], after))
             )
             batches[name], now.next, now.valid = now, following, now.acting
         return batches

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from covey.algos import ALGORITHMS, Algorithm
 from covey.algos.off_policy import OffPolicy
-from covey.algos.policy_gradient import PPO
+from covey.algos.policy_gradient import PG, PPO
 from covey.connectors import Connector
 from covey.util import options
 
@@ -30,7 +30,7 @@ class Preset:
     settings: Settings = field(default_factory=dict)
     """They replace the defaults of whichever algorithm is named, if it has options of those names.
 
-    They were tuned with no replay buffer, so an algorithm that has one, or is wholly new, takes only those in
+    They were tuned for policy gradients, so an algorithm of another family, or a wholly new one, takes only those in
     `FOR_EVERY_ALGORITHM`.
     """
     cases: Sequence[tuple[Settings, Settings]] = ()
@@ -57,7 +57,7 @@ class Preset:
     def settings_for(self, kind: type[Algorithm], env_args: Settings) -> dict[str, Any]:
         """A subclass gets those of the algorithm that it is built on, but for any whose default it has changed."""
         stock = ALGORITHMS.get(kind.name)
-        takes_all = stock and not kind.replays
+        takes_all = stock and issubclass(kind, PG)
         tuned = {key: value for key, value in self.settings.items() if takes_all or key in FOR_EVERY_ALGORITHM}
         for when, then in self.cases:
             if when.items() <= {**env_args, "algo": kind.name}.items():

@@ -109,7 +109,7 @@ def test_without_triton_only_noise_is_drawn_for_each_member_and_each_is_its_lone
     torch.testing.assert_close(weights, mapping_of(endings_of(case, [2])[0].outcome).weights(), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("copying", [lambda x: x.T.flatten(), lambda x: x.T.contiguous(), torch.Tensor.double])
+@pytest.mark.parametrize("copying", [lambda x: x.T.flatten(), lambda x: x.T.contiguous(), lambda x: x.double()])
 def test_a_replay_repeats_a_copy_that_torch_calls_a_view(copying):
     def function():
         return copying(source) + 0

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -91,7 +92,8 @@ def test_a_network_gives_the_same_in_few_launches(interpreter, batch, name, shar
 
 def test_a_mixer_and_an_observation_that_is_no_vector(interpreter, batch):
     teams, q, whole = torch.ones(AGENTS, 1), torch.randn(ROWS, AGENTS), batch.replace(parts=[batch])
-    assert_is_like_plain_torch(QMixer([task_of(state_features=2)], teams, 4), lambda m, b: m(q, b, teams), whole)
+    chosen = SimpleNamespace(q=q)
+    assert_is_like_plain_torch(QMixer([task_of(state_features=2)], teams, 4), lambda m, b: m(chosen, b), whole)
     assert interpreter.launched.pop() == "perceptron_backward"
     critic = Critic(task_of(obs=gym.Tuple([CHOICE, VECTOR])), hidden=(8, 8), share_weights=False)
     interpreter.launched.clear()

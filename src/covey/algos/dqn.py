@@ -11,7 +11,7 @@ from covey.algos.settings import falling
 from covey.data.batch import Batch, joined
 from covey.nn.actors import Actor, QActor
 from covey.nn.memory import MemoryKind
-from covey.nn.mixers import QMixer, VDNMixer
+from covey.nn.mixers import ChosenValues, QMixer, VDNMixer
 from covey.nn.target import Target
 from covey.nn.task import Task
 from covey.util.options import PairingError, option
@@ -108,7 +108,7 @@ class DQN(OffPolicy, QLearning):
         return {"action": action, "next_memory": memory}
 
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
-        next_q = self._next_q(nets, batch.next)
+        next_q = self._next_values(nets, batch.next).q
         return batch.replace(target=self._return(batch, batch.reward, batch.discount, next_q, batch.valid))
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
@@ -119,13 +119,13 @@ class DQN(OffPolicy, QLearning):
             return reward + discount * next_q
         return batch.lambda_return(reward, discount, next_q, valid, 0.6 if self.td_lambda is None else self.td_lambda)
 
-    def _next_q(self, nets: Networks, batch: Batch) -> Tensor:
-        """``[row, agent]``: of the best legal actions, by the target networks."""
-        values = []
-        for actor, target_actor, part in zip(nets.actors, nets.target_actors, batch.parts, strict=True):
-            q = target_actor(part)
-            values.append(q.of((actor(part) if self.double else q).best(part.mask)))
-        return joined(values).where(batch.alive, 0.0)
+    def _next_values(self, nets: Networks, batch: Batch) -> ChosenValues:
+        """Of the best legal actions, by the target networks."""
+        policies = []
+        for task, actor, target, part in zip(nets.tasks, nets.actors, nets.target_actors, batch.parts, strict=True):
+            q = target(part)
+            policies.append((task, q, (actor(part) if self.double else q).best(part.mask)))
+        return ChosenValues(batch, policies)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,29 +135,49 @@ class VDN(DQN):
     name: ClassVar[str] = "vdn"
     joint: ClassVar[bool] = True
 
+    def mixer(self, nets: Networks) -> nn.Module:
+        """The network that gives each side's value, such as a `covey.nn.Mixer`. It also gets a target network."""
+        return VDNMixer(nets.teams)
+
     def build(self, nets: Networks) -> None:
         super().build(nets)
-        nets.mixer = self._mixer(nets)
+        nets.mixer = self.mixer(nets)
+        if not isinstance(nets.mixer, nn.Module):
+            raise ValueError(f"{type(self).__name__}.mixer must return a covey.nn.Mixer, got {nets.mixer!r}")
         nets.target_mixer = Target(nets.mixer, self.target_rate)
 
     def prepare(self, nets: Networks, batch: Batch) -> Batch:
         """Its `target` and `plays` are ``[row, side]``."""
         mean = nets.teams / nets.teams.sum(0)
-        next_q = nets.target_mixer(self._next_q(nets, batch.next), batch.next, nets.teams)
+        next_q = self._checked(nets, nets.target_mixer(self._next_values(nets, batch.next), batch.next), batch)
         plays = batch.valid.float() @ nets.teams > 0
         target = self._return(batch, batch.reward @ mean, batch.discount @ mean, next_q, plays)
         return batch.replace(target=target, plays=plays)
 
     def loss(self, nets: Networks, batch: Batch) -> Terms:
-        q = nets.mixer(self._q(nets, batch), batch, nets.teams)
-        return {"q_loss": (self._td_loss(q, batch.target) * batch.plays).sum(-1)}
+        return {"q_loss": (self._td_loss(self._mixed(nets, batch), batch.target) * batch.plays).sum(-1)}
 
-    def _value_of(self, nets: Networks, batch: Batch, q: Tensor) -> Tensor:
-        value: Tensor = nets.mixer(q, batch, nets.teams) @ nets.teams.T
+    def diagnostics(self, nets: Networks, batch: Batch) -> Terms:
+        return super().diagnostics(nets, batch) | {"q_mean": self._mixed(nets, batch) @ nets.teams.T}
+
+    def estimate(self, nets: Networks, batch: Batch) -> dict[str, Any]:
+        return {"value": self._mixed(nets, batch, greedy=True) @ nets.teams.T}
+
+    def _mixed(self, nets: Networks, batch: Batch, *, greedy: bool = False) -> Tensor:
+        """``[row, side]``: the value of the actions that were taken, or else of the best legal ones."""
+        policies = []
+        for task, actor, part in zip(nets.tasks, nets.actors, batch.parts, strict=True):
+            q = actor(part)
+            policies.append((task, q, q.best(part.mask) if greedy else part.action))
+        return self._checked(nets, nets.mixer(ChosenValues(batch, policies), batch), batch)
+
+    def _checked(self, nets: Networks, value: Any, batch: Batch) -> Tensor:
+        """A mixer's output. One of another shape might broadcast."""
+        shape = (batch.alive.shape[0], nets.teams.shape[1])
+        if not isinstance(value, Tensor) or value.shape != shape:
+            found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise ValueError(f"{type(nets.mixer).__name__} must give [row, side] = {list(shape)}, got {found}")
         return value
-
-    def _mixer(self, nets: Networks) -> nn.Module:
-        return VDNMixer()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,5 +189,5 @@ class QMIX(VDN):
 
     mixer_units: int = option(16, "the width of the mixing network", least=1, most=4096)
 
-    def _mixer(self, nets: Networks) -> nn.Module:
+    def mixer(self, nets: Networks) -> nn.Module:
         return QMixer(nets.tasks, nets.teams, self.mixer_units)

@@ -28,6 +28,9 @@ _LOG_STD = (-10.0, 2.0)
 class Actor(nn.Module):
     """Unless it overrides the rest, `forward` gives the `ActionDistribution` of a batch ``[row, agent]``."""
 
+    is_autoregressive = False
+    """Whether an agent's choice depends on those of the others, so that none can act alone."""
+
     def __init__(self, task: Task, *, share_weights: bool) -> None:
         super().__init__()
         self.heads = task.heads

@@ -39,7 +39,7 @@ class ExportedModule(nn.Module):
         self.group, self._heads = group, heads_of(group)
         self._name, self._member, self._extras = name, module.member_for(group, column), extras
         self._runner = PolicyRunner(group, None, module, _CPU)
-        self._whole_team = module.task.team_encoder is not None
+        self._whole_team = bool(module.teamwork)
         self._runner.stand_for(module.spec.columns[group.name] if self._whole_team else [column], named=True)
         batch = (2, module.task.agents) if self._whole_team else (2,)
         example = spaces.rounded(group.observation_space, spaces.example(group.observation_space, 1))
@@ -150,7 +150,7 @@ def _graph(mapping: PolicyMapping, name: str | None, extras: Collection[str]) ->
     for key, players in mapping.players.items():
         for column, player in enumerate(players):
             if isinstance(player, PolicyModule) and (player.spec.learns or name is not None):
-                apart = (player.actor.copies > 1 or player.spec.ids) and player.task.team_encoder is None
+                apart = (player.actor.copies > 1 or player.spec.ids) and not player.teamwork
                 networks[key, column] = player, column if apart else 0
     if name is not None:
         wanted = None if name in groups else find_agent(groups, name)

@@ -74,6 +74,8 @@ class PolicyModule(nn.Module):
             raise ValueError(f"{type(algorithm).__name__}.actor must return one of the actors in covey.nn")
         self.teamwork = "communication" if algorithm.communication else self.task.team_encoder and "a team_encoder"
         """What makes its agents act together, in words; or None."""
+        if self.actor.is_autoregressive:
+            self.teamwork = self.teamwork or "an autoregressive actor"
         self.takes_links = takes_links(self.actor)
         if len(spec.columns) > 1 and (self.actor.copies > 1 or self.teamwork):
             what = "share_weights=False" if self.actor.copies > 1 else self.teamwork

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covey.adapters.game_batch import GameBatch, GameBatchSpec, StepArrays
 from covey.adapters.games import MAPPINGS, SOLO
-from covey.adapters.infos import numbers_in
+from covey.adapters.infos import numbers_by_agent, numbers_in
 from covey.adapters.workers import RemoteGameBatch
 from covey.core import spaces
 from covey.core.env import Env
@@ -76,6 +76,10 @@ class AdaptedEnv(Env):
             name: torch.from_numpy(np.array([each.get(name, math.nan) for each in episodes], np.float64))
             for name in dict.fromkeys(itertools.chain.from_iterable(episodes))
         }
+
+    def step_numbers(self, info: Mapping[str, Any]) -> dict[str, Tensor]:
+        ids = [id_ if id_ in self._ids else object() for group in self.groups.values() for id_ in group.ids]
+        return {name: self._tensor(table) for name, table in numbers_by_agent(info["envs"], ids).items()}
 
     def _timed_out(self, frame: Frame, where: Tensor) -> Frame:
         frame = super()._timed_out(frame, where)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from covey.core.actions import ActionRules
+from covey.core.infos import numbers_among
 from covey.core.picture import Picture, View
 from covey.core.sides import Sides
 from covey.core.spaces import Space
@@ -31,6 +32,8 @@ class EnvInternals:
     """What the rest of covey asks of an env, with the answers of a plain one. None of it is promised to users."""
 
     dt: float | None
+    groups: dict[str, Group]
+    num_envs: int
     steps_per_round = 1
     """How many steps give every agent a turn. It does not depend on the seed."""
     mask_sources: Mapping[str, str] = {}
@@ -54,6 +57,14 @@ class EnvInternals:
         several agents give is their mean.
         """
         return {}
+
+    def step_numbers(self, info: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The numbers in a step's `info`, for every env: each is ``[env]`` or ``[env, agent]``.
+
+        The agents are one group's, or those of all the groups in their order.
+        """
+        sizes = [group.size for group in self.groups.values()]
+        return numbers_among(info, self.num_envs, (*sizes, sum(sizes)))
 
     def labels(self) -> dict[str, dict[str, Any]]:
         """By group, the names and units of the entries of its observations and actions that are known."""

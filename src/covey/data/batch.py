@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from covey.util import nested
 from covey.util.nested import Nested
 
 _FEWEST_TILES = 4  # in a minibatch, for its size to be rounded to whole ones
+BY_NAME = ("info", "reward_terms")
+"""The columns that are mappings from the env's own names."""
 
 
 class Batch:
@@ -46,6 +48,10 @@ class Batch:
     """One tensor for each action head, as the actor's distribution takes them. Choices are counted from 0."""
     reward: Tensor
     """After the connectors. From a replay buffer, the discounted sum over up to `n_step` turns."""
+    info: Mapping[str, Tensor]
+    """The numbers in the env's info. Each is shaped like `reward`, and from a replay buffer, summed like it."""
+    reward_terms: Mapping[str, Tensor]
+    """The named parts of the env's reward, with their weights. They are shaped and summed likewise."""
     terminated: Tensor
     """In a rollout: the agent's episode really ended in this step, so no value is bootstrapped."""
     truncated: Tensor
@@ -74,7 +80,10 @@ class Batch:
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or self._source is None:
-            raise AttributeError(f"this batch has no column {name!r}. `prepare` may add one, with `batch.replace`")
+            advice = "`prepare` may add one, with `batch.replace`"
+            if name in BY_NAME:
+                advice = "Only a batch that has a `reward` has it, and only if the algorithm's own code names it"
+            raise AttributeError(f"this batch has no column {name!r}. {advice}")
         column = self.__dict__[name] = self._source(name)
         return column
 

@@ -8,7 +8,7 @@ turns, each with all that it earned until the next.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -76,6 +76,7 @@ class ReplayBuffer:
         # One more row takes the writes of those that have nothing to store, so that no write needs a branch.
         self._rings = nested.apply(lambda x: x.new_zeros((self._rows + 1) * self._envs, *x.shape[1:]), row)
         self._spare = nested.apply(lambda ring: ring[-self._envs :], self._rings)
+        self._numbers: dict[str, Tensors] = {}  # By column and key, rings of what is added up as rewards are.
         self._env = torch.arange(self._envs, device=self.device)[:, None]
         self.by_turn = False
         """Whether an agent has ever waited. Until then, a row is one moment for all."""
@@ -94,17 +95,37 @@ class ReplayBuffer:
         self._write(self._row_of(count + torch.zeros_like(age), self._env, left), spare["parts"], None, spare["facts"])
         left.zero_()
 
-    def add(self, row: Row, final: Row, outcome: Tensors, call: Callable[[Callable[[Batch], Any], Batch], Any]) -> None:
+    def make_room(self, keys: Mapping[str, Iterable[str]]) -> bool:
+        """For those numbers, by column. They are 0 in the earlier rows. After True, no earlier recording is valid."""
+        new = [(column, key) for column in keys for key in keys[column] if key not in self._numbers.get(column, ())]
+        facts, self._numbers = self._rings["facts"], {column: {} for column in keys} | self._numbers
+        if new:
+            require_memory(len(new) * facts[..., 0].nbytes, f"replaying {len(new):,} more numbers", self.device)
+        for column, key in new:
+            self._numbers[column][key] = facts.new_zeros(facts.shape[:2])
+        return bool(new)
+
+    def add(
+        self,
+        row: Row,
+        final: Row,
+        outcome: Tensors,
+        numbers: Mapping[str, Tensors],
+        call: Callable[[Callable[[Batch], Any], Batch], Any],
+    ) -> None:
         """One step. `final` is what was seen after it, before any env restarted. `call` runs a function of rows.
 
-        `outcome` has its `reward`, `terminated` and `truncated`, each ``[env, agent]``, and `done`.
+        `outcome` has its `reward`, `terminated` and `truncated`, each ``[env, agent]``, and `done`. The `numbers`
+        are by column and key, and go wherever the reward does.
         """
         rows = {"acting": row.acting, "acts_next": final.acting, "kept": row.parts, "spare": self._spare}
         given = Batch(**outcome, **self._cursors, **rows, env=self._env)
         found = call(functools.partial(self._entries, self.by_turn), given)
         if self.by_turn:
             self._credit(found["credited"], outcome["reward"])
-        self._write(found["index"], found.get("parts", row.parts), row.state, found["summary"])
+            for ring, value in self._paired(numbers, outcome["reward"]):
+                ring.view(-1).index_add_(0, _by_agent(found["credited"]).flatten(), value.flatten())
+        self._write(found["index"], found.get("parts", row.parts), row.state, found["summary"], numbers)
         if self.by_turn:
             self._drop_turns(found["lost"])
         self._write(found["final_index"], final.parts, final.state, found["final_summary"])
@@ -147,23 +168,28 @@ class ReplayBuffer:
         own = index[..., self.columns[policy]] if self.by_turn else index
         return nested.apply(lambda ring: _read(ring, own), self._rings["parts"][policy][name])
 
+    def read_numbers(self, index: Tensor) -> dict[str, Tensors]:
+        """By column and key: ``[..., agent]``."""
+        return {column: {key: _read(x, index) for key, x in rings.items()} for column, rings in self._numbers.items()}
+
     def read_state(self, index: Tensor) -> Tensor | None:
         return None if self._rings["state"] is None else _read(self._rings["state"], index)
 
     def state(self) -> Tensors:
         """Only as much of the ring as has been reached."""
         filled = min(int(members.current().read(self._cursors["count"]).max()), self._rows) * self._envs
-        rings = nested.apply(lambda ring: ring[:filled], self._rings)
-        return nested.flatten(
-            {"rings": rings, "spare": self._spare, "by_turn": torch.tensor(self.by_turn)} | self._cursors
-        )
+        rings = {name: ring[:filled] for name, ring in self.rings().items()}
+        return rings | nested.flatten({"spare": self._spare, "by_turn": torch.tensor(self.by_turn)} | self._cursors)
 
     def rings(self) -> Tensors:
         """Whole, under the names that `state` gives them. What was saved may be read straight into their first rows."""
-        return nested.flatten({"rings": self._rings})
+        return nested.flatten({"rings": self._rings, "numbers": self._numbers})
 
     def restore(self, saved: Tensors, *, same_episodes: bool) -> None:
         """Without `same_episodes`, those that were under way have been lost."""
+        self._numbers = {}
+        for column, _, key in (name.partition("/") for name in nested.under("numbers", saved)):
+            self.make_room({column: [key]})
         for name, ring in (self.rings() | nested.flatten({"spare": self._spare} if "left" in saved else {})).items():
             ring[: len(saved[name])] = saved[name]
         self.by_turn = bool(saved["by_turn"])
@@ -214,7 +240,22 @@ class ReplayBuffer:
         """Those turns ``[env, agent]`` will have no outcome, so they no longer count as played."""
         self._rings["facts"].view(-1).index_fill_(0, _by_agent(rows).flatten() * 4 + ACTED, 0)
 
-    def _write(self, index: Tensor, parts: Sequence[Nested], state: Tensor | None, summary: Tensor) -> None:
+    def _paired(self, numbers: Mapping[str, Tensors], like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each ring of numbers, with its part of those, or else zeros."""
+        for column, rings in self._numbers.items():
+            for key, ring in rings.items():
+                yield ring, numbers[column][key] if key in numbers.get(column, ()) else torch.zeros_like(like)
+
+    def _write(
+        self,
+        index: Tensor,
+        parts: Sequence[Nested],
+        state: Tensor | None,
+        summary: Tensor,
+        numbers: Mapping[str, Tensors] = {},
+    ) -> None:
+        for ring, value in self._paired(numbers, summary[..., REWARD]) if self._numbers else ():
+            _write(index, ring, value)
         if self.by_turn:  # There is no state then.
             for rings, part, columns in zip(self._rings["parts"], parts, self.columns, strict=True):
                 _write(index[:, columns], rings, part)

@@ -53,9 +53,9 @@ def n_step_return(reward: Tensor, taken: Tensor, alive_after: Tensor, gamma: flo
     not ends the sum. `alive_after` is false if the turn ended the life for good, rather than by a time limit.
     """
     counted, turns = taken[0], taken[0].long()
-    total, discount = reward[0] * counted, torch.where(counted, gamma * alive_after[0], 1.0)
+    total, discount = reward[0].where(counted, 0.0), torch.where(counted, gamma * alive_after[0], 1.0)
     for k in range(1, len(reward)):
         counted = counted & taken[k]
-        total, turns = total + reward[k] * counted * gamma**k, turns + counted
+        total, turns = total + reward[k].where(counted, 0.0) * gamma**k, turns + counted
         discount = torch.where(counted, discount * gamma * alive_after[k], discount)
     return total, discount, turns

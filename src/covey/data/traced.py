@@ -16,6 +16,7 @@ from covey.compiler.kernel import Binding, trace
 from covey.compiler.purity import is_plain, same
 from covey.compiler.tracing import Tracer
 from covey.data.batch import Batch, added_columns, own_columns, selection_of, stored_column
+from covey.data.named_columns import NamedColumns
 from covey.util import members, nested
 
 _ABSENT: Any = object()
@@ -69,7 +70,8 @@ class _ColumnWatcher:
         def replaced(leaf: Any) -> Any:
             if isinstance(leaf, Batch):
                 examples.append(leaf)
-                return Batch(functools.partial(read, len(examples) - 1))
+                kind = NamedColumns if isinstance(leaf, NamedColumns) else Batch
+                return kind(functools.partial(read, len(examples) - 1))
             return stand_in(leaf) if isinstance(leaf, Tensor) else leaf
 
         def read(owner: int, name: str) -> Any:

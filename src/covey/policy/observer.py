@@ -15,6 +15,7 @@ from covey.core.env import locate
 from covey.core.heads import Heads
 from covey.core.step import Step, heads_of
 from covey.data.batch import Batch
+from covey.data.named_columns import NamedColumns
 from covey.policy.config import RunConfig
 from covey.policy.runner import PolicyRunner, View
 from covey.util import nested
@@ -113,7 +114,8 @@ class Observer(nn.Module):
             return getattr(parts[0], name)
         if name in _OF_ONE_POLICY:
             raise ValueError(f"the policies {list(own)} learn together, so each has its own {name} in batch.parts")
-        return torch.cat([getattr(part, name) for part in parts], -1)
+        columns = [getattr(part, name) for part in parts]
+        return NamedColumns.joined(columns) if isinstance(columns[0], NamedColumns) else torch.cat(columns, -1)
 
     def _add(self, name: str, pipeline: Pipeline, heads: Heads, agents: int) -> None:
         self.pipelines[name], self.heads[name], self.agents[name] = pipeline, heads, agents

@@ -26,6 +26,7 @@ from covey.training.episode_totals import learning_agents, starting_totals, tall
 from covey.training.overrides import ActionOverrides, Moment
 from covey.training.posthumous import PosthumousCredit
 from covey.training.recent_episodes import RecentEpisodes
+from covey.training.step_numbers import StepNumbers, by_policy
 from covey.training.storage import ReplayStorage, RolloutStorage
 from covey.util import members, nested
 from covey.util.moments import Moments
@@ -60,6 +61,7 @@ class Collector:
         self._posthumous = PosthumousCredit(*common, critics.networks, per_turn)
         self._has_team = sum(each.size for each in env.groups.values()) > 1  # A lone agent's death ends its episode.
         self.storage = (ReplayStorage if self._replays else RolloutStorage)(*common, self._posthumous)
+        self._numbers = StepNumbers(env, [algorithm, *critics.networks] if compilation.own_code else [], forget)
         self._check_turns(first, 0)
         with members.current().paused():
             self.recent = RecentEpisodes(env, group.size, learning_agents(mapping))
@@ -181,6 +183,7 @@ class Collector:
         act() if self._why_python() else compilation.run("acting", act, self._owners)
         compilation.check(act)
         self._stepper.step(cutting=self._stagger.is_active)
+        self._numbers.take(self._stepper.latest)
         compilation.run("storing", self._store, self._owners)
         compilation.check(self._store)
 
@@ -206,7 +209,7 @@ class Collector:
         if (outcome := self._stepper.outcome.value) is not self._outcome:  # It may have new terms of the reward.
             self._totals.assign(with_room(self._totals.value, as_step(self._stepper.now.value, outcome)))
             self._outcome = outcome
-        given = self._carried(outcome=outcome, totals=self._totals.value)
+        given = self._carried(outcome=outcome, totals=self._totals.value, numbers=self._numbers.latest_info.value)
         settle = functools.partial(self._settle, not self._stepper.is_static)
         found = self._compilation.call("settle", settle, given, self._owners, optional=True)
         self._rollout.write("after", found["after"])
@@ -274,6 +277,10 @@ class Collector:
             runner.forget(frame.terminated | frame.truncated, step.done) if runner.memory else None
         earned = [{"reward": f.reward, "terminated": f.terminated, "truncated": f.truncated} for f in frames]
         after["earned"] = {name: side_by_side([earned[i] for i in at]) for name, at in self._observer.runners.items()}
+        if self._numbers.columns:
+            info = given.numbers if checks else {key.removeprefix("info/"): x for key, x in outcome["numbers"].items()}
+            own = {name: [runners[i] for i in at] for name, at in self._observer.runners.items()}
+            after["numbers"] = by_policy(self._numbers.columns, step, info, given.totals, own)
         totals, so_far = tally(given.totals, step)
         so_far |= {"logged_for": stagger.logged_for(given.stagger, so_far["length"])} if given.stagger else {}
         after |= {"done": step.done, "cut": outcome["cut"], "episodes": so_far | mean_numbers(outcome)}

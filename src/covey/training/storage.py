@@ -19,10 +19,11 @@ from covey.connectors.base import Experience
 from covey.connectors.pipeline import Pipeline
 from covey.data import returns
 from covey.data.batch import Batch, bootstrapped, joined
+from covey.data.named_columns import NamedColumns
 from covey.data.replay import ReplayBuffer, RingRows, Row, TurnSummary, summary_of
 from covey.data.rollout import Rollout
 from covey.parallel import process_group
-from covey.policy.observer import Observer
+from covey.policy.observer import Observer, side_by_side
 from covey.training.posthumous import PosthumousCredit, teammates
 from covey.util import members, nested
 from covey.util.nested import Nested, Tensors
@@ -36,7 +37,8 @@ class Storage(ABC):
     """It reads a `Rollout` with two parts, each with the "state", and the `columns` of the "policies" by name.
 
     Those "before" a step also have the action. The part "after" has what was seen before any env restarted; and
-    under "earned", each policy's reward, terminated and truncated; and "done" and "timed_out".
+    under "earned", each policy's reward, terminated and truncated; "done" and "timed_out"; and if any are kept,
+    each policy's "numbers", by column and key.
     """
 
     columns: Sequence[str]
@@ -130,6 +132,9 @@ class RolloutStorage(Storage):
                 for own, part in ((columns | outcome, before), (after["policies"][name], after))
             )
             batches[name], now.next, now.valid = now, following, now.acting
+            for column, numbers in after["numbers"][name].items() if "numbers" in after else ():
+                if column not in columns:  # `explore` may have added one of that name.
+                    setattr(now, column, NamedColumns.of(column, numbers))
         return batches
 
     def _column(self, columns: Mapping[str, Nested], name: str) -> Nested:
@@ -191,6 +196,8 @@ class ReplayStorage(Storage):
     def close(self, steps: int, statuses: Sequence[Any]) -> None:
         if self._posthumous.tracks:
             self._compilation.run("crediting", functools.partial(self._credit, steps))
+        if self.replay.make_room(self._rollout.read("after", 0).get("numbers", {}).get(self._names[0], {})):
+            self._compilation.forget()
         start, self._first_wait = self._first_wait, -1
         if start >= 0:
             self._add(0, start)
@@ -223,7 +230,7 @@ class ReplayStorage(Storage):
             given = Batch(noise=noise.repeat(self._turns, 1), step=step.reshape(-1, 1))
         by_turn = self.replay.by_turn
         start, window = call("places", functools.partial(self._drawn, by_turn), given, optional=True)
-        given = Batch(stored=self._reviewed(nets, window, 1), start=start)
+        given = Batch(stored=self._reviewed(nets, window, 1), numbers=self.replay.read_numbers(window.row), start=start)
         outcome, following, end = call(
             f"{label}/returns", functools.partial(self._returns, by_turn, nets), given, optional=True
         )
@@ -241,7 +248,8 @@ class ReplayStorage(Storage):
         window = self.replay.later(start, torch.arange(self._span, device=self.replay.device)[:, None, None])
         summary = summary_of(self._reviewed(nets, window, 0), window.ahead)
         columns = {"alive": summary.alive, "acting": summary.acted, "valid": summary.taken, "reward": summary.reward}
-        return self._observer.view(self._seen(nets, window, columns), nets.names)
+        numbers = nested.apply(lambda x: x.where(window.ahead > 0, 0.0), self.replay.read_numbers(window.row))
+        return self._observer.view(self._seen(nets, window, columns | numbers), nets.names)
 
     def state(self) -> Tensors:
         clock = torch.tensor([self._steps, self._owed], dtype=torch.float64)
@@ -268,7 +276,8 @@ class ReplayStorage(Storage):
                 died = self._with_opponents(self._posthumous.deaths(step))
                 self._last_turns.copy_(self.replay.rewarded_turn(row.acting).where(died, self._last_turns))
             outcome = {key: joined([each[key] for each in earned]) for key in earned[0]} | {"done": after["done"]}
-            self.replay.add(row, self._row(after), outcome, call)
+            numbers = side_by_side([after["numbers"][name] for name in self._names]) if "numbers" in after else {}
+            self.replay.add(row, self._row(after), outcome, numbers, call)
 
     def _row(self, part: Nested) -> Row:
         parts = [
@@ -284,7 +293,7 @@ class ReplayStorage(Storage):
         turns = torch.arange(self._span + 1, device=self.replay.device)[:, None]
         return start, self.replay.later(RingRows(*(x[:, None] for x in start)), turns)
 
-    def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Tensors, Tensors, RingRows]:
+    def _returns(self, by_turn: bool, nets: Networks, rows: Batch) -> tuple[Nested, Tensors, RingRows]:
         """From the summaries of those turns: the columns of the first, those of the last, and where that is."""
         ahead = rows.start.ahead[:, None] - torch.arange(self._span + 1, device=self.replay.device)[:, None]
         summary = TurnSummary(*(x.transpose(0, 1) for x in summary_of(rows.stored, ahead)))  # [turn, row, agent]
@@ -300,18 +309,23 @@ class ReplayStorage(Storage):
             stops = (summary.alive & ~summary.taken)[1:-1].any(-1, keepdim=True)
             taken = taken.any(-1, keepdim=True)
             taken = torch.cat([taken[:1], taken[1:] & ~stops]) if self._span > 1 else taken
-        rewards, lasts = [summary.reward[0]], goes_on[0]
-        for turn in range(1, self._span):
-            rewards.append(summary.reward[turn] * lasts)
-            lasts = lasts & goes_on[turn]
-        total, discount, length = returns.n_step_return(torch.stack(rewards), taken, goes_on, self._algorithm.gamma)
+
+        def summed(earned: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            rewards, lasts = [earned[0]], goes_on[0]
+            for turn in range(1, self._span):
+                rewards.append(earned[turn].where(lasts, 0.0))
+                lasts = lasts & goes_on[turn]
+            return returns.n_step_return(torch.stack(rewards), taken, goes_on, self._algorithm.gamma)
+
+        total, discount, length = summed(summary.reward)
+        numbers = nested.apply(lambda x: summed(x.transpose(0, 1))[0], rows.numbers)
         alive = next_alive[1 if self._turns > 1 else 0]
         for turn in range(1, self._span + 1):
             alive = next_alive[turn].where(length == turn, alive)
         acted, first = summary.acted[0], [{"first": summary.age[k] == 0} if self._turns > 1 else {} for k in (0, 1)]
         outcome = {"alive": acted, "acting": acted, "valid": summary.taken[0], "reward": total, "discount": discount}
         end = self.replay.later(rows.start, 1 if self._turns > 1 else length)  # What follows a sequence is one too.
-        return outcome | first[0], {"alive": alive, "acting": alive} | first[1], end
+        return outcome | numbers | first[0], {"alive": alive, "acting": alive} | first[1], end
 
     def _reviewed(self, nets: Networks, window: RingRows, time: int) -> Tensor:
         """Its summaries, with the learner's rewards as its connectors make them. `time` is the axis of turns."""
@@ -329,7 +343,7 @@ class ReplayStorage(Storage):
                 by_time[..., own, 0] = _reviewed(self._observer, name, seen, acting, summary.reward[..., own], ended)
         return stored
 
-    def _seen(self, nets: Networks, at: RingRows, columns: Tensors) -> dict[str, Batch]:
+    def _seen(self, nets: Networks, at: RingRows, columns: Nested) -> dict[str, Batch]:
         """Each policy's part of those rows, and of `columns`. In a turn-based game, the others' are other moments."""
         return {
             name: Batch(_ReplayedColumns(self.replay, i, self._observer.pipelines[name], at, columns), links=None)
@@ -346,13 +360,14 @@ class _ReplayedColumns:
     policy: int
     pipeline: Pipeline
     at: RingRows
-    given: Tensors
+    given: Mapping[str, Nested]
     """Over the agents of all policies."""
     connected: tuple[Any, Any] | None = None
 
     def __call__(self, name: str) -> Any:
         if name in self.given:
-            return self.given[name][..., self.replay.columns[self.policy]].contiguous()
+            own = nested.apply(lambda x: x[..., self.replay.columns[self.policy]].contiguous(), self.given[name])
+            return NamedColumns.of(name, own) if isinstance(own, dict) else own
         if name in ("obs", "extras"):
             self.connected = self.connected or self._connect()
             return self.connected[name == "extras"]

@@ -13,7 +13,7 @@ from covey.adapters.vmas.mirror_world import VmasFallbacks
 from covey.adapters.vmas.physics import Physics
 from covey.adapters.vmas.picture import picture_of
 from covey.core.env import Env, Phase
-from covey.core.infos import batched_numbers
+from covey.core.infos import batched_numbers, numbers_among
 from covey.core.picture import Picture
 from covey.core.step import Frame, Step, moved
 from covey.util import options
@@ -102,6 +102,15 @@ class BridgedEnv(Env, Copyable):
             for name, values in batched_numbers(own, index, self.num_envs).items():
                 found.setdefault(name, []).append(values)
         return {name: torch.stack(each).mean(0) for name, each in found.items()}
+
+    def step_numbers(self, info: Mapping[str, Any]) -> dict[str, Tensor]:
+        ids, found = [id_ for group in self.groups.values() for id_ in group.ids], dict[str, Tensor]()
+        for column, id_ in enumerate(ids):
+            for name, values in numbers_among(info.get(str(id_)), self.num_envs).items():
+                if name not in found:
+                    found[name] = torch.zeros(self.num_envs, len(ids), device=self.device)
+                found[name][:, column] = values.detach().flatten()
+        return found
 
     def timed_phases(self) -> list[Phase]:
         return [

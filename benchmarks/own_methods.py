@@ -1,7 +1,8 @@
 """The methods in examples/, beside the built-in ones: python benchmarks/own_methods.py [qplex] [mat] [lagrangian]
 
 Every run has compile=True. A time is the CPU's, as the median over the seeds.
-qplex: the one-step game of Son et al. (2019), which no monotonic mixer can represent; and foraging.
+qplex: the one-step game of Son et al. (2019), in which the best return is 8 and no monotonic mixer has a loss below 16;
+    and foraging.
 mat: a game that pays 1 if all of three agents that see the same pick different numbers; and `navigation`.
 lagrangian: collisions in `navigation`, for each robot and 10,000 steps, over 4,000 episodes.
 """
@@ -17,7 +18,7 @@ from common import SEEDS, Table, describe_machine, finish
 import covey
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.support.matrix_games import EXPLORING, Distinct, Penalty
+from tests.support.matrix_games import EXPLORING, Distinct, Penalty, with_final_loss
 
 
 def example(file, name):
@@ -49,9 +50,14 @@ def compare(own, other, tasks):
 
 
 def qplex():
-    game = Penalty, "return_mean", 8, {"steps": 20_000, "num_envs": 10, "algo_args": EXPLORING}
+    own, table = example("qplex.py", "QPLEX"), Table("method", "greedy return on each seed", "final loss on each seed")
+    keywords = {"steps": 20_000, "num_envs": 10, "algo_args": EXPLORING, "compile": True, "verbose": False}
+    for algo in (own, covey.QMIX):
+        policies, losses = zip(*(with_final_loss(algo, seed=seed, **keywords) for seed in SEEDS), strict=True)
+        returns = [covey.evaluate(each, Penalty, deterministic=True, episodes=4).return_mean for each in policies]
+        table.row(algo.__name__, listed(returns, 0), listed(losses), ok=algo is not own or min(returns) == 8)
     foraging = "lbf/8x8-2p-2f-coop", "success_rate", 0.9, {"steps": 1_000_000}
-    compare(example("qplex.py", "QPLEX"), covey.QMIX, [game, foraging])
+    compare(own, covey.QMIX, [foraging])
 
 
 def mat():

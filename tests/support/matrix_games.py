@@ -1,5 +1,7 @@
 """Games of one step, in which all agents see the same constant."""
 
+import statistics
+
 import torch
 from gymnasium.spaces import Discrete
 
@@ -36,6 +38,17 @@ class Penalty(OneStep):
     def reward(self, world):
         zeros = (world.memory["chosen"] == 0).sum(1)
         return 8.0 * (zeros == 2) - 12.0 * (zeros == 1)
+
+
+LEAST_MONOTONIC_LOSS = 0.5 * 8 * 6**2 / 9
+"""In `Penalty`, the best monotonic fit has the 8 right, and -6 for the eight others."""
+
+
+def with_final_loss(algo, **keywords):
+    """A policy for `Penalty`, and its mean loss over the last quarter of the run."""
+    rows = []
+    policy = covey.train(Penalty, algo, callbacks=[lambda row, _: rows.append(row)], **keywords)
+    return policy, statistics.mean(row["agents/q_loss"] for row in rows[-len(rows) // 4 :])
 
 
 class Distinct(OneStep):

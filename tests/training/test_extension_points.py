@@ -22,7 +22,7 @@ from covey.nn.q_values import QValues
 from covey.nn.task import Task
 from tests.support.games import Nim
 from tests.support.learners import trained
-from tests.support.matrix_games import EXPLORING, Distinct, Penalty
+from tests.support.matrix_games import EXPLORING, LEAST_MONOTONIC_LOSS, Distinct, Penalty, with_final_loss
 from tests.support.runs import assert_same_run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -65,9 +65,10 @@ def test_in_qplex_the_agents_best_legal_actions_are_the_best_joint_one(seed):
 @pytest.mark.slow
 def test_compiled_qplex_solves_a_game_that_qmix_cannot_represent():
     keywords = {"steps": 20_000, "num_envs": 10, "algo_args": EXPLORING, "compile": True, "verbose": False}
-    qplex, qmix = (covey.train(Penalty, algo, **keywords) for algo in (QPLEX["QPLEX"], "qmix"))
+    (qplex, exact), (_, monotonic) = (with_final_loss(algo, **keywords) for algo in (QPLEX["QPLEX"], "qmix"))
     assert covey.evaluate(qplex, Penalty, deterministic=True, episodes=4).return_mean == 8
-    assert covey.evaluate(qmix, Penalty, deterministic=True, episodes=4).return_mean == 0
+    assert exact < 0.1
+    assert monotonic > 0.8 * LEAST_MONOTONIC_LOSS  # It is a mean over a few minibatches.
     assert qplex.inspect(covey.make(Penalty, 1).reset()).value[0].tolist() == pytest.approx([8, 8], abs=1)
 
 

@@ -1,11 +1,13 @@
 """Runs as one batch. The known answer is each run alone."""
 
 import math
+import signal
 import subprocess
 import sys
 import time
 from dataclasses import dataclass, replace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -16,10 +18,12 @@ from covey.api.env_resolution import resolve_env
 from covey.api.together import train_together
 from covey.api.train_options import TrainOptions
 from covey.api.training import train_with
+from covey.parallel import executors
 from covey.policy.facade import mapping_of
 from covey.training.run import Run
 from covey.util import resources
-from tests.support.runs import assert_same_run, rows
+from covey.util.members import PartingError
+from tests.support.runs import assert_same_run, in_this_process, rows
 
 SMALL = {"hidden": (16,), "rollout_steps": 8, "minibatch_size": 32}
 REPLAY = {"hidden": (16,), "minibatch_size": 32, "warmup_steps": 100, "buffer_size": 320, "updates_per_step": 0.5}
@@ -68,6 +72,74 @@ class Noisy(covey.PPO):
 class NeedsFloat(Noisy):
     def loss(self, nets, batch):
         return {name: math.exp(self.beta) * term for name, term in covey.PPO.loss(self, nets, batch).items()}
+
+
+class Weighted(covey.PPO):
+    """Its subclasses come by ``nets.weight`` in ways that a batch could get wrong."""
+
+    def loss(self, nets, batch):
+        return super().loss(nets, batch) | {"size": nets.weight * nets.critic(batch).square()}
+
+    def build(self, nets):
+        super().build(nets)
+        nets.weight = self.weight()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Derived(Weighted):
+    beta: float = 0.1
+
+    def __post_init__(self):
+        super().__post_init__()
+        object.__setattr__(self, "twice", 2 * self.beta)
+
+    def weight(self):
+        return torch.rand(())
+
+    def loss(self, nets, batch):
+        return {name: self.twice * term for name, term in super().loss(nets, batch).items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookedUp(Weighted):
+    beta: float = 0.1
+
+    def weight(self):
+        return {0.1: 1.0, 0.5: 2.0}.get(self.beta, 0.0)
+
+
+class Reseeded(Weighted):
+    def weight(self):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return torch.rand(())
+
+
+class DrawsInPython(covey.PPO):
+    def prepare(self, nets, batch):
+        return super().prepare(nets, batch.replace(reward=batch.reward + np.random.normal()))
+
+
+class Counting(Mortal):
+    """It pays for each episode that this object has begun."""
+
+    begun = 0
+
+    def reset(self, world):
+        self.begun += 1
+
+    def reward(self, world):
+        return super().reward(world) + self.begun
+
+
+class Staged:
+    """A curriculum that remembers how often it was asked."""
+
+    asked = 0
+
+    def __call__(self, progress, row):
+        self.asked += 1
+        return {"local_ratio": 1 / self.asked}
 
 
 def runs_of(folder, algo="ppo", settings=SMALL, seeds=(0, 1, 2), varied=None, **keywords):
@@ -182,6 +254,46 @@ def test_members_part_where_python_would_have_to_tell_them_apart(algo, varied, e
     assert sizes(endings) == expected
     assert reason in endings[0].reason
     assert_as_alone(runs[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algo", "varied", "size"),
+    [(Derived, {"beta": [0.1, 0.5]}, 2), (LookedUp, {"beta": [0.1, 0.5]}, 1), (Reseeded, {}, 1)],
+)
+def test_what_a_method_keeps_beside_its_options_and_weights_is_each_members_own(algo, varied, size, tmp_path):
+    runs = runs_of(tmp_path, algo, seeds=(0, 1), varied=varied, steps=64)
+    assert sizes(trained(runs)) == [size, size]
+    assert_as_alone(runs[1])
+
+
+@pytest.mark.slow
+def test_members_do_not_share_what_python_draws(tmp_path):
+    endings = trained(runs_of(tmp_path, DrawsInPython, seeds=(0, 1), steps=64))
+    assert sizes(endings) == [1, 1]
+    assert "numpy.random" in endings[0].reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own", [{"env": Counting()}, {"env": "mpe/simple_spread", "curriculum": Staged()}])
+def test_cells_do_not_share_the_state_of_the_users_objects(own, tmp_path, monkeypatch):
+    monkeypatch.delenv("COVEY_COMPILE")
+    monkeypatch.setattr(executors, "processes", in_this_process)
+    study = own | {"algo": "ppo", "algo_args": SMALL, "steps": 128, "num_envs": 8, "grid": {"seed": [0, 1]}}
+    ours, alone = (covey.sweep(study, out=tmp_path / f"{n}", together=n, verbose=False).runs for n in (2, 1))
+    assert_same_run(ours[1], alone[1])
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_a_batch_that_parts_in_the_same_round(tmp_path):
+    def interrupt(row, _):
+        signal.raise_signal(signal.SIGINT)
+        raise PartingError("by chance", [0, 1])
+
+    first, second = runs_of(tmp_path, seeds=(0, 1), steps=128)
+    with pytest.raises(KeyboardInterrupt):
+        next(train_together(SPREAD, [replace(first, callbacks=[interrupt]), second], 2))
+    assert [Run(run.out).saved_steps() for run in (first, second)] == [0, 0]
 
 
 @pytest.mark.slow

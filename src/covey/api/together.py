@@ -44,14 +44,20 @@ def can_join(env: ResolvedEnv, given: TrainOptions) -> bool:
     return env.is_compilable and given.compile is not False and given.use_masks and not has_own_loop
 
 
-def train_together(env: ResolvedEnv, runs: Sequence[TrainOptions], peers: int) -> Iterator[Ending]:
+def train_together(
+    env: ResolvedEnv, runs: Sequence[TrainOptions], peers: int, *, hand_back: bool = False
+) -> Iterator[Ending]:
     """Each run as it ends. They differ only in their seeds, folders, callbacks and floats among `algo_args`.
 
-    Those that part go on from their checkpoints. `peers` is as for `Choices`.
+    Those that part go on from their checkpoints. With `hand_back`, one that is left alone ends with a `PartingError`
+    instead. `peers` is as for `Choices`.
     """
     pending: list[tuple[list[int], str | None]] = [([*range(len(runs))], None)]
     while pending:
         places, reason = pending.pop()
+        if hand_back and len(places) == 1 < len(runs):
+            yield Ending(places[0], PartingError(reason or "", ()))
+            continue
         if len(places) < len(runs):  # The batch before it has cycles. Warp and graphs cannot use torch's cache.
             gc.collect()
             torch.cuda.empty_cache()
@@ -114,7 +120,12 @@ def _as_one(env: ResolvedEnv, runs: Sequence[TrainOptions], peers: int) -> list[
 
         watchers = members.for_each(begin, choices)
         stop.listen(alone=True)
-        fit_together(watchers, states, functools.partial(_another, lone, env.args.get("compile", "auto")), stop)
+        try:
+            fit_together(watchers, states, functools.partial(_another, lone, env.args.get("compile", "auto")), stop)
+        except Exception as error:
+            if stop.made:  # Smaller batches would know nothing of it.
+                raise KeyboardInterrupt from error
+            raise
     return [trained_policy(watcher.checkpointer, own) for watcher, own in zip(watchers, choices, strict=True)]
 
 

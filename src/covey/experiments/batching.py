@@ -10,6 +10,7 @@ from covey.api.train_options import TrainOptions
 from covey.experiments.cells import digest_of
 from covey.experiments.config import Config, with_code
 from covey.experiments.grid import Cell, label_of
+from covey.policy.facade import Policy
 from covey.util import options
 
 _MOST_ON_A_CPU = 16  # More gain little, and are slower to stop or to part.
@@ -48,6 +49,13 @@ def _is_on_gpu(keywords: Config) -> bool:
     return str(keywords.get("device")).startswith("cuda")
 
 
+def _calls_back(keywords: Config) -> bool:
+    """Whether a run calls the user's functions between rounds. Those may keep state, which runs must not share."""
+    opponent = keywords.get("eval_opponent")
+    is_script = callable(opponent) and not isinstance(opponent, Policy)
+    return is_script or bool(keywords.get("callbacks")) or keywords.get("curriculum") is not None
+
+
 def kind_of(cell: Cell) -> str | None:
     """Equal for cells that differ only in their seeds, and in the numbers that they give to float options.
 
@@ -56,7 +64,7 @@ def kind_of(cell: Cell) -> str | None:
     try:
         keywords = with_code(cell.keywords)
         given = TrainOptions(**{key: keywords[key] for key in _JOINING if key in keywords})
-        if not can_join(cell.env, given):
+        if not can_join(cell.env, given) or _calls_back(keywords):
             return None
         known = options.fields(Choices(cell.env, given).kind)
         floats = {name for name, field in known.items() if "float" in str(field.type)}

@@ -24,6 +24,7 @@ from covey.experiments.scores import Scores
 from covey.policy.facade import Policy, mapping_of
 from covey.training.run import CELL, Run
 from covey.util import digests, files
+from covey.util.members import PartingError
 from covey.util.options import PairingError
 
 _FROM_THE_RUN = ("algo", "preset", "steps", "num_envs", "connectors", "sides", "env_args.max_steps")
@@ -83,7 +84,8 @@ class Record:
 
 
 class Outcome(NamedTuple):
-    state: Literal["done", "done before", "skipped", "failed"]
+    state: Literal["done", "done before", "skipped", "failed", "parted"]
+    """One that has parted from its batch is yet to be trained alone."""
     reason: str = ""
     scores: Scores | None = None
     warnings: Sequence[str] = ()
@@ -115,8 +117,13 @@ def run_cells(cells: Sequence[Cell], out: Path, peers: int) -> dict[str, Outcome
                     outcomes[cell.name] = found
                 else:
                     begun.append(found)
-        for ending in train_together(begun[0].env, [each.options for each in begun], peers) if begun else ():
-            with failing_alone((own := begun[ending.place]).cell):
+        runs = [each.options for each in begun]
+        for ending in train_together(begun[0].env, runs, peers, hand_back=True) if begun else ():
+            own = begun[ending.place]
+            if isinstance(ending.outcome, PartingError) and len(runs) > 1:
+                outcomes[own.cell.name] = Outcome("parted", str(ending.outcome))
+                continue
+            with failing_alone(own.cell):
                 if isinstance(ending.outcome, Exception):
                     raise ending.outcome
                 if ending.together > 1 and arena is None:

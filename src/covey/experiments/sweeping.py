@@ -120,17 +120,26 @@ def _run(
         return pickled_job(functools.partial(run_cells, batch.cells, out, batch.peers))
 
     pending = {submit(job): batch for job, batch in zip([*map(job_of, batches)], batches, strict=True)}
+    parted = dict[str, Outcome]()
     while pending:
         runs = [Run(out / batch.cells[0].name) for future, batch in pending.items() if future.running()][:2]
         bar.update(bar.task_ids[0], description="  ".join(f"{r.path.name}: {r.saved_steps() or 0:,}" for r in runs))
         for future in wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done:
             (cells, peers), error = pending.pop(future), future.exception()
             if error is None:
-                yield from future.result().items()
+                outcomes = future.result()
             elif len(cells) == 1:
-                yield cells[0].name, note_failure(cells[0], Run(out / cells[0].name), str(error))
+                outcomes = {cells[0].name: note_failure(cells[0], Run(out / cells[0].name), str(error))}
             else:  # One of them may have ended the process.
-                pending |= {submit(job_of(lone)): lone for lone in (CellBatch([cell], peers) for cell in cells)}
+                outcomes = {cell.name: Outcome("parted", str(error)) for cell in cells}
+            for cell in cells:
+                outcome, earlier = outcomes[cell.name], parted.get(cell.name, Outcome("parted"))
+                if outcome.state == "parted":  # A job has its own copies of the user's objects.
+                    parted[cell.name], lone = outcome, CellBatch([cell], peers)
+                    pending[submit(job_of(lone))] = lone
+                else:
+                    said = [*earlier.warnings, *outcome.warnings]
+                    yield cell.name, outcome._replace(reason=outcome.reason or earlier.reason, warnings=said)
 
 
 def _share(shard: Any) -> slice:

@@ -4,17 +4,25 @@ Each member keeps its own trainer, which plays no round. It gives the batch its 
 back to be evaluated and saved. So its files are those of an ordinary run.
 """
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import optree
 import torch
+from torch import Tensor
 
 from covey.algos import compilation
 from covey.compiler.member_axis import MemberAxis
+from covey.compiler.purity import same
 from covey.core.env import Env
 from covey.fused.noise import MemberNoise
 from covey.policy.config import RunConfig, differences
@@ -39,7 +47,7 @@ def fit_together(
     members.agreed(((each.trainer.steps, each.is_over) for each in watchers), "how far they have come")
     if watchers[0].is_over:
         return
-    running = dict(enumerate(watchers))
+    running, interrupted = dict(enumerate(watchers)), False
 
     def take_in(before: int, member: int) -> None:
         if member in running:
@@ -50,10 +58,10 @@ def fit_together(
 
     with ExitStack() as stack:
         batch = _TrainerBatch([each.trainer for each in watchers], states, stack, open_env)
-        while running and not stop.made:
+        while running and not interrupted:
             before = batch.advance(watchers[0].intervals)
             members.for_each(functools.partial(take_in, before), range(len(watchers)))
-            due = stop.made or any(watcher.checkpointer.is_due for watcher in running.values())
+            due = (interrupted := stop.made) or any(watcher.checkpointer.is_due for watcher in running.values())
             for member, watcher in [*running.items()]:
                 if due or watcher.is_over:
                     batch.hand_state(member)
@@ -61,7 +69,7 @@ def fit_together(
                 if watcher.is_over:
                     del running[member]
             batch.follow_curricula(running)
-    if stop.made:
+    if interrupted:
         raise KeyboardInterrupt
 
 
@@ -84,19 +92,21 @@ class _TrainerBatch:
         self.follow_curricula(dict.fromkeys(range(len(trainers))))
         saved = self._stacked([each.weights() | states.pop(0) for each in trainers])
         strict = trainers[0].compilation.uncompiled.strict
-        with members.using(self._axis):
+        with self._for_all():
             self._batch = Trainer(self._env, self._env.reset(), config, must_compile=strict)
             self._batch.restore(saved)
             if lost := saved.keys() - self._batch.weights().keys() - self._batch.state().keys():
                 raise RuntimeError(f"a batch has no place for {min(lost)}")
         self._batch.collector.recents = [each.collector.recent for each in trainers]
+        if config.own_code():
+            self._require_same_networks()
 
     def advance(self, intervals: Sequence[int]) -> int:
         """One round. It gives the steps before that."""
         before, self._found = self._batch.steps, {}
         self._noise.begin_round(before)
         try:
-            with members.using(self._axis):
+            with self._for_all():
                 self._batch.advance(intervals)
         except Exception:
             members.require_sound(self._axis.read(self._batch.compilation.flags)[:, 0].astype(bool).tolist())
@@ -128,6 +138,30 @@ class _TrainerBatch:
         shared = self._share(self._batch.weights, member) | self._share(self._batch.state, member)
         trainer.restore({name: x for name, x in shared.items() if not name.startswith(_ON_HOST)} | own)
 
+    @contextlib.contextmanager
+    def _for_all(self) -> Iterator[None]:
+        """Python runs once for all the members, so they would share what it draws."""
+        before = _global_draws()
+        with members.using(self._axis):
+            yield
+        if _global_draws() != before:
+            raise PartingError("their code draws from `numpy.random` or `random`", range(len(self._trainers)))
+
+    def _require_same_networks(self) -> None:
+        """What no checkpoint holds has been made anew, and the user's code may have made it differently for a batch."""
+        ours = _unsaved(self._batch)
+
+        def is_same(member: int, found: Any, own: Any) -> bool:
+            if not (isinstance(found, Tensor) and isinstance(own, Tensor)):
+                return same(members.value_for(member, found), own)
+            found = self._axis.whole(found)[member]
+            return (found.shape, found.dtype) == (own.shape, own.dtype) and found.allclose(own, equal_nan=True)
+
+        for member, theirs in enumerate(map(_unsaved, self._trainers)):
+            for name in sorted(ours.keys() | theirs.keys()):
+                if not is_same(member, ours.get(name), theirs.get(name)):
+                    raise RuntimeError(f"{name} would not be what it is in a lone run")
+
     def _share(self, source: Callable[[], Tensors], member: int) -> Tensors:
         if source.__name__ not in self._found:
             with members.using(self._axis):
@@ -153,9 +187,27 @@ class _TrainerBatch:
         return found
 
 
+def _global_draws() -> tuple[Any, ...]:
+    """It changes with any draw from Python's or numpy's global generator."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+
+def _unsaved(trainer: Trainer) -> dict[str, Any]:
+    """The numbers, names and tensors that its networks and connectors have, and that are not among its `weights`."""
+    found, saved = dict[str, Any](), {each.data_ptr() for each in trainer.weights().values()}
+    for root in (trainer.mapping.all_modules, trainer.critics):
+        for path, module in root.named_modules():
+            own = vars(module) | dict(module.named_buffers(recurse=False))
+            for keys, leaf in zip(*optree.tree_flatten_with_path(own)[:2], strict=True):
+                is_value = isinstance(leaf, PerMember | numbers.Number | str)
+                if leaf.data_ptr() not in saved if isinstance(leaf, Tensor) else is_value:
+                    found[".".join(map(str, (path, *keys)))] = leaf
+    return found
+
+
 def _combined(configs: Sequence[RunConfig]) -> RunConfig:
-    """The first, with its seed and the float settings that differ `PerMember`."""
-    first, settings = configs[0], [options.values(each.algo) for each in configs]
+    """The first, with its seed and the floats that differ `PerMember`, also those that an algorithm has derived."""
+    first, settings = configs[0], [vars(each.algo) | {"_keywords": None} for each in configs]
     floats = [name for name in settings[0] if all(type(each.get(name)) is float for each in settings)]
     varied = [name for name in floats if any(each[name] != settings[0][name] for each in settings)]
 
@@ -169,11 +221,14 @@ def _combined(configs: Sequence[RunConfig]) -> RunConfig:
         return any(path.startswith("policies.") and path.endswith(f".algo.{name}") for name in varied)
 
     members.agreed(map(rest, configs), "more than their seeds and floats")
+    for name in sorted(set().union(*settings) - {*varied, *options.fields(first.algo)}):
+        if not all(same(each.get(name), settings[0].get(name)) for each in settings):
+            raise RuntimeError(f"their algorithms differ in {name}, which is no option")
     algorithm = copy.copy(first.algo)
     vars(algorithm).update({name: PerMember(each[name] for each in settings) for name in varied})
     policies = {
         name: replace(spec, algo=replace(spec.algo, algorithm=algorithm)) if spec.algo and spec.learns else spec
         for name, spec in first.policies.items()
     }
-    seeds: Any = PerMember(each.seed for each in configs)
-    return replace(first, seed=seeds, policies=policies)
+    seed: Any = PerMember(each.seed for each in configs)
+    return replace(first, seed=seed, policies=policies)

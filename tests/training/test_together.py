@@ -120,6 +120,12 @@ class DrawsInPython(covey.PPO):
         return super().prepare(nets, batch.replace(reward=batch.reward + np.random.normal()))
 
 
+class Annealing(covey.PPO):
+    def prepare(self, nets, batch):
+        nets.actor.rounds = getattr(nets.actor, "rounds", 0) + 1
+        return super().prepare(nets, batch)
+
+
 class Counting(Mortal):
     """It pays for each episode that this object has begun."""
 
@@ -268,10 +274,11 @@ def test_what_a_method_keeps_beside_its_options_and_weights_is_each_members_own(
 
 
 @pytest.mark.slow
-def test_members_do_not_share_what_python_draws(tmp_path):
-    endings = trained(runs_of(tmp_path, DrawsInPython, seeds=(0, 1), steps=64))
+@pytest.mark.parametrize(("algo", "reason"), [(DrawsInPython, "numpy.random"), (Annealing, "actor.rounds")])
+def test_members_part_if_python_draws_for_them_or_changes_their_policies(algo, reason, tmp_path):
+    endings = trained(runs_of(tmp_path, algo, seeds=(0, 1), steps=64))
     assert sizes(endings) == [1, 1]
-    assert "numpy.random" in endings[0].reason
+    assert reason in endings[0].reason
 
 
 @pytest.mark.slow

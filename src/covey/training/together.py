@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import numbers
+import operator
 import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.algos import compilation
 from covey.compiler.member_axis import MemberAxis
@@ -35,6 +36,7 @@ from covey.util.nested import Tensors
 
 _ON_HOST = ("recent/", "counters", "env/counters", "curriculum")
 """The parts of a trainer's state that Python holds, and so each member keeps for itself."""
+_POLICIES = operator.attrgetter("mapping.all_modules")
 
 
 def fit_together(
@@ -98,8 +100,9 @@ class _TrainerBatch:
             if lost := saved.keys() - self._batch.weights().keys() - self._batch.state().keys():
                 raise RuntimeError(f"a batch has no place for {min(lost)}")
         self._batch.collector.recents = [each.collector.recent for each in trainers]
-        if config.own_code():
-            self._require_same_networks()
+        for member in range(len(trainers)):
+            self._require_same(member, _POLICIES)
+            self._require_same(member, operator.attrgetter("critics"))
 
     def advance(self, intervals: Sequence[int]) -> int:
         """One round. It gives the steps before that."""
@@ -131,12 +134,14 @@ class _TrainerBatch:
 
     def hand_weights(self, member: int) -> None:
         self._trainers[member].load_weights(self._share(self._batch.weights, member))
+        self._require_same(member, _POLICIES)
 
     def hand_state(self, member: int) -> None:
         trainer = self._trainers[member]
         own = {"env/counters": self._counters[member]} | trainer.host_state()
         shared = self._share(self._batch.weights, member) | self._share(self._batch.state, member)
         trainer.restore({name: x for name, x in shared.items() if not name.startswith(_ON_HOST)} | own)
+        self._require_same(member, _POLICIES)
 
     @contextlib.contextmanager
     def _for_all(self) -> Iterator[None]:
@@ -147,20 +152,20 @@ class _TrainerBatch:
         if _global_draws() != before:
             raise PartingError("their code draws from `numpy.random` or `random`", range(len(self._trainers)))
 
-    def _require_same_networks(self) -> None:
-        """What no checkpoint holds has been made anew, and the user's code may have made it differently for a batch."""
-        ours = _unsaved(self._batch)
-
-        def is_same(member: int, found: Any, own: Any) -> bool:
-            if not (isinstance(found, Tensor) and isinstance(own, Tensor)):
-                return same(members.value_for(member, found), own)
-            found = self._axis.whole(found)[member]
-            return (found.shape, found.dtype) == (own.shape, own.dtype) and found.allclose(own, equal_nan=True)
-
-        for member, theirs in enumerate(map(_unsaved, self._trainers)):
-            for name in sorted(ours.keys() | theirs.keys()):
-                if not is_same(member, ours.get(name), theirs.get(name)):
-                    raise RuntimeError(f"{name} would not be what it is in a lone run")
+    def _require_same(self, member: int, networks: Callable[[Trainer], nn.Module]) -> None:
+        """No member is handed what a checkpoint lacks, but the user's code may have made that differently here."""
+        if not self._batch.config.own_code():
+            return
+        ours, theirs = (_unsaved(networks(each)) for each in (self._batch, self._trainers[member]))
+        for name in sorted(ours.keys() | theirs.keys()):
+            found, own = members.value_for(member, ours.get(name)), theirs.get(name)
+            if isinstance(found, Tensor) and isinstance(own, Tensor):
+                found = self._axis.whole(found)[member]
+                is_same = (found.shape, found.dtype) == (own.shape, own.dtype) and found.allclose(own, equal_nan=True)
+            else:
+                is_same = same(found, own)
+            if not is_same:
+                raise PartingError(f"{name} is not saved, and would differ from a lone run's", ())
 
     def _share(self, source: Callable[[], Tensors], member: int) -> Tensors:
         if source.__name__ not in self._found:
@@ -192,16 +197,14 @@ def _global_draws() -> tuple[Any, ...]:
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
-def _unsaved(trainer: Trainer) -> dict[str, Any]:
-    """The numbers, names and tensors that its networks and connectors have, and that are not among its `weights`."""
-    found, saved = dict[str, Any](), {each.data_ptr() for each in trainer.weights().values()}
-    for root in (trainer.mapping.all_modules, trainer.critics):
-        for path, module in root.named_modules():
-            own = vars(module) | dict(module.named_buffers(recurse=False))
-            for keys, leaf in zip(*optree.tree_flatten_with_path(own)[:2], strict=True):
-                is_value = isinstance(leaf, PerMember | numbers.Number | str)
-                if leaf.data_ptr() not in saved if isinstance(leaf, Tensor) else is_value:
-                    found[".".join(map(str, (path, *keys)))] = leaf
+def _unsaved(networks: nn.Module) -> dict[str, Any]:
+    """The numbers, names and tensors that those modules have beside their `state_dict`."""
+    found, saved = dict[str, Any](), {each.data_ptr() for each in networks.state_dict().values()}
+    for path, module in networks.named_modules():
+        for keys, leaf in zip(*optree.tree_flatten_with_path(vars(module))[:2], strict=True):
+            is_value = isinstance(leaf, PerMember | numbers.Number | str)
+            if leaf.data_ptr() not in saved if isinstance(leaf, Tensor) else is_value:
+                found[".".join(map(str, (path, *keys)))] = leaf
     return found
 
 

@@ -98,7 +98,13 @@ def test_the_highest_rated_weights_are_returned_whatever_they_score(tmp_path):
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
-    ("algo", "settings"), [("mappo", {"rollout_steps": 5, "memory": "gru"}), ("matd3", SMALL), ("qmix", SMALL)]
+    ("algo", "settings"),
+    [
+        ("mappo", {"rollout_steps": 5, "memory": "gru"}),
+        ("matd3", SMALL),
+        ("qmix", SMALL),
+        ("pqn", {"rollout_steps": 5}),
+    ],
 )
 def test_teams_resume_bit_for_bit_with_their_pool(algo, settings, tmp_path):
     def train(out, **keywords):

@@ -18,7 +18,7 @@ from covey.util.options import PairingError
 from tests.algos.test_moments import GROUPS, Lives
 from tests.algos.test_off_policy import SHIELDED, as_numpy, at
 from tests.algos.test_posthumous import GAMMA, SACRIFICE, Decoy, first_rewards
-from tests.support.envs import Recall
+from tests.support.envs import MultiAgentEnv, Recall
 from tests.support.learners import TwoStep
 
 STILL = {"lr": 1e-12, "hidden": (8, 8), "normalize_obs": False, "dueling": False, "epochs": 1}
@@ -148,6 +148,34 @@ def test_what_a_side_earns_after_one_of_it_has_died_counts_once():
 def test_a_side_is_paid_after_the_last_of_it_has_died():
     rewards = first_rewards(decoys_rollouts([["decoy"], ["runner"]]))
     assert rewards[SACRIFICE].unique().tolist() == pytest.approx([10 * GAMMA**3])
+
+
+class Errand(MultiAgentEnv):
+    """The sender moves once. The runner then makes 29 moves, and both are paid 1 if the sender chose 1."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (2,)), gymnasium.spaces.Discrete(2)
+    possible_agents = ("sender", "runner")
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return {"sender": np.float32([0, 0])}, {}
+
+    def step(self, actions):
+        self.t, self.chosen = self.t + 1, actions["sender"] if self.t == 0 else self.chosen
+        obs, done = np.float32([self.t / 30, self.chosen]), self.t == 30
+        rewards = dict.fromkeys(self.possible_agents, float(self.chosen)) if done else {}
+        return {"runner": obs}, rewards, {"__all__": done}, {}, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sides", [[["sender"], ["runner"]], [["sender", "runner"]]])
+def test_a_turn_is_valued_even_if_its_outcome_lies_several_rollouts_ahead(sides):
+    chosen = {"gamma": 1, "rollout_steps": 4, "final_epsilon": 1, "td_lambda": 0.9, "hidden": (16,), "lr": 0.01}
+    groups = {"groups": {name: [name] for name in Errand.possible_agents}}
+    policy = covey.train(
+        Errand, "pqn", steps=16_000, num_envs=10, algo_args=chosen, env_args=groups, sides=sides, verbose=False
+    )
+    assert policy.inspect(np.float32([0, 0]), group="sender").q.tolist() == pytest.approx([0, 1], abs=0.25)
 
 
 def test_it_finds_the_best_that_a_sum_can_represent():

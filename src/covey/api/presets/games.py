@@ -16,7 +16,8 @@ _KITCHEN = _PPO | {"minibatch_size": 1024, "lr": 2e-3, "normalize_obs": False}
 _PQN = {"algo": "pqn"}
 _Q_FORAGING = {"normalize_obs": False, "epochs": 1, "rollout_steps": 8, "td_lambda": 0.6, "epsilon_decay_share": 0.02}
 # These two are learned early, and the greedy policy is good only once the rate has fallen.
-_Q_SEEING_ALL = {"final_epsilon": 0.2, "lr": ((0, 3e-3), (500_000, 3e-3), (1_500_000, 5e-4), (8_000_000, 0))}
+_Q_SEEING_ALL = {"final_epsilon": 0.1, "lr": ((0, 4e-3), (400_000, 4e-3), (1_200_000, 5e-4), (8_000_000, 0))}
+_Q_SEEING_ALL |= {"epsilon_decay_share": 0.03}
 _Q_SEEING_NEAR = {"final_epsilon": 0.1, "lr": ((0, 6e-3), (800_000, 6e-3), (2_000_000, 5e-4), (8_000_000, 0))}
 _Q_SEEING_NEAR |= {"memory": "mingru", "memory_units": 32, "sequence_length": 8, "hidden": (64,)}
 _Q_SEEING_NEAR |= {"gamma": 0.93, "agent_ids": True}

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from covey.scenarios.parts import direction, either_side
+from covey.scenarios.parts import direction, either_side, steer
 from covey.sim import Blueprint, Disc, Scenario, World, option
 
 RADIUS = 0.03  # m, of the robots and the ball
@@ -56,3 +56,10 @@ class BuzzWire(Scenario):
 
     def success(self, world: World) -> Tensor:
         return world.all_within("ball", "goal", TOLERANCE)
+
+    def heuristic(self, world: World) -> Tensor:
+        """Each robot goes to a rod's length beside a point that leads the ball to the goal."""
+        me, ball = world["agents"], world["ball"]
+        ahead = ball.pos + (world.offset("ball", "goal") * me.pos.new_tensor([1, 6])).clamp(-ROD_LENGTH, ROD_LENGTH)
+        beside = ROD_LENGTH * either_side(world, shuffle=False) * me.pos.new_tensor([1, 0])
+        return steer(me, ahead + beside - me.pos)

@@ -43,3 +43,13 @@ class Corridors(Scenario):
 
     def success(self, world: World) -> Tensor:
         return world.all_within("agents", "goals", RADIUS / 2)
+
+    def drive(self, world: World, targets: Tensor, speed: float) -> Tensor:
+        """For a heuristic: velocities of up to `speed` m/s along the corridors, to `targets` ``[env, agent, 2]``.
+
+        A robot whose target is in another arm first goes to the middle.
+        """
+        pos = world["agents"].pos
+        elsewhere = ((targets.abs() < SIDE / 2) & (pos.abs() > SIDE / 2)).any(-1, keepdim=True)
+        wanted = 2.5 * (targets * ~elsewhere - pos)  # m/s
+        return wanted.mul((speed / wanted.norm(dim=-1, keepdim=True)).clamp_max(1))

@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Disc, Scenario, World, option
 
 AGENT_RADIUS = 0.035  # m
@@ -55,3 +56,12 @@ class Dispersion(Scenario):
         return ~world["food"].active.any(-1)
 
     success = terminated
+
+    def heuristic(self, world: World) -> Tensor:
+        """The pieces are dealt out to the robots in order. Each goes to the nearest of its own that is left."""
+        offsets, food = world.offset("agents", "food", all_pairs=True), world["food"]
+        robots, pieces = (torch.arange(count, device=world.device) for count in offsets.shape[1:3])
+        own = (pieces % self.n_agents == robots[:, None]) & food.active[:, None]  # [env, agent, food]
+        nearest = offsets.norm(dim=-1).where(own, torch.inf).argmin(-1)
+        offset = offsets.take_along_dim(nearest[..., None, None], 2)[:, :, 0]
+        return steer(world["agents"], offset * own.any(-1, keepdim=True))

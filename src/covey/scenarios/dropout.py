@@ -2,8 +2,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Disc, Scenario, World, option
 
 AGENT_RADIUS = 0.05  # m
@@ -45,3 +47,9 @@ class Dropout(Scenario):
         return world.touching("goal", "agents")[:, 0] > 0
 
     success = terminated
+
+    def heuristic(self, world: World) -> Tensor:
+        """The nearest robot goes. No robot can see which that is."""
+        offset = world.offset("agents", "goal")
+        goes = offset.norm(dim=-1).argmin(-1, keepdim=True) == torch.arange(self.n_agents, device=world.device)
+        return steer(world["agents"], offset).where(goes[..., None], 0.0)

@@ -1,6 +1,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from covey.scenarios.corridors import END, GOAL, SIDE, START, Corridors
@@ -72,3 +73,15 @@ class GiveWay(Corridors):
 
     def terminated(self, world: World) -> Tensor | None:
         return self.success(world) if self.done_on_completion else None
+
+    def heuristic(self, world: World) -> Tensor:
+        """The first robot waits in the bay until the second has passed, which waits until it is in there."""
+        me = world["agents"]
+        x, y = me.pos.unbind(-1)
+        passed = x[:, 1] < x[:, 0] - 0.1
+        free = torch.stack([passed, passed | (y[:, 0] > 0.3)], -1)
+        targets = world["goals"].pos.where(free[..., None], me.pos.new_tensor([[0, 0.45], [0.7, 0]]))
+        velocity = self.drive(world, targets, self.v_range)
+        if self.use_velocity_controller:
+            return velocity
+        return (4 * (velocity - me.vel)).clamp(-self.max_force, self.max_force)

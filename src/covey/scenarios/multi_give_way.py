@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from covey.scenarios.corridors import END, GOAL, SIDE, START, Corridors
@@ -48,3 +49,20 @@ class MultiGiveWay(Corridors):
             "arrival": (self.final_reward, self.success(world)),
             "collision": (self.agent_collision_penalty, world.touching("agents", margin=NEAR_MISS)),
         }
+
+    def heuristic(self, world: World) -> Tensor:
+        """Robots 0 to 3 start in the west, north, east and south arms, and each one's goal is behind another.
+
+        So robot 3 stands aside in the east arm while 0 and then 1 cross, and in the south arm while 2 does.
+        """
+        pos, count = world["agents"].pos, self.n_agents
+        homes = pos.new_tensor([ARMS[i - 1] for i in range(len(ARMS))]) * GOAL
+        x, y = torch.cat([pos, homes[count:].expand(len(pos), -1, -1)], 1).unbind(-1)  # An absent robot is no obstacle.
+        west_is_free = y[:, 0] < -0.4
+        north_is_free, third_is_home = west_is_free & (x[:, 1] < -0.4), y[:, 2] > 0.4
+        south_is_free = (x[:, 3] > 0.35) | (y[:, 0] < -0.1)
+        third_may_go = north_is_free & ((y[:, 3] < -0.35) | (x[:, 2] < 0.1) | (count < len(ARMS)))
+        free = torch.stack([south_is_free, west_is_free, third_may_go, third_is_home], -1)
+        waiting = pos.new_tensor([[-0.7, 0], [0, 0.7], [1.2, 0], [0, -0.6]])
+        waiting = waiting.where(north_is_free[:, None, None], torch.cat([waiting[:3], pos.new_tensor([[0.6, 0]])]))
+        return self.drive(world, homes.where(free[..., None], waiting)[:, :count], self.u_range)

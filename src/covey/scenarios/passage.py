@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from covey.scenarios.barrier import DEPTH, RADIUS, Barrier
+from covey.scenarios.parts import steer
 from covey.sim import Blueprint, Controls, Disc, Scenario, World, option
 
 BARRIER = Barrier(0.103)
@@ -52,3 +53,21 @@ class Passage(Scenario):
         return world.all_within("agents", "goals", RADIUS / 2)
 
     success = terminated
+
+    def heuristic(self, world: World) -> Tensor:
+        """Each goes through the first gap to its goal. Until it is through, it keeps clear of those ahead of it."""
+        me, mouth = world["agents"], DEPTH / 2 + 1.5 * RADIUS  # m from the barrier's middle
+        across, y = world["gaps"].pos[:, :1, 0] - me.pos[..., 0], me.pos[..., 1]
+        is_lined_up, is_through = (across.abs() < RADIUS / 2) | (y > RADIUS - mouth), y > mouth - RADIUS / 2
+        to_gap = torch.stack([across, torch.where(is_lined_up, SPACING, -mouth - y)], -1)
+        offset = world.offset("agents", "goals").where(is_through[..., None], to_gap)
+        offset = offset * (SPACING / offset.norm(dim=-1, keepdim=True)).clamp_max(1)
+
+        left = across.abs() + (mouth - y).clamp_min(0)  # m to the far end of the gap
+        left = left.where(~is_through, 0.0)
+        room = 1.35 * SPACING * (left[:, :, None] > left[:, None])  # m, [env, agent, other]
+        room = room.where(~is_through[..., None], 0.95 * SPACING)
+        to_others = me.pos[:, None] - me.pos[:, :, None]
+        apart = to_others.norm(dim=-1).clamp_min(1e-6)
+        away = (to_others * ((apart - room).clamp_max(0) / apart)[..., None]).sum(2)
+        return steer(me, offset + 3 * away)

@@ -23,7 +23,6 @@ from covey.policy.assignment import plan_policies, resuming, starting_from
 from covey.policy.config import RunConfig
 from covey.policy.facade import Policy, mapping_of
 from covey.policy.specs import ENCODERS, PolicySpec
-from covey.scenarios import BUILT_IN
 from covey.training.curriculum import Stages
 from covey.training.run import Run
 from covey.util import options, references, shell
@@ -145,7 +144,7 @@ class Choices:
         connectors, encoders = self.given.connectors, {name: getattr(self.given, name) for name in ENCODERS}
         from_preset = connectors is None and self._configured is None
         if from_preset and self.resumed is None:
-            connectors = [*self._preset.connectors, *(self._preset.shaping if self._suits_shaping else ())]
+            connectors = self._preset.connectors
         specs = plan_policies(env.groups, algorithm, players, connectors, encoders, has_heuristic=has_heuristic)
         # A preset's connectors are all stock ones, so a run can give them back.
         for name, saved in self.resumed.policies.items() if from_preset and self.resumed else ():
@@ -201,11 +200,3 @@ class Choices:
     @property
     def _is_tuned_for_env(self) -> bool:
         return tuned_for(self.env.name) is not None and self._record.get("name") != "none"
-
-    @property
-    def _suits_shaping(self) -> bool:
-        """A preset shapes the rewards of a built-in task only as it comes, and for no replay buffer."""
-        given, known = self.given, options.fields(BUILT_IN.get(self.env.name))
-        unchanged = all(self._arguments[key] == references.to_data(field.default) for key, field in known.items())
-        is_recast = given.policies or given.sides or given.curriculum
-        return self.env.name in BUILT_IN and unchanged and not is_recast and not self.kind.replays

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from covey.connectors.shaping import SHAPING
+from covey.connectors.shaping import RewardApproach
 from covey.core.infos import TEAM_RETURN
 from covey.training.metrics import Row
 from covey.training.rival_sides import declared_sides
@@ -102,7 +102,7 @@ def _preamble(trainer: Trainer, devices: Sequence[str], source: str | None, note
     yield f"Settings{f', from {source}' if source else ''}: {settings}"
     if connectors := {each.name: None for spec in config.policies.values() if spec.learns for each in spec.connectors}:
         yield f"Connectors: {', '.join(connectors)}"
-    if shaping := [name for name in connectors if name in SHAPING]:
+    if shaping := [name for name in connectors if name == RewardApproach.__name__]:
         yield f"Reward shaping: {', '.join(shaping)}. Every return shown is the env's own"
     yield from notes
     knows_sides = declared_sides(config, trainer.env) is not None

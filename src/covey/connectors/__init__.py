@@ -5,7 +5,7 @@ from covey.connectors.base import Connector, Experience, Flow
 from covey.connectors.history import FrameStack, Previous
 from covey.connectors.normalize import NormalizeObs, NormalizeRewards
 from covey.connectors.reshape import Flatten, OneHot
-from covey.connectors.shaping import RewardApproach, RewardRoute
+from covey.connectors.shaping import RemovedRoute, RewardApproach
 
 __all__ = [
     "Connector",
@@ -23,6 +23,6 @@ __all__ = [
 ]
 
 STOCK: dict[str, type[Connector]] = {
-    kind.__name__: kind for kind in Connector.__subclasses__() if kind.__name__ in __all__ or kind is RewardRoute
+    kind.__name__: kind for kind in Connector.__subclasses__() if kind.__name__ in __all__ or kind is RemovedRoute
 }
-"""Those that a saved run can name. `RewardRoute` serves only the presets."""
+"""Those that a saved run can name. Only a migration gives it a `RemovedRoute`."""

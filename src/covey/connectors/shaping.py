@@ -4,11 +4,8 @@ import torch
 from gymnasium.spaces import Box
 
 from covey.connectors.base import Connector, Experience, Flow
-from covey.connectors.routes import ROUTES
 from covey.core.spaces import Space
 from covey.util import options
-
-_NEAR, _CLOSEST = 0.04, 0.01  # m
 
 
 class RewardApproach(Connector):
@@ -37,37 +34,12 @@ class RewardApproach(Connector):
         batch.reward = batch.reward + self._weight * torch.cat([fall, torch.zeros_like(length[:1])])
 
 
-class RewardRoute(Connector):
-    """Potential-based shaping for a preset: each agent earns the metres by which its route to its goal shortens.
+class RemovedRoute(Connector):
+    """It does nothing. In a run whose preset rewarded progress along a scripted route, it has that connector's place.
 
-    Args:
-        route: Its name in `routes.py`.
-        own: The weight that is left to the scenario's own reward.
-        team: The share of an agent's earnings that is the team's mean.
-        precision: m; the weight of the distance's logarithm, which makes the last centimetres count.
-        arrival: What each earns if the episode ends with all on their goals.
+    Weights and memories are saved by their connector's position, so the later ones must keep theirs.
     """
 
-    def __init__(
-        self, route: str, own: float = 0.0, team: float = 0.0, precision: float = 0.1, arrival: float = 1.0
-    ) -> None:
-        super().__init__()
-        if route not in ROUTES:
-            raise options.unknown("route", route, ROUTES)
-        self._route = ROUTES[route]
-        self._own, self._team, self._precision, self._arrival = own, team, precision, arrival
 
-    def to_policy(self, flow: Flow) -> None:
-        flow.extras["obs for the route"] = flow.obs
-
-    def to_learner(self, batch: Experience) -> None:
-        distance = self._route(batch.extras["obs for the route"]).expand_as(batch.reward)
-        cost = distance + self._precision * (distance + _CLOSEST).log()
-        fall = torch.cat([(cost[:-1] - cost[1:]).where(~batch.ended[:-1], 0.0), torch.zeros_like(cost[:1])])
-        arrived = batch.ended & (distance < _NEAR).all(-1, keepdim=True)
-        shared = fall.lerp(fall.mean(-1, keepdim=True), self._team)
-        batch.reward = self._own * batch.reward + shared + self._arrival * arrived
-
-
-SHAPING = (RewardApproach.__name__, RewardRoute.__name__)
-"""The stock connectors that change only what is learned from, and have no state."""
+SHAPING = (RewardApproach.__name__, RemovedRoute.__name__)
+"""The stock connectors that change only what is learned from, or once did, and have no state."""

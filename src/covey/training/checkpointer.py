@@ -127,6 +127,8 @@ class Checkpointer:
             saved = transfer.hand_out(self.trainer.group, shares, self.trainer.place_for)
         self.trainer.restore(migration.room_for_masks(saved, self.trainer.weights() | self.trainer.state()))
         self._earlier = saved["seconds"].item()
+        if self.run is not None and self.trainer.steps < self.trainer.config.steps:
+            migration.warn_of_routes(self.trainer.config)
         if changed and self.run is not None:
             what = ", ".join(changed[:3]) + f" and {len(changed) - 3} more" * (len(changed) > 3)
             again = ", and its best weights are scored again" * (self.evaluator is not None)

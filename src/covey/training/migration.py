@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from covey.algos import Algorithm
+from covey.connectors.shaping import RemovedRoute
 from covey.policy.config import RunConfig
 from covey.training import format1
 from covey.training.metrics import Row
@@ -22,6 +23,32 @@ _OF_EPISODES = re.compile(r"return_mean|length_mean|success_rate|info/.*|(?!eval
 
 def config(data: Mapping[str, Any]) -> Mapping[str, Any]:
     """A saved configuration."""
+    data = _as_format_3(data)
+    removed: dict[str, Any] = {"name": RemovedRoute.__name__, "arguments": {}, "code": None}
+    policies = {
+        name: policy | {"connectors": [removed if _is_route(each) else each for each in policy["connectors"]]}
+        for name, policy in data["policies"].items()
+    }
+    return {**data, "policies": policies}
+
+
+def _is_route(connector: Mapping[str, Any]) -> bool:
+    """Presets once had a stock connector that rewarded progress along a scripted route."""
+    return bool(connector["name"] == "RewardRoute" and connector["code"] is None)
+
+
+def warn_of_routes(resumed: RunConfig) -> None:
+    """If a run that is about to go on learning had one."""
+    learning = (spec for spec in resumed.policies.values() if spec.learns)
+    if any(each.source is RemovedRoute for spec in learning for each in spec.connectors):
+        warnings.warn(
+            "this run began with rewards for progress along a scripted route, which covey no longer has. "
+            "From here on, it learns from the scenario's own reward",
+            stacklevel=1,
+        )
+
+
+def _as_format_3(data: Mapping[str, Any]) -> Mapping[str, Any]:
     if data["format"] > 2:
         return data
     data, policies = format1.config(data) if data["format"] == 1 else data, {}

@@ -37,9 +37,6 @@ class Preset:
     """(when, then): further settings for when the algorithm's name and the env's options are these."""
     connectors: Sequence[Connector] = ()
     """For an algorithm given by name, unless the user has connectors of their own."""
-    shaping: Sequence[Connector] = ()
-    """Likewise, but they replace the reward and read the whole team's observations. So they are only for an on-policy
-    algorithm that trains one policy on the scenario with its default options."""
     fading: Mapping[str, float] = field(default_factory=dict)
     """Options of the scenario that training starts with, and lowers to 0 over its first half. Scores lack them."""
     max_steps: int | None = None

@@ -5,7 +5,6 @@ from typing import Any
 
 from covey.api.presets.preset import Preset
 from covey.connectors import Flatten
-from covey.connectors.shaping import RewardApproach, RewardRoute
 
 _TEAMS = {"entropy_coef": 0, "minibatch_size": 512}
 _QUICK = {"entropy_coef": 0, "minibatch_size": 1024, "epochs": 2}
@@ -30,9 +29,7 @@ PRESETS = {
     "balance": Preset(algo="mappo", steps=2_000_000, settings=_QUICK | {"gamma": 0.98}),
     "ball_passage": Preset(algo="mappo", max_steps=200, settings=_SHORT | {"gamma": 0.98, "gae_lambda": 0.9}),
     "ball_trajectory": Preset(algo="mappo", steps=300_000, settings=_SHORT),
-    "buzz_wire": Preset(
-        algo="mappo", steps=1_200_000, max_steps=200, settings=_SHORT, shaping=[RewardRoute("buzz_wire", own=0.05)]
-    ),
+    "buzz_wire": Preset(algo="mappo", steps=1_200_000, max_steps=200, settings=_SHORT),
     # A tactic pays within a few moves, and a policy that stays varied meets the positions that other players make.
     "connect_four": Preset(
         steps=20_000_000,
@@ -45,20 +42,16 @@ PRESETS = {
     "discovery": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
     # With shared weights, robots that start on one spot stay together, and tour the food.
     "dispersion": _with_best(
-        Preset(
-            steps=800_000, max_steps=400, settings=_SHORTER, shaping=[RewardRoute("dispersion_together", precision=0)]
-        ),
+        Preset(steps=800_000, max_steps=400, settings=_SHORTER),
         steps=300_000,
         settings=_SHORT | _SEPARATE,
-        shaping=[RewardRoute("dispersion", precision=0, arrival=0)],
     ),
     # Without shaping, the cost of effort teaches all to stand still.
     "dropout": _with_best(
-        Preset(steps=300_000, settings=_SHORT, shaping=[RewardApproach((4, 5))]),
+        Preset(steps=300_000, settings=_SHORT),
         algo="mappo",
         steps=800_000,
         settings=_SHORT | _SEPARATE,
-        shaping=[RewardRoute("dropout", own=1, precision=0, arrival=0)],
     ),
     # The robots cannot see each other, so with much noise they rely on it to keep apart.
     "flocking": Preset(
@@ -73,24 +66,22 @@ PRESETS = {
         settings=_QUICK | {"gamma": 0.96, "gae_lambda": 0.8, "initial_std": 0.8},
     ),
     "give_way": _with_best(
-        Preset(steps=800_000, max_steps=400, settings=_SHORTER, shaping=[RewardRoute("give_way")]),
+        Preset(steps=800_000, max_steps=400, settings=_SHORTER),
         settings=_TAKING_TURNS,
     ),
     "joint_passage": _with_best(
         Preset(algo="mappo", max_steps=500, settings=_SHORT),
         steps=2_000_000,
         settings=_SHORT | {"gamma": 0.97, "communication": "gnn"},
-        shaping=[RewardRoute("joint_passage")],
     ),
     "joint_passage_size": _with_best(
         Preset(algo="mappo", max_steps=400, settings=_SHORT),
         steps=1_500_000,
         settings=_SHORT | {"share_weights": False},
-        shaping=[RewardRoute("joint_passage_size", team=0.5)],
     ),
     "maze": Preset(steps=2_000_000, settings=_QUICK | {"gamma": 0.98, "gae_lambda": 0.9, "rollout_steps": 32}),
     "multi_give_way": _with_best(
-        Preset(steps=600_000, max_steps=400, settings=_SHORTER, shaping=[RewardRoute("multi_give_way")]),
+        Preset(steps=600_000, max_steps=400, settings=_SHORTER),
         steps=1_500_000,
         # The last moves are learned late, and a robot that asks for under 0.08 m/s stands still and explores nothing.
         settings=_TAKING_TURNS | {"entropy_coef": ((0, 0.05), (900_000, 0.05), (1_300_000, 0))},
@@ -110,7 +101,7 @@ PRESETS = {
             *(({"algo": name}, _LEAN | {"temperature": 0.01}) for name in ("sac", "masac")),
         ],
     ),
-    "passage": Preset(steps=1_000_000, max_steps=300, settings=_SHORT, shaping=[RewardRoute("passage", own=0.001)]),
+    "passage": Preset(steps=1_000_000, max_steps=300, settings=_SHORT),
     "reverse_transport": Preset(max_steps=500, settings=_SHORTER),
     "road_traffic": Preset(
         steps=600_000,
@@ -126,14 +117,12 @@ PRESETS = {
         algo="mappo",
         steps=3_000_000,
         settings=_TALKING,
-        shaping=[RewardRoute("simple_reference", team=0.8, precision=0.03, arrival=0)],
     ),
     "simple_speaker_listener": Preset(algo="mappo", steps=1_500_000, settings=_TALKING | {"gae_lambda": 0.9}),
     "simple_spread": Preset(
         algo="mappo",
         steps=2_000_000,
         settings=_SHORTER | {"normalize_obs": False},
-        shaping=[RewardRoute("simple_spread", own=0.01, team=0.3, precision=0.03, arrival=0)],
     ),
     "simple_tag": _CONTEST,
     "simple_world_comm": _CONTEST,
@@ -142,14 +131,11 @@ PRESETS = {
         settings=_QUICK
         | {"lr": 4e-3, "gamma": 0.98, "gae_lambda": 0.95, "rollout_steps": 32, "activation": "tanh"}
         | {"initial_std": 1.5, "entropy_coef": 0.003},
-        # A random robot almost never meets the package, and 10 million steps without this learn nothing.
-        connectors=[RewardApproach((6, 7), 5.0)],
     ),
     "warehouse": Preset(steps=1_000_000, settings=_QUICK | {"gamma": 0.95}),
     "wheel": Preset(
         steps=500_000,
         settings=_SHORT | {"initial_std": 1.0},
-        shaping=[RewardRoute("wheel", own=2, precision=0, arrival=0)],
     ),
     "wind_flocking": Preset(algo="mappo", steps=300_000, settings=_SHORT),
 }

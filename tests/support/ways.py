@@ -33,5 +33,13 @@ class Habit(gymnasium.Env):
         return np.zeros((16, 16, 3), np.uint8)
 
 
+class Restless(Habit):
+    """Each step also pays 1, and an episode with both actions is a success."""
+
+    def step(self, action):
+        obs, reward, done, *_ = super().step(action)
+        return obs, reward + 1, done, False, {"is_success": len({*self.actions}) > 1}
+
+
 def untrained(env=Habit, **keywords):
     return covey.train(env, **QUICK | keywords)

@@ -11,7 +11,7 @@ from covey.cli.main import main
 from covey.training import evaluation_episodes
 from tests.support.games import Tug
 from tests.support.runs import rows
-from tests.support.ways import Habit, untrained
+from tests.support.ways import Habit, Restless, untrained
 
 ENV = "tests.support.ways:Habit"
 
@@ -25,6 +25,15 @@ def test_evaluate_and_record_take_the_better_way_and_say_which(change, greedy, t
     assert covey.evaluate(policy, episodes=2, deterministic=not greedy).deterministic is not greedy
     assert covey.record(policy, out=tmp_path / "a.png", steps=2).deterministic is greedy
     assert covey.evaluate("random", Habit, episodes=2).deterministic is None
+
+
+@pytest.mark.parametrize(("change", "greedy"), [(-0.01, False), (-1, True)])
+def test_success_settles_a_near_tie_and_no_more(change, greedy, tmp_path):
+    study = {"env": "tests.support.ways:Restless", "env_args": {"change": change}, "steps": 8, "num_envs": 2}
+    covey.sweep(study | {"algo_args": {"lr": 1e-9}, "grid": {"seed": [0]}}, out=tmp_path, jobs=1, verbose=False)
+    result = covey.evaluate(untrained(Restless, env_args={"change": change}), episodes=60)
+    assert (result.deterministic, result.success_rate) == (greedy, pytest.approx(0 if greedy else 15 / 16, abs=0.1))
+    assert covey.report(tmp_path).rows[0]["deterministic"] is greedy
 
 
 def test_the_choice_does_not_flatter_the_score():

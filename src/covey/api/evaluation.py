@@ -79,8 +79,8 @@ def evaluate(
 
 def trials(
     policy: Policy, env: ResolvedEnv, episodes: int, opponent: Any = None
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Its returns with greedy and with sampled actions, as `evaluate` tries them for that many `episodes`.
+) -> tuple[evaluation.WayTrial, evaluation.WayTrial]:
+    """How it does with greedy and with sampled actions, as `evaluate` tries them for that many `episodes`.
 
     With no `opponent`, a policy that plays against itself faces a random one.
     """

@@ -10,7 +10,6 @@ from covey.api.exporting import export
 from covey.api.trained_on import env_for, name_from_here
 from covey.cli import common, runs
 from covey.policy.facade import Policy
-from covey.training.evaluation import mean_of
 from covey.util import shell
 
 _EPISODES = 100
@@ -41,10 +40,10 @@ def _remark(policy: Policy, arguments: argparse.Namespace) -> str | None:
     if arguments.checked_in is None and not is_safe_name(name):
         return f"{unchecked}, which may earn more. To compare them, add {shell.command_line('--env', name)}"
     try:
-        greedy, sampled = trials(policy, env_for(policy, arguments.checked_in), _EPISODES)
+        tried = trials(policy, env_for(policy, arguments.checked_in), _EPISODES)
     except (ValueError, ImportError) as error:  # The file is good without its env.
         return f"{unchecked}: {error}"
-    ours, theirs = mean_of(greedy), mean_of(sampled)
+    (greedy, sampled), (ours, theirs) = (each.returns for each in tried), (each.return_mean for each in tried)
     if greedy and sampled:
         error_of_gap = math.sqrt((statistics.variance(greedy) + statistics.variance(sampled)) / len(greedy))
         if theirs - ours <= max(_STANDARD_ERRORS * error_of_gap, _MUCH * max(abs(ours), abs(theirs))):

@@ -22,6 +22,7 @@ from covey.experiments.config import Config, flattened, with_code
 from covey.experiments.grid import Cell, label_of
 from covey.experiments.scores import Scores
 from covey.policy.facade import Policy, mapping_of
+from covey.training.evaluation import prefers_greedy
 from covey.training.run import CELL, Run
 from covey.util import digests, files
 from covey.util.members import PartingError
@@ -75,7 +76,7 @@ class Record:
 
     @property
     def better(self) -> Scores | None:
-        return max(self.ways.values(), key=lambda each: each.trial_return or 0, default=None)
+        return self.ways.get(prefers_greedy(*(scores.trial_of([self.ways.get(way)]) for way in (True, False))))
 
     def write(self, run: Run) -> None:
         run.path.mkdir(parents=True, exist_ok=True)

@@ -191,11 +191,7 @@ def _greedy_or_sampled(runs: Sequence[Trained], notes: list[str]) -> list[Traine
     """Each with the scores of the way that earned more in the trials of its condition. Copies are left out."""
     found = dict[int, Trained]()
     for condition in conditions_of(runs, notes):
-        trials = [[each.ways[way].trial_return for each in condition.runs if way in each.ways] for way in (True, False)]
-        greedy, sampled = (
-            [each or 0.0 for each in tried] if len(tried) == len(condition.runs) else [] for tried in trials
-        )
-        way = prefers_greedy(greedy, sampled)
+        way = prefers_greedy(*(scores.trial_of([run.ways.get(way) for run in condition.runs]) for way in (True, False)))
         found |= {id(each): replace(each, scores=each.ways.get(way, each.scores)) for each in condition.runs}
     return [found[id(each)] for each in runs if id(each) in found]
 

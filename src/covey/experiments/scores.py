@@ -1,6 +1,7 @@
 """Scoring a trained policy on episodes that neither trained it nor chose its weights."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -32,6 +33,17 @@ class Scores:
     """Whether its actions were greedy, or sampled."""
     trial_return: float | None = None
     """The mean return of that way on other episodes, by which to choose between the two. None if it was not tried."""
+    trial_success: float | None = None
+    """Likewise, its success rate."""
+
+
+def trial_of(runs: Sequence[Scores | None]) -> evaluation.WayTrial:
+    """Of one way over several runs, of which each counts as one episode. It is empty unless all have scores."""
+    if len(scored := [each for each in runs if each]) < len(runs):
+        return evaluation.WayTrial()
+    successes = [each.trial_success for each in scored if each.trial_success is not None]
+    success = statistics.fmean(successes) if len(successes) == len(scored) else None
+    return evaluation.WayTrial([each.trial_return or 0.0 for each in scored], success)
 
 
 @standard_mode()
@@ -48,10 +60,11 @@ def score(
         contest = is_contest(mapping, batch)
         game, opponent = (mapping, batch, episodes, seed), RANDOM if contest else None
         tried = {way: evaluation.trial(*game, deterministic=bool(way), opponent=opponent) for way in ways if ways[1:]}
-        for way in [way for way in tried if tried[way]] or ways:
+        for way in [way for way in tried if tried[way].returns] or ways:
             result = evaluation.score(*game, deterministic=way, opponent=opponent, opponents_draw=True)
-            greedy, trial = bool(result.deterministic), evaluation.mean_of(tried[way]) if tried.get(way) else None
-            found[greedy] = Scores(_figures(result), [*result.returns], contest, greedy, trial)
+            greedy, trial = bool(result.deterministic), tried.get(way, evaluation.WayTrial())
+            mean = trial.return_mean if trial.returns else None
+            found[greedy] = Scores(_figures(result), [*result.returns], contest, greedy, mean, trial.success_rate)
     return found
 
 

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,7 @@ from covey.util import nested, options, seeds
 from covey.util.nested import Nested, Tensors
 
 _FEW_EPISODES = 10
+_TIE = 0.02  # Returns within this share of each other leave the choice of a way to their success.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,18 @@ class Result:
     """True if the policy took its greedy actions, and False if it sampled them. None if it was no `Policy`."""
 
 
+class WayTrial(NamedTuple):
+    """How greedy or sampled actions did, on the episodes that choose between them."""
+
+    returns: Sequence[float] = ()
+    """Empty if an episode never ended."""
+    success_rate: float | None = None
+
+    @property
+    def return_mean(self) -> float:
+        return statistics.fmean(self.returns) if self.returns else -math.inf
+
+
 def score(
     policy: PolicyMapping,
     env: Env,
@@ -85,7 +98,7 @@ def score(
         greedy, sampled = (trial(policy, env, episodes, seed, deterministic=way, **setting) for way in (True, False))
         # Against itself, a policy draws level either way, but greedy players of a board game repeat one game.
         mirrored = opponent is None and not policies and env.steps_per_round > 1
-        deterministic = prefers_greedy(greedy, sampled) and not (mirrored and mean_of(greedy) == mean_of(sampled))
+        deterministic = prefers_greedy(greedy, sampled) and not (mirrored and greedy.return_mean == sampled.return_mean)
         opponents_draw = True
     masked = policy.config.use_masks if use_masks is None else use_masks
     if opponent is not None and policies:
@@ -125,30 +138,31 @@ def score(
 
 def trial(
     policy: PolicyMapping, env: Env, episodes: int, seed: int, *, deterministic: bool, **setting: Any
-) -> tuple[float, ...]:
-    """The returns by which to choose how to act for the `score` with these arguments. Empty if one never ends.
+) -> WayTrial:
+    """By which to choose how to act for the `score` with these arguments.
 
-    They are of other episodes than that score's, and of half as many. Opponents draw, whichever way is tried.
+    It has other episodes than that score, and half as many. Opponents draw, whichever way is tried.
     """
     count, seed = max(-(-episodes // 2), min(episodes, _FEW_EPISODES)), seeds.derived(seed, "choosing")
     how = {"deterministic": deterministic, "opponents_draw": True, "notes_repeats": False}
     try:
-        return score(policy, env, count, seed, **how, **setting).returns  # type: ignore[arg-type]
+        result = score(policy, env, count, seed, **how, **setting)  # type: ignore[arg-type]
     except EndlessError:
-        return ()
+        return WayTrial()
+    return WayTrial(result.returns, result.success_rate)
 
 
-def prefers_greedy(greedy: Sequence[float], sampled: Sequence[float]) -> bool:
-    """From the returns of a `trial` of each."""
-    return mean_of(greedy) >= mean_of(sampled)
+def prefers_greedy(greedy: WayTrial, sampled: WayTrial) -> bool:
+    """A reward may pay almost nothing for the last step to success, so success settles a near tie."""
+    ours, theirs = greedy.success_rate, sampled.success_rate
+    is_tied = math.isclose(greedy.return_mean, sampled.return_mean, rel_tol=_TIE)
+    if is_tied and ours is not None and theirs is not None and ours != theirs:
+        return ours > theirs
+    return greedy.return_mean >= sampled.return_mean
 
 
 def way_of(deterministic: bool | None) -> str:
     return "greedy" if deterministic else "sampled"
-
-
-def mean_of(returns: Sequence[float]) -> float:
-    return statistics.fmean(returns) if returns else -math.inf
 
 
 def _facing(policy: PolicyMapping, env: Env, opponent: Any) -> list[dict[tuple[str, int], Any]]:

@@ -53,7 +53,7 @@ def test_stepping_and_drawing_a_scenario_builds_no_kernel_that_it_can_do_without
     env.step(env.sample_actions())
     env.render(size=32)
     env.labels()
-    assert built == launched == set()
+    assert built == launched <= {"cast_rays", "join"}  # These make a map's tables of paths.
 
 
 @pytest.mark.parametrize("apart", [True, False])

@@ -12,31 +12,9 @@ from hypothesis import strategies as st
 
 import covey
 from covey import dynamics
+from tests.support.floors import drawn, noise, on
 from tests.support.outlines import SKIN, WEDGE, blocked_area, outlines_of, ray_lengths
 from tests.support.worlds import close, push, sandbox
-
-
-def noise(seed, rows=20, columns=30, share=0.1):
-    return np.random.default_rng(seed).random((rows, columns)) < share
-
-
-def drawn(*rows):
-    return np.array([[cell == "#" for cell in row] for row in rows])
-
-
-def on(cells, shape=None, num_envs=1, count=1, make=None, agents=None, **placement):
-    """Robots and their goals, scattered on that map."""
-
-    def build(world):
-        world.add_agents("agents", count, shape or covey.Disc(0.04), **agents or {})
-        world.add_bodies("goals", count, covey.Disc(0.01), collide=False)
-        world.add_map("walls", cells, **{"cell": 0.1} | placement)
-
-    def reset(world):
-        world.scatter("agents", "goals", within="walls", gap=0.1)
-        world["agents"].angle = world.uniform(count, high=7)
-
-    return sandbox(build, num_envs, make, reset=reset)
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
@@ -168,60 +146,6 @@ def test_the_shield_keeps_robots_off_the_walls():
 
     assert touches(True) == 0
     assert touches(False) > 100
-
-
-def shortest(area, start, end):
-    """m: exact, by the graph of the corners that see each other."""
-    from scipy.sparse import csgraph
-
-    points = np.r_[[start, end], shapely.get_coordinates(area)]
-    lines = shapely.linestrings(np.stack(np.broadcast_arrays(points[:, None], points[None]), 2))
-    lengths = np.where(shapely.intersects(lines, area.buffer(-1e-6)), np.inf, shapely.length(lines))
-    return csgraph.dijkstra(csgraph.csgraph_from_dense(lengths, null_value=np.inf), indices=0)[1]
-
-
-ROOMS = drawn("....#.....", "....#.....", "..###..#..", ".......#..", ".......#..", "####.###..", "..........")
-
-
-@pytest.mark.parametrize(("fineness", "share", "slack"), [(4, 0.03, 0.4), (30, 0.1, 0.25)])
-def test_path_distances_are_near_the_exact_ones(fineness, share, slack):
-    cells = ROOMS.repeat(fineness, 0).repeat(fineness, 1)
-    world = on(cells, covey.Disc(0.001), 100, cell=0.5 / fineness, enclosed=True).world
-    area = blocked_area(np.pad(ROOMS, 1, constant_values=True), 0.5, (-0.5, -0.5, 0)).simplify(0)
-    ends = zip(world["agents"].pos[:, 0].tolist(), world["goals"].pos[:, 0].tolist(), strict=True)
-    exact, found = (
-        torch.tensor([shortest(area, *pair) for pair in ends]),
-        world.path_distance("agents", "goals", around="walls")[:, 0],
-    )
-    assert (exact > 1.5 * world.distance("agents", "goals")[:, 0]).sum() > 5
-    assert ((found > exact - 0.07) & (found < (1 + share) * exact + slack)).all()
-
-
-@pytest.mark.parametrize("fineness", [2, 30])
-def test_going_down_the_path_distance_leads_to_the_goal(fineness):
-    env = on(ROOMS.repeat(fineness, 0).repeat(fineness, 1), covey.Disc(0.08), 200, cell=0.5 / fineness, enclosed=True)
-    world, turns = env.world, torch.arange(16) * math.tau / 16
-    ways = torch.stack([turns.cos(), turns.sin()], -1)
-    for _ in range(400):
-        lengths = world.path_distance(
-            "agents", "goals", around="walls", at=world["agents"].pos[:, :, None] + 0.06 * ways
-        )
-        env.step(ways[lengths.argmin(-1)])
-    assert (world.distance("agents", "goals") < 0.15).all()
-
-
-def test_a_path_leads_through_no_gap_that_is_too_narrow():
-    def length(radius, cells):
-        world = on(cells, covey.Disc(radius), enclosed=True).world
-        world["agents"].pos, world["goals"].pos = (0.5, 0.25), (1.5, 0.25)
-        return world.path_distance("agents", "goals", around="walls").item()
-
-    cells = np.zeros((20, 20), bool)
-    cells[5:, 10], cells[17, 10] = True, False
-    assert length(0.04, cells) == pytest.approx(1.0, abs=0.15)
-    assert 3 < length(0.15, cells) < 3.8
-    cells[:5, 10] = True
-    assert length(0.15, cells) == math.inf
 
 
 def test_what_a_map_cannot_do_is_refused():

@@ -123,6 +123,7 @@ def arguments_of(env: Env) -> dict[str, Any]:
         own = options.values(env.scenario) or {k: v for k, v in vars(env.scenario).items() if not k.startswith("_")}
         own = {name: hints.as_data(value) if isinstance(given.get(name), str) else value for name, value in own.items()}
         keywords = own | {name: getattr(env, name) for name in SIM_KEYWORDS}
+        keywords |= {"max_steps": None} if env.limit_follows_build else {}
     else:
         keywords = {name: value for name, value in given.items() if name not in _PLACEMENT_KEYWORDS}
     saved: dict[str, Any] = references.to_data(keywords)

@@ -5,6 +5,7 @@ from covey.connectors.base import Connector, Experience, Flow
 from covey.connectors.history import FrameStack, Previous
 from covey.connectors.normalize import NormalizeObs, NormalizeRewards
 from covey.connectors.reshape import Flatten, OneHot
+from covey.connectors.scans import PoolScan
 from covey.connectors.shaping import RemovedRoute, RewardApproach
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "NormalizeObs",
     "NormalizeRewards",
     "OneHot",
+    "PoolScan",
     "Previous",
     "RescaleActions",
     "RewardApproach",

@@ -16,6 +16,7 @@ from covey.policy.critics import is_central
 from covey.policy.inspection import inspection_of
 from covey.policy.mapping import PolicyMapping, find_agent
 from covey.policy.module import PolicyModule
+from covey.policy.onboard import Onboard
 from covey.policy.runner import PolicyRunner
 from covey.util import nested
 from covey.util.extras import needing
@@ -62,15 +63,21 @@ class ExportedModule(nn.Module):
         self._sizes = [1, *(blank.numel() for blank in module.blank.values())]
         if module.blank:
             self.inputs["memory"] = torch.zeros(*batch, sum(self._sizes))
+        self.onboard = Onboard(mapping.config.export_metadata, group.name)
+        self.inputs = self.inputs | self.onboard.more_inputs(batch, self.inputs)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.outputs(*tensors).values())
 
     def outputs(self, *tensors: Tensor) -> Tensors:
-        group, module, given = self.group, self.module, dict(zip(self.inputs, tensors, strict=True))
+        given = self.onboard.cleaned(dict(zip(self.inputs, tensors, strict=True)))
+        return self.onboard.filtered(given, self._of_policy(dict(given)))
+
+    def _of_policy(self, given: Tensors) -> Tensors:
+        group, module, rows = self.group, self.module, next(iter(given.values())).shape[0]
         if not self._whole_team:
             given = {name: x[:, None].expand(-1, module.actor.copies, *x.shape[1:]) for name, x in given.items()}
-            given["alive"] = torch.ones(tensors[0].shape[0], module.actor.copies, dtype=torch.bool)
+            given["alive"] = torch.ones(rows, module.actor.copies, dtype=torch.bool)
         obs, alive = spaces.assemble(group.observation_space, lambda path, _: given[_name("obs", path)]), given["alive"]
         runner = self._runner.copy()
         if module.blank:  # Its first entry says that the episode has begun, so zeros stand for any initial memory.
@@ -138,7 +145,8 @@ def to_onnx(mapping: PolicyMapping, name: str | None, extras: Collection[str]) -
     for key, space in {"observation": graph.group.observation_space, "action": graph.group.action_space}.items():
         model.metadata_props.add(key=f"{key}_space", value=json.dumps(saved_spaces.to_json(space)))
     known = mapping.config.export_metadata
-    for key, value in {"dt": known.get("dt"), "labels": known.get("labels", {}).get(graph.group.name)}.items():
+    of_group = {key: known.get(key, {}).get(graph.group.name) for key in ("labels", "lidars", "safety")}
+    for key, value in {"dt": known.get("dt"), **of_group}.items():
         if value:
             model.metadata_props.add(key=key, value=json.dumps(value))
     data: bytes = model.SerializeToString()

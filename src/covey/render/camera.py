@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from covey.core.env import Env
-from covey.core.picture import Mark, Picture, View, marks_of
+from covey.core.picture import Figure, Mark, Picture, View, marks_of
 from covey.render.painting import corners_of, paint
 from covey.render.surface import Surface
 from covey.util import options
@@ -81,7 +81,7 @@ class _EpisodeTrack:
         self.episode, self.step = first.episode, first.step
         self._history: collections.deque[dict[str, np.ndarray]] = collections.deque()
         self._seen = np.array([bounds or (-1.0, 1.0) for bounds in first.bounds]).T  # [low and high, axis] m
-        if maps := [corners_of(figure) for figure in first.figures if figure.cells is not None]:
+        if maps := [_mapped_area(figure) for figure in first.figures if figure.cells is not None]:
             self._seen = np.concatenate(maps)
         self._followed: np.ndarray | None = None
 
@@ -126,12 +126,21 @@ class _EpisodeTrack:
         return np.array(points[::-1])
 
 
+def _mapped_area(figure: Figure) -> np.ndarray:
+    """``[corner, 2]`` m. A ROS map has a wide border of unknown cells, which is left out."""
+    assert figure.cells is not None
+    (first, across, _, up), inner = corners_of(figure), figure.cells[1:-1, 1:-1]
+    shown = ~inner if figure.cells[0, 0] else np.ones_like(inner)
+    x, y = ((np.flatnonzero(shown.any(axis))[[0, -1]] + (0, 1)) / inner.shape[1 - axis] for axis in (0, 1))
+    return np.array([first + i * (across - first) + j * (up - first) for i in x for j in y])
+
+
 def _in_play(picture: Picture) -> list[np.ndarray]:
     """The corners of each body, but for those that are parked far outside the bounds."""
     low, high = np.array([bounds or (-math.inf, math.inf) for bounds in picture.bounds]).T  # [axis] m
     sides = high - low
     slack = _OUTSKIRTS * np.where(np.isfinite(sides), sides, 2.0).max()
-    outlines = map(corners_of, picture.figures)
+    outlines = (corners_of(each) if each.cells is None else _mapped_area(each) for each in picture.figures)
     return [each for each in outlines if (each.max(0) >= low - slack).all() and (each.min(0) <= high + slack).all()]
 
 

@@ -6,8 +6,11 @@ from covey.sim.blueprint import Blueprint
 from covey.sim.bodies import Bodies
 from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics
+from covey.sim.lidar import Lidar
+from covey.sim.odometry import Odometry
+from covey.sim.safety import SafetyFilter
 from covey.sim.scenario import Scenario
-from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
+from covey.sim.sensors import BirdsEye, Neighbors, Sensor
 from covey.sim.shapes import Box, Disc, Line, Polygon
 from covey.sim.world import World
 from covey.util.options import option
@@ -24,8 +27,10 @@ __all__ = [
     "Lidar",
     "Line",
     "Neighbors",
+    "Odometry",
     "Polygon",
     "Radio",
+    "SafetyFilter",
     "Scenario",
     "Sensor",
     "World",

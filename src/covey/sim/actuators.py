@@ -1,4 +1,4 @@
-"""From the policies' actions to each team's command: decoding, `control`, scripts, noise, delay and dynamics."""
+"""From actions to each team's command: decoding, `control`, scripts, safety, noise, delay and dynamics."""
 
 import math
 from collections.abc import Mapping
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from covey.core.spaces import Space
-from covey.sim import queries
+from covey.sim import queries, safety
 from covey.sim.bodies import Bodies, describe
 from covey.sim.controls import ActionDecoder, per_input
-from covey.sim.dynamics import Dynamics
 from covey.sim.hooks import Hooks
 from covey.sim.plan import AgentPlan, Plan
 from covey.sim.world import World
@@ -77,19 +76,17 @@ class Actuators:
 
 
 def _is_plain(agent: AgentPlan) -> bool:
-    exact = not agent.controls.delay and agent.controls.noise == 0 and agent.script is None
-    return (
-        exact
-        and type(agent.dynamics).command is Dynamics.command
-        and len(agent.dynamics.ranges) in _WIDTHS[agent.dynamics.drive]
-    )
+    exact = not agent.controls.delay and agent.controls.noise == 0 and agent.script is None and agent.safety is None
+    return exact and agent.dynamics._passes_inputs_on() and len(agent.dynamics.ranges) in _WIDTHS[agent.dynamics.drive]
 
 
 def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tensor, Tensor]:
-    """The inputs after noise and delay, and the command for them."""
+    """The inputs after the safety filter, noise and delay, and the command for them."""
     engine, controls, dynamics = me._engine, agent.controls, agent.dynamics
     source = "its script" if agent.script else "control"
     inputs: Tensor = _checked(given, me, (len(dynamics.ranges),), source)
+    if agent.safety is not None:
+        inputs = safety.filtered(me, inputs)
     if (varies := (me.name, "noise") in engine.plan.varied) or controls.noise != 0:
         declared = per_input(controls, "noise", dynamics.ranges)
         deviation = inputs.new_tensor(declared)
@@ -103,7 +100,7 @@ def _command(me: Bodies, agent: AgentPlan, given: Any, dt: float) -> tuple[Tenso
             index = (controls.delay - me.delay.long()).clamp(0, controls.delay)
             inputs = queue.gather(2, index[..., None, None].expand(-1, -1, 1, queue.shape[-1]))[:, :, 0]
     command = dynamics.command(me, inputs, dt)
-    names = [name for name in me.memory if name != "message"]
+    names = [name for name in me.memory if name != "message" and name not in me._plan.sensors]
     for name in names if names and (is_tracing() or not me.active.all()) else ():  # One that comes back starts afresh.
         me.memory[name] = nested.select(me.active, me.memory[name], torch.zeros_like(me.memory[name]))
     if command is inputs and inputs.shape[-1] in _WIDTHS[dynamics.drive]:

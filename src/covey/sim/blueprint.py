@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 
 from covey.core import spaces
-from covey.sim import fitting, joints, maps
+from covey.sim import fitting, joints, maps, roadmaps
 from covey.sim.controls import Controls, Radio
 from covey.sim.dynamics import Dynamics, Holonomic, Static
 from covey.sim.joints import Members
+from covey.sim.lidar import Lidar
 from covey.sim.model import kind_of
+from covey.sim.odometry import Odometry
 from covey.sim.plan import AgentPlan, Plan, TeamPlan
-from covey.sim.sensors import BirdsEye, Lidar, Neighbors, Sensor
+from covey.sim.safety import SafetyFilter
+from covey.sim.sensors import BirdsEye, Neighbors, Sensor
 from covey.sim.settings import TeamSettings, WorldSettings
 from covey.sim.shapes import Box, Disc, Line, Map, Shape, size_of
 from covey.util import options
@@ -135,7 +138,8 @@ class Blueprint:
         observation_space: spaces.Space | None = None,
         radio: Radio | None = None,
         script: Callable[[Any], Tensor] | None = None,
-        sensors: Mapping[str, Lidar | Neighbors | BirdsEye | Sensor] | None = None,
+        sensors: Mapping[str, Lidar | Neighbors | BirdsEye | Odometry | Sensor] | None = None,
+        safety: SafetyFilter | None = None,
         **settings: Any,
     ) -> None:
         """Add a group of `count` agents. See also `add_bodies`.
@@ -149,6 +153,7 @@ class Blueprint:
             radio: Lets it speak.
             script: Takes the world, and gives the inputs ``[env, agent, input]``. The team is then no group.
             sensors: By name, for `Bodies.sense`.
+            safety: Keeps it from driving into what its lidar shows.
         """
         for key, kind, value in (
             ("dynamics", Dynamics, dynamics),
@@ -156,11 +161,12 @@ class Blueprint:
             ("action_space", gymnasium.Space, action_space),
             ("observation_space", gymnasium.Space, observation_space),
             ("radio", Radio, radio),
+            ("safety", SafetyFilter, safety),
         ):
             if not isinstance(value, kind | None):
                 raise ValueError(f"team {name!r}: {key} must be a {kind.__name__} object, got {value!r}")
         if not isinstance(sensors, Mapping | None) or not all(
-            isinstance(sensor, Lidar | Neighbors | BirdsEye | Sensor) for sensor in (sensors or {}).values()
+            isinstance(sensor, Lidar | Neighbors | BirdsEye | Odometry | Sensor) for sensor in (sensors or {}).values()
         ):
             raise ValueError(f"team {name!r}: sensors must be like {{'lidar': covey.Lidar()}}, got {sensors!r}")
         if not (has_body := shape is not None):
@@ -168,13 +174,23 @@ class Blueprint:
             _require_no_body(name, action_space, parts | settings | {"pos": _if_set(pos), "angle": _if_set(angle)})
             dynamics, settings = Static(), _ABSENT
         agent = AgentPlan(
-            dynamics or Holonomic(), controls or Controls(), action_space, radio, script, observation_space
+            dynamics or Holonomic(), controls or Controls(), action_space, radio, script, observation_space, safety
         )
         self.add_bodies(name, count, Disc() if shape is None else shape, pos=pos, angle=angle, **_FREE | settings)
         team = replace(self._plan.teams[name], agent=agent, sensors=dict(sensors or {}), has_body=has_body)
         self._plan.teams[name] = team
         with _blaming(name):
             self._plan.memory |= fitting.agent_memory(team, agent)
+
+    def longest_path(self, team: str, *, around: str, margin: float = 0.0) -> float:
+        """m: about the longest that `World.path_distance` can be with these arguments, on any of the floor plans."""
+        return roadmaps.longest_path(self._plan.map(around), self._plan.path_radius(team, margin))
+
+    def allow_time(self, seconds: float) -> None:
+        """Raise the time limit to that, unless the user has given `max_steps`. Set `dt` first."""
+        steps = math.ceil(options.read("seconds", seconds, float, least=0) / self._plan.settings.dt)
+        if self._plan.extensible:
+            self._plan.max_steps, self._plan.follows_build = max(self._plan.max_steps, steps), True
 
     def add_pins(
         self,
@@ -255,11 +271,16 @@ class Blueprint:
         raise ValueError(f"build cannot use world[{name!r}]: pass pos= and angle=, or place bodies in reset")
 
 
-def draw_up(build: Callable[[Blueprint], None], max_steps: int, continuous_actions: bool) -> Plan:
+def draw_up(
+    build: Callable[[Blueprint], None], max_steps: int, continuous_actions: bool, *, extensible: bool = False
+) -> Plan:
     """Run a scenario's `build`, and check what it declared."""
-    plan = Plan(max_steps, continuous_actions)
+    plan = Plan(max_steps, continuous_actions, extensible)
     build(Blueprint(plan))
     fitting.check(plan)
+    for team in plan.teams.values():
+        with _blaming(team.name):
+            plan.memory |= fitting.safety_memory(plan, team)
     return plan
 
 

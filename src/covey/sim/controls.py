@@ -17,13 +17,15 @@ _MOST_COMBINATIONS = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Controls(Checked):
-    """How a team's actions are read. The first four options are one value for all inputs, or a value for each.
+    """How a team's actions are read. The first five options are one value for all inputs, or a value for each.
 
     A continuous action is the inputs themselves. A discrete one picks a level for each input: an odd
     number of levels puts 0 first, then the rest from ``-range`` to ``range``; an even number has no 0.
+    The negative levels reach to `low`; or if that is 0, the levels rise from 0 to ``range``.
     """
 
     range: float | tuple[float, ...] | None = option(None, "actions go to +/- this; by default the model's", above=0)
+    low: float | tuple[float, ...] | None = option(None, "the least action, if that is not -range", most=0)
     scale: float | tuple[float, ...] = option(1.0, "the input per unit of action")
     levels: int | tuple[int, ...] = option(3, "how many values a discrete input can take", least=2, most=1000)
     noise: float | tuple[float, ...] = option(0.0, "the deviation of Gaussian noise, in the input's unit", least=0)
@@ -46,6 +48,8 @@ class Radio(Checked):
 
 def per_input(controls: Controls, name: str, ranges: tuple[float, ...]) -> np.ndarray:
     """An option of `controls`, ``[input]``, for a model with these default `ranges`."""
+    if name == "low" and controls.low is None:
+        return -per_input(controls, "range", ranges)
     value = ranges if getattr(controls, name) is None else getattr(controls, name)
     if isinstance(value, tuple) and len(value) != len(ranges):
         raise ValueError(f"Controls {name} must be one value, or {len(ranges)} (one per input), got {value}")
@@ -62,7 +66,7 @@ class ActionDecoder:
     def __init__(
         self, controls: Controls, ranges: tuple[float, ...], radio: Radio | None, continuous: bool, device: torch.device
     ) -> None:
-        limit, scale, levels = (per_input(controls, name, ranges) for name in ("range", "scale", "levels"))
+        least, limit, scale, levels = (per_input(controls, key, ranges) for key in ("low", "range", "scale", "levels"))
         self._inputs, self._channels = len(ranges), radio.channels if radio else 0
         self._scale = None if (scale == 1).all() else torch.tensor(scale, dtype=torch.float32, device=device)
         self._parts: tuple[ActionDecoder, ActionDecoder] | None = None
@@ -76,12 +80,11 @@ class ActionDecoder:
             self._parts = move, ActionDecoder(Controls(), (), radio, not continuous, device)
             self.space = spaces.Dict(move=move.space, say=self._parts[1].space)
         elif continuous:
-            low, high = np.r_[-limit, np.zeros(self._channels)], np.r_[limit, np.ones(self._channels)]
+            low, high = np.r_[least, np.zeros(self._channels)], np.r_[limit, np.ones(self._channels)]
             self.space = spaces.Box(low.astype(np.float32), high.astype(np.float32))
         else:
-            self._levels = [
-                (_levels(n) * most).float().to(device) for n, most in zip(levels, limit * scale, strict=True)
-            ]
+            inputs = zip(levels, least / limit, limit * scale, strict=True)
+            self._levels = [(_levels(n, low) * most).float().to(device) for n, low, most in inputs]
             sizes = [*levels.tolist(), *([self._channels] if radio else [])]
             self.space = spaces.MultiDiscrete(sizes) if controls.multidiscrete else self._tabulate(sizes, device)
 
@@ -109,6 +112,10 @@ class ActionDecoder:
         return torch.cat(columns, -1)
 
 
-def _levels(n: int) -> Tensor:
-    values = torch.linspace(-1, 1, n, dtype=torch.float64)
+def _levels(n: int, low: float) -> Tensor:
+    """From `low` to 1."""
+    values = torch.linspace(-1 if low else 0, 1, n, dtype=torch.float64)
+    if not low:
+        return values
+    values = values.where(values >= 0, -low * values)
     return torch.cat([values.new_zeros(1), values[: n // 2], values[n // 2 + 1 :]]) if n % 2 else values

@@ -20,7 +20,7 @@ from covey.sim.differentiable import DifferentiableEngine
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels.types import CONSTANTS
-from covey.sim.labels import labels_of
+from covey.sim.labels import labels_of, robots_of
 from covey.sim.live_options import LiveOptions
 from covey.sim.pictures import PictureMaker
 from covey.sim.rebuilding import BuildWatch
@@ -74,11 +74,12 @@ class SimEnv(Env, Copyable):
         self._home = torch.device("cpu") if device.type == "mps" else device  # Warp cannot use an Apple GPU.
         self.differentiable = options.read("differentiable", differentiable, bool)
         limit = scenario.max_steps if max_steps is None else max_steps
-        self.max_steps: int = options.read("max_steps", limit, int, least=1, most=2**31 - 1)
+        limit = options.read("max_steps", limit, int, least=1, most=2**31 - 1)
         continuous = scenario.continuous_actions if continuous_actions is None else continuous_actions
         self.continuous_actions: bool = options.read("continuous_actions", continuous, bool)
         self._hooks = Hooks(scenario)
-        self._plan = draw_up(scenario.build, self.max_steps, self.continuous_actions)
+        self._plan = draw_up(scenario.build, limit, self.continuous_actions, extensible=max_steps is None)
+        self.max_steps: int = self._plan.max_steps
         if self.continuous_actions and self._plan.is_discrete_game:
             if continuous_actions is not None:
                 raise ValueError(f"{type(scenario).__name__} has only discrete actions: leave out continuous_actions")
@@ -158,6 +159,10 @@ class SimEnv(Env, Copyable):
             "inner/constants": self._engine.storage.declared.expand(self.num_envs, -1),
             "inner/layout": torch.zeros(self.num_envs, 0, dtype=torch.int32),
         }
+        added = "memory/collided"  # Two built-in scenarios have gained it.
+        lacking |= {
+            f"inner/{name}": torch.zeros_like(each) for name, each in self._engine.fields.items() if name == added
+        }
         return super().restore({**lacking, **snapshot} if isinstance(snapshot, Mapping) else snapshot)
 
     def detach(self) -> None:
@@ -166,6 +171,11 @@ class SimEnv(Env, Copyable):
             self._engine.reload()
             self._engine.renew()
             self._last = self._last and self._hand_out(moved(self._last, self.device, detached=True))
+
+    @property
+    def limit_follows_build(self) -> bool:
+        """Whether `max_steps` is worked out from the other options, such as a map. A run then does not keep it."""
+        return self._plan.follows_build
 
     def step_limit(self) -> int:
         return self.max_steps
@@ -280,6 +290,10 @@ class SimEnv(Env, Copyable):
 
     def labels(self) -> dict[str, dict[str, Any]]:
         return labels_of(self.scenario, self._plan)
+
+    def export_metadata(self) -> dict[str, Any]:
+        known = super().export_metadata()
+        return known | robots_of(self._plan, known["labels"])
 
     def set_options(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if not values:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from covey.sim import safety
 from covey.sim.controls import Controls, per_input
 from covey.sim.dynamics import VelocityController
 from covey.sim.model import DRIVES
@@ -47,17 +48,27 @@ def agent_memory(team: TeamPlan, agent: AgentPlan) -> dict[str, torch.Tensor]:
         raise ValueError("script must be a function of the world, and goes with no action_space")
     if not (ranges or agent.radio or agent.action_space is not None):
         raise ValueError(f"{model} has no inputs, so the team needs a radio or an action_space; or use add_bodies")
-    for option in ("range", "scale", "levels", "noise"):
+    for option in ("range", "low", "scale", "levels", "noise"):
         per_input(agent.controls, option, ranges)
     shapes = options.read(f"{model}.memory", dict(dynamics.memory), dict[str, tuple[int, ...]])
     for name in shapes:
         check_name("memory", name, {"message": None, "delayed": None})
+    for name, sensor in team.held_sensors.items():
+        check_name("memory", name, dict.fromkeys([*shapes, "message", "delayed", safety.MEMORY]))
+        shapes[name] = sensor._held_shape()
     if agent.radio:
         shapes["message"] = (agent.radio.channels,)
     if agent.controls.delay:
         shapes["delayed"] = (agent.controls.delay, len(ranges))
     zero = torch.zeros((), dtype=torch.float32, device="cpu")
     return {f"{team.name}.{name}": zero.expand(team.count, *shape) for name, shape in shapes.items()}
+
+
+def safety_memory(plan: Plan, team: TeamPlan) -> dict[str, torch.Tensor]:
+    """Check that its filter fits the team, and find what that remembers. It needs the world's final `dt`."""
+    if team.agent is None or team.agent.safety is None or not (count := safety.rule_of(plan, team).remembered):
+        return {}
+    return {f"{team.name}.{safety.MEMORY}": torch.zeros(team.count, count, 2, dtype=torch.float32, device="cpu")}
 
 
 def check_name(kind: str, name: str, taken: Mapping[str, object]) -> None:

@@ -3,19 +3,20 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.sim import bodies, queries
+from covey.sim import bodies, queries, safety
 from covey.sim.controls import per_input
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
+from covey.sim.lidar import Lidar
+from covey.sim.odometry import Odometry
 from covey.sim.plan import AgentPlan, Plan
 from covey.sim.scenario import Scenario
-from covey.sim.sensors import Lidar
 from covey.sim.world import World
 from covey.util import nested, seeds
 
@@ -33,6 +34,31 @@ def labels_of(scenario: Scenario, plan: Plan) -> dict[str, dict[str, Any]]:
             seen = {}
     controlled = type(scenario).control is not Scenario.control
     return {name: seen.get(name, {}) | _acted(team.agent, plan, controlled) for name, team in plan.groups.items()}
+
+
+def robots_of(plan: Plan, labels: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """For an export, by group: the `lidars` whose scans are tensors of the observation, and any `safety` filter."""
+    found: dict[str, Any] = {}
+    for group, team in plan.groups.items():
+        tensors = {
+            name: key
+            for key, entries in labels[group].items()
+            for name, sensor in team.sensors.items()
+            if [each and each["name"] for each in entries] == [f"{name}[{k}]" for k in range(len(entries))]
+            if len(entries) == getattr(sensor, "rays", 2 if team.agent and team.agent.dynamics.drive == "wheels" else 3)
+        }
+        scans = {
+            tensors[name]: name for name, each in team.sensors.items() if name in tensors and isinstance(each, Lidar)
+        }
+        if team.agent and team.agent.safety:
+            lidar, odometry = safety.sensors_of(team)
+            inputs = {"scan": tensors.get(lidar, "scan"), "velocity": tensors.get(odometry or "", "velocity")}
+            found.setdefault("safety", {})[group] = inputs | {"rule": asdict(safety.rule_of(plan, team))}
+            scans[inputs["scan"]] = lidar
+        if scans:
+            lidars: Any = team.sensors
+            found.setdefault("lidars", {})[group] = {key: lidars[name]._described() for key, name in scans.items()}
+    return found
 
 
 class _MarkedEngine(Engine):
@@ -63,11 +89,15 @@ class _MarkedEngine(Engine):
             team, name, _ = key
             if isinstance(sensor := self.plan.teams[team].sensors[name], Lidar):
                 return self._marking(read, (team,), name + ".proximity" * sensor.proximity)
+            if isinstance(sensor, Odometry):
+                return self._marking(read, (team,), name, "m, rad" if sensor.pose else "m/s, rad/s")
         return read
 
-    def _marking(self, read: Callable[[], Tensor], teams: tuple[str, ...], name: str) -> Callable[[], Tensor]:
+    def _marking(
+        self, read: Callable[[], Tensor], teams: tuple[str, ...], name: str, unit: str = "m"
+    ) -> Callable[[], Tensor]:
         def marked() -> Tensor:
-            self.sources.append((teams, name, "m", marks := _marks(read())))
+            self.sources.append((teams, name, unit, marks := _marks(read())))
             return marks.clone()
 
         return marked
@@ -100,8 +130,9 @@ def _entries(
     for index, column in zip(indices, columns, strict=False):
         suffix = "".join(f"[{i}]" for i in index[: len(index) - is_vector])
         suffix += f".{'xy'[index[-1]]}" if is_vector else ""
+        own = unit.split(", ")[-(index == (values.shape[-1] - 1,))]  # A second unit is the last entry's.
         for sign, prefix in ((1, ""), (-1, "-")):
-            yield tuple((sign * column).tolist()), {"name": f"{prefix}{name}{suffix}", "unit": unit}
+            yield tuple((sign * column).tolist()), {"name": f"{prefix}{name}{suffix}", "unit": own}
 
 
 def _acted(agent: AgentPlan | None, plan: Plan, controlled: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from covey.sim.scenario import Scenario
 
 def limits_of(scenario: Scenario) -> Iterator[tuple[str, str]]:
     """What is limited, and how, with its usual actions. A `control` hook is taken to keep their meaning."""
-    plan = draw_up(scenario.build, scenario.max_steps, scenario.continuous_actions)
+    plan = draw_up(scenario.build, scenario.max_steps, scenario.continuous_actions, extensible=True)
     yield "episode", f"at most {plan.max_steps} steps" + f" of {plan.settings.dt:g} s" * bool(plan.embodied)
     if plan.embodied:
         bounds = {"x": plan.settings.x_bounds, "y": plan.settings.y_bounds}
@@ -23,9 +23,9 @@ def limits_of(scenario: Scenario) -> Iterator[tuple[str, str]]:
 def _of_group(plan: Plan, team: TeamPlan) -> Iterator[tuple[str, str]]:
     agent, known = team.agent, plan.constants(team)
     assert agent is not None
-    ranges, scales = (per_input(agent.controls, key, agent.dynamics.ranges) for key in ("range", "scale"))
-    inputs = zip(agent.dynamics.inputs, ranges, scales, strict=False)
-    parts = [f"{name} from {-most:g} to {most:g}, times {scale:g} {unit}" for (name, unit), most, scale in inputs]
+    lows, ranges, scales = (per_input(agent.controls, key, agent.dynamics.ranges) for key in ("low", "range", "scale"))
+    inputs = zip(agent.dynamics.inputs, lows, ranges, scales, strict=False)
+    parts = [f"{name} from {low:g} to {most:g}, times {scale:g} {unit}" for (name, unit), low, most, scale in inputs]
     parts += [f"a message of {agent.radio.channels} numbers from 0 to 1"] if agent.radio else []
     yield "action", "; ".join(parts) if agent.action_space is None else str(agent.action_space)
     if agent.action_space is None and len(ranges):

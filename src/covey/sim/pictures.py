@@ -1,6 +1,7 @@
 """Describing one env as a `Picture`."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,10 @@ from covey.sim import dynamics
 from covey.sim.engine import Engine
 from covey.sim.hooks import Hooks
 from covey.sim.kernels import types
+from covey.sim.lidar import Lidar
 from covey.sim.model import kind_of
 from covey.sim.plan import Plan, TeamPlan
 from covey.sim.segment import Segment
-from covey.sim.sensors import Lidar
 from covey.sim.shapes import Line, Map, Polygon, size_of
 from covey.sim.stages import Stage, Values
 from covey.sim.world import World
@@ -25,7 +26,7 @@ from covey.util.colors import PALETTE, rgb
 
 _SHAPES = {types.DISC: "disc", types.LINE: "line", types.BOX: "box", types.HOLLOW_BOX: "hollow"}
 _SHAPES |= {types.POLYGON: "polygon", types.MAP: "map"}
-_WITHOUT_HEADING = (dynamics.Holonomic(), dynamics.Kinematic(), dynamics.Static())
+_MOST_RAYS = 36  # of a lidar. More would hide the picture.
 
 
 class PictureMaker:
@@ -76,7 +77,8 @@ def _figures(world: World, plan: Plan, team: TeamPlan, scans: list[Tensor]) -> I
     colors = np.broadcast_to(rgb(np.arange(team.count) if color == "each" else color), (team.count, 3))
     pos, angle, size = (field[0].numpy().astype(float) for field in (bodies.pos, bodies.angle, bodies.size))
     model = agent.dynamics if agent else dynamics.Static()
-    has_heading = not (model in _WITHOUT_HEADING or isinstance(model, dynamics.VelocityController))
+    slides = type(model) in (dynamics.Holonomic, dynamics.Kinematic) and len(model.ranges) == 2
+    has_heading = not (slides or type(model) is dynamics.Static or isinstance(model, dynamics.VelocityController))
     said = bodies.memory["message"][0].numpy().copy() if agent and agent.radio else [None] * team.count
     rays = _rays(world, team, scans)
     shape: Any = _SHAPES[kind_of(team.shape)]
@@ -116,9 +118,13 @@ def _usual_color(plan: Plan, team: TeamPlan) -> str:
 def _rays(world: World, team: TeamPlan, scans: list[Tensor]) -> np.ndarray | None:
     """``[body, ray, 3]``, for all its lidars."""
     me, found = world[team.name], []
-    for sensor, (reading,) in zip(_lidars(team).values(), scans, strict=True):
+    for (name, sensor), (reading,) in zip(_lidars(team).items(), scans, strict=True):
         reach = sensor.range - reading if sensor.proximity else reading
         x, y = sensor._directions(world.device)
         ends = torch.view_as_real(torch.polar(reach, me.angle[0, :, None] + torch.atan2(y, x)))
+        if (mounts := sensor._mounts(world._engine, team.name, name)) is not None:
+            turned = torch.view_as_complex(mounts[0]) * torch.polar(torch.ones(team.count), me.angle[0])
+            ends = ends + torch.view_as_real(turned)[:, None]
         found.append(torch.cat([me.pos[0, :, None] + ends, (reach < sensor.range)[..., None]], -1))
+        found[-1] = found[-1][:, :: math.ceil(sensor.rays / _MOST_RAYS)]
     return torch.cat(found, 1).numpy() if found else None

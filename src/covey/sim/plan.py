@@ -12,8 +12,8 @@ from covey.core.spaces import Space, leaves
 from covey.sim.controls import Controls, Radio
 from covey.sim.kernels.types import CONSTANTS
 from covey.sim.settings import TeamSettings, WorldSettings
-from covey.sim.shapes import Map, Shape
-from covey.util.options import unknown, values
+from covey.sim.shapes import Map, Shape, half_width
+from covey.util.options import read, unknown, values
 
 Anchor: TypeAlias = tuple[float, float]
 Drive: TypeAlias = Literal["force", "velocity", "wheels", "steering"]
@@ -32,6 +32,8 @@ class Actuation(Protocol):
     def ranges(self) -> tuple[float, ...]: ...
 
     def command(self, me: Any, inputs: Tensor, dt: float) -> Tensor: ...
+
+    def _passes_inputs_on(self) -> bool: ...
 
 
 class Sensing(Protocol):
@@ -52,6 +54,8 @@ class AgentPlan:
     radio: Radio | None = None
     script: Callable[[Any], Tensor] | None = None
     observation_space: Space | None = None
+    safety: Any = None
+    """A `SafetyFilter`."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,11 @@ class TeamPlan:
         return int(self.bodies.stop - self.bodies.start)
 
     @property
+    def held_sensors(self) -> dict[str, Any]:
+        """Those whose readings are kept in the team's memory. They have `_held_shape` and `_update`."""
+        return {name: each for name, each in self.sensors.items() if getattr(each, "_held_shape", bool)()}
+
+    @property
     def dynamic(self) -> bool:
         return self.settings.movable or self.settings.rotatable
 
@@ -107,6 +116,10 @@ class PinPlan(NamedTuple):
 class Plan:
     max_steps: int = 0
     continuous_actions: bool = True
+    extensible: bool = False
+    """Whether `build` may raise `max_steps`, since the user has not chosen it."""
+    follows_build: bool = False
+    """Whether it has asked to."""
     settings: WorldSettings = field(default_factory=WorldSettings)
     substeps_given: bool = False
     teams: dict[str, TeamPlan] = field(default_factory=dict)
@@ -162,6 +175,11 @@ class Plan:
         if not isinstance(shape := self.team(name).shape, Map):
             raise ValueError(f"team {name!r} is not a map: only world.add_map makes one")
         return shape
+
+    def path_radius(self, team: str, margin: float) -> float:
+        """m: how far from the walls a path for that team's bodies stays."""
+        least: float = read("margin", margin, float, least=0)
+        return least + min(map(half_width, self.bodies_of(team).shapes))
 
     def team(self, name: str) -> TeamPlan:
         if not isinstance(name, str) or name not in self.teams:

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from covey.sim.kernels import distances, draws, paths, shield, sight, surfaces
 from covey.sim.kernels.launch import struct
 from covey.sim.model import kind_of
 from covey.sim.roadmaps import roadmap_of
-from covey.sim.shapes import half_width
 
 Query: TypeAlias = Callable[..., Tensor]
 
@@ -82,20 +81,27 @@ def nearest(engine: Engine, a: str, b: str) -> Query:
     return engine.query(distances.nearest, (engine.count(a),), *teams, slope=slope)
 
 
-def path_distance(engine: Engine, a: str, b: str, around: str, each: int) -> Query:
+def path_distance(engine: Engine, a: str, b: str, around: str, margin: float, each: int) -> Query:
     """From `each` points for each body of `a`, ``[env, a * each, 2]``."""
-    floors, count = engine.plan.map(around), engine.count(a)
-    if engine.count(b) not in (1, count) or {a, b} & engine.plan.maps.keys():
-        raise ValueError(
-            f"path_distance needs one body of {b!r} for each of {a!r}, or one for all; and neither is a map"
-        )
-    roads = roadmap_of(floors, min(map(half_width, engine.plan.teams[a].shapes)), engine.device)
-    fixed = roads, engine.plan.teams[around].bodies.start, engine.model.team(b), each * count // engine.count(b)
+    fixed = _paths(engine, a, b, around, margin, each)
 
     def slope(engine: DifferentiableEngine, value: Tensor, points: Tensor) -> Tensor:
         return engine.replayed(value, "path_distance", *fixed, points=points.clone())
 
-    return engine.query(paths.distance, (count * each,), *fixed, slope=slope)
+    return engine.query(paths.distance, (engine.count(a) * each,), *fixed, slope=slope)
+
+
+def waypoint(engine: Engine, a: str, b: str, around: str, margin: float, each: int) -> Query:
+    """Likewise, after the metres ahead."""
+    return engine.query(paths.waypoint, (engine.count(a) * each, 2), *_paths(engine, a, b, around, margin, each))
+
+
+def _paths(engine: Engine, a: str, b: str, around: str, margin: float, each: int) -> tuple[Any, ...]:
+    floors, count = engine.plan.map(around), engine.count(a)
+    if engine.count(b) not in (1, count) or {a, b} & engine.plan.maps.keys():
+        raise ValueError(f"a path needs one body of {b!r} for each of {a!r}, or one for all; and neither is a map")
+    roads = roadmap_of(floors, engine.plan.path_radius(a, margin), engine.device)
+    return roads, engine.plan.teams[around].bodies.start, engine.model.team(b), each * count // engine.count(b)
 
 
 def touching(engine: Engine, a: str, b: str) -> Query:

@@ -1,38 +1,49 @@
-"""The tables behind `World.path_distance`, which let a step look a distance up, for any start and goal.
+"""The tables behind `World.path_distance` and `waypoint`, which let a step look a path up, for any start and goal.
 
-Paths join the centres of cells by the moves of a king or a knight. The distances between all pairs of cells would be
-too many, so they are kept between waypoints: one for each part of each square block of cells. Blocks take nine colours
-in a 3 x 3 pattern, and each cell knows its distance to the nearest waypoint of each colour. On a small map, every
-cell is a waypoint.
+A shortest path is straight but for bends at corners. So a query joins the corners that the start sees with those that
+the goal sees, by a table of the distances between corners. Its result is the length of a real path, and following that
+path lowers it: there is no local minimum.
+
+On a plan with too many corners for that table, they form clusters. A path to a corner of another cluster then heads for
+that cluster's hub, until it is within the cluster.
 """
 
+import contextlib
 import functools
+import hashlib
 import math
-from typing import Any, NamedTuple
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from rich.console import Console
+from rich.progress import Progress
 
-from covey.sim.kernels import types
+from covey.compiler import native
+from covey.sim import visibility
+from covey.sim.kernels import clearances, types
 from covey.sim.kernels.launch import struct
-from covey.sim.kernels.paths import NEARBY
-from covey.sim.layouts import on_device, room_of, starts_of
+from covey.sim.layouts import on_device, starts_of
 from covey.sim.shapes import Map
+from covey.util import files
 from covey.util.resources import require_memory
 
-_MOST_WAYPOINTS = 2048  # on one floor plan
-_MOST_LENGTHS = 2**24  # on all of them together
-_BYTES_PER_CELL = 500  # that a path may use, while the tables are being made
-_MOVES = ((1, 0), (0, 1), (1, 1), (1, -1), (2, 1), (2, -1), (1, 2), (1, -2))
+MOST_CORNERS = 200_000
+"""On all the floor plans of one `Map` together."""
+_MOST_EXACT_WORK, _HUBS_WORK = (
+    500_000_000,
+    24_000_000,
+)  # for one plan: its edges times the corners that are searched from
+_SECTORS = 100
+_SOURCES_AT_ONCE = 128
+_WORTH_KEEPING = 1.0  # s of work
+_WORTH_SHOWING = 200_000  # cells
 
-
-class _RoadmapTables(NamedTuple):
-    room: np.ndarray
-    nearest_free: np.ndarray
-    waypoints: np.ndarray
-    approaches: np.ndarray
-    lengths: np.ndarray
-    counts: np.ndarray
+Tables = dict[str, np.ndarray]
 
 
 def roadmap_of(floors: Map, radius: float, device: torch.device) -> Any:
@@ -40,85 +51,132 @@ def roadmap_of(floors: Map, radius: float, device: torch.device) -> Any:
     return struct(types.Roadmap, on_device(_tables(floors, radius), device))
 
 
+def longest_path(floors: Map, radius: float) -> float:
+    """m, roughly: the longest between two corners, or else the diagonal of the floor, if that is longer."""
+    return float(_tables(floors, radius)["longest"].max())
+
+
 @functools.lru_cache(maxsize=2)  # A run makes several worlds of one plan.
-def _tables(floors: Map, radius: float) -> dict[str, np.ndarray]:
-    most = min(_MOST_WAYPOINTS, math.isqrt(_MOST_LENGTHS // len(floors.plans)))
-    parts = [_roads(plan.blocked, radius / plan.cell, most) for plan in floors.plans]
-    cells = starts_of([part.room.size for part in parts])
-    usable = starts_of([len(part.waypoints) for part in parts])
-    lengths = starts_of([part.lengths.size for part in parts])
-    grids = [(cell, *part.room.shape[::-1], first) for part, cell, first in zip(parts, cells, lengths, strict=True)]
-    nearest_free = [
-        part.nearest_free + np.array([0, 0, first], np.int32) for part, first in zip(parts, usable, strict=True)
-    ]
-    flat = {name: np.concatenate([getattr(p, name).ravel() for p in parts]) for name in _RoadmapTables._fields}
-    counts = flat["counts"].reshape(-1, 2)
-    return flat | {"grids": np.array(grids, np.int32), "counts": counts, "nearest_free": np.concatenate(nearest_free)}
+def _tables(floors: Map, radius: float) -> Tables:
+    code = b"".join(Path(file).read_bytes() for file in (__file__, visibility.__file__, clearances.__file__))
+    path = (
+        native.cache_folder() / f"paths-{hashlib.sha256(code + repr((floors, radius)).encode()).hexdigest()[:32]}.npz"
+    )
+    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
+        return dict(np.load(file))
+    start, tables = time.process_time(), _built(floors, radius)
+    if time.process_time() - start > _WORTH_KEEPING:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(path) as partial, partial.open("wb") as draft:
+                np.savez(draft, **tables)  # type: ignore[arg-type]
+        except OSError:  # They are only built again. Another process may also be writing the same.
+            pass
+    return tables
 
 
-def _roads(blocked: np.ndarray, radius: float, most: int) -> _RoadmapTables:
-    """Lengths are in cells. The `radius` is kept from the centres of blocked cells, so no gap that fits is closed."""
-    from scipy import ndimage
-    from scipy.sparse import csgraph
-
-    clear = ndimage.distance_transform_edt(~blocked) if blocked.any() else np.full(blocked.shape, np.inf)
-    usable = ~blocked & (clear >= min(radius, clear.max()))
-    require_memory(_BYTES_PER_CELL * (count := int(usable.sum())), "the path distances on this map")
-    numbers = np.where(usable, usable.cumsum(dtype=np.int32).reshape(usable.shape) - 1, -1)
-    rows, columns = ndimage.distance_transform_edt(~usable, return_distances=False, return_indices=True)
-    starts, ends, steps = _moves(numbers)
-    graph, (chosen, colours, side) = _graph(starts, ends, steps, count), _waypoints(numbers, most)
-    waypoint_at = np.zeros(count, np.int16)
-    waypoint_at[chosen] = np.arange(len(chosen))
-    waypoints, approaches = np.zeros((count, NEARBY), np.int16), np.full((count, NEARBY), np.inf, np.float32)
-    for colour in np.unique(colours):
-        found = csgraph.dijkstra(graph, indices=chosen[colours == colour], min_only=True, return_predecessors=True)
-        approaches[:, colour], waypoints[:, colour] = found[0], waypoint_at[found[2].clip(0)]
-    # Waypoints are joined to those that their cells know, and wherever a move leads from one's region to another's.
-    own, to_own = waypoints[np.arange(count), approaches.argmin(1)], approaches.min(1)
-    known = np.arange(len(chosen)).repeat(NEARBY), waypoints[chosen].ravel(), approaches[chosen].ravel()
-    bordering = own[starts], own[ends], to_own[starts] + steps + to_own[ends]
-    direct = np.full((len(chosen),) * 2, np.inf)
-    for a, b, length in (known, bordering):
-        np.minimum.at(direct, (a[a != b], b[a != b]), length[a != b])
-    lengths = csgraph.dijkstra(csgraph.csgraph_from_dense(direct, null_value=np.inf), directed=False)
-    nearest_free = np.stack([columns, rows, numbers[rows, columns]], -1, dtype=np.int32).reshape(-1, 3)
-    counts = np.array([len(chosen), side], np.int32)
-    return _RoadmapTables(room_of(~usable), nearest_free, waypoints, approaches, lengths.astype(np.float32), counts)
+def _built(floors: Map, radius: float) -> Tables:
+    console, cells = Console(stderr=True), sum(plan.blocked.size for plan in floors.plans)
+    with Progress(console=console, transient=True, disable=cells < _WORTH_SHOWING or not console.is_terminal) as shown:
+        task = shown.add_task("Finding the paths on the map", total=None)
+        graphs = [visibility.VisibilityGraph(plan, radius) for plan in floors.plans]
+        counts = np.array([len(graph.corners) for graph in graphs])
+        if counts.sum() > MOST_CORNERS:
+            raise ValueError(
+                f"the walls of this map have {counts.sum():,} corners, and path distances allow {MOST_CORNERS:,}. "
+                "Crop it, or remove its specks"
+            )
+        shown.update(task, total=2 * int(counts.sum()))
+        parts = [_of_plan(graph, functools.partial(shown.advance, task)) for graph in graphs]
+    for part, plan in zip(parts, floors.plans, strict=True):
+        diagonal = math.hypot(*(np.ptp(np.flatnonzero((~plan.blocked).any(axis))) + 1 for axis in (0, 1)))
+        part["longest"] = plan.cell * np.maximum(part["longest"] / part["scales"][0, 0], diagonal)
+    return _joined(parts)
 
 
-def _moves(numbers: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The two cells and the length of each move whose rectangle is all usable. `numbers` is -1 for other cells."""
-    padded, moves = np.pad(numbers, 2, constant_values=-1), []
+def _of_plan(graph: visibility.VisibilityGraph, advance: Callable[[float], None]) -> Tables:
+    nearby, edges = graph.connect(advance)
+    if (hubs := len(graph.corners)) * edges.nnz > _MOST_EXACT_WORK:
+        edges = _thinned(edges, graph.corners)
+        hubs = min(max(_HUBS_WORK // edges.nnz, math.isqrt(hubs)), hubs)
+    return _lengths(edges, hubs, advance) | {
+        "grids": np.array([(0, *graph.clearances.shape[::-1], 0)]),
+        "scales": np.array([graph.scales], np.float32),
+        "clearances": graph.clearances.ravel(),
+        "corners": graph.corners,
+        "wedges": graph.wedges,
+        "ray_starts": np.diff(graph.ray_starts),
+        "reaches": graph.reaches,
+        "block_starts": np.diff(nearby.indptr),
+        "nearby": nearby.indices,
+        "edge_starts": np.diff(edges.indptr),
+        "neighbors": edges.indices,
+    }
 
-    def beside(x: int, y: int) -> np.ndarray:
-        return padded[2 + y :, 2 + x :][: len(numbers), : numbers.shape[1]]
 
-    for x, y in _MOVES:
-        covered = [beside(i, j) >= 0 for i in range(x + 1) for j in range(min(y, 0), max(y, 0) + 1)]
-        free = np.logical_and.reduce(covered)
-        moves.append((numbers[free], beside(x, y)[free], np.full(np.count_nonzero(free), math.hypot(x, y))))
-    return tuple(map(np.concatenate, zip(*moves, strict=True)))
-
-
-def _graph(starts: np.ndarray, ends: np.ndarray, steps: np.ndarray, count: int) -> Any:
+def _thinned(edges: Any, corners: np.ndarray) -> Any:
+    """Of a corner's edges in nearly one direction, as along a row of doors, only the shortest."""
     from scipy import sparse
 
-    one_way = sparse.csr_array((steps, (starts, ends)), shape=(count, count))
-    return one_way + one_way.T
+    each = edges.tocoo()
+    x, y = (corners[each.col] - corners[each.row]).T
+    sectors = each.row.astype(int) * (_SECTORS + 1) + ((np.arctan2(y, x) / math.tau + 0.5) * _SECTORS).astype(int)
+    np.minimum.at(shortest := np.full(len(corners) * (_SECTORS + 1), np.inf), sectors, each.data)
+    kept = each.data == shortest[sectors]
+    one_way = sparse.csr_array((each.data[kept], (each.row[kept], each.col[kept])), shape=edges.shape)
+    return one_way.maximum(one_way.T)
 
 
-def _waypoints(numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Their cells' numbers, their colours, and the side of a block. Each is as near the middle of that as it can be."""
-    from scipy import ndimage
+def _lengths(edges: Any, wanted: int, advance: Callable[[float], None]) -> Tables:
+    """A row for each of about so many hubs, and then one for each place within a cluster."""
+    from scipy import sparse
+    from scipy.sparse import csgraph
 
-    rows, columns = np.nonzero(numbers >= 0)
-    side = 1 if len(rows) <= most else math.ceil(math.sqrt(1.5 * len(rows) / most))
-    spaced = rows + rows // side, columns + columns // side  # With a gap between the blocks.
-    apart = np.zeros([axis.max() + 1 for axis in spaced], bool)
-    apart[spaced] = True
-    parts = ndimage.label(apart)[0][spaced]
-    order = np.lexsort((np.hypot(rows % side - (side - 1) / 2, columns % side - (side - 1) / 2), parts))
-    _, firsts, sizes = np.unique(parts[order], return_index=True, return_counts=True)
-    chosen = order[firsts[np.argsort(-sizes, kind="stable")[:most]]]
-    return chosen, rows[chosen] // side % 3 * 3 + columns[chosen] // side % 3, side
+    if not (count := edges.shape[0]):
+        return {"rows": np.zeros((0, 2), int), "to_hub": np.zeros(0), "lengths": np.zeros(0), "longest": np.zeros(1)}
+    hubs = np.arange(wanted) * count // wanted  # Corners are in order along each outline, so these are spread out.
+    parts = csgraph.connected_components(edges)[1]
+    firsts = np.unique(parts, return_index=True)[1]
+    hubs = np.union1d(hubs, firsts[~np.isin(parts[firsts], parts[hubs])])
+    to_hub, _, sources = csgraph.dijkstra(edges, indices=hubs, min_only=True, return_predecessors=True)
+    clusters = np.searchsorted(hubs, sources)
+    order, places = clusters.argsort(kind="stable"), np.zeros(count, int)
+    places[order] = np.arange(count) - np.searchsorted(clusters[order], clusters[order])
+    require_memory(8 * count * (rows := len(hubs) + int(places.max()) + 1), "the path distances on this map")
+    lengths = np.empty((rows, count), np.float32)
+    for k in range(0, len(hubs), _SOURCES_AT_ONCE):
+        lot = hubs[k : k + _SOURCES_AT_ONCE]
+        lengths[k : k + len(lot)] = csgraph.dijkstra(edges, indices=lot)
+        advance(len(lot) * count / len(hubs))
+    each = edges.tocoo()
+    inner = clusters[each.row] == clusters[each.col]
+    within = sparse.csr_array((each.data[inner], (each.row[inner], each.col[inner])), shape=edges.shape)
+    for place in range(places.max() + 1):  # One search serves a corner of every cluster.
+        lengths[len(hubs) + place] = csgraph.dijkstra(within, indices=np.flatnonzero(places == place), min_only=True)
+    return {
+        "rows": count * np.c_[clusters, len(hubs) + places],
+        "to_hub": to_hub,
+        "lengths": lengths.ravel(),
+        "longest": np.array([lengths.max(where=lengths < math.inf, initial=0)]),
+    }
+
+
+def _joined(parts: list[Tables]) -> Tables:
+    """The plans' tables end to end. None is left empty, since a kernel reads both sides of a choice."""
+    firsts = (
+        starts_of([len(part[key]) for part in parts]) for key in ("clearances", "block_starts", "corners", "lengths")
+    )
+    for part, sample, block, corner, length in zip(parts, *firsts, strict=True):
+        part["grids"] += (sample, 0, 0, block)
+        part |= {key: part[key] + corner for key in ("nearby", "neighbors")} | {"rows": part["rows"] + length - corner}
+    joined = {}
+    for key, example in parts[0].items():
+        kind, spare = (
+            np.int16 if key == "reaches" else np.float32 if example.dtype.kind == "f" else np.int32,
+            np.zeros((1, *example.shape[1:]), example.dtype),
+        )
+        tables = [part[key] for part in parts]
+        is_counts = key.endswith("_starts")
+        table = np.concatenate([spare] * is_counts + tables + [spare], dtype=kind)
+        joined[key] = table.cumsum(dtype=np.int32) if is_counts else table
+    return joined

@@ -1,4 +1,4 @@
-"""Sensors that a team of agents can carry."""
+"""Sensors that a team of agents can carry. `lidar` and `odometry` have two more."""
 
 import math
 from collections.abc import Callable
@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 
 from covey.compiler.graph import Untraceable
-from covey.sim import messages, queries
+from covey.sim import messages
 from covey.sim.autograd import carried
 from covey.sim.bodies import Bodies, describe
 from covey.sim.differentiable import DifferentiableEngine
 from covey.sim.engine import Engine
-from covey.sim.kernels import birds_eye, lidar, neighbors
-from covey.sim.kernels.launch import struct
+from covey.sim.kernels import birds_eye, neighbors
 from covey.sim.plan import as_names
 from covey.sim.world import World
 from covey.util import nested
 from covey.util.nested import Nested
 from covey.util.options import Checked, option
 from covey.util.tracing import is_tracing
-
-_FULL_TURN_TOLERANCE = 1e-5  # rad
 
 
 class Sensor:
@@ -61,59 +58,6 @@ class Sensor:
 
 
 @dataclass(frozen=True)
-class Lidar(Checked):
-    """Rays from the body's centre, turning with it. Reads ``[env, body, ray]``: metres to the first hit.
-
-    A ray that hits nothing reads `range`. Over a full turn the rays are evenly spaced from `start`; over
-    any other arc, the first and last lie on its ends. Unless `sees` is given, every other body stops a ray: teammates,
-    and also goals and other bodies that do not collide.
-    """
-
-    rays: int = option(8, "how many", least=1, most=100_000)
-    range: float = option(1.0, "m", above=0)
-    _: KW_ONLY
-    start: float = option(0.0, "rad, anticlockwise from the body's heading")
-    end: float | None = option(None, "rad; by default a full turn after start")
-    sees: str | tuple[str, ...] | None = option(None, "the teams that stop a ray; by default all")
-    proximity: bool = option(False, "read range minus the distance, so that a miss is 0")
-    noise: float = option(0.0, "m: the deviation of Gaussian noise on each hit", least=0)
-
-    def _directions(self, device: torch.device) -> Tensor:
-        """``[2, ray]``: unit vectors in the body's frame."""
-        arc = math.tau if self.end is None else self.end - self.start
-        full_turn = abs(math.remainder(arc, math.tau)) < _FULL_TURN_TOLERANCE
-        # float32, as in VMAS: a ray that grazes a disc magnifies the last bit of its angle.
-        angles = torch.linspace(self.start, self.start + arc, self.rays + full_turn)[: self.rays]
-        return torch.stack([angles.cos(), angles.sin()]).to(device)
-
-    def _prepare(self, engine: Engine, team: str, name: str, identify: bool) -> Callable[[], Any]:
-        directions, shape = self._directions(engine.device), (engine.count(team), self.rays)
-        beams = struct(lidar.Beams, {"directions": directions, "reach": self.range, "proximity": self.proximity})
-        fixed = (engine.model.team(team), _seen(engine, self.sees), beams)
-
-        def slope(engine: DifferentiableEngine, value: Tensor, hits: Tensor) -> Tensor:
-            sign, tracked = -1.0 if self.proximity else 1.0, (engine.model.kinds, fixed[0], directions)
-            return sign * engine.replayed(sign * value, "lidar", *tracked, hits=hits)
-
-        if identify or engine.differentiable:  # A gradient too needs to know what each ray hits.
-            scan = engine.query(lidar.scan, shape, *fixed, slope=None if identify else slope)
-            allocate = engine.allocator(shape, torch.int32)
-
-            def read() -> Tensor:
-                readings = scan(hits := allocate().fill_(-1))
-                return hits if identify else readings
-        else:
-            read = engine.query(lidar.scan, shape, *fixed, engine.allocator((0,), torch.int32)())
-
-        def read_noisily() -> Tensor:
-            clean = read()
-            noisy = (clean + self.noise * queries.noise(engine, clean, f"{team} {name}")).clamp(0.0, self.range)
-            return noisy.where(clean != (0.0 if self.proximity else self.range), clean)
-
-        return read_noisily if self.noise and not identify else read
-
-
-@dataclass(frozen=True)
 class Neighbors(Checked):
     """The nearest other bodies, nearest first, as a set: ``{"items": [env, body, count, 4], "present": bool}``.
 
@@ -141,7 +85,7 @@ class Neighbors(Checked):
                 items = torch.stack([cos * x + sin * y, cos * y - sin * x], -1).flatten(-2)
             return carried(value, items)
 
-        teams = engine.model.team(team), _seen(engine, sees), engine.model.teams(self.blocked_by)
+        teams = engine.model.team(team), seen_teams(engine, sees), engine.model.teams(self.blocked_by)
         fixed = (*teams, self.range or math.inf, self.frame == "body")
         rank = engine.query(neighbors.rank, (*shape, 4), *fixed, slope=slope)
         allocate = engine.allocator(shape, torch.int32)
@@ -174,7 +118,7 @@ class BirdsEye(Checked):
             raise ValueError(f"sensor {name!r} is a picture, whose channels already tell the teams apart")
         if is_tracing():
             raise Untraceable("it reads a bird's-eye view")
-        me, seen = engine.model.team(team), _seen(engine, self.sees)
+        me, seen = engine.model.team(team), seen_teams(engine, self.sees)
         launch = engine.launch(birds_eye.paint, me, seen, self.range, self.pixels, self.frame == "body")
         allocate = engine.allocator((engine.count(team), self.pixels, self.pixels, len(seen)), torch.uint8)
 
@@ -185,5 +129,5 @@ class BirdsEye(Checked):
         return read
 
 
-def _seen(engine: Engine, sees: str | tuple[str, ...] | None) -> Any:
+def seen_teams(engine: Engine, sees: str | tuple[str, ...] | None) -> Any:
     return engine.model.teams(engine.plan.embodied if sees is None else sees)

@@ -65,14 +65,15 @@ class FloorPlan:
     @property
     def grid_corner(self) -> np.ndarray:
         """m: the ring's bottom left corner."""
-        return self._in_metres(np.array([-1, -1]))
+        return self.in_metres(np.array([-1, -1]))
 
     @property
     def corners(self) -> np.ndarray:
         """``[4, 2]`` m: those within the ring, anticlockwise from the origin."""
-        return self._in_metres(np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * np.subtract(self.blocked.shape[::-1], 2))
+        return self.in_metres(np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * np.subtract(self.blocked.shape[::-1], 2))
 
-    def _in_metres(self, cells: np.ndarray) -> np.ndarray:
+    def in_metres(self, cells: np.ndarray) -> np.ndarray:
+        """``[..., 2]``, from x and y in cells from the origin."""
         cos, sin = math.cos(self.origin[2]), math.sin(self.origin[2])
         return np.asarray(self.origin[:2] + self.cell * cells @ [[cos, sin], [-sin, cos]])
 

@@ -70,6 +70,7 @@ class Stages:
             *self._if_defined(Stage("before_step", lambda world: self._hooks.call("before_step", world))),
             *(advance or [passing] * physics),
             *self._if_defined(Stage("after_step", lambda world: self._hooks.call("after_step", world))),
+            *self._sensing(),
         ]
 
     def step(self, *, holding: bool, eager: Container[str]) -> list[Stage]:
@@ -92,7 +93,7 @@ class Stages:
         ]
 
     def look(self) -> list[Stage]:
-        return [*self._observe(), Stage("note_alive", self._note_alive), *self._state()]
+        return [*self._sensing(), *self._observe(), Stage("note_alive", self._note_alive), *self._state()]
 
     def restart(self) -> list[Stage]:
         """Every env of the world moves on to its next episode."""
@@ -103,6 +104,9 @@ class Stages:
 
     def _if_defined(self, *stages: Stage) -> list[Stage]:
         return [stage for stage in stages if self._hooks.defines(stage.name)]
+
+    def _sensing(self) -> list[Stage]:
+        return [Stage("sensing", _sense)] if any(team.held_sensors for team in self._plan.teams.values()) else []
 
     def _observe(self) -> list[Stage]:
         masks = Stage("action_mask", lambda world: {"masks": self._hooks.masks(world)})
@@ -157,6 +161,14 @@ class Stages:
         world._engine.flush()
         world._engine.fields["alive"].copy_(world._engine.fields["active"])
         return {"alive": {name: world._engine.unshared(world[name].active) for name in self._columns}}
+
+
+def _sense(world: World) -> None:
+    """Bring the sensors that hold a reading up to date. Doing that twice in a step changes nothing."""
+    world._engine.renew()
+    for team in world._engine.plan.teams.values():
+        for name, sensor in team.held_sensors.items():
+            sensor._update(world[team.name], name)
 
 
 def _count(world: World) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.compiler.numbers import is_number
 from covey.sim import joints, messages, queries, spawning
 from covey.sim.bodies import Bodies, Memory, describe
 from covey.sim.engine import Engine
@@ -90,17 +91,36 @@ class World:
         points = points.to(self.device, torch.float32).contiguous()
         return self._prepared(queries.clearance_at, team, points.shape[1])(points)
 
-    def path_distance(self, a: str, b: str, *, around: str, at: Tensor | None = None) -> Tensor:
+    def path_distance(self, a: str, b: str, *, around: str, at: Tensor | None = None, margin: float = 0.0) -> Tensor:
         """m, ``[env, a]``: like `distance`, but by the shortest way `around` a map; or infinite, if there is none.
 
-        The way leads through no gap that is too narrow for the bodies of `a`. To measure from other points than theirs,
-        such as `prev_pos`, give those as `at`, ``[env, a, ..., 2]``. docs/maps.md says how accurate it is.
+        The way is wide enough for the bodies of `a`, with `margin` metres to spare on each side. To measure from other
+        points than theirs, such as `prev_pos`, give those as `at`, ``[env, a, ..., 2]``. docs/maps.md has its accuracy.
         """
-        points, batch = self[a].pos if at is None else at, (self.num_envs, len(self[a]))
+        shape, points = self._starts(a, at)
+        return self._prepared(queries.path_distance, a, b, around, margin, math.prod(shape[2:-1]))(points).view(
+            shape[:-1]
+        )
+
+    def waypoint(
+        self, a: str, b: str, *, around: str, ahead: float = 0.5, at: Tensor | None = None, margin: float = 0.0
+    ) -> Tensor:
+        """m, ``[env, a, 2]``: the point `ahead` metres along the way that `path_distance` measures.
+
+        It is the position of `b` if that is nearer, and the start itself if there is no way. It has no gradient.
+        """
+        shape, points = self._starts(a, at)
+        metres = ahead if is_number(ahead) else options.read("ahead", ahead, float, least=0)
+        return self._prepared(queries.waypoint, a, b, around, margin, math.prod(shape[2:-1]))(
+            metres, points.detach()
+        ).view(shape)
+
+    def _starts(self, team: str, at: Tensor | None) -> tuple[torch.Size, Tensor]:
+        """The shape of the points that paths start from, and those as ``[env, point, 2]``."""
+        points, batch = self[team].pos if at is None else at, (self.num_envs, len(self[team]))
         if not isinstance(points, Tensor) or points.ndim < 3 or (*points.shape[:2], points.shape[-1]) != (*batch, 2):
             raise ValueError(f"at must be a tensor of shape [{batch[0]}, {batch[1]}, ..., 2], got {describe(points)}")
-        measure = self._prepared(queries.path_distance, a, b, around, math.prod(points.shape[2:-1]))
-        return measure(points.to(self.device, torch.float32).flatten(1, -2).contiguous()).view(points.shape[:-1])
+        return points.shape, points.to(self.device, torch.float32).flatten(1, -2).contiguous()
 
     def all_within(self, a: str, b: str, distance: float) -> Tensor:
         """Bool ``[env]``: every active body of `a` has its centre less than `distance` m from its partner's."""

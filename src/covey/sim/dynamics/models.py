@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.sim.bodies import Bodies
 from covey.sim.plan import Drive
+from covey.sim.variation import Varied, WithRanges, drawn
 from covey.util.options import Checked, option
 
 
@@ -40,6 +41,46 @@ class Dynamics:
         """``[env, agent, 2 or 3]``, for `inputs` ``[env, agent, input]`` that hold for `dt` seconds."""
         return inputs
 
+    def _passes_inputs_on(self) -> bool:
+        return type(self).command is Dynamics.command
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccelerationLimits(Dynamics, WithRanges):
+    """For inputs that are a velocity. A limit may be ``(low, high)``, to draw it for each agent and episode."""
+
+    max_acceleration: Varied | None = option(None, "m/s^2, to speed up and to brake; by default any", above=0)
+    max_turn_acceleration: Varied | None = option(None, "rad/s^2; by default any", above=0)
+
+    def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
+        if self.max_acceleration is None and self.max_turn_acceleration is None:
+            return inputs
+        now = speed_of(me)[..., None] if self.drive == "wheels" else me.vel
+        parts = [_limited(me, "acceleration", self.max_acceleration, now, inputs[..., : now.shape[-1]], dt)]
+        if inputs.shape[-1] > now.shape[-1]:
+            spin = me.spin[..., None]
+            parts.append(_limited(me, "turn acceleration", self.max_turn_acceleration, spin, inputs[..., -1:], dt))
+        return torch.cat(parts, -1)
+
+    def _passes_inputs_on(self) -> bool:
+        is_free = self.max_acceleration is None and self.max_turn_acceleration is None
+        return is_free and type(self).command is AccelerationLimits.command
+
+
+def speed_of(me: Bodies) -> Tensor:
+    """m/s along the heading, ``[env, agent]``."""
+    return me.vel[..., 0] * me.angle.cos() + me.vel[..., 1] * me.angle.sin()
+
+
+def _limited(me: Bodies, name: str, limit: Varied | None, now: Tensor, wanted: Tensor, dt: float) -> Tensor:
+    """``[env, agent, axis]``: as far from `now` towards `wanted` as the `limit` allows in `dt` seconds."""
+    if limit is None:
+        return wanted
+    change = wanted - now
+    most: float | Tensor = dt * drawn(me._engine, me.name, name, limit)
+    excess = (change.square().sum(-1) / most**2).clamp_min(1).sqrt()
+    return now + change / excess[..., None]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Holonomic(Dynamics, Checked):
@@ -55,7 +96,7 @@ class Holonomic(Dynamics, Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kinematic(Dynamics, Checked):
+class Kinematic(AccelerationLimits):
     """Inputs: velocity along x and y (m/s), and with `rotation`, spin (rad/s)."""
 
     drive = "velocity"
@@ -97,8 +138,8 @@ class Static(Dynamics):
     ranges = ()
 
 
-@dataclass(frozen=True)
-class DiffDrive(Dynamics):
+@dataclass(frozen=True, kw_only=True)
+class DiffDrive(AccelerationLimits):
     """A differential drive. Inputs: speed along the heading (m/s), and turn rate (rad/s, anticlockwise)."""
 
     drive = "wheels"
@@ -106,7 +147,7 @@ class DiffDrive(Dynamics):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bicycle(Dynamics, Checked):
+class Bicycle(Dynamics, WithRanges):
     """The kinematic bicycle. Inputs: the centre's speed (m/s), and steering angle (rad)."""
 
     drive = "steering"
@@ -115,6 +156,7 @@ class Bicycle(Dynamics, Checked):
     front: float = option(0.1, "m from the centre to the front axle", above=0)
     rear: float = option(0.1, "m from the centre to the rear axle", least=0)
     max_steering: float = option(math.pi / 6, "rad", above=0, most=1.55)
+    max_acceleration: Varied | None = option(None, "m/s^2, to speed up and to brake; by default any", above=0)
 
     @property
     def ranges(self) -> tuple[float, ...]:
@@ -122,6 +164,9 @@ class Bicycle(Dynamics, Checked):
 
     def command(self, me: Bodies, inputs: Tensor, dt: float) -> Tensor:
         speed, steering = inputs.unbind(-1)
+        if self.max_acceleration is not None:
+            now = me.vel.norm(dim=-1, keepdim=True) * speed_of(me).sign()[..., None]
+            speed = _limited(me, "acceleration", self.max_acceleration, now, speed[..., None], dt)[..., 0]
         bend = steering.clamp(-self.max_steering, self.max_steering).tan() / (self.front + self.rear)  # rad/m
         slip = (bend * self.rear).atan()
         return torch.stack([speed, slip, bend * slip.cos()], -1)

@@ -9,6 +9,7 @@ import warp as wp
 from covey.sim.kernels import events, forces, impulses, motion, paths, pieces, rays, sweeps
 from covey.sim.kernels.contacts import touch_of
 from covey.sim.kernels.geometry import UNBOUNDED, heading, ordered, outline_of, point_outline, seen_from
+from covey.sim.kernels.lidar import origin_of
 from covey.sim.kernels.types import Model, Roadmap, State, Team, bodies_of
 
 # Level 2 is Warp's default for the CPU. Its default for CUDA, 3, takes about three times as long to compile.
@@ -117,6 +118,7 @@ def lidar(
     kinds: wp.array[int],
     team: Team,
     directions: wp.array2d[float],  # [2, ray]
+    mounts: wp.array2d[wp.vec2],  # [env, body] m
     hits: wp.array2d[int],  # [env, body * ray]: what the fast kernel found
     out: wp.array2d[float],  # [env, body * ray] m, where something is hit
 ) -> None:
@@ -126,5 +128,6 @@ def lidar(
     j = hits[env, k]
     ray = k % directions.shape[1]
     if j >= 0:
-        target = seen_from(outline_of(bodies, j, kinds[j]), bodies.pos[i], heading(bodies.angle[i]))
+        mount = mounts[env, i - team.first]
+        target = seen_from(outline_of(bodies, j, kinds[j]), origin_of(bodies, i, mount), heading(bodies.angle[i]))
         out[env, k] = rays.hit(bodies.layouts, target, wp.vec2(directions[0, ray], directions[1, ray]), UNBOUNDED)

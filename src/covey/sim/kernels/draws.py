@@ -27,10 +27,11 @@ def _mix(key: wp.uint64, counter: wp.uint64) -> wp.uint64:
 
 @wp.func
 def stream_key(state: State, env: int, stream: wp.int64) -> wp.uint64:
+    """A negative `stream` gives the same draws throughout an episode."""
     key = _mix(wp.uint64(0), wp.uint64(state.seed[env]))
     key = _mix(key, wp.uint64(state.env_id[env]))
     key = _mix(key, wp.uint64(state.episode[env]))
-    key = _mix(key, wp.uint64(state.steps[env]))
+    key = _mix(key, wp.uint64(wp.where(stream < wp.int64(0), 0, state.steps[env])))
     return _mix(key, wp.uint64(stream))
 
 

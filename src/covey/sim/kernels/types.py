@@ -83,15 +83,24 @@ class Layouts:
 
 @wp.struct
 class Roadmap:
-    """Path distances on the layouts of one map: see `sim.roadmaps`."""
+    """Shortest paths on the layouts of one map: see `sim.roadmaps`. Lengths are in spacings of a layout's samples."""
 
-    grids: wp.array[wp.vec4i]  # [layout]: its first cell, its columns, its rows, and its first of the `lengths`
-    counts: wp.array[wp.vec2i]  # [layout]: its waypoints, and the cells along a block
-    room: wp.array[wp.int16]  # [cell]: as in `Layouts`, with what is too near a wall blocked too
-    nearest_free: wp.array[wp.vec3i]  # [cell]: the column, row and number of the nearest cell that is free in `room`
-    waypoints: wp.array[wp.int16]  # [free cell * NEARBY]: some that are near it
-    approaches: wp.array[float]  # [free cell * NEARBY]: the path distance to those, in cells
-    lengths: wp.array[float]  # [layout, waypoint, waypoint]: the path distance between them, in cells
+    grids: wp.array[wp.vec4i]  # [layout]: its first sample, its columns, its rows, and its first block
+    scales: wp.array[
+        wp.vec4
+    ]  # [layout]: spacings along a cell, before the first cell, of the radius, and along a block
+    clearances: wp.array[float]  # [sample], row by row: the distance to the nearest blocked cell
+    corners: wp.array[wp.vec2]  # [corner]: where paths bend
+    wedges: wp.array[wp.vec3]  # [corner]: see `clearances.Survey`, as for the next two
+    ray_starts: wp.array[int]
+    reaches: wp.array[wp.int16]
+    block_starts: wp.array[int]  # [block + 1], row by row: the first of its `nearby`
+    nearby: wp.array[int]  # the corners that a path from some point of a block may lead to first
+    edge_starts: wp.array[int]  # [corner + 1]: the first of its `neighbors`
+    neighbors: wp.array[int]  # the corners that a path may lead on to
+    rows: wp.array[wp.vec2i]  # [corner]: add another corner to these for its length to this one's hub, or to this one
+    to_hub: wp.array[float]  # [corner]: its path distance to its hub
+    lengths: wp.array[float]  # path distances between corners. Those to any but a hub are known only within a cluster
 
 
 LARGE = (Layouts, Roadmap)

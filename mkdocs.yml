@@ -54,6 +54,7 @@ nav:
           - Runs as one batch: together.md
           - Self-play: self-play.md
           - Deploying: deploying.md
+          - A fleet of real robots: fleet.md
       - Coming from:
           - VMAS: from-vmas.md
           - BenchMARL, sb3-contrib and RLlib: from-other-trainers.md
@@ -61,6 +62,7 @@ nav:
           - Environments: environments.md
           - Built-in scenarios: gallery.md
           - Robots: robots.md
+          - The safety filter: safety.md
           - Physics: physics.md
           - Pictures: pictures.md
           - Gradients: gradients.md

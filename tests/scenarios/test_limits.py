@@ -13,7 +13,9 @@ from covey.scenarios import BUILT_IN
 from covey.sim.limits import limits_of
 from covey.util import options
 
-UNIT = re.compile(r"\b(m|metre|kg|N|newton|rad|radian|steps|reward|how many|this many|chance|share|seed|unit)\b")
+UNIT = re.compile(
+    r"\b(m|metre|kg|N|newton|rad|radian|seconds|steps|reward|how many|this many|chance|share|seed|unit)\b"
+)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -52,7 +54,7 @@ def test_an_option_says_what_its_refusal_does(name, option, value, needed):
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("connect_four", "simple_crypto")])
 def test_every_arena_has_bounds_or_a_size_in_its_docstring(name):
     """In those that are left out, no body moves."""
-    env = covey.make(name, 500)
+    env = covey.make(name, 50 if name == "fleet" else 500)
     env.reset()
     reaches = [env.world[team].pos.abs().max().item() for team in env.world.teams]
     if re.fullmatch("x from .* m, y from .* m", dict(limits_of(env.scenario))["bounds"]):

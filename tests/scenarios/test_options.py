@@ -29,12 +29,15 @@ CHANGED = {
     "mass_position": 0,
     "joint_length": 0.4,
 }
+CHANGED |= {"starts": ((0, 3), (0, 5)), "goals": ((0, 3), (0, 5)), "lidar_rate": 2, "lidar_offset": 0.03}
+CHANGED |= {"max_acceleration": 0.3}
+SMALL = {"fleet": {"n_floors": 2, "n_agents": 3, "n_lidar_rays": 36}}
 CHANGED |= {"f_range": 1, "cover_angle_tolerance": 2, "comms_range": 2, "min_input_norm": 0.4}
 
 
 def trace(name, **given):
     """Everything that can be seen of a short run, in which bodies keep being thrown together."""
-    env, generator = covey.make(name, 64, **given), torch.Generator().manual_seed(0)
+    env, generator = covey.make(name, 64, **SMALL.get(name, {}) | given), torch.Generator().manual_seed(0)
     env.reset()
     world, seen = env.world, [torch.as_tensor(env.render(size=48))]
     for t in range(16):
@@ -73,7 +76,7 @@ def test_every_option_has_an_effect(name):
     assert torch.equal(trace(name), usual_trace(name))
     idle = []
     for option, field in known.items():
-        if option in ("map", "cell"):  # They need a file, which test_maze.py gives them.
+        if option in ("map", "cell", "scen"):  # They need a file, which test_maze.py and test_fleet.py give them.
             continue
         needs = {key: value for key, value in NEEDS.get(option, {}).items() if key in (*known, "continuous_actions")}
         changed = CHANGED[option] if option in CHANGED else other_than(field.default)
@@ -86,13 +89,13 @@ def test_every_option_has_an_effect(name):
 @pytest.mark.parametrize("actions", [{}, {"continuous_actions": False}], ids=["usual", "discrete"])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_scenario_passes_the_checker(name, actions):
-    assert covey.check(name, episodes=2, env_args=actions | {"max_steps": 15}) == []
+    assert covey.check(name, episodes=2, env_args=actions | SMALL.get(name, {}) | {"max_steps": 15}) == []
 
 
 @pytest.mark.slow_after(11)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_no_episode_starts_finished(name):
-    env = covey.make(name, 20_000)
+    env = covey.make(name, 20_000, **SMALL.get(name, {}))
     env.reset()
     for hook in (env.scenario.terminated, env.scenario.success):
         assert hook(env.world) is None or not hook(env.world).any()
@@ -101,7 +104,9 @@ def test_no_episode_starts_finished(name):
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", [name for name, kind in BUILT_IN.items() if "heuristic" in vars(kind)])
 def test_a_heuristic_beats_chance(name):
-    chance, clever = (covey.evaluate(policy, name, episodes=50) for policy in ("random", "heuristic"))
+    chance, clever = (
+        covey.evaluate(policy, name, episodes=50, env_args=SMALL.get(name)) for policy in ("random", "heuristic")
+    )
     assert clever.return_mean > chance.return_mean + 3 * max(chance.return_std, clever.return_std) / 50**0.5
 
 

@@ -10,6 +10,7 @@ from covey.scenarios.discovery import Discovery
 from covey.scenarios.dispersion import Dispersion
 from covey.scenarios.dropout import Dropout
 from covey.scenarios.family import Family
+from covey.scenarios.fleet import Fleet
 from covey.scenarios.flocking import Flocking
 from covey.scenarios.football import Football
 from covey.scenarios.give_way import GiveWay
@@ -46,6 +47,7 @@ BUILT_IN: dict[str, type[Scenario]] = {
     "discovery": Discovery,
     "dispersion": Dispersion,
     "dropout": Dropout,
+    "fleet": Fleet,
     "flocking": Flocking,
     "football": Football,
     "give_way": GiveWay,

@@ -15,6 +15,7 @@ TOP_SPEED, TOP_TURN = 0.6, 3.0  # m/s, rad/s
 GOAL_RADIUS = 0.15  # m
 CELL = 0.125  # m, on a generated floor plan
 ROOM, DOOR = 10, 4  # cells: from one wall to the next, and across a door
+PATIENCE = 1.5  # the time limit, over that of the longest way at top speed
 REDRAWS = 3  # of a robot and its goal, while no path joins them
 
 
@@ -23,12 +24,14 @@ class Maze(Scenario):
     """Differential-drive robots with lidar each find their way to a goal, on a floor plan that they do not see.
 
     Each episode takes one of `n_floors` generated plans of rooms and doors, or else your own `map`. A robot that
-    reaches its goal leaves. The episode is a success when all have, and `info` has the share that `arrived`.
+    reaches its goal leaves. The episode is a success when all have, and `info` has the shares that `arrived`, and that
+    have `collided` with a robot or a wall. On a large plan, the time limit grows to suit the longest way.
     Action: speed and turn rate. Observation, with x ahead: the direction to the goal as the crow flies, the distance up
     to 4 m, its speed and turn rate, and range minus each lidar reading. Three rooms reach +/- 1.9 m.
     """
 
     max_steps: ClassVar[int] = 300
+    version: ClassVar[int] = 2
 
     n_agents: int = option(4, "how many robots", least=1)
     agent_radius: float = option(0.1, "m; on a generated plan, less than 0.25 to fit the doors", above=0)
@@ -66,6 +69,8 @@ class Maze(Scenario):
             world.add_map("walls", plans, cell=CELL, origin=(-CELL * len(plans[0]) / 2,) * 2, enclosed=True)
         else:
             world.add_map("walls", self.map, cell=self.cell, enclosed=True)
+        world.allow_time(PATIENCE * world.longest_path("agents", around="walls") / TOP_SPEED)
+        world.remember("collided", self.n_agents, dtype=torch.bool)  # so far
         world.remember("to_go", self.n_agents)  # m along the path
         world.remember("progress", self.n_agents)  # m, in the latest step
         world.remember("bumps", self.n_agents)  # likewise
@@ -85,6 +90,7 @@ class Maze(Scenario):
         memory, to_go = world.memory, world.path_distance("agents", "goals", around="walls")
         memory["progress"], memory["to_go"] = (memory["to_go"] - to_go).nan_to_num(0, 0, 0), to_go
         memory["bumps"] = world.touching("agents") + world.touching("agents", "walls")
+        memory["collided"] = memory["collided"] | (memory["bumps"] > 0)
         world["agents"].active = world["goals"].active = world["agents"].active & (to_go > GOAL_RADIUS)
 
     def observe(self, world: World) -> Tensor:
@@ -106,7 +112,8 @@ class Maze(Scenario):
     success = terminated
 
     def info(self, world: World) -> dict[str, Tensor]:
-        return {"arrived": 1 - world["agents"].active.float().mean(-1)}
+        arrived, collided = ~world["agents"].active, world.memory["collided"]
+        return {"arrived": arrived.float().mean(-1), "collided": collided.float().mean(-1)}
 
     def heuristic(self, world: World) -> Tensor:
         """It knows the plan: of the nearby points that its lidar finds free, it heads for that with the least path."""

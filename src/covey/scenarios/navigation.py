@@ -17,6 +17,7 @@ class Navigation(Scenario):
     Observation: position, velocity, position minus the goal's, then range minus each lidar reading. With `neighbors`
     it is a dict: `self` has the first three, and `neighbors` is a set that takes the lidar's place.
     By default all start within +/- 1 m. The episode ends, as a success, when every robot covers the centre of its goal.
+    With `collisions`, `info` has the share of the robots that have `collided` with another, or with a wall.
     """
 
     n_agents: int = option(4, "how many robots", least=1)
@@ -73,6 +74,8 @@ class Navigation(Scenario):
         if self.walls:
             x, y = (high + self.agent_radius + SPAWN_CLEARANCE for _, high in self.area)
             world.add_walls("walls", [(x, y), (-x, y), (-x, -y), (x, -y), (x, y)])
+        if self.collisions:
+            world.remember("collided", self.n_agents, dtype=torch.bool)  # so far
 
     def reset(self, world: World) -> None:
         world.scatter("agents", "goals", within=self.area, gap=2 * self.agent_radius + SPAWN_CLEARANCE)
@@ -85,6 +88,12 @@ class Navigation(Scenario):
             count = world.uniform(1, low=self.min_agents, high=self.n_agents + 1)  # [env, 1]
             present = torch.arange(1, self.n_agents + 1, device=world.device) <= count
             world["agents"].active = world["goals"].active = present
+
+    def after_step(self, world: World) -> None:
+        if self.collisions:
+            bumps = world.touching("agents", margin=NEAR_MISS)
+            bumps = bumps + world.touching("agents", "walls") if self.walls else bumps
+            world.memory["collided"] = world.memory["collided"] | (bumps > 0)
 
     def observe(self, world: World) -> Tensor | dict[str, Tensor]:
         me = world["agents"]
@@ -117,6 +126,13 @@ class Navigation(Scenario):
         return world.all_within("agents", "goals", self.agent_radius)
 
     success = terminated
+
+    def info(self, world: World) -> dict[str, Tensor]:
+        if not self.collisions:
+            return {}
+        return {
+            "collided": world.memory["collided"].float().sum(-1) / world["agents"].active.float().sum(-1).clamp_min(1)
+        }
 
     def draw(self, world: World, canvas: Canvas) -> None:
         draw_links(world, canvas, self.comms_range)

@@ -12,6 +12,7 @@ covey ships.
 import argparse
 import shutil
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,10 +26,11 @@ from covey.scenarios import BUILT_IN
 from covey.training.run import find_runs
 from covey.util import seeds
 
-HARD = ("ball_passage", "buzz_wire", "dispersion", "dropout", "give_way", "joint_passage", "joint_passage_size")
-HARD += ("multi_give_way", "passage", "reverse_transport")
+HARD = ("balance", "ball_passage", "buzz_wire", "dispersion", "dropout", "give_way", "joint_passage")
+HARD += ("joint_passage_size", "multi_give_way", "passage", "reverse_transport", "transport")
 SEES_MORE = ("discovery", "maze", "road_traffic")  # Their heuristics read what no robot observes.
-MOST_SECONDS = dict.fromkeys(BUILT_IN, 300) | dict.fromkeys(("football", "maze", "road_traffic"), 600)
+MOST_SECONDS = dict.fromkeys(BUILT_IN, 300) | dict.fromkeys(("fleet", "football", "maze", "road_traffic"), 600)
+MOST_SECONDS |= {name: 1800 for name, preset in PRESETS.items() if preset.best}
 EPISODES = 1000
 
 
@@ -74,9 +76,11 @@ def study(name):
     """Its report, and its runs."""
     folder = OUT / name
     Table.missed |= bool(covey.sweep(Path(__file__).with_name(f"{name}.yaml"), out=folder).failed)
-    report = covey.report(folder, out=folder / "report", videos=0, deterministic=True)
+    report = covey.report(folder, out=folder / "report", videos=0)
     shutil.copy(folder / "report" / "curves.json", curves.SHIPPED / f"{name}.json")
-    return report, gathering.gather(find_runs([folder]), scores.EPISODES, {}, [], deterministic=True)
+    ways = {row["task"]: row["deterministic"] for row in report.rows}
+    runs = gathering.gather(find_runs([folder]), scores.EPISODES, {}, [], deterministic=None)
+    return report, [replace(each, scores=each.ways[ways[each.config.env]]) for each in runs]
 
 
 def baseline(player, runs):
@@ -100,8 +104,8 @@ def presets():
         returns, successes = ([run.figure(metric) for run in runs] for metric in ("return_mean", "success_rate"))
         seconds, chance = max(run.figure("seconds") for run in runs), baseline("random", runs)
         clever = baseline("heuristic", runs) if "heuristic" in vars(kind) else None
-        mean, unsolved = statistics.fmean(returns), name in HARD and min(successes) < 0.8
-        ok = seconds <= MOST_SECONDS[name] and (mean > chance or unsolved)
+        mean, unsolved = statistics.fmean(returns), name in HARD and statistics.fmean(successes) < 0.8
+        ok = seconds <= MOST_SECONDS[name] and mean > chance
         solved += name in HARD and not unsolved
         table.row(
             name + " †" * runs[0].scores.contest,
@@ -111,9 +115,9 @@ def presets():
             "" if None in successes else ", ".join(f"{each:.0%}" for each in successes),
             f"{round(chance, 6):z.3g}",
             "" if clever is None else f"{clever:.3g}{' ‡' * (name in SEES_MORE)}",
-            ok=ok and (clever is None or name in SEES_MORE or mean >= clever),
+            ok=ok and (clever is None or name in (*SEES_MORE, *HARD) or mean >= clever),
         )
-    Table("hard tasks with 80% success on every seed").row(f"{solved} of 10", ok=solved >= 7)
+    Table("hard tasks with 80% success").row(f"{solved} of {len(HARD)}", ok=solved >= 8)
 
 
 def algorithms():

@@ -2,8 +2,11 @@ import pytest
 import torch
 
 import covey
+from covey.api.choices import Choices
+from covey.api.env_resolution import resolve_env
 from covey.api.presets import PRESETS, preset_for
-from covey.connectors import Flatten, RewardApproach
+from covey.api.train_options import TrainOptions
+from covey.connectors import Flatten, PoolScan, RewardApproach
 from covey.policy.facade import mapping_of
 from covey.scenarios import BUILT_IN
 from covey.training.run import Run
@@ -21,27 +24,41 @@ def connectors_of(config):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_scenario_has_a_preset_whose_plain_form_is_called_like_any_policy(name):
+def test_every_scenario_has_a_preset_and_few_tell_their_agents_apart(name):
     plain, best = PRESETS[name], preset_for(name, "best")
     for preset in (plain, best):
         assert covey.MAPPO(**preset.settings)
-        assert (preset.max_steps or 0) <= 500
+        assert (preset.max_steps or 0) <= (1000 if "transport" in name else 500)
     assert plain.max_steps == best.max_steps
-    assert not plain.settings.keys() & {"share_weights", "memory", "communication"}
+    apart = {
+        "buzz_wire",
+        "dispersion",
+        "give_way",
+        "joint_passage",
+        "joint_passage_size",
+        "multi_give_way",
+        "transport",
+    }
+    assert bool(plain.settings.keys() & {"agent_ids", "share_weights", "memory", "communication"}) == (name in apart)
+
+
+def test_on_a_gpu_a_whole_preset_has_the_same_rounds_and_gradient_steps_on_more_envs():
+    def sizes(name="simple_reference", **keywords):
+        choices = Choices(resolve_env(name), TrainOptions(**keywords))
+        algorithm = choices.algorithm(covey.make(name))
+        return choices.steps, choices.num_envs[0], algorithm.minibatch_size, [*algorithm.entropy_coef][-1][0]
+
+    assert sizes(device="cuda:0") == tuple(8 * each for each in sizes())
+    assert sizes(device="cuda", algo="mappo") == sizes(device="cuda", steps=4_000_000) == sizes()
 
 
 def test_a_run_prints_its_length_and_points_to_the_best(capsys):
-    plain = config_of("give_way", verbose=True)
+    plain = config_of("joint_passage", verbose=True)
     shown = capsys.readouterr().out
-    assert "Episodes: 400 steps, from its preset; the scenario's own have 100" in shown
-    assert "Reward shaping" not in shown
+    assert "Episodes: 500 steps, from its preset; the scenario's own have 100" in shown
     assert "--preset best" in shown
-    best = config_of("give_way", preset="best", verbose=True)
+    assert config_of("joint_passage", preset="best", verbose=True).algo == plain.algo
     assert "--preset best" not in capsys.readouterr().out
-    assert [(each.algo.share_weights, each.algo.communication) for each in (plain, best)] == [
-        (True, None),
-        (False, "gnn"),
-    ]
     none = config_of("give_way", preset="none")
     assert (none.algo, none.env_args["max_steps"], connectors_of(none)) == (covey.PPO(), 400, [])
     assert config_of("gym:CartPole-v1", preset="none").algo == covey.PPO() != config_of("gym:CartPole-v1").algo
@@ -62,7 +79,7 @@ def test_the_presets_length_gives_way_to_the_users_and_follows_the_policy():
 @pytest.mark.parametrize("name", PRESETS)
 def test_no_preset_has_a_connector_that_reads_columns_or_changes_rewards(name):
     for preset in (PRESETS[name], preset_for(name, "best")):
-        assert {type(each) for each in preset.connectors} <= {Flatten}
+        assert {type(each) for each in preset.connectors} <= {Flatten, PoolScan}
 
 
 def test_weights_carry_over_between_runs_with_and_without_shaping():

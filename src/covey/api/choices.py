@@ -51,6 +51,10 @@ class Choices:
         if given.preset not in (None, name):
             raise ValueError(f"this run was begun with preset={name!r}, not {given.preset!r}. Choose another folder")
         self._preset = preset = preset_for(env.name, name)
+        self.env = env
+        is_whole = resumed is None and not (given.algo or given.algo_args or given.steps or given.num_envs)
+        if is_whole and self._is_tuned_for_env and str(given.device).startswith("cuda"):
+            self._preset = preset = preset.for_gpu()
         self.parent: RunConfig | None = None
         """The run whose weights a new one starts from."""
         if resumed is None and (start := given.init_from) is not None:
@@ -77,8 +81,9 @@ class Choices:
         if not env.is_ready and env.args.get("max_steps") is None:
             if resumed is None and preset.max_steps:
                 self._record["max_steps"] = preset.max_steps
-            if "max_steps" in self._record:
-                self.env = resolve_env(self.env, {"max_steps": self._record["max_steps"]})
+            saved = resumed.env_args.get("max_steps") if resumed and self._is_built_in else None
+            if length := self._record.get("max_steps", saved):
+                self.env = resolve_env(self.env, {"max_steps": length})
 
     def algorithm(self, env: Env) -> Algorithm:
         """The first choice once the env is made, since another library's env gets a preset for its kind."""
@@ -199,4 +204,8 @@ class Choices:
 
     @property
     def _is_tuned_for_env(self) -> bool:
-        return tuned_for(self.env.name) is not None and self._record.get("name") != "none"
+        return self._is_built_in and self._record.get("name") != "none"
+
+    @property
+    def _is_built_in(self) -> bool:
+        return tuned_for(self.env.name) is not None

@@ -7,7 +7,8 @@ from covey.connectors import Flatten
 
 _PPO = {"gamma": 0.99, "gae_lambda": 0.95, "epochs": 2, "entropy_coef": 0.01, "rollout_steps": 32}
 _MPE = _PPO | {"gamma": 0.95, "gae_lambda": 0.8, "rollout_steps": 25, "minibatch_size": 1024}
-_STEADY = {"lr": 1e-3, "target_rate": 0.01}  # Any quicker, and the mixer's values grow without bound on some seeds.
+# With QMIX's own defaults, the mixer's values grow without bound on some seeds.
+_STEADY = {"lr": 1e-3, "target_rate": 0.01, "n_step": 5}
 _FORAGING = _PPO | {"gamma": 0.95, "minibatch_size": 2048}
 # Deliveries are rare at first. A smaller rollout may have none, and its advantages are then noise.
 _WAREHOUSE = _PPO | {"rollout_steps": 64, "minibatch_size": 4096, "lr": 1.5e-3}

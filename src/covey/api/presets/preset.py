@@ -1,7 +1,7 @@
 """What a preset holds, and what an algorithm takes from it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from covey.algos import ALGORITHMS, Algorithm
@@ -20,6 +20,7 @@ _ADAPTED_NUM_ENVS = 50  # Each of another library's envs costs Python time.
 _ADAPTED_NUM_ENVS_IN_PPO = 25  # Its rollouts are as large with fewer, and then longer.
 _REPLAYING_NUM_ENVS = (100, 16)  # Each step is learned from many times.
 _MODELLING_STEPS, _MODELLING_NUM_ENVS = 50_000, (16, 16)
+_GPU_FACTOR, _GPU_NUM_ENVS = 8, 4000  # at most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,21 @@ class Preset:
     """The length of an episode, if the scenario's own is too short to finish the task."""
     best: "Preset | None" = None
     """One that scores higher. Its policy may be called in another way: with separate weights, or communication."""
+
+    def for_gpu(self) -> "Preset":
+        """The same rounds and gradient steps, each on more envs: a small batch leaves a GPU waiting for launches."""
+        factor = max(1, min(_GPU_FACTOR, _GPU_NUM_ENVS // self.num_envs))
+
+        def scaled(settings: Settings) -> Settings:
+            found = dict(settings)
+            for key in {"lr", "entropy_coef", "novelty_coef"} & found.keys():
+                if isinstance(schedule := found[key], tuple):
+                    found[key] = tuple((factor * steps, value) for steps, value in schedule)
+            return found | ({"minibatch_size": factor * found["minibatch_size"]} if "minibatch_size" in found else {})
+
+        cases = [(when, scaled(then)) for when, then in self.cases]
+        sizes: dict[str, Any] = {"steps": factor * self.steps, "num_envs": factor * self.num_envs}
+        return replace(self, **sizes, settings=scaled(self.settings), cases=cases)
 
     def budget(self, kind: type[Algorithm]) -> tuple[int, tuple[int, int]]:
         """The usual steps; and the usual number of envs, for a scenario and for another library's env."""

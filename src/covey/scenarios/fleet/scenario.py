@@ -23,9 +23,9 @@ ROUTE_MARGIN = 0.05  # m that a route keeps from the walls, beyond the filter's 
 class Fleet(Scenario):
     """Differential-drive robots follow waypoints to their goals in a building. By default, they are TurtleBot3 Burgers.
 
-    Each episode takes one of `n_floors` generated plans, within +/- 5 m, or else your own `map`. A robot that arrives stays there, in
-    the others' way. It is a success if all arrive and none has touched anything; `info` has the shares that `arrived`
-    and that have `collided`. The time limit follows the longest way on the plan.
+    Each episode takes one of `n_floors` generated plans, within +/- 5 m, or else your own `map`. A robot that arrives
+    stays there, in the others' way. It is a success if all arrive and none has touched anything; `info` has the shares
+    that `arrived` and that have `collided`. The time limit follows the longest way on the plan.
     Action: speed (m/s) and turn rate (rad/s). Observation, with x ahead: the `scan` (m, 0 where unknown), the measured
     `velocity` (m/s, rad/s), and the `waypoint` (m), which lies `lookahead` along the shortest way and ignores robots.
     An option that is typed as a pair may be ``(low, high)``, to draw it for each robot and episode.

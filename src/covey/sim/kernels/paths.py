@@ -63,17 +63,27 @@ def _through(roads: Roadmap, held: Four, rows: wp.vec2i, to_hub: float, known: P
 
 
 @wp.func(inline=True)
-def _next_brushed(roads: Roadmap, survey: Survey, start: int, end: int, point: wp.vec2) -> int:
-    """The first of `Roadmap.nearby` from `start` on that the `point` may brush; or else the `end`."""
+def _next_brushed(
+    roads: Roadmap, survey: Survey, start: int, end: int, point: wp.vec2, ends: wp.vec4, bound: float
+) -> int:
+    """The first of `Roadmap.nearby` from `start` on that the `point` may brush; or else the `end`.
+
+    It passes over those by which even straight lines between the path's `ends` are longer than the `bound`.
+    """
     n = start
-    while n < end and not may_brush(survey, roads.nearby[n], point):
-        n += 1
+    found = bool(False)
+    while n < end and not found:
+        at = roads.corners[roads.nearby[n]]
+        if wp.length(at - wp.vec2(ends[0], ends[1])) + wp.length(at - wp.vec2(ends[2], ends[3])) < bound:
+            found = may_brush(survey, roads.nearby[n], point)
+        n += int(not found)
     return n
 
 
 @wp.func(inline=True)
-def _improved(roads: Roadmap, survey: Survey, held: Sixteen, goal: wp.vec2, free_goal: wp.vec2, known: Path) -> Path:
+def _improved(roads: Roadmap, survey: Survey, held: Sixteen, ends: wp.vec4, free_goal: wp.vec2, known: Path) -> Path:
     """A line of sight costs most, so it is followed only for a path that would be shorter."""
+    goal = wp.vec2(ends[2], ends[3])
     block = block_of(survey, free_goal)
     n = roads.block_starts[block]
     end = roads.block_starts[block + 1]
@@ -81,7 +91,7 @@ def _improved(roads: Roadmap, survey: Survey, held: Sixteen, goal: wp.vec2, free
     while n < end:
         tried = best
         while n < end and tried.length >= best.length:
-            n = _next_brushed(roads, survey, n, end, free_goal)
+            n = _next_brushed(roads, survey, n, end, free_goal, ends, best.length)
             last = roads.nearby[n]
             rows = roads.rows[last]
             to_hub = roads.to_hub[last]
@@ -110,7 +120,7 @@ def _search(roads: Roadmap, survey: Survey, ends: wp.vec4, start: wp.vec2, goal:
         while m < end and held.d.distances[0] == wp.inf:
             four = empty
             while m < end and four.distances[3] == wp.inf:
-                m = _next_brushed(roads, survey, m, end, start)
+                m = _next_brushed(roads, survey, m, end, start, ends, best.length)
                 corner = roads.nearby[m]
                 counts = m < end
                 if counts and sure:
@@ -120,7 +130,7 @@ def _search(roads: Roadmap, survey: Survey, ends: wp.vec4, start: wp.vec2, goal:
                     four = _with(four, corner, roads.rows[corner][0], distance)
                 m += 1
             held = Sixteen(four, held.a, held.b, held.c)
-        best = _improved(roads, survey, held, wp.vec2(ends[2], ends[3]), goal, best)
+        best = _improved(roads, survey, held, ends, goal, best)
     return best
 
 

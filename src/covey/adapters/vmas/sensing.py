@@ -127,9 +127,9 @@ class _RayQuery(_Query):
         seen = {kind: (kind, len(list(run))) for kind, run in itertools.groupby(kinds)}
         mirror = self._mirror(seen | {"carrier": ("disc", 1)})
         engine, directions = mirror.engine, torch.zeros(2, rays, device=mirror.engine.device)
-        beams = struct(lidar.Beams, {"directions": directions, "reach": reach, "proximity": False})
-        no_hits = engine.allocator((0,), torch.int32)()
-        fixed = engine.model.team("carrier"), engine.model.teams(seen), beams, no_hits
+        beams = struct(lidar.Beams, {"directions": directions, "reach": reach, "offset": 0.0, "proximity": False})
+        mounts, no_hits = engine.allocator((1, 2))().zero_(), engine.allocator((0,), torch.int32)()
+        fixed = engine.model.team("carrier"), engine.model.teams(seen), beams, mounts, no_hits
         return mirror, directions, engine.query(lidar.scan, (rays,), *fixed)
 
 

@@ -210,7 +210,7 @@ def test_it_remembers_only_with_a_memory():
     assert score() < 0.3
 
 
-@pytest.mark.parametrize("env", ["navigation", "transport", "smax/2s3z", "lbf/8x8-2p-2f-coop", "connect_four"])
+@pytest.mark.parametrize("env", ["navigation", "balance", "smax/2s3z", "lbf/8x8-2p-2f-coop", "connect_four"])
 def test_it_takes_from_a_preset_nothing_that_was_tuned_for_ppo(env):
     preset = preset_for(env)
     own = {key: value for when, then in preset.cases if when == {"algo": "pqn"} for key, value in then.items()}

@@ -220,12 +220,14 @@ def test_the_shipped_curves_cover_their_studies_and_stay_small():
 
 
 def test_covey_curves_are_drawn_only_beside_the_same_task(covey_line):
-    covey.train("balance", out="same", steps=400, num_envs=2, verbose=False)
-    covey.train("balance", out="other", steps=400, num_envs=2, env_args={"n_agents": 4}, verbose=False)
+    covey.train("balance", out="same", steps=400, num_envs=2, env_args={"max_steps": 100}, verbose=False)
+    covey.train(
+        "balance", out="other", steps=400, num_envs=2, env_args={"max_steps": 100, "n_agents": 4}, verbose=False
+    )
     assert "The reference has no curve" in covey_line("report other --reference algorithms --videos 0 --episodes 2")
     covey_line("report same --reference algorithms presets --videos 0 --episodes 2 --out page")
     assert "covey's algorithms: qmix" in Page(Path("page/report.html").read_text(encoding="utf-8")).plots()[1]
-    assert "or one of algorithms, presets" in covey_line("report same --reference preset", code=2)
+    assert "or one of algorithms, benchmark_study, presets" in covey_line("report same --reference preset", code=2)
 
 
 def test_a_notebook_shows_recordings_and_remembers_a_class_from_a_cell(tmp_path):

@@ -40,7 +40,8 @@ VARIANTS = [
     ("wind_flocking", {"pos_shaping_factor": 1, "rot_shaping_factor": 2, "energy_shaping_factor": 3}),
     ("wind_flocking", {"observe_rel_pos": True, "observe_rel_vel": True, "cover_angle_tolerance": 1.2}),
 ]
-FROM_VMAS = [name for name in BUILT_IN if name not in ("connect_four", "football", "maze", "road_traffic", "warehouse")]
+OUR_OWN = ("connect_four", "fleet", "football", "maze", "road_traffic", "warehouse")
+FROM_VMAS = [name for name in BUILT_IN if name not in OUR_OWN]
 # Their nearly closed pins magnify rounding over 15 substeps, so VMAS misses its own result in over 1% of steps if a
 # position changes by one bit. covey may miss it no more often than that.
 STIFF = ("ball_trajectory", "buzz_wire")

@@ -202,7 +202,11 @@ class Recorder(Interceptor):
             with as_untraceable():
                 result = operator(*arguments, **keywords)
             # Below autograd, `reshape`, `to` and their like arrive whole, and count as views though they may copy.
-            if not isinstance(result, Tensor) or result.untyped_storage() is arguments[0].untyped_storage():
+            if not isinstance(result, Tensor):
+                return result
+            for each in (result, arguments[0]):
+                require_dense(each)
+            if result.untyped_storage() is arguments[0].untyped_storage():
                 return result
         if torch.Tag.nondeterministic_seeded in tags:
             self.note_draw(keywords.get("generator"))

@@ -6,7 +6,6 @@ or for a large plan 25 mm, over 200 pairs that are 1 m or more apart. "rooms N" 
 each 40 x 40. A pair is left out if its way leads through a gap with less than 5 mm to spare on each side.
 """
 
-import math
 import sys
 import time
 from pathlib import Path
@@ -72,7 +71,6 @@ def errors(world, plan):
 if __name__ == "__main__":
     describe_machine("scikit-fmm")
     torch.set_num_threads(1)
-    roadmaps._WORTH_KEEPING = math.inf  # So that none comes from the disk.
     roadmaps._built(maps_in(on(rooms(80), 1, False).world)["walls"], RADIUS)  # It builds the kernels.
     table = Table(
         "plan", "corners", "s to build", "µs a query", "descents that stick", "median error", "worst", "left out"
@@ -80,7 +78,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or ("rooms 400", "rooms 1000", "rooms 4000"):
         source = rooms(int(name.split()[1])) if name.startswith("rooms ") else name
         floors, start = maps_in(world := on(source, 100, False).world)["walls"], time.process_time()
-        corners = len(roadmaps._tables(floors, RADIUS)["corners"]) - 1
+        corners = len(roadmaps._built(floors, RADIUS)["corners"]) - 1
         seconds, has_way = time.process_time() - start, world.path_distance(**WAY).isfinite()
         is_huge, env = corners > 20_000, on(source, 256, True)
         env.step(actions := 0 * env.sample_actions()["agents"])

@@ -26,6 +26,7 @@ _MOST_ROUNDED = 3000  # points of the outlines. With more, it pays to have fewer
 _SHARPEST, _FARTHEST = 1.85, 1.6  # of a corner that stands for several: rad of turn, and radii from the wall
 _SHUT = 0.55  # of the radius: no line of sight passes a point with less clearance
 _SEALINGS = 3  # Closing one gap may make another.
+_MOST_REFINED = 500_000  # cells
 _LEAST_BLOCK = 1.5  # cells
 _WEDGE_SLACK, _WIDEST_WEDGE = 0.1, 1.4  # rad to either side of its axis
 _BYTES_PER_SAMPLE = 48  # while the clearances are being measured
@@ -38,7 +39,8 @@ class VisibilityGraph:
     def __init__(self, plan: FloorPlan, radius: float) -> None:
         """`radius` is in metres."""
         cells = max(0.999 * radius / plan.cell, _LEAST_RADIUS)  # So that a gap as wide as the body is open.
-        fineness = 2 if cells < 1.99 else 1  # The middle of a gap of one cell needs a sample.
+        # The middle of a gap of an odd number of cells needs a sample, or it seems a cell narrower.
+        fineness = 2 if cells < 1.99 or plan.blocked.size <= _MOST_REFINED else 1
         border = 0 if plan.blocked[0, 0] else math.ceil(cells) + 1  # cells, for a way round the outside
         self.clearances = _clearances(np.pad(plan.blocked, border, mode="edge"), fineness, fineness * cells)
         """``[row, column]``"""

@@ -33,7 +33,8 @@ WITH_EXAMPLES = [
 def long_enough(trainer, *, plots):
     """For one update; for a replay buffer to be learned from; or if the page `plots`, for an episode to end."""
     config = trainer.config
-    return trainer.steps >= min(config.steps, 1500 if config.algo.replays else 101 * config.num_envs if plots else 1)
+    episode = ((config.env_args.get("max_steps") or 100) + 1) * config.num_envs
+    return trainer.steps >= min(config.steps, 1500 if config.algo.replays else episode if plots else 1)
 
 
 @pytest.mark.slow

@@ -139,6 +139,7 @@ def test_the_rate_falls_linearly(tmp_path):
 
 
 CHANGED = {
+    "novelty_coef": 0.1,
     "memory": "gru",
     "communication": "gnn",
     "link_range": 0.5,
